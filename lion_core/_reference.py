@@ -1,0 +1,118 @@
+"""The NumPy reference: a rule's `init` and `step` over a nest of arrays."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _nest
+from ._dtypes import COMPLEX, check_gradient, check_parameter, real, to_numpy
+from ._mismatch import check_rule_id, check_shape, check_slot_dtype, check_slot_names
+from ._numpy_ops import NUMPY
+from ._program import Program, program_for
+from ._settings import MAX_COUNT, non_negative, whole_number
+from ._whole import Job, run, tensor_rules
+
+if TYPE_CHECKING:
+    from ._rule import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What a rule remembers between steps.
+
+    Attributes:
+        rule_id: The number of the rule that made this state.
+        count: The updates so far.
+        slots: By name, a nest like the parameters, with None where a tensor has no such slot.
+    """
+
+    rule_id: int
+    count: int
+    slots: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    at: int  # Among the nest's leaves.
+    path: str
+    param: np.ndarray
+    rule: "Rule"
+
+    @property
+    def program(self) -> Program:
+        return program_for(self.rule, self.param.dtype.name)
+
+
+def init(rule: "Rule", params: Any) -> State:
+    tensors, size = _tensors(rule, params)
+    slots: dict[str, list[Any]] = {name: [None] * size for name in _slot_names(rule, tensors)}
+    for tensor in tensors:
+        for name, value in tensor.program.initial_values(NUMPY, rule._hypers).items():
+            slot = np.empty(tensor.param.shape, to_numpy(tensor.program.slots[name]))
+            as_reals(slot)[...] = value
+            slots[name][tensor.at] = slot
+    return State(rule._id, 0, {name: _nest.rebuild(params, flat) for name, flat in slots.items()})
+
+
+def step(
+    rule: "Rule", params: Any, grads: Any, state: State, lr: float | None
+) -> tuple[Any, State]:
+    hypers = rule._hypers if lr is None else {**rule._hypers, "lr": non_negative("lr", lr)}
+    tensors, _ = _tensors(rule, params)
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from the rule's init or step, got {type(state).__name__}")
+    check_rule_id(rule, state.rule_id)
+    check_slot_names(rule, state.slots, _slot_names(rule, tensors))
+    count = whole_number("state.count", state.count)
+    flat_grads = list(_nest.matching(params, grads, "the gradients"))
+    flat = {
+        name: list(_nest.matching(params, nest, f"slot {name!r}"))
+        for name, nest in state.slots.items()
+    }
+    moving = [tensor for tensor in tensors if flat_grads[tensor.at] is not None]
+    jobs = [_job(tensor, flat_grads[tensor.at], flat) for tensor in moving]
+
+    flat["param"] = [leaf for _, leaf in _nest.leaves(params)]
+    for tensor, result in zip(moving, run(NUMPY, jobs, hypers, count), strict=True):
+        for name, dtype in {"param": tensor.param.dtype.name, **tensor.program.slots}.items():
+            flat[name][tensor.at] = result[name].view(to_numpy(dtype)).reshape(tensor.param.shape)
+    nests = {name: _nest.rebuild(params, leaves) for name, leaves in flat.items()}
+    return nests.pop("param"), State(rule._id, min(count + 1, MAX_COUNT), nests)
+
+
+def as_reals(array: np.ndarray) -> np.ndarray:
+    """The array in one dimension, with a complex number as two reals. A view if contiguous."""
+    dtype = array.dtype.name
+    flat = np.ascontiguousarray(array, to_numpy(dtype)).reshape(-1)
+    return flat.view(real(dtype)) if dtype in COMPLEX else flat
+
+
+def _tensors(rule: "Rule", params: Any) -> tuple[list[_Tensor], int]:
+    """The checked parameters, and the number of leaves, of which some may be None."""
+    leaves = list(_nest.leaves(params))
+    found = [(at, path, np.asarray(x)) for at, (path, x) in enumerate(leaves) if x is not None]
+    for _, path, param in found:
+        check_parameter(path, param.dtype.name)
+    paths, ranks = [path or None for _, path, _ in found], [x.ndim for _, _, x in found]
+    rules = tensor_rules(rule, paths, ranks)
+    return [_Tensor(*leaf, own) for leaf, own in zip(found, rules, strict=True)], len(leaves)
+
+
+def _slot_names(rule: "Rule", tensors: list[_Tensor]) -> list[str]:
+    return list(dict.fromkeys([*rule._slots(), *(n for t in tensors for n in t.program.slots)]))
+
+
+def _job(tensor: _Tensor, grad: Any, slots: dict[str, list[Any]]) -> Job:
+    path, param, grad = tensor.path, tensor.param, np.asarray(grad)
+    check_gradient(path, grad.dtype.name, param.dtype.name)
+    check_shape("the gradient", path, grad.shape, param.shape)
+    operands = {"param": param, "grad": grad}
+    for name, dtype in tensor.program.slots.items():
+        if slots[name][tensor.at] is None:
+            raise ValueError(f"the state has no slot {name!r} for {path!r}")
+        operands[name] = np.asarray(slots[name][tensor.at])
+        check_shape(f"slot {name!r}", path, operands[name].shape, param.shape)
+        check_slot_dtype(name, path, operands[name].dtype.name, dtype)
+    program = program_for(tensor.rule, param.dtype.name, grad.dtype.name)
+    return Job(program, {name: as_reals(array) for name, array in operands.items()})

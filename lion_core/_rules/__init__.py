@@ -1,0 +1,1 @@
+"""One file for each optimizer, and `terms` for the parts of formulas that several share."""

@@ -1,0 +1,112 @@
+"""Learning-rate schedules, in the spec's arithmetic."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+
+from ._settings import brief, checked, non_negative, one_of, several, whole_number
+from ._value import Value, at_least, constant, where
+
+# The Taylor series of sin(pi/2 * x). Only x <= 1/2 is needed, where five terms exhaust float32,
+# and nine float64.
+_SINE = [(-1) ** n * (math.pi / 2) ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(9)]
+_SINE_TERMS = {"float32": 5, "float64": 9}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A factor on the learning rate, by the number of updates so far (0 for the first).
+
+    The factor rises in a line from `start` to 1 over `warmup_steps`, and then follows `kind`.
+
+    Args:
+        kind: "constant" stays at 1. "cosine" and "linear" fall to `end` and stay there.
+            "piecewise" jumps at each boundary.
+        total_steps: The index at which a cosine or linear decay reaches `end`. It includes the
+            warm-up.
+        warmup_steps: The index at which the factor reaches 1.
+        start: The factor of the first update, if there is a warm-up.
+        end: The factor from `total_steps` on.
+        boundaries: Increasing indices. From `boundaries[i]` on, the factor is `factors[i]`.
+        factors: One for each boundary. They do not accumulate.
+
+    Example:
+        >>> cosine = Schedule("cosine", 1000, warmup_steps=100)
+        >>> steps = Schedule("piecewise", boundaries=(30, 60), factors=(0.1, 0.01))
+    """
+
+    kind: str = "constant"
+    total_steps: int = 0
+    _: KW_ONLY
+    warmup_steps: int = 0
+    start: float = 0.0
+    end: float = 0.0
+    boundaries: tuple[int, ...] = ()
+    factors: tuple[float, ...] = ()
+
+    def __repr__(self) -> str:
+        return brief(self)
+
+    def __post_init__(self) -> None:
+        checked(
+            self,
+            "schedule",
+            kind=one_of("constant", "cosine", "linear", "piecewise"),
+            total_steps=whole_number,
+            warmup_steps=whole_number,
+            start=non_negative,
+            end=non_negative,
+            boundaries=several(whole_number),
+            factors=several(non_negative),
+        )
+        decays, jumps = self.kind in ("cosine", "linear"), self.kind == "piecewise"
+        applies = {"total_steps": decays, "end": decays, "boundaries": jumps, "factors": jumps}
+        for name, used in applies.items():
+            if getattr(self, name) and not used:
+                raise ValueError(f"schedule.{name} has no meaning in a {self.kind} schedule")
+        if self.start and not self.warmup_steps:
+            raise ValueError("schedule.start has no meaning without warmup_steps")
+        if decays and self.total_steps <= self.warmup_steps:
+            raise ValueError(
+                f"schedule.total_steps ({self.total_steps}) includes the warm-up, "
+                f"so it must exceed warmup_steps ({self.warmup_steps})"
+            )
+        if jumps and not 0 < len(self.boundaries) == len(self.factors):
+            raise ValueError("a piecewise schedule needs boundaries, and one factor for each")
+        if any(a >= b for a, b in pairwise((self.warmup_steps - 1, *self.boundaries))):
+            raise ValueError(
+                "schedule.boundaries must increase and not lie within the warm-up, "
+                f"got {self.boundaries}"
+            )
+
+
+def factor(schedule: Schedule, index: Value, dtype: str) -> Value:
+    """The schedule's factor at an int32 index."""
+    result = constant(1, dtype)
+    for boundary, level in zip(schedule.boundaries, schedule.factors, strict=True):
+        result = where(index >= boundary, level, result)
+    if schedule.total_steps:
+        length = schedule.total_steps - schedule.warmup_steps
+        left = at_least(schedule.total_steps - index, 0).cast(dtype) / length
+        if schedule.kind == "cosine":
+            gone = (index - schedule.warmup_steps).cast(dtype) / length
+            left = where(left < gone, _sine_squared(left), 1 - _sine_squared(gone))
+        result = _between(schedule.end, left)
+    if schedule.warmup_steps:
+        risen = index.cast(dtype) / schedule.warmup_steps
+        result = where(index < schedule.warmup_steps, _between(schedule.start, risen), result)
+    return result
+
+
+def _between(low: float, x: Value) -> Value:
+    """`low` at 0, and 1 at 1."""
+    return x + low * (1 - x)
+
+
+def _sine_squared(x: Value) -> Value:
+    """`sin(pi/2 * x)**2` for x in [0, 1/2]."""
+    *lower, highest = _SINE[: _SINE_TERMS[x.dtype]]
+    series = x.like(highest)
+    for coefficient in reversed(lower):
+        series = coefficient + series * (x * x)
+    return (series * x) * (series * x)
