@@ -1,0 +1,103 @@
+"""A rule as optax's pair of `init` and `update`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lion_core import Rule
+from lion_core._dtypes import SUPPORTED, check_gradient
+from lion_core._mismatch import check_shape
+from lion_core._program import program_for
+from lion_core._settings import MAX_COUNT
+from lion_core._whole import Job, run
+
+from . import _trees
+from ._ops import JAX
+from ._state import State, check_owner, initial_state, slots_by_tensor
+from ._tensors import Tensor, as_reals, describe, dtype_of, exclude, from_reals
+from ._trees import Keys
+
+
+@dataclass(frozen=True, eq=False)
+class Transformation:
+    """A rule, with what only optax can say.
+
+    Attributes:
+        live: By the names in `rule._hypers`, functions of the count that replace the rule's numbers.
+        mask: optax's choice of the tensors to decay, or None.
+    """
+
+    rule: Rule
+    live: Mapping[str, Callable[[Any], Any]]
+    mask: Any
+
+    def init(self, params: Any) -> State:
+        tensors = exclude(self.rule, describe(self.rule, _trees.leaves(params)), self.mask, params)
+        return initial_state(self.rule, tensors, params, self._hypers(jnp.int32(0)))
+
+    def update(
+        self, updates: Any, state: State, params: Any = None, **extra_args: Any
+    ) -> tuple[Any, State]:
+        """`extra_args` are meant for other members of a chain, which hands them to all."""
+        check_owner(self.rule, state)
+        model = updates if params is None else params
+        arrays = _trees.leaves(model)
+        grads = _trees.matching(arrays, updates, "the gradients")
+        tensors = self._tensors(arrays, grads, state, params)
+        slots = slots_by_tensor(self.rule, tensors, arrays, state)
+        moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
+        jobs = [_job(t, arrays[t.keys], grads[t.keys], slots[t.keys]) for t in moving]
+
+        hypers = self._hypers(state.count)
+        with jax.enable_x64(True):
+            results = run(JAX, jobs, hypers, state.count)
+
+        steps: dict[Keys, Any] = {keys: None for keys in arrays if not _trees.is_hole(arrays[keys])}
+        steps |= {t.keys: jnp.zeros_like(arrays[t.keys]) for t in tensors if grads[t.keys] is None}
+        new: dict[str, dict[Keys, Any]] = {name: {} for name in state.slots}
+        for tensor, result in zip(moving, results, strict=True):
+            steps[tensor.keys] = from_reals(result["update"], tensor.dtype)
+            for name in tensor.program.slots:
+                new[name][tensor.keys] = from_reals(result[name], tensor.dtype)
+        return _trees.replaced(model, steps), state._replace(
+            count=jnp.minimum(state.count + 1, MAX_COUNT),
+            slots={name: _trees.replaced(tree, new[name]) for name, tree in state.slots.items()},
+        )
+
+    def _hypers(self, count: Any) -> dict[str, Any]:
+        return {**self.rule._hypers, **{name: at(count) for name, at in self.live.items()}}
+
+    def _tensors(
+        self, arrays: Mapping[Keys, Any], grads: Mapping[Keys, Any], state: State, params: Any
+    ) -> list[Tensor]:
+        # An equinox model holds integers and functions too, whose gradient is None.
+        trained = {
+            keys: leaf
+            for keys, leaf in arrays.items()
+            if grads.get(keys) is not None or _is_inexact_array(leaf)
+        }
+        tensors = describe(self.rule, trained)
+        if params is not None:
+            return exclude(self.rule, tensors, self.mask, params)
+        if "carry" in state.slots or any(tensor.program.reads("param") for tensor in tensors):
+            raise ValueError(
+                f"this {self.rule._name} reads the parameters, as weight decay, a trust ratio and "
+                "16-bit parameters do: call update(gradients, state, params)"
+            )
+        return tensors
+
+
+def _is_inexact_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and dtype_of(leaf) in SUPPORTED
+
+
+def _job(tensor: Tensor, param: Any, grad: Any, slots: dict[str, Any]) -> Job:
+    check_gradient(tensor.path, dtype_of(grad), tensor.dtype)
+    check_shape("the gradient", tensor.path, np.shape(grad), tensor.shape)
+    operands = {"param": param, "grad": grad, **slots}
+    program = program_for(tensor.rule, tensor.dtype, dtype_of(grad))
+    return Job(program, {name: as_reals(array) for name, array in operands.items()})
