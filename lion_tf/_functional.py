@@ -1,0 +1,149 @@
+"""A rule as two pure functions over any `tf.nest`, for federated and functional loops."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from lion_core import Rule
+from lion_core._mismatch import check_rule_id, check_slot_dtype, check_slot_names
+from lion_core._program import program_for
+from lion_core._rule import check_rule
+from lion_core._settings import MAX_COUNT, whole_number
+from lion_core._whole import Job, run, tensor_rules
+
+from . import _nest
+from ._hyperparams import check_hyperparams, with_live_decay
+from ._ops import TF
+from ._tensors import (
+    Parameter,
+    as_reals,
+    check_static_shape,
+    dense_gradients,
+    describe,
+    from_reals,
+    initial_slots,
+    require,
+)
+
+
+class State(NamedTuple):
+    """What `functional` remembers between steps.
+
+    Attributes:
+        count: The updates so far, an int32 scalar.
+        rule_id: The number of the rule that made this state, an int32 scalar.
+        hyperparams: Float64 scalars by name, such as "lr". A loop may replace them.
+        slots: By name, a nest like the weights. A weight that lacks the slot has an empty tensor.
+    """
+
+    count: Any  # type: ignore[assignment]
+    rule_id: Any
+    hyperparams: dict[str, Any]
+    slots: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Functional:
+    """An optimizer without variables. `functional` makes one."""
+
+    rule: Rule
+
+    def initialize(self, specs: Any) -> State:
+        """The state before the first step, for a nest of `tf.TensorSpec`s, tensors or variables."""
+        parameters, _ = self._describe(specs)
+        starts = [initial_slots(self.rule, parameter) for parameter in parameters]
+        slots = {}
+        for name in self._slot_names(parameters):
+            filled = [
+                tf.fill(parameter.shape, start[name]) if name in start else tf.zeros(0, tf.int16)
+                for parameter, start in zip(parameters, starts, strict=True)
+            ]
+            slots[name] = _nest.rebuild(specs, filled)
+        hyperparams = {name: TF.constant(x, "float64") for name, x in self.rule._hypers.items()}
+        return State(tf.constant(0), tf.constant(self.rule._id), hyperparams, slots)
+
+    def next(self, state: State, weights: Any, gradients: Any) -> tuple[State, Any]:
+        """One step. Returns the new state and weights, and changes no argument.
+
+        A gradient may be sparse. One that is None leaves its weight and slots alone. The results
+        have no derivative.
+        """
+        parameters, rules = self._describe(weights)
+        state = self._checked(state, parameters)
+        grads = dense_gradients(_nest.matching(weights, gradients, "the gradients"), parameters)
+        flat = {
+            name: _nest.matching(weights, nest, f"slot {name!r}")
+            for name, nest in state.slots.items()
+        }
+        flat["param"] = [tf.convert_to_tensor(x) for x in _nest.leaves(weights).values()]
+        jobs = {
+            at: _job(rules[at], parameters[at], grad, {name: x[at] for name, x in flat.items()})
+            for at, grad in enumerate(grads)
+            if grad is not None
+        }
+
+        results = run(TF, list(jobs.values()), state.hyperparams, state.count)
+        for (at, job), result in zip(jobs.items(), results, strict=True):
+            for name, dtype in {"param": parameters[at].dtype, **job.program.slots}.items():
+                flat[name][at] = from_reals(result[name], dtype)
+                flat[name][at].set_shape(parameters[at].shape)
+        nests = {name: _nest.rebuild(weights, leaves) for name, leaves in flat.items()}
+        new_weights = nests.pop("param")
+        return state._replace(
+            count=tf.minimum(state.count + 1, MAX_COUNT), slots=nests
+        ), new_weights
+
+    def _describe(self, weights: Any) -> tuple[list[Parameter], list[Rule]]:
+        parameters = [describe(path, leaf) for path, leaf in _nest.leaves(weights).items()]
+        paths, ranks = [p.path or None for p in parameters], [len(p.shape) for p in parameters]
+        return parameters, tensor_rules(with_live_decay(self.rule), paths, ranks)
+
+    def _slot_names(self, parameters: list[Parameter]) -> list[str]:
+        names = [name for p in parameters for name in program_for(self.rule, p.dtype).slots]
+        return list(dict.fromkeys([*self.rule._slots(), *names]))
+
+    def _checked(self, state: State, parameters: list[Parameter]) -> State:
+        """The state with its scalars as tensors, once they have passed their checks."""
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from initialize or next, got {type(state).__name__}")
+        if (rule_id := tf.get_static_value(state.rule_id)) is not None:
+            check_rule_id(self.rule, int(rule_id))
+        else:
+            require(state.rule_id == self.rule._id, f"the state is not that of {self.rule._name}")
+        if (count := tf.get_static_value(state.count)) is not None:
+            whole_number("state.count", count)
+        check_slot_names(self.rule, state.slots, self._slot_names(parameters))
+        return state._replace(
+            count=TF.constant(state.count, "int32"),
+            hyperparams=check_hyperparams(self.rule, state.hyperparams),
+        )
+
+
+def functional(rule: Rule) -> Functional:
+    """A rule of lion_core as `initialize(specs)` and `next(state, weights, gradients)`.
+
+    >>> import lion_core
+    >>> optimizer = functional(lion_core.Lion(lr=0.25))
+    >>> state = optimizer.initialize({"w": tf.TensorSpec([2])})
+    >>> state, weights = optimizer.next(state, {"w": tf.ones(2)}, {"w": tf.constant([3.0, -3.0])})
+    >>> weights["w"].numpy().tolist()
+    [0.75, 1.25]
+    """
+    return Functional(check_rule(rule))
+
+
+def _job(rule: Rule, parameter: Parameter, grad: Any, held: Mapping[str, Any]) -> Job:
+    program = program_for(rule, parameter.dtype, grad.dtype.name)
+    operands = {"param": held["param"], "grad": grad}
+    for name, dtype in program.slots.items():
+        if held[name] is None:
+            raise ValueError(f"the state has no slot {name!r} for {parameter.path!r}")
+        slot = tf.convert_to_tensor(held[name])
+        check_static_shape(f"slot {name!r}", slot.shape, parameter)
+        check_slot_dtype(name, parameter.path, slot.dtype.name, dtype)
+        known = slot.shape.is_fully_defined()
+        operands[name] = slot if known else tf.ensure_shape(slot, parameter.shape)
+    # The derivative of the flush and of the norms would be wrong, and none is better than that.
+    return Job(program, {name: as_reals(tf.stop_gradient(x)) for name, x in operands.items()})

@@ -1,0 +1,110 @@
+"""From what TensorFlow calls a gradient or a slot to the dense, real tensors that programs take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from lion_core import Rule
+from lion_core._dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
+from lion_core._mismatch import check_shape
+from lion_core._numpy_ops import NUMPY
+from lion_core._program import program_for
+
+
+class Parameter(NamedTuple):
+    """What is known of a parameter without reading it."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def describe(path: str, tensor: Any) -> Parameter:
+    """The checked description of anything that has a shape and a dtype."""
+    if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+        raise TypeError(f"parameter {path!r} must have a shape and a dtype, got {tensor!r}")
+    check_parameter(path, name_of(tensor.dtype))
+    shape = tf.TensorShape(tensor.shape)
+    if not shape.is_fully_defined():
+        raise ValueError(f"parameter {path!r} must have a known shape, got {shape}")
+    return Parameter(path, tuple(shape), name_of(tensor.dtype))
+
+
+def initial_slots(rule: Rule, parameter: Parameter) -> dict[str, np.ndarray]:
+    """The scalar that fills each slot before the first step, in stored order."""
+    program = program_for(rule, parameter.dtype)
+    values = program.initial_values(NUMPY, rule._hypers)
+    return {
+        name: np.array(
+            values[name] * (1 + 1j) if dtype in COMPLEX else values[name], to_numpy(dtype)
+        )
+        for name, dtype in program.slots.items()
+    }
+
+
+def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:
+    """The checked gradients as dense tensors, with repeated indices summed. None stays None."""
+    dense = [None if g is None else _dense(g, p) for g, p in zip(grads, parameters, strict=True)]
+    present = {at: grad for at, grad in enumerate(dense) if grad is not None}
+    if all(grad.shape.is_fully_defined() for grad in present.values()):
+        return dense
+    # Some shapes are known only when the graph runs. No update may start before all have passed.
+    checked = tf.identity_n(
+        [tf.ensure_shape(grad, parameters[at].shape) for at, grad in present.items()]
+    )
+    present = dict(zip(present, checked, strict=True))
+    return [present.get(at) for at in range(len(dense))]
+
+
+def check_static_shape(what: str, shape: tf.TensorShape, parameter: Parameter) -> None:
+    """Refuse a shape whose known part is not the parameter's."""
+    if not shape.is_compatible_with(parameter.shape):
+        check_shape(what, parameter.path, shape, parameter.shape)
+
+
+def require(condition: Any, message: str) -> None:
+    """Raise a ValueError now, or fail when the graph runs. XLA has no way to fail."""
+    known = tf.get_static_value(condition)
+    if known is None:
+        if tf.__internal__.get_enclosing_xla_context() is None:
+            tf.debugging.Assert(condition, [message])
+    elif not known:
+        raise ValueError(message)
+
+
+def as_reals(tensor: Any) -> Any:
+    """The tensor, with a complex number as two reals along a new first axis."""
+    if not tensor.dtype.is_complex:
+        return tensor
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
+
+
+def from_reals(tensor: Any, dtype: str) -> Any:
+    """The inverse of `as_reals`, for a tensor whose dtype was `dtype`."""
+    return tensor if dtype == real(dtype) else tf.complex(*tf.unstack(tensor, num=2))
+
+
+def _dense(grad: Any, parameter: Parameter) -> Any:
+    sparse = isinstance(grad, tf.IndexedSlices | tf.SparseTensor)
+    if not sparse:
+        hint = None if hasattr(grad, "dtype") else parameter.dtype  # For Python numbers.
+        grad = tf.convert_to_tensor(grad, dtype_hint=hint)
+    check_gradient(parameter.path, grad.dtype.name, parameter.dtype)
+    if isinstance(grad, tf.IndexedSlices):
+        grad = _sum_rows(grad, parameter)
+    elif sparse:
+        grad = tf.scatter_nd(grad.indices, grad.values, grad.dense_shape)
+    check_static_shape("the gradient", grad.shape, parameter)
+    return grad
+
+
+def _sum_rows(grad: tf.IndexedSlices, parameter: Parameter) -> Any:
+    if not parameter.shape:
+        raise ValueError(f"the gradient of {parameter.path!r} has rows, but that is a scalar")
+    if grad.dense_shape is not None:
+        declared = tf.get_static_value(grad.dense_shape)
+        if declared is not None:
+            check_shape("the gradient", parameter.path, declared.tolist(), parameter.shape)
+    return tf.math.unsorted_segment_sum(grad.values, grad.indices, parameter.shape[0])
