@@ -39,6 +39,7 @@ def write(
     text = json.dumps(full, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
     target = Path(path)
+    _parse_header(target, text)  # Write nothing that we would refuse to read.
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch()

@@ -84,7 +84,7 @@ def factor(schedule: Schedule, index: Value, dtype: str) -> Value:
     """The schedule's factor at an int32 index."""
     result = constant(1, dtype)
     for boundary, level in zip(schedule.boundaries, schedule.factors, strict=True):
-        result = where(index >= boundary, level, result)
+        result = where(index >= boundary, constant(level, dtype).flushed(), result)
     if schedule.total_steps:
         length = schedule.total_steps - schedule.warmup_steps
         left = at_least(schedule.total_steps - index, 0).cast(dtype) / length

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._dtypes import HALF, name_of
+from ._dtypes import FORMATS, HALF, name_of
 
 
 class _Default:
@@ -42,6 +42,8 @@ def _number(name: str, value: Any) -> float:
     if not isinstance(value, bool | np.bool_ | str | bytes | np.complexfloating):
         try:
             return float(value)
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
         except (TypeError, ValueError, RuntimeError):
             pass
     raise TypeError(f"{name} must be a number, got {value!r}")
@@ -58,6 +60,8 @@ def positive(name: str, value: Any) -> float:
     number = _number(name, value)
     if not 0 < number <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite and greater than 0, got {number}")
+    if number < FORMATS["float32"].tiny:
+        raise ValueError(f"{name} must be greater than 0, but {number} counts as 0 in float32")
     return number
 
 
@@ -141,7 +145,10 @@ def slot_dtypes(name: str, value: Any) -> Any:
     if value is None:
         return None
     if isinstance(value, Mapping | tuple | list):
-        pairs = sorted(dict(value).items())
+        try:
+            pairs = sorted(dict(value).items())
+        except (TypeError, ValueError):
+            raise TypeError(f"{name} must be a dtype or a dict by slot, got {value!r}") from None
         return tuple((slot, _slot_dtype(f"{name}[{slot!r}]", kind)) for slot, kind in pairs) or None
     return _slot_dtype(name, value)
 
