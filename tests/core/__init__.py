@@ -1,0 +1,1 @@
+"""The spec and its NumPy reference, with no framework."""

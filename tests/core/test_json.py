@@ -1,0 +1,75 @@
+"""A rule's JSON form."""
+
+import json
+
+import pytest
+
+from lion_core import Adam, Clip, Lion, NoDecay, Rule, Schedule
+from lion_core._dialects import DIALECTS
+from lion_core._rule import RULES
+
+RECIPE = Lion(
+    1 / 3,
+    decay_scale="squared",
+    schedule=Schedule("cosine", 100, warmup_steps=10, end=0.1),
+    clip=Clip(global_norm=1),
+    no_decay=NoDecay([r"größe\.\d"], max_rank=1),
+    slot_dtype={"exp_avg": "bfloat16"},
+)
+DIALECT_RULES = [kind(like=like) for n, kind in RULES.items() for like in (None, *DIALECTS[n])]
+
+
+@pytest.mark.parametrize("rule", [*DIALECT_RULES, RECIPE], ids=repr)
+def test_a_round_trip_keeps_everything(rule):
+    text = rule.to_json()
+    loaded = Rule.from_json(text)
+    assert (loaded, loaded.like, loaded.to_json()) == (rule, rule.like, text)
+    assert json.loads(text).keys() == {"rule", "version", "like", *rule._settings()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_bytes_in_any_unicode_encoding(encoding):
+    text = json.dumps(json.loads(RECIPE.to_json()), ensure_ascii=False)
+    assert Rule.from_json(text.encode(encoding)) == RECIPE
+
+
+def test_text_with_a_byte_order_mark():
+    assert Rule.from_json("\ufeff" + RECIPE.to_json()) == RECIPE
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_missing_field_has_our_default_and_never_the_dialects(name):
+    assert Rule.from_json(json.dumps({"rule": name})) == RULES[name]()
+    for like in DIALECTS[name]:
+        assert Rule.from_json(json.dumps({"rule": name, "like": like})) == RULES[name]()
+
+
+def test_a_missing_field_of_a_part_has_its_default():
+    text = '{"rule": "Lion", "clip": {"norm": 2}, "schedule": {"warmup_steps": 3}}'
+    assert Lion.from_json(text) == Lion(clip=Clip(norm=2), schedule=Schedule(warmup_steps=3))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not valid JSON"),
+        ('{"rule": "Lion"', "not valid JSON"),
+        (b'{"rule": "\xff"}', "not valid JSON"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+        ("[]", "an object with a name"),
+        ('{"lr": 1}', "an object with a name"),
+        ('{"rule": "Tiger"}', "unknown rule 'Tiger'; the known ones are .*Lion"),
+        ('{"rule": "Lion", "version": 2, "new": 1}', "version 2.*upgrade"),
+        ('{"rule": "Lion", "eps": 1}', "Lion has no 'eps'; it has lr, betas"),
+        ('{"rule": "Lion", "schedule": {"cycles": 2}}', "schedule has no 'cycles'"),
+        ('{"rule": "Lion", "lr": NaN}', "lr must be finite"),
+    ],
+)
+def test_bad_json_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        Rule.from_json(text)
+
+
+def test_a_rule_class_reads_only_its_own_json():
+    with pytest.raises(ValueError, match="holds Lion, not Adam"):
+        Adam.from_json(Lion().to_json())
