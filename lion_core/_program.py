@@ -78,6 +78,11 @@ class Program:
         """The step of a whole tensor, from the step's scalars, "grad_norm" and the operands."""
         return Function.cut(self.outputs, self._scalars, guarded)
 
+    @cached_property
+    def grad_dtype(self) -> str:
+        """The dtype of the gradient's reals."""
+        return self.whole(False).inputs["grad"]
+
     def reads(self, name: str) -> bool:
         """Whether the "update" or a slot depends on an input, such as "param" or "grad_norm"."""
         return name in self._inputs

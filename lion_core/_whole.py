@@ -31,7 +31,7 @@ def shared_inputs(
 ) -> dict[Program, dict[str, Any]]:
     """For each program among the jobs, all that `Program.whole` reads beside the operands."""
     gradients = [
-        (operands["grad"], program.whole(ops.guarded).inputs["grad"], program.work)
+        (operands["grad"], program.grad_dtype, program.work)
         for program, operands in jobs
         if program.reads("grad_norm")
     ]

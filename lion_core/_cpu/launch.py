@@ -1,0 +1,63 @@
+"""Running a compiled pass over many tensors, on several threads."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .._layout import Layout, chunks
+from .._program import Pass
+from .compiler import kernel_for
+
+_CHUNK = 2**16
+_LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
+
+
+class Launcher:
+    """Runs passes over contiguous tensors of the given sizes."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._tensors = len(sizes)
+        self._useful_threads = sum(sizes) // _LEAST_PER_THREAD
+        rows = chunks(sizes, _CHUNK)
+        self._queue = np.concatenate([np.array([0, len(rows)], np.int64), rows.ravel()])
+
+    def run(self, sweep: Pass, inputs: Mapping[str, Any], threads: int) -> dict[str, np.ndarray]:
+        """Run one pass, and return its totals for each tensor.
+
+        `inputs` holds the scalars, and for each tensor its earlier totals and operands' addresses.
+        """
+        kernel, layout = kernel_for(sweep), Layout.of(sweep)
+        table = np.zeros((self._tensors, len(layout.columns)), np.int64)
+        for column, name in enumerate(layout.operands + layout.earlier):
+            table[:, column] = inputs[name]
+        scalars = np.array([inputs[name] for name in layout.scalars], np.float64)
+        arrays = (table, scalars, self._queue.copy())
+        _in_parallel(
+            lambda: kernel(*(array.ctypes.data for array in arrays)),
+            min(threads, self._useful_threads),
+        )
+        return {name: table[:, layout.columns.index(name)] for name in layout.totals}
+
+
+def _in_parallel(work: Callable[[], None], threads: int) -> None:
+    """Numba's own threads would ignore torch's thread count, and not survive a fork."""
+    helpers: list[Future[None]] = []
+    with contextlib.suppress(RuntimeError):  # No new threads, as at exit: work alone.
+        helpers.extend(_pool(os.getpid()).submit(work) for _ in range(threads - 1))
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads, so each process has its own pool."""
+    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="lion-suite")
