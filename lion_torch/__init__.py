@@ -1,0 +1,21 @@
+"""lion-suite's optimizers for PyTorch."""
+
+from lion_core._extras import require as _require
+
+_require("lion_torch", "torch", "torch")
+
+from ._functional import lion  # noqa: E402
+from ._optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lamb",
+    "Lion",
+    "RMSprop",
+    "Yogi",
+    "from_rule",
+    "lion",
+]

@@ -1,0 +1,84 @@
+"""Reading a state_dict, ours or a stock optimizer's, without touching the optimizer."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lion_core import Rule
+from lion_core._mismatch import check_rule_id
+from lion_core._rule import RULES
+from lion_core._settings import whole_number
+
+from . import _foreign, _groups, _state
+from ._groups import Group
+from ._plan import State
+
+# These describe this process, not the run that was saved.
+_KEPT = ("params", "param_names", "foreach", "fused")
+
+
+def read(
+    kind: type[Rule], groups: Sequence[Group], state_dict: Mapping[str, Any]
+) -> tuple[list[Group], dict[Tensor, State]]:
+    """The groups and state that an optimizer with these groups has after loading."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError("an optimizer's state_dict has the keys 'state' and 'param_groups'")
+    saved_groups = state_dict["param_groups"]
+    sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the saved groups hold {saved_sizes} parameters, but the optimizer's hold {sizes}"
+        )
+
+    new_groups, state = [], {}
+    for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        _check_order(group, saved)
+        merged, rule = _merge(kind, group, saved)
+        new_groups.append(merged)
+        shared_count = {"step": saved["step"]} if "step" in saved else {}  # timm's Lamb
+        paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
+        for param, key, path, own in zip(
+            group["params"], saved["params"], paths, rules, strict=True
+        ):
+            if its_state := state_dict["state"].get(key):
+                state[param] = _state.loaded(path, param, own, {**shared_count, **its_state})
+    return new_groups, state
+
+
+def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Group, Rule]:
+    """Saved settings win, as in torch.optim. A stock optimizer's group leaves the rest as it is."""
+    given = copy.deepcopy({key: value for key, value in saved.items() if key not in _KEPT})
+    if "rule_id" in given:
+        check_rule_id(kind(), given["rule_id"])
+        base = _groups.settings_of(kind(), {})  # A setting that is newer than the file was off.
+    else:
+        base = {**group, **_foreign.implied_switches(kind, given), "updates": 0}
+        given = _foreign.translate(kind, given)
+        given.pop("step", None)
+        _check_same_family(kind, given)
+    merged = {**base, **given, **{key: group[key] for key in _KEPT if key in group}}
+    settings, rule = _groups.at_rest(kind, merged)
+    updates = whole_number("updates", merged.get("updates", 0))
+    return {**merged, **settings, "updates": updates}, rule
+
+
+def _check_same_family(kind: type[Rule], saved: Mapping[str, Any]) -> None:
+    """A stock optimizer's state has no rule_id, but its settings give it away."""
+    of_any_rule = {name for other in RULES.values() for name in other._settings()}
+    if alien := sorted((of_any_rule - set(kind._settings())) & set(saved)):
+        raise ValueError(
+            f"the state belongs to another optimizer: {kind.__name__} has no {', '.join(alien)}"
+        )
+
+
+def _check_order(group: Group, saved: Mapping[str, Any]) -> None:
+    """State loads by position. A wrapper may have changed the names, but not their order."""
+    names, saved_names = _groups.names_of(group), _groups.names_of(saved)
+    for at, (name, saved_name) in enumerate(zip(names, saved_names, strict=True)):
+        if name != saved_name and saved_name is not None and saved_name in names:
+            raise ValueError(
+                f"the parameters were saved in another order: number {at} of the group "
+                f"is {name!r}, but was {saved_name!r}"
+            )

@@ -1,0 +1,68 @@
+"""The primitives in plain torch operations."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lion_core._dtypes import FORMATS
+from lion_core._graph import Function
+from lion_core._ops import Ops
+
+
+class TorchOps(Ops):
+    """Constants are 0-d CPU tensors, which combine with tensors on any device."""
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        if isinstance(value, Tensor):
+            return self.cast(value, dtype)
+        return _constant(value.item() if isinstance(value, np.generic) else value, dtype)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if condition.ndim == 0 and condition.is_cpu:
+            return a if condition else b
+        return torch.where(condition, a, b)
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        if x.is_cpu and type(x) is Tensor:  # torch's own is not correctly rounded there.
+            with np.errstate(invalid="ignore"):
+                return torch.from_numpy(np.asarray(np.sqrt(x.numpy())))
+        return x.sqrt()
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def flush(self, x: Tensor, dtype: str, inclusive: bool) -> Tensor:
+        # One operation that keeps NaN, and many times faster than `where`.
+        layout = FORMATS[dtype]
+        largest_subnormal = layout.tiny * (1 - 2.0**-layout.fraction_bits)
+        return torch.hardshrink(x, layout.tiny if inclusive else largest_subnormal)
+
+    def sign(self, x: Tensor, dtype: str) -> Tensor:
+        # Takes every normal number to 1 or beyond. `torch.sign` would turn NaN into 0.
+        return (x * 2.0 ** FORMATS[dtype].bias).clamp_(-1, 1)
+
+
+@lru_cache(maxsize=512)
+def _constant(value: float, dtype: str) -> Tensor:
+    return torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
+
+
+TORCH = TorchOps()
+
+
+def run_typed(function: Function, values: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Run a function on numbers and totals, each first converted to the dtype that it reads."""
+    inputs = function.inputs.items()
+    return function(TORCH, {name: TORCH.constant(values[name], dtype) for name, dtype in inputs})
+
+
+def reduced(kind: str, x: Tensor) -> Tensor:
+    """The "largest" or the "total" of a row of integers, as one int64 in a row."""
+    return x.amax(0, keepdim=True).long() if kind == "largest" else x.sum(0, keepdim=True)

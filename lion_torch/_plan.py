@@ -1,0 +1,154 @@
+"""Checking a group's tensors and sorting them into batches, once for as long as they stay alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from lion_core import Rule
+from lion_core._dtypes import check_gradient, check_parameter, name_of
+from lion_core._mismatch import check_shape, check_slot_dtype
+from lion_core._program import Program, program_for
+
+from . import _sharding, _ways
+from ._memory import is_direct, size_in_reals
+from ._runner import Operands, Runner
+
+State = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    """A parameter with a gradient, its complete state, and the rule that applies to it."""
+
+    path: str
+    rule: Rule
+    param: Tensor
+    grad: Tensor
+    state: State
+
+
+class Kind(NamedTuple):
+    """What the tensors of a batch share.
+
+    Attributes:
+        direct: The runner takes the tensors as they are, not through `as_rows`.
+        step: The number of earlier steps, if the program reads it.
+    """
+
+    program: Program
+    way: _ways.Way
+    device: torch.device
+    groups: _sharding.Groups
+    direct: bool
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tensors that one call updates. It knows their places in a list, and holds none of them."""
+
+    kind: Kind
+    places: list[int]
+    runner: Runner
+    guard: Any
+
+    def select(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]
+    ) -> Operands | None:
+        """The batch's operands, or None if they are no longer as they were checked."""
+        if len(self.places) < len(params):
+            params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
+        try:
+            operands = _operands(self.kind.program, params, grads, states)
+            steps = {state["step"] for state in states}
+        except (KeyError, TypeError):
+            return None
+        if self.kind.step is not None and len(steps) > 1:
+            return None
+        if self.guard is None or not self.guard.check(*chain(*operands.values())):
+            return None
+        return operands
+
+
+def plan(entries: Sequence[Entry], choice: _ways.Choice) -> list[tuple[Batch, Operands]]:
+    """Check every tensor, and return the batches with their operands."""
+    places: dict[Kind, list[int]] = {}
+    for at, entry in enumerate(entries):
+        places.setdefault(_kind(entry, choice), []).append(at)
+    return [_batch(kind, chosen, entries) for kind, chosen in places.items()]
+
+
+def check_slots(path: str, param: Tensor, state: State, program: Program) -> None:
+    for name, dtype in program.slots.items():
+        slot, what = state[name], f"slot {name!r}"
+        if not isinstance(slot, Tensor):
+            raise TypeError(f"{what} of {path!r} must be a tensor, got {type(slot).__name__}")
+        check_shape(what, path, slot.shape, param.shape)
+        check_slot_dtype(name, path, name_of(slot.dtype), dtype)
+        if _sharding.placement(slot) != _sharding.placement(param):
+            raise ValueError(f"{what} of {path!r} is not sharded as the parameter is")
+        _check_device(what, path, slot, param)
+        _check_writable(what, path, slot)
+
+
+def _kind(entry: Entry, choice: _ways.Choice) -> Kind:
+    path, rule, param, grad, state = entry
+    dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
+    check_parameter(path, dtype)
+    _check_writable("the data", path, param)
+    check_gradient(path, grad_dtype, dtype)
+    check_shape("the gradient", path, grad.shape, param.shape)
+    _check_device("the gradient", path, grad, param)
+    program = program_for(rule, dtype, grad_dtype)
+    _sharding.check_not_flattened(path, param, rule, program)
+    check_slots(path, param, state, program)
+
+    way = choice.way(path, _sharding.local(param), program)
+    direct = way == "fused" and is_direct([param, grad, *(state[name] for name in program.slots)])
+    step = state["step"] if program.reads("count") else None
+    return Kind(program, way, param.device, _sharding.groups_of(param), direct, step)
+
+
+def _batch(kind: Kind, places: list[int], entries: Sequence[Entry]) -> tuple[Batch, Operands]:
+    _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
+    operands = _operands(kind.program, params, grads, states)
+    runner = _ways.runner(kind.way, [size_in_reals(param) for param in params], kind.device)
+    for sweep in kind.program.passes:
+        runner.prepare(sweep)
+    return Batch(kind, places, runner, _guard(list(chain(*operands.values())))), operands
+
+
+def _operands(
+    program: Program, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State]
+) -> Operands:
+    slots = {name: [state[name] for state in states] for name in program.slots}
+    return {"param": list(params), "grad": list(grads), **slots}
+
+
+def _guard(tensors: list[Tensor]) -> Any:
+    """torch.compile's check of type, dtype, device, shape and strides: far faster than Python.
+
+    It cannot see into sparse or sharded tensors, which are therefore checked on every step.
+    """
+    if any(x.layout != torch.strided or _sharding.local(x) is not x for x in tensors):
+        return None
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:
+    if tensor.device != param.device:
+        raise ValueError(
+            f"{what} of {path!r} is on {tensor.device}, but the parameter is on {param.device}"
+        )
+
+
+def _check_writable(what: str, path: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{what} of {path!r} has the layout {tensor.layout}; it must be dense")
+    repeats = (n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.numel() and any(repeats):
+        raise ValueError(f"{what} of {path!r} is expanded, so its elements share memory: clone it")

@@ -1,0 +1,83 @@
+"""From a parameter group, as it is at this moment, to the work of one step."""
+
+import copy
+from collections.abc import MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from lion_core import Rule
+from lion_core._settings import non_negative, whole_number
+
+from . import _groups, _state
+from ._groups import Group
+from ._plan import Batch, Entry, State, plan
+from ._runner import Operands
+from ._step import Work
+from ._ways import Choice
+
+
+class Stepper:
+    """Remembers a group's checked rule and batches, for as long as they hold."""
+
+    def __init__(self, kind: type[Rule]) -> None:
+        self._kind = kind
+        self._names = [name for name in kind._settings() if name != "lr"] + ["rule_id"]
+        self._settings: list[Any] | None = None
+        self._rule = kind()
+        self._key: Any = None
+        self._batches: list[Batch] = []
+
+    def prepare(
+        self, group: Group, number: int, state: MutableMapping[Tensor, State]
+    ) -> tuple[list[Work], list[State], dict[Tensor, State]]:
+        """The work, the states that it advances, and those of them that are new. Changes none."""
+        rule = self._current_rule(group)
+        hypers = {**rule._hypers, "lr": non_negative("lr", group["lr"])}
+        index = whole_number("updates", group["updates"])
+
+        params = group["params"]
+        grads = [param.grad for param in params]
+        moving = [at for at, grad in enumerate(grads) if grad is not None]
+        if len(moving) < len(params):
+            params, grads = [params[at] for at in moving], [grads[at] for at in moving]
+        states: list[Any] = list(map(state.get, params))
+
+        names = rule.no_decay and (rule.no_decay, list(_groups.names_of(group)))
+        key = (rule._structure, names, group["foreach"], group["fused"], moving)
+        planned = self._reuse(params, grads, states) if key == self._key else None
+        fresh = {}
+        if planned is None:
+            paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
+            entries = []
+            for at, param, grad, old in zip(moving, params, grads, states, strict=True):
+                fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
+                entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
+            planned = plan(entries, Choice(group["foreach"], group["fused"]))
+            self._key, self._batches = key, [batch for batch, _ in planned]
+            states = list(fresh.values())
+
+        works = [
+            Work(batch, operands, hypers, states[batch.places[0]]["step"], index)
+            for batch, operands in planned
+        ]
+        return works, states, fresh
+
+    def _reuse(
+        self, params: list[Tensor], grads: list[Tensor], states: list[Any]
+    ) -> list[tuple[Batch, Operands]] | None:
+        planned = []
+        for batch in self._batches:
+            operands = batch.select(params, grads, states)
+            if operands is None:
+                return None
+            planned.append((batch, operands))
+        return planned
+
+    def _current_rule(self, group: Group) -> Rule:
+        """Schedulers and users may rewrite any setting between steps."""
+        settings = [group.get(name) for name in self._names]
+        if settings != self._settings:
+            self._rule = _groups.rule_of(self._kind, group)
+            self._settings = copy.deepcopy(settings)
+        return self._rule

@@ -1,0 +1,111 @@
+"""Running a torch optimizer beside the NumPy reference."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import lion_core
+import lion_torch
+from tests.support.identical import assert_identical
+
+WAYS = {
+    "per-tensor": {"foreach": False},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+}
+SHAPES = {"weight": (7, 5), "bias": (37,), "scalar": (), "empty": (0, 3)}
+RECIPE = {
+    "schedule": lion_core.Schedule("cosine", 9, warmup_steps=2, start=0.5),
+    "clip": lion_core.Clip(global_norm=2.0),
+    "no_decay": ["bias"],
+}
+RULES = [
+    lion_core.Lion(lr=0.01, weight_decay=0.1),
+    lion_core.Lion(lr=0.01, weight_decay=0.1, caution=True, cautious_decay=True, maximize=True),
+    lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE),
+    lion_core.SGD(lr=0.1),
+    lion_core.SGD(0.1, 0.9, 0.1, 0.01, nesterov=True, clip=lion_core.Clip(norm=1.0)),
+    lion_core.Yogi(),
+    lion_core.Adagrad(lr_decay=0.1, clip=lion_core.Clip(value=0.5)),
+    lion_core.Adam(amsgrad=True, slot_dtype={"exp_avg": "bfloat16"}),
+    lion_core.AdamW(lr=0.01),
+    lion_core.RMSprop(momentum=0.9, centered=True, like="keras"),
+]
+
+
+def rule_name(rule):
+    return type(rule).__name__
+
+
+def to_torch(array):
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
+    return torch.from_numpy(array.copy())
+
+
+def to_numpy(tensor):
+    tensor = tensor.detach().cpu().resolve_conj()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16).copy()
+    return tensor.numpy().copy()
+
+
+def arrays(seed, dtype="float32", shapes=SHAPES):
+    """Seeded arrays by name. `dtype` may be a dict by name."""
+    random = np.random.default_rng(seed)
+    result = {}
+    for name, shape in shapes.items():
+        kind = dtype[name] if isinstance(dtype, dict) else dtype
+        values = random.normal(size=shape)
+        if kind.startswith("complex"):
+            values = values + 1j * random.normal(size=shape)
+        result[name] = np.asarray(values).astype(kind)
+    return result
+
+
+class Twin:
+    """An optimizer and the reference, fed the same gradients."""
+
+    def __init__(self, rule, dtype="float32", shapes=SHAPES, start=None, device="cpu", **way):
+        self.rule, self.dtype, self.shapes, self.device = rule, dtype, shapes, device
+        self.expected = start or arrays(0, dtype, shapes)
+        self.state = rule.init(self.expected)
+        self.params = {
+            name: torch.nn.Parameter(to_torch(array).to(device))
+            for name, array in self.expected.items()
+        }
+        self.optimizer = lion_torch.from_rule(rule, self.params.items(), **way)
+
+    def feed(self, grads=None, lr=None):
+        """Give the parameters gradients, and advance the reference alone."""
+        grads = grads or arrays(self.state.count + 1, self.dtype, self.shapes)
+        for name, grad in grads.items():
+            self.params[name].grad = None if grad is None else to_torch(grad).to(self.device)
+        self.expected, self.state = self.rule.step(self.expected, grads, self.state, lr)
+
+    def run(self, steps=1):
+        for _ in range(steps):
+            self.feed()
+            self.optimizer.step()
+        self.check()
+
+    def check(self):
+        for name, param in self.params.items():
+            assert_identical(to_numpy(param), self.expected[name], name)
+            for slot, nest in self.state.slots.items():
+                if nest[name] is not None and param in self.optimizer.state:
+                    actual = to_numpy(self.optimizer.state[param][slot])
+                    assert_identical(actual, nest[name], f"{slot} of {name}")
+
+
+def frozen(optimizer):
+    """A comparable copy of all that a step or a load could change."""
+
+    def plain(x):
+        if isinstance(x, torch.Tensor):
+            return (x.dtype, x.shape, to_numpy(x).tobytes())
+        if isinstance(x, dict):
+            return {key: plain(value) for key, value in x.items()}
+        return [plain(value) for value in x] if isinstance(x, list) else x
+
+    return plain([optimizer.param_groups, list(optimizer.state.values())])
