@@ -1,0 +1,1 @@
+"""Each dialect, held against the library that it is named after."""

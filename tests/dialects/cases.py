@@ -1,0 +1,222 @@
+"""Pairs of one of our rules and the stock optimizer that it must follow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import keras
+import lion_pytorch
+import optax
+import torch
+from lion_pytorch import cautious_lion
+
+from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Yogi
+from tests.support import timm_optim
+
+from . import formulas
+from .libraries import run_keras, run_optax, run_torch
+from .stream import START
+
+#: Of the distance travelled.
+TOLERANCE = 1e-11
+#: Keras rounds some uses of its arguments through float32, which moves `1 - 0.999` by 1.3e-5 of
+#: itself, and that weighs more where decay cancels a step. So its defaults are also compared as
+#: numbers, and the cases whose numbers are exact in float32 are held to `TOLERANCE`.
+KERAS_DEFAULTS_TOLERANCE = 5e-5
+
+
+@dataclass
+class Case:
+    rule: Rule
+    run: Callable
+    tolerance: float = TOLERANCE
+
+    @cached_property
+    def stock(self):
+        return self.run()
+
+
+def _torch_cases():
+    def same(kind, **arguments):
+        stock = getattr(torch.optim, kind.__name__)
+        return Case(kind(like="torch", **arguments), partial(run_torch, stock, **arguments))
+
+    for kind in (SGD, Adagrad, Adam, AdamW, RMSprop):
+        yield same(kind)
+        yield same(kind, lr=0.03, weight_decay=0.1, maximize=True)
+        yield from _clipped_by_torch(kind, "torch", getattr(torch.optim, kind.__name__))
+    yield same(SGD, momentum=0.9)
+    yield same(SGD, momentum=0.8, dampening=0.3, weight_decay=0.1)
+    yield same(SGD, momentum=0.9, nesterov=True, weight_decay=0.1)
+    yield same(Adagrad, lr_decay=0.1, initial_accumulator_value=0.2, eps=1e-3)
+    yield same(Adam, amsgrad=True, betas=(0.8, 0.9), eps=1e-5)
+    yield same(AdamW, amsgrad=True, betas=(0.8, 0.9), weight_decay=0.0)
+    yield same(RMSprop, momentum=0.9, alpha=0.8, eps=1e-4)
+    yield same(RMSprop, momentum=0.5, centered=True, weight_decay=0.1)
+    yield Case(
+        Adam(like="torch", weight_decay=0.1, decay="decoupled"),
+        partial(run_torch, torch.optim.Adam, weight_decay=0.1, decoupled_weight_decay=True),
+    )
+    yield Case(
+        AdamW(like="torch", no_decay=["plain"]),
+        partial(run_torch, torch.optim.AdamW, no_decay=["plain"]),
+    )
+    by_value = partial(torch.nn.utils.clip_grad_value_, clip_value=0.5)
+    yield Case(
+        SGD(like="torch", clip=Clip(value=0.5), weight_decay=0.1),
+        partial(run_torch, torch.optim.SGD, clip=by_value, weight_decay=0.1),
+    )
+
+
+def _clipped_by_torch(kind, like, stock):
+    # Only a limit below torch's 1e-6 lets that number show in a rule that ignores the scale.
+    for limit, decay in ((0.5, 0.1), (1e-7, 0.0)):
+        clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=limit)
+        rule = kind(like=like, clip=Clip(global_norm=limit), weight_decay=decay)
+        yield Case(rule, partial(run_torch, stock, clip=clip, weight_decay=decay))
+
+
+def _lion_pytorch_cases():
+    def case(stock, ours, theirs, **both):
+        rule = Lion(like="lion-pytorch", **ours, **both)
+        return Case(rule, partial(run_torch, stock, **theirs, **both))
+
+    plain, cautious = lion_pytorch.Lion, cautious_lion.Lion
+    relative, decoupled = {"decay_scale": "relative"}, {"decoupled_weight_decay": True}
+    yield case(plain, {}, {})
+    yield case(plain, {}, {}, lr=0.01, betas=(0.95, 0.98), weight_decay=0.5)
+    yield case(plain, relative, decoupled, weight_decay=1e-3)
+    yield from _clipped_by_torch(Lion, "lion-pytorch", plain)
+    yield case(cautious, {"caution": True}, {})
+    yield case(cautious, {"caution": True} | relative, decoupled, weight_decay=1e-3)
+    for factor in (1e-6, 0.3, 1.0):
+        ours = {"caution": True, "caution_factor": factor}
+        yield case(cautious, ours, {"cautious_factor": factor}, weight_decay=0.1)
+    # lion-pytorch computes this decay in float32, so these numbers are exact in it.
+    exact = {"lr": 2**-6, "weight_decay": 0.5}
+    ours = {"cautious_decay": True}
+    yield case(cautious, ours, {"cautious_wd": True, "cautious_factor": 1.0}, **exact)
+    yield case(cautious, ours | {"caution": True}, {"cautious_wd": True}, **exact)
+
+
+def _timm_cases():
+    stock = {
+        Lion: timm_optim.load("lion").Lion,
+        Lamb: timm_optim.load("lamb").Lamb,
+        RMSprop: timm_optim.load("rmsprop_tf").RMSpropTF,
+    }
+
+    def case(kind, ours=None, theirs=None, **both):
+        rule = kind(like="timm", **(ours or {}), **both)
+        return Case(rule, partial(run_torch, stock[kind], **(theirs or {}), **both))
+
+    for kind in stock:
+        yield case(kind)
+        yield case(kind, lr=0.02, weight_decay=0.1)
+    yield case(Lion, maximize=True, betas=(0.5, 0.8), weight_decay=0.1)
+    yield case(Lion, caution=True, weight_decay=0.1)
+    yield case(Lion, {"decay_scale": "squared"}, {"corrected_weight_decay": True}, weight_decay=0.1)
+    yield case(Lamb, weight_decay=0.0)
+    yield case(Lamb, no_decay=["plain"])
+    yield case(Lamb, trust_clip=True, betas=(0.8, 0.9), eps=1e-4)
+    yield case(Lamb, {"trust_ratio": "always"}, {"always_adapt": True}, weight_decay=0.0)
+    yield case(Lamb, {"clip": None}, {"max_grad_norm": None})
+    yield case(Lamb, {"bias_correction": "none"}, {"bias_correction": False})
+    yield case(Lamb, {"decay": "decoupled"}, {"decoupled_decay": True})
+    yield case(RMSprop, momentum=0.9, alpha=0.8, eps=1e-3)
+    yield case(RMSprop, momentum=0.9, centered=True, weight_decay=0.1)
+    yield case(RMSprop, {"lr_in_buffer": False}, {"lr_in_momentum": False}, momentum=0.9)
+    yield case(RMSprop, {"decay": "decoupled"}, {"decoupled_decay": True}, weight_decay=0.1)
+    yield from _clipped_by_torch(RMSprop, "timm", stock[RMSprop])
+    yield from _clipped_by_torch(Lion, "timm", stock[Lion])
+
+
+def _optax_cases():
+    def case(kind, ours=None, theirs=None, **both):
+        rule = kind(like="optax", **(ours or {}), **both)
+        factory = getattr(optax, kind.__name__.lower())
+        return Case(rule, partial(run_optax, factory, rule.lr, **(theirs or {}), **both))
+
+    betas = {"betas": (0.8, 0.9)}, {"b1": 0.8, "b2": 0.9}
+    masked = {"no_decay": ["plain"]}, {"mask": {name: name != "plain" for name in START}}
+    for kind in (Lion, Lamb, SGD, Yogi, Adagrad, Adam, AdamW, RMSprop):
+        yield case(kind)
+    for kind in (Lion, Lamb, AdamW):
+        yield case(kind, *betas, weight_decay=0.0)
+        yield case(kind, *masked, weight_decay=0.1)
+    for kind in (Lamb, Adam, AdamW):
+        yield case(kind, eps=1e-5, eps_root=1e-9)
+    yield case(SGD, momentum=0.9)
+    yield case(SGD, momentum=0.9, nesterov=True)
+    yield case(Yogi, *betas, eps=1e-5)
+    yield case(Adagrad, initial_accumulator_value=0.0, eps=1e-4)
+    yield case(RMSprop, {"alpha": 0.8}, {"decay": 0.8}, momentum=0.9)
+    yield case(RMSprop, centered=True, momentum=0.5)
+    yield case(RMSprop, {"eps_in_root": False}, {"eps_in_sqrt": False}, eps=1e-4)
+    yield case(RMSprop, {"initial_accumulator_value": 0.5}, {"initial_scale": 0.5})
+    yield case(SGD, {"clip": Clip(global_norm=0.5)}, {"clip": optax.clip_by_global_norm(0.5)})
+    yield case(Adam, {"clip": Clip(value=0.5)}, {"clip": optax.clip(0.5)})
+    for decay in ("l2", "decoupled"):
+        rule = Yogi(like="optax", weight_decay=0.1, decay=decay)
+        yield Case(rule, partial(run_optax, _decayed_yogi, rule.lr, l2=decay == "l2"))
+
+
+def _decayed_yogi(learning_rate, l2):
+    """No library's Yogi has a weight decay, but optax has the parts."""
+    parts = [optax.scale_by_yogi(), optax.add_decayed_weights(0.1)]
+    return optax.chain(*parts[:: -1 if l2 else 1], optax.scale_by_learning_rate(learning_rate))
+
+
+def _keras_cases():
+    def case(kind, ours=None, theirs=None, tolerance=TOLERANCE, **both):
+        rule = kind(like="keras", **(ours or {}), **both)
+        stock = getattr(keras.optimizers, kind.__name__)
+        return Case(rule, partial(run_keras, stock, **(theirs or {}), **both), tolerance)
+
+    def exact(kind, ours=None, theirs=None, **both):
+        ours, theirs = {"lr": 2**-6, **(ours or {})}, {"learning_rate": 2**-6, **(theirs or {})}
+        if hasattr(kind(), "betas"):
+            ours["betas"] = theirs["beta_1"], theirs["beta_2"] = 0.75, 0.875
+        if hasattr(kind(), "eps"):
+            ours["eps"] = theirs["epsilon"] = 2**-20
+        if kind is Adagrad:
+            both.setdefault("initial_accumulator_value", 0.125)
+        return case(kind, ours, theirs, **both)
+
+    for kind in (Lion, Lamb, SGD, Adagrad, Adam, AdamW, RMSprop):
+        yield case(kind, tolerance=KERAS_DEFAULTS_TOLERANCE)
+        yield exact(kind, weight_decay=0.125)
+    yield exact(Lamb, weight_decay=0.125, no_decay=["plain"])
+    yield exact(SGD, momentum=0.75)
+    yield exact(SGD, momentum=0.75, nesterov=True, weight_decay=0.125)
+    yield exact(Adagrad, initial_accumulator_value=0.0)
+    yield exact(Adam, amsgrad=True)
+    yield exact(RMSprop, {"alpha": 0.75}, {"rho": 0.75}, momentum=0.5, weight_decay=0.125)
+    yield exact(RMSprop, centered=True)
+    yield exact(SGD, {"clip": Clip(value=0.5)}, {"clipvalue": 0.5})
+    yield exact(SGD, {"clip": Clip(norm=0.5)}, {"clipnorm": 0.5}, weight_decay=0.125)
+    yield exact(SGD, {"clip": Clip(global_norm=0.5)}, {"global_clipnorm": 0.5})
+
+
+def _written_out_cases():
+    def case(kind, like, formula, **both):
+        rule = kind(like=like, **both)
+        return Case(rule, partial(formulas.run_formula, formula, rule.lr, **both))
+
+    for kind in (SGD, Adagrad, RMSprop, Yogi, Adam, AdamW):
+        yield case(kind, "tff", getattr(formulas, f"tff_{kind.__name__.lower()}"))
+    yield case(SGD, "tff", formulas.tff_sgd, momentum=0.9)
+    yield case(Lamb, "flax", formulas.flax_lamb)
+    yield case(Lamb, "flax", formulas.flax_lamb, weight_decay=0.1)
+    without = Lamb(like="flax", weight_decay=0.1, no_decay=["."])
+    yield Case(without, partial(formulas.run_formula, formulas.flax_lamb, without.lr))
+
+
+CASES = [
+    *_torch_cases(),
+    *_lion_pytorch_cases(),
+    *_timm_cases(),
+    *_optax_cases(),
+    *_keras_cases(),
+    *_written_out_cases(),
+]
