@@ -1,0 +1,78 @@
+"""Faults that users of other optimizer libraries have met, each small enough to check by hand."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lion_conformance._streams import Stream
+from lion_conformance._vectors import Vector
+from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Schedule, Yogi
+from lion_core._dtypes import to_numpy
+
+from .record import record
+
+
+class _Case(NamedTuple):
+    """One tensor of two elements under a constant gradient. A single number stands for both."""
+
+    name: str
+    catches: str
+    rule: Rule
+    param: complex | Sequence[float]
+    grad: complex | Sequence[float]
+    dtype: str = "float32"
+    steps: int = 1
+    lrs: tuple[float, ...] | None = None
+
+
+def vectors() -> Iterator[Vector]:
+    for case in _cases():
+        param = np.full(2, case.param, to_numpy(case.dtype))
+        grad = np.full((1, 2), case.grad, to_numpy(case.dtype))
+        stream = Stream({"p": param}, {"p": grad}, case.steps, case.lrs)
+        yield record(case.rule, f"case-{case.name}", case.catches, stream)
+
+
+def _cases() -> Iterator[_Case]:
+    lion, lamb = Lion(lr=0.1), Lamb(lr=0.1)
+    decaying = lion._with(weight_decay=0.1)
+    yield _Case("decay-in-sign", "Weight decay inside the sign.", decaying, 1, -0.01)
+    yield _Case("sign-of-zero", "sign(0) taken as 1 or -1.", lion, 1, 0)
+    yield _Case("hidden-nan", "A NaN gradient that freezes its weight.", lion, 1, [np.nan, 1])
+    yield _Case("complex-sign", "The sign of z taken as z/|z|.", lion, 0, 3 + 4j, "complex64")
+    yield _Case("lost-steps", "Steps too small for 16 bits.", Lion(), 1, 1, "bfloat16", steps=1000)
+
+    yield _Case("zero-tensor", "A tensor of zeros that never trains.", lamb, 0, [1, -1])
+    yield _Case("zero-update", "A zero update that gives NaN.", lamb, [3, 4], 0)
+    yield _Case("whole-norm", "A norm over a part of the tensor.", lamb, [3, 4], [1, -1])
+
+    catches = "Weight decay with the wrong scale, or after the update."
+    yield _Case("decay-order", catches, AdamW(lr=0.1, weight_decay=0.5), 1, 1)
+    catches = "A schedule that is off by one."
+    yield _Case("schedule", catches, SGD(lr=1, schedule=Schedule(warmup_steps=10)), 0, 1, steps=3)
+    yield _Case("eps-underflow", "An eps that is 0 in float16.", Adam(), [1, -2], 0, "float16")
+    yield _Case("rounded-betas", "Betas rounded to 16 bits.", Adam(lr=0.01), 0, 1, "bfloat16")
+
+    for like, suffix in _with_and_without("keras"):
+        catches = "Weight decay on the wrong side of the trust ratio."
+        rule: Rule = Lamb(lr=0.1, weight_decay=0.1, eps=1e-6, like=like)
+        yield _Case(f"decay-and-ratio{suffix}", catches, rule, [3, 4], [1, -1])
+        catches = "An eps on the wrong side of the bias correction."
+        yield _Case(f"eps{suffix}", catches, Adam(lr=1e-3, eps=1e-5, like=like), 0, 1e-6)
+        catches = "The lr on the wrong side of the momentum buffer."
+        rule = SGD(lr=0.1, momentum=0.9, like=like)
+        yield _Case(f"momentum-form{suffix}", catches, rule, 0, 1, steps=2, lrs=(0.1, 0.01))
+    for like, suffix in _with_and_without("optax"):
+        catches = "Adam's second moment in place of Yogi's, or one that starts at 0."
+        yield _Case(f"second-moment{suffix}", catches, Yogi(lr=0.01, like=like), 0, 0.1)
+        rule = RMSprop(lr=0.01, alpha=0.99, eps=0.01, like=like)
+        yield _Case(f"eps{suffix}", "An eps on the wrong side of the root.", rule, 0, 0.1)
+    for like, suffix in _with_and_without("torch"):
+        catches = "An epsilon in clipping that should not be there, or is missing."
+        rule = SGD(lr=1, clip=Clip(global_norm=0.01), like=like)
+        yield _Case(f"clip-eps{suffix}", catches, rule, 0, [0.02, 0])
+
+
+def _with_and_without(like: str) -> list[tuple[str | None, str]]:
+    return [(None, ""), (like, f"-like-{like}")]

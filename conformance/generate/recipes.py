@@ -1,0 +1,149 @@
+"""Vectors for what rules share (schedules, clipping, exclusions, storage) and for rare settings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lion_conformance import _inputs, _streams
+from lion_conformance._streams import Stream
+from lion_conformance._vectors import Vector
+from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
+from lion_core._dtypes import HALF
+
+from .record import record
+from .standard import LR, busy, revealing
+
+_SCHEDULES = {
+    "warm-up": Schedule(warmup_steps=7, start=0.1),
+    "cosine": Schedule("cosine", 21, warmup_steps=3, end=0.05),
+    "linear": Schedule("linear", 19, end=0.1),
+    "piecewise": Schedule("piecewise", warmup_steps=2, boundaries=(5, 12), factors=(0.3, 0.01)),
+}
+_CLIPS = {"value": Clip(value=0.1), "norm": Clip(norm=0.7), "global-norm": Clip(global_norm=1.5)}
+
+
+def vectors() -> Iterator[Vector]:
+    yield from _schedules()
+    yield from _clipping()
+    yield from _exclusions()
+    yield from _storage()
+    yield from _rare_settings()
+    yield record(
+        busy(
+            AdamW,
+            maximize=True,
+            schedule=Schedule("cosine", 10, warmup_steps=3),
+            clip=_CLIPS["global-norm"],
+            no_decay=["bias"],
+        ),
+        "whole-recipe",
+        "A schedule, clipping, maximize and exclusions that do not compose, or not in order.",
+        _streams.random("recipe").with_changing_lr(LR),
+    )
+
+
+def _schedules() -> Iterator[Vector]:
+    for name, schedule in _SCHEDULES.items():
+        yield record(
+            busy(Lion, schedule=schedule),
+            f"schedule-{name}",
+            "A schedule that is off by one, goes on past its end, or uses the framework's cosine.",
+            _streams.random(name, steps=24),
+        )
+    yield record(
+        busy(SGD, schedule=_SCHEDULES["cosine"], lr_in_buffer=True),
+        "schedule-times-live-lr",
+        "A schedule that replaces the live lr, where it should multiply it.",
+        _streams.random("live", steps=24, dtype="float64").with_changing_lr(LR),
+    )
+
+
+def _clipping() -> Iterator[Vector]:
+    for name, clip in _CLIPS.items():
+        stream = _streams.random(name)
+        for grads in stream.grads.values():
+            grads[1::3] /= 64  # These steps stay within the limit.
+        stream.grads["bias"][4] = 0
+        yield record(
+            busy(SGD, clip=clip, clip_eps=1e-6),
+            f"clip-{name}",
+            "Clipping over the wrong elements, after L2 decay, or of a gradient within the limit.",
+            stream,
+        )
+        yield record(
+            busy(SGD, clip=clip),
+            f"clip-{name}-overflow",
+            "Clipping that hides a NaN, or whose norm overflows although it is finite.",
+            _inputs.non_finite(name),
+        )
+
+
+def _exclusions() -> Iterator[Vector]:
+    for name, no_decay in {"name": NoDecay(["^wei"]), "rank": NoDecay(max_rank=1)}.items():
+        for kind in (Lion, Lamb):
+            yield record(
+                busy(kind, no_decay=no_decay),
+                f"no-decay-by-{name}",
+                "An excluded tensor that still gets decay or a trust ratio, or the reverse.",
+                _streams.random(name),
+            )
+
+
+def _storage() -> Iterator[Vector]:
+    for dtype in HALF:
+        yield record(
+            busy(Lion),
+            f"{dtype}-overflow",
+            "A carry that is undefined where the parameter is not finite.",
+            _with_edges(_inputs.non_finite(dtype, dtype)),
+        )
+        yield record(
+            Lion(lr=2.0 ** (-8 if dtype == "bfloat16" else -11)),
+            f"{dtype}-ties",
+            "A tie that does not round to even, or a carry that wraps where it should saturate.",
+            _with_edges(_streams.random("ties", steps=6, dtype=dtype, param_exponents=(1, 1))),
+        )
+    yield record(
+        busy(Adam, slot_dtype={"exp_avg": "float16"}),
+        "one-float16-slot",
+        "A slot dtype that reaches other slots, or loses float16's subnormals.",
+        _streams.random("slots", grad_exponents=(-20, 0)),
+    )
+    yield record(
+        busy(Lamb),
+        "complex128",
+        "A norm of complex numbers that is not the norm of their parts.",
+        _streams.random("complex", steps=6, dtype="complex128"),
+    )
+    parts = [
+        _streams.random(dtype, steps=6, shapes={dtype: _streams.SHAPES["bias"]}, dtype=dtype)
+        for dtype in ("bfloat16", "float32", "float64")
+    ]
+    params = {name: x for part in parts for name, x in part.params.items()}
+    grads = {name: x for part in parts for name, x in part.grads.items()}
+    yield record(
+        busy(SGD, clip=Clip(global_norm=0.5)),
+        "mixed-dtypes",
+        "One precision for all tensors, or a global norm that misses some dtype.",
+        Stream(params, grads, 6),
+    )
+
+
+def _with_edges(stream: Stream) -> Stream:
+    stream.params["bias"][:6] = [np.inf, np.nan, 65504, 0, 2.0**-20, 1]
+    return stream
+
+
+def _rare_settings() -> Iterator[Vector]:
+    rules = {
+        "caution-factor": busy(Lion, caution=True, caution_factor=0.3, betas=(0.99, 0.9)),
+        "caution-floor": busy(Lion, caution=True, caution_floor=0.95, betas=(0.99, 0.9)),
+        "reference-lr": busy(Lion, decay_scale="relative", reference_lr=0.3),
+        "betas-of-0-and-1": busy(Lion, betas=(0.0, 1.0)),
+        "nesterov-lr-in-buffer": busy(SGD, nesterov=True, like="keras"),
+        "centered-like-timm": busy(RMSprop, centered=True, like="timm"),
+        "amsgrad-like-keras": busy(Adam, amsgrad=True, betas=(0.8, 0.5), like="keras"),
+    }
+    for name, rule in rules.items():
+        catches = f"Settings that go wrong only in this combination: {rule!r}."
+        yield record(rule, name, catches, revealing(name))

@@ -1,0 +1,147 @@
+"""The vectors that every rule gets, found from its settings and its dialects."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lion_conformance import _inputs, _streams
+from lion_conformance._streams import Stream
+from lion_conformance._vectors import Vector
+from lion_core import NoDecay, Rule
+from lion_core._dialects import DIALECTS
+from lion_core._dtypes import HALF
+from lion_core._settings import OneOf, flag
+
+from . import digits
+from .record import record
+
+LR = 0.01
+
+# Some switches show only beside another setting. A switch gets the first in which it does.
+_CONTEXTS: tuple[dict[str, Any], ...] = (
+    {},
+    {"no_decay": NoDecay(max_rank=1)},
+    {"weight_decay": 0.0},
+)
+
+
+def busy(kind: type[Rule], **settings: Any) -> Rule:
+    """The rule with weight decay and momentum switched on, where it has them."""
+    usual = {"lr": LR, "weight_decay": 0.1, "momentum": 0.9}
+    return kind(**{name: x for name, x in usual.items() if name in kind._settings()} | settings)
+
+
+def revealing(seed: str) -> Stream:
+    """A stream on which formulas part: a changing lr, tiny and large gradients, a zero tensor."""
+    stream = _streams.random(seed, steps=8, param_exponents=(-4, 3), grad_exponents=(-24, 2))
+    stream.params["bias"][...] = 0
+    return stream.with_changing_lr(LR)
+
+
+def vectors(kind: type[Rule]) -> Iterator[Vector]:
+    rule = busy(kind)
+    yield record(kind(), "defaults", "A wrong default.", _streams.random(kind.__name__))
+    yield from _hard_inputs(rule)
+    yield from _dtypes(rule)
+    yield from _switches(rule)
+    yield from _dialects(kind)
+
+
+def _hard_inputs(rule: Rule) -> Iterator[Vector]:
+    seed = rule._name
+    for name, catches, stream in _inputs.standard(rule, seed):
+        # L2 decay would drown tiny gradients.
+        own = rule._with(weight_decay=0.0) if name == "tiny-gradients" else rule
+        yield record(own, name, catches, stream)
+    yield record(
+        rule._with(lr=1e-3),
+        "1000-steps",
+        "Drift, or a bias correction that goes wrong as the count grows.",
+        _streams.random(seed, steps=1000, rows=101, shapes={"bias": _streams.SHAPES["bias"]}),
+    )
+    yield record(
+        rule,
+        "digits",
+        "A fault that needs real gradients: correlated, sparse, and shrinking as a network learns.",
+        digits.train(rule).stream,
+    )
+
+
+def _dtypes(rule: Rule) -> Iterator[Vector]:
+    def changing(dtype: str) -> Stream:
+        return _streams.random(rule._name, steps=8, dtype=dtype).with_changing_lr(rule.lr)
+
+    yield record(
+        rule,
+        "float64",
+        "A constant, hyper-parameter or slot that passes through float32.",
+        changing("float64"),
+    )
+    yield record(
+        rule,
+        "complex64",
+        "Complex numbers that are not treated as pairs of reals.",
+        changing("complex64"),
+    )
+    for dtype in HALF:
+        yield record(
+            rule,
+            dtype,
+            "Arithmetic in 16 bits, or a rounding error that is not carried to the next step.",
+            changing(dtype),
+        )
+        yield record(
+            rule._with(kahan=False),
+            f"{dtype}-without-kahan",
+            "An update that is not rounded to 16 bits before it is added.",
+            changing(dtype),
+        )
+    yield record(
+        rule._with(slot_dtype="bfloat16"),
+        "bfloat16-slots",
+        "Slots that are truncated, or rounded before the step has used them.",
+        changing("float32"),
+    )
+
+
+def _switches(rule: Rule) -> Iterator[Vector]:
+    stream = revealing(rule._name)
+    for name, setting, value in _alternatives(rule):
+        catches = f"{setting}={value!r} is ignored, or computed in another way."
+        for context in _CONTEXTS:
+            plain = rule._with(**context)
+            vector = record(plain._with(**{setting: value}), name, catches, stream)
+            if _parameters_differ(vector, record(plain, name, catches, stream)):
+                yield vector
+                break
+        else:
+            raise ValueError(f"no vector shows the effect of {setting}={value!r} on {rule}")
+
+
+def _alternatives(rule: Rule) -> Iterator[tuple[str, str, Any]]:
+    """A name, a setting and a value, for each value of a switch and each term that `rule` lacks."""
+    for setting, about in rule._settings().items():
+        current = getattr(rule, setting)
+        if isinstance(about["check"], OneOf):
+            others = [choice for choice in about["check"].choices if choice != current]
+            yield from ((f"{setting}-{choice}", setting, choice) for choice in others)
+        elif about["check"] is flag and setting != "kahan":  # That one needs 16 bits.
+            yield f"no-{setting}" if current else setting, setting, not current
+        elif about["term"] and not current:
+            yield setting, setting, 0.1
+
+
+def _parameters_differ(a: Vector, b: Vector) -> bool:
+    ends = [vector.expected[vector.stream.steps] for vector in (a, b)]
+    return any(
+        not np.array_equal(*(end["param", name] for end in ends), equal_nan=True)
+        for name in a.stream.params
+    )
+
+
+def _dialects(kind: type[Rule]) -> Iterator[Vector]:
+    for like, preset in DIALECTS.get(kind.__name__, {}).items():
+        rule = busy(kind, like=like, weight_decay=preset.get("weight_decay", 0.1))
+        catches = f"A formula or default that is not the one of like={like!r}."
+        yield record(rule, f"like-{like}", catches, revealing(kind.__name__))

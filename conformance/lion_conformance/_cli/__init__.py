@@ -1,0 +1,51 @@
+"""The `lion-suite` command. A subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from . import check
+from .common import COULD_NOT_RUN
+
+#: A module's docstring is its help.
+_COMMANDS = {"check": check}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code: 0 agrees, 1 differs, 2 could not run."""
+    args = _parser().parse_args(argv)
+    try:
+        code = _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # The reader has gone, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_RUN
+    except Exception as error:  # Python's own exit code would be 1, which means "differs".
+        expected = isinstance(error, ValueError | TypeError | OSError | ImportError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}"
+        print(f"lion-suite {args.command}: error: {message}", file=sys.stderr)
+        return COULD_NOT_RUN
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lion-suite",
+        description="Optimizers with identical values in PyTorch, Keras and JAX.",
+        epilog="Exit codes: 0 agrees, 1 differs, 2 could not run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("lion-suite"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        about = module.__doc__ or ""
+        command = commands.add_parser(
+            name, help=about.partition("\n")[0], description=about, allow_abbrev=False
+        )
+        module.configure(command)
+    return parser

@@ -1,0 +1,54 @@
+"""Run the golden vectors on every installed backend, or hold someone's optimizer to a rule."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .._ways import BACKENDS, DEVICES
+from . import check_backends, check_target
+
+_FOR_BACKENDS = ("full", "backend", "way", "vector", "require", "device", "timeout", "list")
+_FOR_TARGET = ("rule",)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", nargs="?", metavar="MODULE:NAME", help="an optimizer, such as optax:lion")
+    add("--identical", action="store_true", help="accept nothing that is only close")
+    add("--known-failures", type=Path, metavar="FILE", help="the vectors that are expected to fail")
+    add("--json", action="store_true", help="print the results as JSON")
+
+    add = parser.add_argument_group("for our own backends").add_argument
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("--full", action="store_true", help="run all vectors, not only the core set")
+    add("--backend", **several, choices=list(BACKENDS), help="run only these")
+    add("--way", **several, help="run only these, such as fused or jax/jit")
+    add("--vector", **several, metavar="PATTERN", help="run those that match, such as 'lion-*'")
+    add(
+        "--require",
+        nargs="*",
+        action="extend",
+        choices=list(BACKENDS),
+        help="fail unless these backends run; without names, unless all the chosen ones do",
+    )
+    add("--device", choices=DEVICES, help="by default cpu. On cuda, close is enough")
+    add("--timeout", type=float, metavar="SECONDS", help="for one vector; by default 300")
+    add("--list", action="store_true", help="show the vectors and what they catch; run nothing")
+
+    add = parser.add_argument_group("for MODULE:NAME").add_argument
+    add(
+        "--rule",
+        help="a name, a call such as \"AdamW(like='keras')\", or a .json file; "
+        "by default the rule with the optimizer's name",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    foreign = args.target is not None
+    for name in _FOR_BACKENDS if foreign else _FOR_TARGET:
+        if (value := getattr(args, name)) is not None and value is not False:
+            hint = "" if foreign else "; to choose among the golden vectors, use --vector"
+            raise ValueError(
+                f"--{name} {'does not go with' if foreign else 'needs'} MODULE:NAME{hint}"
+            )
+    return check_target.run(args) if foreign else check_backends.run(args)

@@ -1,0 +1,144 @@
+"""`lion-suite check` without a target: the golden vectors on our own backends."""
+
+import argparse
+import sys
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .. import _known, _vectors, _workers
+from .._outcome import Outcome
+from .._vectors import Vector
+from .._ways import WAYS, Way
+from .._workers import Results
+from .common import AGREES, COULD_NOT_RUN, DIFFERS, Progress, print_json, print_table
+
+_TIMEOUT = 300.0
+_FAILURES_SHOWN = 5  # For each way.
+
+
+def run(args: argparse.Namespace) -> int:
+    shipped = _vectors.shipped()
+    vectors, device = _chosen_vectors(shipped, args), args.device or "cpu"
+    if args.list:
+        _list(vectors, args.json)
+        return AGREES
+    ways = _chosen_ways(args, device)
+    required = _required(args.require, ways)
+    known = _known.KnownFailures(args.known_failures or (), [x.name for x in shipped], WAYS)
+    timeout = _TIMEOUT if args.timeout is None else args.timeout
+    if not timeout > 0:
+        raise ValueError(f"--timeout must be greater than 0, got {timeout:g}")
+
+    print(f"Running {len(vectors)} of {len(shipped)} vectors on {device}", file=sys.stderr)
+    with Progress("runs") as progress:
+        results = _workers.run(ways, vectors, device, args.identical, timeout, progress)
+    for result in results:
+        result.outcomes = known.mark(result.outcomes, result.way.label)
+    stale = known.stale({result.way.label: result.outcomes for result in results})
+
+    code, verdict = _verdict(results, required, stale)
+    if args.json:
+        fields = {"exit_code": code, "verdict": verdict, "device": device}
+        ways_run = [_to_json(result) for result in results]
+        print_json({**fields, "ways": ways_run, "stale_known_failures": stale})
+    else:
+        _print_results(results)
+        print("", *map(_known.complaint, stale), verdict, sep="\n")
+    return code
+
+
+def _chosen_vectors(shipped: list[Vector], args: argparse.Namespace) -> list[Vector]:
+    if not shipped:
+        raise OSError(f"there are no vectors in {_vectors.FOLDER}: reinstall lion-suite")
+    if not args.vector:
+        return [vector for vector in shipped if vector.core or args.full]
+    chosen: set[Vector] = set()
+    for pattern in args.vector:
+        matches = {vector for vector in shipped if fnmatchcase(vector.name, pattern.lower())}
+        if not matches:
+            raise ValueError(f"--vector {pattern!r} matches no vector; --list --full shows them")
+        chosen |= matches
+    return [vector for vector in shipped if vector in chosen]
+
+
+def _chosen_ways(args: argparse.Namespace, device: str) -> list[Way]:
+    ways = [way for way in WAYS.values() if device in way.devices]
+    if args.backend:
+        ways = [way for way in ways if way.backend.name in args.backend]
+    if not ways:
+        raise ValueError(f"{', '.join(args.backend)} cannot run on {device}")
+    for name in args.way or ():
+        if not any(name in (way.name, way.label) for way in ways):
+            labels = ", ".join(way.label for way in ways)
+            raise ValueError(f"--way {name!r} is none of those on {device}: {labels}")
+    return [way for way in ways if not args.way or {way.name, way.label} & set(args.way)]
+
+
+def _required(names: list[str] | None, ways: list[Way]) -> set[str]:
+    chosen = {way.backend.name for way in ways}
+    if left_out := set(names or ()) - chosen:
+        raise ValueError(f"--require names {', '.join(sorted(left_out))}, which is left out")
+    return set() if names is None else set(names) or chosen
+
+
+def _verdict(results: list[Results], required: set[str], stale: list[str]) -> tuple[int, str]:
+    outcomes = [outcome for result in results for outcome in result.outcomes]
+    if failures := sum(outcome.failed and not outcome.known for outcome in outcomes):
+        return DIFFERS, f"FAILED: {failures} of {len(outcomes)} runs."
+    if stale:
+        return DIFFERS, "FAILED: the list of known failures is out of date."
+    if any(outcome.status == "crashed" for outcome in outcomes):
+        return COULD_NOT_RUN, "INCOMPLETE: a backend's process was lost."
+    skipped = [result.way for result in results if result.not_run]
+    if absent := [way.label for way in skipped if way.backend.name in required]:
+        return COULD_NOT_RUN, f"INCOMPLETE: required, but not run: {', '.join(absent)}."
+    if not outcomes:
+        return COULD_NOT_RUN, "INCOMPLETE: nothing was run."
+    rest = f" {len(skipped)} of {len(results)} ways were not run." if skipped else ""
+    return AGREES, f"Passed: {_tally(outcomes)}.{rest}"
+
+
+def _tally(outcomes: list[Outcome]) -> str:
+    """Such as "31 identical, 2 close (0 sign flips, error 3e-16 of the distance travelled)"."""
+    words = {"differs": "FAILED", "error": "FAILED", "crashed": "CRASHED"}
+    counts = Counter(
+        "known to fail" if x.known else words.get(x.status, x.status) for x in outcomes
+    )
+    parts = {word: f"{count} {word}" for word, count in counts.items()}
+    if "close" in parts:
+        flips, error = sum(x.flips for x in outcomes), max(x.error for x in outcomes)
+        parts["close"] += f" ({flips} sign flips, error {error:.0e} of the distance travelled)"
+    return ", ".join(parts[word] for word, _ in counts.most_common())
+
+
+def _print_results(results: list[Results]) -> None:
+    rows = [("Backend", "Version", "Way", "Result")]
+    for result in results:
+        told = f"not run: {result.not_run}" if result.not_run else _tally(result.outcomes)
+        rows.append((result.way.backend.name, result.version or "-", result.way.name, told))
+    print_table(rows)
+    for result in results:
+        bad = [x for x in result.outcomes if (x.failed and not x.known) or x.status == "crashed"]
+        if bad:
+            print(f"\n{result.way.label}", *bad[:_FAILURES_SHOWN], sep="\n  ")
+        if more := bad[_FAILURES_SHOWN:]:
+            print(f"  These fail too: {', '.join(outcome.vector for outcome in more)}")
+
+
+def _to_json(result: Results) -> dict[str, Any]:
+    return {
+        "backend": result.way.backend.name,
+        "backend_version": result.version,
+        "way": result.way.name,
+        "not_run": result.not_run,
+        "outcomes": [outcome.to_json() for outcome in result.outcomes],
+    }
+
+
+def _list(vectors: list[Vector], as_json: bool) -> None:
+    if as_json:
+        listed = [{"name": x.name, "catches": x.catches, "core": x.core} for x in vectors]
+        print_json({"vectors": listed})
+    else:
+        print_table([("Vector", "Catches"), *((x.name, x.catches) for x in vectors)])

@@ -1,0 +1,1 @@
+"""One way to step every kind of optimizer. Each module imports only its own framework."""

@@ -1,0 +1,123 @@
+"""Someone else's optimizer as a black box: building it, whatever its kind, for a `Driver`."""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any
+
+from lion_core import Rule
+
+from . import _spelling
+from ._drivers.base import Driver
+from ._drivers.reference import Function
+from ._streams import Tensors
+
+_KINDS = (
+    "a torch.optim.Optimizer class or a function from parameters to such an optimizer; a Keras "
+    "optimizer class or an optax factory; or a NumPy function "
+    "`step(params, grads, state, lr) -> (params, state)`"
+)
+
+
+class Target:
+    """An optimizer class, factory or step function, with the arguments to build it from.
+
+    Attributes:
+        name: For messages.
+        arguments: The rule's settings under the target's own names, or none without a rule, so
+            that its own defaults hold. Only a required lr is then filled in, with `fallback_lr`.
+        settings: Our names of the settings that are among the arguments.
+    """
+
+    def __init__(self, target: Any, rule: Rule | None = None, fallback_lr: float = 1e-3) -> None:
+        """Raises TypeError for what is none of the known kinds. Builds nothing yet."""
+        if not callable(target):
+            raise TypeError(f"the target must be {_KINDS}; got a {type(target).__name__} instance")
+        self.name = _name(target)
+        self._target = target
+        taken = _spelling.parameters(target)
+        self._lr_name = _spelling.name_for("lr", taken)
+        spelled = _spelling.arguments(rule, taken) if rule else {}
+        self.settings = list(spelled)
+        self.arguments = dict(spelled.values())
+        required = [name for name, about in taken.items() if about.default is Parameter.empty]
+        if self._lr_name in required:
+            self.arguments.setdefault(self._lr_name, fallback_lr)
+
+        # What is left to fill tells the kinds apart.
+        inputs = [name for name in required if name not in self.arguments]
+        starts = {0: self._start_built, 1: self._start_torch, 3: self._start_function}
+        if len(inputs) not in starts:
+            raise TypeError(f"{self.name} needs {', '.join(inputs)}; the target must be {_KINDS}")
+        self._start: Callable[[Tensors], Driver] = starts[len(inputs)]
+
+    def start(self, params: Tensors) -> Driver:
+        """A fresh run."""
+        return self._start(params)
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"
+
+    def _call(self, *inputs: Any, lr: float | None = None) -> Any:
+        changed = {} if lr is None or self._lr_name is None else {self._lr_name: lr}
+        return self._target(*inputs, **self.arguments | changed)
+
+    def _start_function(self, params: Tensors) -> Driver:
+        return Function(self._call, params, takes_lr=self._lr_name is not None)
+
+    def _start_torch(self, params: Tensors) -> Driver:
+        from ._drivers.torch import Optimizer
+
+        def build(named: dict[str, Any]) -> Any:
+            # Not every optimizer takes names, so give them only where the rule looks at them.
+            pairs = self.arguments.get("no_decay") is not None
+            optimizer = self._call(list(named.items() if pairs else named.values()))
+            if not hasattr(optimizer, "param_groups"):
+                raise self._unknown(optimizer)
+            return optimizer
+
+        return Optimizer(build, params)
+
+    def _start_built(self, params: Tensors) -> Driver:
+        built = self._call()
+        if hasattr(built, "init") and hasattr(built, "update"):
+            from ._drivers.jax import Transformation
+
+            takes_lr = self._lr_name is not None
+            return Transformation(lambda lr: self._call(lr=lr), params, takes_lr)
+        if "keras" in sys.modules and isinstance(built, sys.modules["keras"].Optimizer):
+            from ._drivers.keras import Optimizer
+
+            return Optimizer(built, params)
+        raise self._unknown(built)
+
+    def _unknown(self, built: Any) -> TypeError:
+        return TypeError(f"it gave a {type(built).__name__}, but the target must be {_KINDS}")
+
+
+def _name(target: Any) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    return getattr(target, "__name__", type(target).__name__)
+
+
+def resolve(spec: str) -> Any:
+    """The object that `module:name` stands for. The current folder is searched too."""
+    module, _, path = spec.partition(":")
+    if not module or not path:
+        raise ValueError(
+            f"name an optimizer as module:name, such as torch.optim:AdamW; got {spec!r}"
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = importlib.import_module(module)
+    except Exception as error:
+        raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+    try:
+        return functools.reduce(getattr, path.split("."), found)
+    except AttributeError:
+        raise ValueError(f"{module} has no {path!r}") from None

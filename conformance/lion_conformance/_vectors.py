@@ -1,0 +1,113 @@
+"""Golden vectors: a stream, a rule, and the reference's values along the way."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lion_core import Rule, _codec
+from lion_core._reference import as_reals
+
+from ._drivers.base import Values
+from ._drivers.reference import Reference
+from ._streams import Stream
+
+FOLDER = Path(__file__).parent / "vectors"
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """One run with its right results.
+
+    Attributes:
+        catches: The bug that this vector exposes.
+        core: Whether `lion-suite check` runs it without `--full`.
+        expected: The parameters and slots after some of the steps, by step number.
+    """
+
+    name: str
+    catches: str
+    core: bool
+    rule: Rule
+    stream: Stream
+    expected: dict[int, Values]
+
+    @property
+    def dtypes(self) -> set[str]:
+        return {param.dtype.name for param in self.stream.params.values()}
+
+
+def reference_values(rule: Rule, stream: Stream, steps: Collection[int]) -> dict[int, Values]:
+    """What the NumPy reference holds after each of `steps`."""
+    driver, values = Reference(rule, stream.params), {}
+    for step, grads, lr in stream:
+        driver.step(grads, lr)
+        if step in steps:
+            values[step] = driver.values()
+    return values
+
+
+def shipped() -> list[Vector]:
+    return [load(path.stem) for path in sorted(FOLDER.glob(f"*{SUFFIX}"))]
+
+
+def load(name: str, folder: Path = FOLDER) -> Vector:
+    file = _codec.File(folder / f"{name}{SUFFIX}", "vector")
+    header = file.header
+    stream = Stream(
+        params={tensor: file[f"param/{tensor}"] for tensor in header["tensors"]},
+        grads={tensor: file[f"grad/{tensor}"] for tensor in header["tensors"]},
+        steps=header["steps"],
+        lrs=tuple(file["lr"].tolist()) if "lr" in file else None,
+    )
+    stacked = {
+        (part, tensor): file[key]
+        for part in ("param", *header["slots"])
+        for tensor in header["tensors"]
+        if (key := f"expected/{part}/{tensor}") in file
+    }
+    expected = {
+        step: {place: rows[at, ...] for place, rows in stacked.items()}
+        for at, step in enumerate(header["checkpoints"])
+    }
+    rule = Rule._from_dict(header["rule"])
+    return Vector(header["name"], header["catches"], header["core"], rule, stream, expected)
+
+
+def save(vector: Vector, folder: Path) -> None:
+    parts = dict.fromkeys(part for part, _ in vector.expected[vector.stream.steps])
+    header = {
+        "name": vector.name,
+        "catches": vector.catches,
+        "core": vector.core,
+        "rule": vector.rule._to_dict(),
+        "tensors": list(vector.stream.params),
+        "slots": [part for part in parts if part != "param"],
+        "steps": vector.stream.steps,
+        "checkpoints": list(vector.expected),
+    }
+    tensors = {key: _with_canonical_nan(tensor) for key, tensor in _tensors(vector)}
+    _codec.write(folder / f"{vector.name}{SUFFIX}", "vector", header, tensors)
+
+
+def _tensors(vector: Vector) -> Iterator[tuple[str, np.ndarray]]:
+    stream = vector.stream
+    for name, param in stream.params.items():
+        yield f"param/{name}", param
+        yield f"grad/{name}", stream.grads[name]
+    if stream.lrs is not None:
+        yield "lr", np.array(stream.lrs, np.float64)
+    for part, name in vector.expected[stream.steps]:
+        rows = [values[part, name] for values in vector.expected.values()]
+        yield f"expected/{part}/{name}", np.stack(rows)
+
+
+def _with_canonical_nan(tensor: np.ndarray) -> np.ndarray:
+    """Processors differ in the sign and payload of the NaN that they produce."""
+    tensor = np.array(tensor, order="C")
+    reals = as_reals(tensor)
+    if (missing := np.isnan(reals.astype(np.float64))).any():
+        reals[missing] = np.nan
+    return tensor
