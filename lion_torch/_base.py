@@ -15,6 +15,7 @@ from lion_core._settings import DEFAULT, MAX_COUNT
 
 from . import _foreign, _groups, _loading, _sharding
 from ._groups import Group
+from ._plan import State
 from ._step import take_step
 from ._stepper import Stepper
 from ._ways import Choice
@@ -109,7 +110,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         _groups.tensor_rules(_groups.rule_of(self._kind, group), group)
 
     def _step(self) -> None:
-        works, states, fresh = [], [], {}
+        works, states = [], []
+        fresh: dict[Tensor, State] = {}
         for number, group in enumerate(self.param_groups):
             if number not in self._steppers:
                 self._steppers[number] = Stepper(self._kind)

@@ -1,0 +1,208 @@
+"""What each rank runs for `test_distributed`: `python -m tests.torch.ranks RANK SIZE FOLDER`."""
+
+import copy
+import json
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lion_core
+import lion_torch
+
+from .support import RECIPE
+
+LAMB = lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE)
+
+
+def network(layers=1, dtype=torch.float32):
+    """Its shards are uneven, and those of the last layer are empty on all ranks but one."""
+    torch.manual_seed(0)
+    middle = [torch.nn.Linear(7, 7) for _ in range(layers)]
+    return torch.nn.Sequential(torch.nn.Linear(4, 7), *middle, torch.nn.Linear(7, 1)).to(dtype)
+
+
+def mesh(*shape):
+    return init_device_mesh("cpu", shape or (dist.get_world_size(),))
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_same(model, single):
+    for param, expected in zip(model.parameters(), single.parameters(), strict=True):
+        assert torch.equal(whole(param), expected)
+
+
+def train_beside_one_process(model, optimizer, single, rule):
+    """Each rank has its own data. The single process is given the reduced gradients."""
+    alone = lion_torch.from_rule(rule, single.named_parameters())
+    for step in range(4):
+        torch.manual_seed(step * 10 + dist.get_rank())
+        optimizer.zero_grad()
+        model(torch.randn(5, 4, dtype=single[0].weight.dtype)).square().sum().backward()
+        for param, twin in zip(model.parameters(), single.parameters(), strict=True):
+            twin.grad = whole(param.grad).clone()
+        optimizer.step()
+        alone.step()
+    assert_same(model, single)
+
+
+def step_on_seeded_gradients(model, optimizer, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        for param in model.parameters():
+            grad = torch.randn(param.shape, dtype=param.dtype)
+            if isinstance(param, DTensor):
+                grad = distribute_tensor(grad, param.device_mesh, param.placements)
+            param.grad = grad
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def ddp(folder):
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    optimizer = lion_torch.from_rule(LAMB, model.named_parameters())
+    train_beside_one_process(model, optimizer, network(), LAMB)
+
+
+def fsdp2(folder):
+    cautious = lion_core.Lion(lr=0.01, caution=True)
+    for rule, way in [(LAMB, {"fused": True}), (LAMB, {"foreach": True}), (cautious, {})]:
+        model = fully_shard(network(), mesh=mesh())
+        optimizer = lion_torch.from_rule(rule, model.named_parameters(), **way)
+        train_beside_one_process(model, optimizer, network(), rule)
+
+
+def zero(folder):
+    clip = lion_core.Clip(global_norm=0.5)
+    arguments = {"lr": 0.01, "weight_decay": 0.1, "schedule": RECIPE["schedule"], "clip": clip}
+    one_tensor = torch.nn.Sequential(network()[0])  # Leaves a rank with nothing to update.
+    one_tensor[0].bias = None
+    for single in (network(), one_tensor):
+        model = DistributedDataParallel(copy.deepcopy(single))
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), lion_torch.Lamb, **arguments)
+        train_beside_one_process(model, optimizer, single, lion_core.Lamb(**arguments))
+
+
+def placements(folder):
+    """Columns, replicas and a two-dimensional mesh, with a gradient that is still partial."""
+    size = dist.get_world_size()
+    rule = lion_core.Lamb(lr=0.1, clip=lion_core.Clip(global_norm=1))
+    start, grad = torch.arange(10.0).reshape(2, 5), torch.arange(10.0).reshape(2, 5) - 4
+    single = start.clone().requires_grad_()
+    single.grad = grad * size
+    lion_torch.from_rule(rule, [single]).step()
+    for shape, layout in [
+        ((size,), [Shard(1)]),
+        ((size,), [Replicate()]),
+        ((size, 1), [Replicate(), Shard(0)]),
+        ((size, 1), [Shard(0), Shard(1)]),
+    ]:
+        param = distribute_tensor(start.clone(), mesh(*shape), layout).requires_grad_()
+        param.grad = DTensor.from_local(grad, param.device_mesh, [Partial()] * len(shape))
+        lion_torch.from_rule(rule, [param], fused=True).step()
+        assert torch.equal(param.full_tensor(), single)
+
+
+def norm_of_the_whole_tensor(folder):
+    param = distribute_tensor(torch.tensor([3.0, 4]), mesh(), [Shard(0)]).requires_grad_()
+    param.grad = distribute_tensor(torch.tensor([1.0, -1]), mesh(), [Shard(0)])
+    lion_torch.Lamb([param], lr=0.1).step()
+    assert param.full_tensor().tolist() == pytest.approx([2.646447, 4.353553], abs=1e-6)
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "c10d" in str(op):
+            self.seen.append(str(op))
+        return op(*args, **(kwargs or {}))
+
+
+def collectives(folder):
+    seen = []
+    for layers in (1, 9):
+        model = fully_shard(network(layers), mesh=mesh())
+        optimizer = lion_torch.from_rule(LAMB, model.named_parameters())
+        model(torch.ones(1, 4)).sum().backward()
+        with Collectives() as mode:
+            optimizer.step()
+        seen.append(mode.seen)
+    assert seen[0] == seen[1]
+    assert set(seen[0]) == {"c10d.allreduce_.default"}
+
+
+def fsdp1(folder):
+    for original in (False, True):
+        cpu = torch.device("cpu")
+        model = FullyShardedDataParallel(network(), device_id=cpu, use_orig_params=original)
+        model(torch.ones(1, 4)).sum().backward()
+        with pytest.raises(ValueError, match="FullyShardedDataParallel has flattened"):
+            lion_torch.Lamb(model.parameters()).step()
+        lion_torch.Lion(model.parameters()).step()
+
+
+def checkpoint(folder):
+    """Two ranks save after three steps, and three ranks go on."""
+    model = fully_shard(network(dtype=torch.bfloat16), mesh=mesh())
+    optimizer = lion_torch.from_rule(LAMB, model.named_parameters())
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    if dist.get_world_size() == 2:
+        step_on_seeded_gradients(model, optimizer, range(3))
+        state["model"], state["optimizer"] = get_state_dict(model, optimizer)
+        dcp.save(state, checkpoint_id=folder / "checkpoint")
+        return
+    dcp.load(state, checkpoint_id=folder / "checkpoint")
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    step_on_seeded_gradients(model, optimizer, range(3, 6))
+    single = network(dtype=torch.bfloat16)
+    step_on_seeded_gradients(
+        single, lion_torch.from_rule(LAMB, single.named_parameters()), range(6)
+    )
+    assert_same(model, single)
+
+
+SCENARIOS = {
+    2: [ddp, fsdp2, zero, placements, norm_of_the_whole_tensor, collectives, fsdp1, checkpoint],
+    3: [fsdp2, checkpoint],
+}
+
+
+def main(rank, size, folder):
+    store = dist.FileStore(str(folder / f"store-{size}"), size)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
+    )
+    outcomes = {}
+    for scenario in SCENARIOS[size]:
+        try:
+            scenario(folder)
+            outcomes[scenario.__name__] = "passed"
+        except BaseException:
+            outcomes[scenario.__name__] = traceback.format_exc()
+            break  # The ranks are out of step.
+    (folder / f"{size}-{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

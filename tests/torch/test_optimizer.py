@@ -1,0 +1,207 @@
+"""What torch's users and tools expect of an Optimizer."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+import lion_core
+import lion_torch
+from lion_core._rule import RULES as KINDS
+from lion_torch import _fused
+
+from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name
+
+LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
+
+
+def ones(*shape, grad=1.0):
+    param = torch.ones(shape, requires_grad=True)
+    param.grad = torch.full(shape, grad)
+    return param
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_signature_has_every_setting_and_the_same_defaults(name):
+    kind, optimizer = KINDS[name], getattr(lion_torch, name)
+    ours, spec = (inspect.signature(x).parameters for x in (optimizer, kind))
+    assert all(ours[key].kind == argument.kind for key, argument in spec.items())
+    group = optimizer([ones(1)]).param_groups[0]
+    assert kind(**{key: group[key] for key in spec}) == kind()
+
+
+def test_explicit_arguments_win_over_the_dialect():
+    group = lion_torch.Lamb([ones(1)], like="timm", clip=None).param_groups[0]
+    assert (group["weight_decay"], group["clip"]) == (0.01, None)
+
+
+def test_fused_is_the_default(monkeypatch):
+    calls = []
+    run = _fused.FusedRunner.run
+    monkeypatch.setattr(_fused.FusedRunner, "run", lambda *args: calls.append(1) or run(*args))
+    Twin(LION, foreach=False).run()
+    Twin(LION, foreach=True).run()
+    Twin(LION, fused=False).run()
+    assert not calls
+    Twin(LION).run()
+    assert len(calls) == 1  # For all tensors.
+
+
+def test_groups_have_their_own_settings():
+    a, b, c = ones(2), ones(2), ones(2)
+    groups = [{"params": [a]}, {"params": [b], "lr": 0.5, "maximize": True, "name": "mine"}]
+    optimizer = lion_torch.Lion(groups, lr=0.25)
+    optimizer.add_param_group({"params": c, "weight_decay": 1.0})
+    optimizer.step()
+    assert [x[0].item() for x in (a, b, c)] == [0.75, 1.5, 0.5]
+    assert optimizer.param_groups[1] is groups[1]
+    assert groups[1]["name"] == "mine"
+
+
+def test_global_norm_spans_groups():
+    a, b = ones(1, grad=3.0), ones(1, grad=4.0)
+    clip = lion_core.Clip(global_norm=2.5)
+    lion_torch.SGD([{"params": [a]}, {"params": [b], "lr": 2}], lr=1, clip=clip).step()
+    assert (a.item(), b.item()) == (-0.5, -3)
+
+
+def test_a_group_added_later_joins_the_schedule_where_it_is():
+    schedule = lion_core.Schedule("piecewise", boundaries=[2], factors=[0.5])
+    optimizer = lion_torch.SGD([ones(1)], lr=1, schedule=schedule)
+    optimizer.step()
+    optimizer.step()
+    optimizer.add_param_group({"params": [late := ones(1)]})
+    optimizer.step()
+    assert late.item() == 0.5
+
+
+def test_closure_runs_first_and_with_gradients():
+    param = torch.ones(1, requires_grad=True)
+
+    def closure():
+        loss = (3 * param).sum()
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        assert lion_torch.Lion([param], lr=0.25).step(closure) == 3
+    assert param.item() == 0.75
+
+
+@pytest.mark.parametrize("rule", [LION, lion_core.SGD(0.1), lion_core.AdamW()], ids=rule_name)
+def test_one_cycle_rewrites_lr_and_momentum(rule):
+    twin = Twin(rule._with(momentum=0.9) if isinstance(rule, lion_core.SGD) else rule)
+    scheduler = lr_scheduler.OneCycleLR(twin.optimizer, 0.1, 6, anneal_strategy="linear")
+    group = twin.optimizer.param_groups[0]
+    for _ in range(6):
+        live = {key: group[key] for key in ("lr", "betas", "momentum") if key in group}
+        twin.rule = twin.rule._with(**live)
+        twin.run()
+        scheduler.step()
+    assert group["lr"] < 0  # The scheduler overshoots, and the run must still be saved.
+    twin.optimizer.load_state_dict(twin.optimizer.state_dict())
+
+
+def test_momentum_that_starts_later_gets_its_slot():
+    param = ones(1)
+    optimizer = lion_torch.SGD([param], lr=1)
+    optimizer.step()
+    optimizer.param_groups[0]["momentum"] = 0.5
+    optimizer.step()
+    optimizer.step()
+    assert param.item() == 1 - 1 - 1 - 1.5
+
+
+def test_tensor_lr_is_read_on_every_step_and_times_our_schedule():
+    twin = Twin(LION._with(**RECIPE))
+    lr = torch.tensor(0.5)
+    twin.optimizer = lion_torch.Lion(twin.params.items(), lr, weight_decay=0.1, **RECIPE)
+    for _ in range(3):
+        twin.feed(lr=lr.mul_(0.3).item())
+        twin.optimizer.step()
+    twin.check()
+
+
+def test_compiled_step_does_not_recompile_as_lr_changes():
+    twin = Twin(LION)
+    scheduler = lr_scheduler.ExponentialLR(twin.optimizer, 0.5)
+    step = torch.compile(twin.optimizer.step)
+    for index in range(5):
+        twin.feed(lr=scheduler.get_last_lr()[0])
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            step()
+        scheduler.step()
+    twin.check()
+
+
+def test_grad_scaler_unscales_and_skips_overflow():
+    param = torch.ones(2, requires_grad=True)
+    optimizer, scaler = lion_torch.SGD([param], lr=0.25), torch.amp.GradScaler("cpu")
+    for factor in (1.0, float("inf"), 1.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert param.tolist() == [0.5, 0.5]
+    assert optimizer.param_groups[0]["updates"] == 2
+
+
+def test_hooks_run_once_each():
+    optimizer, seen = lion_torch.Lion([ones(1)]), []
+    hooks = ["step_pre", "step_post", "state_dict_pre", "state_dict_post"]
+    hooks += ["load_state_dict_pre", "load_state_dict_post"]
+    for hook in hooks:
+        getattr(optimizer, f"register_{hook}_hook")(lambda *_, hook=hook: seen.append(hook))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == hooks
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_go_on_alone(duplicate):
+    twin = Twin(RULES[2])
+    twin.run(2)
+    original, before = twin.optimizer, frozen(twin.optimizer)
+    twin.params, twin.optimizer = duplicate((twin.params, twin.optimizer))
+    twin.run(2)
+    assert frozen(original) == before
+
+
+@pytest.mark.parametrize("rule", [RULES[2], RULES[-1]._with(weight_decay=0.1)], ids=rule_name)
+def test_a_trainers_dummy_step_creates_state_and_shifts_nothing(rule):
+    twin = Twin(rule)
+    for param in twin.params.values():
+        param.grad = torch.zeros_like(param)
+    twin.optimizer.param_groups[0]["lr"] = 0.0
+    twin.optimizer.step()
+    assert len(twin.optimizer.state) == len(twin.params)
+    twin.optimizer.param_groups[0]["lr"] = rule.lr
+    twin.run(3)
+
+
+def test_a_warm_up_from_zero_is_no_dummy_step():
+    twin = Twin(lion_core.AdamW())
+    lr_scheduler.LambdaLR(twin.optimizer, lambda index: index)
+    twin.feed(arrays(1), lr=0.0)
+    twin.optimizer.step()
+    twin.check()
+
+
+def test_no_decay_by_rank_needs_no_names():
+    matrix, vector = ones(1, 1, grad=0.0), ones(1, grad=0.0)
+    no_decay = lion_core.NoDecay(max_rank=1)
+    lion_torch.Lion([matrix, vector], lr=0.5, weight_decay=1, no_decay=no_decay).step()
+    assert (matrix.item(), vector.item()) == (0.5, 1)
+
+
+def test_other_devices_take_plain_operations():
+    param = torch.ones(3, device="meta", requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizer = lion_torch.Lamb([param], clip=lion_core.Clip(global_norm=1))
+    optimizer.step()
+    assert optimizer.state[param]["exp_avg"].is_meta
+    with pytest.raises(ValueError, match=r"fused=True cannot update .* device meta"):
+        lion_torch.Lion([param], fused=True).step()

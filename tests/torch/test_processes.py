@@ -1,0 +1,87 @@
+"""What only a new process shows."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from .support import RULES, Twin
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    quiet = {**os.environ, "OMP_NUM_THREADS": "1"}  # Spinning threads crawl on a busy machine.
+    return subprocess.run(command, cwd=ROOT, env=quiet, capture_output=True, text=True, check=False)
+
+
+RESUME = """
+import sys, torch, lion_torch
+from tests.torch.support import arrays, to_torch
+
+saved = torch.load(sys.argv[1], weights_only=True)
+params = saved["params"]
+optimizer = lion_torch.Lamb(params.items())
+optimizer.load_state_dict(saved["optimizer"])
+for step in (4, 5):
+    for name, grad in arrays(step, "bfloat16").items():
+        params[name].grad = to_torch(grad)
+    optimizer.step()
+torch.save(params, sys.argv[1])
+assert not {"jax", "tensorflow", "keras"} & set(sys.modules)
+"""
+
+
+def test_exact_resume_without_other_frameworks(tmp_path):
+    twin, path = Twin(RULES[2], "bfloat16"), tmp_path / "run.pt"
+    twin.run(3)
+    torch.save({"params": twin.params, "optimizer": twin.optimizer.state_dict()}, path)
+    result = python("-c", RESUME, path)
+    assert result.returncode == 0, result.stderr
+    twin.run(2)
+    torch.testing.assert_close(torch.load(path), twin.params, rtol=0, atol=0)
+
+
+WITHOUT_NUMBA = """
+import sys
+sys.modules["numba"] = None
+import lion_core
+from tests.torch.support import Twin
+
+Twin(lion_core.Lion()).run(2)
+print("stepped")
+Twin(lion_core.Lion(), fused=True)
+"""
+
+
+def test_without_numba_the_plain_path_runs():
+    result = python("-c", WITHOUT_NUMBA)
+    assert result.stdout == "stepped\n"
+    assert "fused=True needs numba" in result.stderr
+
+
+def test_without_torch_the_error_names_the_extra():
+    result = python("-c", "import sys; sys.modules['torch'] = None; import lion_torch")
+    assert 'pip install ".[torch]"' in result.stderr
+
+
+def figures(script, *arguments):
+    """The number that ends each line of an example's output, by the text before it."""
+    result = python(ROOT / "examples" / script, *arguments)
+    assert result.returncode == 0, result.stderr
+    lines = [line.rpartition(": ") for line in result.stdout.splitlines()]
+    return {text: float(number.rstrip("%")) for text, _, number in lines}
+
+
+def test_digits_example():
+    assert figures("digits_torch.py")["held-out accuracy"] >= 95
+
+
+def test_bfloat16_example_reaches_the_float32_loss_where_stock_lion_does_not():
+    loss = figures("bfloat16_torch.py")
+    assert loss["lion-suite, bfloat16"] == pytest.approx(loss["lion-suite, float32"], rel=0.1)
+    assert loss["lion-pytorch, bfloat16"] > 2 * loss["lion-suite, float32"]

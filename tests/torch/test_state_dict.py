@@ -1,0 +1,172 @@
+"""Saving and loading: our own state exactly, and stock optimizers' state."""
+
+import copy
+import io
+
+import lion_pytorch
+import pytest
+import torch
+from lion_pytorch import cautious_lion
+
+import lion_core
+import lion_torch
+from tests.support import timm_optim
+
+from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name, to_torch
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rule", RULES, ids=rule_name)
+def test_state_and_settings_come_from_the_file(rule, dtype):
+    twin = Twin(rule, dtype, foreach=True)
+    twin.run(3)
+    saved = through_a_file(twin.optimizer.state_dict())
+    twin.optimizer = getattr(lion_torch, rule_name(rule))(twin.params.items(), foreach=False)
+    twin.optimizer.load_state_dict(saved)
+    twin.run(3)
+    assert twin.optimizer.param_groups[0]["foreach"] is False
+
+
+def test_settings_assigned_to_a_group_are_saved_as_plain_values():
+    twin = Twin(lion_core.Lion())
+    twin.optimizer.param_groups[0].update(RECIPE)
+    saved = through_a_file(twin.optimizer.state_dict())
+    assert saved["param_groups"][0]["clip"]["global_norm"] == 2
+
+
+def test_loading_copies_the_tensors():
+    twin = Twin(lion_core.Lion())
+    twin.run()
+    saved = twin.optimizer.state_dict()
+    before = saved["state"][0]["exp_avg"].clone()
+    twin.optimizer.load_state_dict(saved)
+    twin.run()
+    assert torch.equal(saved["state"][0]["exp_avg"], before)
+
+
+def saved_by(rule, **twin_arguments):
+    twin = Twin(rule, **twin_arguments)
+    twin.run()
+    return twin.optimizer.state_dict()
+
+
+def edited(edit):
+    saved = saved_by(lion_core.Adam())
+    edit(saved)
+    return saved
+
+
+def stock(kind, **arguments):
+    twin = Twin(lion_core.Adam())
+    twin.feed()
+    optimizer = kind(twin.params.values(), **arguments)
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (lambda: saved_by(lion_core.Yogi()), "belongs to Yogi, not to Adam"),
+        (lambda: saved_by(lion_core.Adam(), shapes={"x": (1,)}), r"hold \[1\] parameters"),
+        (lambda: stock(torch.optim.RMSprop), "Adam has no alpha"),
+        (lambda: stock(lion_pytorch.Lion), r"has the slots \['exp_avg'\]"),
+        (lambda: {"weight": torch.ones(1)}, "has the keys 'state' and 'param_groups'"),
+        (
+            lambda: edited(lambda s: s["state"][1].update(exp_avg=torch.ones(3))),
+            r"'exp_avg' of 'bias' has shape \(3,\)",
+        ),
+        (lambda: edited(lambda s: s["state"][1].update(step=-1)), "step of 'bias'"),
+        (lambda: edited(lambda s: s["param_groups"][0].update(eps=-1.0)), "eps must be"),
+        (lambda: edited(lambda s: s["param_groups"][0]["param_names"].reverse()), "another order"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused_whole(saved, message):
+    twin = Twin(lion_core.Adam(lr=0.5))
+    twin.run(2)
+    before = frozen(twin.optimizer)
+    with pytest.raises(ValueError, match=message):
+        twin.optimizer.load_state_dict(saved())
+    assert frozen(twin.optimizer) == before
+
+
+def timm(module, name):
+    return lambda *args, **kwargs: getattr(timm_optim.load(module), name)(*args, **kwargs)
+
+
+def train(optimizer, params, steps):
+    for step in steps:
+        optimizer.param_groups[0]["lr"] = 0.01 * 0.9**step
+        for param, grad in zip(params, arrays(step + 1, "float64").values(), strict=False):
+            param.grad = to_torch(grad)
+        optimizer.step()
+
+
+def new_params():
+    return [to_torch(x).requires_grad_() for x in arrays(0, "float64").values()][:2]
+
+
+DECAY = {"lr": 0.01, "weight_decay": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "arguments"),
+    [
+        ("Lion", lion_pytorch.Lion, {**DECAY, "betas": (0.8, 0.9)}),
+        ("Lion", timm("lion", "Lion"), {**DECAY, "caution": True, "corrected_weight_decay": True}),
+        ("Lamb", timm("lamb", "Lamb"), {"trust_clip": True, "decoupled_decay": True}),
+        ("RMSprop", timm("rmsprop_tf", "RMSpropTF"), {"momentum": 0.9}),
+        ("SGD", torch.optim.SGD, {**DECAY, "momentum": 0.9, "dampening": 0.5}),
+        ("Adagrad", torch.optim.Adagrad, {"eps": 0.1, "lr_decay": 0.1}),
+        ("Adam", torch.optim.AdamW, {**DECAY, "amsgrad": True}),
+        ("RMSprop", torch.optim.RMSprop, {"centered": True}),
+    ],
+)
+def test_a_stock_optimizers_run_goes_on(name, theirs, arguments):
+    expected = new_params()
+    old = theirs(expected, **arguments)
+    train(old, expected, range(3))
+    params = copy.deepcopy(expected)
+    new = getattr(lion_torch, name)(params, foreach=False)
+    new.load_state_dict(through_a_file(old.state_dict()))
+    train(old, expected, range(3, 7))
+    train(new, params, range(3, 7))
+    torch.testing.assert_close(params, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "arguments"),
+    [
+        (lion_pytorch.Lion, {"decoupled_weight_decay": True, "use_triton": False}),
+        (timm("lion", "Lion"), {"corrected_weight_decay": True, "maximize": True, "foreach": True}),
+        (cautious_lion.Lion, {"cautious_factor": 0.25, "cautious_wd": False}),
+    ],
+)
+def test_a_script_runs_after_a_change_of_import(theirs, arguments):
+    results = []
+    for kind in (theirs, lion_torch.Lion):
+        params = new_params()
+        train(kind(params, 0.01, (0.9, 0.99), 0.001, **arguments), params, range(6))
+        results.append(params)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("foreach", [None, False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_functional_lion(dtype, foreach):
+    twin = Twin(lion_core.Lion(0.01, (0.8, 0.9), 0.1, slot_dtype=dtype, kahan=False), dtype)
+    params = list(twin.params.values())
+    twin.optimizer.state.update({p: {"exp_avg": torch.zeros_like(p)} for p in params})
+    moments = [state["exp_avg"] for state in twin.optimizer.state.values()]
+    for _ in range(3):
+        twin.feed()
+        grads = [param.grad for param in params]
+        numbers = {"beta1": 0.8, "beta2": 0.9, "lr": 0.01, "weight_decay": 0.1}
+        lion_torch.lion(params, grads, moments, False, foreach, **numbers)
+    twin.check()
