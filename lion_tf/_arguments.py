@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import keras
 import tensorflow as tf
@@ -20,6 +20,20 @@ _NAMES_IN_ERRORS = {
     **{f"betas[{at}]": name for at, name in enumerate(_BETAS)},
     **{f"clip.{kind}": name for kind, name in _CLIPS.items()},
 }
+
+
+class KerasOptions(TypedDict, total=False):
+    """What every Keras optimizer takes."""
+
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
+    name: str | None
 
 
 def argument_names(kind: type[Rule]) -> list[str]:

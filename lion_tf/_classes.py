@@ -1,7 +1,7 @@
 """The eight optimizers. Each is only a signature, with positional arguments in Keras's order."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import keras
 
@@ -10,7 +10,7 @@ from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._rule import check_rule
 from lion_core._settings import DEFAULT
 
-from ._arguments import from_older_lion, to_arguments
+from ._arguments import KerasOptions, from_older_lion, to_arguments
 from ._optimizer import RuleOptimizer
 
 #: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
@@ -18,20 +18,6 @@ LearningRate = float | Callable[..., Any]
 
 # Saved models name their optimizer as "lion_tf>Lion", so this is part of their format.
 _serializable = keras.saving.register_keras_serializable(package="lion_tf")
-
-
-class KerasOptions(TypedDict, total=False):
-    """What every Keras optimizer takes."""
-
-    clipnorm: float | None
-    clipvalue: float | None
-    global_clipnorm: float | None
-    use_ema: bool
-    ema_momentum: float
-    ema_overwrite_frequency: int | None
-    loss_scale_factor: float | None
-    gradient_accumulation_steps: int | None
-    name: str | None
 
 
 @_serializable

@@ -50,6 +50,7 @@ class Functional:
 
     rule: Rule
 
+    @tf.autograph.experimental.do_not_convert
     def initialize(self, specs: Any) -> State:
         """The state before the first step, for a nest of `tf.TensorSpec`s, tensors or variables."""
         parameters, _ = self._describe(specs)
@@ -64,6 +65,7 @@ class Functional:
         hyperparams = {name: TF.constant(x, "float64") for name, x in self.rule._hypers.items()}
         return State(tf.constant(0), tf.constant(self.rule._id), hyperparams, slots)
 
+    @tf.autograph.experimental.do_not_convert
     def next(self, state: State, weights: Any, gradients: Any) -> tuple[State, Any]:
         """One step. Returns the new state and weights, and changes no argument.
 

@@ -1,16 +1,16 @@
 """A step that reads and writes variables inside XLA, which can then reuse their memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._graph import Function
+from lion_core._graph import Function, ordered
 from lion_core._program import Program
 from lion_core._whole import Job, shared_inputs
 
-from ._ops import TF, compile_once
+from ._ops import TF, compile_once, in_xla
 from ._tensors import as_reals, from_reals
 
 
@@ -22,27 +22,60 @@ class Update(NamedTuple):
     variables: dict[str, Any]
 
 
+class _Kernel(NamedTuple):
+    """All that decides the code for one tensor.
+
+    Attributes:
+        stored: The name and dtype of each variable.
+        late: The slots whose old value the new parameter needs, as Lion's needs its momentum.
+    """
+
+    function: Function
+    stored: tuple[tuple[str, str], ...]
+    late: tuple[str, ...]
+
+
 def apply_updates(updates: Sequence[Update], hypers: Mapping[str, Any], count: Any) -> None:
     """Take the step after `count` earlier ones. A replica changes its own copy of each variable."""
     jobs = [Job(update.program, {"grad": as_reals(update.grad)}) for update in updates]
     shared = shared_inputs(TF, jobs, hypers, count)
+    inside_xla = in_xla()
     for (program, _, variables), job in zip(updates, jobs, strict=True):
-        dtypes = tuple((name, variable.dtype.name) for name, variable in variables.items())
+        kernel = _kernel(program, variables["param"].dtype.name)
         handles = {name: variable.handle for name, variable in variables.items()}
-        _kernel(program.whole(TF.guarded), dtypes)({**shared[program], **job.operands, **handles})
+        values = {**shared[program], **job.operands, **handles}
+        if inside_xla:  # Calls on values all share one copy of the function.
+            _update(kernel, partial(TF.call, kernel.function), values)
+        else:
+            _compiled(kernel)(values)
 
 
 @cache
-def _kernel(function: Function, stored: tuple[tuple[str, str], ...]) -> Callable:
-    """`function` on the handles of variables, whose names and dtypes are `stored`."""
+def _kernel(program: Program, dtype: str) -> _Kernel:
+    before_param = set(ordered([program.outputs["param"]]))
+    floats = [name for name in program.slots if name != "carry"]
+    late = tuple(name for name in floats if program.outputs[name] not in before_param)
+    return _Kernel(program.whole(TF.guarded), (("param", dtype), *program.slots.items()), late)
 
-    def step(values: dict[str, Any]) -> None:
-        old = {
-            name: as_reals(tf.raw_ops.ReadVariableOp(resource=values[name], dtype=dtype))
-            for name, dtype in stored
-        }
-        new = function(TF, {**values, **old})
-        for name, dtype in stored:
-            tf.raw_ops.AssignVariableOp(resource=values[name], value=from_reals(new[name], dtype))
 
-    return compile_once(step, {**function.inputs, **{name: "resource" for name, _ in stored}})
+@cache
+def _compiled(kernel: _Kernel) -> Callable:
+    dtypes = {**kernel.function.inputs, **{name: "resource" for name, _ in kernel.stored}}
+    return compile_once(partial(_update, kernel, partial(kernel.function, TF)), dtypes)
+
+
+def _update(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> None:
+    """Replace the contents of the handles among `values` with what `step` makes of them."""
+    old = {
+        name: as_reals(tf.raw_ops.ReadVariableOp(resource=values[name], dtype=dtype))
+        for name, dtype in kernel.stored
+    }
+    new = step({**values, **old})
+    for name, dtype in kernel.stored:
+        value = _after(new["param"], new[name]) if name in kernel.late else new[name]
+        tf.raw_ops.AssignVariableOp(resource=values[name], value=from_reals(value, dtype))
+
+
+def _after(first: Any, value: Any) -> Any:
+    """`value`, made to depend on `first`. Without that order XLA copies the whole slot."""
+    return tf.where((first == first) | (value == value), value, tf.cast(float("nan"), value.dtype))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lion_core._dtypes import FORMATS
 from lion_core._graph import Function
 from lion_core._ops import Ops
 
@@ -33,6 +34,12 @@ class TensorFlowOps(Ops):
     def bitcast(self, x: Any, dtype: str) -> Any:
         return tf.bitcast(x, dtype)
 
+    def absolute(self, x: Any) -> Any:
+        # Every flush takes one, and TensorFlow takes 13 ms to hand each `abs` over to XLA.
+        layout = FORMATS[x.dtype.name]
+        bits = self.bitwise_and(tf.bitcast(x, layout.integer), layout.magnitude_mask)
+        return tf.bitcast(bits, x.dtype)
+
     def bitwise_and(self, a: Any, b: Any) -> Any:
         return tf.bitwise.bitwise_and(a, b)
 
@@ -57,6 +64,11 @@ class TensorFlowOps(Ops):
 
 
 TF = TensorFlowOps()
+
+
+def in_xla() -> bool:
+    """Whether the caller is being traced for XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str]) -> Callable:

@@ -1,108 +1,294 @@
-"""What the eight Keras optimizers share."""
+"""What the eight Keras optimizers share: the hooks of Keras's base class, tied to a rule."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, ClassVar, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule
+from lion_core._no_decay import NoDecay
 from lion_core._program import program_for
-from lion_core._settings import DEFAULT, MAX_COUNT
+from lion_core._settings import DEFAULT, MAX_COUNT, non_negative, refuse_unknown
 from lion_core._whole import tensor_rules
 
-from ._arguments import argument_names, to_arguments, to_rule
+from . import _replicas, _saved_state
+from ._arguments import KerasOptions, argument_names, to_arguments, to_rule
+from ._exclusions import Exclusions
 from ._in_place import Update, apply_updates
 from ._tensors import Parameter, dense_gradients, describe, initial_slots
 
 
+class _Built:
+    """What `build` learns, by position. Keras and TensorFlow do not look inside a plain object."""
+
+    def __init__(self, parameters: list[Parameter], rule: Rule) -> None:
+        self.parameters = parameters
+        self.slot_names = list(rule._slots())
+        self.storage = (rule.slot_dtype, rule.kahan)
+        self.slots: list[dict[str, Any]] = []
+
+
 class RuleOptimizer(keras.optimizers.Optimizer):
+    """A Keras optimizer whose decay, clipping and update are those of a rule of lion_core.
+
+    As in Keras, every argument is also an attribute, which is read whenever a step is traced.
+    """
+
     _kind: ClassVar[type[Rule]]
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        options = dict(arguments["keras_options"])
-        given = {name: arguments[name] for name in argument_names(self._kind) if name in arguments}
-        given |= {name: options.pop(name) for name in argument_names(self._kind) if name in options}
-        schedule = given["learning_rate"] if callable(given["learning_rate"]) else None
-        if schedule:
+        """Takes the `locals()` of a subclass's `__init__`."""
+        if (backend := keras.backend.backend()) != "tensorflow":
+            raise RuntimeError(
+                f"lion_tf's optimizers need Keras's TensorFlow backend, not {backend}: "
+                "set KERAS_BACKEND=tensorflow, or write the loop with lion_torch or lion_jax"
+            )
+        options, names = dict(arguments["keras_options"]), argument_names(self._kind)
+        known = list(dict.fromkeys([*names, *KerasOptions.__annotations__]))
+        refuse_unknown(type(self).__name__, options, known)
+        given = {name: options.pop(name, arguments.get(name)) for name in names}
+        lr_function = given["learning_rate"] if callable(given["learning_rate"]) else None
+        if lr_function is not None:
             given["learning_rate"] = DEFAULT
         rule = to_rule(given, self._kind)
-        super().__init__(learning_rate=schedule or (lambda: rule.lr), **options)
+        if lr_function is not None and given.get("reference_lr") in (DEFAULT, None):
+            _refuse_implied_reference_lr(rule)
+
+        # Given a number, Keras would make a float32 variable, too coarse for float64 parameters.
+        super().__init__(learning_rate=lr_function or (lambda: rule.lr), **options)
+        if lr_function is None:
+            self._learning_rate = self._add_filled(
+                "learning_rate", (), np.array(rule.lr), "only_first_replica"
+            )
         for name, value in to_arguments(vars(rule), self._kind).items():
             if name != "learning_rate":
                 setattr(self, name, value)
-        if not schedule:
-            self._learning_rate = self.add_variable(
-                (),
-                lambda shape, dtype: tf.constant(rule.lr, dtype),
-                "float64",
-                "only_first_replica",
-                name="learning_rate",
-            )
+        self._exclusions = Exclusions()
+        self._checkpointed = tf.train.Checkpoint(variables=[])  # Restores each as it is added.
+        self._guard = _saved_state.CheckpointGuard(rule, lambda: bool(self._iterations.numpy()))
 
-    def build(self, variables: Sequence[Any]) -> None:
+    @property
+    def learning_rate(self) -> Any:
+        """The live learning rate, before the rule's `schedule` multiplies it."""
+        return self._get_current_learning_rate()
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if not callable(value) and (known := tf.get_static_value(value)) is not None:
+            value = non_negative("learning_rate", known)
+        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+
+    @property
+    def variables(self) -> list[Any]:
+        """As in Keras, but the stamp that tells this state from any other comes first."""
+        return sorted(self._variables, key=lambda own: not isinstance(own, _saved_state.Stamp))
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Any] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
+        var_list = list(var_list or ())
+        names = NoDecay(var_names).names if var_names else ()
+        super().exclude_from_weight_decay(var_list)
+        self._listed_keys = frozenset(map(self._var_key, var_list))
+        self._exclusions = Exclusions(names, [_path(variable) for variable in var_list])
+
+    def build(self, variables: Iterable[Any]) -> None:
+        """Make the slots of these variables. The first step does it, if nothing else has."""
         if self.built:
             return
-        variables = list(variables)
-        parameters = [_describe(v) for v in variables]
-        rule = self._rule()
-        super().build(variables)
-        slots = []
-        for p in parameters:
-            slots.append(
-                {
-                    name: self.add_variable(
-                        p.shape,
-                        lambda shape, dtype, value=value: tf.fill(shape, value),
-                        value.dtype.name,
-                        name=f"{p.path.replace('/', '_')}_{name}",
-                    )
-                    for name, value in initial_slots(rule, p).items()
-                }
-            )
-        vars(self).update(_slots=slots, _parameters=parameters)
+        variables, rule = list(variables), self._rule()
+        built = _Built([describe(_path(variable), variable) for variable in variables], rule)
+        _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
+        exclusions = self._located_exclusions(variables)
+        starts = [
+            {} if self._overwrite_variable_with_gradient(variable) else initial_slots(rule, p)
+            for variable, p in zip(variables, built.parameters, strict=True)
+        ]
+        layout, paths = self._layout(built.parameters, starts)
+        self._guard.build(layout, paths)
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        variables = list(
-            self._trainable_variables if trainable_variables is None else trainable_variables
-        )
-        super().apply(dense_gradients(grads, [_describe(v) for v in variables]), variables)
+        first = len(self._variables)
+        with tf.init_scope():
+            super().build(variables)
+            for variable, parameter, start in zip(variables, built.parameters, starts, strict=True):
+                built.slots.append(self._add_slots(variable, parameter, start))
+            self._checkpointed.variables.extend(self._variables[first:])
+            with keras.name_scope(self.name, caller=self):
+                self._track_variable(_saved_state.Stamp(rule, layout))
+        self._built, self._exclusions = built, exclusions
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
+        """Take one step. Every gradient is checked before any variable changes."""
+        grads = list(grads)
+        if grads and (self.built or trainable_variables is not None):
+            given = trainable_variables is not None
+            trainable_variables = list(trainable_variables if given else self._trainable_variables)
+            if len(grads) != len(trainable_variables):
+                raise ValueError(
+                    f"got {len(grads)} gradients for {len(trainable_variables)} variables"
+                )
+            _replicas.check_variables(trainable_variables)
+            grads = dense_gradients(grads, [describe(_path(v), v) for v in trainable_variables])
+        super().apply(grads, trainable_variables)
+
+    def get_config(self) -> dict[str, Any]:
+        """Every resolved argument as plain values, with the exclusions from weight decay."""
+        arguments = to_arguments(self._rule()._to_dict(), self._kind)
+        del arguments["learning_rate"]
+        config = {**super().get_config(), **arguments}
+        if self._exclusions != Exclusions():
+            config["exclusions"] = {k: list(v) for k, v in asdict(self._exclusions).items()}
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """The optimizer that `get_config` describes."""
+        arguments = dict(config)
+        exclusions = Exclusions(**arguments.pop("exclusions", {}))
+        optimizer = super().from_config(arguments, custom_objects)
+        optimizer._exclusions = exclusions
+        return optimizer
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Load a value for each of `variables`. State that does not fit changes nothing."""
+        if not self.built:
+            raise ValueError("build the optimizer before calling set_weights")
+        _saved_state.load(self.variables, list(weights))
+
+    def load_own_variables(self, store: Any) -> None:
+        """Load from a `.keras` or `.weights.h5` file. State that does not fit changes nothing."""
+        values = [np.asarray(store[str(at)]) for at in range(len(store.keys()))]
+        never_stepped = not values or (values[0].shape == () and values[0] == 0)
+        if self.built and not never_stepped:
+            _saved_state.load(self.variables, values)
+        elif self.built or not never_stepped:  # As in Keras, the model's weights still load.
+            reason = "the file holds none" if self.built else "the optimizer is not built yet"
+            warnings.warn(f"Skipping the state of optimizer {self.name!r}: {reason}.", stacklevel=2)
+
+    # What the rest of the suite asks of an optimizer.
 
     def _slots_of(self, variable: Any) -> dict[str, Any]:
-        return self._slots[self._get_variable_index(variable)]
+        return self._built.slots[self._get_variable_index(variable)]
 
     def _current_rule(self) -> Rule:
         return self._rule()._with(lr=float(self.learning_rate))
 
-    def _rule(self) -> Rule:
-        names = [name for name in argument_names(self._kind) if name != "learning_rate"]
-        return to_rule({name: getattr(self, name) for name in names}, self._kind)
+    # Private hooks of Keras and TensorFlow.
+
+    def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
+        # Summing here, ahead of the branch on accumulation, leaves each replica to itself below.
+        grads = _replicas.summed(grads)
+        if self.gradient_accumulation_steps:
+            grads = [tf.cast(g, v.dtype) for g, v in zip(grads, trainable_variables, strict=True)]
+        super()._backend_apply_gradients(grads, trainable_variables)
+
+    def _backend_increment_gradient_accumulators(self, grads: Any, acc_grads: Any) -> None:
+        for grad, accumulator in zip(grads, acc_grads, strict=True):
+            accumulator.assign_add(grad)
 
     def _clip_gradients(self, grads: list[Any]) -> list[Any]:
+        """Clipping is part of the rule."""
         return grads
 
     def _apply_weight_decay(self, variables: list[Any]) -> None:
-        pass
+        """Weight decay is part of the rule."""
 
-    def _backend_update_step(self, grads: list[Any], variables: list[Any], lr: Any) -> None:
-        rule = self._rule()
-        rules = tensor_rules(
-            rule, [p.path for p in self._parameters], [len(p.shape) for p in self._parameters]
-        )
-        updates = []
-        for grad, variable in zip(grads, variables, strict=True):
-            at = self._get_variable_index(variable)
-            program = program_for(rules[at], self._parameters[at].dtype, grad.dtype.name)
-            held = {"param": variable, **self._slots[at]}
-            updates.append(
-                Update(
-                    program,
-                    grad,
-                    {k: v.value if isinstance(v, keras.Variable) else v for k, v in held.items()},
-                )
+    def _backend_update_step(
+        self, grads: list[Any], trainable_variables: list[Any], learning_rate: Any
+    ) -> None:
+        rule, built = self._rule(), self._built
+        if (list(rule._slots()), (rule.slot_dtype, rule.kahan)) != (
+            built.slot_names,
+            built.storage,
+        ):
+            raise ValueError(
+                f"the optimizer was built with the slots {built.slot_names}; "
+                "a setting that adds, removes or converts a slot cannot change after that"
             )
-        apply_updates(updates, {**rule._hypers, "lr": lr}, tf.minimum(self.iterations, MAX_COUNT))
+        rules, undecayed = _tensor_rules(rule, built.parameters), rule._with(weight_decay=0.0)
+        updates = []
+        for grad, variable in zip(grads, trainable_variables, strict=True):
+            at = self._get_variable_index(variable)
+            own = rules[at]
+            if own is rule and self._exclusions.excludes(at, variable.name):
+                own = undecayed
+            program = program_for(own, built.parameters[at].dtype, grad.dtype.name)
+            held = {"param": variable, **built.slots[at]}
+            updates.append(Update(program, grad, {k: _replicas.native(v) for k, v in held.items()}))
+        count = tf.minimum(self.iterations, MAX_COUNT)
+        apply_updates(updates, {**rule._hypers, "lr": learning_rate}, count)
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        if save_type != "checkpoint":
+            return super()._trackable_children(save_type, **kwargs)
+        # The checkpoint of every Keras optimizer has "_iterations". Under that name the guard also
+        # meets those of stock optimizers, which would otherwise be skipped without a word.
+        children = {"_iterations": self._guard, "count": self._iterations}
+        if isinstance(self._learning_rate, keras.Variable):
+            children["learning_rate"] = self._learning_rate
+        return {**children, "state": self._checkpointed}
+
+    # Helpers.
+
+    def _rule(self) -> Rule:
+        """The rule that the attributes describe, with its default lr."""
+        names = [name for name in argument_names(self._kind) if name != "learning_rate"]
+        return to_rule({name: getattr(self, name) for name in names}, self._kind)
+
+    def _located_exclusions(self, variables: list[Any]) -> Exclusions:
+        if keys := getattr(self, "_listed_keys", None):
+            listed = [self._var_key(variable) in keys for variable in variables]
+            return replace(self._exclusions, paths=(), listed=listed)
+        return self._exclusions.located([_path(variable) for variable in variables])
+
+    def _layout(
+        self, parameters: list[Parameter], starts: list[dict[str, np.ndarray]]
+    ) -> tuple[list[str], list[str]]:
+        """A line for each variable that `build` makes, and the path of its parameter."""
+        options = {"average": self.use_ema, "accumulator": self.gradient_accumulation_steps}
+        layout, paths = [], []
+        for parameter, start in zip(parameters, starts, strict=True):
+            dtypes = {name: parameter.dtype for name, used in options.items() if used}
+            dtypes |= {name: value.dtype.name for name, value in start.items()}
+            layout += [f"{name} {dtype}{parameter.shape}" for name, dtype in dtypes.items()]
+            paths += [parameter.path] * len(dtypes)
+        return layout, paths
+
+    def _add_slots(
+        self, variable: Any, parameter: Parameter, start: dict[str, np.ndarray]
+    ) -> dict[str, Any]:
+        prefix = parameter.path.replace("/", "_")
+        with self._distribution_strategy.extended.colocate_vars_with(_replicas.native(variable)):
+            return {
+                name: self._add_filled(f"{prefix}_{name}", parameter.shape, value)
+                for name, value in start.items()
+            }
+
+    def _add_filled(
+        self, name: str, shape: tuple[int, ...], value: np.ndarray, aggregation: str = "none"
+    ) -> Any:
+        def fill(shape: tuple[int, ...], dtype: str) -> Any:
+            return tf.fill(shape, value)
+
+        return self.add_variable(shape, fill, value.dtype.name, aggregation, name=name)
 
 
-def _describe(variable: Any) -> Parameter:
-    return describe(getattr(variable, "path", None) or variable.name.removesuffix(":0"), variable)
+def _path(variable: Any) -> str:
+    if not isinstance(variable, keras.Variable | tf.Variable):
+        raise TypeError(f"an optimizer updates variables, got {type(variable).__name__}")
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def _tensor_rules(rule: Rule, parameters: list[Parameter]) -> list[Rule]:
+    return tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
+
+
+def _refuse_implied_reference_lr(rule: Rule) -> None:
+    if getattr(rule, "reference_lr", None) is not None:
+        raise ValueError("with a learning_rate that is no number, decay_scale needs reference_lr")

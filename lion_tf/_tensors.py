@@ -12,6 +12,8 @@ from lion_core._mismatch import check_shape
 from lion_core._numpy_ops import NUMPY
 from lion_core._program import program_for
 
+from ._ops import in_xla
+
 
 class Parameter(NamedTuple):
     """What is known of a parameter without reading it."""
@@ -68,7 +70,7 @@ def require(condition: Any, message: str) -> None:
     """Raise a ValueError now, or fail when the graph runs. XLA has no way to fail."""
     known = tf.get_static_value(condition)
     if known is None:
-        if tf.__internal__.get_enclosing_xla_context() is None:
+        if not in_xla():
             tf.debugging.Assert(condition, [message])
     elif not known:
         raise ValueError(message)
