@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -115,8 +114,8 @@ def _with_slot_dtype(rule: Rule, name: str, dtype: Any) -> Rule:
 
 
 def _is_live(value: Any) -> bool:
-    """Arrays count even if they are not traced: `inject_hyperparams` passes now one, now the other."""
-    return callable(value) or isinstance(value, jax.Array)
+    """Any array counts: `inject_hyperparams` may give `init` a concrete one, `update` a tracer."""
+    return callable(value) or isinstance(value, jax.Array | np.ndarray)
 
 
 def _is_known(value: Any) -> bool:
@@ -140,5 +139,5 @@ def _scalar(name: str, value: Any) -> Any:
     if not dtype.startswith(("float", "int", "uint")):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if np.shape(value) != ():
-        raise ValueError(f"{name} must be a scalar, got shape {jnp.shape(value)}")
+        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
     return value

@@ -1,7 +1,7 @@
 """The primitives in JAX, with the derivatives of the real arithmetic that they stand for."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -9,22 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lion_core._dtypes import FORMATS
 from lion_core._graph import Function
 from lion_core._ops import Ops
+
+from ._fusion import arranged
 
 _COUNT_BITS = 31
 
 
 class JaxOps(Ops):
-    """Norms are summed in int64, so use these inside `jax.enable_x64`."""
+    """Norms are summed in int64, so use these inside `jax.enable_x64`.
+
+    An instance keeps traced constants, so `call` makes a new one for each trace.
+    """
 
     guarded = True
+
+    def __init__(self) -> None:
+        self._flush_constants: dict[tuple[Any, ...], tuple[Array, Array]] = {}
 
     def constant(self, value: Any, dtype: str) -> Any:
         return value.astype(dtype) if isinstance(value, Array) else np.asarray(value, dtype)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return jnp.where(condition, a, b)
+
+    def multiply(self, a: Array, b: Array) -> Array:
+        return lax.mul(a, b)  # NumPy would warn about the constant 0 * inf.
 
     def sqrt(self, x: Array) -> Array:
         return _sqrt(x)
@@ -36,7 +48,15 @@ class JaxOps(Ops):
         return lax.bitcast_convert_type(x, dtype)
 
     def flush(self, x: Array, dtype: str, inclusive: bool) -> Array:
-        return self.rounded_from(super().flush(x, dtype, inclusive), x)
+        if np.ndim(x) == 0:
+            return self.rounded_from(super().flush(x, dtype, inclusive), x)
+        # Compile time grows with the number of instructions, so all flushes share two broadcasts.
+        key = (x.shape, dtype)
+        if key not in self._flush_constants:
+            self._flush_constants[key] = lax.full_like(x, FORMATS[dtype].tiny), lax.full_like(x, 0)
+        tiny, zero = self._flush_constants[key]
+        below = lax.le if inclusive else lax.lt
+        return self.rounded_from(lax.select(below(lax.abs(x), tiny), zero, x), x)
 
     def sign(self, x: Array, dtype: str) -> Array:
         return lax.sign(x)
@@ -47,12 +67,6 @@ class JaxOps(Ops):
 
         return lax.fori_loop(np.int32(0), np.int32(_COUNT_BITS), take_bit, start)
 
-    def largest(self, x: Array) -> Array:
-        return jnp.max(x, initial=0)
-
-    def total(self, x: Array) -> Array:
-        return jnp.sum(x, dtype="int64")
-
     def rounded_from(self, x: Array, source: Array) -> Array:
         return _rounded_from(x, source)
 
@@ -62,6 +76,26 @@ class JaxOps(Ops):
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         return _compiled(function)({name: values[name] for name in function.inputs})
 
+    # The primitives that `arranged` adds.
+
+    def reduce_together(self, *args: Any) -> tuple[Array, ...]:
+        """Reductions in one loop. The arguments are the tensors, then a tuple of their kinds."""
+        *tensors, kinds = args
+        if kinds == ("largest",):  # Only a reduction of several tensors is fused with its input.
+            return (lax.max(*self.reduce_together(*tensors, *tensors, kinds * 2)),)
+        pairs = zip(tensors, kinds, strict=True)
+        operands = tuple(self.cast(x, "int64") if kind == "total" else x for x, kind in pairs)
+        zeros = tuple(self.constant(0, x.dtype) for x in operands)
+        return lax.reduce(operands, zeros, _combiner(kinds), range(operands[0].ndim))
+
+    def pick(self, totals: tuple[Array, ...], index: int) -> Array:
+        return totals[index]
+
+    def inlined(self, x: Array) -> Array:
+        """`x`, through a unary operation that does nothing but is not optimised away."""
+        layout = jnp.finfo(x.dtype)
+        return lax.reduce_precision(x, layout.nexp, layout.nmant)
+
 
 JAX = JaxOps()
 
@@ -69,7 +103,14 @@ JAX = JaxOps()
 @cache
 def _compiled(function: Function) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Shared by all optimizers, so a formula is traced and compiled once for each shape."""
-    return jax.jit(partial(function, JAX))
+    code = arranged(function)
+    return jax.jit(lambda values: code(JaxOps(), values))
+
+
+@cache
+def _combiner(kinds: tuple[str, ...]) -> Callable[[Any, Any], tuple[Array, ...]]:
+    combine = [lax.add if kind == "total" else lax.max for kind in kinds]
+    return lambda a, b: tuple(f(x, y) for f, x, y in zip(combine, a, b, strict=True))
 
 
 @jax.custom_jvp

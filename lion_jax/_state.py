@@ -15,6 +15,7 @@ from lion_core._rule import RULES
 from . import _trees
 from ._ops import JAX
 from ._tensors import Tensor, dtype_of
+from ._trees import Keys
 
 
 class State(NamedTuple):
@@ -72,24 +73,25 @@ def check_owner(rule: Rule, state: Any) -> None:
         check_rule_id(rule, int(state.rule_id))
 
 
-def slots_by_tensor(
-    rule: Rule, tensors: list[Tensor], arrays: Mapping[_trees.Keys, Any], state: State
-) -> dict[_trees.Keys, dict[str, Any]]:
-    """Each tensor's checked slots. `arrays` are the leaves of the parameters."""
+def lined_up_slots(
+    rule: Rule, tensors: list[Tensor], arrays: Mapping[Keys, Any], state: State
+) -> dict[str, dict[Keys, Any]]:
+    """Each slot's leaf for each of `arrays`, the leaves of the parameters."""
     check_slot_names(rule, state.slots, _slot_names(rule, tensors))
-    found = {
+    return {
         name: _trees.matching(arrays, tree, f"slot {name!r}") for name, tree in state.slots.items()
     }
 
-    def checked(tensor: Tensor, name: str) -> Any:
-        slot = found[name][tensor.keys]
+
+def checked_slots(tensor: Tensor, lined_up: Mapping[str, Mapping[Keys, Any]]) -> dict[str, Any]:
+    """One tensor's slots, which must have its shape and the rule's dtypes."""
+    slots = {name: lined_up[name][tensor.keys] for name in tensor.program.slots}
+    for name, slot in slots.items():
         if slot is None:
             raise ValueError(f"the state has no slot {name!r} for {tensor.path!r}")
         check_shape(f"slot {name!r}", tensor.path, np.shape(slot), tensor.shape)
         check_slot_dtype(name, tensor.path, dtype_of(slot), tensor.program.slots[name])
-        return slot
-
-    return {t.keys: {name: checked(t, name) for name in t.program.slots} for t in tensors}
+    return slots
 
 
 def _slot_names(rule: Rule, tensors: list[Tensor]) -> list[str]:

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule
-from lion_core._dtypes import SUPPORTED, check_gradient
+from lion_core._dtypes import FORMATS, SUPPORTED, check_gradient
 from lion_core._mismatch import check_shape
 from lion_core._program import program_for
 from lion_core._settings import MAX_COUNT
-from lion_core._whole import Job, run
+from lion_core._whole import Job, shared_inputs
 
-from . import _trees
+from . import _fusion, _trees
 from ._ops import JAX
-from ._state import State, check_owner, initial_state, slots_by_tensor
+from ._state import State, check_owner, checked_slots, initial_state, lined_up_slots
 from ._tensors import Tensor, as_reals, describe, dtype_of, exclude, from_reals
 from ._trees import Keys
 
@@ -27,7 +27,7 @@ class Transformation:
     """A rule, with what only optax can say.
 
     Attributes:
-        live: By the names in `rule._hypers`, functions of the count that replace the rule's numbers.
+        live: Functions of the count that replace the numbers of the same name in `rule._hypers`.
         mask: optax's choice of the tensors to decay, or None.
     """
 
@@ -48,18 +48,17 @@ class Transformation:
         arrays = _trees.leaves(model)
         grads = _trees.matching(arrays, updates, "the gradients")
         tensors = self._tensors(arrays, grads, state, params)
-        slots = slots_by_tensor(self.rule, tensors, arrays, state)
+        slots = lined_up_slots(self.rule, tensors, arrays, state)
         moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
-        jobs = [_job(t, arrays[t.keys], grads[t.keys], slots[t.keys]) for t in moving]
+        jobs = [_job(t, arrays[t.keys], grads[t.keys], checked_slots(t, slots)) for t in moving]
 
-        hypers = self._hypers(state.count)
-        with jax.enable_x64(True):
-            results = run(JAX, jobs, hypers, state.count)
-
+        # optax.apply_updates wants an array for every array.
         steps: dict[Keys, Any] = {keys: None for keys in arrays if not _trees.is_hole(arrays[keys])}
         steps |= {t.keys: jnp.zeros_like(arrays[t.keys]) for t in tensors if grads[t.keys] is None}
-        new: dict[str, dict[Keys, Any]] = {name: {} for name in state.slots}
-        for tensor, result in zip(moving, results, strict=True):
+        new: dict[str, dict[Keys, Any]] = {name: {} for name in slots}
+        for tensor, job, result in zip(moving, jobs, self._run(jobs, state), strict=True):
+            if tensor.dtype in FORMATS and params is not None:
+                result |= _fusion.written_last(job, result, state.count)
             steps[tensor.keys] = from_reals(result["update"], tensor.dtype)
             for name in tensor.program.slots:
                 new[name][tensor.keys] = from_reals(result[name], tensor.dtype)
@@ -68,8 +67,23 @@ class Transformation:
             slots={name: _trees.replaced(tree, new[name]) for name, tree in state.slots.items()},
         )
 
+    def _run(self, jobs: list[Job], state: State) -> list[dict[str, Any]]:
+        hypers = self._hypers(state.count)
+        # A compiled step cannot raise, so there another rule's state makes the lr NaN. Dividing
+        # also has XLA compute a schedule once, and not again in each tensor's loop.
+        one_or_nan = jnp.where(state.rule_id == self.rule._id, 1.0, jnp.nan)
+        with jax.enable_x64(True):
+            shared = shared_inputs(JAX, jobs, hypers, state.count)
+            for program, scalars in shared.items():
+                for name in _fusion.outputs_reading(program.scalars, "lr"):
+                    scalars[name] /= one_or_nan.astype(program.work)
+            return [
+                JAX.call(program.whole(JAX.guarded), shared[program] | operands)
+                for program, operands in jobs
+            ]
+
     def _hypers(self, count: Any) -> dict[str, Any]:
-        return {**self.rule._hypers, **{name: at(count) for name, at in self.live.items()}}
+        return self.rule._hypers | {name: at(count) for name, at in self.live.items()}
 
     def _tensors(
         self, arrays: Mapping[Keys, Any], grads: Mapping[Keys, Any], state: State, params: Any
