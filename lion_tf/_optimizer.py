@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._no_decay import NoDecay
+from lion_core._no_decay import _pattern
 from lion_core._program import program_for
-from lion_core._settings import DEFAULT, MAX_COUNT, non_negative, refuse_unknown
+from lion_core._settings import DEFAULT, MAX_COUNT, non_negative, refuse_unknown, several
 from lion_core._whole import tensor_rules
 
 from . import _replicas, _saved_state
@@ -92,7 +92,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
         var_list = list(var_list or ())
-        names = NoDecay(var_names).names if var_names else ()
+        names = several(_pattern)("var_names", var_names or ())
         super().exclude_from_weight_decay(var_list)
         self._listed_keys = frozenset(map(self._var_key, var_list))
         self._exclusions = Exclusions(names, [_path(variable) for variable in var_list])
@@ -135,7 +135,9 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 )
             _replicas.check_variables(trainable_variables)
             grads = dense_gradients(grads, [describe(_path(v), v) for v in trainable_variables])
-        super().apply(grads, trainable_variables)
+        # In a graph, the count must wait too for the shapes that are checked only when it runs.
+        with tf.control_dependencies([grad for grad in grads if tf.is_tensor(grad)][-1:]):
+            super().apply(grads, trainable_variables)
 
     def get_config(self) -> dict[str, Any]:
         """Every resolved argument as plain values, with the exclusions from weight decay."""

@@ -1,0 +1,140 @@
+"""What the functional form adds to the shared properties: nests, and state that a loop changes."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import lion_tf
+from lion_core import SGD, Adam, Lion, Yogi
+from tests.support.identical import assert_identical
+
+from .runs import SHAPE, assert_same, normal, reference, stream, traced
+
+LION = Lion(lr=0.01, weight_decay=0.1)
+
+
+class Pair(NamedTuple):
+    kernel: Any
+    bias: Any
+
+
+def changed(state, **hyperparams):
+    return state._replace(hyperparams={**state.hyperparams, **hyperparams})
+
+
+def test_any_nest_from_specs_with_none_for_a_branch():
+    weights = OrderedDict(z=[Pair(normal(0), normal(1))], frozen=(normal(2), normal(3)), gap=None)
+    gradients = {"z": [Pair(normal(4), normal(5))], "frozen": None, "gap": None}
+    rule = LION._with(no_decay=["z/0/bias"])
+    optimizer = lion_tf.functional(rule)
+    specs = tf.nest.map_structure(lambda x: x if x is None else tf.TensorSpec(x.shape), weights)
+    state, actual = optimizer.next(optimizer.initialize(specs), weights, gradients)
+    expected, _ = rule.step(weights, gradients, rule.init(weights))
+    tf.nest.assert_same_structure(actual, weights)
+    tf.nest.assert_same_structure(state.slots["exp_avg"], weights)
+    assert (int(state.count), int(state.rule_id), actual["gap"]) == (1, rule._id, None)
+    for key in ("z", "frozen"):
+        assert_identical(tf.nest.flatten(actual[key]), tf.nest.flatten(expected[key]))
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_traced_loop_that_halves_the_lr(mode):
+    params = {"w": normal(0), "half": normal(1, "bfloat16")}
+    grads, optimizer = stream(params, 1)[0], lion_tf.functional(LION)
+
+    def step(state, weights):
+        state, weights = optimizer.next(state, weights, grads)
+        return changed(state, lr=state.hyperparams["lr"] / 2), weights
+
+    def loop(weights):
+        start = (optimizer.initialize(weights), weights)
+        return tf.while_loop(lambda state, _: state.count < 3, step, start)
+
+    state, weights = traced(loop, mode)(tf.nest.map_structure(tf.constant, params))
+    actual = tf.nest.map_structure(lambda tensor: tensor.numpy(), (weights, state.slots))
+    assert_same(actual, reference(LION, params, [grads] * 3, [0.01, 0.005, 0.0025]))
+
+
+def test_weight_decay_can_start_from_zero():
+    optimizer, weight = lion_tf.functional(Lion(lr=0.01)), tf.Variable(normal(0))
+    state = changed(optimizer.initialize(weight), weight_decay=0.1)
+    _, actual = optimizer.next(state, weight, normal(1))
+    assert_identical(actual, LION.step(normal(0), normal(1), LION.init(normal(0)))[0])
+    assert_identical(weight, normal(0))
+
+
+def test_there_is_no_derivative():
+    optimizer, grad = lion_tf.functional(LION), tf.constant(normal(1))
+    with tf.GradientTape() as tape:
+        tape.watch(grad)
+        state, _ = optimizer.next(optimizer.initialize(grad), normal(0), grad)
+    assert tape.gradient(state.slots["exp_avg"], grad) is None
+
+
+WEIGHTS = {"a": normal(0), "b": normal(1)}
+
+
+def with_slot(state, slot):
+    return state._replace(slots={**state.slots, "exp_avg": {"a": normal(0), "b": slot}})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda _: lion_tf.functional(Yogi()).initialize(WEIGHTS), ValueError, "belongs to Yogi"),
+        (lambda _: Adam().init(WEIGHTS), TypeError, "state must come from initialize"),
+        (lambda s: s._replace(slots={}), ValueError, "this Adam needs"),
+        (lambda s: s._replace(count=-1), ValueError, "state.count"),
+        (lambda s: with_slot(s, tf.zeros(7)), ValueError, r"'exp_avg' of 'b' has shape \(7,\)"),
+        (lambda s: with_slot(s, tf.zeros(SHAPE, tf.half)), TypeError, "'b' has dtype float16"),
+        (lambda s: with_slot(s, None), ValueError, "no slot 'exp_avg' for 'b'"),
+        (lambda s: changed(s, learning_rate=0.1), ValueError, "has the hyperparams"),
+        (lambda s: changed(s, lr=-0.1), ValueError, "lr must be finite"),
+        (lambda s: changed(s, lr=np.ones(2)), TypeError, "lr must be a number"),
+        (lambda s: changed(s, beta2=tf.constant(1.0)), ValueError, r"betas\[1\] must lie"),
+        (lambda s: changed(s, eps_root=0.1), ValueError, "eps_root must stay 0"),
+    ],
+)
+def test_bad_state(spoil, error, message):
+    optimizer = lion_tf.functional(Adam())
+    with pytest.raises(error, match=message):
+        optimizer.next(spoil(optimizer.initialize(WEIGHTS)), WEIGHTS, WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("gradients", "message"),
+    [
+        ({"a": normal(0), "c": normal(0)}, "'b' is missing, 'c' is extra"),
+        ({"a": normal(0), "b": [normal(0)]}, "'b' is missing, 'b/0' is extra"),
+        ({"a": normal(0), "b": normal(0).T}, r"gradient of 'b' has shape \(7, 5\)"),
+    ],
+)
+def test_bad_gradients(gradients, message):
+    optimizer = lion_tf.functional(LION)
+    with pytest.raises(ValueError, match=message):
+        optimizer.next(optimizer.initialize(WEIGHTS), WEIGHTS, gradients)
+
+
+@pytest.mark.parametrize(
+    ("spec", "error", "message"),
+    [
+        (tf.TensorSpec([None, 3]), ValueError, "'w' must have a known shape"),
+        (tf.TensorSpec([3], tf.int32), TypeError, "'w' has dtype int32"),
+        (3, TypeError, "'w' must have a shape and a dtype"),
+    ],
+)
+def test_bad_spec(spec, error, message):
+    with pytest.raises(error, match=message):
+        lion_tf.functional(LION).initialize({"w": spec})
+
+
+def test_a_graph_checks_its_state_when_it_runs():
+    optimizer, weight = lion_tf.functional(SGD()), tf.ones(2)
+    step, state = tf.function(optimizer.next), optimizer.initialize(weight)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="momentum must stay 0"):
+        step(changed(state, momentum=tf.constant(0.9, tf.float64)), weight, weight)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not that of SGD"):
+        step(state._replace(rule_id=tf.constant(1)), weight, weight)

@@ -1,0 +1,95 @@
+"""Every way of running reaches the values of the NumPy reference."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
+from lion_core._dtypes import SUPPORTED
+from lion_core._rule import RULES
+
+from .runs import MODES, SHAPE, assert_follows, assert_same, normal, reference, run, stream
+
+COSINE = Schedule("cosine", 5, warmup_steps=2, start=0.1)
+
+# Each rule once. Between them they have every kind of clipping and decay, and a schedule.
+TABLE = [
+    Lion(weight_decay=0.1),
+    Lamb(weight_decay=0.1),
+    SGD(momentum=0.9, nesterov=True, weight_decay=0.1, like="keras", clip=Clip(value=1)),
+    Yogi(maximize=True),
+    Adagrad(like="torch", lr_decay=0.1, weight_decay=0.1),
+    Adam(amsgrad=True, like="keras", clip=Clip(norm=3)),
+    AdamW(schedule=COSINE, clip=Clip(global_norm=3)),
+    RMSprop(momentum=0.9, centered=True, like="optax"),
+]
+LRS = [0.1, 0.03, 0.0, 0.007, 0.2, 0.01]
+
+
+def test_the_table_has_every_rule():
+    assert {rule._name for rule in TABLE} == set(RULES)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("rule", TABLE, ids=lambda rule: rule._name)
+def test_rule(rule, mode):
+    """Beside an ordinary tensor, one whose gradients span float32, subnormals included."""
+    params = {"plain": normal(0), "wide": normal(1)}
+    gradients = stream(params, len(LRS))
+    sizes = np.logspace(-44, 15 if rule.clip is None else 0, np.prod(SHAPE)).reshape(SHAPE)
+    for grads in gradients:
+        grads["wide"] = (grads["wide"] * sizes).astype(np.float32)
+    gradients[-1]["wide"][0, :4] = [0, np.nan, np.inf, -np.inf] if rule.clip is None else 0
+    assert_follows(rule, params, gradients, mode, LRS)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_dtype_in_one_optimizer(mode):
+    params = {dtype: normal(0, dtype) for dtype in SUPPORTED}
+    assert_follows(Lion(weight_decay=0.1), params, stream(params, len(LRS)), mode, LRS)
+
+
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+def test_norms_over_mixed_precisions(mode):
+    params = {dtype: normal(0, dtype) for dtype in ("bfloat16", "complex128")}
+    rule = Lamb(lr=0.1, clip=Clip(global_norm=1))
+    assert_follows(rule, params, stream(params, 3), mode)
+
+
+def test_narrow_slots_and_wider_gradients_without_kahan():
+    rule = Lion(lr=0.01, slot_dtype="bfloat16", kahan=False)
+    params, gradients = {"w": normal(0, "float16")}, stream({"w": normal(0)}, 3)
+    assert_follows(rule, params, gradients, "xla")
+
+
+@pytest.mark.parametrize("mode", ["graph", "functional"])
+def test_scalar_and_empty_tensors_with_no_decay(mode):
+    params = {"w": normal(0), "scalar": normal(1, shape=()), "empty": normal(2, shape=(0, 3))}
+    rule = Lamb(lr=0.1, weight_decay=0.1, no_decay=NoDecay(["^sc"]))
+    assert_follows(rule, params, stream(params, 3), mode)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("mode", ["eager", "functional"])
+def test_none_leaves_a_tensor_alone(mode):
+    params = {"a": normal(0), "b": normal(1)}
+    gradients = stream(params, 3)
+    gradients[1]["b"] = None
+    assert_follows(AdamW(schedule=COSINE, clip=Clip(global_norm=3)), params, gradients, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_repeated_rows_are_summed_before_clipping_and_squaring(mode):
+    rule, params = Adam(amsgrad=True, like="keras", clip=Clip(norm=3)), {"w": normal(0)}
+    rows, values = [3, 0, 3, 3], normal(1, shape=(4, SHAPE[1]))
+    dense = np.zeros(SHAPE, np.float32)
+    np.add.at(dense, rows, values)
+    sparse = tf.IndexedSlices(tf.constant(values), tf.constant(rows))
+    expected = reference(rule, params, [{"w": dense}] * 2)
+    assert_same(run(rule, params, [{"w": sparse}] * 2, mode), expected)
+
+
+def test_sparse_tensor():
+    rule, params, dense = Lion(weight_decay=0.1), {"w": normal(0)}, np.maximum(normal(1), 0)
+    actual = run(rule, params, [{"w": tf.sparse.from_dense(dense)}])
+    assert_same(actual, reference(rule, params, [{"w": dense}]))

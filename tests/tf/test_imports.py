@@ -1,0 +1,37 @@
+"""What importing lion_tf needs, and what it brings in."""
+
+import os
+import subprocess
+import sys
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_a_missing_tensorflow_names_the_extra():
+    result = python("import sys; sys.modules['tensorflow'] = None; import lion_tf")
+    assert "lion_tf needs tensorflow, which is not installed" in result.stderr
+    assert 'pip install ".[tensorflow]"' in result.stderr
+
+
+ON_ANOTHER_BACKEND = """
+import sys
+import keras, tensorflow as tf
+
+before = {name.partition(".")[0] for name in sys.modules}
+import lion_core, lion_tf
+
+added = {name.partition(".")[0] for name in sys.modules} - before
+print(sorted(added - sys.stdlib_module_names))
+optimizer = lion_tf.functional(lion_core.SGD(lr=0.25))
+print(float(optimizer.next(optimizer.initialize(tf.ones(())), tf.ones(()), 1.0)[1]))
+lion_tf.Lion()
+"""
+
+
+def test_it_adds_no_framework_and_names_the_keras_backend_that_it_needs():
+    result = python(ON_ANOTHER_BACKEND, KERAS_BACKEND="numpy")
+    assert result.stdout.splitlines() == ["['lion_core', 'lion_tf']", "0.75"], result.stderr
+    assert "need Keras's TensorFlow backend, not numpy" in result.stderr

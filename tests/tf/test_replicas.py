@@ -1,0 +1,112 @@
+"""MirroredStrategy: every replica reaches the values of one process on the summed gradients."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import lion_tf
+from lion_core import SGD, AdamW, Clip, Lamb, Lion
+from tests.support.identical import assert_identical
+
+from .runs import SHAPE, normal, reference, small_model, stream, traced, train, variables_for
+from .test_identical import COSINE
+
+PARAMS = {"w": normal(0)}
+
+
+@pytest.fixture(scope="module")
+def strategy():
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def run_mirrored(strategy, make, params, steps, mode="graph", convert=lambda grad: grad):
+    """Each step has one gradient of "w" for each replica. Returns the replicas' parameters."""
+    with strategy.scope():
+        variable, optimizer = variables_for(params)["w"], make()
+
+    def on_replica(grad):
+        optimizer.apply([convert(grad)], [variable])
+
+    step = traced(lambda grads: strategy.run(on_replica, (grads,)), mode)
+    for grads in steps:
+        step(
+            strategy.experimental_distribute_values_from_function(
+                lambda context, grads=grads: tf.constant(grads[context.replica_id_in_sync_group])
+            )
+        )
+    copies = [copy.numpy() for copy in strategy.experimental_local_results(variable.value)]
+    assert len(copies) == 2
+    return copies
+
+
+def pairs(count):
+    grads = [each["w"] for each in stream(PARAMS, 2 * count)]
+    return list(zip(grads[::2], grads[1::2], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("rule", "mode"),
+    [
+        (Lamb(weight_decay=0.1), "eager"),
+        (AdamW(schedule=COSINE, clip=Clip(global_norm=3)), "graph"),
+    ],
+    ids=["Lamb", "AdamW"],
+)
+def test_replicas_match_one_process(strategy, rule, mode):
+    steps = pairs(3)
+    expected, _ = reference(rule, PARAMS, [{"w": a + b} for a, b in steps])
+    for copy in run_mirrored(strategy, lambda: lion_tf.from_rule(rule), PARAMS, steps, mode):
+        assert_identical(copy, expected["w"])
+
+
+def test_clipping_comes_after_the_all_reduce(strategy):
+    def make():
+        return lion_tf.from_rule(SGD(lr=1), clipvalue=1)
+
+    copies = run_mirrored(strategy, make, {"w": np.float32([0])}, [([3.0], [-2.0])])
+    assert [copy.tolist() for copy in copies] == [[-1], [-1]]
+
+
+def test_accumulation_of_sparse_gradients_with_loss_scaling(strategy):
+    rule, steps = Lion(weight_decay=0.1), pairs(4)
+
+    def make():
+        inner = lion_tf.from_rule(rule, gradient_accumulation_steps=2)
+        return keras.optimizers.LossScaleOptimizer(inner, initial_scale=1.0)
+
+    def as_rows(grad):
+        return tf.IndexedSlices(grad, tf.range(SHAPE[0]), tf.constant(SHAPE))
+
+    sums = [a + b for a, b in steps]
+    expected, _ = reference(rule, PARAMS, [{"w": (sums[n] + sums[n + 1]) / 2} for n in (0, 2)])
+    for copy in run_mirrored(strategy, make, PARAMS, steps, convert=as_rows):
+        assert_identical(copy, expected["w"])
+
+
+def test_fit_with_ema_and_a_checkpoint_that_one_device_resumes(strategy, tmp_path):
+    def make():
+        return small_model(lion_tf.Lion(0.01, use_ema=True, ema_overwrite_frequency=2))
+
+    with strategy.scope():
+        mirrored = make()
+    single, resumed = make(), make()
+    for model in (mirrored, single):
+        train(model, 3)
+    # The replicas round their halves of the gradient differently, which flips no sign here.
+    assert_identical(mirrored.get_weights()[0], single.get_weights()[0])
+
+    tf.train.Checkpoint(resumed).read(tf.train.Checkpoint(mirrored).write(tmp_path / "state"))
+    resumed.optimizer.build(resumed.trainable_variables)
+    for ours, theirs in zip(resumed.optimizer.variables, mirrored.optimizer.variables, strict=True):
+        assert_identical(ours.numpy(), theirs.numpy())
+
+
+def test_a_variable_that_the_replicas_share_is_refused(strategy):
+    variable = tf.Variable([1.0], name="outside")
+    with strategy.scope():
+        optimizer = lion_tf.SGD()
+        with pytest.raises(ValueError, match=r"inside strategy\.run"):
+            optimizer.apply([tf.ones(1)], [variable])
+    with pytest.raises(ValueError, match="its own copy of 'outside"):
+        strategy.run(lambda: optimizer.apply([tf.ones(1)], [variable]))
