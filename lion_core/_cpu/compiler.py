@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import platform
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from numba.core.registry import cpu_target
 from .._generated import source_file
 from .._program import Pass
 from . import loop
+from .x86 import IS_X86
 
 Kernel = Callable[[int, int, int], None]
 
@@ -41,8 +41,7 @@ def kernel_for(sweep: Pass) -> Kernel:
 def supports(sweep: Pass) -> bool:
     """False only for float16 on an x86 processor that cannot convert it."""
     uses_float16 = any(step.dtype == "float16" for step in sweep.body.code)
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return not (uses_float16 and is_x86) or "+f16c" in _target()[2]
+    return not (uses_float16 and IS_X86) or "+f16c" in _target()[2]
 
 
 def _target() -> tuple[str, str, str]:

@@ -1,5 +1,6 @@
 """The loop around a pass: over the chunks that a thread claims, and over each chunk's elements."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from llvmlite import ir
@@ -11,9 +12,11 @@ from .._dtypes import to_numpy
 from .._global_norm import combine
 from .._layout import Layout
 from .._program import Pass
+from . import x86
 from .vector_ops import TYPES, Vector, VectorOps
 
 _LANES = 16
+_PREFETCH_BYTES = 1024  # Long arithmetic keeps the processor from looking this far ahead itself.
 _INDEX = ir.IntType(64)
 
 #: The addresses of the table and the float64 scalars that `Layout` describes, and of the queue: the
@@ -27,7 +30,8 @@ def generate(sweep: Pass) -> Any:
     @intrinsic
     def run(typing_context: Any, table: Any, scalars: Any, queue: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, addresses: Any) -> Any:
-            _Emitter(builder, sweep, *addresses).drain_queue()
+            with x86.flushing(builder) if x86.IS_X86 else nullcontext():
+                _Emitter(builder, sweep, *addresses).drain_queue()
             return context.get_dummy_value()
 
         return SIGNATURE, emit
@@ -65,7 +69,8 @@ class _Emitter:
         addresses = {name: build.load(cells[name]) for name in layout.operands}
         middle = build.sub(stop, build.urem(build.sub(stop, start), _INDEX(_LANES)))
         for lanes, begin, end in ((_LANES, start, middle), (1, middle, stop)):
-            parts = self._run_elements(VectorOps(build, lanes), shared, addresses, begin, end)
+            ops = (x86.FlushingOps if x86.IS_X86 else VectorOps)(build, lanes)
+            parts = self._run_elements(ops, shared, addresses, begin, end)
             for name, kind in self.sweep.totals:  # Integers: the order of threads cannot matter.
                 part = self.scalar_ops.cast(parts[name], "int64").value
                 build.atomic_rmw(
@@ -112,6 +117,8 @@ class _Emitter:
             for name, dtype in self.sweep.operands.items():
                 loaded = build.load(place(name, dtype), align=to_numpy(dtype).itemsize)
                 values[name] = Vector(loaded, dtype)
+                if ops.lanes > 1:
+                    self._prefetch(place(name, dtype))
             for name, result in body(ops, values).items():
                 if name in kinds:
                     both = combine(ops, kinds[name], so_far(name), ops.cast(result, wide[name]))
@@ -120,6 +127,14 @@ class _Emitter:
                     width = to_numpy(result.dtype).itemsize
                     build.store(result.value, place(name, result.dtype), align=width)
         return {name: ops.across_lanes(kind, so_far(name)) for name, kind in kinds.items()}
+
+    def _prefetch(self, pointer: Any) -> None:
+        """A hint for a read into the nearest cache. It cannot fault beyond a tensor's end."""
+        build, word, byte_pointer = self.builder, TYPES["int32"], ir.IntType(8).as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+        prefetch = cgutils.get_or_insert_function(build.module, signature, "llvm.prefetch.p0")
+        ahead = build.gep(build.bitcast(pointer, byte_pointer), [_INDEX(_PREFETCH_BYTES)])
+        build.call(prefetch, [ahead, word(0), word(3), word(1)])
 
     def _at(self, address: Any, index: Any, dtype: str = "int64") -> Any:
         array = self.builder.inttoptr(address, TYPES[dtype].as_pointer())
