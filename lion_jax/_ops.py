@@ -27,7 +27,7 @@ class JaxOps(Ops):
     guarded = True
 
     def __init__(self) -> None:
-        self._flush_constants: dict[tuple[Any, ...], tuple[Array, Array]] = {}
+        self._flush_constants: dict[Any, tuple[Array, Array]] = {}
 
     def constant(self, value: Any, dtype: str) -> Any:
         return value.astype(dtype) if isinstance(value, Array) else np.asarray(value, dtype)
@@ -51,7 +51,7 @@ class JaxOps(Ops):
         if np.ndim(x) == 0:
             return self.rounded_from(super().flush(x, dtype, inclusive), x)
         # Compile time grows with the number of instructions, so all flushes share two broadcasts.
-        key = (x.shape, dtype)
+        key = jax.typeof(x)
         if key not in self._flush_constants:
             self._flush_constants[key] = lax.full_like(x, FORMATS[dtype].tiny), lax.full_like(x, 0)
         tiny, zero = self._flush_constants[key]

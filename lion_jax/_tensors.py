@@ -1,6 +1,6 @@
 """The tensors in a tree of parameters, each with the rule that applies to it."""
 
-from collections.abc import Mapping
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax
@@ -31,14 +31,13 @@ class Tensor(NamedTuple):
         return program_for(self.rule, self.dtype)
 
 
-def describe(rule: Rule, arrays: Mapping[Keys, Any]) -> list[Tensor]:
-    """The checked parameters among a tree's leaves. They may be abstract."""
-    tensors = []
-    for keys, leaf in arrays.items():
-        if not _trees.is_hole(leaf):
-            path, dtype = _trees.path(keys), dtype_of(leaf)
-            check_parameter(path, dtype)
-            tensors.append(Tensor(keys, path, np.shape(leaf), dtype, rule))
+def describe(rule: Rule, params: Any, among: Container[Keys] | None = None) -> list[Tensor]:
+    """The checked parameters of a tree, or those `among` some keys. They may be abstract."""
+    tensors, paths = [], _trees.paths(params)
+    for keys, leaf in _trees.leaves(params).items():
+        if not _trees.is_hole(leaf) and (among is None or keys in among):
+            check_parameter(paths[keys], dtype_of(leaf))
+            tensors.append(Tensor(keys, paths[keys], np.shape(leaf), dtype_of(leaf), rule))
     return tensors
 
 

@@ -36,7 +36,7 @@ class Transformation:
     mask: Any
 
     def init(self, params: Any) -> State:
-        tensors = exclude(self.rule, describe(self.rule, _trees.leaves(params)), self.mask, params)
+        tensors = exclude(self.rule, describe(self.rule, params), self.mask, params)
         return initial_state(self.rule, tensors, params, self._hypers(jnp.int32(0)))
 
     def update(
@@ -47,7 +47,13 @@ class Transformation:
         model = updates if params is None else params
         arrays = _trees.leaves(model)
         grads = _trees.matching(arrays, updates, "the gradients")
-        tensors = self._tensors(arrays, grads, state, params)
+        # An equinox model holds integers and functions too, whose gradient is None.
+        trained = {k for k, x in arrays.items() if grads.get(k) is not None or _is_inexact_array(x)}
+        tensors = describe(self.rule, model, trained)
+        if params is None:
+            self._check_params_are_unread(tensors, state)
+        else:
+            tensors = exclude(self.rule, tensors, self.mask, params)
         slots = lined_up_slots(self.rule, tensors, arrays, state)
         moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
         jobs = [_job(t, arrays[t.keys], grads[t.keys], checked_slots(t, slots)) for t in moving]
@@ -85,24 +91,12 @@ class Transformation:
     def _hypers(self, count: Any) -> dict[str, Any]:
         return self.rule._hypers | {name: at(count) for name, at in self.live.items()}
 
-    def _tensors(
-        self, arrays: Mapping[Keys, Any], grads: Mapping[Keys, Any], state: State, params: Any
-    ) -> list[Tensor]:
-        # An equinox model holds integers and functions too, whose gradient is None.
-        trained = {
-            keys: leaf
-            for keys, leaf in arrays.items()
-            if grads.get(keys) is not None or _is_inexact_array(leaf)
-        }
-        tensors = describe(self.rule, trained)
-        if params is not None:
-            return exclude(self.rule, tensors, self.mask, params)
+    def _check_params_are_unread(self, tensors: list[Tensor], state: State) -> None:
         if "carry" in state.slots or any(tensor.program.reads("param") for tensor in tensors):
             raise ValueError(
                 f"this {self.rule._name} reads the parameters, as weight decay, a trust ratio and "
                 "16-bit parameters do: call update(gradients, state, params)"
             )
-        return tensors
 
 
 def _is_inexact_array(leaf: Any) -> bool:

@@ -1,5 +1,6 @@
 """Lining up gradients, slots and masks with the parameters, by the path of each leaf."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,9 +26,15 @@ def replaced(tree: Any, new: Mapping[Keys, Any]) -> Any:
     return jax.tree_util.tree_map_with_path(new.get, tree, is_leaf=is_hole)
 
 
-def path(keys: Keys) -> str:
-    """A leaf's name in errors and for `no_decay`, such as "layers/0/bias"."""
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
+def paths(tree: Any) -> dict[Keys, str]:
+    """Each leaf's name in errors and for `no_decay`, such as "layers/0/bias".
+
+    `nnx.Optimizer` gives `init` variables and `update` bare arrays, so a variable's own key,
+    "value", is no part of a name.
+    """
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    outer = dict(jax.tree_util.tree_leaves_with_path(tree, lambda x: isinstance(x, variable)))
+    return {keys: _path(keys[:-1] if keys[:-1] in outer else keys) for keys in leaves(tree)}
 
 
 def matching(
@@ -55,5 +62,9 @@ def matching(
     return result
 
 
+def _path(keys: Keys) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
 def _place(keys: Keys) -> str:
-    return repr(path(keys)) if keys else "a single array"
+    return repr(_path(keys)) if keys else "a single array"

@@ -14,7 +14,7 @@ from lion_core import Clip, Lamb
 from .helpers import assert_same_run, problem, reference, step, train
 
 ONE = {"w": (3, 5)}
-#: Integer norms per tensor and over all, and a bias correction: all that a transformation may break.
+#: Integer norms per tensor and over all, and a bias correction: what a transformation may break.
 RULE = Lamb(0.01, weight_decay=0.1, clip=Clip(global_norm=1.0))
 
 

@@ -1,0 +1,120 @@
+"""Checks that need a new process, which has four simulated devices. `test_processes` runs them."""
+
+import json
+import re
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import lion_jax
+from lion_core import Clip, Lamb, Lion, Schedule
+
+from .helpers import assert_same_run, draw, problem, reference, step, train
+
+RESUMED = Lion(0.01, weight_decay=0.1, no_decay="bias", schedule=Schedule("cosine", 5))
+SHARDED = Lamb(0.01, weight_decay=0.1, clip=Clip(global_norm=1.0))
+
+
+def resumed_problem():
+    return problem("bfloat16", {"bias": (4,), "kernel": (8, 3)})
+
+
+def split(spec, shape=(2, 2), axis_type=AxisType.Auto):
+    return NamedSharding(jax.make_mesh(shape, ("x", "y"), (axis_type,) * 2), PartitionSpec(*spec))
+
+
+def imports_no_other_framework():
+    assert not {"torch", "tensorflow", "keras", "numba"} & sys.modules.keys()
+
+
+def sharded_lamb(axis_type):
+    params, stream = problem(shapes={"w": (16, 24)})
+    sharding = split(("x", "y"), axis_type=axis_type)
+    optimizer = lion_jax.from_rule(SHARDED)
+    with jax.set_mesh(sharding.mesh):
+        run, shards = jax.device_put((params, stream), sharding)
+        run = (run, optimizer.init(run))
+        compiled = jax.jit(partial(step, optimizer)).lower(*run, shards[0]).compile()
+        for grads in shards:
+            assert all(x.sharding == sharding for x in jax.tree.leaves((run[0], run[1].slots)))
+            run = compiled(*run, grads)
+    assert_same_run(run, reference(SHARDED, params, stream))
+
+    exchanged = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-\w+)\(", compiled.as_text())
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(exchanged))
+    assert shapes
+    assert all(np.prod([int(n) for n in s.split(",") if n]) <= jax.device_count() for s in shapes)
+
+
+def norm_over_two_shards():
+    params, grads = jax.device_put((np.float32([3, 4]), np.float32([1, -1])), split("x"))
+    actual, state = train(lion_jax.lamb(0.1), params, [grads])
+    np.testing.assert_allclose(actual, [2.646447, 4.353553], rtol=1e-6)
+    assert actual.sharding == state.slots["exp_avg"].sharding == params.sharding
+
+
+def uneven_and_empty_shards():
+    rule = Lion(0.1, caution=True, clip=Clip(norm=0.5))
+    params, stream = problem(shapes={"w": (5,)})  # Shards of 2, 2, 1 and 0.
+    optimizer = lion_jax.from_rule(rule)
+
+    def unevenly(function):
+        constrain = partial(jax.lax.with_sharding_constraint, shardings=split("x", (4, 1)))
+        return jax.jit(lambda p, state, grads: function(constrain(p), state, constrain(grads)))
+
+    assert_same_run(train(optimizer, params, stream, unevenly), reference(rule, params, stream))
+
+
+def clipping_after_the_all_reduce():
+    batch = jax.device_put(np.float32([3, -2]), split("x"))
+    optimizer = lion_jax.sgd(1.0, clip=Clip(value=1.0))
+
+    @jax.jit
+    def moved(param, batch):
+        return train(optimizer, param, [jax.grad(lambda p: (p * batch).sum())(param)])[0]
+
+    assert moved(0.0, batch) == -1
+
+
+def resume_onto_shards(folder):
+    import orbax.checkpoint as ocp
+
+    params, stream = resumed_problem()
+    optimizer = lion_jax.from_rule(RESUMED)
+    blank = jax.device_put(draw(9, "bfloat16", jax.tree.map(np.shape, params)), split("x"))
+    state = optimizer.init(blank)
+    state = state._replace(
+        **jax.device_put({"count": state.count, "rule_id": state.rule_id}, split(()))
+    )
+    loaded, state = ocp.StandardCheckpointer().restore(folder, (blank, state))
+    assert state.slots["carry"]["kernel"].sharding == split("x")
+    actual = train(optimizer, loaded, stream[2:], jax.jit, state)
+    assert_same_run(actual, reference(RESUMED, params, stream))
+
+
+def checks(folder):
+    return {
+        "imports": imports_no_other_framework,
+        "automatic sharding": partial(sharded_lamb, AxisType.Auto),
+        "explicit sharding": partial(sharded_lamb, AxisType.Explicit),
+        "eager shards": norm_over_two_shards,
+        "uneven shards": uneven_and_empty_shards,
+        "data parallel": clipping_after_the_all_reduce,
+        "resume": partial(resume_onto_shards, folder),
+    }
+
+
+if __name__ == "__main__":
+    outcomes = {}
+    for name, check in checks(Path(sys.argv[1])).items():
+        try:
+            check()
+            outcomes[name] = "passed"
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+    print(json.dumps(outcomes))

@@ -1,0 +1,50 @@
+"""Checkpoints, several devices, imports and the example."""
+
+import json
+import re
+
+import orbax.checkpoint as ocp
+import pytest
+
+import lion_jax
+
+from . import other_process
+from .helpers import draw, run_python, train
+
+
+def save(folder, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, tree)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("orbax") / "two_steps"
+    params, stream = other_process.resumed_problem()
+    save(folder, train(lion_jax.from_rule(other_process.RESUMED), params, stream[:2]))
+    return json.loads(run_python("-m", "tests.jax.other_process", folder, JAX_NUM_CPU_DEVICES="4"))
+
+
+@pytest.mark.parametrize("name", other_process.checks(folder=None))
+def test_in_another_process(outcomes, name):
+    assert outcomes[name] == "passed", outcomes[name]
+
+
+def test_orbax_refuses_the_checkpoint_of_another_rule(tmp_path):
+    save(tmp_path / "yogi", lion_jax.yogi().init(draw(0)))
+    with pytest.raises(ValueError, match=r"rule_name\.Yogi"):
+        ocp.StandardCheckpointer().restore(tmp_path / "yogi", lion_jax.adam().init(draw(0)))
+
+
+def test_without_jax_the_error_names_the_extra():
+    code = (
+        "import sys; sys.modules['jax'] = None\n"
+        "try: import lion_jax\n"
+        "except ModuleNotFoundError as error: print(error)"
+    )
+    assert 'pip install ".[jax]"' in run_python("-c", code)
+
+
+def test_the_digits_example_reaches_95_percent():
+    printed = run_python("examples/digits_jax.py")
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1]) >= 95
