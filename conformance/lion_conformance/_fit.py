@@ -1,0 +1,113 @@
+"""Finding the rule behind an optimizer's observed runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lion_core import Adam, AdamW, Rule
+
+from ._fitting import search
+from ._fitting.model import Model
+from ._fitting.numbers import RATES, Point, free_names, point, solve
+from ._fitting.sample import STEPS, Run, Step, sample
+from ._fitting.tidy import allowance, tidy
+
+__all__ = ["STEPS", "Fit", "Run", "Step", "fit"]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The rule that came nearest to some runs.
+
+    Attributes:
+        rule: With the shortest numbers that fit, and no `like`. If every step's lr was known, its
+            `lr` is the largest of them.
+        explains: Whether rounding explains all its errors, on the elements that were looked at.
+        error: The root mean square of those errors, as a share of each element's usual step.
+        undetermined: The settings that can take another value and fit these runs as well.
+        lrs: Under `varying_lr`, the lr of each step.
+    """
+
+    rule: Rule
+    explains: bool
+    error: float
+    undetermined: tuple[str, ...]
+    lrs: tuple[float, ...] | None = None
+
+
+def fit(
+    runs: Sequence[Run],
+    *,
+    known: Mapping[str, Any] | None = None,
+    near: Rule | None = None,
+    varying_lr: bool = False,
+) -> Fit:
+    """Search all rules, switches and numbers for those that reproduce the runs.
+
+    It reads the first `STEPS` steps of each run once, and keeps a few hundred elements. So confirm
+    the rule on the rest.
+
+    Args:
+        runs: Of one optimizer, each from a fresh state.
+        known: Values of `maximize`, `clip` or `no_decay`, which are then not searched for. A
+            clip's limit is only a first guess.
+        near: Start from this rule, and try no other kind.
+        varying_lr: Allow each step an lr of its own, for runs under a schedule that is not known.
+            That hides whatever else scales a whole step, such as `bias_correction="lr"`.
+
+    Raises:
+        ValueError: No tensor has a gradient and finite values at every step.
+    """
+    data = sample(runs, varying_lr)
+    if near is None:
+        best = search.search(data, known or {})
+    else:
+        best = search.climb(point(Model(near, data), dict(near._hypers)), known or {})
+    allowed = allowance(best.loss)
+    best, numbers = tidy(_simplest(best, allowed), allowed)
+
+    lrs = None
+    if varying_lr:
+        factors = best.model.step_factors(best.model.updates(best.numbers))
+        lrs = tuple(float(f"{lr:.7g}") for lr in factors.ravel() * best.numbers["lr"])
+        numbers["lr"] = max(lrs)
+    rule = _usual_form(best.model.with_numbers(numbers))
+    undetermined = tuple(dict.fromkeys(_undetermined(best, allowed)))
+    return Fit(rule, search.explains(best), best.loss, undetermined, lrs)
+
+
+def _simplest(best: Point, allowed: float) -> Point:
+    """Without the switches that the search took on its way, and that the end does not need."""
+    plain = type(best.model.rule)()
+    for name in plain._settings():
+        rule, default = best.model.rule, getattr(plain, name)
+        is_switch = not isinstance(default, float | tuple)
+        if is_switch and name not in ("trust_ratio", "decay") and getattr(rule, name) != default:
+            found = solve(search.moved(best, rule._with(**{name: default})), rounds=1)
+            best = found if found.loss <= allowed else best
+    return best
+
+
+def _usual_form(rule: Rule) -> Rule:
+    """The same computation, as people write it."""
+    settings = {name: getattr(rule, name) for name in rule._settings()}
+    if settings.get("eps_root") and not settings["eps"]:
+        settings |= {"eps": settings["eps_root"], "eps_root": 0.0, "eps_in_root": True}
+    if not settings["weight_decay"]:
+        settings["decay"] = type(rule)().decay
+    elif isinstance(rule, Adam) and rule.decay == "decoupled":
+        return AdamW(**settings)
+    return type(rule)(**settings)
+
+
+def _undetermined(best: Point, allowed: float) -> Iterator[str]:
+    for name, rule in search.switched(best.model.rule):
+        if point(Model(rule, best.model.sample), best.numbers).loss <= allowed:
+            yield name
+    for name in free_names(best.model):
+        value = best.numbers[name]
+        others = [value * 0.8] if name not in RATES else [value * 0.8, 1 - (1 - value) * 0.8]
+        if value and np.min(best.model.losses({**best.numbers, name: others})) <= allowed:
+            yield {"beta1": "betas", "beta2": "betas", "clip_limit": "clip"}.get(name, name)

@@ -1,0 +1,162 @@
+"""The search over rules and their switches: from each rule's usual form, one switch at a time."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lion_core import SGD, Adagrad, Adam, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
+from lion_core._settings import OneOf, flag
+
+from .model import Model
+from .numbers import EXACT, Point, free_names, point, scan, solve
+from .sample import TOLERANCE, Sample
+
+#: Simplest first, which is the one to report when two compute the same.
+_FAMILIES: tuple[Rule, ...] = (
+    SGD(),
+    Lion(),
+    Adagrad(like="torch", clip_eps=0),
+    RMSprop(),
+    Adam(),
+    Yogi(),
+    Lamb(trust_ratio="always"),
+)
+#: Values that compute what another value does, with other numbers or as another rule.
+_REDUNDANT = {"decay_scale": ("relative",), "trust_ratio": ("unless_no_decay", "never")}
+_CLIPS = (None, Clip(value=1), Clip(norm=1), Clip(global_norm=1))
+_EXPLORED = 4  # The families whose switches are tried before giving up.
+
+
+def search(sample: Sample, known: Mapping[str, Any]) -> Point:
+    """The best point that the search finds. `known` settings are not searched for."""
+    settings = {"maximize": _ascends(sample), **known}
+    starts = []
+    for family in _FAMILIES:
+        starts.append(_first_fit(family._with(**settings), sample))
+        if starts[-1].loss <= EXACT:
+            return starts[-1]
+
+    best = None
+    for start in sorted(starts, key=lambda x: x.loss)[:_EXPLORED]:
+        found = climb(start, known)
+        if best is None or _beats(found, best):
+            best = found
+        if explains(best):
+            break
+    assert best is not None
+    return best
+
+
+def climb(start: Point, known: Mapping[str, Any]) -> Point:
+    """Change the switch that helps most, until none does."""
+    best = solve(start, rounds=3)
+    while best.loss > EXACT:
+        leader = best
+        for rule in _moves(best, known):
+            found = solve(moved(best, rule), rounds=1)
+            if found.loss < leader.loss:
+                leader = found
+            if leader.loss < best.loss / 30:
+                break
+        leader = solve(leader, rounds=3)
+        if not _beats(leader, best):
+            break
+        best = leader
+    return best
+
+
+def explains(found: Point) -> bool:
+    """Whether rounding explains every error."""
+    return bool(np.max(np.abs(found.model.errors(found.numbers))) <= TOLERANCE)
+
+
+def _beats(found: Point, best: Point) -> bool:
+    """Among fits that are down to rounding, a small gain is chance."""
+    return found.loss < best.loss * (0.5 if explains(best) else 0.97)
+
+
+def _ascends(sample: Sample) -> bool:
+    """Whether the first step that moves anything goes with its gradient."""
+    votes = np.sum(np.sign(sample.updates) * np.sign(sample.grads), axis=(1, 2))
+    return bool(next((vote > 0 for vote in votes if vote), False))
+
+
+def _first_fit(rule: Rule, sample: Sample) -> Point:
+    model = Model(rule, sample)
+    numbers = dict(rule._hypers)
+    own = np.isnan(sample.lrs)
+    if own.any():
+        # Every update is about proportional to the lr.
+        with np.errstate(all="ignore"):
+            ratios = np.abs(sample.updates / model.updates(numbers))[own]
+        ratios = ratios[np.isfinite(ratios) & (ratios > 0)]
+        numbers["lr"] *= float(np.median(ratios)) if ratios.size else 0.0
+    else:
+        numbers["lr"] = float(sample.lrs.max())
+    best = solve(point(model, numbers), rounds=1)
+    # The wrong kind of decay can hide the right family.
+    if best.loss > EXACT:
+        other = rule._with(decay="decoupled" if rule.decay == "l2" else "l2")
+        best = min(best, solve(moved(best, other), rounds=1), key=lambda x: x.loss)
+    return best
+
+
+def moved(start: Point, rule: Rule) -> Point:
+    """The point's numbers under other switches."""
+    model = Model(rule, start.model.sample)
+    numbers = {name: start.numbers.get(name, value) for name, value in rule._hypers.items()}
+    free = free_names(model)
+    for name in {"clip_eps", "eps_root", "eps", "caution_factor"}.intersection(numbers):
+        numbers[name] *= name in free
+    found = point(model, numbers)
+    if rule.clip and rule.clip != start.model.rule.clip:
+        found = scan(found._replace(loss=np.inf), "clip_limit")
+    return found
+
+
+def switched(rule: Rule) -> Iterator[tuple[str, Rule]]:
+    """Each switch of the formula, with the rule at each of its other values."""
+    for name, about in rule._settings().items():
+        check = about["check"]
+        values = (False, True) if check is flag else ()
+        for value in check.choices if isinstance(check, OneOf) else values:
+            if name == "kahan" or value in (getattr(rule, name), *_REDUNDANT.get(name, ())):
+                continue
+            try:
+                yield name, rule._with(**{name: value})
+            except ValueError:  # The switch does not go with the others.
+                continue
+
+
+def _moves(best: Point, known: Mapping[str, Any]) -> Iterator[Rule]:
+    rule = best.model.rule
+    yield from (other for name, other in switched(rule) if name not in (*known, "maximize"))
+    if "no_decay" not in known:
+        choices = dict.fromkeys([None, NoDecay(max_rank=1), _undecayed(best)])
+        yield from (rule._with(no_decay=x) for x in choices if x != rule.no_decay)
+    if "clip" not in known:
+        yield from (rule._with(clip=clip) for clip in _CLIPS if clip != rule.clip)
+
+
+def _undecayed(best: Point) -> NoDecay | None:
+    """The tensors that are explained better without weight decay."""
+    sample = best.model.sample
+    model = Model(best.model.rule._with(no_decay=None), sample)
+    errors = model.errors({**best.numbers, "weight_decay": [best.numbers["weight_decay"], 0]})
+    losses = sample.by_tensor(np.sum(errors**2, axis=0))
+    gains = dict.fromkeys((tensor.name for tensor in sample.tensors), 0.0)
+    for tensor, gain in zip(sample.tensors, losses[0] - losses[-1], strict=True):
+        gains[tensor.name] += gain
+    names = [name for name, gain in gains.items() if gain > 0]
+    if not 0 < len(names) < len(gains):
+        return None
+    if set(names) == {tensor.name for tensor in sample.tensors if tensor.rank <= 1}:
+        return NoDecay(max_rank=1)
+    return NoDecay([_pattern(name, list(gains)) for name in names])
+
+
+def _pattern(name: str, names: list[str]) -> str:
+    alone = sum(name in other for other in names) == 1
+    return re.escape(name) if alone else f"^{re.escape(name)}$"
