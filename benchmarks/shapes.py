@@ -1,5 +1,9 @@
 """The shapes of the models' parameters."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 Shape = tuple[int, ...]
 
 
@@ -36,3 +40,9 @@ SHAPES: dict[str, list[Shape]] = {
     "small": [(16, 16)] * 1000,
     "small-10k": [(16, 16)] * 10_000,
 }
+
+
+def random_arrays(model: str, scale: float) -> Iterator[np.ndarray]:
+    """Seeded float32 tensors of a model's shapes."""
+    random = np.random.default_rng(int(1 / scale))
+    return (scale * random.standard_normal(shape, np.float32) for shape in SHAPES[model])

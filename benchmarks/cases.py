@@ -1,0 +1,86 @@
+"""What is measured, and the targets that it is held to."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+OURS, LIMIT = "lion-suite", "memory limit"
+
+
+class Case(NamedTuple):
+    """Contenders that run in turns, in one process, on the same tensors."""
+
+    suite: str
+    rule: str = "Lion"
+    model: str = "gpt2"
+    dtype: str = "float32"
+    threads: int = 2
+
+    def __str__(self) -> str:
+        return f"{self.suite} {self.rule} {self.model} {self.dtype} x{self.threads}"
+
+
+TORCH_RULES = ("Lamb", "Yogi", "AdamW", "SGD", "Adagrad")
+JAX_RULES = (*TORCH_RULES, "Adam", "RMSprop")
+
+#: In order: the first case compiles the kernel, and the second finds it in the cache.
+CASES = list(
+    dict.fromkeys(
+        [
+            Case("torch"),
+            Case("torch-cached"),
+            *(
+                Case("torch", "Lion", model, dtype, threads)
+                for model in ("gpt2", "resnet50", "small")
+                for dtype in ("float32", "bfloat16")
+                for threads in (2, 1)
+            ),
+            Case("torch", model="gpt2-12m"),
+            Case("torch", model="small-10k"),
+            *(Case("torch", rule) for rule in TORCH_RULES),
+            Case("training"),
+            *(Case("jax", rule) for rule in ("Lion", *JAX_RULES)),
+            Case("jax", dtype="bfloat16"),
+            Case("jax", threads=1),
+            Case("jax", model="resnet50"),
+            Case("jax", model="small"),
+            Case("keras-graph"),
+            Case("keras-xla"),
+            Case("keras-graph", model="resnet50"),
+            Case("keras-graph", model="small"),
+        ]
+    )
+)
+
+
+class Target(NamedTuple):
+    """Ours must be `speed` times as fast as the fastest contender that `against` accepts."""
+
+    case: Case
+    label: str
+    against: Callable[[str], bool]
+    speed: float
+
+
+def _named(case: Case, name: str, speed: float) -> Target:
+    return Target(case, name, lambda other: other.startswith(name), speed)
+
+
+def _eager(name: str) -> bool:
+    return name not in (OURS, LIMIT) and "compiled" not in name
+
+
+TARGETS = [
+    _named(Case("torch"), LIMIT, 1 / 1.15),
+    Target(Case("torch"), "fastest eager peer", _eager, 3.5),
+    Target(Case("torch"), "timm", lambda name: name.startswith("timm") and _eager(name), 3),
+    _named(Case("torch"), "timm, compiled", 1.3),
+    Target(Case("torch", model="small"), "fastest peer", _eager, 8),
+    _named(Case("torch", "Lamb"), "timm", 4),
+    _named(Case("torch", "Yogi"), "pytorch_optimizer", 6),
+    *(_named(Case("torch", rule), "torch.optim", 1) for rule in ("AdamW", "SGD", "Adagrad")),
+    _named(Case("torch", dtype="bfloat16"), "optimi", 4),
+    _named(Case("jax"), "optax", 2.5),
+    *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
+    _named(Case("keras-graph"), "Keras", 2),
+    _named(Case("keras-xla"), "Keras", 0.9),
+]

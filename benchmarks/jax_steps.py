@@ -1,0 +1,47 @@
+"""The contenders in JAX: `update` and `apply_updates` under one `jit`, with buffers donated."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import lion_jax
+
+from .cases import OURS, Case
+from .measure import Step
+from .shapes import random_arrays
+
+_ARGUMENTS: dict[str, dict[str, float]] = {
+    "Lion": {"weight_decay": 0.1},
+    "Lamb": {"weight_decay": 0.1},
+    "AdamW": {"weight_decay": 0.1},
+    "SGD": {"momentum": 0.9},
+}
+
+
+class _Run:
+    def __init__(self, optimizer: Any, params: Any, grads: Any) -> None:
+        @partial(jax.jit, donate_argnums=(0, 1))
+        def step(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = optimizer.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self._step, self._grads = step, grads
+        self._carried = jax.block_until_ready((params, optimizer.init(params)))
+
+    def __call__(self) -> None:
+        self._carried = jax.block_until_ready(self._step(*self._carried, self._grads))
+
+
+def optimizer_steps(case: Case) -> dict[str, Step]:
+    def tensors(scale: float) -> list[jax.Array]:
+        return [jnp.array(x, case.dtype) for x in random_arrays(case.model, scale)]
+
+    name, arguments, grads = case.rule.lower(), _ARGUMENTS.get(case.rule, {}), tensors(1e-3)
+    optimizers = {
+        OURS: getattr(lion_jax, name)(1e-4, **arguments, like="optax"),
+        "optax": getattr(optax, name)(1e-4, **arguments),
+    }
+    return {label: _Run(optimizer, tensors(0.02), grads) for label, optimizer in optimizers.items()}
