@@ -38,7 +38,7 @@ class State(NamedTuple):
         slots: By name, a nest like the weights. A weight that lacks the slot has an empty tensor.
     """
 
-    count: Any  # type: ignore[assignment]
+    count: Any
     rule_id: Any
     hyperparams: dict[str, Any]
     slots: dict[str, Any]

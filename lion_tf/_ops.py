@@ -86,7 +86,8 @@ def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str
     with tf.init_scope(), tf.device(None):  # The first caller's graph and device must not stick.
         traced = tf.function(lion_step, jit_compile=True, autograph=False)
         concrete = traced.get_concrete_function(*specs)
-    return lambda values: concrete(*(values[name] for name in dtypes))
+    # A public call would match each argument to the signature, which costs more than a small step.
+    return lambda values: concrete._call_flat([values[name] for name in dtypes], [])
 
 
 @cache

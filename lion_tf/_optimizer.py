@@ -68,7 +68,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             if name != "learning_rate":
                 setattr(self, name, value)
         self._exclusions = Exclusions()
-        self._checkpointed = tf.train.Checkpoint(variables=[])  # Restores each as it is added.
+        self._checkpointed = tf.Module()
+        self._checkpointed.made = []  # A checkpoint that came early restores each as it is added.
         self._guard = _saved_state.CheckpointGuard(rule, lambda: bool(self._iterations.numpy()))
 
     @property
@@ -117,7 +118,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             super().build(variables)
             for variable, parameter, start in zip(variables, built.parameters, starts, strict=True):
                 built.slots.append(self._add_slots(variable, parameter, start))
-            self._checkpointed.variables.extend(self._variables[first:])
+            self._checkpointed.made.extend(self._variables[first:])
             with keras.name_scope(self.name, caller=self):
                 self._track_variable(_saved_state.Stamp(rule, layout))
         self._built, self._exclusions = built, exclusions
@@ -126,9 +127,10 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
         """Take one step. Every gradient is checked before any variable changes."""
         grads = list(grads)
-        if grads and (self.built or trainable_variables is not None):
-            given = trainable_variables is not None
-            trainable_variables = list(trainable_variables if given else self._trainable_variables)
+        if trainable_variables is None and self.built:
+            trainable_variables = self._trainable_variables
+        if grads and trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
             if len(grads) != len(trainable_variables):
                 raise ValueError(
                     f"got {len(grads)} gradients for {len(trainable_variables)} variables"
@@ -161,7 +163,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         """Load a value for each of `variables`. State that does not fit changes nothing."""
         if not self.built:
             raise ValueError("build the optimizer before calling set_weights")
-        _saved_state.load(self.variables, list(weights))
+        _saved_state.load(self.variables, weights)
 
     def load_own_variables(self, store: Any) -> None:
         """Load from a `.keras` or `.weights.h5` file. State that does not fit changes nothing."""
@@ -170,7 +172,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         if self.built and not never_stepped:
             _saved_state.load(self.variables, values)
         elif self.built or not never_stepped:  # As in Keras, the model's weights still load.
-            reason = "the file holds none" if self.built else "the optimizer is not built yet"
+            reason = "the saved one took no step itself" if self.built else "it is not built yet"
             warnings.warn(f"Skipping the state of optimizer {self.name!r}: {reason}.", stacklevel=2)
 
     # What the rest of the suite asks of an optimizer.
@@ -228,7 +230,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         if save_type != "checkpoint":
-            return super()._trackable_children(save_type, **kwargs)
+            children = super()._trackable_children(save_type, **kwargs)
+            return {name: child for name, child in children.items() if child is not self._guard}
         # The checkpoint of every Keras optimizer has "_iterations". Under that name the guard also
         # meets those of stock optimizers, which would otherwise be skipped without a word.
         children = {"_iterations": self._guard, "count": self._iterations}

@@ -47,6 +47,7 @@ class Stamp(keras.Variable):
 
 def load(variables: Sequence[Any], values: Sequence[Any]) -> None:
     """Assign to all of an optimizer's variables, or to none."""
+    values = [np.asarray(value) for value in values]
     if values and isinstance(variables[0], Stamp):
         variables[0].check_rule(values[0])
     if len(values) != len(variables):
@@ -54,9 +55,9 @@ def load(variables: Sequence[Any], values: Sequence[Any]) -> None:
             f"the state has {len(values)} variables, but this optimizer has {len(variables)}"
         )
     for variable, value in zip(variables, values, strict=True):
-        if np.shape(value) != tuple(variable.shape):
+        if value.shape != tuple(variable.shape):
             raise ValueError(
-                f"the state for {variable.path!r} has shape {np.shape(value)}, "
+                f"the state for {variable.path!r} has shape {value.shape}, "
                 f"but must have {tuple(variable.shape)}"
             )
     for variable, value in zip(variables, values, strict=True):

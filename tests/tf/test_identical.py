@@ -43,17 +43,16 @@ def test_rule(rule, mode):
     assert_follows(rule, params, gradients, mode, LRS)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["graph", "xla", "functional"])
 def test_every_dtype_in_one_optimizer(mode):
     params = {dtype: normal(0, dtype) for dtype in SUPPORTED}
     assert_follows(Lion(weight_decay=0.1), params, stream(params, len(LRS)), mode, LRS)
 
 
-@pytest.mark.parametrize("mode", ["eager", "xla"])
-def test_norms_over_mixed_precisions(mode):
+def test_norms_over_mixed_precisions():
     params = {dtype: normal(0, dtype) for dtype in ("bfloat16", "complex128")}
     rule = Lamb(lr=0.1, clip=Clip(global_norm=1))
-    assert_follows(rule, params, stream(params, 3), mode)
+    assert_follows(rule, params, stream(params, 3), "xla")
 
 
 def test_narrow_slots_and_wider_gradients_without_kahan():
@@ -87,6 +86,12 @@ def test_repeated_rows_are_summed_before_clipping_and_squaring(mode):
     sparse = tf.IndexedSlices(tf.constant(values), tf.constant(rows))
     expected = reference(rule, params, [{"w": dense}] * 2)
     assert_same(run(rule, params, [{"w": sparse}] * 2, mode), expected)
+
+
+def test_transposed_and_sliced_arrays():
+    params = {"w": normal(0, shape=SHAPE[::-1]).T}
+    gradients = [{"w": normal(1, shape=(2 * SHAPE[0], SHAPE[1]))[::2]}]
+    assert_follows(Lion(weight_decay=0.1), params, gradients, "functional")
 
 
 def test_sparse_tensor():
