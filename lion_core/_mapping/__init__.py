@@ -1,0 +1,6 @@
+"""Working out which of one model's weights are which of another's, and how each is laid out."""
+
+from .links import Link, Matching
+from .matching import match
+
+__all__ = ["Link", "Matching", "match"]
