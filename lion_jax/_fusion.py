@@ -104,6 +104,8 @@ def _worth_inlining(function: Function, stages: list[int]) -> set[int]:
             loops[at] = frozenset([("stage", stages[at])])
         elif step.op == "divide" or (step.args and len(loops[at]) > widest_reader[at]):
             chosen.add(at)
+        elif step.op == "flush" and function.code[step.args[0]].attrs == ("grad",):
+            chosen.add(at)  # The loops of a global norm, which are other functions, read it too.
         for arg in step.args:
             loops[arg] |= loops[at]
             widest_reader[arg] = max(widest_reader[arg], len(loops[at]))

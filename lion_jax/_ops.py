@@ -85,7 +85,7 @@ class JaxOps(Ops):
             return (lax.max(*self.reduce_together(*tensors, *tensors, kinds * 2)),)
         pairs = zip(tensors, kinds, strict=True)
         operands = tuple(self.cast(x, "int64") if kind == "total" else x for x, kind in pairs)
-        zeros = tuple(self.constant(0, x.dtype) for x in operands)
+        zeros = tuple(self.constant(0, x.dtype.name) for x in operands)
         return lax.reduce(operands, zeros, _combiner(kinds), range(operands[0].ndim))
 
     def pick(self, totals: tuple[Array, ...], index: int) -> Array:

@@ -98,3 +98,12 @@ def test_a_row_that_is_looked_up_twice():
     grads = jax.grad(lambda table: table[np.array([0, 0])] @ np.float32([1, 2]))(jnp.ones(2))
     _, state = train(adagrad(initial_accumulator_value=0), jnp.ones(2), [grads])
     assert state.slots["sum"].tolist() == [9, 0]
+
+
+@pytest.mark.huge
+def test_the_last_of_more_than_2_to_the_31_elements_moves():
+    size = 2**31 + 5
+    optimizer = sgd(1, kahan=False, clip=Clip(norm=size**0.5 / 4))
+    params = jnp.ones(size, "bfloat16")
+    moved = jax.jit(lambda params: train(optimizer, params, [params])[0], donate_argnums=0)(params)
+    assert np.asarray(moved)[[0, -1]].tolist() == [0.75, 0.75]

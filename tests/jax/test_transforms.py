@@ -87,7 +87,7 @@ def test_derivatives_at_a_gradient_of_zero(optimizer, dtype, slope):
     "optimizer",
     [
         pytest.param(lion_jax.lion(optax.cosine_decay_schedule(1, 9), weight_decay=0.1), id="lion"),
-        pytest.param(lion_jax.adamw(), id="adamw"),
+        pytest.param(lion_jax.adamw(clip=RULE.clip), id="adamw"),
         pytest.param(lion_jax.adagrad(weight_decay=0.1), id="adagrad"),
     ],
 )

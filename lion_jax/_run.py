@@ -1,0 +1,152 @@
+"""An optax state, its parameters and the rule that the caller says it follows, checked together."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from lion_core import SGD, Rule
+from lion_core._dtypes import COMPLEX
+from lion_core._mismatch import check_rule_id, check_shape, check_slot_names
+from lion_core._rule import check_rule
+from lion_core._settings import non_negative
+
+from . import _stock, _trees
+from ._stock import Part
+from ._tensors import Tensor, describe, exclude
+from ._transformation import _is_inexact_array
+
+
+class Trained(NamedTuple):
+    """A parameter, and for each of its slots the part of the state that holds it, and the array."""
+
+    tensor: Tensor
+    param: Any
+    slots: dict[str, tuple[Part, Any]]
+
+
+class Run:
+    """Raises ValueError or TypeError unless state, parameters and rule fit together.
+
+    Attributes:
+        parts: The states whose slots and counts belong to a snapshot.
+        foreign: The class names of the others.
+    """
+
+    def __init__(self, state: Any, params: Any, rule: Any, learning_rate: Any, mask: Any) -> None:
+        self._params, self._rule = params, rule
+        self._learning_rate, self._mask = learning_rate, mask
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, params))):
+            raise TypeError("snapshots need real values: call this outside of jax.jit")
+        found = _stock.parts(state)
+        if not found:
+            raise TypeError(f"state must be an optax state, got {type(state).__name__}")
+        self._accumulates = any(part.accumulated for part in found)
+        self.parts = [part for part in found if self.covers(part)]
+        self.foreign = [part.kind for part in found if not self.covers(part)]
+
+    def covers(self, part: Part) -> bool:
+        """Outside of MultiSteps a count is of micro-batches, and no state says how many."""
+        outside = self._accumulates and not part.accumulated and part.count_field is not None
+        return part.is_known and not outside
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether optax moves the lr."""
+        return callable(self._learning_rate)
+
+    def count(self) -> int | None:
+        """The index of the schedule, which optax keeps apart from the count of bias correction."""
+        ours = [part for part in self.parts if part.is_ours]
+        schedules = [part for part in self.parts if not part.corrects_bias]
+        for parts in (ours, schedules, self.parts):
+            if counts := [count_of(part) for part in parts if part.count_field]:
+                return max(counts)
+        return None
+
+    def trained(self, count: int) -> tuple[Rule, dict[str, Trained]]:
+        """The first rule and the tensors by name, with the lr that follows `count` updates."""
+        arrays = _trees.leaves(self._params)
+        paths = {
+            k: p for k, p in _trees.paths(self._params).items() if _is_inexact_array(arrays[k])
+        }
+        rules, found = [], {}
+        for described, parts in self._divisions():
+            rule, slots = self._live(described, parts, count), _slots_by_path(parts)
+            rules.append(rule)
+            if strays := sorted(slots.keys() - paths.values()):
+                raise ValueError(f"the state has slots for {strays[0]!r}, which params lacks")
+            held = {keys for keys, path in paths.items() if not slots or path in slots}
+            tensors = describe(rule, self._params, held)
+            for tensor in exclude(rule, tensors, self._mask, self._params):
+                if tensor.path in found:
+                    raise ValueError(f"two parameters or two rules share the path {tensor.path!r}")
+                found[tensor.path] = Trained(
+                    tensor, arrays[tensor.keys], slots.get(tensor.path, {})
+                )
+                _check(found[tensor.path], any(part.is_ours for part in parts))
+        return rules[0], found
+
+    def _divisions(self) -> list[tuple[Rule, list[Part]]]:
+        """Each rule, with the parts of the state that follow it."""
+        if not isinstance(self._rule, Mapping) or not self._rule:
+            return [(check_rule(self._rule), self.parts)]
+        labels = list(dict.fromkeys(part.label for part in self.parts if part.label is not None))
+        holding = [part.label for part in self.parts if part.slots]
+        if set(self._rule) - set(labels) or set(holding) - set(self._rule):
+            raise ValueError(
+                f"rule has the labels {list(self._rule)}, but optax.partition's state has {labels}"
+            )
+        return [
+            (check_rule(rule), [part for part in self.parts if part.label == label])
+            for label, rule in self._rule.items()
+        ]
+
+    def _live(self, rule: Rule, parts: list[Part], count: int) -> Rule:
+        ours = [part for part in parts if part.is_ours]
+        for part in ours:
+            check_rule_id(rule, _stock.scalar(part.state.rule_id))
+        if not ours and rule.like != "optax":
+            raise ValueError(
+                "the state is optax's own, and does not say which formula made it: describe the "
+                f'optimizer with a rule that has like="optax", got {rule}'
+            )
+        injected = {name: value for part in parts for name, value in part.injected.items()}
+        rule = _stock.with_injected(rule, injected)
+        if self._learning_rate is None:
+            return rule
+        lr = self._learning_rate(count) if self.is_scheduled else self._learning_rate
+        return rule._with(lr=non_negative("learning_rate", lr))
+
+
+def count_of(part: Part) -> int:
+    return _stock.scalar(getattr(part.state, part.count_field or ""))
+
+
+def array_paths(tree: Any) -> dict[_trees.Keys, str]:
+    """The path of each leaf of a slot's tree that is no hole."""
+    leaves = _trees.leaves(tree)
+    return {k: path for k, path in _trees.paths(tree).items() if not _trees.is_hole(leaves[k])}
+
+
+def _slots_by_path(parts: list[Part]) -> dict[str, dict[str, tuple[Part, Any]]]:
+    found: dict[str, dict[str, tuple[Part, Any]]] = {}
+    for part in parts:
+        for slot, tree in part.slots.items():
+            arrays = _trees.leaves(tree)
+            for keys, path in array_paths(tree).items():
+                if slot in found.setdefault(path, {}):
+                    raise ValueError(f"the state holds slot {slot!r} of {path!r} twice")
+                found[path][slot] = (part, arrays[keys])
+    return found
+
+
+def _check(trained: Trained, ours: bool) -> None:
+    tensor, _, slots = trained
+    check_slot_names(tensor.rule, slots, tensor.program.slots if ours else tensor.rule._slots())
+    for slot, (_, leaf) in slots.items():
+        check_shape(f"slot {slot!r}", tensor.path, leaf.shape, tensor.shape)
+    if not ours and tensor.dtype in COMPLEX and not isinstance(tensor.rule, SGD):
+        raise TypeError(
+            f"{tensor.path!r} is complex: optax takes its modulus, where a rule sees two reals"
+        )

@@ -1,0 +1,161 @@
+"""`snapshot` and `restore`, for our transformations and optax's own."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lion_core import Rule, Snapshot
+from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
+
+from . import _stock, _trees
+from ._arguments import ScalarOrSchedule
+from ._run import Run, Trained, array_paths, count_of
+from ._stock import Part
+from ._tensors import dtype_of
+
+
+def snapshot(
+    state: Any,
+    params: Any,
+    rule: Rule | Mapping[Any, Rule],
+    *,
+    learning_rate: ScalarOrSchedule | None = None,
+    mask: Any = None,
+) -> Snapshot:
+    """A copy of the state's counts and slots, of the weights that it trains, and the rule.
+
+    Args:
+        state: Of one of our transformations or optax's, inside any of optax's usual wrappers.
+        params: The parameters.
+        rule: What the transformation computes, which its state does not say. For one of optax's
+            own it has `like="optax"`. For `optax.partition` it may be a dict by label.
+        learning_rate: As in `from_rule`: the number or optax schedule in place of the rule's lr.
+        mask: As in `from_rule`: the tensors that get weight decay.
+    """
+    run = Run(state, params, rule, learning_rate, mask)
+    for part in run.parts:
+        if part.kind == "MultiStepsState" and (pending := _stock.scalar(part.state.mini_step)):
+            raise ValueError(
+                f"MultiSteps has accumulated {pending} gradients: "
+                "take the snapshot right after an update"
+            )
+    count = run.count()
+    base, trained = run.trained(count or 0)
+    for note in _left_out(run):
+        warnings.warn(note, stacklevel=2)
+    readers = {name: partial(_read, each, count) for name, each in trained.items()}
+    return taken("jax", base, count, readers, scheduled=run.is_scheduled)
+
+
+def restore(
+    snap: Snapshot,
+    state: Any,
+    params: Any,
+    rule: Rule | Mapping[Any, Rule],
+    mapping: Mapping[str, Any] | None = None,
+    weights: bool = False,
+    *,
+    accept: Collection[str] = (),
+    learning_rate: ScalarOrSchedule | None = None,
+    mask: Any = None,
+) -> tuple[Any, Any]:
+    """The state with the slots and counts of a snapshot from any framework, and the parameters.
+
+    Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
+    would change, it raises ValueError. Hyper-parameters that differ are reported in a warning,
+    and stay as they are.
+
+    Args:
+        snap: From any adapter's `snapshot`, or from `Snapshot.load`.
+        state: From the transformation's `init`, or a later one.
+        params: The parameters. Each slot gets its parameter's sharding.
+        rule: As in `snapshot`, and so are `learning_rate` and `mask`.
+        mapping: By the parameters' paths, such as "dense/kernel": the snapshot's name;
+            `(name, function)` or `(names, function)`, where the function makes this tensor of
+            those NumPy arrays; or None to leave the tensor alone.
+        weights: Return the snapshot's weights. Otherwise `params` must hold them already.
+        accept: Switches that may differ, such as "bias_correction".
+    """
+    run = Run(state, params, rule, learning_rate, mask)
+    base, trained = run.trained(check_snapshot(snap).count)
+    plan = Plan(
+        snap,
+        "jax",
+        {name: _target(each) for name, each in trained.items()},
+        mapping=mapping,
+        weights=weights,
+        accept=accept,
+        scheduled=run.is_scheduled,
+    )
+    has_schedule = run.is_scheduled or base.schedule is not None
+    step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in run.parts))
+    warn(plan, _left_out(run))
+
+    slots: dict[tuple[str, str], jax.Array] = {}
+    new_weights = {}
+    for name in plan.names():
+        tensor, param, held = trained[name]
+        for slot, array in plan.slots(name).items():
+            negated = _stock.is_negated(held[slot][0], tensor.rule, slot)
+            slots[slot, name] = _placed_like(-array if negated else array, param)
+        if weights:
+            new_weights[tensor.keys] = _placed_like(plan.weight(name), param)
+
+    def changes(part: Part) -> dict[str, Any]:
+        return _fields(part, slots, step, snap.count) if run.covers(part) else {}
+
+    return _stock.rebuilt(state, changes), _trees.replaced(params, new_weights)
+
+
+def _left_out(run: Run) -> list[str]:
+    return [f"the state of {kind} is not part of a snapshot" for kind in dict.fromkeys(run.foreign)]
+
+
+def _read(trained: Trained, count: int | None) -> Reading:
+    tensor, param, held = trained
+    slots = {
+        slot: np.array(-leaf if _stock.is_negated(part, tensor.rule, slot) else leaf)
+        for slot, (part, leaf) in held.items()
+    }
+    steps = [count_of(part) for part, _ in held.values() if part.count_field]
+    if not steps:  # Without a count, a buffer still shows that the first step is over.
+        steps = [int(any(slot.any() for slot in slots.values())) if count is None else count]
+    return Reading(tensor.rule, steps[0], np.array(param, tensor.dtype), slots)
+
+
+def _target(trained: Trained) -> Target:
+    tensor, param, held = trained
+    dtypes = {slot: dtype_of(leaf) for slot, (_, leaf) in held.items()}
+    return Target(tensor.rule, tensor.dtype, dtypes, partial(np.asarray, param, tensor.dtype))
+
+
+def _fields(
+    part: Part, slots: Mapping[tuple[str, str], jax.Array], step: int, count: int
+) -> dict[str, Any]:
+    """The new fields of one part of the state."""
+    trees = {}
+    for slot, tree in part.slots.items():
+        paths = array_paths(tree)
+        new = {keys: slots[slot, path] for keys, path in paths.items() if (slot, path) in slots}
+        trees[slot] = _trees.replaced(tree, new)
+    numbers = {part.count_field: step if part.corrects_bias else count} if part.count_field else {}
+    if part.kind == "MultiStepsState":
+        numbers |= {"mini_step": 0, "acc_grads": 0}
+    filled = {name: _filled(getattr(part.state, name), number) for name, number in numbers.items()}
+    return part.with_slots(trees) | filled
+
+
+def _filled(tree: Any, number: int) -> Any:
+    return jax.tree.map(lambda x: _placed_like(np.full(x.shape, number, x.dtype), x), tree)
+
+
+def _placed_like(array: np.ndarray, other: Any) -> jax.Array:
+    """An array that JAX is free to move stays free, or `jax.jit` would compile again."""
+    if getattr(other, "committed", False):
+        return jax.device_put(array, other.sharding)
+    return jnp.asarray(array)
