@@ -13,7 +13,7 @@ import lion_torch
 from lion_core._graph import Function, Level
 from lion_core._program import Pass
 from lion_core._value import symbol
-from lion_torch import _ways
+from lion_torch._runner import runner_for
 from tests.support import timm_optim
 
 from .cases import LIMIT, OURS, Case
@@ -54,7 +54,8 @@ def _memory_limit(params: list[torch.Tensor]) -> Step:
     p, g, m = (symbol(name, "float32", Level.ELEMENT) for name in ("param", "grad", "exp_avg"))
     body = Function.cut({"param": p.raw("add", g).node, "exp_avg": m.raw("add", g).node})
     sweep = Pass(Function.cut({}), body, ())
-    runner = _ways.runner("fused", [param.numel() for param in params], params[0].device)
+    way = "fused" if params[0].is_cpu else "triton"
+    runner = runner_for(way, [param.numel() for param in params], params[0].device)
     operands = {
         "param": params,
         "grad": [param.grad for param in params],

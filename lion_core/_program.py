@@ -91,11 +91,11 @@ class Program:
         self, ops: Ops, hypers: Mapping[str, Any], count: Any, index: Any
     ) -> dict[str, Any]:
         """Run `scalars`, on Python numbers or the backend's own scalars."""
-        return _call_on_scalars(ops, self.scalars, {**hypers, "count": count, "index": index})
+        return call_on_scalars(ops, self.scalars, {**hypers, "count": count, "index": index})
 
     def initial_values(self, ops: Ops, hypers: Mapping[str, Any]) -> dict[str, Any]:
         """Run `initial`, on Python numbers or the backend's own scalars."""
-        return _call_on_scalars(ops, self.initial, hypers)
+        return call_on_scalars(ops, self.initial, hypers)
 
     @cached_property
     def _inputs(self) -> frozenset[str]:
@@ -193,7 +193,8 @@ def _nodes(values: Mapping[str, Value]) -> dict[str, Node]:
     return {name: value.node for name, value in values.items()}
 
 
-def _call_on_scalars(ops: Ops, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+def call_on_scalars(ops: Ops, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a function on values that are first converted to the dtypes that it reads."""
     inputs = function.inputs.items()
     return ops.call(function, {name: ops.constant(values[name], dtype) for name, dtype in inputs})
 

@@ -11,9 +11,9 @@ from torch.optim.optimizer import ParamsT
 
 from lion_core import Rule
 from lion_core._dtypes import check_parameter, name_of, working
-from lion_core._settings import DEFAULT, MAX_COUNT
+from lion_core._settings import DEFAULT
 
-from . import _foreign, _groups, _loading, _sharding
+from . import _capture, _foreign, _groups, _loading, _sharding
 from ._groups import Group
 from ._plan import State
 from ._step import take_step
@@ -32,9 +32,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         ignored = ("self", "params", "__class__")
         given = {k: v for k, v in arguments.items() if k not in ignored and v is not DEFAULT}
         given = _foreign.translate(self._kind, given)
-        choice = Choice(given.get("foreach"), given.get("fused"))
         settings = _groups.settings_of(_groups.rule_of(self._kind, given), given)
-        super().__init__(params, {**settings, "foreach": choice.foreach, "fused": choice.fused})
+        super().__init__(params, {**settings, **vars(Choice.of(given))})
         _groups.check_patterns(self._kind, self.param_groups)
         self._steppers: dict[int, Stepper] = {}
         if (zero := _sharding.enclosing_zero()) is not None:
@@ -54,8 +53,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         translated = _foreign.translate(self._kind, original)
         group = {**self.defaults, **translated}
         group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
-        group["updates"] = self.param_groups[0]["updates"] if self.param_groups else 0
-        Choice(group["foreach"], group["fused"])
+        group["updates"] = int(self.param_groups[0]["updates"]) if self.param_groups else 0
+        Choice.of(group)
 
         super().add_param_group(group)
         self.param_groups.pop()
@@ -122,21 +121,18 @@ class RuleOptimizer(torch.optim.Optimizer):
 
         if not self._is_dummy_step():
             take_step(works, self._peers())
-            for state in states:
-                if state["step"] < MAX_COUNT:
-                    state["step"] += 1
-            for group in self.param_groups:
-                group["updates"] = min(group["updates"] + 1, MAX_COUNT)
+            _capture.advance(states, "step")
+            _capture.advance(self.param_groups, "updates")
         for param, state in fresh.items():
             self.state[param].update(state)
 
     def _is_dummy_step(self) -> bool:
         """Trainers create state with a first step at lr 0 on zeros. It must not shift the run."""
-        if any(group["lr"] or group["updates"] for group in self.param_groups):
+        if any(self.state.values()) or any(g["lr"] or g["updates"] for g in self.param_groups):
             return False
         groups = (self._zero() or self).param_groups
         moving = [param for group in groups for param in group["params"] if param.grad is not None]
-        return not any(self.state.values()) and _sharding.gradients_are_zero(moving)
+        return _sharding.gradients_are_zero(moving)
 
     def _peers(self) -> _sharding.Peers | None:
         """Under ZeroRedundancyOptimizer, the ranks that hold the rest of the global norm."""

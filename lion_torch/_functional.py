@@ -58,7 +58,7 @@ def lion(
         if grad is not None
     ]
     with torch.no_grad():
-        planned = plan(entries, Choice(foreach))
+        planned = plan(entries, Choice(foreach).way)
         take_step([Work(batch, operands, rule._hypers, 0, 0) for batch, operands in planned])
 
 

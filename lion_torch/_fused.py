@@ -11,11 +11,14 @@ from lion_core._cpu.launch import Launcher
 from lion_core._layout import Layout
 from lion_core._program import Pass
 
+from ._ops import compute
 from ._runner import Operands
 
 
 class FusedRunner:
     """Takes CPU operands that are dense in memory, and all in the same order."""
+
+    compute = staticmethod(compute)
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._launcher = Launcher(sizes)

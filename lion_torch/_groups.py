@@ -1,7 +1,7 @@
 """Between parameter groups and rules.
 
 A group holds only plain values, so that `torch.load(weights_only=True)` opens it: every setting of
-its rule, the "rule_id", the "updates" so far, and "foreach" and "fused".
+its rule, the "rule_id", the "updates" so far, and "foreach", "fused" and "capturable".
 """
 
 from collections.abc import Mapping, Sequence

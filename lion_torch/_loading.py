@@ -16,7 +16,7 @@ from ._groups import Group
 from ._plan import State
 
 # These describe this process, not the run that was saved.
-_KEPT = ("params", "param_names", "foreach", "fused")
+_KEPT = ("params", "param_names", "foreach", "fused", "capturable")
 
 
 def read(

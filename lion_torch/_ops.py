@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lion_core._dtypes import FORMATS
 from lion_core._graph import Function
+from lion_core._numpy_ops import NUMPY
 from lion_core._ops import Ops
+from lion_core._program import call_on_scalars
 
 
 class TorchOps(Ops):
@@ -57,10 +59,13 @@ def _constant(value: float, dtype: str) -> Tensor:
 TORCH = TorchOps()
 
 
-def run_typed(function: Function, values: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Run a function on numbers and totals, each first converted to the dtype that it reads."""
-    inputs = function.inputs.items()
-    return function(TORCH, {name: TORCH.constant(values[name], dtype) for name, dtype in inputs})
+def compute(function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a function of scalars where they are. On the host, NumPy is the faster."""
+    inputs = {name: values[name] for name in function.inputs}
+    if any(isinstance(x, Tensor) and not x.is_cpu for x in inputs.values()):
+        return call_on_scalars(TORCH, function, inputs)
+    numbers = {name: x.item() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    return call_on_scalars(NUMPY, function, numbers)
 
 
 def reduced(kind: str, x: Tensor) -> Tensor:

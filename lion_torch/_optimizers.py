@@ -56,6 +56,7 @@ class Lion(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
         corrected_weight_decay: bool = DEFAULT,
         decoupled_weight_decay: bool = DEFAULT,
         cautious_factor: float = DEFAULT,
@@ -95,6 +96,7 @@ class Lamb(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -125,6 +127,7 @@ class SGD(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -157,6 +160,7 @@ class Yogi(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -187,6 +191,7 @@ class Adagrad(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -222,6 +227,7 @@ class Adam(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
         decoupled_weight_decay: bool = DEFAULT,
     ) -> None:
         super().__init__(params, locals())
@@ -255,6 +261,7 @@ class AdamW(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -288,12 +295,18 @@ class RMSprop(RuleOptimizer):
         kahan: bool = DEFAULT,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
 
 def from_rule(
-    rule: lion_core.Rule, params: ParamsT, *, foreach: bool | None = None, fused: bool | None = None
+    rule: lion_core.Rule,
+    params: ParamsT,
+    *,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
 ) -> torch.optim.Optimizer:
     """The optimizer that follows a rule.
 
@@ -302,8 +315,10 @@ def from_rule(
         params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer.
         foreach: Use plain operations: on small tensors joined if true, else on one at a time.
         fused: Require the fused kernel if true, and avoid it if false. With neither argument it
-            runs wherever it applies.
+            runs on CPU tensors. On CUDA, true chooses the Triton kernel.
+        capturable: With `fused=True`, keep the step counts on the device, for CUDA graphs.
     """
     classes: list[Any] = RuleOptimizer.__subclasses__()
     optimizer = next(each for each in classes if each._kind._id == check_rule(rule)._id)
-    return optimizer(params, **rule._arguments(), foreach=foreach, fused=fused)
+    how = {"foreach": foreach, "fused": fused, "capturable": capturable}
+    return optimizer(params, **rule._arguments(), **how)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lion_core._layout import chunks
-from lion_core._program import Pass
+from lion_core._program import Pass, call_on_scalars
 
-from ._ops import TORCH, reduced, run_typed
+from ._ops import TORCH, compute, reduced
 from ._runner import Operands
 
 # Elements at a time. On a CPU the temporaries then stay in the cache.
@@ -20,6 +20,8 @@ _SCATTER = {"largest": "amax", "total": "sum"}
 
 class PlainRunner:
     """Takes 1-d operands in chunks: one tensor at a time, or small ones joined if `foreach`."""
+
+    compute = staticmethod(compute)
 
     def __init__(self, sizes: Sequence[int], device: torch.device, foreach: bool) -> None:
         self._tensors, self._device = len(sizes), device
@@ -34,7 +36,7 @@ class PlainRunner:
         pass
 
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        shared = run_typed(sweep.setup, inputs)
+        shared = call_on_scalars(TORCH, sweep.setup, inputs)
         totals = {
             name: torch.zeros(self._tensors, dtype=torch.int64, device=self._device)
             for name, _ in sweep.totals

@@ -1,6 +1,6 @@
 """Checking a group's tensors and sorting them into batches, once for as long as they stay alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from lion_core._dtypes import check_gradient, check_parameter, name_of
 from lion_core._mismatch import check_shape, check_slot_dtype
 from lion_core._program import Program, program_for
 
-from . import _sharding, _ways
+from . import _sharding
 from ._memory import is_direct, size_in_reals
-from ._runner import Operands, Runner
+from ._runner import Operands, Runner, Way, runner_for
 
 State = dict[str, Any]
 
@@ -31,6 +31,9 @@ class Entry(NamedTuple):
     state: State
 
 
+ChooseWay = Callable[[Entry, Program], Way]
+
+
 class Kind(NamedTuple):
     """What the tensors of a batch share.
 
@@ -40,7 +43,7 @@ class Kind(NamedTuple):
     """
 
     program: Program
-    way: _ways.Way
+    way: Way
     device: torch.device
     groups: _sharding.Groups
     direct: bool
@@ -67,18 +70,19 @@ class Batch:
             steps = {state["step"] for state in states}
         except (KeyError, TypeError):
             return None
-        if self.kind.step is not None and len(steps) > 1:
+        # Counts on a device advance together, and comparing them would wait for it.
+        if self.kind.step is not None and len(steps) > 1 and int in map(type, steps):
             return None
         if self.guard is None or not self.guard.check(*chain(*operands.values())):
             return None
         return operands
 
 
-def plan(entries: Sequence[Entry], choice: _ways.Choice) -> list[tuple[Batch, Operands]]:
+def plan(entries: Sequence[Entry], choose: ChooseWay) -> list[tuple[Batch, Operands]]:
     """Check every tensor, and return the batches with their operands."""
     places: dict[Kind, list[int]] = {}
     for at, entry in enumerate(entries):
-        places.setdefault(_kind(entry, choice), []).append(at)
+        places.setdefault(_kind(entry, choose), []).append(at)
     return [_batch(kind, chosen, entries) for kind, chosen in places.items()]
 
 
@@ -95,7 +99,7 @@ def check_slots(path: str, param: Tensor, state: State, program: Program) -> Non
         _check_writable(what, path, slot)
 
 
-def _kind(entry: Entry, choice: _ways.Choice) -> Kind:
+def _kind(entry: Entry, choose: ChooseWay) -> Kind:
     path, rule, param, grad, state = entry
     dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
     check_parameter(path, dtype)
@@ -107,8 +111,8 @@ def _kind(entry: Entry, choice: _ways.Choice) -> Kind:
     _sharding.check_not_flattened(path, param, rule, program)
     check_slots(path, param, state, program)
 
-    way = choice.way(path, _sharding.local(param), program)
-    direct = way == "fused" and is_direct([param, grad, *(state[name] for name in program.slots)])
+    way, slots = choose(entry, program), [state[name] for name in program.slots]
+    direct = way in ("fused", "triton") and is_direct([param, grad, *slots])
     step = state["step"] if program.reads("count") else None
     return Kind(program, way, param.device, _sharding.groups_of(param), direct, step)
 
@@ -116,7 +120,7 @@ def _kind(entry: Entry, choice: _ways.Choice) -> Kind:
 def _batch(kind: Kind, places: list[int], entries: Sequence[Entry]) -> tuple[Batch, Operands]:
     _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
     operands = _operands(kind.program, params, grads, states)
-    runner = _ways.runner(kind.way, [size_in_reals(param) for param in params], kind.device)
+    runner = runner_for(kind.way, [size_in_reals(param) for param in params], kind.device)
     for sweep in kind.program.passes:
         runner.prepare(sweep)
     return Batch(kind, places, runner, _guard(list(chain(*operands.values())))), operands

@@ -1,11 +1,15 @@
 """What the ways of running have in common."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
+from lion_core._graph import Function
 from lion_core._program import Pass
+
+Way = Literal["per tensor", "foreach", "fused", "triton"]
 
 #: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
 Operands = dict[str, list[Tensor]]
@@ -17,8 +21,26 @@ class Runner(Protocol):
     def prepare(self, sweep: Pass) -> None:
         """Do all that can fail, before any tensor changes."""
 
+    def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a function of scalars, each a number or a tensor of one element."""
+
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Run a pass, and return each of its totals as an int64 tensor with one entry per tensor.
 
         `inputs` holds the step's scalars, the "grad_norm", and the totals of earlier passes.
         """
+
+
+def runner_for(way: Way, sizes: Sequence[int], device: torch.device) -> Runner:
+    """Numba and Triton are imported only where they are used."""
+    if way == "triton":
+        from ._triton import TritonRunner
+
+        return TritonRunner(sizes, device)
+    if way == "fused":
+        from ._fused import FusedRunner
+
+        return FusedRunner(sizes)
+    from ._plain import PlainRunner
+
+    return PlainRunner(sizes, device, foreach=way == "foreach")

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from lion_core._global_norm import join_precisions
-from lion_core._numpy_ops import NUMPY
 from lion_core._program import Pass, norm_program
 
 from ._memory import as_rows
-from ._ops import TORCH, reduced, run_typed
+from ._ops import TORCH, compute, reduced
 from ._plan import Batch
 from ._runner import Operands
 from ._sharding import Groups, Peers, combine_shards
@@ -21,12 +20,13 @@ class Work:
     """A batch with this step's tensors, and with the inputs of its passes as far as known."""
 
     def __init__(
-        self, batch: Batch, operands: Operands, hypers: Mapping[str, float], count: int, index: int
+        self, batch: Batch, operands: Operands, hypers: Mapping[str, Any], count: Any, index: Any
     ) -> None:
         self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
         self.program = batch.kind.program
         self.rows, self.copies = (operands, []) if batch.kind.direct else as_rows(operands)
-        self.inputs: dict[str, Any] = self.program.step_scalars(NUMPY, hypers, count, index)
+        counts = {"count": count, "index": index}
+        self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
 
     def write(self) -> None:
         self.runner.run(self.program.passes[-1], self.rows, self.inputs)
@@ -94,7 +94,8 @@ def _norm(works: Sequence[Work], precision: str, device: torch.device, groups: G
             parts = torch.cat([nothing, *(each[name].to(device) for each in measured)])
             totals[name] = reduced(kind, parts)
         combine_shards([(groups, kind, totals[name]) for name, kind in sweep.totals])
-    return run_typed(common.finish, totals)["norm"][0]
+    norm = (works[0].runner.compute if works else compute)(common.finish, totals)["norm"]
+    return TORCH.constant(norm, precision).reshape(())
 
 
 def _for_each_tensor(totals: Mapping[str, Tensor], work: Work) -> dict[str, Tensor]:

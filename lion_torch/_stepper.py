@@ -1,7 +1,7 @@
 """From a parameter group, as it is at this moment, to the work of one step."""
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from lion_core import Rule
 from lion_core._settings import non_negative, whole_number
 
-from . import _groups, _state
+from . import _capture, _groups, _state
 from ._groups import Group
 from ._plan import Batch, Entry, State, plan
 from ._runner import Operands
@@ -29,13 +29,10 @@ class Stepper:
         self._batches: list[Batch] = []
 
     def prepare(
-        self, group: Group, number: int, state: MutableMapping[Tensor, State]
+        self, group: Group, number: int, state: Mapping[Tensor, State]
     ) -> tuple[list[Work], list[State], dict[Tensor, State]]:
-        """The work, the states that it advances, and those of them that are new. Changes none."""
-        rule = self._current_rule(group)
-        hypers = {**rule._hypers, "lr": non_negative("lr", group["lr"])}
-        index = whole_number("updates", group["updates"])
-
+        """The work, the states that it advances, and those of them that are new."""
+        rule, choice = self._current_rule(group), Choice.of(group)
         params = group["params"]
         grads = [param.grad for param in params]
         moving = [at for at, grad in enumerate(grads) if grad is not None]
@@ -44,24 +41,41 @@ class Stepper:
         states: list[Any] = list(map(state.get, params))
 
         names = rule.no_decay and (rule.no_decay, list(_groups.names_of(group)))
-        key = (rule._structure, names, group["foreach"], group["fused"], moving)
+        key = (rule._structure, names, choice, moving)
         planned = self._reuse(params, grads, states) if key == self._key else None
         fresh = {}
         if planned is None:
+            _capture.refuse_capture("after an ordinary step with the same tensors")
             paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
             entries = []
             for at, param, grad, old in zip(moving, params, grads, states, strict=True):
                 fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
                 entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
-            planned = plan(entries, Choice(group["foreach"], group["fused"]))
+            planned = plan(entries, choice.way)
             self._key, self._batches = key, [batch for batch, _ in planned]
+            if choice.capturable:
+                _keep_counts_on_device(group, fresh, state)
             states = list(fresh.values())
 
+        lr, index = self._lr_and_index(group, choice)
+        hypers = {**rule._hypers, "lr": lr}
         works = [
             Work(batch, operands, hypers, states[batch.places[0]]["step"], index)
             for batch, operands in planned
         ]
         return works, states, fresh
+
+    def _lr_and_index(self, group: Group, choice: Choice) -> tuple[Any, Any]:
+        """Checked, unless Triton reads them on the device: a check would have to wait for it."""
+        triton = all(batch.kind.way == "triton" for batch in self._batches)
+        if not (triton and choice.capturable):
+            _capture.refuse_capture("with fused=True and capturable=True, on the Triton kernel")
+        lr, index = group["lr"], group["updates"]
+        if not (triton and isinstance(lr, Tensor) and not lr.is_cpu):
+            lr = non_negative("lr", lr)
+        if not (triton and isinstance(index, Tensor)):
+            index = whole_number("updates", index)
+        return lr, index
 
     def _reuse(
         self, params: list[Tensor], grads: list[Tensor], states: list[Any]
@@ -81,3 +95,11 @@ class Stepper:
             self._rule = _groups.rule_of(self._kind, group)
             self._settings = copy.deepcopy(settings)
         return self._rule
+
+
+def _keep_counts_on_device(
+    group: Group, fresh: dict[Tensor, State], old: Mapping[Tensor, State]
+) -> None:
+    for param, state in fresh.items():
+        state["step"] = _capture.on_device(old.get(param, {}).get("step", 0), param.device)
+        group["updates"] = _capture.on_device(group["updates"], param.device)

@@ -1,71 +1,90 @@
-"""Choosing how a tensor's step runs: per tensor, foreach or fused."""
+"""Choosing how a tensor's step runs: per tensor, foreach, or fused on a CPU or with Triton."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from functools import cache
-from typing import Literal
+from importlib.util import find_spec
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from lion_core._extras import require
+from lion_core._dtypes import name_of
 from lion_core._program import Program
 from lion_core._settings import flag, optional
 
-from ._plain import PlainRunner
-from ._runner import Runner
+from . import _self_check
+from ._plan import Entry
+from ._runner import Way
+from ._sharding import local
 
-Way = Literal["per tensor", "foreach", "fused"]
+#: Where `fused=True` means Triton. Tests add "cpu", for Triton's interpreter.
+TRITON_DEVICES = {"cuda"}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The user's `foreach` and `fused`. With neither given, fused where that applies."""
+    """How the user wants steps to run. With nothing given, fused on a CPU and else foreach."""
 
     foreach: bool | None = None
     fused: bool | None = None
+    capturable: bool = False
 
     def __post_init__(self) -> None:
         optional(flag)("foreach", self.foreach)
         optional(flag)("fused", self.fused)
         if self.foreach and self.fused:
             raise ValueError("foreach and fused cannot both be True")
-        if self.fused:
-            require("fused=True", "torch", "numba")
+        if flag("capturable", self.capturable) and not self.fused:
+            raise ValueError("capturable=True needs fused=True")
 
-    def way(self, path: str, local: Tensor, program: Program) -> Way:
-        """The way for a parameter, given its memory on this rank."""
-        if self.fused or (self.fused is None and self.foreach is None):
-            obstacle = _obstacle(local, program)
-            if obstacle is None:
-                return "fused"
-            if self.fused:
-                raise ValueError(f"fused=True cannot update {path!r}: {obstacle}")
-        foreach = not local.is_cpu if self.foreach is None else self.foreach
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        return cls(**{f.name: options[f.name] for f in fields(cls) if f.name in options})
+
+    def way(self, entry: Entry, program: Program) -> Way:
+        memory = local(entry.param)
+        if self.fused and memory.device.type in TRITON_DEVICES:
+            _require(entry.path, _triton_obstacle(memory))
+            dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
+            return "triton" if _self_check.passes(entry.rule, *dtypes, memory.device) else "foreach"
+        if self.fused:
+            _require(entry.path, _cpu_obstacle(memory, program))
+            return "fused"
+        if self.fused is None and self.foreach is None and not _cpu_obstacle(memory, program):
+            return "fused"
+        foreach = not memory.is_cpu if self.foreach is None else self.foreach
         return "foreach" if foreach else "per tensor"
 
 
-def runner(way: Way, sizes: Sequence[int], device: torch.device) -> Runner:
-    if way == "fused":
-        from ._fused import FusedRunner  # Imports Numba.
-
-        return FusedRunner(sizes)
-    return PlainRunner(sizes, device, foreach=way == "foreach")
+def _require(path: str, obstacle: str | None) -> None:
+    if obstacle:
+        raise ValueError(f"fused=True cannot update {path!r}: {obstacle}")
 
 
-def _obstacle(local: Tensor, program: Program) -> str | None:
-    """Why no fused kernel applies, if none does."""
-    if type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"a {type(local).__name__} has no plain memory"
-    if not local.is_cpu:
-        return f"there is no kernel for the device {local.device}"
-    return _cpu_obstacle(program)
+def _triton_obstacle(memory: Tensor) -> str | None:
+    return _opaque(memory) or (None if _has_triton() else "Triton is not installed")
+
+
+def _cpu_obstacle(memory: Tensor, program: Program) -> str | None:
+    if not memory.is_cpu:
+        return f"there is no kernel for the device {memory.device}"
+    return _opaque(memory) or _compiler_obstacle(program)
+
+
+def _opaque(memory: Tensor) -> str | None:
+    plain = type(memory).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return None if plain else f"a {type(memory).__name__} has no plain memory"
 
 
 @cache
-def _cpu_obstacle(program: Program) -> str | None:
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def _compiler_obstacle(program: Program) -> str | None:
     try:
         from lion_core._cpu.compiler import supports
     except ImportError as error:  # Also a Numba that does not fit the installed NumPy.
-        return f"Numba cannot be imported ({error})"
+        return f"it needs Numba, from lion-suite's 'torch' extra ({error})"
     return None if all(map(supports, program.passes)) else "this processor lacks float16"

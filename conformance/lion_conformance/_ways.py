@@ -18,7 +18,8 @@ DEVICES = ("cpu", "cuda")
 
 @dataclass(frozen=True)
 class Backend:
-    """
+    """A framework.
+
     Attributes:
         name: Also the name of the extra that installs it.
         driver: The module of `_drivers` that has its `start` and `has_device`.
@@ -36,7 +37,8 @@ class Backend:
 
 @dataclass(frozen=True)
 class Way:
-    """
+    """One row of the check's table.
+
     Attributes:
         options: For the driver's `start`.
         needs: Modules, beside the backend's.
@@ -81,6 +83,7 @@ WAYS = {
         Way(_TORCH, "per-tensor", {"foreach": False, "fused": False}, close_in_float64=True),
         Way(_TORCH, "foreach", {"foreach": True, "fused": False}, close_in_float64=True),
         Way(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("numba",)),
+        Way(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
         Way(_TENSORFLOW, "eager"),
         Way(_TENSORFLOW, "graph", {"jit_compile": False}),
         Way(_TENSORFLOW, "xla", {"jit_compile": True}),

@@ -13,9 +13,9 @@ from typing import Any
 import numba
 from numba.core.registry import cpu_target
 
-from .._generated import source_file
 from .._program import Pass
 from . import loop
+from .cache_folder import source_file
 from .x86 import IS_X86
 
 Kernel = Callable[[int, int, int], None]

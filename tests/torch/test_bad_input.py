@@ -24,7 +24,8 @@ def named():
         ({"foreach": True, "fused": True}, ValueError, "cannot both be True"),
         ({"no_decay": ["bais"]}, ValueError, "'bais' matches none of 'weight'"),
         ({"slot_dtype": torch.int8}, TypeError, "slot_dtype"),
-        ({"capturable": True}, TypeError, "capturable"),
+        ({"capturable": True}, ValueError, "needs fused=True"),
+        ({"differentiable": True}, TypeError, "differentiable"),
         ({"corrected_weight_decay": True, "lr": 0}, ValueError, "greater than 0"),
     ],
 )

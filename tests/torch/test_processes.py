@@ -54,14 +54,14 @@ from tests.torch.support import Twin
 
 Twin(lion_core.Lion()).run(2)
 print("stepped")
-Twin(lion_core.Lion(), fused=True)
+Twin(lion_core.Lion(), fused=True).run()
 """
 
 
 def test_without_numba_the_plain_path_runs():
     result = python("-c", WITHOUT_NUMBA)
     assert result.stdout == "stepped\n"
-    assert "fused=True needs numba" in result.stderr
+    assert "it needs Numba, from lion-suite's 'torch' extra" in result.stderr
 
 
 def test_without_torch_the_error_names_the_extra():
