@@ -1,0 +1,94 @@
+"""The project's checks. `nox` runs what CI runs, and `nox -l` lists the rest."""
+
+import os
+import subprocess
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "conformance"]
+nox.options.default_venv_backend = "virtualenv"  # With pip, which honours local wheels.
+
+ROOT = Path(__file__).parent
+#: The frameworks take minutes to install, so the sessions that need them share an environment.
+SHARED = ROOT / ".nox" / "shared"
+SCRIPTS = "Scripts" if os.name == "nt" else "bin"
+PYTHON = str(SHARED / SCRIPTS / "python")
+
+
+def run_shared(session: nox.Session, *arguments: str) -> None:
+    """Run `python -m ...` in the shared environment."""
+    prepare_shared(session)
+    session.run(PYTHON, "-m", *arguments)
+
+
+def prepare_shared(session: nox.Session) -> None:
+    stamp = SHARED / "installed.txt"
+    wanted = "".join(Path(name).read_text() for name in ("requirements-test.txt", "pyproject.toml"))
+    if not stamp.exists() or stamp.read_text() != wanted:
+        venv.create(SHARED, clear=True, with_pip=True)
+        for packages in (["-U", "pip"], ["-r", "requirements-test.txt"], ["--no-deps", "timm"]):
+            session.run(PYTHON, "-m", "pip", "install", *packages, silent=True)
+        stamp.write_text(wanted)
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """Check all code with ruff."""
+    run_shared(session, "ruff", "check", ".")
+    run_shared(session, "ruff", "format", "--check", ".")
+
+
+@nox.session(python=False)
+def types(session: nox.Session) -> None:
+    """Check the source with mypy."""
+    run_shared(session, "mypy")
+
+
+@nox.session(python=False)
+def tests(session: nox.Session) -> None:
+    """Run the tests, or pytest with the arguments after `--`."""
+    if session.posargs:
+        run_shared(session, "pytest", *session.posargs)
+        return
+    prepare_shared(session)
+    # A process for each folder: frameworks fix their devices and compilers when first imported.
+    folders = {path.parent for path in Path("tests").glob("*/test_*.py")} | {Path("conformance")}
+    largest_first = sorted(folders, key=lambda f: -sum(p.stat().st_size for p in f.rglob("*.py")))
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        passed = dict(zip(largest_first, pool.map(passes, largest_first), strict=True))
+    if failed := [str(folder) for folder, ok in passed.items() if not ok]:
+        session.error(f"tests failed in {', '.join(failed)}")
+
+
+def passes(folder: Path) -> bool:
+    result = subprocess.run(
+        [PYTHON, "-m", "pytest", "-q", "--durations=3", folder],
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    print(f"\n{folder}\n{result.stdout}", end="", flush=True)
+    return result.returncode == 0
+
+
+@nox.session(python=False)
+def conformance(session: nox.Session) -> None:
+    """Run the golden vectors on every backend. Add `-- --full` for all of them."""
+    run_shared(session, "lion_conformance", "check", "--require", "all", *session.posargs)
+
+
+@nox.session(python=False)
+def benchmark(session: nox.Session) -> None:
+    """Measure speed and memory beside other libraries."""
+    run_shared(session, "benchmarks", *session.posargs)
+
+
+@nox.session(python=False)
+def huge(session: nox.Session) -> None:
+    """Update a tensor of more than 2**31 elements, in about 10 GB of memory."""
+    run_shared(session, "pytest", "-m", "huge", "tests/torch")
