@@ -20,6 +20,7 @@ from ._rules.rmsprop import RMSprop
 from ._rules.sgd import SGD
 from ._rules.yogi import Yogi
 from ._schedule import Schedule
+from ._snapshot import Snapshot
 
 __all__ = [
     "SGD",
@@ -33,6 +34,7 @@ __all__ = [
     "RMSprop",
     "Rule",
     "Schedule",
+    "Snapshot",
     "State",
     "Yogi",
 ]

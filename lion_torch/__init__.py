@@ -6,6 +6,7 @@ _require("lion_torch", "torch", "torch")
 
 from ._functional import lion  # noqa: E402
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
+from ._snapshot import restore, snapshot  # noqa: E402
 
 __all__ = [
     "SGD",
@@ -18,4 +19,6 @@ __all__ = [
     "Yogi",
     "from_rule",
     "lion",
+    "restore",
+    "snapshot",
 ]

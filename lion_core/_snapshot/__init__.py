@@ -1,0 +1,10 @@
+"""Snapshots: what they hold, their file, and all that a restore checks and converts.
+
+An adapter only reads and writes its framework's objects. It builds a snapshot with `taken`, and
+asks a `Plan` for the values to put back.
+"""
+
+from .contents import Lazy, Reading, Snapshot, check_snapshot, taken
+from .restoring import Plan, Target, warn
+
+__all__ = ["Lazy", "Plan", "Reading", "Snapshot", "Target", "check_snapshot", "taken", "warn"]

@@ -1,0 +1,196 @@
+"""The snapshot file: writing it, and refusing one that is damaged or contradicts itself."""
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _codec
+from .._codec import StrPath
+from .._dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
+from .._mapping.links import listed
+from .._mapping.values import cast
+from .._mismatch import check_shape
+from .._progress import progress
+from .._rule import Rule
+from .._settings import flag, refuse_unknown, slot_dtypes, whole_number
+from .precision import check_range
+
+
+class Entry(NamedTuple):
+    """One tensor's own rule (with the outcome of `no_decay`), its updates, and its slots' names."""
+
+    rule: Rule
+    step: int
+    slots: tuple[str, ...]
+
+
+class Header(NamedTuple):
+    """All of a snapshot but its arrays.
+
+    Attributes:
+        count: None if the optimizer kept no count.
+        scheduled: Whether a scheduler of the framework's own moves the live lr.
+        scheduler: The counters of a torch scheduler.
+    """
+
+    framework: str
+    rule: Rule
+    count: int | None
+    scheduled: bool
+    scheduler: dict[str, Any] | None
+    tensors: dict[str, Entry]
+
+
+def weight_key(name: str) -> str:
+    return f"weights/{name}"
+
+
+def slot_key(slot: str, name: str) -> str:
+    return f"slots/{slot}/{name}"
+
+
+def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_dtype: Any) -> None:
+    lower = _requested_dtypes(header, slot_dtype)
+    stored, sums, zeroed = {}, {}, []
+    for name, entry in progress(header.tensors.items(), "saving"):
+        keys = {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
+        for key, dtype in keys.items():
+            array = arrays[key]
+            if (
+                dtype
+                and array.dtype.name not in COMPLEX
+                and to_numpy(dtype).itemsize < array.itemsize
+            ):
+                if check_range(repr(key), array, dtype):
+                    zeroed.append(key)
+                array = cast(array, dtype)
+            stored[key], sums[key] = array, _checksum(array)
+    if zeroed:
+        warnings.warn(
+            f"slot_dtype rounds values in {listed(zeroed)} to 0, which can make the next steps "
+            "far too large. bfloat16 has the range of float32.",
+            stacklevel=3,
+        )
+    base = header.rule._to_dict()
+    overrides = {r: _overrides(base, r) for r in {entry.rule for entry in header.tensors.values()}}
+    tensors = [
+        {"name": name, "step": entry.step, "slots": entry.slots, "overrides": overrides[entry.rule]}
+        for name, entry in header.tensors.items()
+    ]
+    fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
+    _codec.write(path, "snapshot", fields, stored)
+
+
+def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
+    file = _codec.File(path, "snapshot")
+    try:
+        header = _header(file.header)
+        _check_arrays(header, file, _field(file.header, "crc32", dict))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a sound snapshot: {error}") from None
+    return header, file
+
+
+def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
+    names = {s: None for entry in header.tensors.values() for s in entry.slots if s != "carry"}
+    request = slot_dtypes("slot_dtype", slot_dtype)
+    by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
+    refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))
+    return by_slot
+
+
+def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    """The settings that depart from the base, or all of them for another kind of rule."""
+    own = rule._to_dict()
+    if own["rule"] != base["rule"]:
+        return own
+    return {
+        name: value for name, value in own.items() if value != base[name] and name != "no_decay"
+    }
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _field(fields: Any, name: str, *kinds: type) -> Any:
+    if not isinstance(fields, dict) or name not in fields:
+        raise ValueError(f"{name!r} is missing from its header")
+    if type(fields[name]) not in kinds:
+        raise TypeError(f"{name!r} in its header is a {type(fields[name]).__name__}")
+    return fields[name]
+
+
+def _header(fields: dict[str, Any]) -> Header:
+    base = _field(fields, "rule", dict)
+    rule = Rule._from_dict(base)
+    tensors, rules = {}, {}
+    for item in _field(fields, "tensors", list):
+        name, overrides = _field(item, "name", str), _field(item, "overrides", dict)
+        if name in tensors:
+            raise ValueError(f"it lists {name!r} twice")
+        if (key := repr(overrides)) not in rules:
+            inherited = {} if "rule" in overrides else base
+            rules[key] = Rule._from_dict({**inherited, **overrides, "no_decay": None})
+        step = whole_number(f"the step of {name!r}", _field(item, "step", int))
+        tensors[name] = Entry(rules[key], step, tuple(_field(item, "slots", list)))
+    count = _field(fields, "count", int, type(None))
+    return Header(
+        _field(fields, "framework", str),
+        rule,
+        None if count is None else whole_number("count", count),
+        flag("scheduled", _field(fields, "scheduled", bool)),
+        _scheduler(_field(fields, "scheduler", dict, type(None))),
+        tensors,
+    )
+
+
+def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:
+    if counters is not None:
+        whole_number("scheduler.steps", _field(counters, "steps", int))
+        if "plateau" in counters:
+            _field(counters["plateau"], "best", float, type(None))
+            for name in ("num_bad_epochs", "cooldown_counter"):
+                whole_number(f"scheduler.plateau.{name}", _field(counters["plateau"], name, int))
+    return counters
+
+
+def _check_arrays(header: Header, file: _codec.File, sums: dict[str, Any]) -> None:
+    def checked(key: str) -> np.ndarray:
+        if key not in file:
+            raise ValueError(f"the tensor {key!r} is missing")
+        array = file[key]
+        if sums.get(key) != _checksum(array):
+            raise ValueError(f"the tensor {key!r} is damaged: its checksum is wrong")
+        unlisted.remove(key)
+        return array
+
+    if not header.tensors:
+        raise ValueError("it lists no tensor")
+    unlisted = set(file)
+    for name, entry in progress(header.tensors.items(), "checking the file"):
+        weight = checked(weight_key(name))
+        check_parameter(name, weight.dtype.name)
+        needed = tuple(entry.rule._slots())
+        allowed = (needed, (*needed, "carry")) if weight.dtype.name in HALF else (needed,)
+        if entry.slots not in allowed:
+            raise ValueError(
+                f"{name!r} has the slots {list(entry.slots)}, "
+                f"but its {entry.rule._name} needs {list(needed)}"
+            )
+        for slot in entry.slots:
+            array = checked(slot_key(slot, name))
+            check_shape(f"slot {slot!r}", name, array.shape, weight.shape)
+            if array.dtype.name not in _possible_dtypes(slot, weight.dtype.name):
+                raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
+    if unlisted:
+        raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
+
+
+def _possible_dtypes(slot: str, weight: str) -> list[str]:
+    if slot == "carry":
+        return ["int16"]
+    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == (weight in COMPLEX)]

@@ -1,0 +1,190 @@
+"""`snapshot` and `restore`, for our Keras optimizers and the stock ones."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from lion_core import Rule, Snapshot
+from lion_core._dtypes import check_parameter, name_of
+from lion_core._mismatch import check_slot_names
+from lion_core._program import program_for
+from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
+from lion_core._whole import tensor_rules
+
+from . import _replicas, _stock
+from ._optimizer import RuleOptimizer, _path
+
+Model = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
+
+_NO_EMA = "the moving average of the weights (use_ema) is not part of a snapshot"
+
+
+def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
+    """A copy of the optimizer's rule, count and slots, and of the weights that it trains.
+
+    Args:
+        optimizer: One of ours or of `keras.optimizers`, alone or in a `LossScaleOptimizer`.
+        model: A model, or variables in a list or by name.
+    """
+    inner = _stock.unwrapped(optimizer)
+    rule = _stock.rule_of(inner)
+    variables = _trained(inner, model)
+    count, pending = divmod(int(inner._iterations.numpy()), inner.gradient_accumulation_steps or 1)
+    if pending:
+        raise ValueError(
+            f"the optimizer has accumulated {pending} of {inner.gradient_accumulation_steps} "
+            "gradients: take the snapshot right after an update"
+        )
+    if inner.use_ema:
+        warnings.warn(_NO_EMA, stacklevel=2)
+    rules = _rules(inner, rule, variables)
+    readers = {name: partial(_read, inner, variables[name], rules[name], count) for name in rules}
+    return taken("keras", rule, count, readers, scheduled=_is_scheduled(inner))
+
+
+def restore(
+    snap: Snapshot,
+    optimizer: keras.optimizers.Optimizer,
+    model: Model,
+    mapping: Mapping[str, Any] | None = None,
+    weights: bool = False,
+    *,
+    accept: Collection[str] = (),
+) -> None:
+    """Give the optimizer the slots and count of a snapshot from any framework.
+
+    Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
+    would change, it raises ValueError and changes nothing. Hyper-parameters that differ are
+    reported in a warning, and stay as they are.
+
+    Args:
+        snap: From any adapter's `snapshot`, or from `Snapshot.load`.
+        optimizer: One of ours or of `keras.optimizers`. It is built if it is not yet.
+        model: A built model, or variables in a list or by name.
+        mapping: By the variables' paths: the snapshot's name; `(name, function)` or
+            `(names, function)`, where the function makes this tensor of those NumPy arrays; or
+            None to leave the tensor alone.
+        weights: Also set the weights. Otherwise the model must have the snapshot's already.
+        accept: Switches that may differ, such as "bias_correction".
+    """
+    inner = _stock.unwrapped(optimizer)
+    rule, per_update = _stock.rule_of(inner), inner.gradient_accumulation_steps or 1
+    variables = _trained(inner, model)
+    count = check_snapshot(snap).count
+    if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        rule = rule._with(lr=float(inner._learning_rate(count * per_update)))
+    rules = _rules(inner, rule, variables)
+    plan = Plan(
+        snap,
+        "keras",
+        {name: _target(inner, variables[name], rules[name]) for name in rules},
+        mapping=mapping,
+        weights=weights,
+        accept=accept,
+        scheduled=_is_scheduled(inner),
+    )
+    step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
+    warn(plan, [_NO_EMA] * bool(inner.use_ema))
+
+    with inner._distribution_strategy.scope():
+        if not optimizer.built:
+            optimizer.build(list(variables.values()))
+        for name in plan.names():
+            slots = _stock.slots_of(inner, variables[name])
+            for slot, array in plan.slots(name).items():
+                slots[slot].assign(-array if slot in _stock.negated(inner) else array)
+            if weights:
+                variables[name].assign(plan.weight(name))
+        inner._iterations.assign(step * per_update)
+        for accumulator in getattr(inner, "_accumulated_gradients", ()):
+            accumulator.assign(tf.zeros(accumulator.shape, accumulator.dtype))
+
+
+def _trained(optimizer: Any, model: Any) -> dict[str, Any]:
+    """The variables that the optimizer trains or will be built for, in its order and by name."""
+    if isinstance(model, keras.layers.Layer | tf.Module):
+        trainable = list(model.trainable_variables)
+        named = _by_path(list(model.variables))
+    elif isinstance(model, Mapping | list | tuple):
+        named = dict(model) if isinstance(model, Mapping) else _by_path(model)
+        trainable = list(named.values())
+    else:
+        raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
+    if not named:
+        raise ValueError("the model has no variables: build it first")
+    names = {optimizer._var_key(variable): name for name, variable in named.items()}
+    found = {}
+    for variable in optimizer._trainable_variables if optimizer.built else trainable:
+        path = _path(variable)
+        if optimizer._var_key(variable) not in names:
+            raise ValueError(f"the optimizer's variable {path!r} is not one of the model's")
+        check_parameter(path, name_of(variable.dtype))
+        found[names[optimizer._var_key(variable)]] = variable
+    return found
+
+
+def _by_path(variables: Sequence[Any]) -> dict[str, Any]:
+    """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for variable in variables:
+        path = _path(variable)
+        seen[path] += 1
+        named[path if seen[path] == 1 else f"{path}#{seen[path]}"] = variable
+    return named
+
+
+def _rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
+    """The rule of each variable that has one: float8 layers overwrite some with their gradient."""
+    listed = list(variables.values())
+    rules = tensor_rules(rule, [_path(v) for v in listed], [len(v.shape) for v in listed])
+    undecayed = rule._with(weight_decay=0.0)
+    return {
+        name: undecayed if excluded and own is rule else own
+        for name, own, excluded in zip(variables, rules, _excluded(optimizer, listed), strict=True)
+        if not optimizer._overwrite_variable_with_gradient(variables[name])
+    }
+
+
+def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
+    """The outcome of `exclude_from_weight_decay`."""
+    if isinstance(optimizer, RuleOptimizer):
+        known = (
+            optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
+        )
+        return [known.excludes(at, variable.name) for at, variable in enumerate(variables)]
+    if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return [optimizer._is_excluded_from_weight_decay(variable) for variable in variables]
+    return [not optimizer._use_weight_decay(variable) for variable in variables]
+
+
+def _is_scheduled(optimizer: Any) -> bool:
+    return callable(optimizer._learning_rate)
+
+
+def _to_array(variable: Any) -> np.ndarray:
+    """A copy in the stored dtype: under mixed precision a Keras variable may cast its value."""
+    return np.asarray(_replicas.native(variable).numpy())
+
+
+def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
+    found = _stock.slots_of(optimizer, variable) if optimizer.built else {}
+    slots = {slot: _to_array(held) for slot, held in found.items()}
+    for slot in _stock.negated(optimizer) & slots.keys():
+        slots[slot] = np.asarray(-slots[slot])
+    return Reading(rule, count, _to_array(variable), slots)
+
+
+def _target(optimizer: Any, variable: Any, rule: Rule) -> Target:
+    dtype = name_of(variable.dtype)
+    ours = isinstance(optimizer, RuleOptimizer)
+    slots = program_for(rule, dtype).slots if ours else dict.fromkeys(rule._slots(), dtype)
+    if optimizer.built:
+        check_slot_names(rule, _stock.slots_of(optimizer, variable), slots)
+    return Target(rule, dtype, slots, partial(_to_array, variable))
