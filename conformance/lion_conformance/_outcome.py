@@ -56,15 +56,16 @@ class Difference:
             f"step {self.step}, {what} {self.tensor!r}, element {self.element}: "
             f"expected {self.expected!r}, got {self.actual!r}"
         )
-        if self.allowed is not None:
-            apart = abs(self.actual - self.expected)
+        apart = abs(self.actual - self.expected)
+        if self.allowed is not None and math.isfinite(apart):
             text += f", which is {apart:.2g} off where rounding explains {self.allowed:.2g}"
         return f"{text} ({self.count} of {self.size} elements are wrong)"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """
+    """How one run ended.
+
     Attributes:
         detail: What went wrong, or why nothing was run.
         flips: Under "close", the steps of single elements at which a sign went the other way.

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import lion_tf
 from lion_core import Rule
-from lion_core._dtypes import working
+from lion_core._dtypes import HALF, working
 
 from .._streams import Tensors
 from .base import Driver, Values, slot_values
@@ -63,7 +63,13 @@ class _Functional(Driver):
         return {name: np.array(weight) for name, weight in self._weights.items()}
 
     def slots(self) -> Values:
-        return slot_values(self._state.slots)
+        # A nest has no gaps, so a tensor that needs no carry has an empty one beside those that do.
+        found = slot_values(self._state.slots)
+        return {
+            (slot, name): value
+            for (slot, name), value in found.items()
+            if value.size or slot != "carry" or self._weights[name].dtype.name in HALF
+        }
 
 
 def _on(device: str) -> Any:

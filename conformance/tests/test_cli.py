@@ -1,0 +1,178 @@
+"""`lion-suite check`, with real worker processes. The nox session runs it on every backend."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from lion_conformance import _vectors, _ways, _workers
+from lion_conformance._cli import main
+from lion_conformance._cli.common import parse_rule
+from lion_core import AdamW, Lion, Schedule
+
+NUMPY = ["check", "--backend", "numpy"]
+TWO = [*NUMPY, "--vector", "lion-zeros", "sgd-zeros"]
+WRONG = "conformance.tests.wrong"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def worker_after(monkeypatch, code):
+    """Make workers run some code first."""
+    script = f"from lion_conformance import _vectors, _ways, _worker\n{code}\n_worker.main()"
+    monkeypatch.setattr(_workers, "_COMMAND", [sys.executable, "-c", script])
+
+
+@pytest.fixture
+def spoiled(tmp_path, monkeypatch):
+    """Workers read a copy of the vectors, in which one value of lion-zeros is NaN."""
+    shutil.copytree(_vectors.FOLDER, tmp_path / "vectors")
+    vector = _vectors.load("lion-zeros")
+    vector.expected[6]["exp_avg", "weight"][3, 2] = np.nan
+    _vectors.save(vector, tmp_path / "vectors")
+    folder = f"_vectors.Path({str(tmp_path / 'vectors')!r})"
+    worker_after(monkeypatch, f"_vectors.load.__defaults__ = ({folder},)")
+
+
+@pytest.fixture
+def without_jax(monkeypatch):
+    for way in ("jax/eager", "jax/jit"):
+        absent = dataclasses.replace(_ways.WAYS[way], needs=("a_module_that_nobody_has",))
+        monkeypatch.setitem(_ways.WAYS, way, absent)
+
+
+def test_the_module_runs_from_anywhere_and_imports_no_framework(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "lion_conformance", *NUMPY]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    core = sum(vector.core for vector in _vectors.shipped())
+    assert f"Passed: {core} identical." in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "lion_conformance._cli" in imported
+    assert not imported & {"torch", "tensorflow", "keras", "jax", "optax", "numba"}
+
+
+@pytest.mark.usefixtures("spoiled")
+def test_a_difference_is_shown_and_exits_with_1(cli):
+    code, out, _ = cli(*TWO)
+    assert code == 1
+    assert "lion-zeros: step 6, slot 'exp_avg' of 'weight', element [3, 2]: expected nan" in out
+
+    code, out, _ = cli(*TWO, "--json")
+    report = json.loads(out, parse_constant=pytest.fail)
+    assert (code, report["exit_code"], report["version"]) == (1, 1, 1)
+    first, second = report["ways"][0]["outcomes"]
+    assert (first["status"], second["status"]) == ("differs", "identical")
+    assert (first["difference"]["element"], first["difference"]["expected"]) == ([3, 2], "nan")
+
+
+@pytest.mark.usefixtures("spoiled")
+@pytest.mark.parametrize(
+    ("listed", "code", "message"),
+    [
+        ("numpy/reference:lion-zeros", 0, "1 known to fail"),
+        ("jax/jit:lion-zeros", 1, "FAILED: 1 of 2"),
+        ("lion-zeros\nsgd-zeros", 1, "sgd-zeros is listed as a known failure, but it passes"),
+    ],
+)
+def test_known_failures(cli, tmp_path, listed, code, message):
+    (tmp_path / "known.txt").write_text(listed)
+    found, out, _ = cli(*TWO, "--known-failures", tmp_path / "known.txt")
+    assert found == code
+    assert message in out
+
+
+@pytest.mark.usefixtures("without_jax")
+def test_a_missing_backend_is_not_run_and_fails_only_if_required(cli):
+    code, out, _ = cli(*TWO, "--backend", "jax")
+    assert code == 0
+    assert "not run: a_module_that_nobody_has is not installed" in out
+    assert cli(*TWO, "--backend", "jax", "--require", "numpy")[0] == 0
+    assert cli(*TWO, "--backend", "jax", "--require")[0] == 2
+    assert cli("check", "--backend", "jax")[0] == 2
+
+
+def test_a_missing_device_is_not_run(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code, out, _ = cli("check", "--device", "cuda", "--backend", "jax")
+    assert code == 2
+    assert "not run: jax finds no cuda device" in out
+
+
+@pytest.mark.parametrize(
+    ("action", "timeout", "message"),
+    [
+        ("print('last words', flush=True) or os._exit(7)", 60, "exit status 7\n    last words"),
+        ("time.sleep(600)", 2, "gave no result for 2 s"),
+    ],
+)
+def test_a_lost_worker_is_reported(cli, monkeypatch, action, timeout, message):
+    worker_after(monkeypatch, f"import os, time\n_ways.Way.run = lambda *_: {action}")
+    code, out, _ = cli(*TWO, "--timeout", timeout)
+    assert code == 2
+    assert "1 CRASHED, 1 not run" in out
+    assert message in out
+
+
+def test_list_shows_what_each_vector_catches(cli):
+    assert "skips its tail" in cli("check", "--list", "--vector", "yogi-odd-*")[1]
+    listed = json.loads(cli("check", "--list", "--full", "--json")[1])["vectors"]
+    assert len(listed) == len(list(_vectors.FOLDER.iterdir()))
+
+
+def test_a_target_in_the_current_folder(cli, tmp_path, monkeypatch):
+    (tmp_path / "my_descent.py").write_text(
+        "print('chatter')\n"
+        "def sgd(params, grads, state, lr):\n"
+        "    return {k: p - lr * grads[k] for k, p in params.items()}, state\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    code, out, _ = cli("check", "my_descent:sgd", "--json")
+    assert (code, json.loads(out)["rule"]["rule"]) == (0, "SGD")
+    code, out, _ = cli("check", "my_descent:sgd", "--rule", "SGD(momentum=0.9)")
+    assert code == 1
+    assert "sgd does not conform to SGD(lr=0.01, momentum=0.9)" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--vector", "lyon-*"], "matches no vector"),
+        (["--way", "fast"], "torch/fused"),
+        (["--backend", "numpy", "--device", "cuda"], "numpy cannot run on cuda"),
+        (["--backend", "numpy", "--require", "jax"], "jax, which is left out"),
+        (["--known-failures", "absent.txt"], "absent.txt"),
+        (["--timeout", "0"], "greater than 0"),
+        (["--rule", "Lion"], "--rule needs MODULE:NAME"),
+        ([f"{WRONG}:lion", "--full"], "--full does not go with MODULE:NAME"),
+        (["lion"], "module:name"),
+        (["no_such_module:lion"], "cannot import no_such_module"),
+        ([f"{WRONG}:tiger"], "has no 'tiger'"),
+        ([f"{WRONG}:F32"], "say which rule"),
+        ([f"{WRONG}:lion", "--rule", "Tiger()"], "is not a rule"),
+        ([f"{WRONG}:lion", "--rule", "Lion(lr=-1)"], "lr must be finite and at least 0"),
+        ([f"{WRONG}:lion", "--rule", "Lion(lr=len('ab'))"], "must be literals"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exits_with_2(cli, arguments, message):
+    code, out, err = cli("check", *arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_a_rule_can_be_a_name_a_call_or_a_file(tmp_path):
+    rule = AdamW(1e-2, like="keras", schedule=Schedule("cosine", 9), no_decay=["bias"])
+    (tmp_path / "rule.json").write_text(rule.to_json())
+    assert parse_rule(repr(rule)) == parse_rule(str(tmp_path / "rule.json")) == rule
+    assert parse_rule("lion") == Lion()

@@ -1,0 +1,78 @@
+"""The bound of "close" holds for correct arithmetic that rounds in another way."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from lion_conformance import _close, _vectors
+from lion_conformance._drivers.reference import Reference
+from lion_conformance._rounding import ROUNDINGS, Bounded, RoundingOps
+from lion_core import _reference
+from lion_core._numpy_ops import NumpyOps
+
+U = 2.0**-24
+NAMES = [
+    vector.name
+    for vector in _vectors.shipped()
+    if vector.core or any(word in vector.name for word in ("clip", "kahan", "slot", "mixed"))
+]
+
+
+class ApproximateOps(NumpyOps):
+    """As on a GPU: the quotients and roots of arrays are one unit in the last place off."""
+
+    def divide(self, a, b):
+        return self._nudged(a / b)
+
+    def sqrt(self, x):
+        return self._nudged(np.sqrt(x))
+
+    def _nudged(self, x):
+        if not isinstance(x, np.ndarray):
+            return x
+        return np.where(np.isfinite(x) & (x != 0), np.nextafter(x, x.dtype.type(0)), x)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_approximate_division_and_roots_are_close(name, monkeypatch):
+    vector = _vectors.load(name)
+    monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())
+    found = _close.compare(Reference(vector.rule, vector.stream.params), vector.rule, vector.stream)
+    assert found.flips == 0
+
+
+def test_the_reference_has_no_error_and_the_approximation_has_some(monkeypatch):
+    vector = _vectors.load("adam-sign-changes")
+    stream = dataclasses.replace(vector.stream, steps=4)
+    assert _close.compare(Reference(vector.rule, stream.params), vector.rule, stream) == (0, 0)
+    monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())
+    assert (
+        0 < _close.compare(Reference(vector.rule, stream.params), vector.rule, stream).error < 1e-5
+    )
+
+
+def number(value, error=0.0):
+    return Bounded(np.float32(value), error)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "inherited"),
+    [
+        ("add", [number(3, 0.5), number(-1, 0.25)], 0.75),
+        ("multiply", [number(3, 0.5), number(-2, 0.25)], 3.5 * 2.25 - 6),
+        ("divide", [number(3, 0.5), number(2, 0.25)], 3.5 / 1.75 - 1.5),
+        ("sqrt", [number(9, 5.0)], 1.0),
+    ],
+)
+def test_an_operation_has_the_worst_case_of_its_operands_and_its_own_rounding(
+    op, operands, inherited
+):
+    result = getattr(RoundingOps(flips=False), op)(*operands)
+    own = ROUNDINGS * U * abs(float(result.value))
+    assert result.error - own == pytest.approx(inherited, rel=1e-12)
+
+
+def test_a_sign_may_flip_only_within_its_arguments_error_of_zero():
+    argument = Bounded(np.float32([0, 1e-9, 3e-9, 0]), np.array([2e-9, 2e-9, 2e-9, 0]))
+    assert RoundingOps(flips=True).sign(argument, "float32").error.tolist() == [2, 2, 0, 0]

@@ -1,0 +1,75 @@
+"""Other libraries' optimizers conform to their own dialect, and not to another's."""
+
+from functools import partial
+
+import keras
+import lion_pytorch
+import optax
+import pytest
+import torch
+
+import lion_jax
+import lion_tf
+import lion_torch
+from lion_conformance import assert_conforms
+from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Schedule, Yogi
+from tests.support import timm_optim
+
+STOCK = [
+    (lion_pytorch.Lion, Lion(like="lion-pytorch", weight_decay=0.1)),
+    (timm_optim.load("lion").Lion, Lion(like="timm", caution=True)),
+    (timm_optim.load("lamb").Lamb, Lamb(like="timm")),
+    (timm_optim.load("rmsprop_tf").RMSpropTF, RMSprop(like="timm", momentum=0.9)),
+    (torch.optim.AdamW, AdamW(like="torch", amsgrad=True)),
+    (torch.optim.Adagrad, Adagrad(like="torch", lr_decay=0.1, weight_decay=0.1)),
+    (torch.optim.RMSprop, RMSprop(like="torch", centered=True, momentum=0.9)),
+    (lambda params: torch.optim.SGD(params, 0.1, 0.9), SGD(0.1, 0.9, like="torch")),
+    (optax.lion, Lion(like="optax")),
+    (optax.yogi, Yogi(like="optax")),
+    (keras.optimizers.Adam, Adam(like="keras")),
+    (keras.optimizers.SGD, SGD(like="keras", momentum=0.9, clip=Clip(norm=1.0))),
+]
+
+
+@pytest.mark.parametrize(("target", "rule"), STOCK, ids=[repr(rule) for _, rule in STOCK])
+def test_a_stock_optimizer_is_close_to_its_dialect(target, rule):
+    report = assert_conforms(target, rule)
+    assert "not run" not in str(report)
+    assert report.flips == 0 or isinstance(rule, Lion | Yogi)
+
+
+@pytest.mark.parametrize(
+    ("target", "rule", "vector"),
+    [
+        (torch.optim.Adam, Adam(like="keras"), "tiny-gradients"),
+        (timm_optim.load("lamb").Lamb, Lamb(like="optax"), "sign-changes"),
+        (optax.yogi, Yogi(like="tff"), "sign-changes"),
+        (partial(optax.lion, weight_decay=1e-3), Lion(like="timm"), "large-lr"),
+        (keras.optimizers.SGD, SGD(like="torch", momentum=0.9), "changing-lr"),
+    ],
+    ids=["torch", "timm", "optax", "optax-decay", "keras"],
+)
+def test_it_fails_another_dialect_even_with_its_arguments_matched(target, rule, vector):
+    with pytest.raises(AssertionError, match=f"(?s)does not conform.*{vector}"):
+        assert_conforms(target, rule)
+
+
+def test_close_is_not_identical():
+    with pytest.raises(AssertionError, match="does not conform"):
+        assert_conforms(torch.optim.AdamW, AdamW(like="torch"), identical=True)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [partial(lion_torch.SGD, fused=False), lion_tf.SGD, lion_jax.sgd],
+    ids=["torch", "keras", "optax"],
+)
+def test_our_own_optimizers_get_the_whole_rule_and_are_identical(target):
+    rule = SGD(
+        weight_decay=0.1,
+        like="keras",
+        schedule=Schedule(warmup_steps=3, start=0.5),
+        clip=Clip(value=0.5),
+        no_decay=["bias"],
+    )
+    assert assert_conforms(target, rule, identical=True).identical
