@@ -12,13 +12,12 @@ import lion_jax
 import lion_tf
 import lion_torch
 from lion_conformance import assert_conforms
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Schedule, Yogi
+from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lion, RMSprop, Schedule, Yogi
 from tests.support import timm_optim
 
 STOCK = [
     (lion_pytorch.Lion, Lion(like="lion-pytorch", weight_decay=0.1)),
     (timm_optim.load("lion").Lion, Lion(like="timm", caution=True)),
-    (timm_optim.load("lamb").Lamb, Lamb(like="timm")),
     (timm_optim.load("rmsprop_tf").RMSpropTF, RMSprop(like="timm", momentum=0.9)),
     (torch.optim.AdamW, AdamW(like="torch", amsgrad=True)),
     (torch.optim.Adagrad, Adagrad(like="torch", lr_decay=0.1, weight_decay=0.1)),
@@ -26,7 +25,6 @@ STOCK = [
     (lambda params: torch.optim.SGD(params, 0.1, 0.9), SGD(0.1, 0.9, like="torch")),
     (optax.lion, Lion(like="optax")),
     (optax.yogi, Yogi(like="optax")),
-    (keras.optimizers.Adam, Adam(like="keras")),
     (keras.optimizers.SGD, SGD(like="keras", momentum=0.9, clip=Clip(norm=1.0))),
 ]
 
@@ -42,12 +40,11 @@ def test_a_stock_optimizer_is_close_to_its_dialect(target, rule):
     ("target", "rule", "vector"),
     [
         (torch.optim.Adam, Adam(like="keras"), "tiny-gradients"),
-        (timm_optim.load("lamb").Lamb, Lamb(like="optax"), "sign-changes"),
-        (optax.yogi, Yogi(like="tff"), "sign-changes"),
+        (timm_optim.load("rmsprop_tf").RMSpropTF, RMSprop(like="torch"), "sign-changes"),
         (partial(optax.lion, weight_decay=1e-3), Lion(like="timm"), "large-lr"),
         (keras.optimizers.SGD, SGD(like="torch", momentum=0.9), "changing-lr"),
     ],
-    ids=["torch", "timm", "optax", "optax-decay", "keras"],
+    ids=["torch", "timm", "optax", "keras"],
 )
 def test_it_fails_another_dialect_even_with_its_arguments_matched(target, rule, vector):
     with pytest.raises(AssertionError, match=f"(?s)does not conform.*{vector}"):

@@ -60,11 +60,11 @@ class _Functional(Driver):
             self._state, self._weights = self._optimizer.next(state, self._weights, gradients)
 
     def params(self) -> Tensors:
-        return {name: np.array(weight) for name, weight in self._weights.items()}
+        return {name: np.array(weight.numpy()) for name, weight in self._weights.items()}
 
     def slots(self) -> Values:
         # A nest has no gaps, so a tensor that needs no carry has an empty one beside those that do.
-        found = slot_values(self._state.slots)
+        found = slot_values(tf.nest.map_structure(lambda x: x.numpy(), self._state.slots))
         return {
             (slot, name): value
             for (slot, name), value in found.items()
