@@ -181,7 +181,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         return self._built.slots[self._get_variable_index(variable)]
 
     def _current_rule(self) -> Rule:
-        return self._rule()._with(lr=float(self.learning_rate))
+        return self._rule()._with(lr=float(tf.convert_to_tensor(self.learning_rate)))
 
     # Private hooks of Keras and TensorFlow.
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from lion_core import Rule
 from lion_core._rule import RULES
@@ -42,8 +43,8 @@ def rule_of(optimizer: Any) -> Rule:
         return optimizer._current_rule()
     kind = RULES[_stock_name(optimizer)]
     arguments = {n: getattr(optimizer, n) for n in argument_names(kind) if hasattr(optimizer, n)}
-    arguments |= {"like": "keras", "learning_rate": float(optimizer.learning_rate)}
-    return to_rule(arguments, kind)
+    lr = float(tf.convert_to_tensor(optimizer.learning_rate))
+    return to_rule({**arguments, "like": "keras", "learning_rate": lr}, kind)
 
 
 def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
