@@ -79,7 +79,7 @@ def passes(folder: Path) -> bool:
 @nox.session(python=False)
 def conformance(session: nox.Session) -> None:
     """Run the golden vectors on every backend. Add `-- --full` for all of them."""
-    run_shared(session, "lion_conformance", "check", "--require", "all", *session.posargs)
+    run_shared(session, "lion_conformance", "check", *session.posargs, "--require")
 
 
 @nox.session(python=False)

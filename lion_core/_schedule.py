@@ -1,6 +1,5 @@
 """Learning-rate schedules, in the spec's arithmetic."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 
@@ -8,8 +7,18 @@ from ._settings import brief, checked, non_negative, one_of, several, whole_numb
 from ._value import Value, at_least, constant, where
 
 # The Taylor series of sin(pi/2 * x). Only x <= 1/2 is needed, where five terms exhaust float32,
-# and nine float64.
-_SINE = [(-1) ** n * (math.pi / 2) ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(9)]
+# and nine float64. They are written out because `pow` differs between platforms.
+_SINE = [
+    1.5707963267948966,
+    -0.6459640975062462,
+    0.07969262624616703,
+    -0.004681754135318687,
+    0.00016044118478735975,
+    -3.598843235212084e-06,
+    5.692172921967924e-08,
+    -6.688035109811464e-10,
+    6.066935731106192e-12,
+]
 _SINE_TERMS = {"float32": 5, "float64": 9}
 
 

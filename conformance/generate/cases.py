@@ -41,6 +41,8 @@ def _cases() -> Iterator[_Case]:
     yield _Case("sign-of-zero", "sign(0) taken as 1 or -1.", lion, 1, 0)
     yield _Case("hidden-nan", "A NaN gradient that freezes its weight.", lion, 1, [np.nan, 1])
     yield _Case("complex-sign", "The sign of z taken as z/|z|.", lion, 0, 3 + 4j, "complex64")
+    catches = "A carry whose unit stops shrinking at another exponent than -103."
+    yield _Case("least-carry", catches, Lion(lr=1e-36), [2.0**-102, 2.0**-105], 1, "bfloat16", 3)
     yield _Case("lost-steps", "Steps too small for 16 bits.", Lion(), 1, 1, "bfloat16", steps=1000)
 
     yield _Case("zero-tensor", "A tensor of zeros that never trains.", lamb, 0, [1, -1])

@@ -34,10 +34,6 @@ class Vector:
     stream: Stream
     expected: dict[int, Values]
 
-    @property
-    def dtypes(self) -> set[str]:
-        return {param.dtype.name for param in self.stream.params.values()}
-
 
 def reference_values(rule: Rule, stream: Stream, steps: Collection[int]) -> dict[int, Values]:
     """What the NumPy reference holds after each of `steps`."""

@@ -7,8 +7,6 @@ from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 
-from lion_core._dtypes import working
-
 from ._judge import judge
 from ._outcome import Outcome
 from ._vectors import Vector
@@ -42,7 +40,6 @@ class Way:
     Attributes:
         options: For the driver's `start`.
         needs: Modules, beside the backend's.
-        close_in_float64: Its float64 square root is not correctly rounded.
     """
 
     backend: Backend
@@ -50,7 +47,6 @@ class Way:
     options: Mapping[str, bool] = field(default_factory=dict)
     devices: tuple[str, ...] = DEVICES
     needs: tuple[str, ...] = ()
-    close_in_float64: bool = False
 
     @property
     def label(self) -> str:
@@ -66,9 +62,7 @@ class Way:
     def run(self, vector: Vector, device: str = "cpu", identical: bool = False) -> Outcome:
         """Close is enough where we promise no more, unless `identical` is asked for."""
         start = partial(self.backend.load().start, vector.rule, device=device, **self.options)
-        wide = "float64" in map(working, vector.dtypes)
-        close = device != "cpu" or (wide and self.close_in_float64)
-        return judge(start, vector, close=close and not identical)
+        return judge(start, vector, close=device != "cpu" and not identical)
 
 
 _NUMPY = Backend("numpy", "reference", ("numpy",))
@@ -80,8 +74,8 @@ WAYS = {
     way.label: way
     for way in (
         Way(_NUMPY, "reference", devices=("cpu",)),
-        Way(_TORCH, "per-tensor", {"foreach": False, "fused": False}, close_in_float64=True),
-        Way(_TORCH, "foreach", {"foreach": True, "fused": False}, close_in_float64=True),
+        Way(_TORCH, "per-tensor", {"foreach": False, "fused": False}),
+        Way(_TORCH, "foreach", {"foreach": True, "fused": False}),
         Way(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("numba",)),
         Way(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
         Way(_TENSORFLOW, "eager"),

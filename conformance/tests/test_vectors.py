@@ -49,7 +49,8 @@ def test_every_dialect_and_every_value_of_every_switch_has_a_vector(name):
 
 
 def test_every_dtype_has_a_vector():
-    assert set().union(*(vector.dtypes for vector in VECTORS.values())) == set(SUPPORTED)
+    params = [param for vector in VECTORS.values() for param in vector.stream.params.values()]
+    assert {param.dtype.name for param in params} == set(SUPPORTED)
 
 
 def test_no_vector_starts_with_what_torch_takes_for_a_trainers_dummy_step():
