@@ -4,5 +4,7 @@ Importing it imports no framework.
 """
 
 from ._conforms import Report, assert_conforms
+from ._identify import Identification, identify
+from ._translate import Translation, translate
 
-__all__ = ["Report", "assert_conforms"]
+__all__ = ["Identification", "Report", "Translation", "assert_conforms", "identify", "translate"]

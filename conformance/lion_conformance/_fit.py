@@ -1,20 +1,21 @@
 """Finding the rule behind an optimizer's observed runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lion_core import Adam, AdamW, Rule
+from lion_core._differences import differences
 
 from ._fitting import search
 from ._fitting.model import Model
 from ._fitting.numbers import RATES, Point, free_names, point, solve
-from ._fitting.sample import STEPS, Run, Step, sample
+from ._fitting.sample import STEPS, Run, Sample, Step, sample
 from ._fitting.tidy import allowance, tidy
 
-__all__ = ["STEPS", "Fit", "Run", "Step", "fit"]
+__all__ = ["STEPS", "Fit", "Run", "Step", "explains", "fit"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Fit:
             `lr` is the largest of them.
         explains: Whether rounding explains all its errors, on the elements that were looked at.
         error: The root mean square of those errors, as a share of each element's usual step.
-        undetermined: The settings that can take another value and fit these runs as well.
+        undetermined: The settings with another value that computes something else in general, and
+            fits these runs as well.
         lrs: Under `varying_lr`, the lr of each step.
     """
 
@@ -34,7 +36,14 @@ class Fit:
     explains: bool
     error: float
     undetermined: tuple[str, ...]
-    lrs: tuple[float, ...] | None = None
+    lrs: tuple[float, ...] | None
+    _sample: Sample = field(repr=False)
+    _allowed: float = field(repr=False)
+
+    def allows(self, other: Rule) -> bool:
+        """Whether another rule fits the runs as well as this one."""
+        own = _point(self.rule, self._sample).loss
+        return _point(other, self._sample).loss <= max(self._allowed, 1.05 * own)
 
 
 def fit(
@@ -64,7 +73,7 @@ def fit(
     if near is None:
         best = search.search(data, known or {})
     else:
-        best = search.climb(point(Model(near, data), dict(near._hypers)), known or {})
+        best = search.climb(_point(near, data), known or {})
     allowed = allowance(best.loss)
     best, numbers = tidy(_simplest(best, allowed), allowed)
 
@@ -75,7 +84,16 @@ def fit(
         numbers["lr"] = max(lrs)
     rule = _usual_form(best.model.with_numbers(numbers))
     undetermined = tuple(dict.fromkeys(_undetermined(best, allowed)))
-    return Fit(rule, search.explains(best), best.loss, undetermined, lrs)
+    return Fit(rule, search.explains(best), best.loss, undetermined, lrs, data, allowed)
+
+
+def explains(rule: Rule, runs: Sequence[Run]) -> bool:
+    """Whether a rule, which has no schedule, reproduces the part of the runs that `fit` reads."""
+    return search.explains(_point(rule, sample(runs, varying_lr=False)))
+
+
+def _point(rule: Rule, data: Sample) -> Point:
+    return point(Model(rule, data), dict(rule._hypers))
 
 
 def _simplest(best: Point, allowed: float) -> Point:
@@ -103,8 +121,9 @@ def _usual_form(rule: Rule) -> Rule:
 
 
 def _undetermined(best: Point, allowed: float) -> Iterator[str]:
-    for name, rule in search.switched(best.model.rule):
-        if point(Model(rule, best.model.sample), best.numbers).loss <= allowed:
+    found = best.model.with_numbers(best.numbers)
+    for name, rule in search.switched(found):
+        if differences(found, rule) and _point(rule, best.model.sample).loss <= allowed:
             yield name
     for name in free_names(best.model):
         value = best.numbers[name]

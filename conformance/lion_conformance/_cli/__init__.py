@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from . import check
+from . import check, identify, translate
 from .common import COULD_NOT_RUN
 
 #: A module's docstring is its help.
-_COMMANDS = {"check": check}
+_COMMANDS = {"check": check, "translate": translate, "identify": identify}
 _INTERRUPTED = 130
 
 

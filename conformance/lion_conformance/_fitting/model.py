@@ -5,19 +5,18 @@ does not feed on itself, and only the slots need a loop over the steps.
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lion_core import Clip, Lion, Rule
 from lion_core._clip import kind_and_limit
-from lion_core._graph import Function, Level, Node, ordered
 from lion_core._no_decay import is_excluded
 from lion_core._numpy_ops import NumpyOps
-from lion_core._program import Program, program_for
+from lion_core._program import program_for
 
 from .sample import Sample
+from .stages import stages
 
 #: By the names in `Rule._hypers`: a float, or an array with one value for each of a batch.
 Numbers = Mapping[str, Any]
@@ -32,9 +31,9 @@ class _BatchOps(NumpyOps):
         self._sample = sample
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
-        if np.ndim(condition) == 0:
-            return a if condition else b
-        return np.where(condition, a, b)
+        if not condition.any():
+            return b
+        return a if condition.all() else np.where(condition, a, b)
 
     def flush(self, x: Any, dtype: str, inclusive: bool) -> Any:
         return x
@@ -54,37 +53,6 @@ class _BatchOps(NumpyOps):
         return np.sqrt(self.total(sum(x * x for x in tensors)))
 
 
-class _Functions(NamedTuple):
-    """A program, cut into the new slots and the "update" with the two terms under Lion's sign."""
-
-    slots: Function
-    update: Function
-    reduces: bool
-
-
-@cache
-def _functions(program: Program, signed: bool) -> _Functions:
-    given = dict(program._scalars)
-    nodes = ordered(program.outputs.values(), guarded=True)
-    for norm in (node for node in nodes if node.op == "norm_of"):
-        exact, tensor = norm.args
-        if _inputs(tensor) == {"grad"}:
-            given[norm] = "tensor_norm"
-        given[exact] = "unused"  # The order-free sum is slow, and `norm_of` has no need of it.
-
-    outputs = {"update": program.outputs["update"]}
-    if signed:
-        argument = next(node for node in nodes if node.op == "sign").args[0]
-        outputs["first"], outputs["second"] = argument.args[0].args  # Behind the sum's flush.
-    update = Function.cut(outputs, given, guarded=True)
-    slots = Function.cut({name: program.outputs[name] for name in program.slots}, given, True)
-    return _Functions(slots, update, any(x.op in ("total", "norm_of") for x in update.code))
-
-
-def _inputs(node: Node) -> set[str]:
-    return {x.attrs[0] for x in ordered([node]) if x.op == "input" and x.level == Level.ELEMENT}
-
-
 class Model:
     """The formula that a rule's switches choose. Its numbers are given with each call."""
 
@@ -93,7 +61,7 @@ class Model:
         # With every term in the formula, one program serves for all numbers.
         terms = [name for name, about in rule._settings().items() if about["term"]]
         self._program = program_for(rule._with(**dict.fromkeys(terms, 0.5)), "float64")
-        self._functions = _functions(self._program, isinstance(rule, Lion))
+        self._stages = stages(self._program, isinstance(rule, Lion))
         self._ops = _BatchOps(sample)
         excluded = [is_excluded(rule.no_decay, x.name, x.rank) for x in sample.tensors]
         self._decayed = ~np.array(excluded)[sample.owner] if any(excluded) else 1
@@ -123,14 +91,19 @@ class Model:
             updates = result["update"]
             if sample.varying_lr:
                 updates = updates * self.step_factors(updates)
-            if self._functions.reduces and not self._whole.all():
+            if self._stages.reduces and not self._whole.all():
                 # A part of a tensor does not tell its norm, so allow it any common factor.
                 factors = self._factors(updates, self._ops.total)
                 updates = updates * np.where(self._whole, 1, factors)
-            errors = (updates - sample.updates) * sample.weights
+            errors = (updates - sample.updates) * sample.weights / self._excess(updates)
             if "first" in result:
                 errors = _discount_near_ties(errors, result["first"], result["second"])
             return np.arcsinh(np.fmax(np.fmin(errors, _LARGEST_ERROR), -_LARGEST_ERROR))
+
+    def _excess(self, updates: np.ndarray) -> np.ndarray:
+        """About 1 for steps of the right size. It makes too small cost as much as too large."""
+        usual = np.sqrt(np.einsum("sbe,sbe->be", updates, updates) / len(updates))
+        return np.sqrt((usual + self.sample.noise) * self.sample.weights)
 
     def updates(self, numbers: Numbers) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -157,29 +130,35 @@ class Model:
             hypers["lr"] = np.where(np.isnan(sample.lrs), hypers["lr"], sample.lrs)
         count = np.arange(len(sample.grads), dtype=np.int32).reshape(-1, 1, 1)
         inputs = {
-            **self._program.scalars(ops, {**hypers, "count": count, "index": count}),
+            **hypers,
+            "count": count,
             "param": sample.params,
             "grad": sample.grads,
             "tensor_norm": sample.tensor_norms,
             "grad_norm": sample.global_norms,
             "unused": None,
         }
+        common = self._stages.common(ops, inputs)
         batch = max(np.size(value) for value in numbers.values())
-        slots = self._slots(inputs, self._program.initial(ops, hypers), batch)
-        return self._functions.update(ops, {**inputs, **slots})
+        slots = self._slots(common, self._program.initial(ops, hypers), batch)
+        result = self._stages.update(ops, {**common, **slots})
+        shape = len(count), batch, len(sample.owner)
+        return {name: np.broadcast_to(value, shape) for name, value in result.items()}
 
-    def _slots(self, inputs: dict[str, Any], slots: dict[str, Any], batch: int) -> dict[str, Any]:
-        """Each slot before every step."""
+    def _slots(self, common: dict[str, Any], slots: dict[str, Any], batch: int) -> dict[str, Any]:
+        """Each slot before every step, and after it."""
         steps, _, size = self.sample.grads.shape
-        history = {name: np.empty((steps, batch, size)) for name in slots}
-        read = {name: inputs[name] for name in self._functions.slots.inputs if name in inputs}
+        history = {name: np.empty((steps + 1, batch, size)) for name in slots}
+        read = {name: common[name] for name in self._stages.slots.inputs if name in common}
         by_step = [name for name, x in read.items() if np.ndim(x) and len(x) > 1]
-        for at in range(steps):
+        for at in range(steps + 1):
             for name, value in slots.items():
                 history[name][at] = value
-            now = {name: read[name][at] for name in by_step}
-            slots = self._functions.slots(self._ops, {**read, **now, **slots})
-        return history
+            if at < steps:
+                now = {name: read[name][at] for name in by_step}
+                slots = self._stages.slots(self._ops, {**read, **now, **slots})
+        before = {name: values[:-1] for name, values in history.items()}
+        return before | {f"new {name}": values[1:] for name, values in history.items()}
 
 
 def _discount_near_ties(errors: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:

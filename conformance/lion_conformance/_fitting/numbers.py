@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lion_core import SGD, Adagrad, Lion
-from lion_core._clip import kind_and_limit
 
 from .model import Model
 
@@ -14,7 +13,7 @@ from .model import Model
 RATES = ("beta1", "beta2", "alpha", "momentum", "dampening", "caution_factor")
 
 #: A loss that is float64's own rounding.
-EXACT = 1e-13
+EXACT = 1e-12
 
 _RATE_GRID = [0, 0.01, 0.2, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999]
 _GRIDS = {
@@ -26,11 +25,14 @@ _GRIDS = {
     "lr_decay": [0, 1e-6, 1e-4, 1e-2, 1],
     "clip_eps": [0, 1e-9, 1e-6, 1e-3],
 }
-_LR_FACTORS = np.logspace(-1, 1, 9)
+_SMALL_TERMS = frozenset(_GRIDS).difference(RATES)
+_FACTORS = np.logspace(-1, 1, 8)  # For the numbers that have no natural scale.
 
 _NUDGE = 1e-6  # For derivatives, on the scale of the search.
 _LONGEST_STRIDE = 3.0
-_DAMPINGS = np.array([1e-13, 1e-7, 1e-4, 1e-2, 1.0, 30.0])
+_DAMPINGS = np.array([1e-14, 1e-8, 1e-4, 1e-2, 1.0, 30.0])
+_LINEAR = 3  # The first dampings, whose strides are also tried on a linear scale.
+_OVERSHOOTS = (1.3, 2.5)
 _ITERATIONS = 40
 _PROGRESS = 0.98  # An iteration that leaves more of the loss is the last.
 
@@ -68,14 +70,20 @@ def free_names(model: Model) -> list[str]:
 
 def solve(start: Point, rounds: int) -> Point:
     """Alternate the grids and the descent, for as long as that helps."""
-    names = free_names(start.model)
+    names = sorted(free_names(start.model), key=lambda name: name in RATES)
     best = start
-    for _ in range(rounds):
+    for turn in range(rounds):
         before = best.loss
         for name in names:
-            best = scan(best, name)
+            # A second eps would stand in for a first one that has not been found yet.
+            if turn or name != "eps_root":
+                best = scan(best, name)
+        if isinstance(best.model.rule, Lion):
+            best = _along_valley(best)
         best = descend(best, names)
-        if best.loss <= EXACT or best.loss > 0.9 * before:
+        if turn and best.loss > EXACT:
+            best = min(best, descend(_woken(best, names), names), key=lambda x: x.loss)
+        if best.loss <= EXACT or (turn and best.loss > 0.9 * before):
             break
     return best
 
@@ -84,26 +92,41 @@ def scan(start: Point, name: str) -> Point:
     """The best of one number's grid, or the point itself."""
     if name == "dampening" and isinstance(start.model.rule, SGD) and not start.numbers["momentum"]:
         return start.at(dampening=0.0)
-    grid = _grid(start, name)
-    losses = start.model.losses({**start.numbers, name: grid})
+    return best_of(start, {name: _grid(start, name)})
+
+
+def best_of(start: Point, grids: dict[str, np.ndarray]) -> Point:
+    """The best of some changes to a point, or the point itself."""
+    losses = start.model.losses(start.numbers | grids)
     best = int(np.argmin(losses))
     if losses[best] >= start.loss:
         return start
-    return Point(start.model, {**start.numbers, name: float(grid[best])}, float(losses[best]))
+    changes = {name: float(grid[best]) for name, grid in grids.items()}
+    return Point(start.model, start.numbers | changes, float(losses[best]))
+
+
+def _woken(start: Point, names: list[str]) -> Point:
+    """With each small term as large as it can be unnoticed: at 0, a descent cannot move it."""
+    numbers = dict(start.numbers)
+    for name in _SMALL_TERMS.intersection(names):
+        grid = _grid(start, name)
+        harmless = grid[start.model.losses({**start.numbers, name: grid}) <= 1.1 * start.loss]
+        numbers[name] = float(np.max(harmless, initial=numbers[name]))
+    return point(start.model, numbers)
+
+
+def _along_valley(start: Point) -> Point:
+    """Lion's signs depend mostly on `b1/(1-b1) * (1-b2)`, so move both betas and keep that."""
+    shifts = np.outer([-1, 1], np.logspace(-2, 0.3, 8)).reshape(-1, 1)
+    place = [_encode(name, max(start.numbers[name], 1e-3)) for name in ("beta1", "beta2")]
+    beta2 = _decode(["beta2"], place[1] + shifts)["beta2"]
+    gain = np.log(max(1 - start.numbers["beta2"], 1e-7) / (1 - beta2))
+    return best_of(start, {"beta2": beta2, **_decode(["beta1"], place[0] + gain[:, None])})
 
 
 def _grid(start: Point, name: str) -> np.ndarray:
-    rule, sample = start.model.rule, start.model.sample
-    if name == "lr":
-        return start.numbers["lr"] * _LR_FACTORS
-    if name == "clip_limit" and rule.clip:
-        sizes = {
-            "value": np.abs(sample.grads),
-            "norm": sample.tensor_norms,
-            "global_norm": sample.global_norms,
-        }[kind_and_limit(rule.clip)[0]]
-        limits = np.quantile(sizes, [0, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.97, 0.995])
-        return np.maximum([*limits, limits[0] / 3, limits[0] / 10], 1e-30)
+    if name in ("lr", "clip_limit"):
+        return start.numbers[name] * _FACTORS
     return np.array(_GRIDS[name], float)
 
 
@@ -117,27 +140,27 @@ def descend(start: Point, names: Collection[str]) -> Point:
         place = np.array([_encode(name, best.numbers[name]) for name in names])
         nudged = place + _NUDGE * np.eye(len(names) + 1, len(names), -1)
         errors = best.model.errors(best.numbers | _decode(names, nudged))
-        errors = np.broadcast_to(errors, (len(errors), len(nudged), errors.shape[-1]))
         errors = errors.swapaxes(0, 1).reshape(len(nudged), -1)
         tried = _decode(names, place + _strides((errors[1:] - errors[0]) / _NUDGE, errors[0]))
-        losses = best.model.losses(best.numbers | tried)
-        at, before = int(np.argmin(losses)), best.loss
-        if losses[at] < before:
-            numbers = best.numbers | {name: float(values[at]) for name, values in tried.items()}
-            best = Point(best.model, numbers, float(losses[at]))
+        before, best = best.loss, best_of(best, tried)
         if best.loss > _PROGRESS * before:
             break
     return best
 
 
 def _strides(slopes: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """One step for each damping. `slopes` has a row for each number."""
+    """Steps for each damping. `slopes` has a row for each number."""
     sizes = np.linalg.norm(slopes, axis=1)
     sizes[sizes == 0] = 1
     scaled = slopes / sizes[:, None]
     damped = scaled @ scaled.T + _DAMPINGS[:, None, None] * np.eye(len(sizes))
     strides = -(np.linalg.inv(damped) @ (scaled @ errors)) / sizes
-    return np.clip(strides, -_LONGEST_STRIDE, _LONGEST_STRIDE)
+    # Where numbers act through their sum, the valley is straight without the logarithm.
+    linear = np.log(np.maximum(1 + strides[:_LINEAR], np.exp(-_LONGEST_STRIDE)))
+    # A full stride ends exactly at the tie of a wrong sign, and the sign turns only beyond it.
+    beyond = np.outer(_OVERSHOOTS, strides[1])
+    plain = np.clip([*strides[1:], *beyond], -_LONGEST_STRIDE, _LONGEST_STRIDE)
+    return np.concatenate([linear, plain])
 
 
 def _encode(name: str, value: float) -> float:

@@ -21,6 +21,9 @@ TOLERANCE = 2e-4
 #: Later steps are not read.
 STEPS = 16
 
+# What the rounding of a float64 weight may add to an error, however small the step.
+_WIDE_NOISE = 1e-12
+
 _ELEMENTS = 320  # For all tensors together, but at least `_FEWEST` of each.
 _FEWEST = 4
 _SMALL = 64  # The smallest tensor up to this size is kept whole in any case.
@@ -64,7 +67,8 @@ class Sample:
         lrs: NaN where the lr is not known.
         tensor_norms: The norm of the whole gradient that the element is part of.
         global_norms: The norm over all gradients of the element's run.
-        weights: Multiplies an error, so that `TOLERANCE` is what rounding explains.
+        noise: For all steps, the size of step below which the weight's rounding takes over.
+        weights: For all steps, one over the sum of that and the element's usual step.
         varying_lr: Whether each step may have an lr of its own that is not known.
     """
 
@@ -76,6 +80,7 @@ class Sample:
     lrs: np.ndarray
     tensor_norms: np.ndarray
     global_norms: np.ndarray
+    noise: np.ndarray
     weights: np.ndarray
     varying_lr: bool
 
@@ -98,13 +103,12 @@ def sample(runs: Sequence[Run], varying_lr: bool) -> Sample:
 
     updates = after - before
     usual = np.sqrt(np.mean(updates**2, axis=0))
-    unit = usual + noise / TOLERANCE
     # An element that stays at zero has no size of its own.
-    unit = np.where((usual == 0) & (before == 0), np.max(usual) or 1.0, unit)
+    noise = np.where(usual + abs(before).max(axis=0) == 0, usual.max() or 1.0, noise.max(axis=0))
     owner = np.repeat(range(len(found)), [columns.shape[-1] for _, columns in found])
     tensors = [tensor for tensor, _ in found]
-    norms = tensor_norms, global_norms
-    return Sample(tensors, owner, before, grads, updates, lrs, *norms, 1 / unit, varying_lr)
+    arrays = before, grads, updates, lrs, tensor_norms, global_norms, noise, 1 / (usual + noise)
+    return Sample(tensors, owner, *arrays, varying_lr)
 
 
 def _read(run: Run) -> Iterator[tuple[Tensor, np.ndarray]]:
@@ -121,7 +125,8 @@ def _read(run: Run) -> Iterator[tuple[Tensor, np.ndarray]]:
         for name, earlier in rows.items():
             after = _pick(step.weights[name], chosen[name])
             dtype = real(np.asarray(step.weights[name]).dtype.name)
-            noise = ROUNDINGS / 2 * spacing(np.maximum(abs(before[name]), abs(after)), dtype)
+            rounding = ROUNDINGS / 2 * spacing(np.maximum(abs(before[name]), abs(after)), dtype)
+            noise = rounding / (_WIDE_NOISE if dtype == "float64" else TOLERANCE)
             lr = np.nan if step.lr is None else step.lr
             columns = before[name], after, noise, _pick(grads[name], chosen[name])
             earlier.append(np.stack(np.broadcast_arrays(*columns, lr, norms[name], global_norm)))

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from lion_core import SGD, Adagrad, Adam, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
+from lion_core._clip import kind_and_limit
 from lion_core._settings import OneOf, flag
 
 from .model import Model
-from .numbers import EXACT, Point, free_names, point, scan, solve
+from .numbers import EXACT, Point, best_of, free_names, point, solve
 from .sample import TOLERANCE, Sample
 
 #: Simplest first, which is the one to report when two compute the same.
@@ -19,6 +20,7 @@ _FAMILIES: tuple[Rule, ...] = (
     Lion(),
     Adagrad(like="torch", clip_eps=0),
     RMSprop(),
+    RMSprop(alpha=0.9, eps_in_root=True, initial_accumulator_value=1.0),
     Adam(),
     Yogi(),
     Lamb(trust_ratio="always"),
@@ -27,6 +29,8 @@ _FAMILIES: tuple[Rule, ...] = (
 _REDUNDANT = {"decay_scale": ("relative",), "trust_ratio": ("unless_no_decay", "never")}
 _CLIPS = (None, Clip(value=1), Clip(norm=1), Clip(global_norm=1))
 _EXPLORED = 4  # The families whose switches are tried before giving up.
+_NEARLY_EXACT, _PROMISING = 1e-9, 0.1  # The losses between which to start afresh.
+_TANGLED = ("beta2", "alpha", "eps", "eps_root", "initial_accumulator_value")
 
 
 def search(sample: Sample, known: Mapping[str, Any]) -> Point:
@@ -34,9 +38,11 @@ def search(sample: Sample, known: Mapping[str, Any]) -> Point:
     settings = {"maximize": _ascends(sample), **known}
     starts = []
     for family in _FAMILIES:
-        starts.append(_first_fit(family._with(**settings), sample))
-        if starts[-1].loss <= EXACT:
-            return starts[-1]
+        start = _first_fit(family._with(**settings), sample)
+        # Most rules turn into SGD with some absurd numbers, so that must be ruled out first.
+        starts.append(climb(start, known) if isinstance(family, SGD) else start)
+        if explains(starts[-1]):
+            return _restarted(climb(starts[-1], known), known)
 
     best = None
     for start in sorted(starts, key=lambda x: x.loss)[:_EXPLORED]:
@@ -46,6 +52,20 @@ def search(sample: Sample, known: Mapping[str, Any]) -> Point:
         if explains(best):
             break
     assert best is not None
+    return _restarted(best, known)
+
+
+def _restarted(best: Point, known: Mapping[str, Any]) -> Point:
+    """Numbers that make up for a wrong switch lead away from the right one, so start them afresh."""
+    if not _NEARLY_EXACT < best.loss < _PROMISING:
+        return best
+    rule = best.model.rule
+    fresh = {name: value for name, value in type(rule)()._hypers.items() if name in _TANGLED}
+    for name, other in switched(rule):
+        if name in ("bias_correction", "eps_in_root", "centered"):
+            found = solve(moved(best, other, **fresh), rounds=3)
+            if _beats(found, best):
+                return climb(found, known)
     return best
 
 
@@ -55,8 +75,8 @@ def climb(start: Point, known: Mapping[str, Any]) -> Point:
     while best.loss > EXACT:
         leader = best
         for rule in _moves(best, known):
-            found = solve(moved(best, rule), rounds=1)
-            if found.loss < leader.loss:
+            found = solve(moved(best, rule, eps_root=0.0), rounds=1)
+            if found.loss < leader.loss or leader is best:
                 leader = found
             if leader.loss < best.loss / 30:
                 break
@@ -74,7 +94,7 @@ def explains(found: Point) -> bool:
 
 def _beats(found: Point, best: Point) -> bool:
     """Among fits that are down to rounding, a small gain is chance."""
-    return found.loss < best.loss * (0.5 if explains(best) else 0.97)
+    return found.loss < best.loss * (0.85 if explains(best) else 0.97)
 
 
 def _ascends(sample: Sample) -> bool:
@@ -103,17 +123,29 @@ def _first_fit(rule: Rule, sample: Sample) -> Point:
     return best
 
 
-def moved(start: Point, rule: Rule) -> Point:
+def moved(start: Point, rule: Rule, **resets: float) -> Point:
     """The point's numbers under other switches."""
-    model = Model(rule, start.model.sample)
-    numbers = {name: start.numbers.get(name, value) for name, value in rule._hypers.items()}
+    model, kept = Model(rule, start.model.sample), start.numbers | resets
+    numbers = {name: kept.get(name, value) for name, value in rule._hypers.items()}
     free = free_names(model)
     for name in {"clip_eps", "eps_root", "eps", "caution_factor"}.intersection(numbers):
         numbers[name] *= name in free
     found = point(model, numbers)
     if rule.clip and rule.clip != start.model.rule.clip:
-        found = scan(found._replace(loss=np.inf), "clip_limit")
+        limits = _limits(rule.clip, model.sample)
+        found = best_of(found._replace(loss=np.inf), {"clip_limit": limits})
     return found
+
+
+def _limits(clip: Clip, sample: Sample) -> np.ndarray:
+    """Limits that clip all, some or few of the gradients."""
+    sizes = {
+        "value": np.abs(sample.grads),
+        "norm": sample.tensor_norms,
+        "global_norm": sample.global_norms,
+    }[kind_and_limit(clip)[0]]
+    limits = np.quantile(sizes, [0, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.97, 0.995])
+    return np.maximum([*limits, limits[0] / 3, limits[0] / 10], 1e-30)
 
 
 def switched(rule: Rule) -> Iterator[tuple[str, Rule]]:
@@ -133,7 +165,7 @@ def switched(rule: Rule) -> Iterator[tuple[str, Rule]]:
 def _moves(best: Point, known: Mapping[str, Any]) -> Iterator[Rule]:
     rule = best.model.rule
     yield from (other for name, other in switched(rule) if name not in (*known, "maximize"))
-    if "no_decay" not in known:
+    if "no_decay" not in known and best.numbers["weight_decay"]:
         choices = dict.fromkeys([None, NoDecay(max_rank=1), _undecayed(best)])
         yield from (rule._with(no_decay=x) for x in choices if x != rule.no_decay)
     if "clip" not in known:

@@ -1,0 +1,44 @@
+"""Probe an optimizer as a black box, and name the rule that reproduces it.
+
+Exit codes: 0 a rule does, 1 none does, 2 could not run.
+"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from .._calls import optimizer_from
+from .._identify import examine
+from .common import AGREES, DIFFERS, Progress, print_json
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target",
+        metavar="OPTIMIZER",
+        help="a MODULE:NAME such as optax:lion, or a call such as 'optax.lion(1e-4, b2=0.98)'",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    # Whatever the target prints must not end up inside our JSON.
+    with redirect_stdout(sys.stderr), Progress("stages") as progress:
+        found = examine(optimizer_from(args.target), progress)
+    code = DIFFERS if found.rule is None else AGREES
+    if args.json:
+        print_json(
+            {
+                "exit_code": code,
+                "target": args.target,
+                "rule": found.rule and found.rule._to_dict(),
+                "nearest": found.nearest._to_dict(),
+                "error": found.error,
+                "dialects": found.dialects,
+                "undetermined": found.undetermined,
+                "notes": found.notes,
+            }
+        )
+    else:
+        print(found)
+    return code

@@ -1,0 +1,5 @@
+"""Finding the rule that a black box follows."""
+
+from .identification import Identification, examine, identify
+
+__all__ = ["Identification", "examine", "identify"]
