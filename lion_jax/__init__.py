@@ -15,6 +15,7 @@ _require("lion_jax", "jax", "jax", "optax")
 
 from ._arguments import from_rule  # noqa: E402
 from ._factories import adagrad, adam, adamw, lamb, lion, rmsprop, sgd, yogi  # noqa: E402
+from ._record import record  # noqa: E402
 from ._snapshot import restore, snapshot  # noqa: E402
 from ._state import State  # noqa: E402
 
@@ -26,6 +27,7 @@ __all__ = [
     "from_rule",
     "lamb",
     "lion",
+    "record",
     "restore",
     "rmsprop",
     "sgd",

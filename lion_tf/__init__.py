@@ -13,6 +13,7 @@ _require("lion_tf", "tensorflow", "tensorflow", "keras")
 
 from ._classes import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
 from ._functional import State, functional  # noqa: E402
+from ._record import record  # noqa: E402
 from ._snapshot import restore, snapshot  # noqa: E402
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Yogi",
     "from_rule",
     "functional",
+    "record",
     "restore",
     "snapshot",
 ]

@@ -6,6 +6,7 @@ _require("lion_torch", "torch", "torch")
 
 from ._functional import lion  # noqa: E402
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
+from ._record import record  # noqa: E402
 from ._snapshot import restore, snapshot  # noqa: E402
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Yogi",
     "from_rule",
     "lion",
+    "record",
     "restore",
     "snapshot",
 ]

@@ -50,7 +50,11 @@ def shipped() -> list[Vector]:
 
 
 def load(name: str, folder: Path = FOLDER) -> Vector:
-    file = _codec.File(folder / f"{name}{SUFFIX}", "vector")
+    return read(folder / f"{name}{SUFFIX}")
+
+
+def read(path: Path) -> Vector:
+    file = _codec.File(path, "vector")
     header = file.header
     stream = Stream(
         params={tensor: file[f"param/{tensor}"] for tensor in header["tensors"]},

@@ -6,11 +6,17 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from . import check, identify, translate
+from . import check, diff, identify, inspect, translate
 from .common import COULD_NOT_RUN
 
 #: A module's docstring is its help.
-_COMMANDS = {"check": check, "translate": translate, "identify": identify}
+_COMMANDS = {
+    "check": check,
+    "translate": translate,
+    "identify": identify,
+    "diff": diff,
+    "inspect": inspect,
+}
 _INTERRUPTED = 130
 
 

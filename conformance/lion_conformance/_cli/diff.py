@@ -1,0 +1,97 @@
+"""Find the first step and tensor where two recorded runs part, and the cause."""
+
+import argparse
+import math
+import textwrap
+from pathlib import Path
+
+from lion_core._trace import Trace
+
+from .._diff import Report, compare, plot
+from .._diff.gaps import percent
+from .._diff.pairing import read_mapping
+from .common import AGREES, DIFFERS, print_json, print_table
+
+_CAUSES = {
+    "weights": "the weights",
+    "gradients": "the gradients, so the model, the loss or the data",
+    "schedule": "the learning rate or its schedule",
+    "formula": "the optimizer's formula or settings",
+    "state": "the optimizer's state",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("a", type=Path, metavar="A", help="a trace's folder, such as the baseline")
+    add("b", type=Path, metavar="B", help="the trace to hold against it")
+    add("--identical", action="store_true", help="accept no difference, not even rounding")
+    add("--mapping", type=Path, metavar="FILE", help="JSON that pairs A's tensors with B's")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="GAP",
+        help="the relative gap in gradients that counts as rounding; by default 1e-4 in float32",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw the gaps by step and tensor")
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
+        raise ValueError(f"--tolerance must be finite and at least 0, got {args.tolerance}")
+    if args.plot:
+        plot.check(args.plot)
+    mapping = read_mapping(args.mapping) if args.mapping else None
+    a, b = Trace(args.a), Trace(args.b)
+    report = compare(a, b, mapping=mapping, tolerance=args.tolerance)
+    agrees = report.verdict == "identical" or (report.verdict == "rounding" and not args.identical)
+    if args.json:
+        print_json({"agrees": agrees, **report.to_fields()})
+    else:
+        _print(report, a, b)
+    if args.plot:
+        plot.draw(report, f"A: {a.folder}    B: {b.folder}\n{_headline(report)}", args.plot)
+    return AGREES if agrees else DIFFERS
+
+
+def _headline(report: Report) -> str:
+    finding, steps = report.finding, report.steps
+    span = f"steps {steps[0]} to {steps[-1]}"
+    if finding is None:
+        return f"The runs {'differ only by rounding' if report.first_difference else 'are identical'} in {span}."
+    if finding.cause == "earlier":
+        return f"The runs part before step {finding.step}."
+    cause = _CAUSES[finding.cause]
+    if (finding.cause, finding.step) == ("weights", 1):
+        cause = "the initial weights"
+    side = f", in {finding.side}" if finding.side else ""
+    return f"The runs part at step {finding.step}, in {finding.tensor!r}. Cause: {cause}{side}."
+
+
+def _print(report: Report, a: Trace, b: Trace) -> None:
+    print_table([(side, t.folder, t.start.optimizer) for side, t in (("A:", a), ("B:", b))])
+    print(f"\n{_headline(report)}")
+    if finding := report.finding:
+        print(_wrapped(finding.message))
+        if (partners := report.pairs.get(finding.tensor, ())) not in ((), (finding.tensor,)):
+            print(f"In B, {finding.tensor!r} is {', '.join(map(repr, partners))}.")
+        if finding.settings:
+            print()
+            rows = [(s.setting, _shown(s.a), _shown(s.b)) for s in finding.settings]
+            print_table([("setting", "A", "B"), *rows])
+    elif report.first_difference:
+        step, tensor = report.first_difference
+        print(f"The first difference is at step {step}, in {tensor!r}.")
+    if report.drift:
+        print(f"\nAfter step {report.steps[-1]}, the weights differ by {percent(report.drift)}.")
+    for note in report.notes:
+        print(_wrapped(f"Note: {note}"))
+
+
+def _shown(value: object) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)

@@ -1,0 +1,171 @@
+"""Telling gradients that are wrong from gradients that have drifted.
+
+Two ports round differently from the first step on. Their weights drift apart, and their gradients
+with them, so a gap is a fault only if it is far larger than the gap between the weights.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from lion_core import SGD
+from lion_core._mapping.links import listed
+from lion_core._numpy_ops import NUMPY
+from lion_core._program import program_for
+from lion_core._reference import as_reals
+from lion_core._trace import Loaded
+from lion_core._whole import Job, run
+
+from .gaps import Arrays, Gaps, epsilon, percent, worst
+from .pairing import Pairing
+from .report import SIDES, Finding
+
+#: The relative gap that rounding alone may leave, unless the dtype is so coarse that a few of its
+#: spacings are more. Ports of small float32 networks stay below 1e-5.
+TOLERANCE = 1e-4
+_SPACINGS = 8
+#: A gap between the weights may come back this many times larger in the gradients.
+GAIN = 100
+#: Rounding can tip a ReLU or a maximum the other way. That changes the gradients behind it by about
+#: the root of the weights' gap on average, and now and then by much more. But it is over after a
+#: step, and leaves the layers in front of it alone.
+_KINKS = 3
+_STEPS_IN_A_ROW = 3
+_GROSS = 0.5
+
+
+class Gradients:
+    """Attributes:
+    gaps: Those of the latest step.
+    prepared: Whether they are of the gradients as each rule clips and negates them.
+    """
+
+    def __init__(self, pairing: Pairing, tolerance: float | None) -> None:
+        self._pairing, self._tolerance = pairing, tolerance
+        self._peak = 0.0  # Near a minimum gradients shrink, but their rounding errors do not.
+        self._suspects: dict[str, Finding] = {}
+        self._forgiven: Finding | None = None
+        self._blind_from: int | None = None
+        self.gaps, self.prepared = Gaps({}, {}), False
+
+    def measure(self, a: Loaded, b: Loaded) -> dict[str, float]:
+        """One loop may clip before the optimizer, and the other in it. The nearer pair counts."""
+        self.gaps, self.prepared = Gaps(a.grads, self._pairing.as_a(b.grads)), False
+        if self.gaps.overall.apart and _preparations(a) != _preparations(b):
+            gaps = Gaps(_prepared(a), self._pairing.as_a(_prepared(b)))
+            if gaps.overall.relative() < self.gaps.overall.relative():
+                self.gaps, self.prepared = gaps, True
+        self._peak = max(self._peak, self.gaps.overall.size)
+        return self.gaps.relative(self._peak)
+
+    def tolerance(self, a: Loaded, b: Loaded) -> float:
+        if self._tolerance is not None:
+            return self._tolerance
+        return max(TOLERANCE, _SPACINGS * epsilon(*a.after.values(), *b.after.values()))
+
+    def judge(self, a: Loaded, b: Loaded, drift: float, first: bool) -> Finding | None:
+        """For the step that was measured last. `drift` is the weights' gap before it."""
+        step = a.step.number
+        if finding := self._lopsided(a, b):
+            return finding
+        gaps, telling = self.gaps.relative(self._peak), self.gaps.significant(self._peak)
+        allowed = self.tolerance(a, b) + GAIN * drift
+        if allowed >= 1:
+            self._blind_from = self._blind_from or step
+        if len(telling) > 1 and all(gaps[name] > allowed for name in telling):
+            return self._finding(a, b, worst(gaps), drift, "Every tensor's does.")
+        allowed += _KINKS * math.sqrt(drift + np.finfo(np.float32).eps)
+        beyond = {name: gap for name, gap in gaps.items() if gap > allowed}
+        extent = f"Of {len(gaps)} tensors, those that differ are {listed(list(beyond))}."
+        if beyond and (first or max(beyond.values()) > _GROSS):
+            return self._finding(a, b, worst(beyond), drift, extent)
+        for name in self._suspects.keys() - beyond.keys():
+            self._forgiven = self._forgiven or self._suspects[name]
+        self._suspects = {
+            name: self._suspects.get(name) or self._finding(a, b, name, drift, extent)
+            for name in beyond
+        }
+        lasting = (f for f in self._suspects.values() if step - f.step + 1 >= _STEPS_IN_A_ROW)
+        return next(lasting, None)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if kink := self._forgiven or next(iter(self._suspects.values()), None):
+            notes.append(
+                f"At step {kink.step} the gradient of {kink.tensor!r} differed briefly, "
+                "as it does when rounding tips a ReLU or a maximum the other way."
+            )
+        if self._blind_from:
+            notes.append(
+                f"From step {self._blind_from} on the weights are so far apart that a fault in the "
+                "gradients would not show."
+            )
+        return notes
+
+    def _lopsided(self, a: Loaded, b: Loaded) -> Finding | None:
+        """A gradient that only one side has. None is as good as zeros."""
+        sides = a.grads, self._pairing.as_a(b.grads)
+        for side, (own, other) in enumerate((sides, sides[::-1])):
+            for name in self._pairing.links:
+                if name in other and name not in own and np.any(as_reals(other[name])):
+                    message = f"{SIDES[side]} has no gradient for {name!r}, but the other has one."
+                    return Finding("gradients", a.step.number, name, message)
+        return None
+
+    def _finding(self, a: Loaded, b: Loaded, name: str, drift: float, extent: str) -> Finding:
+        found, sides = self.gaps.each[name], (a.grads[name], self._pairing.as_a(b.grads)[name])
+        ours, theirs = (as_reals(x).astype(np.float64) for x in sides)
+        finite = [bool(np.isfinite(x).all()) for x in (ours, theirs)]
+        if finite[0] != finite[1]:
+            side = SIDES[finite.index(False)]
+            message = f"The gradient of {name!r} is not finite in {side} alone."
+            return Finding("gradients", a.step.number, name, message, side)
+        weights = f"weights {percent(drift)} apart" if drift else "the same weights"
+        message = (
+            f"The gradients of {name!r} differ by {percent(found.relative())}, from {weights}."
+        )
+        message += f" {extent}"
+        if all(finite) and ours.shape == theirs.shape and ours.any():
+            factor = float(ours @ theirs / (ours @ ours))
+            if np.linalg.norm(theirs - factor * ours) <= 0.01 * np.linalg.norm(theirs - ours):
+                message += f" B's is {factor:.5g} times A's: look at the loss's scale, or clipping."
+        return Finding("gradients", a.step.number, name, message)
+
+
+def _preparations(loaded: Loaded) -> set[SGD]:
+    return set(_preparation_of(loaded).values())
+
+
+def _preparation_of(loaded: Loaded) -> Mapping[str, SGD]:
+    """For each tensor, the rule whose update is the gradient as its own rule sees it."""
+    rules = {name: loaded.step.entries[name].rule for name in loaded.grads}
+    plain = {
+        rule: SGD(
+            1.0,
+            maximize=not rule.maximize,
+            clip=rule.clip,
+            clip_eps=rule.clip_eps * bool(rule.clip),
+        )
+        if rule
+        else SGD(1.0, maximize=True)
+        for rule in set(rules.values())
+    }
+    return {name: plain[rule] for name, rule in rules.items()}
+
+
+def _prepared(loaded: Loaded) -> Arrays:
+    rules, prepared = _preparation_of(loaded), {}
+    for rule in set(rules.values()):
+        grads = {name: loaded.grads[name] for name, own in rules.items() if own == rule}
+        wide = {
+            n: g.astype(np.complex128 if g.dtype.kind == "c" else np.float64)
+            for n, g in grads.items()
+        }
+        program = program_for(rule, "float64")
+        jobs = [Job(program, {"param": np.float64(0), "grad": as_reals(g)}) for g in wide.values()]
+        for (name, grad), result in zip(
+            wide.items(), run(NUMPY, jobs, rule._hypers, 0), strict=True
+        ):
+            prepared[name] = result["update"].view(grad.dtype).reshape(grad.shape)
+    return {name: prepared[name] for name in loaded.grads}

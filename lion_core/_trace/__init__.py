@@ -1,0 +1,10 @@
+"""Traces: a folder with a run's weights, gradients and lr, one file a step. See docs/diff.md.
+
+An adapter only reads its framework's objects, and hands what it found to a `Recording`.
+"""
+
+from .files import Entry, Start, Step
+from .reading import Loaded, Trace
+from .recording import Observed, Recording, as_stock
+
+__all__ = ["Entry", "Loaded", "Observed", "Recording", "Start", "Step", "Trace", "as_stock"]
