@@ -13,7 +13,7 @@ from ._fitting import search
 from ._fitting.model import Model
 from ._fitting.numbers import RATES, Point, free_names, point, solve
 from ._fitting.sample import STEPS, Run, Sample, Step, sample
-from ._fitting.tidy import allowance, tidy
+from ._fitting.tidy import allowance, shortened, tidy
 
 __all__ = ["STEPS", "Fit", "Run", "Step", "explains", "fit"]
 
@@ -80,7 +80,7 @@ def fit(
     lrs = None
     if varying_lr:
         factors = best.model.step_factors(best.model.updates(best.numbers))
-        lrs = tuple(float(f"{lr:.7g}") for lr in factors.ravel() * best.numbers["lr"])
+        lrs = tuple(shortened(lr, 5) for lr in factors.ravel() * best.numbers["lr"])
         numbers["lr"] = max(lrs)
     rule = _usual_form(best.model.with_numbers(numbers))
     undetermined = tuple(dict.fromkeys(_undetermined(best, allowed)))

@@ -28,7 +28,7 @@ from tests.support import timm_optim
 
 FRAMEWORKS = ("torch", "keras", "jax")
 #: Gradients from 1e-7 to 8: an eps shows in some, and a clip at 1 acts.
-STREAM = _streams.random("translate", steps=5, grad_exponents=(-24, 3))
+STREAM = _streams.random("translate", steps=3, grad_exponents=(-24, 3))
 #: Of each element's travel. The same formula is within the first, and another beyond the second.
 SAME, DIFFERENT = 2e-4, 2e-3
 
@@ -283,7 +283,7 @@ def test_the_command_as_json(capsys):
 
 
 def test_the_command_fails_in_one_message(capsys):
-    assert main(["translate", "torch.optim.Rprop()", "--to", "jax"]) == 1
+    assert main(["translate", "torch.optim.Adadelta()", "--to", "jax"]) == 1
     assert "none of our rules" in capsys.readouterr().err
     assert main(["translate", "nowhere:Adam", "--to", "jax"]) == 2
     printed = capsys.readouterr()

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
             found = translate(args.source, args.to)
     except NoEquivalent as error:
         if args.json:
-            nothing = {"rule": None, "code": None, "stock_code": None, "lacks": {}}
+            nothing: dict[str, Any] = {"rule": None, "code": None, "stock_code": None, "lacks": {}}
             print_json({"exit_code": DIFFERS, **about, **nothing, "notes": [str(error)]})
         else:
             print(f"lion-suite translate: {error}", file=sys.stderr)

@@ -13,7 +13,7 @@ from .model import Model
 RATES = ("beta1", "beta2", "alpha", "momentum", "dampening", "caution_factor")
 
 #: A loss that is float64's own rounding.
-EXACT = 1e-12
+EXACT = 2e-13
 
 _RATE_GRID = [0, 0.01, 0.2, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999]
 _GRIDS = {
@@ -68,9 +68,9 @@ def free_names(model: Model) -> list[str]:
     return [name for name in rule._hypers if not held.get(name)]
 
 
-def solve(start: Point, rounds: int) -> Point:
+def solve(start: Point, rounds: int, rates_first: bool = False) -> Point:
     """Alternate the grids and the descent, for as long as that helps."""
-    names = sorted(free_names(start.model), key=lambda name: name in RATES)
+    names = sorted(free_names(start.model), key=lambda name: (name in RATES) != rates_first)
     best = start
     for turn in range(rounds):
         before = best.loss
@@ -117,7 +117,7 @@ def _woken(start: Point, names: list[str]) -> Point:
 
 def _along_valley(start: Point) -> Point:
     """Lion's signs depend mostly on `b1/(1-b1) * (1-b2)`, so move both betas and keep that."""
-    shifts = np.outer([-1, 1], np.logspace(-2, 0.3, 8)).reshape(-1, 1)
+    shifts = np.outer([-1, 1], np.logspace(-3.5, 0.3, 12)).reshape(-1, 1)
     place = [_encode(name, max(start.numbers[name], 1e-3)) for name in ("beta1", "beta2")]
     beta2 = _decode(["beta2"], place[1] + shifts)["beta2"]
     gain = np.log(max(1 - start.numbers["beta2"], 1e-7) / (1 - beta2))

@@ -14,22 +14,24 @@ from .model import Model
 from .numbers import EXACT, Point, best_of, free_names, point, solve
 from .sample import TOLERANCE, Sample
 
-#: Simplest first, which is the one to report when two compute the same.
+#: Where searches start. Simplest first, which is the one to report when two compute the same.
 _FAMILIES: tuple[Rule, ...] = (
     SGD(),
     Lion(),
-    Adagrad(like="torch", clip_eps=0),
+    Adagrad(initial_accumulator_value=0, eps=1e-10, eps_in_root=False),
     RMSprop(),
     RMSprop(alpha=0.9, eps_in_root=True, initial_accumulator_value=1.0),
     Adam(),
+    Adam(bias_correction="lr"),
     Yogi(),
     Lamb(trust_ratio="always"),
+    Lamb(trust_ratio="always", trust_clip=True),
 )
 #: Values that compute what another value does, with other numbers or as another rule.
 _REDUNDANT = {"decay_scale": ("relative",), "trust_ratio": ("unless_no_decay", "never")}
 _CLIPS = (None, Clip(value=1), Clip(norm=1), Clip(global_norm=1))
 _EXPLORED = 4  # The families whose switches are tried before giving up.
-_NEARLY_EXACT, _PROMISING = 1e-9, 0.1  # The losses between which to start afresh.
+_PROMISING = 0.3  # Beyond this loss, the family itself is wrong.
 _TANGLED = ("beta2", "alpha", "eps", "eps_root", "initial_accumulator_value")
 
 
@@ -42,10 +44,13 @@ def search(sample: Sample, known: Mapping[str, Any]) -> Point:
         # Most rules turn into SGD with some absurd numbers, so that must be ruled out first.
         starts.append(climb(start, known) if isinstance(family, SGD) else start)
         if explains(starts[-1]):
-            return _restarted(climb(starts[-1], known), known)
+            return climb(starts[-1], known)
 
+    leaders: dict[type, Point] = {}
+    for start in sorted(starts, key=lambda x: x.loss):
+        leaders.setdefault(type(start.model.rule), start)
     best = None
-    for start in sorted(starts, key=lambda x: x.loss)[:_EXPLORED]:
+    for start in list(leaders.values())[:_EXPLORED]:
         found = climb(start, known)
         if best is None or _beats(found, best):
             best = found
@@ -56,15 +61,15 @@ def search(sample: Sample, known: Mapping[str, Any]) -> Point:
 
 
 def _restarted(best: Point, known: Mapping[str, Any]) -> Point:
-    """Numbers that make up for a wrong switch lead away from the right one, so start them afresh."""
-    if not _NEARLY_EXACT < best.loss < _PROMISING:
+    """Numbers that make up for a wrong switch lead away from the right one, so begin afresh."""
+    if explains(best):
         return best
     rule = best.model.rule
     fresh = {name: value for name, value in type(rule)()._hypers.items() if name in _TANGLED}
-    for name, other in switched(rule):
+    for name, other in switched(rule) if best.loss < _PROMISING else ():
         if name in ("bias_correction", "eps_in_root", "centered"):
-            found = solve(moved(best, other, **fresh), rounds=3)
-            if _beats(found, best):
+            found = solve(moved(best, other, **fresh), rounds=3, rates_first=True)
+            if found.loss < best.loss / 2:
                 return climb(found, known)
     return best
 

@@ -7,10 +7,11 @@ import numpy as np
 from lion_core import Adagrad
 from lion_core._dialects import DIALECTS
 
-from .numbers import RATES, Point, descend, free_names
+from .numbers import EXACT, RATES, Point, descend, free_names
 from .sample import TOLERANCE
 
 _FLOAT32_GAP = 2.0**-23
+_FLOAT32_TRACE = 1e-10  # No fit to numbers that went through float32 has a smaller loss.
 _DIGITS = range(1, 9)
 
 
@@ -20,7 +21,8 @@ def allowance(loss: float) -> float:
     A fit absorbs much of a small systematic error, such as Keras's mix of float32 and float64
     betas, so the true numbers can have many times the least loss.
     """
-    return max(1.05 * loss, min(100 * loss, TOLERANCE / 10), 1e-11)
+    absorbed = 100 if loss > _FLOAT32_TRACE else 5
+    return max(1.05 * loss, min(absorbed * loss, TOLERANCE / 10), 5 * EXACT)
 
 
 def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
@@ -29,12 +31,19 @@ def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
     The two differ where the optimizer holds a number in float32.
     """
     names = free_names(best.model)
-    if isinstance(best.model.rule, Adagrad) and best.model.rule.eps_in_root:
+    summed = isinstance(best.model.rule, Adagrad) and best.model.rule.eps_in_root
+    if summed:
         best = _split_sum(best)
-        names.append("eps")
     for name in reversed(names):
-        if name not in ("lr", "clip_limit") and best.numbers[name]:
+        if name not in ("lr", "clip_limit", "eps") and best.numbers[name]:
             best = _fixed(best, name, 0.0, names, allowed) or best
+    if "eps" in best.numbers:
+        # Unlike a weight decay, an eps that does not show is likelier to be a default than 0.
+        others = [] if summed else names
+        tried = (_fixed(best, "eps", x, others, allowed) for x in [*_defaults(best, "eps"), 0.0])
+        usual = next(filter(None, tried), None)
+        best, names = usual or best, [name for name in names if name != "eps"]
+        names += [] if usual else ["eps"]
 
     written = dict(best.numbers)
     left = sorted((name for name in names if written[name]), key=lambda x: -_weight(best, x))
@@ -64,12 +73,18 @@ def _weight(best: Point, name: str) -> float:
     return best.at(**{name: best.numbers[name] * 0.99}).loss
 
 
+def _defaults(best: Point, name: str) -> list[float]:
+    """The libraries' defaults for a number, nearest first."""
+    rule = best.model.rule
+    found = {type(rule)(like=like)._hypers.get(name, 0.0) for like in [None, *DIALECTS[rule._name]]}
+    value = best.numbers[name] or 1e-30
+    return sorted(found - {0.0}, key=lambda default: abs(np.log(default / value)))
+
+
 def _shorter(best: Point, name: str) -> Iterator[float]:
-    """The libraries' defaults, nearest first, then the number with more and more digits."""
-    value, kind = best.numbers[name], type(best.model.rule)
-    likes = [None, *DIALECTS[best.model.rule._name]]
-    defaults = {kind(like=like)._hypers.get(name, 0.0) for like in likes} - {0.0}
-    yield from sorted(defaults, key=lambda default: abs(np.log(default / value)))
+    """The defaults, and then the number with more and more digits."""
+    yield from _defaults(best, name)
+    value = best.numbers[name]
     for digits in _DIGITS:
         if name in RATES and value > 0.5:
             short = round(1 - shortened(1 - value, digits), 12)

@@ -116,7 +116,7 @@ def _sharpened(found: Fit, box: Box, runs: list[Run], known: dict[str, Any]) -> 
             break
         runs = [*runs, near_tie_run(box, guess, f"ties {turn}")]
         found = fit(runs, known=known, near=guess)
-        if found.rule == guess or (turn > 1 and not found.explains):
+        if found.rule == guess or (turn > 3 and not found.explains):
             break
     return found
 

@@ -19,7 +19,7 @@ def labelled(found: Fit, framework: str) -> list[Rule]:
     rule = found.rule
     dialects = DIALECTS[rule._name]
     # Numbers and options, such as amsgrad, are the user's choice in any library.
-    formula = {
+    formula = {"decay", "eps_in_root"} | {
         name
         for preset in dialects.values()
         for name, value in preset.items()
@@ -27,10 +27,18 @@ def labelled(found: Fit, framework: str) -> list[Rule]:
     }
     settings: dict[str, Any] = {name: getattr(rule, name) for name in rule._settings()}
     chosen = {name: value for name, value in settings.items() if name not in formula}
-    candidates = [type(rule)(like=like, **chosen) for like in dialects]
+    candidates = [_defaulted(type(rule)(like=like, **chosen), found) for like in dialects]
     fitting = [x for x in candidates if not differences(x, rule) or found.allows(x)]
     own = _LIBRARIES.get(framework, ())
-    return sorted(fitting, key=lambda x: (x.like not in own, _departures(x)))
+    return sorted(fitting, key=lambda x: (x.like not in own, _departures(x), x != rule))
+
+
+def _defaulted(rule: Rule, found: Fit) -> Rule:
+    """With the dialect's own eps, if the runs leave that open."""
+    if "eps" not in found.undetermined:
+        return rule
+    usual = rule._with(eps=type(rule)(like=rule.like)._hypers["eps"])
+    return usual if found.allows(usual) else rule
 
 
 def _departures(rule: Rule) -> int:

@@ -46,7 +46,7 @@ def spelled(settings: Mapping[str, Any], rule: Rule, framework: str) -> dict[str
     names = _SPELLINGS[framework]
     if (framework, rule._name) == ("jax", "RMSprop"):
         names = names | _OPTAX_RMSPROP
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for setting, value in settings.items():
         name = names.get(setting, setting)
         arguments |= (
