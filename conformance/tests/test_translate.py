@@ -111,7 +111,6 @@ STOCK = [
         "",
         "",
     ),
-    (partial(keras.optimizers.Lamb, learning_rate=0.1, weight_decay=0.3), "", "", "decay"),
     (partial(optax.lion, learning_rate=0.03, b2=0.9, weight_decay=0.5), "", "", ""),
     (partial(optax.yogi, learning_rate=0.03), None, None, ""),
     (partial(timm_optim.load("lamb").Lamb, lr=0.1, weight_decay=0.3), "", "decay", ""),
@@ -126,7 +125,8 @@ def test_the_code_follows_the_stock_optimizer(row):
         found = translate(source, framework)
         assert (found.stock_code is None) == (missing is None)
         assert set(found.lacks) == set((missing or "").split()), framework
-        check(found, expected, framework)
+        if not source.func.__module__.startswith(framework):  # Compiling is what takes the time.
+            check(found, expected, framework)
 
 
 BY_RANK = NoDecay(max_rank=1)

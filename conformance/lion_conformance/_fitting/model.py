@@ -97,16 +97,8 @@ class Model:
                 updates = updates * np.where(self._whole, 1, factors)
             errors = (updates - sample.updates) * sample.weights / self._excess(updates)
             if "first" in result:
-                discounted = _discount_near_ties(errors, result["first"], result["second"])
-                errors = np.where(self._may_be_flips(updates), discounted, errors)
+                errors = _discount_near_ties(errors, result["first"], result["second"])
             return np.arcsinh(np.fmax(np.fmin(errors, _LARGEST_ERROR), -_LARGEST_ERROR))
-
-    def _may_be_flips(self, updates: np.ndarray) -> np.ndarray | bool:
-        """Under caution, one wrong sign also rescales its whole tensor a little, tie or not."""
-        if not getattr(self.rule, "caution", False):
-            return True
-        observed = self.sample.updates
-        return abs(updates - observed) > 0.7 * np.maximum(abs(updates), abs(observed))
 
     def _excess(self, updates: np.ndarray) -> np.ndarray:
         """About 1 for steps of the right size. It makes too small cost as much as too large."""

@@ -33,6 +33,7 @@ _LONGEST_STRIDE = 3.0
 _DAMPINGS = np.array([1e-14, 1e-8, 1e-4, 1e-2, 1.0, 30.0])
 _LINEAR = 3  # The first dampings, whose strides are also tried on a linear scale.
 _OVERSHOOTS = (1.3, 2.5)
+_WALKS = 8
 _ITERATIONS = 40
 _PROGRESS = 0.98  # An iteration that leaves more of the loss is the last.
 
@@ -79,7 +80,7 @@ def solve(start: Point, rounds: int, rates_first: bool = False) -> Point:
             if turn or name != "eps_root":
                 best = scan(best, name)
         if isinstance(best.model.rule, Lion):
-            best = _along_valley(best)
+            best = _walk_valley(best)
         best = descend(best, names)
         if turn and best.loss > EXACT:
             best = min(best, descend(_woken(best, names), names), key=lambda x: x.loss)
@@ -115,13 +116,24 @@ def _woken(start: Point, names: list[str]) -> Point:
     return point(start.model, numbers)
 
 
-def _along_valley(start: Point) -> Point:
-    """Lion's signs depend mostly on `b1/(1-b1) * (1-b2)`, so move both betas and keep that."""
-    shifts = np.outer([-1, 1], np.logspace(-3.5, 0.3, 12)).reshape(-1, 1)
-    place = [_encode(name, max(start.numbers[name], 1e-3)) for name in ("beta1", "beta2")]
-    beta2 = _decode(["beta2"], place[1] + shifts)["beta2"]
-    gain = np.log(max(1 - start.numbers["beta2"], 1e-7) / (1 - beta2))
-    return best_of(start, {"beta2": beta2, **_decode(["beta1"], place[0] + gain[:, None])})
+def _walk_valley(start: Point) -> Point:
+    """Lion's betas without derivatives, since caution makes every wrong sign a step in the loss.
+
+    The signs depend mostly on `b1/(1-b1) * (1-b2)`, so move along its level lines, and across.
+    """
+    shifts = np.outer([-1, 1], np.logspace(-4, 0.3, 12)).reshape(-1, 1)
+    best = start
+    for _ in range(_WALKS if getattr(start.model.rule, "caution", False) else 1):
+        before = best.loss
+        first, second = (_encode(x, max(best.numbers[x], 1e-3)) for x in ("beta1", "beta2"))
+        beta2 = _decode(["beta2"], second + shifts)["beta2"]
+        gain = np.log(max(1 - best.numbers["beta2"], 1e-7) / (1 - beta2))
+        best = best_of(best, {"beta2": beta2, **_decode(["beta1"], first + gain[:, None])})
+        first = _encode("beta1", max(best.numbers["beta1"], 1e-3))
+        best = best_of(best, _decode(["beta1"], first + shifts))
+        if best.loss == before:
+            break
+    return best
 
 
 def _grid(start: Point, name: str) -> np.ndarray:
