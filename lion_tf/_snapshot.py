@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ from lion_core._whole import tensor_rules
 from . import _replicas, _stock
 from ._optimizer import RuleOptimizer, _path
 
-Model = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
+Model: TypeAlias = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
 
 _NO_EMA = "the moving average of the weights (use_ema) is not part of a snapshot"
 

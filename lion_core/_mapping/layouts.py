@@ -86,7 +86,7 @@ def by_values(source: np.ndarray, target: np.ndarray, dtype: str) -> list[Layout
 def _all_equal(dtype: str, a: np.ndarray, b: np.ndarray) -> bool:
     """A sample comes first, since most comparisons fail."""
     sparse = tuple(slice(None, None, max(1, n // 8)) for n in a.shape)
-    return all(equal_in(dtype, a[part], b[part]).all() for part in ((*sparse, ...), ...))
+    return bool(equal_in(dtype, a[sparse], b[sparse]).all() and equal_in(dtype, a, b).all())
 
 
 def _walks(source: np.ndarray, target: np.ndarray, dtype: str) -> Iterator[_Walk]:

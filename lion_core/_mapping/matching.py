@@ -109,10 +109,11 @@ class _Matcher:
         if a.size != b.size:
             return None
         for dtype in casts_between(a, b):
+            if not equal_in(dtype, a.end_values, b.end_values).all():
+                continue
             if a.constant and b.constant:
-                if equal_in(dtype, a.first, b.first).all() and layouts.by_shape(a.shape, b.shape):
-                    return []
-            elif fits := layouts.by_values(self.source[source], array, dtype):
+                return [] if layouts.by_shape(a.shape, b.shape) else None
+            if fits := layouts.by_values(self.source[source], array, dtype):
                 return fits
         return None
 

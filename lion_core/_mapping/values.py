@@ -25,9 +25,9 @@ class Summary(NamedTuple):
     constant: bool
 
     @property
-    def first(self) -> np.ndarray:
-        value = np.array(self.ends[0])
-        return value if self.precision.startswith("complex") else value.real
+    def end_values(self) -> np.ndarray:
+        values = np.array(self.ends)
+        return values if self.precision.startswith("complex") else values.real
 
 
 def summarise(array: np.ndarray) -> Summary:
@@ -64,7 +64,8 @@ def cast(array: np.ndarray, dtype: str) -> np.ndarray:
 def ends_agree(ends: np.ndarray, other: tuple[complex, complex]) -> np.ndarray:
     """Which rows of `ends` a cast could have made of the `other`, or the reverse."""
     with np.errstate(invalid="ignore"):
-        return np.isclose(ends, other, rtol=2.0**-7, atol=2.0**-24, equal_nan=True).all(axis=1)
+        close = np.isclose(ends, other, rtol=2.0**-7, atol=2.0**-24, equal_nan=True)
+    return close[:, 0] & close[:, 1]
 
 
 def _precision(array: np.ndarray) -> str:

@@ -11,11 +11,10 @@ from .._numpy_ops import NUMPY
 from .._rule import Rule
 from .._value import symbol
 
-# Two frameworks' schedulers round differently, by this much of the lr in float32 near the end of a
-# cosine. An index that is off by one moves the lr further, in any but a very long schedule.
+# Relative. Schedulers round differently, and a float32 cosine loses digits towards its end.
 _LR_TOLERANCE = 1e-4
-# What becomes of the slots is reported from the arrays themselves.
-_STORAGE = ("slot_dtype", "kahan")
+# Their outcome is compared instead: each tensor's weight decay, and the dtypes of its slots.
+_BY_OUTCOME = ("no_decay", "slot_dtype", "kahan")
 
 
 @lru_cache(maxsize=256)
@@ -53,7 +52,9 @@ def other_numbers(
 
     There the lr can only be compared as it is for the next step.
     """
-    found = [d for d in differences(old, new, dtype) if not d.switch and d.setting not in _STORAGE]
+    found = [
+        d for d in differences(old, new, dtype) if not d.switch and d.setting not in _BY_OUTCOME
+    ]
     if any(scheduled):
         found = [d for d in found if d.setting not in ("lr", "schedule")]
         before, after = next_lr(old, count), next_lr(new, count)

@@ -38,7 +38,7 @@ class Header(NamedTuple):
 
     framework: str
     rule: Rule
-    count: int | None
+    count: int | None  # type: ignore[assignment]  # It hides `tuple.count`.
     scheduled: bool
     scheduler: dict[str, Any] | None
     tensors: dict[str, Entry]

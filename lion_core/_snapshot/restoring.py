@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._differences import differences
 from .._dtypes import check_parameter, to_numpy, working
 from .._mapping import Link, match
 from .._mapping.links import listed
@@ -117,9 +118,9 @@ class Plan:
 
     def _check_kind(self) -> None:
         """Matching takes a while, and its errors would distract from this one."""
-        old = {entry.rule for entry in self._snap._tensors.values()}
-        new = {target.rule for target in self._targets.values()}
-        found = [comparing.refused_switches(a, b, "float32", ()) for a in old for b in new]
+        old = {entry.rule._name: entry.rule for entry in self._snap._tensors.values()}
+        new = {target.rule._name: target.rule for target in self._targets.values()}
+        found = [differences(a, b) for a in old.values() for b in new.values()]
         if found and all(each and each[0].setting == "rule" for each in found):
             raise ValueError(f"the {comparing.described(found[0][0])}: their state is not alike")
 

@@ -1,0 +1,98 @@
+"""Time and extra memory of a snapshot's way from torch to JAX: `python -m benchmarks.snapshots`.
+
+AdamW on GPT-2 small's shapes, with every matrix transposed and every name lost on the way. Each
+half runs in a process of its own. Extra memory is the peak resident size above the size before, so
+it needs Linux, and it counts the pages of the file that are mapped.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import lion_core
+
+from .shapes import SHAPES, random_arrays
+
+RULE = lion_core.AdamW()
+MAX_SECONDS, MAX_FILE_SIZES = 60, 2
+
+
+def memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measured(work: Callable[[], object]) -> dict[str, float]:
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before, start = memory("VmRSS"), time.perf_counter()
+    work()
+    return {"seconds": time.perf_counter() - start, "bytes": memory("VmHWM") - before}
+
+
+def save(model: str, path: str) -> dict[str, float]:
+    import torch
+
+    import lion_torch
+
+    params = {f"p{at}": torch.from_numpy(w) for at, w in enumerate(random_arrays(model, 0.02))}
+    optimizer = lion_torch.from_rule(RULE._with(lr=0.0), params.items(), fused=False)
+    for param in params.values():
+        param.grad = param.detach()
+    optimizer.step()  # At lr 0 it fills the slots, and the other process can make the same weights.
+    optimizer.param_groups[0]["lr"] = RULE.lr
+    return measured(lambda: lion_torch.snapshot(optimizer, params).save(path))
+
+
+def restore(model: str, path: str) -> dict[str, float]:
+    import jax
+
+    import lion_jax
+
+    params = [jax.numpy.array(np.ascontiguousarray(w.T)) for w in random_arrays(model, 0.02)]
+    state = jax.block_until_ready(lion_jax.from_rule(RULE).init(params))
+    return measured(
+        lambda: jax.block_until_ready(
+            lion_jax.restore(lion_core.Snapshot.load(path), state, params, RULE)
+        )
+    )
+
+
+HALVES = {"snapshot and save": save, "load and restore": restore}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=SHAPES, default="gpt2")
+    parser.add_argument("--half", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.half:
+        name, path = arguments.half
+        print(json.dumps(HALVES[name](arguments.model, path)))
+        return 0
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "run.safetensors"
+        command = [sys.executable, "-m", __spec__.name, "--model", arguments.model, "--half"]
+        results = {n: json.loads(subprocess.check_output([*command, n, path])) for n in HALVES}
+        size = path.stat().st_size
+    print(f"{arguments.model}: a file of {size / 1e6:.0f} MB")
+    for name, result in results.items():
+        print(f"{name}: {result['seconds']:.1f} s, {result['bytes'] / size:.2f} x the file's size")
+    seconds = sum(result["seconds"] for result in results.values())
+    extra = max(result["bytes"] for result in results.values())
+    met = seconds < MAX_SECONDS and extra < MAX_FILE_SIZES * size
+    print(
+        f"under {MAX_SECONDS} s in all, and {MAX_FILE_SIZES} x the file: {'yes' if met else 'NO'}"
+    )
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

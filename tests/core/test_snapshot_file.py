@@ -1,0 +1,157 @@
+"""Snapshot files: the one that every version must open, lower precision, and damaged ones."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from lion_core import AdamW, Clip, Schedule, Snapshot, _codec, _progress
+from lion_core._snapshot import Reading, taken
+from tests.support.identical import assert_identical
+
+#: Never write this file again: it stands for the files that users have.
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "snapshot-v1.safetensors"
+
+RULE = AdamW(
+    lr=0.01,
+    weight_decay=0.1,
+    like="torch",
+    schedule=Schedule("cosine", 100, warmup_steps=10),
+    clip=Clip(global_norm=1.0),
+    no_decay=["bias"],
+)
+SCHEDULER = {"steps": 2, "plateau": {"best": 0.5, "num_bad_epochs": 1, "cooldown_counter": 0}}
+TENSORS = {
+    "fc.weight": Reading(
+        RULE,
+        7,
+        np.float32([[1, 2, 3], [4, 5, 6]]),
+        {
+            "exp_avg": np.float32([[-1, 0, 1], [0.5, 0.25, -0.125]]),
+            "exp_avg_sq": np.float32([[1, 2, 4], [8, 1e-9, 1.001]]),
+        },
+    ),
+    "fc.bias": Reading(
+        RULE._with(weight_decay=0.0),
+        5,
+        np.array([1.5, -2], bfloat16),
+        {
+            "exp_avg": np.float32([3, -3]),
+            "exp_avg_sq": np.float32([9, 1e5]),
+            "carry": np.int16([-32768, 5]),
+        },
+    ),
+    "phase": Reading(
+        RULE._with(lr=0.5),
+        7,
+        np.array(1 + 2j, np.complex64),
+        {"exp_avg": np.array(3 - 4j, np.complex64), "exp_avg_sq": np.array(9 + 16j, np.complex64)},
+    ),
+}
+
+
+def fresh():
+    readers = {name: lambda reading=reading: reading for name, reading in TENSORS.items()}
+    return taken("torch", RULE, 7, readers, scheduled=True, scheduler=SCHEDULER)
+
+
+def assert_holds_everything(snap):
+    assert (snap.rule, snap.rule.like, snap.count) == (RULE, "torch", 7)
+    header = snap._header
+    assert (header.framework, header.scheduled, header.scheduler) == ("torch", True, SCHEDULER)
+    assert list(snap.weights) == list(TENSORS)
+    for name, (rule, step, weight, slots) in TENSORS.items():
+        assert snap._tensors[name] == (rule._with(no_decay=None), step, tuple(slots))
+        assert_identical(snap.weights[name], weight)
+        for slot, array in slots.items():
+            assert_identical(snap._slot(slot)[name], array)
+
+
+def test_the_file_of_version_1_opens_with_all_its_content():
+    assert_holds_everything(Snapshot.load(FIXTURE))
+
+
+def test_saving_keeps_everything_even_over_the_file_that_is_open(tmp_path):
+    path = tmp_path / "run.safetensors"
+    fresh().save(path)
+    written, snap = path.read_bytes(), Snapshot.load(path)
+    snap.save(path)
+    assert_holds_everything(snap)
+    assert path.read_bytes() == written
+
+
+def test_slots_are_lowered_on_request_and_nothing_else_is(tmp_path):
+    fresh().save(tmp_path / "all", slot_dtype="bfloat16")
+    snap = Snapshot.load(tmp_path / "all")
+    expected = TENSORS["fc.weight"].slots["exp_avg_sq"].astype(bfloat16)
+    assert_identical(snap._slot("exp_avg_sq")["fc.weight"], expected)
+    assert_identical(snap._slot("carry")["fc.bias"], TENSORS["fc.bias"].slots["carry"])
+    assert snap._slot("exp_avg")["phase"].dtype == np.complex64
+    assert snap.weights["fc.weight"].dtype == np.float32
+
+    fresh().save(tmp_path / "one", slot_dtype={"exp_avg": np.float16})
+    snap = Snapshot.load(tmp_path / "one")
+    assert [snap._slot(s)["fc.weight"].dtype for s in RULE._slots()] == [np.float16, np.float32]
+
+
+def test_a_precision_that_cannot_hold_the_slots_is_refused_or_warned_of(tmp_path):
+    with pytest.raises(
+        ValueError, match=r"'slots/exp_avg_sq/fc.bias' has values beyond .* float16"
+    ):
+        fresh().save(tmp_path / "run", slot_dtype="float16")
+    with pytest.raises(ValueError, match="has no 'mu'"):
+        fresh().save(tmp_path / "run", slot_dtype={"mu": "float16"})
+    with pytest.raises(TypeError, match="slot_dtype must be"):
+        fresh().save(tmp_path / "run", slot_dtype="int8")
+    assert not list(tmp_path.iterdir())
+    snap = taken("jax", RULE, 7, {"w": lambda: TENSORS["fc.weight"]}, scheduled=False)
+    with pytest.warns(UserWarning, match="rounds values in 'slots/exp_avg_sq/w' to 0"):
+        snap.save(tmp_path / "run", slot_dtype="float16")
+
+
+def test_a_flipped_bit_and_a_short_file_are_noticed(tmp_path):
+    data = FIXTURE.read_bytes()
+    for damaged in (data[:-1] + bytes([data[-1] ^ 1]), data[:-1]):
+        (tmp_path / "run").write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            Snapshot.load(tmp_path / "run")
+
+
+SLOT = "slots/exp_avg/fc.weight"
+FAULTS = {
+    "'rule' is missing": lambda h, t: h.pop("rule"),
+    "'count' in its header is a str": lambda h, t: h.update(count="7"),
+    "count must be a whole number": lambda h, t: h.update(count=-1),
+    "lists no tensor": lambda h, t: h.update(tensors=[]),
+    "'name' is missing": lambda h, t: h.update(tensors=[3]),
+    "lists 'fc.weight' twice": lambda h, t: h["tensors"].append(h["tensors"][0]),
+    "the step of 'fc.weight'": lambda h, t: h["tensors"][0].update(step=2**40),
+    "lr must be finite": lambda h, t: h["tensors"][0].update(overrides={"lr": -1}),
+    "its AdamW needs": lambda h, t: h["tensors"][0].update(slots=[["exp_avg"]]),
+    "'fc.weight' has the slots": lambda h, t: h["tensors"][0]["slots"].append("carry"),
+    "'steps' is missing": lambda h, t: h.update(scheduler={}),
+    "'best' is missing": lambda h, t: h["scheduler"].update(plateau=None),
+    f"'{SLOT}' is missing": lambda h, t: t.pop(SLOT),
+    "does not list 'stray'": lambda h, t: t.update(stray=t[SLOT]),
+    r"has shape \(3, 2\)": lambda h, t: t.update({SLOT: t[SLOT].reshape(3, 2)}),
+    "has dtype int32": lambda h, t: t.update({SLOT: t[SLOT].view(np.int32)}),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_file_that_contradicts_itself_is_refused(message, tmp_path):
+    file = _codec.File(FIXTURE)
+    header, tensors = file.header, dict(file)
+    FAULTS[message](header, tensors)
+    _codec.write(tmp_path / "run", "snapshot", header, tensors)
+    with pytest.raises(ValueError, match=f"run is not a sound snapshot: .*{message}"):
+        Snapshot.load(tmp_path / "run")
+
+
+def test_only_long_work_shows_progress(capsys, monkeypatch):
+    Snapshot.load(FIXTURE)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(_progress, "PATIENCE", 0.0)
+    Snapshot.load(FIXTURE)
+    assert capsys.readouterr().err.endswith("lion-suite: checking the file: 3 of 3\n")

@@ -1,0 +1,1 @@
+"""The porting tools, with all three frameworks in one process."""
