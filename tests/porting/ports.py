@@ -17,7 +17,7 @@ LAYERS = ("stem", "mix", "head")
 
 
 def weights(seed=0):
-    """Kernels as (inputs, outputs). Biases start at zero, so their values do not tell them apart."""
+    """Kernels as (inputs, outputs). Biases start at zero, so values cannot tell them apart."""
     random = np.random.default_rng(seed)
     shapes = pairwise(SIZES)
     return [np.float32(random.normal(size=shape) * shape[0] ** -0.5) for shape in shapes]

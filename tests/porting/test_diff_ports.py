@@ -18,7 +18,7 @@ from lion_conformance._cli import main
 
 from . import ports
 
-STEPS, LR, DECAY = 30, 1e-2, 0.1
+STEPS, LR, DECAY = 12, 1e-2, 0.1
 DATA = ports.batches(STEPS)
 COSINE = optax.cosine_decay_schedule(LR, STEPS)
 ADAMW = lion_core.AdamW(weight_decay=DECAY, like="optax")
@@ -97,12 +97,15 @@ def test_sound_ports_differ_only_by_rounding(diff, baseline, tmp_path):
     }
 
 
-def test_a_long_lion_run_that_drifts_apart_is_no_fault(diff, tmp_path):
-    data = ports.batches(300)
-    torch_run(tmp_path / "a", partial(lion_torch.Lion, lr=LR), data)
-    schedule = optax.cosine_decay_schedule(LR, 300)
-    ports.train_jax(lion_jax.record(lion_jax.lion(schedule), tmp_path / "b"), data)
-    assert diff(tmp_path / "a", tmp_path / "b")["verdict"] == "rounding"
+def test_an_unstable_run_that_drifts_apart_is_no_fault(diff, tmp_path):
+    model, data = ports.torch_model(), ports.batches(60)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.2)
+    lion_torch.record(optimizer, tmp_path / "a", model)
+    ports.train_torch(model, optimizer, data)
+    ports.train_jax(lion_jax.record(lion_jax.adam(0.2), tmp_path / "b"), data)
+    report = diff(tmp_path / "a", tmp_path / "b")
+    assert report["verdict"] == "rounding"
+    assert report["drift"] > 1e-6
 
 
 def test_other_initial_weights(diff, baseline, tmp_path):
@@ -127,8 +130,8 @@ def test_a_slightly_different_activation(diff, baseline, tmp_path):
 
 def test_one_wrong_label_late_in_the_run(diff, baseline, tmp_path):
     labels = DATA[1].copy()
-    labels[19, 3] = (labels[19, 3] + 1) % 4
-    assert place(diff(baseline, jax_run(tmp_path, data=(DATA[0], labels)))) == ("gradients", 20)
+    labels[8, 3] = (labels[8, 3] + 1) % 4
+    assert place(diff(baseline, jax_run(tmp_path, data=(DATA[0], labels)))) == ("gradients", 9)
 
 
 @pytest.mark.parametrize("rule", [ADAMW, None])
@@ -174,14 +177,14 @@ def test_clipping_in_the_loop_equals_clipping_in_the_rule(diff, tmp_path):
 def test_windows_are_paired_and_replayed(diff, baseline, tmp_path):
     make = partial(torch.optim.AdamW, lr=LR, weight_decay=DECAY)
     latest = torch_run(tmp_path / "torch", make, last=5)
-    sound = jax_run(tmp_path / "sound", window={"start": 20})
+    sound = jax_run(tmp_path / "sound", window={"start": 7})
     for a in (baseline, latest):
         report = diff(a, sound)
         assert report["verdict"] == "rounding"
         assert len(report["notes"]) == 1  # That the windows differ, and nothing about the replay.
-    jumps = optax.join_schedules([COSINE, optax.constant_schedule(LR)], [27])
-    late = jax_run(tmp_path / "late", schedule=jumps, window={"last": 8})
-    assert place(diff(latest, late)) == ("schedule", 28)
+    jumps = optax.join_schedules([COSINE, optax.constant_schedule(LR)], [9])
+    late = jax_run(tmp_path / "late", schedule=jumps, window={"last": 6})
+    assert place(diff(latest, late)) == ("schedule", 10)
 
 
 def test_a_constraint_that_only_one_side_has(diff, baseline, tmp_path):

@@ -59,7 +59,8 @@ def _headline(report: Report) -> str:
     finding, steps = report.finding, report.steps
     span = f"steps {steps[0]} to {steps[-1]}"
     if finding is None:
-        return f"The runs {'differ only by rounding' if report.first_difference else 'are identical'} in {span}."
+        outcome = "differ only by rounding" if report.first_difference else "are identical"
+        return f"The runs {outcome} in {span}."
     if finding.cause == "earlier":
         return f"The runs part before step {finding.step}."
     cause = _CAUSES[finding.cause]

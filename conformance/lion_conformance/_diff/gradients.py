@@ -27,6 +27,8 @@ TOLERANCE = 1e-4
 _SPACINGS = 8
 #: A gap between the weights may come back this many times larger in the gradients.
 GAIN = 100
+#: Or this many times more than it has so far: a network grows more sensitive as it trains.
+_GROWTH = 10
 #: Rounding can tip a ReLU or a maximum the other way. That changes the gradients behind it by about
 #: the root of the weights' gap on average, and now and then by much more. But it is over after a
 #: step, and leaves the layers in front of it alone.
@@ -44,6 +46,7 @@ class Gradients:
     def __init__(self, pairing: Pairing, tolerance: float | None) -> None:
         self._pairing, self._tolerance = pairing, tolerance
         self._peak = 0.0  # Near a minimum gradients shrink, but their rounding errors do not.
+        self._gain: float = GAIN
         self._suspects: dict[str, Finding] = {}
         self._forgiven: Finding | None = None
         self._blind_from: int | None = None
@@ -70,11 +73,14 @@ class Gradients:
         if finding := self._lopsided(a, b):
             return finding
         gaps, telling = self.gaps.relative(self._peak), self.gaps.significant(self._peak)
-        allowed = self.tolerance(a, b) + GAIN * drift
+        noise = drift + float(np.finfo(np.float32).eps) if not first else drift
+        allowed = self.tolerance(a, b) + self._gain * noise
         if allowed >= 1:
             self._blind_from = self._blind_from or step
         if len(telling) > 1 and all(gaps[name] > allowed for name in telling):
-            return self._finding(a, b, worst(gaps), drift, "Every tensor's does.")
+            return self._finding(a, b, worst(gaps), drift, "So do those of all others.")
+        if noise and telling:
+            self._gain = max(self._gain, _GROWTH * min(gaps[name] for name in telling) / noise)
         allowed += _KINKS * math.sqrt(drift + np.finfo(np.float32).eps)
         beyond = {name: gap for name, gap in gaps.items() if gap > allowed}
         extent = f"Of {len(gaps)} tensors, those that differ are {listed(list(beyond))}."
@@ -121,7 +127,7 @@ class Gradients:
             side = SIDES[finite.index(False)]
             message = f"The gradient of {name!r} is not finite in {side} alone."
             return Finding("gradients", a.step.number, name, message, side)
-        weights = f"weights {percent(drift)} apart" if drift else "the same weights"
+        weights = f"weights that differ by {percent(drift)}" if drift else "the same weights"
         message = (
             f"The gradients of {name!r} differ by {percent(found.relative())}, from {weights}."
         )

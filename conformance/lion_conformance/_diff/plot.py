@@ -1,5 +1,6 @@
 """The picture of a comparison: how far apart the runs are, by step and tensor."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ from .report import Report
 _LOWEST = 1e-9
 _MAX_ROWS = 48
 _MAX_LABEL = 44
-_MARK = "#0891b2"
+_TITLE_WIDTH = 130
+_MARK = "#059669"
+#: From `_LOWEST` to 1. Rounding is blue, and what is more than that turns warm.
+_COLOURS = ((0, "#eff6ff"), (0.42, "#93c5fd"), (0.56, "#fde68a"), (0.78, "#ea580c"), (1, "#450a0a"))
 
 
 def check(path: Path) -> None:
@@ -29,13 +33,14 @@ def check(path: Path) -> None:
 
 def draw(report: Report, title: str, path: Path) -> None:
     import matplotlib
-    from matplotlib.colors import LogNorm
+    from matplotlib.colors import LinearSegmentedColormap, LogNorm
     from matplotlib.figure import Figure
 
     curves, rows = report.curves, _rows(report)
     edges = np.arange(curves.weights.shape[1] + 1) * curves.width + curves.steps.start - 0.5
     edges[-1] = curves.steps.stop - 0.5
-    colours = matplotlib.colormaps["magma_r"].with_extremes(under="white", bad="#d4d4d8")
+    colours = LinearSegmentedColormap.from_list("gaps", _COLOURS)
+    colours = colours.with_extremes(under="white", bad="#d4d4d8")
     height = max(1.2, 0.22 * len(rows))
     # Names and paths are text, whatever signs they hold.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
@@ -60,7 +65,9 @@ def draw(report: Report, title: str, path: Path) -> None:
             grid[1, 0].set_ylabel(f"the {len(rows)} of {len(curves.names)} tensors that part most")
         bar = figure.colorbar(mesh, ax=grid[1, :], extend="min", format="%.0e", pad=0.01)
         bar.set_label("relative gap\n(white: identical)")
-        figure.suptitle(title, fontsize=11, wrap=True)
+        # matplotlib's own wrapping would read the title as mathematics after all.
+        lines = [textwrap.fill(line, _TITLE_WIDTH) for line in title.splitlines()]
+        figure.suptitle("\n".join(lines), fontsize=11)
         figure.savefig(path, dpi=130)
 
 

@@ -23,6 +23,8 @@ from .._rounding import Bounded, RoundingOps, spacing
 
 #: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.
 _HALF_ROUNDINGS = 8
+#: Every value in a formula is an array with another for its error, so large tensors go in parts.
+_PART = 2**15
 
 
 class Miss(NamedTuple):
@@ -79,7 +81,7 @@ class Replay:
             inputs = {"param": Bounded(as_reals(loaded.before[name])), "grad": grads[name]}
             inputs |= self._slots_for(name, program, hypers, inputs["param"].value.size)
             inputs |= {**scalars[program, entry], "grad_norm": norms.get(program.work)}
-            result = ops.call(program.whole(ops.guarded), inputs)
+            result = _run(ops, program, inputs)
             self.slots[name] = {slot: result[slot] for slot in program.slots}
             predicted[name] = _with_half_roundings(result, loaded.after[name].dtype.name)
         for name in entries.keys() - loaded.grads.keys():  # These must stay where they are.
@@ -103,6 +105,23 @@ class Replay:
 @lru_cache(maxsize=64)
 def _unscheduled(rule: Rule) -> Rule:
     return rule._with(schedule=None) if rule.schedule else rule
+
+
+def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[str, Bounded]:
+    function, size = program.whole(ops.guarded), inputs["param"].value.size
+    if size <= _PART or len(program.passes) > 1:  # A norm needs the whole tensor.
+        return ops.call(function, inputs)
+    whole: dict[str, Bounded] = {}
+    for part in (slice(at, at + _PART) for at in range(0, size, _PART)):
+        operands = {
+            name: Bounded(*(np.broadcast_to(x, size)[part] for x in inputs[name]))
+            for name in ("param", "grad", *program.slots)
+        }
+        for name, (value, error) in ops.call(function, {**inputs, **operands}).items():
+            if name not in whole:
+                whole[name] = Bounded(np.empty(size, value.dtype), np.empty(size))
+            whole[name].value[part], whole[name].error[part] = value, error
+    return whole
 
 
 def _with_half_roundings(result: Mapping[str, Bounded], dtype: str) -> Bounded:

@@ -1,0 +1,166 @@
+"""`lion-suite diff` on traces whose every value is planted. tests/porting has the real ports."""
+
+import json
+
+import numpy as np
+import pytest
+
+from conformance.tests.traces import RULE, cli, recording, run
+from lion_core import SGD, Adam, Lamb, Lion, Schedule
+
+
+@pytest.fixture
+def diff(tmp_path, capsys):
+    """Each side is the arguments of `run`."""
+
+    def compare(a, b, *options):
+        folders = [run(tmp_path / n, overwrite=True, **x) for n, x in (("a", a), ("b", b))]
+        return cli(capsys, "diff", *folders, *options)
+
+    return compare
+
+
+def found(result):
+    code, report = result
+    assert code == (0 if report["agrees"] else 1)
+    return report["verdict"], report["step"], [each["name"] for each in report["settings"]]
+
+
+def scaled(factor, steps, names="wb"):
+    def alter(step, grads, state):
+        for name in names if step in steps else ():
+            grads[name] *= np.float32(factor)
+
+    return alter
+
+
+def test_equal_runs_are_identical(diff):
+    code, report = diff({}, {}, "--json", "--identical")
+    assert (code, report["version"], report["verdict"], report["drift"]) == (0, 1, "identical", 0)
+    assert "The runs are identical in steps 1 to 6." in diff({}, {})[1]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "step", "setting"),
+    [
+        (Lion(), Lion(betas=(0.999, 0.99)), 2, "betas"),
+        (RULE, Adam(0.01, eps=1e-3), 1, "eps"),
+        (RULE, Lamb(0.01), 1, "rule"),
+        (SGD(), SGD(momentum=0.9), 2, "momentum"),
+        (SGD(), SGD(maximize=True), 1, "maximize"),
+    ],
+)
+def test_the_setting_is_named_at_the_step_where_it_shows(diff, a, b, step, setting):
+    assert found(diff({"rule": a}, {"rule": b}, "--json")) == ("formula", step, [setting])
+
+
+@pytest.mark.parametrize("start", [1, 3])
+def test_a_switch_counts_only_once_it_has_an_effect(diff, start):
+    def sides(schedule):
+        rules = (SGD(momentum=0.9, lr_in_buffer=x, schedule=schedule) for x in (False, True))
+        return [{"rule": rule, "start": start} for rule in rules]
+
+    code, report = diff(*sides(None), "--json")
+    assert (code, report["verdict"]) == (0, "rounding")
+    assert "lr_in_buffer" in report["notes"][0]
+    drop = Schedule("piecewise", boundaries=(4,), factors=(0.1,))
+    assert found(diff(*sides(drop), "--json")) == ("formula", 5, ["lr_in_buffer"])
+
+
+def test_a_fault_at_the_end_of_a_large_tensor_is_seen(diff):
+    def alter(step, grads, state):
+        state.slots["momentum_buffer"]["w"][-1] += step == 2
+
+    sides = {"rule": SGD(momentum=0.9), "shapes": {"w": (70_001,)}, "steps": 2}
+    code, text = diff(sides, {**sides, "alter": alter})
+    assert code == 1
+    assert "step 2" in text
+    assert "B moved w[70000]" in text
+
+
+def test_gradients_of_another_scale(diff):
+    code, text = diff({}, {"alter": scaled(4, range(3, 7))})
+    assert code == 1
+    assert "part at step 3" in text
+    assert "B's is 4 times A's" in text
+
+
+def test_a_brief_gap_in_some_gradients_is_rounding_but_a_lasting_one_is_not(diff):
+    rule = {"rule": Adam(1e-4)}
+    code, report = diff(rule, {**rule, "alter": scaled(1.02, [2], "w")}, "--json")
+    assert (code, report["verdict"]) == (0, "rounding")
+    assert "At step 2 the gradient of 'w' differed briefly" in report["notes"][0]
+    lasting = {**rule, "alter": scaled(1.02, range(2, 7), "w")}
+    assert found(diff(rule, lasting, "--json")) == ("gradients", 2, [])
+    assert diff(rule, lasting, "--tolerance", 0.05)[0] == 0
+
+
+def test_nan_is_blamed_on_its_side_and_equal_on_both(diff):
+    broken = {"alter": scaled(np.nan, [4], "b")}
+    report = diff(broken, {}, "--json")[1]
+    assert (report["step"], report["tensor"], report["side"]) == (4, "b", "A")
+    assert found(diff(broken, broken, "--json"))[0] == "identical"
+
+
+def test_a_resume_that_lost_its_slots(diff):
+    def alter(step, grads, state):
+        state.slots["exp_avg"]["w"][...] *= step != 4
+
+    assert found(diff({}, {"alter": alter, "start": 4}, "--json")) == ("state", 4, [])
+
+
+def test_runs_that_parted_before_their_windows(diff):
+    sides = {"rule": SGD(0.1), "last": 2}
+    result = diff(sides, {**sides, "alter": scaled(-1, [2])}, "--json")
+    assert found(result) == ("earlier", 5, [])
+
+
+def test_without_any_rule_updates_are_compared_and_both_rules_fitted(diff):
+    a = {"rule": SGD(0.1, momentum=0.9), "stated": False, "steps": 10}
+    code, report = diff(a, a, "--json")
+    assert code == 0
+    assert "compared directly" in report["notes"][0]
+    b = {**a, "rule": SGD(0.1, momentum=0.8)}
+    assert found(diff(a, b, "--json")) == ("formula", 2, ["momentum"])
+    assert found(diff(a, {**a, "rule": SGD(0.2, momentum=0.9)}, "--json")) == (
+        "schedule",
+        1,
+        ["lr"],
+    )
+
+
+def test_a_tensor_that_only_one_side_trains(diff):
+    fewer = {"view": lambda arrays: {"w": arrays["w"]}}
+    for sides in (({}, fewer), (fewer, {})):
+        report = diff(*sides, "--json")[1]
+        assert (report["verdict"], report["tensor"]) == ("weights", "b")
+
+
+def test_split_tensors_need_a_mapping(diff, tmp_path):
+    split = {"view": lambda x: {"q": x["w"][:2].T, "kv": x["w"][2:].T, "bias": x["b"]}}
+    code, error = diff({}, split)
+    assert code == 2
+    assert "--mapping" in error
+    mapping = tmp_path / "mapping.json"
+    mapping.write_text(
+        json.dumps({"w": {"from": ["q", "kv"], "concatenate": 1, "transpose": [1, 0]}})
+    )
+    report = diff({}, split, "--json", "--mapping", mapping)[1]
+    assert (report["verdict"], report["pairs"]) == ("identical", {"w": ["q", "kv"], "b": ["bias"]})
+
+
+def test_what_cannot_be_compared(diff, tmp_path, capsys):
+    assert "no step in common" in diff({"stop": 2}, {"start": 3})[1]
+    assert "--tolerance" in diff({}, {}, "--tolerance", "nan")[1]
+    assert ".png" in diff({}, {}, "--plot", tmp_path / "plot.doc")[1]
+    recording(tmp_path / "empty")
+    assert "holds no step" in cli(capsys, "diff", tmp_path / "a", tmp_path / "empty")[1]
+    assert "does not exist" in cli(capsys, "diff", tmp_path / "a", tmp_path / "none")[1]
+
+
+def test_the_plot_shows_names_as_text(diff, tmp_path):
+    name = r"$\nonsense{$ and $x$"
+    sides = {"view": lambda arrays: {name: arrays["w"], "b": arrays["b"]}}
+    path = tmp_path / "plot.svg"
+    assert diff(sides, {**sides, "rule": Adam(0.02)}, "--plot", path)[0] == 1
+    assert f"<!-- {name} -->" in path.read_text()

@@ -1,0 +1,58 @@
+"""Traces of the NumPy reference, and the command line, for tests that need no framework."""
+
+import json
+
+import numpy as np
+
+from lion_conformance._cli import main
+from lion_core import Adam
+from lion_core._trace import Observed, Recording
+
+RULE = Adam(lr=0.01)
+SHAPES = {"w": (6, 5), "b": (5,)}
+
+
+def noise(seed, shapes=SHAPES):
+    random = np.random.default_rng(seed)
+    return {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
+
+
+def recording(folder, start=1, stop=None, last=None, overwrite=False):
+    return Recording(
+        folder, "numpy", "test", start=start, stop=stop, last=last, overwrite=overwrite
+    )
+
+
+def run(folder, rule=RULE, steps=6, *, shapes=SHAPES, stated=True, alter=None, view=dict, **window):
+    """`alter(step, grads, state)` plants a fault in place. `view` renames what is recorded."""
+    trace, params = recording(folder, **window), noise(0, shapes)
+    state = rule.init(params)
+    for step in range(1, steps + 1):
+        grads = noise(step, shapes)
+        if alter:
+            alter(step, grads, state)
+        slots = {slot: view(nest) for slot, nest in state.slots.items()}
+        seen = {
+            name: Observed(
+                weight,
+                view(grads)[name],
+                rule if stated else None,
+                None,
+                state.count,
+                {slot: nest[name] for slot, nest in slots.items() if stated},
+            )
+            for name, weight in view(params).items()
+        }
+        params, state = rule.step(params, grads, state)
+        trace._add(step - 1, seen, view(params))
+    return folder
+
+
+def cli(capsys, *arguments):
+    """The exit code, and the output or else the error."""
+    code = main([str(argument) for argument in arguments])
+    out, err = capsys.readouterr()
+    if code == 2:
+        assert not out
+        return code, err
+    return code, json.loads(out) if "--json" in arguments else " ".join(out.split())
