@@ -50,7 +50,7 @@ def _measure(code: str, folder: Path, steps: int) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, nargs=2, default=(20, 200), metavar=("SHORT", "LONG"))
+    parser.add_argument("--steps", type=int, nargs=2, default=(10, 100), metavar=("SHORT", "LONG"))
     short, long = parser.parse_args().steps
     print(f"AdamW on {_TENSORS * _ELEMENTS:,} float32 weights")
     print("        steps  trace, MB  peak, MB  CPU ms a step")

@@ -89,13 +89,16 @@ class _File:
         keys = {name: f"{prefix}/{name}" for name in names}
         if complete and (missing := [key for key in keys.values() if key not in self._file]):
             raise ValueError(f"the tensor {missing[0]!r} is missing")
-        return Lazy({n: partial(self._array, key) for n, key in keys.items() if key in self._file})
+        # A method here would make a cycle, and keep the file mapped until a full collection.
+        read = partial(_checked_array, self._file, self._sums)
+        return Lazy({name: partial(read, key) for name, key in keys.items() if key in self._file})
 
-    def _array(self, key: str) -> np.ndarray:
-        array = self._file[key]
-        if self._sums[key] != _checksum(array):
-            raise ValueError(f"{self.path} is damaged: the checksum of {key!r} is wrong")
-        return array
+
+def _checked_array(file: _codec.File, sums: Mapping[str, Any], key: str) -> np.ndarray:
+    array = file[key]
+    if sums[key] != _checksum(array):
+        raise ValueError(f"{file.path} is damaged: the checksum of {key!r} is wrong")
+    return array
 
 
 class Start(_File):

@@ -46,12 +46,12 @@ def run(args: argparse.Namespace) -> int:
     a, b = Trace(args.a), Trace(args.b)
     report = compare(a, b, mapping=mapping, tolerance=args.tolerance)
     agrees = report.verdict == "identical" or (report.verdict == "rounding" and not args.identical)
+    if args.plot:
+        plot.draw(report, f"A: {a.folder}    B: {b.folder}\n{_headline(report)}", args.plot)
     if args.json:
         print_json({"agrees": agrees, **report.to_fields()})
     else:
         _print(report, a, b)
-    if args.plot:
-        plot.draw(report, f"A: {a.folder}    B: {b.folder}\n{_headline(report)}", args.plot)
     return AGREES if agrees else DIFFERS
 
 

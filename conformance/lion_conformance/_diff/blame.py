@@ -64,7 +64,8 @@ class Blame:
         name, who = self._name_in_a(side, miss.tensor), SIDES[side]
         opening = "does not follow the rule in its own trace" if own.rule else "has no rule"
         message = f"{who}'s optimizer {opening}. {_moved(side, miss)}"
-        cause, settings = "formula", ()
+        cause = "formula"
+        settings: tuple[Difference, ...] = ()
         assert lent.rule is not None
         assert lent.lr is not None
         if (
@@ -168,7 +169,7 @@ class Blame:
         settings = [
             each for each in _firm_differences(fits[0], fits[1].rule) if each.setting in firm
         ]
-        if not settings and not np.isclose(*lrs, rtol=1e-3, atol=0):
+        if not settings and not np.isclose(lrs[0], lrs[1], rtol=1e-3, atol=0):
             settings.append(Difference("lr", lrs[0], lrs[1], False))
         return tuple(settings)
 

@@ -164,7 +164,10 @@ class _Comparison:
     def _changed(self, pair: Pair, before: Gaps) -> Finding | None:
         """Weights that the loop wrote to between two steps, as a constraint does."""
         in_a = self.pairing.partners(1)
-        changed = [set(pair[0].changed), {in_a.get(name) for name in pair[1].changed}]
+        changed: list[set[str | None]] = [
+            set(pair[0].changed),
+            {in_a.get(name) for name in pair[1].changed},
+        ]
         if not any(changed):
             return None
         earlier = self.previous.relative()

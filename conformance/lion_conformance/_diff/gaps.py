@@ -1,5 +1,6 @@
 """How far apart two tensors, or two sets of them, are."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -63,7 +64,8 @@ class Gaps:
         sizes = [found.size for found in self.each.values()]
         with np.errstate(all="ignore"):
             norms = (np.hypot.reduce(x * shares, initial=0.0) for x in (apart, sizes))
-            self.overall = Gap(*(float(np.nan_to_num(x, nan=np.inf)) for x in norms), total)
+            distance, size = (math.inf if np.isnan(x) else float(x) for x in norms)
+        self.overall = Gap(distance, size, total)
 
     def relative(self, size: float = 0.0) -> dict[str, float]:
         """`size` stands for that of all tensors, if it is the larger."""

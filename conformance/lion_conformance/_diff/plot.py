@@ -39,8 +39,8 @@ def draw(report: Report, title: str, path: Path) -> None:
     curves, rows = report.curves, _rows(report)
     edges = np.arange(curves.weights.shape[1] + 1) * curves.width + curves.steps.start - 0.5
     edges[-1] = curves.steps.stop - 0.5
-    colours = LinearSegmentedColormap.from_list("gaps", _COLOURS)
-    colours = colours.with_extremes(under="white", bad="#d4d4d8")
+    ramp = LinearSegmentedColormap.from_list("gaps", _COLOURS)
+    colours = ramp.with_extremes(under="white", bad="#d4d4d8")
     height = max(1.2, 0.22 * len(rows))
     # Names and paths are text, whatever signs they hold.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):

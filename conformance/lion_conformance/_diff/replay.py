@@ -78,7 +78,10 @@ class Replay:
             if (program, entry) not in scalars:
                 live = {**hypers, "lr": entry.lr}
                 scalars[program, entry] = program.step_scalars(ops, live, entry.updates, 0)
-            inputs = {"param": Bounded(as_reals(loaded.before[name])), "grad": grads[name]}
+            inputs: dict[str, Any] = {
+                "param": Bounded(as_reals(loaded.before[name])),
+                "grad": grads[name],
+            }
             inputs |= self._slots_for(name, program, hypers, inputs["param"].value.size)
             inputs |= {**scalars[program, entry], "grad_norm": norms.get(program.work)}
             result = _run(ops, program, inputs)
