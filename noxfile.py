@@ -91,4 +91,18 @@ def benchmark(session: nox.Session) -> None:
 @nox.session(python=False)
 def huge(session: nox.Session) -> None:
     """Update a tensor of more than 2**31 elements, in about 10 GB of memory."""
-    run_shared(session, "pytest", "-m", "huge", "tests/torch")
+    run_shared(session, "pytest", "-m", "huge", "tests/torch", "tests/jax")
+
+
+@nox.session
+def fresh(session: nox.Session) -> None:
+    """Install the last commit into empty environments, and follow the README in each."""
+    installs = session.posargs or ["bare", "bare-git", "torch", "tensorflow", "jax", "all"]
+    session.run("python", "tools/fresh_install.py", *installs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """The same with each framework at its lower bound. Needs Python 3.11 or 3.12."""
+    installs = [f"oldest-{extra}" for extra in session.posargs or ["torch", "tensorflow", "jax"]]
+    session.run("python", "tools/fresh_install.py", *installs)

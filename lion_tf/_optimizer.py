@@ -107,7 +107,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
         exclusions = self._located_exclusions(variables)
         starts = [
-            {} if self._overwrite_variable_with_gradient(variable) else initial_slots(rule, p)
+            {} if getattr(variable, "overwrite_with_gradient", False) else initial_slots(rule, p)
             for variable, p in zip(variables, built.parameters, strict=True)
         ]
         layout, paths = self._layout(built.parameters, starts)

@@ -148,7 +148,7 @@ def _rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str
     return {
         name: undecayed if excluded and own is rule else own
         for name, own, excluded in zip(variables, rules, _excluded(optimizer, listed), strict=True)
-        if not optimizer._overwrite_variable_with_gradient(variables[name])
+        if not getattr(variables[name], "overwrite_with_gradient", False)
     }
 
 

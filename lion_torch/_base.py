@@ -70,15 +70,13 @@ class RuleOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient. If anything is wrong, nothing changes."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            self._step()
+        self._step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,6 +106,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             seen.add(param)
         _groups.tensor_rules(_groups.rule_of(self._kind, group), group)
 
+    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
+    @torch.no_grad()
     def _step(self) -> None:
         works, states = [], []
         fresh: dict[Tensor, State] = {}

@@ -1,0 +1,17 @@
+"""Released names, signatures and flags keep working: surface.txt may grow, and do nothing else."""
+
+import importlib
+
+import pytest
+
+from . import surface
+
+
+def test_the_public_surface_is_as_pinned():
+    assert list(surface.lines()) == surface.PINNED.read_text().splitlines()
+
+
+@pytest.mark.parametrize("package", surface.PACKAGES)
+def test_nothing_else_is_public(package):
+    module = importlib.import_module(package)
+    assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__)
