@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,20 @@ class File(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def checksum(array: np.ndarray) -> int:
+    """The CRC-32 of the elements in C order."""
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def header_field(fields: Any, name: str, *kinds: type) -> Any:
+    """An entry of a header or of a dict within it, which must be of one of these types."""
+    if not isinstance(fields, dict) or name not in fields:
+        raise ValueError(f"{name!r} is missing from its header")
+    if type(fields[name]) not in kinds:
+        raise TypeError(f"{name!r} in its header is a {type(fields[name]).__name__}")
+    return fields[name]
 
 
 def _check_length(path: Path, shown: Path) -> None:

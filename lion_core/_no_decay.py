@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ._settings import brief, checked, optional, record, several, whole_number
+from ._settings import brief, checked, optional, record, regular_expression, several, whole_number
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,11 @@ class NoDecay:
     def __post_init__(self) -> None:
         if isinstance(self.names, str):
             object.__setattr__(self, "names", (self.names,))
-        checked(self, "no_decay", names=several(_pattern), max_rank=optional(whole_number))
+        checked(
+            self, "no_decay", names=several(regular_expression), max_rank=optional(whole_number)
+        )
         if not self.names and self.max_rank is None:
             raise ValueError("no_decay needs names or max_rank")
-
-
-def _pattern(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, got {value!r}")
-    try:
-        re.compile(value)
-    except re.error as error:
-        raise ValueError(f"{name} must be a regular expression, got {value!r}: {error}") from None
-    return value
 
 
 def check_no_decay(name: str, value: Any) -> NoDecay | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -86,6 +87,16 @@ def whole_number(name: str, value: Any) -> int:
     if not (0 <= number <= MAX_COUNT and number == math.floor(number)):
         raise ValueError(f"{name} must be a whole number from 0 to {MAX_COUNT}, got {value!r}")
     return int(number)
+
+
+def regular_expression(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, got {value!r}")
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"{name} must be a regular expression, got {value!r}: {error}") from None
+    return value
 
 
 def flag(name: str, value: Any) -> bool:

@@ -16,9 +16,9 @@ from lion_core._trace import Observed, Recording, as_stock
 
 from . import _stock, _trees
 from ._arguments import ScalarOrSchedule
-from ._run import Run, count_of
-from ._snapshot import _read
-from ._transformation import Transformation, _is_inexact_array
+from ._run import Run, count_of, reading_of
+from ._tensors import is_inexact_array
+from ._transformation import Transformation
 
 
 def record(
@@ -99,7 +99,7 @@ class _Recorder:
             raise ValueError("record needs the parameters: call update(gradients, state, params)")
         _refuse_accumulation(state)
         steps, new_state = self.inner.update(updates, state, params, **extra)
-        arrays = {k: x for k, x in _trees.leaves(params).items() if _is_inexact_array(x)}
+        arrays = {k: x for k, x in _trees.leaves(params).items() if is_inexact_array(x)}
         names, moves = _trees.paths(params), _trees.leaves(steps)
         grads = _trees.matching(_trees.leaves(params), updates, "the gradients")
         if len({names[keys] for keys in arrays}) != len(arrays):
@@ -152,7 +152,7 @@ class _Recorder:
             run = Run(state, params, rule, lr, self.mask)
             ours = any(part.is_ours for part in parts)
             for name, trained in run.trained(count or 0)[1].items():
-                own, step, weight, slots = _read(trained, count)
+                own, step, weight, slots = reading_of(trained, count)
                 own = own if ours else as_stock(own, weight.dtype.name)
                 seen[name] = seen[name]._replace(rule=own, updates=step, slots=slots)
         self.recording._add(count or 0, seen, values["after"])

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from lion_core import SGD, Rule
 from lion_core._dtypes import COMPLEX
 from lion_core._mismatch import check_rule_id, check_shape, check_slot_names
 from lion_core._rule import check_rule
 from lion_core._settings import non_negative
+from lion_core._snapshot import Reading
 
 from . import _stock, _trees
 from ._stock import Part
-from ._tensors import Tensor, describe, exclude
-from ._transformation import _is_inexact_array
+from ._tensors import Tensor, describe, exclude, is_inexact_array
 
 
 class Trained(NamedTuple):
@@ -67,9 +68,7 @@ class Run:
     def trained(self, count: int) -> tuple[Rule, dict[str, Trained]]:
         """The first rule and the tensors by name, with the lr that follows `count` updates."""
         arrays = _trees.leaves(self._params)
-        paths = {
-            k: p for k, p in _trees.paths(self._params).items() if _is_inexact_array(arrays[k])
-        }
+        paths = {k: p for k, p in _trees.paths(self._params).items() if is_inexact_array(arrays[k])}
         rules, found = [], {}
         for described, parts in self._divisions():
             rule, slots = self._live(described, parts, count), _slots_by_path(parts)
@@ -121,6 +120,19 @@ class Run:
 
 def count_of(part: Part) -> int:
     return _stock.scalar(getattr(part.state, part.count_field or ""))
+
+
+def reading_of(trained: Trained, count: int | None) -> Reading:
+    """Copies of one tensor and its slots, with our signs."""
+    tensor, param, held = trained
+    slots = {
+        slot: np.array(-leaf if _stock.is_negated(part, tensor.rule, slot) else leaf)
+        for slot, (part, leaf) in held.items()
+    }
+    steps = [count_of(part) for part, _ in held.values() if part.count_field]
+    if not steps:  # Without a count, a buffer still shows that the first step is over.
+        steps = [int(any(slot.any() for slot in slots.values())) if count is None else count]
+    return Reading(tensor.rule, steps[0], np.array(param, tensor.dtype), slots)
 
 
 def array_paths(tree: Any) -> dict[_trees.Keys, str]:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule, Snapshot
-from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
+from lion_core._snapshot import Plan, Target, check_snapshot, taken, warn
 
 from . import _stock, _trees
 from ._arguments import ScalarOrSchedule
-from ._run import Run, Trained, array_paths, count_of
+from ._run import Run, Trained, array_paths, reading_of
 from ._stock import Part
 from ._tensors import dtype_of
 
@@ -48,7 +48,7 @@ def snapshot(
     base, trained = run.trained(count or 0)
     for note in _left_out(run):
         warnings.warn(note, stacklevel=2)
-    readers = {name: partial(_read, each, count) for name, each in trained.items()}
+    readers = {name: partial(reading_of, each, count) for name, each in trained.items()}
     return taken("jax", base, count, readers, scheduled=run.is_scheduled)
 
 
@@ -114,18 +114,6 @@ def restore(
 
 def _left_out(run: Run) -> list[str]:
     return [f"the state of {kind} is not part of a snapshot" for kind in dict.fromkeys(run.foreign)]
-
-
-def _read(trained: Trained, count: int | None) -> Reading:
-    tensor, param, held = trained
-    slots = {
-        slot: np.array(-leaf if _stock.is_negated(part, tensor.rule, slot) else leaf)
-        for slot, (part, leaf) in held.items()
-    }
-    steps = [count_of(part) for part, _ in held.values() if part.count_field]
-    if not steps:  # Without a count, a buffer still shows that the first step is over.
-        steps = [int(any(slot.any() for slot in slots.values())) if count is None else count]
-    return Reading(tensor.rule, steps[0], np.array(param, tensor.dtype), slots)
 
 
 def _target(trained: Trained) -> Target:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule
-from lion_core._dtypes import COMPLEX, check_parameter
+from lion_core._dtypes import COMPLEX, SUPPORTED, check_parameter
 from lion_core._program import Program, program_for
 from lion_core._settings import flag
 from lion_core._whole import tensor_rules
@@ -58,6 +58,11 @@ def dtype_of(leaf: Any) -> str:
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
         return str(jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))
     return type(leaf).__name__
+
+
+def is_inexact_array(leaf: Any) -> bool:
+    """Whether a leaf is an array that a rule can update."""
+    return isinstance(leaf, jax.Array | np.ndarray) and dtype_of(leaf) in SUPPORTED
 
 
 def as_reals(array: Any) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule
-from lion_core._dtypes import FORMATS, SUPPORTED, check_gradient
+from lion_core._dtypes import FORMATS, check_gradient
 from lion_core._mismatch import check_shape
 from lion_core._program import program_for
 from lion_core._settings import MAX_COUNT
@@ -18,7 +18,7 @@ from lion_core._whole import Job, shared_inputs
 from . import _fusion, _trees
 from ._ops import JAX
 from ._state import State, check_owner, checked_slots, initial_state, lined_up_slots
-from ._tensors import Tensor, as_reals, describe, dtype_of, exclude, from_reals
+from ._tensors import Tensor, as_reals, describe, dtype_of, exclude, from_reals, is_inexact_array
 from ._trees import Keys
 
 
@@ -48,7 +48,7 @@ class Transformation:
         arrays = _trees.leaves(model)
         grads = _trees.matching(arrays, updates, "the gradients")
         # An equinox model holds integers and functions too, whose gradient is None.
-        trained = {k for k, x in arrays.items() if grads.get(k) is not None or _is_inexact_array(x)}
+        trained = {k for k, x in arrays.items() if grads.get(k) is not None or is_inexact_array(x)}
         tensors = describe(self.rule, model, trained)
         if params is None:
             self._check_params_are_unread(tensors, state)
@@ -97,10 +97,6 @@ class Transformation:
                 f"this {self.rule._name} reads the parameters, as weight decay, a trust ratio and "
                 "16-bit parameters do: call update(gradients, state, params)"
             )
-
-
-def _is_inexact_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and dtype_of(leaf) in SUPPORTED
 
 
 def _job(tensor: Tensor, param: Any, grad: Any, slots: dict[str, Any]) -> Job:

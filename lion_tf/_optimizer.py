@@ -10,16 +10,22 @@ import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._no_decay import _pattern
 from lion_core._program import program_for
-from lion_core._settings import DEFAULT, MAX_COUNT, non_negative, refuse_unknown, several
+from lion_core._settings import (
+    DEFAULT,
+    MAX_COUNT,
+    non_negative,
+    refuse_unknown,
+    regular_expression,
+    several,
+)
 from lion_core._whole import tensor_rules
 
 from . import _replicas, _saved_state
 from ._arguments import KerasOptions, argument_names, to_arguments, to_rule
 from ._exclusions import Exclusions
 from ._in_place import Update, apply_updates
-from ._tensors import Parameter, dense_gradients, describe, initial_slots
+from ._tensors import Parameter, dense_gradients, describe, initial_slots, path_of
 
 
 class _Built:
@@ -93,17 +99,17 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
         var_list = list(var_list or ())
-        names = several(_pattern)("var_names", var_names or ())
+        names = several(regular_expression)("var_names", var_names or ())
         super().exclude_from_weight_decay(var_list)
         self._listed_keys = frozenset(map(self._var_key, var_list))
-        self._exclusions = Exclusions(names, [_path(variable) for variable in var_list])
+        self._exclusions = Exclusions(names, [path_of(variable) for variable in var_list])
 
     def build(self, variables: Iterable[Any]) -> None:
         """Make the slots of these variables. The first step does it, if nothing else has."""
         if self.built:
             return
         variables, rule = list(variables), self._rule()
-        built = _Built([describe(_path(variable), variable) for variable in variables], rule)
+        built = _Built([describe(path_of(variable), variable) for variable in variables], rule)
         _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
         exclusions = self._located_exclusions(variables)
         starts = [
@@ -136,7 +142,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                     f"got {len(grads)} gradients for {len(trainable_variables)} variables"
                 )
             _replicas.check_variables(trainable_variables)
-            grads = dense_gradients(grads, [describe(_path(v), v) for v in trainable_variables])
+            grads = dense_gradients(grads, [describe(path_of(v), v) for v in trainable_variables])
         # In a graph, the count must wait too for the shapes that are checked only when it runs.
         with tf.control_dependencies([grad for grad in grads if tf.is_tensor(grad)][-1:]):
             super().apply(grads, trainable_variables)
@@ -250,7 +256,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         if keys := getattr(self, "_listed_keys", None):
             listed = [self._var_key(variable) in keys for variable in variables]
             return replace(self._exclusions, paths=(), listed=listed)
-        return self._exclusions.located([_path(variable) for variable in variables])
+        return self._exclusions.located([path_of(variable) for variable in variables])
 
     def _layout(
         self, parameters: list[Parameter], starts: list[dict[str, np.ndarray]]
@@ -282,12 +288,6 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             return tf.fill(shape, value)
 
         return self.add_variable(shape, fill, value.dtype.name, aggregation, name=name)
-
-
-def _path(variable: Any) -> str:
-    if not isinstance(variable, keras.Variable | tf.Variable):
-        raise TypeError(f"an optimizer updates variables, got {type(variable).__name__}")
-    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
 def _tensor_rules(rule: Rule, parameters: list[Parameter]) -> list[Rule]:

@@ -15,9 +15,9 @@ from lion_core._dtypes import name_of
 from lion_core._trace import Observed, Recording, as_stock
 
 from . import _stock
+from ._model import Model, trained_variables, variable_rules
 from ._optimizer import RuleOptimizer
 from ._replicas import native
-from ._snapshot import Model, _rules, _trained
 
 
 def record(
@@ -54,7 +54,7 @@ def record(
     if optimizer._distribution_strategy.num_replicas_in_sync > 1:
         raise ValueError("record cannot follow several replicas: record a run on one device")
     if model is not None and getattr(model, "built", True):
-        _trained(optimizer, model)
+        trained_variables(optimizer, model)
     kind = f"{type(optimizer).__module__.split('.')[0]}.{type(optimizer).__name__}"
     recording = Recording(
         folder, "keras", kind, start=start, stop=stop, last=last, overwrite=overwrite
@@ -137,9 +137,9 @@ class _Hook:
     def _tensors(self) -> dict[str, _Tensor]:
         optimizer = self._optimizer
         model = list(optimizer._trainable_variables) if self._model is None else self._model
-        variables = _trained(optimizer, model)
+        variables = trained_variables(optimizer, model)
         try:
-            rules = _rules(optimizer, _stock.rule_of(optimizer), variables)
+            rules = variable_rules(optimizer, _stock.rule_of(optimizer), variables)
         except (TypeError, ValueError):  # The formula is not known.
             return {name: _Tensor(variable, None, {}) for name, variable in variables.items()}
         if not isinstance(optimizer, RuleOptimizer):

@@ -1,26 +1,23 @@
 """`snapshot` and `restore`, for our Keras optimizers and the stock ones."""
 
 import warnings
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule, Snapshot
-from lion_core._dtypes import check_parameter, name_of
+from lion_core._dtypes import name_of
 from lion_core._mismatch import check_slot_names
 from lion_core._program import program_for
 from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
-from lion_core._whole import tensor_rules
 
 from . import _replicas, _stock
-from ._optimizer import RuleOptimizer, _path
-
-Model: TypeAlias = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
+from ._model import Model, trained_variables, variable_rules
+from ._optimizer import RuleOptimizer
 
 _NO_EMA = "the moving average of the weights (use_ema) is not part of a snapshot"
 
@@ -34,7 +31,7 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
     """
     inner = _stock.unwrapped(optimizer)
     rule = _stock.rule_of(inner)
-    variables = _trained(inner, model)
+    variables = trained_variables(inner, model)
     count, pending = divmod(int(inner._iterations.numpy()), inner.gradient_accumulation_steps or 1)
     if pending:
         raise ValueError(
@@ -43,7 +40,7 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
         )
     if inner.use_ema:
         warnings.warn(_NO_EMA, stacklevel=2)
-    rules = _rules(inner, rule, variables)
+    rules = variable_rules(inner, rule, variables)
     readers = {name: partial(_read, inner, variables[name], rules[name], count) for name in rules}
     return taken("keras", rule, count, readers, scheduled=_is_scheduled(inner))
 
@@ -75,11 +72,11 @@ def restore(
     """
     inner = _stock.unwrapped(optimizer)
     rule, per_update = _stock.rule_of(inner), inner.gradient_accumulation_steps or 1
-    variables = _trained(inner, model)
+    variables = trained_variables(inner, model)
     count = check_snapshot(snap).count
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
         rule = rule._with(lr=float(inner._learning_rate(count * per_update)))
-    rules = _rules(inner, rule, variables)
+    rules = variable_rules(inner, rule, variables)
     plan = Plan(
         snap,
         "keras",
@@ -104,64 +101,6 @@ def restore(
         inner._iterations.assign(step * per_update)
         for accumulator in getattr(inner, "_accumulated_gradients", ()):
             accumulator.assign(tf.zeros(accumulator.shape, accumulator.dtype))
-
-
-def _trained(optimizer: Any, model: Any) -> dict[str, Any]:
-    """The variables that the optimizer trains or will be built for, in its order and by name."""
-    if isinstance(model, keras.layers.Layer | tf.Module):
-        trainable = list(model.trainable_variables)
-        named = _by_path(list(model.variables))
-    elif isinstance(model, Mapping | list | tuple):
-        named = dict(model) if isinstance(model, Mapping) else _by_path(model)
-        trainable = list(named.values())
-    else:
-        raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
-    if not named:
-        raise ValueError("the model has no variables: build it first")
-    names = {optimizer._var_key(variable): name for name, variable in named.items()}
-    found = {}
-    for variable in optimizer._trainable_variables if optimizer.built else trainable:
-        path = _path(variable)
-        if optimizer._var_key(variable) not in names:
-            raise ValueError(f"the optimizer's variable {path!r} is not one of the model's")
-        check_parameter(path, name_of(variable.dtype))
-        found[names[optimizer._var_key(variable)]] = variable
-    return found
-
-
-def _by_path(variables: Sequence[Any]) -> dict[str, Any]:
-    """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for variable in variables:
-        path = _path(variable)
-        seen[path] += 1
-        named[path if seen[path] == 1 else f"{path}#{seen[path]}"] = variable
-    return named
-
-
-def _rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
-    """The rule of each variable that has one: float8 layers overwrite some with their gradient."""
-    listed = list(variables.values())
-    rules = tensor_rules(rule, [_path(v) for v in listed], [len(v.shape) for v in listed])
-    undecayed = rule._with(weight_decay=0.0)
-    return {
-        name: undecayed if excluded and own is rule else own
-        for name, own, excluded in zip(variables, rules, _excluded(optimizer, listed), strict=True)
-        if not getattr(variables[name], "overwrite_with_gradient", False)
-    }
-
-
-def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
-    """The outcome of `exclude_from_weight_decay`."""
-    if isinstance(optimizer, RuleOptimizer):
-        known = (
-            optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
-        )
-        return [known.excludes(at, variable.name) for at, variable in enumerate(variables)]
-    if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
-        return [optimizer._is_excluded_from_weight_decay(variable) for variable in variables]
-    return [not optimizer._use_weight_decay(variable) for variable in variables]
 
 
 def _is_scheduled(optimizer: Any) -> bool:

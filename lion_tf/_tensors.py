@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -21,6 +22,13 @@ class Parameter(NamedTuple):
     path: str
     shape: tuple[int, ...]
     dtype: str
+
+
+def path_of(variable: Any) -> str:
+    """A variable's name in errors and for `no_decay`, such as "dense/kernel"."""
+    if not isinstance(variable, keras.Variable | tf.Variable):
+        raise TypeError(f"an optimizer updates variables, got {type(variable).__name__}")
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
 def describe(path: str, tensor: Any) -> Parameter:

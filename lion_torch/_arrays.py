@@ -21,6 +21,11 @@ def to_array(tensor: Any) -> np.ndarray:
     return whole.numpy(force=True)
 
 
+def copy_of(tensor: Tensor) -> np.ndarray:
+    """As `to_array`, but later steps leave it as it is."""
+    return np.array(to_array(tensor))
+
+
 def placed_like(array: np.ndarray, param: Tensor) -> Tensor:
     """A copy with the parameter's device, strides and sharding."""
     if name_of(array.dtype) == "bfloat16":

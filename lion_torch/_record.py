@@ -5,7 +5,6 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,9 +15,9 @@ from lion_core._dtypes import name_of
 from lion_core._trace import Observed, Recording, as_stock
 
 from . import _groups
-from ._arrays import to_array
+from ._arrays import copy_of, to_array
 from ._base import RuleOptimizer
-from ._snapshot import Model, _check_whole, _named
+from ._model import Model, check_whole, parameter_names
 from ._stock import rules_of, unwrapped
 
 
@@ -51,7 +50,7 @@ def record(
     optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
-    names = None if model is None else {p: name for name, p in reversed(_named(model).items())}
+    names = None if model is None else parameter_names(model)
     _parameters(optimizer, names)
     kind = f"{type(optimizer).__module__.split('.')[0]}.{type(optimizer).__name__}"
     recording = Recording(
@@ -108,13 +107,13 @@ class _Watch:
             state, rule = optimizer.state.get(param, {}), rules.get(param)
             wanted = [*rule._slots(), "carry"] if rule and self._recording._needs_slots() else []
             self._seen[name] = Observed(
-                _copy(param),
-                None if param.grad is None else _copy(self._unscaled(param.grad)),
+                copy_of(param),
+                None if param.grad is None else copy_of(self._unscaled(param.grad)),
                 rule,
                 None if group.get("lr") is None else float(group["lr"]),
                 # Without a count, a buffer still shows that the first step is over.
                 int(state.get("step", group.get("step", self._count or 1))) if state else 0,
-                {slot: _copy(state[slot]) for slot in wanted if state.get(slot) is not None},
+                {slot: copy_of(state[slot]) for slot in wanted if state.get(slot) is not None},
             )
 
     @torch.compiler.disable
@@ -146,7 +145,7 @@ def _parameters(
             name = path if names is None else names[param]
             if name in found:
                 raise ValueError(f"two of the optimizer's parameters are called {name!r}")
-            _check_whole(name, param)
+            check_whole(name, param)
             if param.requires_grad or param.grad is not None:
                 found[name] = (param, group)
     if not found:
@@ -174,7 +173,3 @@ def _count(optimizer: Optimizer) -> int:
         return int(optimizer.param_groups[0]["updates"])
     holders = [*optimizer.param_groups, *optimizer.state.values()]
     return max(int(holder.get("step", 0)) for holder in holders if isinstance(holder, dict))
-
-
-def _copy(tensor: Tensor) -> np.ndarray:
-    return np.array(to_array(tensor))

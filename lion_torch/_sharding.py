@@ -80,11 +80,16 @@ def gradients_are_zero(params: Sequence[Any]) -> bool:
     return not any(moved)
 
 
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 has made this of several tensors, or cut it out of such a one."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
 def check_not_flattened(path: str, param: Tensor, rule: Rule, program: Program) -> None:
     """Refuse what depends on whole tensors, where FSDP1 has joined and cut them out of sight."""
-    joined = getattr(param, "_is_flat_param", False)
-    if not (joined or getattr(param, "_fsdp_flattened", False)):
+    if not is_flattened(param):
         return
+    joined = getattr(param, "_is_flat_param", False)
     if len(program.passes) > 1 or program.reads("grad_norm"):
         need = "a norm or mean over whole tensors"
     elif rule.no_decay and (joined or rule.no_decay.max_rank is not None):

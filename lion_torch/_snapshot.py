@@ -1,25 +1,23 @@
 """`snapshot` and `restore`, for our optimizers and the stock ones."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lion_core import Rule, Snapshot
-from lion_core._dtypes import check_parameter, name_of
+from lion_core._dtypes import name_of
 from lion_core._program import program_for
 from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
 
 from . import _groups, _schedulers
-from ._arrays import placed_like, to_array
+from ._arrays import copy_of, placed_like, to_array
+from ._model import Model, check_whole, parameter_names
 from ._stock import Stock, rules_of, stock_of, unwrapped
-
-Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
 class _Trained(NamedTuple):
@@ -115,9 +113,7 @@ def restore(
 
 def _trained(optimizer: Any, model: Any) -> dict[str, _Trained]:
     """The optimizer's parameters, by the model's names."""
-    names: dict[Tensor, str] = {}
-    for name, param in _named(model).items():
-        names.setdefault(param, name)
+    names = parameter_names(model)
     found = {}
     groups = zip(optimizer.param_groups, rules_of(optimizer), strict=True)
     for number, (group, rule) in enumerate(groups):
@@ -125,30 +121,9 @@ def _trained(optimizer: Any, model: Any) -> dict[str, _Trained]:
         for param, path, own in zip(group["params"], paths, rules, strict=True):
             if param not in names:
                 raise ValueError(f"the optimizer's {path} is not a parameter of the model")
-            _check_whole(names[param], param)
+            check_whole(names[param], param)
             found[names[param]] = _Trained(param, group, own)
     return found
-
-
-def _named(model: Any) -> dict[str, Tensor]:
-    try:
-        named = dict(model.named_parameters() if isinstance(model, nn.Module) else model)
-        if all(isinstance(k, str) and isinstance(v, Tensor) for k, v in named.items()):
-            return named
-    except (TypeError, ValueError):
-        pass
-    raise TypeError(f"model must be a module or tensors by name, got {type(model).__name__}")
-
-
-def _check_whole(name: str, param: Tensor) -> None:
-    check_parameter(name, name_of(param.dtype))
-    if param.is_meta:
-        raise ValueError(f"{name!r} is on the meta device, so it has no values")
-    if getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False):
-        raise ValueError(
-            f"FullyShardedDataParallel has flattened {name!r}, but a snapshot holds whole tensors: "
-            "use torch.distributed.fsdp.fully_shard (FSDP2)"
-        )
 
 
 def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
@@ -164,12 +139,10 @@ def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
     param, group, rule = trained
     state = optimizer.state.get(param, {})
     wanted = [*rule._slots(), "carry"]
-    slots = {
-        slot: np.array(to_array(state[slot])) for slot in wanted if state.get(slot) is not None
-    }
+    slots = {slot: copy_of(state[slot]) for slot in wanted if state.get(slot) is not None}
     # Without a count, a buffer still shows that the first step is over.
     step = state.get("step", group.get("step", count or 1)) if state else 0
-    return Reading(rule, int(step), np.array(to_array(param)), slots)
+    return Reading(rule, int(step), copy_of(param), slots)
 
 
 def _target(trained: _Trained, stock: Stock | None) -> Target:

@@ -5,14 +5,14 @@ Nothing is evaluated. Arguments are literals, and only optimizers and their part
 
 import ast
 import functools
+import importlib
 import inspect
+import os
 import pkgutil
 import sys
 from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
-
-from ._target import resolve
 
 #: How scripts often start a name, and the module that they mean.
 _ALIASES = {
@@ -38,6 +38,25 @@ def optimizer_from(text: str) -> Any:
     if not isinstance(call, ast.Call):
         raise ValueError(f"name an optimizer or paste its call, such as {_EXAMPLE}; got {text!r}")
     return _bind(call)
+
+
+def resolve(spec: str) -> Any:
+    """The object that `module:name` stands for. The current folder is searched too."""
+    module, _, path = spec.partition(":")
+    if not module or not path:
+        raise ValueError(
+            f"name an optimizer as module:name, such as torch.optim:AdamW; got {spec!r}"
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = importlib.import_module(module)
+    except Exception as error:
+        raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+    try:
+        return functools.reduce(getattr, path.split("."), found)
+    except AttributeError:
+        raise ValueError(f"{module} has no {path!r}") from None
 
 
 def is_subclass(kind: Any, module: str, base: str) -> bool:

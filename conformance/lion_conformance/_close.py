@@ -16,8 +16,8 @@ from lion_core._whole import Job, shared_inputs, tensor_rules
 from ._drivers.base import Driver, Values
 from ._drivers.reference import Reference
 from ._identical import read
-from ._outcome import Difference, Differs, same, wide
-from ._rounding import Bounded, RoundingOps, spacing
+from ._outcome import Difference, Differs, wide
+from ._rounding import Bounded, RoundingOps, beyond, spacing
 from ._streams import Stream, Tensors
 
 
@@ -83,7 +83,7 @@ class _Tensor:
 
         before, self.param = wide(self.param), as_reals(actual["param", self.name])
         after, expected = wide(self.param), wide(strict["param"].value)
-        excused = _beyond(strict["param"], after)
+        excused = beyond(strict["param"], after)
         self.flips += int(np.sum(excused & ops.doubts))
         counted = np.isfinite(expected - before) & ~excused
         self.errors += float(np.max(np.abs(after - expected), where=counted, initial=0))
@@ -105,13 +105,7 @@ class _Tensor:
         return {**result, "position": position, "param": Bounded(value.astype(dtype), error)}
 
     def _check(self, step: int, part: str, expected: Bounded, actual: np.ndarray) -> None:
-        if (wrong := _beyond(expected, wide(actual))).any():
+        if (wrong := beyond(expected, wide(actual))).any():
             allowed = np.broadcast_to(expected.error, wrong.shape)
             values = wide(expected.value), wide(actual), allowed
             raise Differs(Difference.first(step, (part, self.name), actual, wrong, *values))
-
-
-def _beyond(expected: Bounded, actual: np.ndarray) -> np.ndarray:
-    value = wide(expected.value)
-    apart = np.abs(actual - value)
-    return ~(same(actual, value) | (np.isfinite(apart) & (apart <= expected.error)))

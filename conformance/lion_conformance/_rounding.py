@@ -14,6 +14,8 @@ from lion_core._graph import Function
 from lion_core._numpy_ops import NUMPY
 from lion_core._ops import Ops
 
+from ._outcome import same, wide
+
 #: The roundings allowed for each of ours: our own, and three for another way to write the same.
 ROUNDINGS = 4
 
@@ -36,6 +38,13 @@ def spacing(x: Any, dtype: str) -> Any:
     """At least the gap between two numbers of `dtype` around `x`."""
     about = ml_dtypes.finfo(to_numpy(dtype))
     return np.maximum(np.abs(np.asarray(x, np.float64)), float(about.tiny)) * float(about.eps)
+
+
+def beyond(expected: Bounded, actual: np.ndarray) -> np.ndarray:
+    """Where flat float64 reals are further from the reference than its error allows."""
+    value = wide(expected.value)
+    apart = np.abs(actual - value)
+    return ~(same(actual, value) | (np.isfinite(apart) & (apart <= expected.error)))
 
 
 def _rounded(value: Any, inherited: Any) -> Bounded:

@@ -23,11 +23,8 @@ SPELLINGS = {
     "caution_factor": ("cautious_factor",),
     "cautious_decay": ("cautious_wd",),
 }
-_CLIP_SPELLINGS = {
-    "value": ("clipvalue",),
-    "norm": ("clipnorm",),
-    "global_norm": ("global_clipnorm", "max_grad_norm"),
-}
+KERAS_CLIPS = {"value": "clipvalue", "norm": "clipnorm", "global_norm": "global_clipnorm"}
+_TIMM_CLIPS = {"global_norm": "max_grad_norm"}
 _NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -76,6 +73,7 @@ def arguments(rule: Rule, taken: dict[str, Parameter]) -> dict[str, tuple[str, A
             found[setting] = name, value
     if rule.clip and "clip" not in found:
         kind, limit = kind_and_limit(rule.clip)
-        if names := [name for name in _CLIP_SPELLINGS[kind] if name in taken]:
+        spellings = [clips[kind] for clips in (KERAS_CLIPS, _TIMM_CLIPS) if kind in clips]
+        if names := [name for name in spellings if name in taken]:
             found["clip"] = names[0], limit
     return found

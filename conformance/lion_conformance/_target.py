@@ -1,8 +1,6 @@
 """Someone else's optimizer as a black box: building it, whatever its kind, for a `Driver`."""
 
 import functools
-import importlib
-import os
 import sys
 from collections.abc import Callable
 from inspect import Parameter
@@ -102,22 +100,3 @@ def _name(target: Any) -> str:
     while isinstance(target, functools.partial):
         target = target.func
     return getattr(target, "__name__", type(target).__name__)
-
-
-def resolve(spec: str) -> Any:
-    """The object that `module:name` stands for. The current folder is searched too."""
-    module, _, path = spec.partition(":")
-    if not module or not path:
-        raise ValueError(
-            f"name an optimizer as module:name, such as torch.optim:AdamW; got {spec!r}"
-        )
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        found = importlib.import_module(module)
-    except Exception as error:
-        raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
-    try:
-        return functools.reduce(getattr, path.split("."), found)
-    except AttributeError:
-        raise ValueError(f"{module} has no {path!r}") from None

@@ -11,7 +11,7 @@ import pytest
 
 from lion_conformance import _vectors, _ways, _workers
 from lion_conformance._cli import main
-from lion_conformance._cli.common import parse_rule
+from lion_conformance._cli.rule_text import parse_rule
 from lion_core import AdamW, Lion, Schedule
 
 NUMPY = ["check", "--backend", "numpy"]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._lists import listed
 from .layouts import Shape
-from .links import listed
 
 
 class Entry(NamedTuple):

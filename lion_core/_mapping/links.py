@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LISTED = 12
+from .._lists import shortened
 
 
 class Link(NamedTuple):
@@ -49,13 +49,3 @@ class Matching(NamedTuple):
             lines = [f"{name!r} {problem}" for name, problem in self.problems.items()]
             heading = f"cannot tell where {len(lines)} of the target's tensors come from:"
             raise ValueError("\n  ".join([heading, *shortened(lines)]))
-
-
-def shortened(lines: list[str]) -> list[str]:
-    """The first few, and how many more there are."""
-    extra = len(lines) - _LISTED
-    return [*lines[:_LISTED], f"and {extra} more"] if extra > 1 else lines
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(shortened([repr(name) for name in names]))

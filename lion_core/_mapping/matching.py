@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._lists import listed, shortened
 from .._progress import progress
 from . import explicit, layouts
 from .layouts import Layout
-from .links import Link, Matching, listed, shortened
+from .links import Link, Matching
 from .names import Names
 from .values import Summary, casts_between, ends_agree, equal_in, summarise
 

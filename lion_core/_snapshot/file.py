@@ -1,16 +1,15 @@
 """The snapshot file: writing it, and refusing one that is damaged or contradicts itself."""
 
 import warnings
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _codec
-from .._codec import StrPath
+from .._codec import StrPath, checksum, header_field
 from .._dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
-from .._mapping.links import listed
+from .._lists import listed
 from .._mapping.values import cast
 from .._mismatch import check_shape
 from .._progress import progress
@@ -67,7 +66,7 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
                 if check_range(repr(key), array, dtype):
                     zeroed.append(key)
                 array = cast(array, dtype)
-            stored[key], sums[key] = array, _checksum(array)
+            stored[key], sums[key] = array, checksum(array)
     if zeroed:
         warnings.warn(
             f"slot_dtype rounds values in {listed(zeroed)} to 0, which can make the next steps "
@@ -88,7 +87,7 @@ def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
     file = _codec.File(path, "snapshot")
     try:
         header = _header(file.header)
-        _check_arrays(header, file, _field(file.header, "crc32", dict))
+        _check_arrays(header, file, header_field(file.header, "crc32", dict))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a sound snapshot: {error}") from None
     return header, file
@@ -112,49 +111,39 @@ def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
     }
 
 
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-
-def _field(fields: Any, name: str, *kinds: type) -> Any:
-    if not isinstance(fields, dict) or name not in fields:
-        raise ValueError(f"{name!r} is missing from its header")
-    if type(fields[name]) not in kinds:
-        raise TypeError(f"{name!r} in its header is a {type(fields[name]).__name__}")
-    return fields[name]
-
-
 def _header(fields: dict[str, Any]) -> Header:
-    base = _field(fields, "rule", dict)
+    base = header_field(fields, "rule", dict)
     rule = Rule._from_dict(base)
     tensors, rules = {}, {}
-    for item in _field(fields, "tensors", list):
-        name, overrides = _field(item, "name", str), _field(item, "overrides", dict)
+    for item in header_field(fields, "tensors", list):
+        name, overrides = header_field(item, "name", str), header_field(item, "overrides", dict)
         if name in tensors:
             raise ValueError(f"it lists {name!r} twice")
         if (key := repr(overrides)) not in rules:
             inherited = {} if "rule" in overrides else base
             rules[key] = Rule._from_dict({**inherited, **overrides, "no_decay": None})
-        step = whole_number(f"the step of {name!r}", _field(item, "step", int))
-        tensors[name] = Entry(rules[key], step, tuple(_field(item, "slots", list)))
-    count = _field(fields, "count", int, type(None))
+        step = whole_number(f"the step of {name!r}", header_field(item, "step", int))
+        tensors[name] = Entry(rules[key], step, tuple(header_field(item, "slots", list)))
+    count = header_field(fields, "count", int, type(None))
     return Header(
-        _field(fields, "framework", str),
+        header_field(fields, "framework", str),
         rule,
         None if count is None else whole_number("count", count),
-        flag("scheduled", _field(fields, "scheduled", bool)),
-        _scheduler(_field(fields, "scheduler", dict, type(None))),
+        flag("scheduled", header_field(fields, "scheduled", bool)),
+        _scheduler(header_field(fields, "scheduler", dict, type(None))),
         tensors,
     )
 
 
 def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:
     if counters is not None:
-        whole_number("scheduler.steps", _field(counters, "steps", int))
+        whole_number("scheduler.steps", header_field(counters, "steps", int))
         if "plateau" in counters:
-            _field(counters["plateau"], "best", float, type(None))
+            header_field(counters["plateau"], "best", float, type(None))
             for name in ("num_bad_epochs", "cooldown_counter"):
-                whole_number(f"scheduler.plateau.{name}", _field(counters["plateau"], name, int))
+                whole_number(
+                    f"scheduler.plateau.{name}", header_field(counters["plateau"], name, int)
+                )
     return counters
 
 
@@ -163,7 +152,7 @@ def _check_arrays(header: Header, file: _codec.File, sums: dict[str, Any]) -> No
         if key not in file:
             raise ValueError(f"the tensor {key!r} is missing")
         array = file[key]
-        if sums.get(key) != _checksum(array):
+        if sums.get(key) != checksum(array):
             raise ValueError(f"the tensor {key!r} is damaged: its checksum is wrong")
         unlisted.remove(key)
         return array

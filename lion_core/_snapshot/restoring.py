@@ -8,8 +8,8 @@ import numpy as np
 
 from .._differences import differences
 from .._dtypes import check_parameter, to_numpy, working
+from .._lists import listed
 from .._mapping import Link, match
-from .._mapping.links import listed
 from .._mapping.values import cast
 from .._program import program_for
 from .._progress import progress

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _codec
+from .._codec import checksum, header_field
 from .._dtypes import check_gradient, check_parameter
 from .._mismatch import check_shape
 from .._rule import Rule
 from .._settings import whole_number
 from .._snapshot import Lazy
-from .._snapshot.file import _checksum, _field
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -51,7 +51,7 @@ def step_numbers(folder: Path) -> Iterator[int]:
 def write(path: Path, fields: Mapping[str, Any], groups: Mapping[str, Arrays]) -> None:
     """`groups` holds arrays by the prefix of their keys, and then by name."""
     arrays = {f"{prefix}/{n}": x for prefix, group in groups.items() for n, x in group.items()}
-    sums = {key: _checksum(array) for key, array in arrays.items()}
+    sums = {key: checksum(array) for key, array in arrays.items()}
     _codec.write(path, "trace", {**fields, "crc32": sums}, arrays)
 
 
@@ -71,10 +71,10 @@ class _File:
         self.path, self._file = path, _codec.File(path, "trace")
         self._header = self._file.header
         with self._checking():
-            if (found := _field(self._header, "part", str)) != part:
+            if (found := header_field(self._header, "part", str)) != part:
                 raise ValueError(f"it holds a {found}, not a {part}")
-            self.run: str = _field(self._header, "run", str)
-            self._sums = _field(self._header, "crc32", dict)
+            self.run: str = header_field(self._header, "run", str)
+            self._sums = header_field(self._header, "crc32", dict)
             if odd := sorted(self._sums.keys() ^ set(self._file)):
                 raise ValueError(f"its header and its tensors disagree about {odd[0]!r}")
 
@@ -96,7 +96,7 @@ class _File:
 
 def _checked_array(file: _codec.File, sums: Mapping[str, Any], key: str) -> np.ndarray:
     array = file[key]
-    if sums[key] != _checksum(array):
+    if sums[key] != checksum(array):
         raise ValueError(f"{file.path} is damaged: the checksum of {key!r} is wrong")
     return array
 
@@ -111,10 +111,10 @@ class Start(_File):
     def __init__(self, path: Path) -> None:
         super().__init__(path, "start")
         with self._checking():
-            self.framework: str = _field(self._header, "framework", str)
-            self.optimizer: str = _field(self._header, "optimizer", str)
-            self.updates: int | None = _field(self._header, "updates", int, _NONE)
-            self.weights = self._group("weights", _field(self._header, "tensors", list), True)
+            self.framework: str = header_field(self._header, "framework", str)
+            self.optimizer: str = header_field(self._header, "optimizer", str)
+            self.updates: int | None = header_field(self._header, "updates", int, _NONE)
+            self.weights = self._group("weights", header_field(self._header, "tensors", list), True)
 
 
 class Step(_File):
@@ -131,18 +131,18 @@ class Step(_File):
     def __init__(self, path: Path) -> None:
         super().__init__(path, "step")
         with self._checking():
-            self.number = whole_number("step", _field(self._header, "step", int))
-            self.whole: bool = _field(self._header, "whole", bool)
-            rules = [Rule._from_dict(data) for data in _field(self._header, "rules", list)]
-            items = _field(self._header, "tensors", list)
-            self.entries = {_field(item, "name", str): _entry(item, rules) for item in items}
+            self.number = whole_number("step", header_field(self._header, "step", int))
+            self.whole: bool = header_field(self._header, "whole", bool)
+            rules = [Rule._from_dict(data) for data in header_field(self._header, "rules", list)]
+            items = header_field(self._header, "tensors", list)
+            self.entries = {header_field(item, "name", str): _entry(item, rules) for item in items}
             if not items or len(self.entries) != len(items):
                 raise ValueError("it must list at least one tensor, and none twice")
             names = list(self.entries)
             self.before = self._group("before", names, self.whole)
             self.grads = self._group("grads", names)
             self.weights = self._group("weights", names, True)
-            slots = _field(self._header, "slots", list)
+            slots = header_field(self._header, "slots", list)
             self.slots = {str(slot): self._group(f"slots/{slot}", names) for slot in slots}
 
     def check(self, before: Arrays, grads: Arrays, weights: Arrays) -> None:
@@ -162,8 +162,8 @@ class Step(_File):
 
 
 def _entry(item: Any, rules: list[Rule]) -> Entry:
-    at, lr = _field(item, "rule", int, _NONE), _field(item, "lr", float, int, _NONE)
+    at, lr = header_field(item, "rule", int, _NONE), header_field(item, "lr", float, int, _NONE)
     if at is not None and (not 0 <= at < len(rules) or lr is None or not np.isfinite(lr)):
         raise ValueError(f"{item['name']!r} has a rule that is not listed, or no lr for it")
-    updates = whole_number("updates", _field(item, "updates", int))
+    updates = whole_number("updates", header_field(item, "updates", int))
     return Entry(None if at is None else rules[at], lr, updates)

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._codec import StrPath
+from .._codec import StrPath, checksum
 from .._dtypes import HALF
 from .._rule import Rule
 from .._settings import flag, optional, whole_number
 from .._snapshot.comparing import next_lr
-from .._snapshot.file import _checksum
 from . import files
 from .files import START, Arrays, Entry
 
@@ -146,7 +145,7 @@ class Recording:
         grads: dict[str, np.ndarray] = {}
         slots: dict[str, dict[str, np.ndarray]] = {}
         for name, tensor in tensors.items():
-            if whole or self._sums.get(name) != _checksum(tensor.weight):
+            if whole or self._sums.get(name) != checksum(tensor.weight):
                 before[name] = tensor.weight
             if tensor.grad is not None:
                 grads[name] = tensor.grad
@@ -157,7 +156,7 @@ class Recording:
         groups = {"before": before, "grads": grads, "weights": after}
         groups |= {f"slots/{slot}": arrays for slot, arrays in slots.items()}
         files.write(files.step_path(self._folder, number), fields, groups)
-        self._sums = {name: _checksum(weight) for name, weight in after.items()}
+        self._sums = {name: checksum(weight) for name, weight in after.items()}
 
 
 def _entries(tensors: Mapping[str, Observed], count: int) -> dict[str, Entry]:

@@ -6,9 +6,10 @@ from contextlib import redirect_stdout
 
 from lion_core import Rule
 
+from .._calls import resolve
 from .._conforms import examine
-from .._target import resolve
-from .common import AGREES, DIFFERS, Progress, parse_rule, print_json, rule_named
+from .common import AGREES, DIFFERS, Progress, print_json
+from .rule_text import parse_rule, rule_named
 
 
 def run(args: argparse.Namespace) -> int:

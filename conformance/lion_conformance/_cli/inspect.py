@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lion_core._mapping.links import shortened
+from lion_core._lists import shortened
 
 from .._inspect import summarise
 from .common import AGREES, print_json, print_table

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lion_core._differences import Difference
-from lion_core._mapping.links import listed
+from lion_core._lists import listed
 from lion_core._program import program_for
 from lion_core._progress import progress
 from lion_core._trace import Loaded, Trace

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lion_core import SGD
-from lion_core._mapping.links import listed
+from lion_core._lists import listed
 from lion_core._numpy_ops import NUMPY
 from lion_core._program import program_for
 from lion_core._reference import as_reals

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lion_core._lists import listed, shortened
 from lion_core._mapping import Link, match
 from lion_core._mapping.layouts import Layout, by_shape
-from lion_core._mapping.links import listed, shortened
 from lion_core._settings import refuse_unknown
 from lion_core._trace import Trace
 

@@ -17,9 +17,8 @@ from lion_core._program import Program, program_for
 from lion_core._reference import as_reals
 from lion_core._trace import Entry, Loaded
 
-from .._close import _beyond
 from .._outcome import wide
-from .._rounding import Bounded, RoundingOps, spacing
+from .._rounding import Bounded, RoundingOps, beyond, spacing
 
 #: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.
 _HALF_ROUNDINGS = 8
@@ -138,7 +137,7 @@ def _with_half_roundings(result: Mapping[str, Bounded], dtype: str) -> Bounded:
 def _first_miss(loaded: Loaded, predicted: Mapping[str, Bounded]) -> Miss | None:
     for name in filter(predicted.__contains__, loaded.after):
         expected, actual = predicted[name], wide(loaded.after[name])
-        if (wrong := _beyond(expected, actual)).any():
+        if (wrong := beyond(expected, actual)).any():
             apart = np.nan_to_num(np.abs(actual - wide(expected.value)), nan=np.inf)
             at, weight = int(np.argmax(np.where(wrong, apart, -1))), loaded.after[name]
             before = wide(loaded.before[name])[at]

@@ -9,6 +9,7 @@ from lion_core._clip import kind_and_limit
 from lion_core._differences import Difference, differences
 from lion_core._rule import RULES
 
+from .._spelling import KERAS_CLIPS
 from . import code
 
 
@@ -108,7 +109,6 @@ _OPTAX = [
 
 _BY_RANK = NoDecay(max_rank=1)
 _MASK = "mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)"
-_KERAS_CLIPS = {"value": "clipvalue", "norm": "clipnorm", "global_norm": "global_clipnorm"}
 _OPTAX_CLIPS = {"value": "optax.clip", "global_norm": "optax.clip_by_global_norm"}
 
 
@@ -170,7 +170,7 @@ def _keras(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
     arguments, computed = _closest(stock, rule, "keras")
     if rule.clip:
         kind, limit = kind_and_limit(rule.clip)
-        arguments[_KERAS_CLIPS[kind]] = limit
+        arguments[KERAS_CLIPS[kind]] = limit
     text = code.script(["keras"], stock.path, code.written(arguments))
     return text, computed._with(clip=rule.clip)
 
