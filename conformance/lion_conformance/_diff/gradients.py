@@ -38,9 +38,11 @@ _GROSS = 0.5
 
 
 class Gradients:
-    """Attributes:
-    gaps: Those of the latest step.
-    prepared: Whether they are of the gradients as each rule clips and negates them.
+    """The gradients of two runs, compared step by step.
+
+    Attributes:
+        gaps: Those of the latest step.
+        prepared: Whether they are of the gradients as each rule clips and negates them.
     """
 
     def __init__(self, pairing: Pairing, tolerance: float | None) -> None:

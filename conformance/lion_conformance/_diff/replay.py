@@ -42,7 +42,11 @@ class Miss(NamedTuple):
 
 
 class Replay:
-    """Attributes: `miss` is the first step that went wrong, after which it follows no more."""
+    """The reference's slots along one run.
+
+    Attributes:
+        miss: The first step that went wrong, after which it follows no more.
+    """
 
     def __init__(self, slots: Mapping[str, dict[str, Bounded]] | None = None) -> None:
         self.slots = dict(slots or {})
