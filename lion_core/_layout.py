@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     @staticmethod
     @cache
     def of(sweep: Pass) -> "Layout":
-        written = {} if sweep.totals else sweep.body.outputs
+        written = {k: v for k, v in sweep.body.outputs.items() if k not in dict(sweep.totals)}
         inputs = sweep.setup.inputs.items()
         return Layout(
             operands=tuple(sweep.operands | written),

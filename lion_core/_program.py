@@ -26,8 +26,8 @@ class Pass(NamedTuple):
         setup: Runs once per tensor, from the step's scalars, "grad_norm" and earlier totals to the
             values that all elements share.
         body: Runs per element, from those values and the operands ("param", "grad", the slots).
-        totals: How each of the body's integer outputs is reduced, by "largest" or "total". Parts of
-            a tensor combine in the same way. The last pass has none: it returns new operands.
+        totals: The outputs of the body that are reduced, by "largest" or "total". Parts of a tensor
+            combine in the same way. The last pass has none. Other outputs are new operands.
     """
 
     setup: Function
@@ -70,8 +70,8 @@ class Program:
         """The step as sweeps between reductions, for kernels and for tensors held in parts."""
         stored = {name: node for name, node in self.outputs.items() if name != "update"}
         totals = _totals(stored.values())
-        given = {**self._scalars, **totals}
-        return (*_measuring_passes(totals, given), _pass(stored, given))
+        early = {name for name in self.slots if _can_be_stored_early(name, stored, self.work)}
+        return _passes(stored, totals, self._scalars, early)
 
     @cache  # noqa: B019 - Programs are cached for good in any case.
     def whole(self, guarded: bool) -> Function:
@@ -135,7 +135,7 @@ def norm_program(grad_dtype: str, work: str) -> NormProgram:
     result = norm(load(symbol("grad", real(grad_dtype), Level.ELEMENT), work)).node
     totals = _totals([result])
     finish = Function.cut({"norm": result}, totals)
-    return NormProgram(_measuring_passes(totals, totals), finish, totals)
+    return NormProgram(_passes({}, totals, {}, set())[:-1], finish, totals)
 
 
 def _trace(rule: "Rule", dtype: str, grad_dtype: str) -> Program:
@@ -204,25 +204,41 @@ def _totals(outputs: Iterable[Node]) -> dict[Node, str]:
     return {node: f"t{at}" for at, node in enumerate(reductions)}
 
 
-def _measuring_passes(totals: dict[Node, str], given: dict[Node, str]) -> tuple[Pass, ...]:
+def _can_be_stored_early(slot: str, outputs: dict[str, Node], work: str) -> bool:
+    """Whether later passes can read the slot's new value in place of computing it again."""
+    elsewhere = ordered(outputs.values(), stop={outputs[slot]})
+    old_value_is_read = any(node.op == "input" and node.attrs == (slot,) for node in elsewhere)
+    return outputs[slot].dtype == work and not old_value_is_read
+
+
+def _passes(
+    outputs: dict[str, Node], totals: dict[Node, str], scalars: dict[Node, str], early: set[str]
+) -> tuple[Pass, ...]:
+    """A pass for each stage of the totals, and a last one for the outputs that are not `early`."""
+    last = max((node.stage for node in totals), default=0)
+    turn = {name: node.stage if name in early else last for name, node in outputs.items()}
     passes = []
-    for stage in sorted({node.stage for node in totals}):
-        due = {name: node for node, name in totals.items() if node.stage == stage}
-        kinds = tuple((name, node.op) for name, node in due.items())
-        passes.append(_pass({name: node.args[0] for name, node in due.items()}, given, kinds))
+    for stage in range(last + 1):
+        due = {name: node for node, name in totals.items() if node.stage == stage + 1}
+        results = {name: node.args[0] for name, node in due.items()}
+        results |= {name: node for name, node in outputs.items() if turn[name] == stage}
+        stored = {node: name for name, node in outputs.items() if turn[name] < stage}
+        setup, body = _setup_and_body(results, {**scalars, **totals}, stored)
+        passes.append(Pass(setup, body, tuple((name, node.op) for name, node in due.items())))
     return tuple(passes)
 
 
-def _pass(
-    outputs: dict[str, Node], given: dict[Node, str], totals: tuple[tuple[str, str], ...] = ()
-) -> Pass:
-    elementwise = [node for node in ordered(outputs.values(), given) if node.level == Level.ELEMENT]
+def _setup_and_body(
+    outputs: dict[str, Node], given: dict[Node, str], stored: dict[Node, str]
+) -> tuple[Function, Function]:
+    graph = ordered(outputs.values(), given | stored)
     shared = dict.fromkeys(
         arg
-        for node in elementwise
+        for node in graph
+        if node.level == Level.ELEMENT and node not in stored
         for arg in operands_of(node)
         if arg.level != Level.ELEMENT and arg.op != "constant"
     )
     names = {node: f"u{at}" for at, node in enumerate(shared)}
     setup = Function.cut({name: node for node, name in names.items()}, given)
-    return Pass(setup, Function.cut(outputs, names), totals)
+    return setup, Function.cut(outputs, names | stored)
