@@ -51,8 +51,7 @@ def stock_of(optimizer: Any) -> Stock | None:
     if isinstance(optimizer, RuleOptimizer):
         return None
     kind = type(optimizer)
-    package = kind.__module__.split(".")[0]
-    key = ("timm" if "timm" in package else package, kind.__name__)
+    key = (kind.__module__.split(".")[0], kind.__name__)
     if not isinstance(optimizer, torch.optim.Optimizer) or key not in _STOCK:
         known = ", ".join(f"{library}'s {name}" for library, name in _STOCK)
         raise TypeError(

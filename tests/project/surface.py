@@ -21,7 +21,9 @@ def _signature(function):
 def _members(label, kind):
     """What our own classes define, without what they inherit from a framework."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("lion_")]
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields = (
+        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
     for name in sorted({name for base in ours for name in vars(base)} - set(fields)):
         if not name.startswith("_"):
             member = getattr(kind, name)

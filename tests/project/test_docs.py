@@ -18,7 +18,9 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=lambda p: p.name
+)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "sample", module := ModuleType("sample"))
@@ -32,7 +34,9 @@ def modules_with_examples():
     for base, pattern in [(ROOT, "lion_*/**/*.py"), (ROOT / "conformance", "lion_*/**/*.py")]:
         for path in sorted(base.glob(pattern)):
             if ">>> " in text_of(path):
-                yield ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__")
+                yield ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(
+                    ".__init__"
+                )
 
 
 @pytest.mark.parametrize("name", modules_with_examples())

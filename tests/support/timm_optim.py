@@ -3,14 +3,12 @@
 import importlib
 import importlib.util
 import sys
-from pathlib import Path
-from types import ModuleType
 
 
 def load(module):
     """A module of `timm.optim`, such as "lion", "lamb" or "rmsprop_tf"."""
-    if "_timm_optim" not in sys.modules:
-        package = ModuleType("_timm_optim")
-        package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
-        sys.modules["_timm_optim"] = package
-    return importlib.import_module(f"_timm_optim.{module}")
+    for package in ("timm", "timm.optim"):
+        if package not in sys.modules:  # An empty package, whose `__init__` is never run.
+            spec = importlib.util.find_spec(package)
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"timm.optim.{module}")
