@@ -84,8 +84,11 @@ def conformance(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def benchmark(session: nox.Session) -> None:
-    """Measure speed and memory beside other libraries."""
+    """Measure speed and memory beside other libraries, and those of the porting tools."""
     run_shared(session, "benchmarks", *session.posargs)
+    if not session.posargs:
+        run_shared(session, "benchmarks.snapshots")
+        run_shared(session, "benchmarks.traces")
 
 
 @nox.session(python=False)

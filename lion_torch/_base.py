@@ -33,6 +33,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         given = {k: v for k, v in arguments.items() if k not in ignored and v is not DEFAULT}
         given = _foreign.translate(self._kind, given)
         settings = _groups.settings_of(_groups.rule_of(self._kind, given), given)
+        del settings["rule_id"]  # Tools build a twin with `type(optimizer)(params, **defaults)`.
         super().__init__(params, {**settings, **vars(Choice.of(given))})
         _groups.check_patterns(self._kind, self.param_groups)
         self._steppers: dict[int, Stepper] = {}
@@ -41,6 +42,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.defaults.pop("differentiable", None)  # torch adds it, and we take no such argument.
         self._steppers = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -38,6 +38,14 @@ def test_explicit_arguments_win_over_the_dialect():
     assert (group["weight_decay"], group["clip"]) == (0.01, None)
 
 
+@pytest.mark.parametrize("rule", RULES, ids=rule_name)
+def test_the_defaults_build_an_equal_optimizer(rule):
+    twin = Twin(rule, foreach=False)
+    twin.optimizer.load_state_dict(twin.optimizer.state_dict())
+    twin.optimizer = type(twin.optimizer)(twin.params.items(), **twin.optimizer.defaults)
+    twin.run(2)
+
+
 def test_fused_is_the_default(monkeypatch):
     calls = []
     run = _fused.FusedRunner.run
