@@ -30,7 +30,7 @@ def prepare_shared(session: nox.Session) -> None:
     if not stamp.exists() or stamp.read_text() != wanted:
         venv.create(SHARED, clear=True, with_pip=True)
         for packages in (["-U", "pip"], ["-r", "requirements-test.txt"], ["--no-deps", "timm"]):
-            session.run(PYTHON, "-m", "pip", "install", *packages, silent=True)
+            session.run(PYTHON, "-m", "pip", "install", "--no-compile", *packages, silent=True)
         stamp.write_text(wanted)
 
 

@@ -54,7 +54,7 @@ def try_install(install: Install, wheel: Path, folder: Path) -> None:
     scripts = folder / ("Scripts" if os.name == "nt" else "bin")
     url = wheel.as_uri() if install.source == "wheel" else f"git+{ROOT.as_uri()}"
     requirement = f"lion-suite{f'[{install.extra}]' if install.extra else ''} @ {url}"
-    run(scripts / "pip", "install", "-q", requirement, *install.pins, cwd=folder)
+    run(scripts / "pip", "install", "-q", "--no-compile", requirement, *install.pins, cwd=folder)
 
     present = [extra for extra in ADAPTERS if install.extra in (extra, "all")]
     run(scripts / "lion-suite", "check", "--require", "numpy", *present, cwd=folder)

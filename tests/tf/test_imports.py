@@ -33,5 +33,6 @@ lion_tf.Lion()
 
 def test_it_adds_no_framework_and_names_the_keras_backend_that_it_needs():
     result = python(ON_ANOTHER_BACKEND, KERAS_BACKEND="numpy")
-    assert result.stdout.splitlines() == ["['lion_core', 'lion_tf']", "0.75"], result.stderr
+    added = "['lion_core', 'lion_tf', 'safetensors']"
+    assert result.stdout.splitlines() == [added, "0.75"], result.stderr
     assert "need Keras's TensorFlow backend, not numpy" in result.stderr
