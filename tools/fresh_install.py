@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+GIT_URL = "git+" + ROOT.as_uri().replace("://", "://localhost", 1)  # Older pips need a host.
 ADAPTERS = {"torch": "lion_torch", "tensorflow": "lion_tf", "jax": "lion_jax"}
 
 
@@ -52,7 +53,7 @@ def run(*command: str | Path, cwd: Path) -> None:
 def try_install(install: Install, wheel: Path, folder: Path) -> None:
     venv.create(folder, with_pip=True)
     scripts = folder / ("Scripts" if os.name == "nt" else "bin")
-    url = wheel.as_uri() if install.source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel.as_uri() if install.source == "wheel" else GIT_URL
     requirement = f"lion-suite{f'[{install.extra}]' if install.extra else ''} @ {url}"
     run(scripts / "pip", "install", "-q", "--no-compile", requirement, *install.pins, cwd=folder)
 
@@ -75,7 +76,7 @@ def main() -> None:
     parser.add_argument("installs", nargs="+", choices=INSTALLS)
     names = parser.parse_args().installs
     with tempfile.TemporaryDirectory() as wheels:
-        build = ["-m", "pip", "wheel", "-q", "--no-deps", f"git+{ROOT.as_uri()}"]
+        build = ["-m", "pip", "wheel", "-q", "--no-deps", GIT_URL]
         run(sys.executable, *build, cwd=Path(wheels))
         (wheel,) = Path(wheels).glob("*.whl")
         for name in names:

@@ -1,6 +1,7 @@
 """The `lion-suite` command. A subcommand is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0 agrees, 1 differs, 2 could not run."""
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may not fit the console's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
