@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lion_conformance import _inputs, _streams
-from lion_conformance._streams import Stream
-from lion_conformance._vectors import Vector
+from lion_conformance._vectors import Vector, inputs, streams
+from lion_conformance._vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
 from lion_core._dtypes import HALF
 
@@ -38,7 +37,7 @@ def vectors() -> Iterator[Vector]:
         ),
         "whole-recipe",
         "A schedule, clipping, maximize and exclusions that do not compose, or not in order.",
-        _streams.random("recipe").with_changing_lr(LR),
+        streams.random("recipe").with_changing_lr(LR),
     )
 
 
@@ -48,19 +47,19 @@ def _schedules() -> Iterator[Vector]:
             busy(Lion, schedule=schedule),
             f"schedule-{name}",
             "A schedule that is off by one, goes on past its end, or uses the framework's cosine.",
-            _streams.random(name, steps=24),
+            streams.random(name, steps=24),
         )
     yield record(
         busy(SGD, schedule=_SCHEDULES["cosine"], lr_in_buffer=True),
         "schedule-times-live-lr",
         "A schedule that replaces the live lr, where it should multiply it.",
-        _streams.random("live", steps=24, dtype="float64").with_changing_lr(LR),
+        streams.random("live", steps=24, dtype="float64").with_changing_lr(LR),
     )
 
 
 def _clipping() -> Iterator[Vector]:
     for name, clip in _CLIPS.items():
-        stream = _streams.random(name)
+        stream = streams.random(name)
         for grads in stream.grads.values():
             grads[1::3] /= 64  # These steps stay within the limit.
         stream.grads["bias"][4] = 0
@@ -74,7 +73,7 @@ def _clipping() -> Iterator[Vector]:
             busy(SGD, clip=clip),
             f"clip-{name}-overflow",
             "Clipping that hides a NaN, or whose norm overflows although it is finite.",
-            _inputs.non_finite(name),
+            inputs.non_finite(name),
         )
 
 
@@ -85,7 +84,7 @@ def _exclusions() -> Iterator[Vector]:
                 busy(kind, no_decay=no_decay),
                 f"no-decay-by-{name}",
                 "An excluded tensor that still gets decay or a trust ratio, or the reverse.",
-                _streams.random(name),
+                streams.random(name),
             )
 
 
@@ -95,28 +94,28 @@ def _storage() -> Iterator[Vector]:
             busy(Lion),
             f"{dtype}-overflow",
             "A carry that is undefined where the parameter is not finite.",
-            _with_edges(_inputs.non_finite(dtype, dtype)),
+            _with_edges(inputs.non_finite(dtype, dtype)),
         )
         yield record(
             Lion(lr=2.0 ** (-8 if dtype == "bfloat16" else -11)),
             f"{dtype}-ties",
             "A tie that does not round to even, or a carry that wraps where it should saturate.",
-            _with_edges(_streams.random("ties", steps=6, dtype=dtype, param_exponents=(1, 1))),
+            _with_edges(streams.random("ties", steps=6, dtype=dtype, param_exponents=(1, 1))),
         )
     yield record(
         busy(Adam, slot_dtype={"exp_avg": "float16"}),
         "one-float16-slot",
         "A slot dtype that reaches other slots, or loses float16's subnormals.",
-        _streams.random("slots", grad_exponents=(-20, 0)),
+        streams.random("slots", grad_exponents=(-20, 0)),
     )
     yield record(
         busy(Lamb),
         "complex128",
         "A norm of complex numbers that is not the norm of their parts.",
-        _streams.random("complex", steps=6, dtype="complex128"),
+        streams.random("complex", steps=6, dtype="complex128"),
     )
     parts = [
-        _streams.random(dtype, steps=6, shapes={dtype: _streams.SHAPES["bias"]}, dtype=dtype)
+        streams.random(dtype, steps=6, shapes={dtype: streams.SHAPES["bias"]}, dtype=dtype)
         for dtype in ("bfloat16", "float32", "float64")
     ]
     params = {name: x for part in parts for name, x in part.params.items()}

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lion_conformance import _inputs, _streams
-from lion_conformance._streams import Stream
-from lion_conformance._vectors import Vector
+from lion_conformance._vectors import Vector, inputs, streams
+from lion_conformance._vectors.streams import Stream
 from lion_core import NoDecay, Rule
 from lion_core._dialects import DIALECTS
 from lion_core._dtypes import HALF
@@ -34,14 +33,14 @@ def busy(kind: type[Rule], **settings: Any) -> Rule:
 
 def revealing(seed: str) -> Stream:
     """A stream on which formulas part: a changing lr, tiny and large gradients, a zero tensor."""
-    stream = _streams.random(seed, steps=8, param_exponents=(-4, 3), grad_exponents=(-24, 2))
+    stream = streams.random(seed, steps=8, param_exponents=(-4, 3), grad_exponents=(-24, 2))
     stream.params["bias"][...] = 0
     return stream.with_changing_lr(LR)
 
 
 def vectors(kind: type[Rule]) -> Iterator[Vector]:
     rule = busy(kind)
-    yield record(kind(), "defaults", "A wrong default.", _streams.random(kind.__name__))
+    yield record(kind(), "defaults", "A wrong default.", streams.random(kind.__name__))
     yield from _hard_inputs(rule)
     yield from _dtypes(rule)
     yield from _switches(rule)
@@ -50,7 +49,7 @@ def vectors(kind: type[Rule]) -> Iterator[Vector]:
 
 def _hard_inputs(rule: Rule) -> Iterator[Vector]:
     seed = rule._name
-    for name, catches, stream in _inputs.standard(rule, seed):
+    for name, catches, stream in inputs.standard(rule, seed):
         # L2 decay would drown tiny gradients.
         own = rule._with(weight_decay=0.0) if name == "tiny-gradients" else rule
         yield record(own, name, catches, stream)
@@ -58,7 +57,7 @@ def _hard_inputs(rule: Rule) -> Iterator[Vector]:
         rule._with(lr=1e-3),
         "1000-steps",
         "Drift, or a bias correction that goes wrong as the count grows.",
-        _streams.random(seed, steps=1000, rows=101, shapes={"bias": _streams.SHAPES["bias"]}),
+        streams.random(seed, steps=1000, rows=101, shapes={"bias": streams.SHAPES["bias"]}),
     )
     yield record(
         rule,
@@ -70,7 +69,7 @@ def _hard_inputs(rule: Rule) -> Iterator[Vector]:
 
 def _dtypes(rule: Rule) -> Iterator[Vector]:
     def changing(dtype: str) -> Stream:
-        return _streams.random(rule._name, steps=8, dtype=dtype).with_changing_lr(rule.lr)
+        return streams.random(rule._name, steps=8, dtype=dtype).with_changing_lr(rule.lr)
 
     yield record(
         rule,

@@ -3,7 +3,7 @@
 Importing it imports no framework.
 """
 
-from ._conforms import Report, assert_conforms
+from ._check.conforms import Report, assert_conforms
 from ._identify import Identification, identify
 from ._translate import Translation, translate
 

@@ -12,7 +12,7 @@ from lion_core._progress import progress
 from lion_core._trace import Start, Step, Trace
 
 from . import _vectors
-from ._outcome import wide
+from ._arrays import wide
 
 Fields = dict[str, Any]
 

@@ -14,7 +14,7 @@ from lion_core._graph import Function
 from lion_core._numpy_ops import NUMPY
 from lion_core._ops import Ops
 
-from ._outcome import same, wide
+from ._arrays import same, wide
 
 #: The roundings allowed for each of ours: our own, and three for another way to write the same.
 ROUNDINGS = 4

@@ -9,9 +9,10 @@ import sys
 import numpy as np
 import pytest
 
-from lion_conformance import _vectors, _ways, _workers
+from lion_conformance import _vectors, _ways
 from lion_conformance._cli import main
 from lion_conformance._cli.rule_text import parse_rule
+from lion_conformance._ways import workers
 from lion_core import AdamW, Lion, Schedule
 
 NUMPY = ["check", "--backend", "numpy"]
@@ -30,8 +31,9 @@ def cli(capsys):
 
 def worker_after(monkeypatch, code):
     """Make workers run some code first."""
-    script = f"from lion_conformance import _vectors, _ways, _worker\n{code}\n_worker.main()"
-    monkeypatch.setattr(_workers, "_COMMAND", [sys.executable, "-c", script])
+    script = f"from lion_conformance import _vectors, _ways\n{code}\n"
+    script += "from lion_conformance._ways import worker\nworker.main()"
+    monkeypatch.setattr(workers, "_COMMAND", [sys.executable, "-c", script])
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def spoiled(tmp_path, monkeypatch):
     vector = _vectors.load("lion-zeros")
     vector.expected[6]["exp_avg", "weight"][3, 2] = np.nan
     _vectors.save(vector, tmp_path / "vectors")
-    folder = f"_vectors.Path({str(tmp_path / 'vectors')!r})"
+    folder = f"_vectors.vector.Path({str(tmp_path / 'vectors')!r})"
     worker_after(monkeypatch, f"_vectors.load.__defaults__ = ({folder},)")
 
 

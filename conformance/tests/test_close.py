@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from lion_conformance import _close, _vectors
+from lion_conformance import _vectors
+from lion_conformance._check.close import check_close
 from lion_conformance._drivers.reference import Reference
 from lion_conformance._rounding import ROUNDINGS, Bounded, RoundingOps
 from lion_core import _reference
@@ -38,18 +39,16 @@ class ApproximateOps(NumpyOps):
 def test_approximate_division_and_roots_are_close(name, monkeypatch):
     vector = _vectors.load(name)
     monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())
-    found = _close.compare(Reference(vector.rule, vector.stream.params), vector.rule, vector.stream)
+    found = check_close(Reference(vector.rule, vector.stream.params), vector.rule, vector.stream)
     assert found.flips == 0
 
 
 def test_the_reference_has_no_error_and_the_approximation_has_some(monkeypatch):
     vector = _vectors.load("adam-sign-changes")
     stream = dataclasses.replace(vector.stream, steps=4)
-    assert _close.compare(Reference(vector.rule, stream.params), vector.rule, stream) == (0, 0)
+    assert check_close(Reference(vector.rule, stream.params), vector.rule, stream) == (0, 0)
     monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())
-    assert (
-        0 < _close.compare(Reference(vector.rule, stream.params), vector.rule, stream).error < 1e-5
-    )
+    assert 0 < check_close(Reference(vector.rule, stream.params), vector.rule, stream).error < 1e-5
 
 
 def number(value, error=0.0):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from lion_conformance import _fit, _streams
+from lion_conformance import _fit
+from lion_conformance._vectors import streams
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay
 
 #: The matrices are too large to be looked at whole.
@@ -12,7 +13,7 @@ WARM_UP = [min(1, step / 4) for step in range(20)]
 
 
 def record(rule, factors=None, tell_lr=True):
-    stream = _streams.random(
+    stream = streams.random(
         "fit", steps=20, shapes=SHAPES, param_exponents=(-4, -2), grad_exponents=(-18, -2)
     )
 

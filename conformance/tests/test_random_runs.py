@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from lion_conformance import _streams
-from lion_conformance._vectors import Vector, reference_values
+from lion_conformance._vectors import Vector, reference_values, streams
 from lion_conformance._ways import WAYS
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._dialects import DIALECTS
@@ -46,7 +45,7 @@ def random_vector(name, dtype):
         # Large enough for kernels to split it into chunks and among threads.
         "large": (rng.randrange(300, 700), rng.randrange(300, 700)),
     }
-    stream = _streams.random(name, steps=3, shapes=shapes, dtype=dtype)
+    stream = streams.random(name, steps=3, shapes=shapes, dtype=dtype)
     if rng.random() < 0.5:
         stream = stream.with_changing_lr(rule.lr)
     return Vector(name, repr(rule), False, rule, stream, reference_values(rule, stream, [1, 3]))

@@ -14,21 +14,22 @@ import torch
 import lion_jax
 import lion_tf
 import lion_torch
-from lion_conformance import _streams, translate
+from lion_conformance import translate
 from lion_conformance._cli import main
 from lion_conformance._drivers import jax as jax_driver
 from lion_conformance._drivers import keras as keras_driver
 from lion_conformance._drivers import torch as torch_driver
-from lion_conformance._spelling import parameters
-from lion_conformance._target import Target
+from lion_conformance._targets.spelling import parameters
+from lion_conformance._targets.target import Target
 from lion_conformance._translate.code import spelled
+from lion_conformance._vectors import streams
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
 from lion_core._rule import RULES
 from tests.support import timm_optim
 
 FRAMEWORKS = ("torch", "keras", "jax")
 #: Gradients from 1e-7 to 8: an eps shows in some, and a clip at 1 acts.
-STREAM = _streams.random("translate", steps=3, grad_exponents=(-24, 3))
+STREAM = streams.random("translate", steps=3, grad_exponents=(-24, 3))
 #: Of each element's travel. The same formula is within the first, and another beyond the second.
 SAME, DIFFERENT = 2e-4, 2e-3
 

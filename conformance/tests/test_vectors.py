@@ -9,7 +9,7 @@ import pytest
 
 from conformance.generate import catalogue, digits
 from lion_conformance import _vectors
-from lion_conformance._streams import Noise
+from lion_conformance._vectors.streams import Noise
 from lion_core import Lion
 from lion_core._dialects import DIALECTS
 from lion_core._dtypes import SUPPORTED

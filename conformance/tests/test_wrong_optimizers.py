@@ -7,9 +7,9 @@ import pytest
 
 from conformance.tests import wrong
 from lion_conformance import _vectors, assert_conforms
+from lion_conformance._check.judge import judge
 from lion_conformance._drivers.reference import Function, Reference
-from lion_conformance._judge import judge
-from lion_conformance._target import Target
+from lion_conformance._targets.target import Target
 from lion_core import SGD, Lamb, Lion, Rule
 from lion_core._rule import RULES
 

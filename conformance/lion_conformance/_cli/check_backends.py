@@ -6,11 +6,12 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .. import _known, _vectors, _workers
-from .._outcome import Outcome
+from .. import _vectors
+from .._check.known import KnownFailures, complaint
+from .._check.outcome import Outcome
 from .._vectors import Vector
-from .._ways import WAYS, Way
-from .._workers import Results
+from .._ways import WAYS, Way, workers
+from .._ways.workers import Results
 from .common import AGREES, COULD_NOT_RUN, DIFFERS, Progress, print_json, print_table
 
 _TIMEOUT = 300.0
@@ -25,14 +26,14 @@ def run(args: argparse.Namespace) -> int:
         return AGREES
     ways = _chosen_ways(args, device)
     required = _required(args.require, ways)
-    known = _known.KnownFailures(args.known_failures or (), [x.name for x in shipped], WAYS)
+    known = KnownFailures(args.known_failures or (), [x.name for x in shipped], WAYS)
     timeout = _TIMEOUT if args.timeout is None else args.timeout
     if not timeout > 0:
         raise ValueError(f"--timeout must be greater than 0, got {timeout:g}")
 
     print(f"Running {len(vectors)} of {len(shipped)} vectors on {device}", file=sys.stderr)
     with Progress("runs") as progress:
-        results = _workers.run(ways, vectors, device, args.identical, timeout, progress)
+        results = workers.run(ways, vectors, device, args.identical, timeout, progress)
     for result in results:
         result.outcomes = known.mark(result.outcomes, result.way.label)
     stale = known.stale({result.way.label: result.outcomes for result in results})
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({**fields, "ways": ways_run, "stale_known_failures": stale})
     else:
         _print_results(results)
-        print("", *map(_known.complaint, stale), verdict, sep="\n")
+        print("", *map(complaint, stale), verdict, sep="\n")
     return code
 
 

@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 
 from lion_core import Rule
 
-from .._calls import resolve
-from .._conforms import examine
+from .._check.conforms import examine
+from .._targets.text import resolve
 from .common import AGREES, DIFFERS, Progress, print_json
 from .rule_text import parse_rule, rule_named
 

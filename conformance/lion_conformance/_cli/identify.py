@@ -7,8 +7,8 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
-from .._calls import optimizer_from
 from .._identify import examine
+from .._targets.text import optimizer_from
 from .common import AGREES, DIFFERS, Progress, print_json
 
 

@@ -10,7 +10,7 @@ from lion_core._differences import Difference
 from lion_core._trace import Trace
 
 from .. import _fit
-from .._outcome import wide
+from .._arrays import wide
 from .._rounding import ROUNDINGS, spacing
 from .gaps import Gaps, rms
 from .gradients import GAIN

@@ -9,7 +9,7 @@ import numpy as np
 
 from lion_core._dtypes import real, to_numpy
 
-from .._outcome import same, wide
+from .._arrays import same, wide
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -14,7 +14,7 @@ from lion_core._mapping.layouts import Layout, by_shape
 from lion_core._settings import refuse_unknown
 from lion_core._trace import Trace
 
-from .._outcome import wide
+from .._arrays import wide
 from .gaps import Arrays, epsilon, gap
 from .report import Finding
 

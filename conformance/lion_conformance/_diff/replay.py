@@ -17,7 +17,7 @@ from lion_core._program import Program, program_for
 from lion_core._reference import as_reals
 from lion_core._trace import Entry, Loaded
 
-from .._outcome import wide
+from .._arrays import wide
 from .._rounding import Bounded, RoundingOps, beyond, spacing
 
 #: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.

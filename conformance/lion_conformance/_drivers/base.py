@@ -5,10 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._streams import Tensors
-
-#: By "param" or a slot's name, and then the tensor's name.
-Values = dict[tuple[str, str], np.ndarray]
+from .._arrays import Tensors, Values
 
 
 class Driver(ABC):

@@ -13,8 +13,8 @@ import optax
 from lion_core import Rule
 from lion_core._dtypes import working
 
-from .._streams import Tensors
-from .base import Driver, Values, slot_values
+from .._arrays import Tensors, Values
+from .base import Driver, slot_values
 
 #: From a learning rate, or None for its own, to a gradient transformation.
 Factory = Callable[[Any], Any]

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._streams import Tensors
+from .._arrays import Tensors
 from .base import Driver
 
 

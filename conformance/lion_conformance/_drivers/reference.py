@@ -7,8 +7,8 @@ import numpy as np
 
 from lion_core import Rule
 
-from .._streams import Tensors
-from .base import Driver, Values, slot_values
+from .._arrays import Tensors, Values
+from .base import Driver, slot_values
 
 
 class Function(Driver):

@@ -12,8 +12,8 @@ import lion_tf
 from lion_core import Rule
 from lion_core._dtypes import HALF, working
 
-from .._streams import Tensors
-from .base import Driver, Values, slot_values
+from .._arrays import Tensors, Values
+from .base import Driver, slot_values
 from .keras import Optimizer
 
 _DEVICES = {"cpu": "CPU", "cuda": "GPU"}

@@ -10,8 +10,8 @@ from lion_core import Rule
 from lion_core._dtypes import to_numpy
 from lion_core._program import program_for
 
-from .._streams import Tensors
-from .base import Driver, Values
+from .._arrays import Tensors, Values
+from .base import Driver
 
 
 class Optimizer(Driver):

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import _spelling, _streams
+from .._arrays import Tensors
 from .._drivers.base import Driver
 from .._fit import Run, Step
-from .._judge import describe
-from .._streams import Shapes, Stream, Tensors
-from .._target import Target
+from .._targets import spelling
+from .._targets.target import Target, describe
+from .._vectors import streams
+from .._vectors.streams import Shapes, Stream
 
 #: Two vectors, which tell an exclusion from weight decay by name from one by rank.
-SHAPES: Shapes = {**_streams.SHAPES, "scale": _streams.SHAPES["bias"]}
+SHAPES: Shapes = {**streams.SHAPES, "scale": streams.SHAPES["bias"]}
 
 
 class Box:
@@ -48,7 +49,7 @@ class Box:
         self.run(stream)
 
     def stream(self, seed: str, **options: Any) -> Stream:
-        return _streams.random(seed, **{"shapes": SHAPES, "dtype": self.dtype, **options})
+        return streams.random(seed, **{"shapes": SHAPES, "dtype": self.dtype, **options})
 
     def with_changing_lr(self, stream: Stream, lr: float) -> Stream:
         """The stream itself, if the lr cannot be changed."""
@@ -120,7 +121,7 @@ def _unbind_lr(target: Any) -> tuple[Any, dict[str, float]]:
     """Take a number for the lr out of a `partial`, so that the probes can change it."""
     if not isinstance(target, functools.partial):
         return target, {}
-    name = _spelling.name_for("lr", _spelling.parameters(target.func))
+    name = spelling.name_for("lr", spelling.parameters(target.func))
     if name is None or not isinstance(target.keywords.get(name), float | int):
         return target, {}
     rest = {key: value for key, value in target.keywords.items() if key != name}

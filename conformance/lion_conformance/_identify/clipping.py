@@ -7,7 +7,8 @@ import numpy as np
 
 from lion_core import Clip
 
-from .._streams import Noise, Tensors
+from .._arrays import Tensors
+from .._vectors.streams import Noise
 from .box import Box
 
 # Exponents of two. Squares of gradients must fit into float32.

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from lion_core import Rule
 
-from .. import _close, _fit
-from .._outcome import Differs
-from .._streams import Stream
+from .. import _fit
+from .._check.close import check_close
+from .._check.outcome import Differs
+from .._vectors.streams import Stream
 from .box import Box
 from .probes import general_runs
 
@@ -18,7 +19,7 @@ def objection(box: Box, rule: Rule) -> str | None:
     """Where the target departs from the rule, or None if it never does."""
     for name, stream in _streams(box):
         try:
-            _close.compare(box.start(stream.params), rule, stream)
+            check_close(box.start(stream.params), rule, stream)
         except Differs as differs:
             return f"on {name}, at {differs}"
     # In float32, a small weight decay is lost in the rounding of the weights.

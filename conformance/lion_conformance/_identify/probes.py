@@ -7,7 +7,7 @@ from lion_core._clip import kind_and_limit
 from lion_core._no_decay import is_excluded
 
 from .._fit import Run
-from .._streams import Noise, Stream
+from .._vectors.streams import Noise, Stream
 from .box import Box
 
 _STEPS = 10

@@ -11,10 +11,10 @@ from lion_core._dialects import DIALECTS
 from lion_core._differences import differences
 from lion_core._rule import RULES
 
-from .. import _spelling
-from .._calls import is_subclass, optimizer_from
 from .._identify import identify
-from .._judge import describe
+from .._targets import spelling
+from .._targets.target import describe
+from .._targets.text import is_subclass, optimizer_from
 
 _KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
 
@@ -145,12 +145,12 @@ def _read_optax(source: Any, function: Any) -> Source | None:
         return None
     if (kind := kinds.get(getattr(function, "__name__", ""))) is None:
         return None
-    taken = _spelling.parameters(function)
+    taken = spelling.parameters(function)
     given = {}
     if source is not function:
         given = inspect.signature(function).bind_partial(*source.args, **source.keywords).arguments
     rule = kind(like="optax")
-    ours = {name: setting for setting, (name, _) in _spelling.arguments(rule, taken).items()}
+    ours = {name: setting for setting, (name, _) in spelling.arguments(rule, taken).items()}
     changed = {name: value for name, value in given.items() if value is not taken[name].default}
     if not all(name in ours and _is_plain(value) for name, value in changed.items()):
         return None

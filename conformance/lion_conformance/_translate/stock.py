@@ -9,7 +9,7 @@ from lion_core._clip import kind_and_limit
 from lion_core._differences import Difference, differences
 from lion_core._rule import RULES
 
-from .._spelling import KERAS_CLIPS
+from .._targets.spelling import KERAS_CLIPS
 from . import code
 
 

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 
 from lion_core._dtypes import COMPLEX
-from lion_core._reference import as_reals
 
 #: "differs": a value is wrong. "error": the optimizer raised. "crashed": its process was lost.
 Status = Literal["identical", "close", "differs", "error", "crashed", "not run"]
@@ -117,16 +116,6 @@ class Differs(Exception):
     def __init__(self, reason: Difference | str) -> None:
         super().__init__(str(reason))
         self.difference = reason if isinstance(reason, Difference) else None
-
-
-def wide(array: np.ndarray) -> np.ndarray:
-    """Flat float64 reals, which hold every supported dtype exactly."""
-    return as_reals(array).astype(np.float64)
-
-
-def same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Where two arrays of reals are identical: `==`, with any NaN equal to any NaN."""
-    return (a == b) | (np.isnan(a) & np.isnan(b))
 
 
 def _finite(value: Any) -> Any:

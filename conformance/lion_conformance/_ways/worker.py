@@ -9,8 +9,8 @@ import os
 import sys
 from typing import Any
 
-from . import _vectors
-from ._ways import BACKENDS, WAYS
+from .. import _vectors
+from .table import BACKENDS, WAYS
 
 
 def main() -> None:

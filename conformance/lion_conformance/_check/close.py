@@ -13,12 +13,13 @@ from lion_core._program import Program, program_for
 from lion_core._reference import as_reals
 from lion_core._whole import Job, shared_inputs, tensor_rules
 
-from ._drivers.base import Driver, Values
-from ._drivers.reference import Reference
-from ._identical import read
-from ._outcome import Difference, Differs, wide
-from ._rounding import Bounded, RoundingOps, beyond, spacing
-from ._streams import Stream, Tensors
+from .._arrays import Tensors, Values, wide
+from .._drivers.base import Driver
+from .._drivers.reference import Reference
+from .._rounding import Bounded, RoundingOps, beyond, spacing
+from .._vectors.streams import Stream
+from .identical import read
+from .outcome import Difference, Differs
 
 
 class Closeness(NamedTuple):
@@ -26,7 +27,7 @@ class Closeness(NamedTuple):
     error: float
 
 
-def compare(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
+def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
     """Raises `Differs` at the first step with an error that rounding does not explain."""
     start = Reference(rule, stream.params).values()
     ranks = [param.ndim for param in stream.params.values()]

@@ -10,9 +10,9 @@ import numpy as np
 from lion_core._dtypes import real
 from lion_core._reference import as_reals
 
-from .._outcome import wide
+from .._arrays import wide
 from .._rounding import ROUNDINGS, spacing
-from .._streams import Noise
+from .._vectors.streams import Noise
 
 #: The error, as a share of an element's usual step, up to which a rule explains a run. In float32,
 #: `1 - 0.999**t` alone can be 6e-5 off.

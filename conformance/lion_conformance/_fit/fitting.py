@@ -1,4 +1,4 @@
-"""Finding the rule behind an optimizer's observed runs."""
+"""A whole fit: the search, then its simplest form and what it leaves undetermined."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,11 @@ import numpy as np
 from lion_core import Adam, AdamW, Rule
 from lion_core._differences import differences
 
-from ._fitting import search
-from ._fitting.model import Model
-from ._fitting.numbers import RATES, Point, free_names, point, solve
-from ._fitting.sample import STEPS, Run, Sample, Step, sample
-from ._fitting.tidy import allowance, shortened, tidy
-
-__all__ = ["STEPS", "Fit", "Run", "Step", "explains", "fit"]
+from . import search
+from .model import Model
+from .numbers import RATES, Point, free_names, point, solve
+from .sample import Run, Sample, sample
+from .tidy import allowance, shortened, tidy
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import numpy as np
 from lion_core import Rule
 from lion_core._dtypes import FORMATS
 
-from ._streams import SHAPES, Noise, Stream, Tensors, random
+from .._arrays import Tensors
+from .streams import SHAPES, Noise, Stream, random
 
 
 def standard(rule: Rule, seed: str) -> Iterator[tuple[str, str, Stream]]:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from ._outcome import Outcome
-from ._vectors import Vector
-from ._ways import Way
+from .._check.outcome import Outcome
+from .._vectors import Vector
+from .table import Way
 
-_COMMAND = [sys.executable, "-P", "-m", f"{__package__}._worker"]
+_COMMAND = [sys.executable, "-P", "-m", f"{__package__}.worker"]
 _ENVIRONMENT = {
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
     # Each framework would otherwise claim most of the GPU's memory for itself.

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from ._drivers.base import Driver, Values
-from ._outcome import Difference, Differs, same, wide
-from ._vectors import Vector
+from .._arrays import Values, same, wide
+from .._drivers.base import Driver
+from .._vectors import Vector
+from .outcome import Difference, Differs
 
 
-def compare(driver: Driver, vector: Vector) -> None:
+def check_identical(driver: Driver, vector: Vector) -> None:
     """Raises `Differs` at the first checkpoint with a value that is not identical."""
     for step, grads, lr in vector.stream:
         driver.step(grads, lr)

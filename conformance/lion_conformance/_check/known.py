@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ._outcome import Outcome
+from .outcome import Outcome
 
 Source = Iterable[str] | os.PathLike[str]
 

@@ -7,11 +7,11 @@ from typing import Any
 from lion_core import Rule
 from lion_core._rule import check_rule
 
-from . import _known
-from ._judge import describe, judge
-from ._outcome import Outcome
-from ._probes import ACCIDENTS, probes
-from ._target import Target
+from .._targets.target import Target, describe
+from .judge import judge
+from .known import KnownFailures, Source, complaint
+from .outcome import Outcome
+from .probes import ACCIDENTS, probes
 
 _SHOWN = 3
 
@@ -60,7 +60,7 @@ class Report:
         lines += [f"  {'(known) ' if x.known else ''}{x}" for x in outcomes]
         if others := [x.vector for x in self._failures if x not in outcomes]:
             lines.append(f"  These fail too: {', '.join(others)}")
-        lines += map(_known.complaint, self._stale)
+        lines += map(complaint, self._stale)
         lines.append(f"It was built as {self._target}")
         if self._failures and (implied := self._implied()):
             lines.append(f"It has no argument for {implied}, so that must be its own behaviour")
@@ -74,7 +74,7 @@ class Report:
 
 
 def assert_conforms(
-    target: Any, rule: Rule, *, identical: bool = False, known_failures: _known.Source = ()
+    target: Any, rule: Rule, *, identical: bool = False, known_failures: Source = ()
 ) -> Report:
     """Assert that an optimizer computes what `rule` does, on a dozen streams of hard inputs.
 
@@ -111,12 +111,12 @@ def examine(
     target: Any,
     rule: Rule,
     identical: bool,
-    known_failures: _known.Source,
+    known_failures: Source,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
     box = Target(target, check_rule(rule))
     vectors = probes(rule)
-    known = _known.KnownFailures(known_failures, [vector.name for vector in vectors])
+    known = KnownFailures(known_failures, [vector.name for vector in vectors])
     try:
         takes_lr = box.start(vectors[0].stream.params).takes_lr
     except Exception as error:

@@ -7,9 +7,9 @@ from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 
-from ._judge import judge
-from ._outcome import Outcome
-from ._vectors import Vector
+from .._check.judge import judge
+from .._check.outcome import Outcome
+from .._vectors import Vector
 
 DEVICES = ("cpu", "cuda")
 
@@ -30,7 +30,7 @@ class Backend:
 
     def load(self) -> ModuleType:
         """Imports the framework."""
-        return importlib.import_module(f"{__package__}._drivers.{self.driver}")
+        return importlib.import_module(f".._drivers.{self.driver}", __package__)
 
 
 @dataclass(frozen=True)

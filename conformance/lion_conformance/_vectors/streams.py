@@ -13,7 +13,8 @@ import numpy as np
 
 from lion_core._dtypes import COMPLEX, real, to_numpy, working
 
-Tensors = dict[str, np.ndarray]
+from .._arrays import Tensors
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 #: Most streams share these shapes, since compilers start afresh for each new one.

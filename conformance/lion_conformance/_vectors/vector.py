@@ -9,11 +9,11 @@ import numpy as np
 from lion_core import Rule, _codec
 from lion_core._reference import as_reals
 
-from ._drivers.base import Values
-from ._drivers.reference import Reference
-from ._streams import Stream
+from .._arrays import Values
+from .._drivers.reference import Reference
+from .streams import Stream
 
-FOLDER = Path(__file__).parent / "vectors"
+FOLDER = Path(__file__).parents[1] / "vectors"
 SUFFIX = ".safetensors"
 
 

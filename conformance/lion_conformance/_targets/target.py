@@ -2,16 +2,17 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
 from lion_core import Rule
 
-from . import _spelling
-from ._drivers.base import Driver
-from ._drivers.reference import Function
-from ._streams import Tensors
+from .._arrays import Tensors
+from .._drivers.base import Driver
+from .._drivers.reference import Function
+from . import spelling
 
 _KINDS = (
     "a torch.optim.Optimizer class or a function from parameters to such an optimizer; a Keras "
@@ -36,9 +37,9 @@ class Target:
             raise TypeError(f"the target must be {_KINDS}; got a {type(target).__name__} instance")
         self.name = _name(target)
         self._target = target
-        taken = _spelling.parameters(target)
-        self._lr_name = _spelling.name_for("lr", taken)
-        spelled = _spelling.arguments(rule, taken) if rule else {}
+        taken = spelling.parameters(target)
+        self._lr_name = spelling.name_for("lr", taken)
+        spelled = spelling.arguments(rule, taken) if rule else {}
         self.settings = list(spelled)
         self.arguments = dict(spelled.values())
         required = [name for name, about in taken.items() if about.default is Parameter.empty]
@@ -67,7 +68,7 @@ class Target:
         return Function(self._call, params, takes_lr=self._lr_name is not None)
 
     def _start_torch(self, params: Tensors) -> Driver:
-        from ._drivers.torch import Optimizer
+        from .._drivers.torch import Optimizer
 
         def build(named: dict[str, Any]) -> Any:
             # Not every optimizer takes names, so give them only where the rule looks at them.
@@ -82,18 +83,25 @@ class Target:
     def _start_built(self, params: Tensors) -> Driver:
         built = self._call()
         if hasattr(built, "init") and hasattr(built, "update"):
-            from ._drivers.jax import Transformation
+            from .._drivers.jax import Transformation
 
             takes_lr = self._lr_name is not None
             return Transformation(lambda lr: self._call(lr=lr), params, takes_lr)
         if "keras" in sys.modules and isinstance(built, sys.modules["keras"].Optimizer):
-            from ._drivers.keras import Optimizer
+            from .._drivers.keras import Optimizer
 
             return Optimizer(built, params)
         raise self._unknown(built)
 
     def _unknown(self, built: Any) -> TypeError:
         return TypeError(f"it gave a {type(built).__name__}, but the target must be {_KINDS}")
+
+
+def describe(error: BaseException) -> str:
+    """An exception with the place that raised it, and no traceback."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = str(error).strip()
+    return f"{type(error).__name__}: {message} ({frame.filename}, line {frame.lineno})"
 
 
 def _name(target: Any) -> str:

@@ -1,0 +1,1 @@
+"""Holding an optimizer to a vector or a rule: identical, or close."""

@@ -1,0 +1,1 @@
+"""Someone else's optimizer: finding it from text, and building it with a rule's settings."""
