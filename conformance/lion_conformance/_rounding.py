@@ -18,6 +18,11 @@ from ._arrays import same, wide
 
 #: The roundings allowed for each of ours: our own, and three for another way to write the same.
 ROUNDINGS = 4
+#: What they may cost, as a share of the result. By dtype, since a dtype's name is slow to get.
+_ROUNDING = {
+    np.dtype(name): np.float64(ROUNDINGS * 2.0 ** -(layout.fraction_bits + 1))
+    for name, layout in FORMATS.items()
+}
 
 
 class Bounded(NamedTuple):
@@ -31,7 +36,12 @@ class Bounded(NamedTuple):
 
     @property
     def size(self) -> Any:
-        return np.abs(np.asarray(self.value, np.float64))
+        return np.abs(self.value, dtype=np.float64)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it has one error for all elements, which is 0."""
+        return not isinstance(self.error, np.ndarray) and self.error == 0
 
 
 def spacing(x: Any, dtype: str) -> Any:
@@ -47,17 +57,32 @@ def beyond(expected: Bounded, actual: np.ndarray) -> np.ndarray:
     return ~(same(actual, value) | (np.isfinite(apart) & (apart <= expected.error)))
 
 
+def _any(condition: Any) -> bool:
+    """Most of a small tensor's step is scalars, for which NumPy's reductions are slow."""
+    return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
+
+
+def _zero_where(condition: Any, error: Any) -> Any:
+    return np.where(condition, 0.0, error) if _any(condition) else error
+
+
 def _rounded(value: Any, inherited: Any) -> Bounded:
     if value.dtype.kind != "f":
         return Bounded(value, inherited)
-    unit = 2.0 ** -(FORMATS[value.dtype.name].fraction_bits + 1)
-    error = inherited + (ROUNDINGS * unit) * Bounded(value).size
-    return Bounded(value, np.where(np.isfinite(value), error, 0.0))
+    error = np.abs(value, dtype=np.float64)
+    error *= _ROUNDING[value.dtype]
+    error += inherited
+    return Bounded(value, _zero_where(~np.isfinite(value), error))
+
+
+def _gap(a: Bounded, b: Bounded) -> Any:
+    return abs(np.subtract(a.value, b.value, dtype=np.float64))
 
 
 def _either_way(holds: Any, a: Bounded, b: Bounded) -> Bounded:
-    gap = np.abs(np.asarray(a.value, np.float64) - np.asarray(b.value, np.float64))
-    reach = a.error + b.error
+    if a.exact and b.exact:
+        return Bounded(holds)
+    gap, reach = _gap(a, b), a.error + b.error
     return Bounded(holds, 1.0 * ((gap <= reach) & (reach > 0)))
 
 
@@ -91,22 +116,30 @@ class RoundingOps(Ops):
         return _rounded(a.value - b.value, a.error + b.error)
 
     def multiply(self, a: Bounded, b: Bounded) -> Bounded:
-        inherited = a.size * b.error + b.size * a.error + a.error * b.error
-        return _rounded(a.value * b.value, np.where(np.isnan(inherited), 0.0, inherited))
+        if isinstance(a.value, np.ndarray):  # Cheaper with a scalar as `a`.
+            a, b = b, a
+        inherited = 0.0 if a.exact else a.error * b.size
+        if not b.exact:
+            inherited = inherited + (a.size + a.error) * b.error
+        # Zero times an unbounded error is no error.
+        return _rounded(a.value * b.value, _zero_where(np.isnan(inherited), inherited))
 
     def divide(self, a: Bounded, b: Bounded) -> Bounded:
         quotient = Bounded(a.value / b.value)
         spread = a.error + quotient.size * b.error
         inherited = spread / np.maximum(b.size - b.error, 0)
-        return _rounded(quotient.value, np.where(spread > 0, inherited, 0.0))
+        return _rounded(quotient.value, _zero_where(~(spread > 0), inherited))
 
     def sqrt(self, x: Bounded) -> Bounded:
-        inherited = x.error / (np.sqrt(x.size) + np.sqrt(np.maximum(x.size - x.error, 0)))
+        size = x.size
+        inherited = x.error / (np.sqrt(size) + np.sqrt(np.maximum(size - x.error, 0)))
         inherited = np.where(x.error > 0, np.minimum(inherited, np.sqrt(x.error)), 0.0)
         return _rounded(np.sqrt(x.value), inherited)
 
     def flush(self, x: Bounded, dtype: str, inclusive: bool) -> Bounded:
         """Others may keep a subnormal number."""
+        if not _any(abs(x.value) <= FORMATS[dtype].tiny):
+            return x
         value = NUMPY.flush(x.value, dtype, inclusive)
         return Bounded(value, x.error + np.where(value == 0, x.size, 0.0))
 
@@ -118,8 +151,8 @@ class RoundingOps(Ops):
     def where(self, condition: Bounded, a: Bounded, b: Bounded) -> Bounded:
         value = NUMPY.where(condition.value, a.value, b.value)
         error = NUMPY.where(condition.value, a.error, b.error)
-        if np.any(condition.error):
-            gap = np.abs(np.asarray(a.value, np.float64) - np.asarray(b.value, np.float64))
+        if _any(condition.error):
+            gap = _gap(a, b)
             either = gap + np.maximum(a.error, b.error)
             error = np.where((condition.error > 0) & ~np.isnan(gap), either, error)
         return Bounded(value, error)
@@ -141,7 +174,7 @@ class RoundingOps(Ops):
 
     def cast(self, x: Bounded, dtype: str) -> Bounded:
         value = NUMPY.cast(x.value, dtype)
-        narrows = (x.value.dtype.name, dtype) == ("float64", "float32")
+        narrows = x.value.dtype == np.float64 and dtype == "float32"
         return _rounded(value, x.error) if narrows else Bounded(value, x.error)
 
     def total(self, x: Bounded) -> Bounded:

@@ -72,6 +72,13 @@ def test_an_operation_has_the_worst_case_of_its_operands_and_its_own_rounding(
     assert result.error - own == pytest.approx(inherited, rel=1e-12)
 
 
+def test_an_unbounded_error_outlasts_any_factor_but_zero():
+    unbounded = Bounded(np.float32([1, 1]), np.array([np.inf, np.inf]))
+    with np.errstate(invalid="ignore"):
+        product = RoundingOps(flips=False).multiply(unbounded, Bounded(np.float32([2, 0])))
+    assert product.error.tolist() == [np.inf, 0]
+
+
 def test_a_sign_may_flip_only_within_its_arguments_error_of_zero():
     argument = Bounded(np.float32([0, 1e-9, 3e-9, 0]), np.array([2e-9, 2e-9, 2e-9, 0]))
     assert RoundingOps(flips=True).sign(argument, "float32").error.tolist() == [2, 2, 0, 0]

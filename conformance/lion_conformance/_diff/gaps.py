@@ -18,6 +18,7 @@ FARTHEST = 2.0
 #: A tensor is measured against at least this share of the size of all of them. The gradient of a
 #: bias in front of a batch norm is nothing but rounding error, and so differs entirely.
 _FLOOR = 1e-2
+_SAFE_SQUARES = 1e-200
 
 
 class Gap(NamedTuple):
@@ -41,14 +42,19 @@ def gap(a: np.ndarray, b: np.ndarray) -> Gap:
     a, b = wide(a), wide(b)
     if a.size != b.size:  # One is complex.
         return Gap(np.inf, 0.0, a.size)
-    finite = np.isfinite(a) & np.isfinite(b)
-    odd = not same(a[~finite], b[~finite]).all()
-    a, b = a[finite], b[finite]
+    finite, odd = np.isfinite(a) & np.isfinite(b), False
+    if not finite.all():
+        odd = not same(a[~finite], b[~finite]).all()
+        a, b = a[finite], b[finite]
     with np.errstate(over="ignore"):
         return Gap(np.inf if odd else rms(a - b), max(rms(a), rms(b)), a.size)
 
 
 def rms(x: np.ndarray) -> float:
+    """Of flat float64 numbers. They are scaled if their squares overflow or underflow."""
+    with np.errstate(all="ignore"):
+        if _SAFE_SQUARES < (squares := float(x @ x)) < np.inf:
+            return math.sqrt(squares / x.size)
     top = float(np.max(np.abs(x), initial=0))
     return top * float(np.sqrt(np.mean(np.square(x / top)))) if 0 < top < np.inf else top
 

@@ -1,6 +1,6 @@
 """One run's own gradients through the reference, with a bound on what rounding may do.
 
-As in `_close`, each step starts from the run's own weights, and only the slots are the reference's.
+As in `_check.close`, each step starts from the run's own weights, and only the slots are the reference's.
 """
 
 from collections.abc import Mapping
@@ -73,20 +73,17 @@ class Replay:
         clipped = [
             (grads[n], p.grad_dtype, p.work) for n, p in programs.items() if p.reads("grad_norm")
         ]
-        ops, scalars = RoundingOps(flips=True), {}
+        ops = RoundingOps(flips=True)
         norms = global_norm(ops, clipped)
         predicted = {}
         for name, program in programs.items():
             entry, hypers = entries[name], rules[name]._hypers
-            if (program, entry) not in scalars:
-                live = {**hypers, "lr": entry.lr}
-                scalars[program, entry] = program.step_scalars(ops, live, entry.updates, 0)
             inputs: dict[str, Any] = {
                 "param": Bounded(as_reals(loaded.before[name])),
                 "grad": grads[name],
             }
             inputs |= self._slots_for(name, program, hypers, inputs["param"].value.size)
-            inputs |= {**scalars[program, entry], "grad_norm": norms.get(program.work)}
+            inputs |= {**_scalars(program, entry), "grad_norm": norms.get(program.work)}
             result = _run(ops, program, inputs)
             self.slots[name] = {slot: result[slot] for slot in program.slots}
             predicted[name] = _with_half_roundings(result, loaded.after[name].dtype.name)
@@ -113,6 +110,14 @@ def _unscheduled(rule: Rule) -> Rule:
     return rule._with(schedule=None) if rule.schedule else rule
 
 
+@lru_cache(maxsize=64)
+def _scalars(program: Program, entry: Entry) -> dict[str, Bounded]:
+    """Tensors share them, and so do two runs with one rule."""
+    assert entry.rule is not None
+    live = {**entry.rule._hypers, "lr": entry.lr}
+    return program.step_scalars(RoundingOps(flips=True), live, entry.updates, 0)
+
+
 def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[str, Bounded]:
     function, size = program.whole(ops.guarded), inputs["param"].value.size
     if size <= _PART or len(program.passes) > 1:  # A norm needs the whole tensor.
@@ -120,7 +125,7 @@ def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[
     whole: dict[str, Bounded] = {}
     for part in (slice(at, at + _PART) for at in range(0, size, _PART)):
         operands = {
-            name: Bounded(*(np.broadcast_to(x, size)[part] for x in inputs[name]))
+            name: Bounded(*(x[part] if np.ndim(x) else x for x in inputs[name]))
             for name in ("param", "grad", *program.slots)
         }
         for name, (value, error) in ops.call(function, {**inputs, **operands}).items():
