@@ -69,14 +69,20 @@ class Run:
         """The first rule and the tensors by name, with the lr that follows `count` updates."""
         arrays = _trees.leaves(self._params)
         paths = {k: p for k, p in _trees.paths(self._params).items() if is_inexact_array(arrays[k])}
-        rules, found = [], {}
-        for described, parts in self._divisions():
-            rule, slots = self._live(described, parts, count), _slots_by_path(parts)
-            rules.append(rule)
-            if strays := sorted(slots.keys() - paths.values()):
-                raise ValueError(f"the state has slots for {strays[0]!r}, which params lacks")
-            held = {keys for keys, path in paths.items() if not slots or path in slots}
-            tensors = describe(rule, self._params, held)
+        divisions = [(self._live(rule, parts, count), parts) for rule, parts in self._divisions()]
+        held = [_slots_by_path(parts) for _, parts in divisions]
+        claimed = {path for slots in held for path in slots}
+        if strays := sorted(claimed - set(paths.values())):
+            raise ValueError(f"the state has slots for {strays[0]!r}, which params lacks")
+        found = {}
+        for (rule, parts), slots in zip(divisions, held, strict=True):
+            free = {keys for keys, path in paths.items() if path in slots or path not in claimed}
+            # A tensor without slots is not trained, unless it needs none, as under plain SGD.
+            tensors = [
+                tensor
+                for tensor in describe(rule, self._params, free)
+                if not slots or tensor.path in slots or not tensor.program.slots
+            ]
             for tensor in exclude(rule, tensors, self._mask, self._params):
                 if tensor.path in found:
                     raise ValueError(f"two parameters or two rules share the path {tensor.path!r}")
@@ -84,7 +90,7 @@ class Run:
                     tensor, arrays[tensor.keys], slots.get(tensor.path, {})
                 )
                 _check(found[tensor.path], any(part.is_ours for part in parts))
-        return rules[0], found
+        return divisions[0][0], found
 
     def _divisions(self) -> list[tuple[Rule, list[Part]]]:
         """Each rule, with the parts of the state that follow it."""
