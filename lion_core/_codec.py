@@ -41,6 +41,8 @@ def write(
 
     target = Path(path)
     _parse_header(target, text)  # Write nothing that we would refuse to read.
+    if target.exists() and not target.is_file():  # Renaming would replace a pipe or a device.
+        raise FileExistsError(f"cannot write {target}: it exists, and is not a regular file")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch()
@@ -51,8 +53,10 @@ def write(
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise OSError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error
+    except OSError as error:
+        raise type(error)(f"cannot write {target}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise OSError(f"cannot write {target}: {error}") from error
     finally:
         partial.unlink(missing_ok=True)
 

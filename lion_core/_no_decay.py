@@ -1,10 +1,11 @@
 """Choosing the tensors that weight decay leaves alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from ._lists import listed
 from ._settings import brief, checked, optional, record, regular_expression, several, whole_number
 
 
@@ -30,6 +31,8 @@ class NoDecay:
     def __post_init__(self) -> None:
         if isinstance(self.names, str):
             object.__setattr__(self, "names", (self.names,))
+        elif isinstance(self.names, Set):  # As from a timm model's `no_weight_decay()`.
+            object.__setattr__(self, "names", sorted(self.names, key=str))
         checked(
             self, "no_decay", names=several(regular_expression), max_rank=optional(whole_number)
         )
@@ -38,9 +41,9 @@ class NoDecay:
 
 
 def check_no_decay(name: str, value: Any) -> NoDecay | None:
-    if isinstance(value, str | list | tuple):
-        return NoDecay(value) if value else None
-    return record(NoDecay)(name, value)
+    if isinstance(value, Sequence | Set):
+        return NoDecay(value) if value else None  # type: ignore[arg-type]
+    return record(NoDecay, 'NoDecay(max_rank=1), or patterns such as ["bias"]')(name, value)
 
 
 def is_excluded(no_decay: NoDecay | None, path: str | None, rank: int) -> bool:
@@ -64,6 +67,6 @@ def exclusions(
     result = [is_excluded(no_decay, path, rank) for path, rank in zip(paths, ranks, strict=True)]
     for pattern in no_decay.names if no_decay and paths else ():
         if not any(re.search(pattern, path or "") for path in paths):
-            shown = ", ".join(map(repr, paths[:8])) + (", ..." if len(paths) > 8 else "")
+            shown = listed([path or "" for path in paths])
             raise ValueError(f"no_decay pattern {pattern!r} matches none of {shown}")
     return result

@@ -22,13 +22,13 @@ class State:
     """What a rule remembers between steps.
 
     Attributes:
-        rule_id: The number of the rule that made this state.
         count: The updates so far.
+        rule_id: The number of the rule that made this state.
         slots: By name, a nest like the parameters, with None where a tensor has no such slot.
     """
 
-    rule_id: int
     count: int
+    rule_id: int
     slots: dict[str, Any]
 
 
@@ -46,13 +46,14 @@ class _Tensor:
 
 def init(rule: "Rule", params: Any) -> State:
     tensors, size = _tensors(rule, params)
-    slots: dict[str, list[Any]] = {name: [None] * size for name in _slot_names(rule, tensors)}
+    names = rule._stored_slots(tensor.param.dtype.name for tensor in tensors)
+    slots: dict[str, list[Any]] = {name: [None] * size for name in names}
     for tensor in tensors:
         for name, value in tensor.program.initial_values(NUMPY, rule._hypers).items():
             slot = np.empty(tensor.param.shape, to_numpy(tensor.program.slots[name]))
             as_reals(slot)[...] = value
             slots[name][tensor.at] = slot
-    return State(rule._id, 0, {name: _nest.rebuild(params, flat) for name, flat in slots.items()})
+    return State(0, rule._id, {name: _nest.rebuild(params, flat) for name, flat in slots.items()})
 
 
 def step(
@@ -63,7 +64,7 @@ def step(
     if not isinstance(state, State):
         raise TypeError(f"state must come from the rule's init or step, got {type(state).__name__}")
     check_rule_id(rule, state.rule_id)
-    check_slot_names(rule, state.slots, _slot_names(rule, tensors))
+    check_slot_names(rule, state.slots, rule._stored_slots(t.param.dtype.name for t in tensors))
     count = whole_number("state.count", state.count)
     flat_grads = list(_nest.matching(params, grads, "the gradients"))
     flat = {
@@ -78,7 +79,7 @@ def step(
         for name, dtype in {"param": tensor.param.dtype.name, **tensor.program.slots}.items():
             flat[name][tensor.at] = result[name].view(to_numpy(dtype)).reshape(tensor.param.shape)
     nests = {name: _nest.rebuild(params, leaves) for name, leaves in flat.items()}
-    return nests.pop("param"), State(rule._id, min(count + 1, MAX_COUNT), nests)
+    return nests.pop("param"), State(min(count + 1, MAX_COUNT), rule._id, nests)
 
 
 def as_reals(array: np.ndarray) -> np.ndarray:
@@ -97,10 +98,6 @@ def _tensors(rule: "Rule", params: Any) -> tuple[list[_Tensor], int]:
     paths, ranks = [path or None for _, path, _ in found], [x.ndim for _, _, x in found]
     rules = tensor_rules(rule, paths, ranks)
     return [_Tensor(*leaf, own) for leaf, own in zip(found, rules, strict=True)], len(leaves)
-
-
-def _slot_names(rule: "Rule", tensors: list[_Tensor]) -> list[str]:
-    return list(dict.fromkeys([*rule._slots(), *(n for t in tensors for n in t.program.slots)]))
 
 
 def _job(tensor: _Tensor, grad: Any, slots: dict[str, list[Any]]) -> Job:

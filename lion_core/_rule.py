@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from . import _reference
 from ._clip import Clip, kind_and_limit
 from ._dialects import dialect
 from ._no_decay import NoDecay, check_no_decay
+from ._program import program_for
 from ._reference import State
 from ._schedule import Schedule
 from ._settings import (
@@ -39,6 +41,9 @@ Symbols = SimpleNamespace
 class Rule:
     """An optimizer's formula and all its settings: frozen, validated and comparable.
 
+    This is the rules' common type, for `isinstance` and `from_json`. Build a `Lion`, an `AdamW` or
+    another of them: subclassing is not supported.
+
     A setting comes from the explicit argument, then from the dialect, then from the rule's default.
     Every rule takes these, beside its own:
 
@@ -64,8 +69,8 @@ class Rule:
     like: str | None = dataclasses.field(default=None, compare=False)
     maximize: bool = setting(False, flag)
     decay: str = setting("l2", one_of("l2", "decoupled"))
-    schedule: Schedule | None = setting(None, record(Schedule))
-    clip: Clip | None = setting(None, record(Clip))
+    schedule: Schedule | None = setting(None, record(Schedule, 'Schedule("cosine", 1000)'))
+    clip: Clip | None = setting(None, record(Clip, "Clip(global_norm=1.0)"))
     clip_eps: float = setting(0.0, non_negative)
     no_decay: NoDecay | None = setting(None, check_no_decay)
     slot_dtype: Any = setting(None, slot_dtypes)
@@ -109,12 +114,31 @@ class Rule:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """The rule that `to_json` wrote. A missing setting takes the rule's own default."""
+        """The rule that `to_json` wrote.
+
+        A missing setting takes the rule's own default, with a warning if its `like` has another.
+        """
         try:
-            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+            data = json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the rule is not valid JSON: {error}") from None
-        return cls._from_dict(data)
+        rule = cls._from_dict(data)
+        preset = dialect(rule._name, rule.like)
+        if left_out := [n for n in preset if n not in data and getattr(rule, n) != preset[n]]:
+            warnings.warn(
+                f"in JSON, like={rule.like!r} is only a label, so we use our own default for "
+                f"{', '.join(left_out)}. {rule._name}(like={rule.like!r}).to_json() has them all.",
+                stacklevel=2,
+            )
+        return rule
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the settings alone, so that a later version can open it."""
+        return {name: getattr(self, name) for name in ("like", *self._settings())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._defaults() | state)
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
@@ -145,16 +169,25 @@ class Rule:
         fields = sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True)
         return {field.name: field.metadata for field in fields if field.metadata}
 
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {name: about["default"] for name, about in cls._settings().items()}
+
+    def _stored_slots(self, dtypes: Iterable[str]) -> list[str]:
+        """The slots in a state for parameters of these dtypes: the formula's, and any carry."""
+        found = (name for dtype in set(dtypes) for name in program_for(self, dtype).slots)
+        return list(dict.fromkeys([*self._slots(), *found]))
+
     def _with(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def _arguments(self) -> dict[str, Any]:
         """The fewest arguments that build this rule, but always with its lr."""
-        preset = dialect(self._name, self.like)
+        implied = self._defaults() | dialect(self._name, self.like)
         arguments = {
             name: getattr(self, name)
-            for name, about in self._settings().items()
-            if name == "lr" or getattr(self, name) != preset.get(name, about["default"])
+            for name, value in implied.items()
+            if name == "lr" or getattr(self, name) != value
         }
         return arguments if self.like is None else {**arguments, "like": self.like}
 
@@ -198,7 +231,9 @@ class Rule:
             raise ValueError('a rule in JSON is an object with a name, such as {"rule": "Lion"}')
         given = dict(data)
         name, version = given.pop("rule"), given.pop("version", _JSON_VERSION)
-        if version != _JSON_VERSION:
+        if type(version) is not int or version < 1:
+            raise ValueError(f"the rule's version must be a whole number from 1, got {version!r}")
+        if version > _JSON_VERSION:
             raise ValueError(
                 f"the rule has version {version!r}, and this lion-suite reads {_JSON_VERSION}: "
                 "upgrade lion-suite"
@@ -208,9 +243,18 @@ class Rule:
         kind = RULES[name]
         if not issubclass(kind, cls):
             raise ValueError(f"the JSON holds {name}, not {cls.__name__}")
-        defaults = {key: about["default"] for key, about in kind._settings().items()}
-        refuse_unknown(name, given, [*defaults, "like"])
-        return kind(**{**defaults, **given})
+        refuse_unknown(name, given, [*kind._settings(), "like"])
+        return kind(**(kind._defaults() | given))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON readers disagree about which of two equal keys wins."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"it has {key!r} twice")
+        found[key] = value
+    return found
 
 
 def check_rule(rule: Any) -> Rule:

@@ -137,7 +137,7 @@ def several(check: Check, length: int | None = None) -> Check:
     return check_each
 
 
-def record(kind: type) -> Check:
+def record(kind: type, example: str) -> Check:
     """The check of a setting that is None, one of our dataclasses, or that as a dict."""
 
     def check(name: str, value: Any) -> Any:
@@ -145,7 +145,10 @@ def record(kind: type) -> Check:
             refuse_unknown(name, value, [field.name for field in dataclasses.fields(kind)])
             return kind(**value)
         if value is not None and not isinstance(value, kind):
-            raise TypeError(f"{name} must be a lion_core.{kind.__name__} or None, got {value!r}")
+            raise TypeError(
+                f"{name} must be a lion_core.{kind.__name__} or None, got {value!r}. "
+                f"For example: {name}={example}"
+            )
         return value
 
     return check

@@ -51,7 +51,7 @@ def initial_state(
 
     slots = {
         name: _trees.replaced(params, {tensor.keys: filled(tensor, name) for tensor in tensors})
-        for name in _slot_names(rule, tensors)
+        for name in rule._stored_slots(tensor.dtype for tensor in tensors)
     }
     return State(jnp.int32(0), jnp.int32(rule._id), slots, {rule._name: None})
 
@@ -77,7 +77,7 @@ def lined_up_slots(
     rule: Rule, tensors: list[Tensor], arrays: Mapping[Keys, Any], state: State
 ) -> dict[str, dict[Keys, Any]]:
     """Each slot's leaf for each of `arrays`, the leaves of the parameters."""
-    check_slot_names(rule, state.slots, _slot_names(rule, tensors))
+    check_slot_names(rule, state.slots, rule._stored_slots(tensor.dtype for tensor in tensors))
     return {
         name: _trees.matching(arrays, tree, f"slot {name!r}") for name, tree in state.slots.items()
     }
@@ -92,7 +92,3 @@ def checked_slots(tensor: Tensor, lined_up: Mapping[str, Mapping[Keys, Any]]) ->
         check_shape(f"slot {name!r}", tensor.path, np.shape(slot), tensor.shape)
         check_slot_dtype(name, tensor.path, dtype_of(slot), tensor.program.slots[name])
     return slots
-
-
-def _slot_names(rule: Rule, tensors: list[Tensor]) -> list[str]:
-    return list(dict.fromkeys([*rule._slots(), *(n for t in tensors for n in t.program.slots)]))

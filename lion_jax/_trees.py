@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import optax
 
+from lion_core._lists import shortened
+
 #: The keys that lead from a tree's root to one of its leaves.
 Keys = tuple[Any, ...]
 
@@ -57,7 +59,7 @@ def matching(
     faults = [f"{_place(keys)} is missing" for keys in missing]
     faults += [f"{_place(keys)} is extra" for keys in extra]
     if faults:
-        shown = ", ".join(faults[:8]) + (", ..." if len(faults) > 8 else "")
+        shown = ", ".join(shortened(faults))
         raise ValueError(f"the structure of {what} differs from the parameters': {shown}")
     return result
 

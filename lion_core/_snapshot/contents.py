@@ -7,12 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._codec import StrPath
-from .._dtypes import check_parameter, to_numpy
+from .._dtypes import check_parameter
+from .._lists import listed
 from .._mismatch import check_shape
-from .._numpy_ops import NUMPY
-from .._program import program_for
 from .._progress import progress
-from .._reference import as_reals
 from .._rule import Rule
 from .._settings import whole_number
 from . import file
@@ -37,16 +35,18 @@ class Lazy(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._readers)
 
+    def __repr__(self) -> str:
+        return f"<arrays by name: {listed(list(self))}>"
+
 
 class Snapshot:
     """A run between two steps, in no framework's terms: rule, counts, slots and weights.
 
-    An adapter's `snapshot` makes one, and any adapter's `restore` takes it. It holds copies, so
-    the run may go on.
+    It comes from an adapter's `snapshot` or from `Snapshot.load`; the constructor is private. Any
+    adapter's `restore` takes it. It holds copies, so the run may go on.
     """
 
     def __init__(self, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
-        """Private: use an adapter's `snapshot`, or `Snapshot.load`."""
         self._header, self._arrays = header, arrays
 
     @property
@@ -125,10 +125,9 @@ def taken(
     for name in progress(readers, "taking a snapshot"):
         own, step, weight, found = readers[name]()
         check_parameter(name, weight.dtype.name)
-        slots = {
-            slot: found[slot] if slot in found else _starting(own, slot, weight)
-            for slot in own._slots()
-        }
+        own = own._with(no_decay=None)
+        known = found if found.keys() >= own._slots().keys() else own.init(weight).slots | found
+        slots = {slot: known[slot] for slot in own._slots()}
         if "carry" in found:
             slots["carry"] = found["carry"]
         for slot, array in slots.items():
@@ -136,7 +135,7 @@ def taken(
             arrays[slot_key(slot, name)] = array
         arrays[weight_key(name)] = weight
         step = whole_number(f"the step of {name!r}", step)
-        tensors[name] = Entry(own._with(no_decay=None), step, tuple(slots))
+        tensors[name] = Entry(own, step, tuple(slots))
     for array in arrays.values():
         array.flags.writeable = False
     count = None if count is None else whole_number("the count of updates", count)
@@ -150,10 +149,3 @@ def check_snapshot(snap: Any) -> Snapshot:
             f"got {type(snap).__name__}"
         )
     return snap
-
-
-def _starting(rule: Rule, slot: str, weight: np.ndarray) -> np.ndarray:
-    program = program_for(rule, weight.dtype.name)
-    array = np.empty(weight.shape, to_numpy(program.slots[slot]))
-    as_reals(array)[...] = program.initial_values(NUMPY, rule._hypers)[slot]
-    return array

@@ -139,7 +139,7 @@ def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:
     if counters is not None:
         whole_number("scheduler.steps", header_field(counters, "steps", int))
         if "plateau" in counters:
-            header_field(counters["plateau"], "best", float, type(None))
+            header_field(counters["plateau"], "best", float, int, type(None))
             for name in ("num_bad_epochs", "cooldown_counter"):
                 whole_number(
                     f"scheduler.plateau.{name}", header_field(counters["plateau"], name, int)

@@ -35,4 +35,4 @@ def evaluate(function, *arrays):
 def lr_at(schedule, index, dtype=np.float64):
     """The step that SGD takes at an index of the schedule, with an lr of 1."""
     rule = SGD(lr=1.0, schedule=schedule)
-    return rule.step(dtype(0), dtype(-1), State(rule._id, index, {}))[0]
+    return rule.step(dtype(0), dtype(-1), State(index, rule._id, {}))[0]

@@ -29,7 +29,7 @@ def add(half, p, u, carry=0, **settings):
     """The parameter and its carry after the update `u`."""
     rule, p = SGD(1.0, maximize=True, **settings), np.asarray(p).astype(half)
     slots = {"carry": np.full(p.shape, carry, np.int16)} if rule.kahan else {}
-    new, state = rule.step(p, np.float32(u), State(rule._id, 0, slots))
+    new, state = rule.step(p, np.float32(u), State(0, rule._id, slots))
     return new.astype(np.float64), state.slots.get("carry")
 
 

@@ -106,10 +106,20 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, header, tenso
 
 
 def test_a_place_that_cannot_be_written_or_read_is_named(path):
-    with pytest.raises(OSError, match=r"cannot write .*file\.safetensors/x: No such file"):
+    with pytest.raises(
+        FileNotFoundError, match=r"cannot write .*file\.safetensors/x: No such file"
+    ):
         write(path / "x", "trace", {}, ONES)
     with pytest.raises(FileNotFoundError, match=r"file\.safetensors"):
         File(path)
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_only_a_regular_file_is_replaced(path, make):
+    make(path)
+    with pytest.raises(FileExistsError, match="is not a regular file"):
+        write(path, "trace", {}, ONES)
+    assert not path.is_file()
 
 
 def test_a_file_cut_at_any_byte_is_refused(path):

@@ -1,10 +1,11 @@
 """A rule's JSON form."""
 
 import json
+import pickle
 
 import pytest
 
-from lion_core import Adam, Clip, Lion, NoDecay, Rule, Schedule
+from lion_core import Adam, AdamW, Clip, Lion, NoDecay, Rule, Schedule
 from lion_core._dialects import DIALECTS
 from lion_core._rule import RULES
 
@@ -37,11 +38,30 @@ def test_text_with_a_byte_order_mark():
     assert Rule.from_json("\ufeff" + RECIPE.to_json()) == RECIPE
 
 
+@pytest.mark.filterwarnings("ignore:in JSON")
 @pytest.mark.parametrize("name", RULES)
 def test_a_missing_field_has_our_default_and_never_the_dialects(name):
     assert Rule.from_json(json.dumps({"rule": name})) == RULES[name]()
     for like in DIALECTS[name]:
         assert Rule.from_json(json.dumps({"rule": name, "like": like})) == RULES[name]()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dialect_that_is_not_written_out_is_warned_of():
+    with pytest.warns(UserWarning, match="only a label, so we use our own default for lr"):
+        Rule.from_json('{"rule": "Lion", "like": "keras"}')
+    Rule.from_json('{"rule": "Lion", "like": "keras", "lr": 0.5}')
+
+
+def test_a_pickle_holds_no_cache_and_may_lack_a_newer_setting(monkeypatch):
+    rule = AdamW(like="keras")
+    fresh = pickle.dumps(rule)
+    rule.init(1.0)
+    assert pickle.dumps(rule) == fresh
+
+    older = {name: value for name, value in rule.__getstate__().items() if name != "eps"}
+    monkeypatch.setattr(AdamW, "__getstate__", lambda self: older)
+    assert pickle.loads(pickle.dumps(rule)) == AdamW(like="keras", eps=AdamW().eps)
 
 
 def test_a_missing_field_of_a_part_has_its_default():
@@ -60,6 +80,8 @@ def test_a_missing_field_of_a_part_has_its_default():
         ('{"lr": 1}', "an object with a name"),
         ('{"rule": "Tiger"}', "unknown rule 'Tiger'; the known ones are .*Lion"),
         ('{"rule": "Lion", "version": 2, "new": 1}', "version 2.*upgrade"),
+        ('{"rule": "Lion", "version": true}', "version must be a whole number"),
+        ('{"rule": "Lion", "clip": {"norm": 1, "norm": 2}}', "has 'norm' twice"),
         ('{"rule": "Lion", "eps": 1}', "Lion has no 'eps'; it has lr, betas"),
         ('{"rule": "Lion", "schedule": {"cycles": 2}}', "schedule has no 'cycles'"),
         ('{"rule": "Lion", "lr": NaN}', "lr must be finite"),

@@ -63,7 +63,7 @@ def test_a_subnormal_factor_is_zero():
 
 def test_the_count_stops_before_it_overflows():
     rule = AdamW(0.5, weight_decay=0)
-    state = State(rule._id, MAX_COUNT, {"exp_avg": 1.0, "exp_avg_sq": 1.0})
+    state = State(MAX_COUNT, rule._id, {"exp_avg": 1.0, "exp_avg_sq": 1.0})
     p, state = rule.step(0.0, 1.0, state)
     assert state.count == MAX_COUNT
     assert_allclose(p, -0.5, rtol=1e-7)

@@ -6,6 +6,7 @@ import math
 import pickle
 import subprocess
 import sys
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -161,3 +162,8 @@ def test_a_rule_is_a_frozen_value(rule):
 
 def test_the_repr_holds_only_what_was_chosen():
     assert repr(AdamW(like="keras", eps=1e-8)) == "AdamW(lr=0.001, eps=1e-08, like='keras')"
+
+
+def test_patterns_may_come_in_any_sequence_or_set():
+    for names in ({"norm", "bias"}, UserList(["bias", "norm"])):
+        assert Lion(no_decay=names).no_decay == NoDecay(names) == NoDecay(["bias", "norm"])

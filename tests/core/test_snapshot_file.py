@@ -149,6 +149,13 @@ def test_a_file_that_contradicts_itself_is_refused(message, tmp_path):
         Snapshot.load(tmp_path / "run")
 
 
+def test_another_writer_may_add_fields_and_leave_the_point_out_of_a_number(tmp_path):
+    file = _codec.File(FIXTURE)
+    file.header["scheduler"]["plateau"]["best"] = 2
+    _codec.write(tmp_path / "run", "snapshot", {**file.header, "writer": "mine"}, file)
+    assert Snapshot.load(tmp_path / "run")._header.scheduler["plateau"]["best"] == 2
+
+
 def test_only_long_work_shows_progress(capsys, monkeypatch):
     Snapshot.load(FIXTURE)
     assert capsys.readouterr().err == ""

@@ -1,5 +1,6 @@
 """Every rule reaches the reference's values, however it is run."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -155,6 +156,5 @@ def test_late_steps_and_the_count_that_stops():
     optimizer = lion_jax.from_rule(rule)
     for count in (1_234_567, 2**31 - 2):
         state = optimizer.init(params)._replace(count=jnp.int32(count))
-        start = rule.init(params)
-        expected = rule.step(params, grads, type(start)(start.rule_id, count, start.slots))
+        expected = rule.step(params, grads, replace(rule.init(params), count=count))
         assert_same_run(step(optimizer, params, state, grads), expected)
