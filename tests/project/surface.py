@@ -6,49 +6,104 @@ import importlib
 import inspect
 from pathlib import Path
 
+import lion_core
 from lion_conformance import _cli
+from lion_core._dialects import DIALECTS
+from lion_core._rule import RULES
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = ("lion_core", "lion_torch", "lion_tf", "lion_jax", "lion_conformance")
+#: Users get these from our functions, or choose a subclass. Their constructors may change.
+NOT_CONSTRUCTED = ("Rule", "Snapshot", "Report", "Identification", "Translation")
 
 
 def _signature(function):
-    signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     return str(inspect.Signature(bare))
 
 
-def _members(label, kind):
-    """What our own classes define, without what they inherit from a framework."""
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("lion_")]
-    fields = (
-        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    )
-    for name in sorted({name for base in ours for name in vars(base)} - set(fields)):
-        if not name.startswith("_"):
-            member = getattr(kind, name)
+def _is_ours(kind):
+    return inspect.isclass(kind) and kind.__module__.startswith("lion_")
+
+
+def _is_exported(kind):
+    return hasattr(importlib.import_module(kind.__module__.partition(".")[0]), kind.__name__)
+
+
+def _public_base(kind):
+    return next(base for base in kind.__mro__[1:] if not _is_ours(base) or _is_exported(base))
+
+
+def _members(label, kind, known=()):
+    """What a class adds to its public base, beside the `known` names."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    names = {*dir(kind), *(field.name for field in fields)}
+    for name in sorted(names - {*dir(_public_base(kind)), *known}):
+        if not name.startswith("_") or name == "__enter__":
+            member = getattr(kind, name, None)
             yield f"{label}.{name}{_signature(member) if inspect.isroutine(member) else ''}"
 
 
-def _flags():
-    parser = _cli._parser()
-    (commands,) = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
-    for command, own in commands.choices.items():
-        for action in own._actions:
+def _class(label, kind):
+    if kind.__name__ in NOT_CONSTRUCTED:
+        yield label
+        yield from _members(label, kind)
+        return
+    yield label + _signature(kind)
+    base = _public_base(kind)
+    parent = f"{base.__module__.partition('.')[0]}.{base.__name__}".removeprefix("builtins.")
+    yield f"{label} extends {parent}, and is pickled as {kind.__module__}.{kind.__name__}"
+    yield from _members(label, kind, inspect.signature(kind).parameters)
+
+
+def _function(label, function):
+    yield label + _signature(function)
+    result = inspect.signature(function).return_annotation
+    if _is_ours(result) and not _is_exported(result):
+        yield from _members(f"{label}(...)", result)
+
+
+def _settings(name):
+    """What DEFAULT stands for in every signature, and the values that a switch takes."""
+    kind, label = getattr(lion_core, name), f"lion_core.{name}"
+    plain = {setting: getattr(kind(), setting) for setting in kind._settings()}
+    yield f"{label}() has {plain}"
+    for like in DIALECTS[name]:
+        own = {setting: getattr(kind(like=like), setting) for setting in plain}
+        yield f"{label}(like={like!r}) has { {k: v for k, v in own.items() if v != plain[k]} }"
+    for setting, about in kind._settings().items():
+        if choices := getattr(about["check"], "choices", None):
+            yield f"{label}.{setting} is one of {choices}"
+
+
+def _flags(label, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command, own in action.choices.items():
+                yield from _flags(f"{label} {command}", own)
+        elif not isinstance(action, argparse._HelpAction):
+            about = {
+                "nargs": action.nargs,
+                "choices": action.choices and list(action.choices),
+                "default": None if action.nargs == 0 else action.default,
+                "required": action.required or None,
+            }
             name = "/".join(action.option_strings) or action.dest.upper()
-            choices = f" {{{','.join(action.choices)}}}" if action.choices else ""
-            yield f"lion-suite {command} {name}{choices}"
+            yield " ".join([label, name, *(f"{k}={v}" for k, v in about.items() if v is not None)])
 
 
 def lines():
     for package in PACKAGES:
         module = importlib.import_module(package)
         for name in sorted(module.__all__):
-            member, label = getattr(module, name), f"{package}.{name}"
-            yield label + _signature(member)
-            if inspect.isclass(member):
-                yield from _members(label, member)
-    yield from _flags()
+            member = getattr(module, name)
+            yield from (_class if inspect.isclass(member) else _function)(
+                f"{package}.{name}", member
+            )
+    for name in sorted(RULES):
+        yield from _settings(name)
+    yield from _flags("lion-suite", _cli._parser())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Released names, signatures and flags keep working: surface.txt may grow, and do nothing else."""
 
 import importlib
+import pkgutil
 
 import pytest
 
@@ -14,4 +15,5 @@ def test_the_public_surface_is_as_pinned():
 @pytest.mark.parametrize("package", surface.PACKAGES)
 def test_nothing_else_is_public(package):
     module = importlib.import_module(package)
-    assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__)
+    names = [*vars(module), *(found.name for found in pkgutil.iter_modules(module.__path__))]
+    assert {name for name in names if not name.startswith("_")} == set(module.__all__)
