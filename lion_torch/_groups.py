@@ -4,7 +4,7 @@ A group holds only plain values, so that `torch.load(weights_only=True)` opens i
 its rule, the "rule_id", the "updates" so far, and "foreach", "fused" and "capturable".
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -74,3 +74,9 @@ def check_patterns(kind: type[Rule], groups: Sequence[Group]) -> None:
     ranks = [param.ndim for group in groups for param in group["params"]]
     for no_decay in {rule_of(kind, group).no_decay for group in groups}:
         exclusions(no_decay, names, ranks)
+
+
+def most_steps(groups: Iterable[Group], state: Mapping[Any, Any]) -> int:
+    """A stock optimizer's updates: the highest "step" of any group or tensor, or else 0."""
+    holders = [*groups, *state.values()]
+    return max(int(holder.get("step", 0)) for holder in holders if isinstance(holder, Mapping))

@@ -44,6 +44,9 @@ def read(
         ):
             if its_state := state_dict["state"].get(key):
                 state[param] = _state.loaded(path, param, own, {**shared_count, **its_state})
+    for saved, merged in zip(saved_groups, new_groups, strict=True):
+        if "rule_id" not in saved:  # So that a schedule goes on, as it does after a restore.
+            merged["updates"] = _groups.most_steps(saved_groups, state_dict["state"])
     return new_groups, state
 
 
@@ -54,7 +57,7 @@ def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Gr
         check_rule_id(kind(), given["rule_id"])
         base = _groups.settings_of(kind(), {})  # A setting that is newer than the file was off.
     else:
-        base = {**group, **_foreign.implied_switches(kind, given), "updates": 0}
+        base = {**group, **_foreign.implied_switches(kind, given)}
         given = _foreign.translate(kind, given)
         given.pop("step", None)
         _check_same_family(kind, given)

@@ -18,7 +18,7 @@ from . import _groups
 from ._arrays import copy_of, to_array
 from ._base import RuleOptimizer
 from ._model import Model, check_whole, parameter_names
-from ._stock import rules_of, unwrapped
+from ._stock import rules_of, slots_of, step_of, unwrapped, updates_of
 
 
 def record(
@@ -99,21 +99,19 @@ class _Watch:
     def observe(self) -> None:
         optimizer = self._optimizer
         if isinstance(optimizer, RuleOptimizer):
-            self._recording._seek(_count(optimizer))
+            self._recording._seek(updates_of(optimizer))
         if self._seen or self._recording._skips():
             return
-        self._count, rules = _count(optimizer), _rules(optimizer)
+        self._count, rules = updates_of(optimizer), _rules(optimizer)
         for name, (param, group) in _parameters(optimizer, self._names).items():
             state, rule = optimizer.state.get(param, {}), rules.get(param)
-            wanted = [*rule._slots(), "carry"] if rule and self._recording._needs_slots() else []
             self._seen[name] = Observed(
                 copy_of(param),
                 None if param.grad is None else copy_of(self._unscaled(param.grad)),
                 rule,
                 None if group.get("lr") is None else float(group["lr"]),
-                # Without a count, a buffer still shows that the first step is over.
-                int(state.get("step", group.get("step", self._count or 1))) if state else 0,
-                {slot: copy_of(state[slot]) for slot in wanted if state.get(slot) is not None},
+                step_of(state, group, self._count),
+                slots_of(state, rule) if rule and self._recording._needs_slots() else {},
             )
 
     @torch.compiler.disable
@@ -123,7 +121,7 @@ class _Watch:
             return
         if not self._seen:
             self._recording._pass()
-        elif not isinstance(optimizer, RuleOptimizer) or _count(optimizer) != self._count:
+        elif not isinstance(optimizer, RuleOptimizer) or updates_of(optimizer) != self._count:
             found = _parameters(optimizer, self._names)
             after = {name: to_array(param) for name, (param, _) in found.items()}
             self._recording._add(self._count, self._seen, after)
@@ -165,11 +163,3 @@ def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
         for group, rule in zip(optimizer.param_groups, rules, strict=True)
         for param, own in zip(group["params"], _groups.tensor_rules(rule, group), strict=True)
     }
-
-
-def _count(optimizer: Optimizer) -> int:
-    """The updates so far, or 0 if the optimizer keeps no count."""
-    if isinstance(optimizer, RuleOptimizer):
-        return int(optimizer.param_groups[0]["updates"])
-    holders = [*optimizer.param_groups, *optimizer.state.values()]
-    return max(int(holder.get("step", 0)) for holder in holders if isinstance(holder, dict))

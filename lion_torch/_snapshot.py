@@ -17,7 +17,7 @@ from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, wa
 from . import _groups, _schedulers
 from ._arrays import copy_of, placed_like, to_array
 from ._model import Model, check_whole, parameter_names
-from ._stock import Stock, rules_of, stock_of, unwrapped
+from ._stock import Stock, rules_of, slots_of, step_of, stock_of, unwrapped, updates_of
 
 
 class _Trained(NamedTuple):
@@ -127,22 +127,15 @@ def _trained(optimizer: Any, model: Any) -> dict[str, _Trained]:
 
 
 def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
-    if stock is None:
-        return int(optimizer.param_groups[0]["updates"])
-    if stock.counts is None:
-        return None if counters is None or "plateau" in counters else counters["steps"]
-    holders = optimizer.param_groups if stock.counts == "group" else optimizer.state.values()
-    return max((int(holder.get("step", 0)) for holder in holders), default=0)
+    if stock is None or stock.counts is not None:
+        return updates_of(optimizer)
+    return None if counters is None or "plateau" in counters else counters["steps"]
 
 
 def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
     param, group, rule = trained
     state = optimizer.state.get(param, {})
-    wanted = [*rule._slots(), "carry"]
-    slots = {slot: copy_of(state[slot]) for slot in wanted if state.get(slot) is not None}
-    # Without a count, a buffer still shows that the first step is over.
-    step = state.get("step", group.get("step", count or 1)) if state else 0
-    return Reading(rule, int(step), copy_of(param), slots)
+    return Reading(rule, step_of(state, group, count), copy_of(param), slots_of(state, rule))
 
 
 def _target(trained: _Trained, stock: Stock | None) -> Target:

@@ -1,12 +1,14 @@
-"""Reading the rule out of an optimizer: ours, or one of torch.optim, timm or lion-pytorch."""
+"""Reading an optimizer's rule and state: ours, or one of torch.optim, timm or lion-pytorch."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Rule
 
 from . import _foreign, _groups
+from ._arrays import copy_of
 from ._base import RuleOptimizer
 
 
@@ -68,6 +70,23 @@ def rules_of(optimizer: Any) -> list[Rule]:
     if stock is None:
         return [_groups.at_rest(optimizer._kind, group)[1] for group in optimizer.param_groups]
     return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
+
+
+def updates_of(optimizer: Any) -> int:
+    """The updates so far, or 0 if the optimizer keeps no count."""
+    if isinstance(optimizer, RuleOptimizer):
+        return int(optimizer.param_groups[0]["updates"])
+    return _groups.most_steps(optimizer.param_groups, optimizer.state)
+
+
+def step_of(state: dict[str, Any], group: _groups.Group, count: int | None) -> int:
+    """One tensor's updates. Without a count, a buffer still shows that the first is over."""
+    return int(state.get("step", group.get("step", count or 1))) if state else 0
+
+
+def slots_of(state: dict[str, Any], rule: Rule) -> dict[str, np.ndarray]:
+    """Copies of those of one tensor's slots that exist."""
+    return {s: copy_of(state[s]) for s in (*rule._slots(), "carry") if state.get(s) is not None}
 
 
 def _stock_rule(stock: Stock, optimizer: Any, group: _groups.Group) -> Rule:

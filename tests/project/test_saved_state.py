@@ -105,3 +105,16 @@ def test_orbax_checkpoint():
     updates, state = optimizer.update(gradients(2), state, params)
     params = optax.apply_updates(params, updates)
     assert_after_three_steps(params, lambda slot, name: state.slots[slot][name])
+
+
+def test_a_stock_state_dict_and_its_snapshot_give_the_schedule_one_count():
+    params = {name: torch.ones(2, requires_grad=True) for name in ("early", "late")}
+    groups = [{"params": [param]} for param in params.values()]
+    stock = torch.optim.Adam([dict(group) for group in groups])
+    for param in [params["early"], params["early"], params["late"]]:
+        param.grad = torch.ones(2)
+        stock.step()
+    ours = lion_torch.Adam(groups)
+    ours.load_state_dict(stock.state_dict())
+    assert [group["updates"] for group in ours.param_groups] == [3, 3]
+    assert lion_torch.snapshot(stock, params).count == 3
