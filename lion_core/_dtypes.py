@@ -62,6 +62,14 @@ def to_numpy(dtype: str) -> np.dtype:
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
+def cast(array: np.ndarray, dtype: str) -> np.ndarray:
+    """The array in that dtype, copied only if it has another. Overflow gives infinity."""
+    with np.errstate(all="ignore"):
+        if dtype in HALF and array.dtype.name in HALF and array.dtype.name != dtype:
+            array = array.astype(np.float32)
+        return array.astype(to_numpy(dtype), copy=False)
+
+
 def check_parameter(path: str, dtype: str) -> None:
     """Refuse a parameter that no rule can update."""
     if dtype not in SUPPORTED:

@@ -15,7 +15,7 @@ from ._dialects import dialect
 from ._no_decay import NoDecay, check_no_decay
 from ._program import program_for
 from ._reference import State
-from ._schedule import Schedule
+from ._schedule import Schedule, factor_at
 from ._settings import (
     DEFAULT,
     flag,
@@ -177,6 +177,10 @@ class Rule:
         """The slots in a state for parameters of these dtypes: the formula's, and any carry."""
         found = (name for dtype in set(dtypes) for name in program_for(self, dtype).slots)
         return list(dict.fromkeys([*self._slots(), *found]))
+
+    def _next_lr(self, count: int) -> float:
+        """The lr of the update that follows `count` others."""
+        return self.lr if self.schedule is None else self.lr * factor_at(self.schedule, count)
 
     def _with(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

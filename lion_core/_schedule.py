@@ -1,10 +1,13 @@
 """Learning-rate schedules, in the spec's arithmetic."""
 
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from itertools import pairwise
 
+from ._graph import Function, Level
+from ._numpy_ops import NUMPY
 from ._settings import brief, checked, non_negative, one_of, several, whole_number
-from ._value import Value, at_least, constant, where
+from ._value import Value, at_least, constant, symbol, where
 
 # The Taylor series of sin(pi/2 * x). Only x <= 1/2 is needed, where five terms exhaust float32,
 # and nine float64. They are written out because `pow` differs between platforms.
@@ -105,6 +108,14 @@ def factor(schedule: Schedule, index: Value, dtype: str) -> Value:
         risen = index.cast(dtype) / schedule.warmup_steps
         result = where(index < schedule.warmup_steps, _between(schedule.start, risen), result)
     return result
+
+
+@lru_cache(maxsize=256)
+def factor_at(schedule: Schedule, index: int) -> float:
+    """The factor as a number, computed in float64."""
+    node = factor(schedule, symbol("index", "int32", Level.STEP), "float64").node
+    inputs = {"index": NUMPY.constant(index, "int32")}
+    return float(NUMPY.call(Function.cut({"factor": node}), inputs)["factor"])
 
 
 def _between(low: float, x: Value) -> Value:

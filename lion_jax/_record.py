@@ -56,12 +56,8 @@ def record(
             raise ValueError(
                 "this transformation knows its rule, learning_rate and mask: omit them"
             )
-        kind, rule, mask, live = (
-            f"lion_jax.{ours.rule._name.lower()}",
-            ours.rule,
-            ours.mask,
-            ours.live,
-        )
+        kind = f"lion_jax.{ours.rule._name.lower()}"
+        rule, mask, live = ours.rule, ours.mask, ours.live
     else:
         for each in rule.values() if isinstance(rule, Mapping) else [rule] * (rule is not None):
             check_rule(each)

@@ -36,4 +36,7 @@ def _named(model: Any) -> dict[str, Tensor]:
             return named
     except (TypeError, ValueError):
         pass
-    raise TypeError(f"model must be a module or tensors by name, got {type(model).__name__}")
+    raise TypeError(
+        "model must be a module or tensors by name, as from named_parameters(), "
+        f"got {type(model).__name__}"
+    )

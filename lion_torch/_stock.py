@@ -81,7 +81,8 @@ def updates_of(optimizer: Any) -> int:
 
 def step_of(state: dict[str, Any], group: _groups.Group, count: int | None) -> int:
     """One tensor's updates. Without a count, a buffer still shows that the first is over."""
-    return int(state.get("step", group.get("step", count or 1))) if state else 0
+    step: Any = state.get("step", group.get("step", count or 1))
+    return int(step) if state else 0
 
 
 def slots_of(state: dict[str, Any], rule: Rule) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._dtypes import HALF, to_numpy
+from .._dtypes import HALF, cast, to_numpy
 
 _SAMPLE = 256
 
@@ -52,13 +52,6 @@ def equal_in(dtype: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = cast(a, dtype), cast(b, dtype)
     with np.errstate(invalid="ignore"):
         return (a == b) | ((a != a) & (b != b))
-
-
-def cast(array: np.ndarray, dtype: str) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        if dtype in HALF and array.dtype.name in HALF and array.dtype.name != dtype:
-            array = array.astype(np.float32)
-        return array.astype(to_numpy(dtype), copy=False)
 
 
 def ends_agree(ends: np.ndarray, other: tuple[complex, complex]) -> np.ndarray:

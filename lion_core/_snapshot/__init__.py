@@ -4,7 +4,7 @@ An adapter only reads and writes its framework's objects. It builds a snapshot w
 asks a `Plan` for the values to put back.
 """
 
-from .contents import Lazy, Reading, Snapshot, check_snapshot, taken
+from .contents import Reading, Snapshot, check_snapshot, taken
 from .restoring import Plan, Target, warn
 
-__all__ = ["Lazy", "Plan", "Reading", "Snapshot", "Target", "check_snapshot", "taken", "warn"]
+__all__ = ["Plan", "Reading", "Snapshot", "Target", "check_snapshot", "taken", "warn"]

@@ -2,31 +2,14 @@
 
 import math
 from collections.abc import Collection
-from functools import lru_cache
 
-from .. import _schedule
 from .._differences import Difference, differences
-from .._graph import Function, Level
-from .._numpy_ops import NUMPY
 from .._rule import Rule
-from .._value import symbol
 
 # Relative. Schedulers round differently, and a float32 cosine loses digits towards its end.
 _LR_TOLERANCE = 1e-4
 # Their outcome is compared instead: each tensor's weight decay, and the dtypes of its slots.
 _BY_OUTCOME = ("no_decay", "slot_dtype", "kahan")
-
-
-@lru_cache(maxsize=256)
-def next_lr(rule: Rule, count: int) -> float:
-    """The lr of the update that follows `count` others."""
-    if rule.schedule is None:
-        return rule.lr
-    factor = _schedule.factor(rule.schedule, symbol("index", "int32", Level.STEP), "float64")
-    function = Function.cut({"factor": factor.node})
-    return rule.lr * float(
-        NUMPY.call(function, {"index": NUMPY.constant(count, "int32")})["factor"]
-    )
 
 
 def refused_switches(old: Rule, new: Rule, dtype: str, accept: Collection[str]) -> list[Difference]:
@@ -57,7 +40,7 @@ def other_numbers(
     ]
     if any(scheduled):
         found = [d for d in found if d.setting not in ("lr", "schedule")]
-        before, after = next_lr(old, count), next_lr(new, count)
+        before, after = old._next_lr(count), new._next_lr(count)
         if not math.isclose(before, after, rel_tol=_LR_TOLERANCE):
             found.append(Difference("the lr of the next step", before, after, False))
         moves = scheduled[0] or bool(old.schedule), scheduled[1] or bool(new.schedule)
@@ -76,7 +59,7 @@ def buffer_scale(old: Rule, new: Rule, count: int) -> float:
     before, after = (getattr(rule, "lr_in_buffer", False) for rule in (old, new))
     if before == after or "momentum_buffer" not in new._slots():
         return 1.0
-    lr = next_lr(old, count)
+    lr = old._next_lr(count)
     if lr == 0:
         raise ValueError("lr_in_buffer cannot change while the snapshot's lr is 0")
     return lr if after else 1 / lr

@@ -1,6 +1,6 @@
 """What a snapshot holds."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -8,35 +8,13 @@ import numpy as np
 
 from .._codec import StrPath
 from .._dtypes import check_parameter
-from .._lists import listed
+from .._lazy import Lazy
 from .._mismatch import check_shape
 from .._progress import progress
 from .._rule import Rule
 from .._settings import whole_number
 from . import file
 from .file import Entry, Header, slot_key, weight_key
-
-
-class Lazy(Mapping[str, np.ndarray]):
-    """Arrays by name, each read anew when it is asked for, so that few are in memory at once."""
-
-    def __init__(self, readers: Mapping[str, Callable[[], np.ndarray]]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
-
-    def __repr__(self) -> str:
-        return f"<arrays by name: {listed(list(self))}>"
 
 
 class Snapshot:

@@ -8,9 +8,8 @@ import numpy as np
 
 from .. import _codec
 from .._codec import StrPath, checksum, header_field
-from .._dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
+from .._dtypes import COMPLEX, HALF, SUPPORTED, cast, check_parameter, to_numpy
 from .._lists import listed
-from .._mapping.values import cast
 from .._mismatch import check_shape
 from .._progress import progress
 from .._rule import Rule

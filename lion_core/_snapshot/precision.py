@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from .._dtypes import COMPLEX, to_numpy
-from .._mapping.values import cast
+from .._dtypes import COMPLEX, cast, to_numpy
 
 
 def loses_precision(old: str, new: str) -> bool:

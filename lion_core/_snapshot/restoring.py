@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._differences import differences
-from .._dtypes import check_parameter, to_numpy, working
+from .._dtypes import cast, check_parameter, to_numpy, working
+from .._lazy import Lazy
 from .._lists import listed
 from .._mapping import Link, match
-from .._mapping.values import cast
 from .._program import program_for
 from .._progress import progress
 from .._rule import RULES, Rule
 from .._settings import flag, refuse_unknown
 from . import comparing
-from .contents import Lazy, Snapshot
+from .contents import Snapshot
 from .file import Entry
 from .precision import check_range, loses_precision
 

@@ -12,10 +12,10 @@ import numpy as np
 from .. import _codec
 from .._codec import checksum, header_field
 from .._dtypes import check_gradient, check_parameter
+from .._lazy import Lazy
 from .._mismatch import check_shape
 from .._rule import Rule
 from .._settings import whole_number
-from .._snapshot import Lazy
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -13,7 +13,6 @@ from .._codec import StrPath, checksum
 from .._dtypes import HALF
 from .._rule import Rule
 from .._settings import flag, optional, whole_number
-from .._snapshot.comparing import next_lr
 from . import files
 from .files import START, Arrays, Entry
 
@@ -161,7 +160,7 @@ class Recording:
 
 def _entries(tensors: Mapping[str, Observed], count: int) -> dict[str, Entry]:
     rules = {tensor.rule for tensor in tensors.values() if tensor.rule}
-    own = {rule: (rule._with(no_decay=None), next_lr(rule, count)) for rule in rules}
+    own = {rule: (rule._with(no_decay=None), rule._next_lr(count)) for rule in rules}
     entries = {}
     for name, tensor in tensors.items():
         lr = tensor.lr if tensor.lr is not None and math.isfinite(tensor.lr) else None
