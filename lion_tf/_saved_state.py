@@ -27,7 +27,9 @@ class Stamp(keras.Variable):
     def __init__(self, rule: Rule, layout: Sequence[str]) -> None:
         self._rule = rule
         self._numbers = np.array([rule._id, zlib.crc32("\n".join(layout).encode())], np.int64)
-        super().__init__(self._numbers, dtype="int64", trainable=False, name="stamp")
+        super().__init__(
+            self._numbers, dtype="int64", trainable=False, aggregation="none", name="stamp"
+        )
 
     def check_rule(self, value: Any) -> None:
         if np.shape(value) != (2,) or name_of(np.asarray(value).dtype) != "int64":

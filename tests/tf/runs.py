@@ -42,7 +42,7 @@ def traced(function, mode):
 
 
 def variables_for(params):
-    return {name: keras.Variable(value, name=name) for name, value in params.items()}
+    return {k: keras.Variable(p, dtype=p.dtype.name, name=k) for k, p in params.items()}
 
 
 def drive(optimizer, variables, gradients, mode="eager", lrs=None):

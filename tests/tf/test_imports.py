@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
+
+import pytest
 
 
 def python(code, **environment):
@@ -31,6 +34,7 @@ lion_tf.Lion()
 """
 
 
+@pytest.mark.skipif(not find_spec("jax"), reason="Keras's NumPy backend imports JAX")
 def test_it_adds_no_framework_and_names_the_keras_backend_that_it_needs():
     result = python(ON_ANOTHER_BACKEND, KERAS_BACKEND="numpy")
     added = "['lion_core', 'lion_tf', 'safetensors']"

@@ -13,6 +13,7 @@ from .runs import SHAPE, normal, reference, small_model, stream, traced, train, 
 from .test_identical import COSINE
 
 PARAMS = {"w": normal(0)}
+KERAS = tuple(int(part) for part in keras.__version__.split(".")[:2])
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,8 @@ def run_mirrored(strategy, make, params, steps, mode="graph", convert=lambda gra
     """Each step has one gradient of "w" for each replica. Returns the replicas' parameters."""
     with strategy.scope():
         variable, optimizer = variables_for(params)["w"], make()
+        if KERAS < (3, 16) and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            optimizer.build([variable])  # It cannot make its own variables in a traced step.
 
     def on_replica(grad):
         optimizer.apply([convert(grad)], [variable])
@@ -68,6 +71,7 @@ def test_clipping_comes_after_the_all_reduce(strategy):
     assert [copy.tolist() for copy in copies] == [[-1], [-1]]
 
 
+@pytest.mark.skipif(KERAS < (3, 8), reason="Keras averages each write to an accumulator")
 def test_accumulation_of_sparse_gradients_with_loss_scaling(strategy):
     rule, steps = Lion(weight_decay=0.1), pairs(4)
 
@@ -85,8 +89,10 @@ def test_accumulation_of_sparse_gradients_with_loss_scaling(strategy):
 
 
 def test_fit_with_ema_and_a_checkpoint_that_one_device_resumes(strategy, tmp_path):
+    frequency = 2 if KERAS >= (3, 16) else None  # Older ones cannot overwrite on replicas.
+
     def make():
-        return small_model(lion_tf.Lion(0.01, use_ema=True, ema_overwrite_frequency=2))
+        return small_model(lion_tf.Lion(0.01, use_ema=True, ema_overwrite_frequency=frequency))
 
     with strategy.scope():
         mirrored = make()

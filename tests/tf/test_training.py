@@ -95,7 +95,7 @@ def test_loss_scale_optimizer_unscales_and_skips_overflows():
     for grad in (first["w"] * 8, first["w"] * np.inf, second["w"] * 4):
         step(tf.constant(grad))
     assert_same(held(inner, variables), reference(LION, PARAMS, gradients))
-    assert int(optimizer.iterations) == 2
+    assert int(inner.iterations) == 2
 
 
 def test_fixed_loss_scale_with_sparse_gradients():
