@@ -185,6 +185,8 @@ SCENARIOS = {
     2: [ddp, fsdp2, zero, placements, norm_of_the_whole_tensor, collectives, fsdp1, checkpoint],
     3: [fsdp2, checkpoint],
 }
+# FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.
+UNAVAILABLE = [] if hasattr(torch.cpu.Stream, "record_event") else [fsdp2, collectives]
 
 
 def main(rank, size, folder):
@@ -194,6 +196,8 @@ def main(rank, size, folder):
     )
     outcomes = {}
     for scenario in SCENARIOS[size]:
+        if scenario in UNAVAILABLE:
+            continue
         try:
             scenario(folder)
             outcomes[scenario.__name__] = "passed"

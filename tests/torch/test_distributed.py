@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .ranks import SCENARIOS
+from .ranks import SCENARIOS, UNAVAILABLE
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,8 @@ def folder(tmp_path_factory):
     ("size", "scenario"), [(size, s.__name__) for size, each in SCENARIOS.items() for s in each]
 )
 def test_scenario(folder, size, scenario):
+    if scenario in [each.__name__ for each in UNAVAILABLE]:
+        pytest.skip("this torch cannot run FSDP2's forward pass on a CPU")
     for rank in range(size):
         outcome = json.loads((folder / f"{size}-{rank}.json").read_text()).get(scenario, "not run")
         assert outcome == "passed", outcome
