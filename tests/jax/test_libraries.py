@@ -1,11 +1,13 @@
 """With flax's and equinox's models."""
 
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import lion_jax
 from lion_core import Lion
@@ -69,3 +71,11 @@ def test_equinox_with_leaves_that_are_not_trained(by_mask):
         model, state, grads = step(model, state)
         stream.append(arrays(grads))
     assert_same_tree(arrays(model), reference(RULE, start, stream)[0])
+
+
+def test_state_survives_pickle_and_flax_serialization():
+    params = {"bias": draw(0)["bias"], "kernel": draw(0, "bfloat16")["kernel"]}
+    blank = lion_jax.from_rule(RULE).init(params)
+    state = jax.tree.map(lambda x: np.asarray(x) + x.dtype.type(1), blank)
+    assert_same_tree(pickle.loads(pickle.dumps(state)), state)
+    assert_same_tree(serialization.from_bytes(blank, serialization.to_bytes(state)), state)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import orbax.checkpoint as ocp
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import lion_jax
 
 from . import other_process
-from .helpers import draw, run_python, train
+from .helpers import ROOT, draw, run_python, train
 
 
 def save(folder, tree):
@@ -45,6 +46,8 @@ def test_without_jax_the_error_names_the_extra():
     assert 'pip install ".[jax]"' in run_python("-c", code)
 
 
-def test_the_digits_example_reaches_95_percent():
-    printed = run_python("examples/digits_jax.py")
+def test_the_digits_example_reaches_95_percent(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / "digits_jax.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1]) >= 95
