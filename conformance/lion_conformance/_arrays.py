@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from lion_core._reference import as_reals
-
 Tensors = dict[str, np.ndarray]
 #: By "param" or a slot's name, and then the tensor's name.
 Values = dict[tuple[str, str], np.ndarray]
@@ -11,7 +9,9 @@ Values = dict[tuple[str, str], np.ndarray]
 
 def wide(array: np.ndarray) -> np.ndarray:
     """Flat float64 reals, which hold every supported dtype exactly."""
-    return as_reals(array).astype(np.float64)
+    if array.dtype.kind == "c":
+        return array.astype(np.complex128, order="C").reshape(-1).view(np.float64)
+    return array.astype(np.float64, order="C").reshape(-1)
 
 
 def same(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -16,6 +16,8 @@ def check_identical(driver: Driver, vector: Vector) -> None:
             continue
         expected = vector.expected[step]
         for place, actual in read(driver, step, expected).items():
+            if actual.tobytes() == expected[place].tobytes():  # Quicker, and the usual case.
+                continue
             pair = wide(expected[place]), wide(actual)
             if (wrong := ~same(*pair)).any():
                 raise Differs(Difference.first(step, place, actual, wrong, *pair))
@@ -27,11 +29,15 @@ def read(driver: Driver, step: int, like: Values) -> Values:
     found = {("param", name): param for name, param in driver.params().items()} | (slots or {})
     due = [place for place in like if place[0] == "param" or slots is not None]
     for place in dict.fromkeys([*due, *found]):
-        expected, actual = _describe(like.get(place)), _describe(found.get(place))
-        if actual != expected:
+        if _form(like.get(place)) != _form(found.get(place)):
             part, name = place
+            expected, actual = _describe(like.get(place)), _describe(found.get(place))
             raise Differs(f"step {step}, {part} of {name!r}: expected {expected}, got {actual}")
     return {place: found[place] for place in due}
+
+
+def _form(array: np.ndarray | None) -> tuple[np.dtype, tuple[int, ...]] | None:
+    return None if array is None else (array.dtype, array.shape)
 
 
 def _describe(array: np.ndarray | None) -> str:

@@ -1,9 +1,14 @@
 """Vectors for any rule, made on demand, that someone else's optimizer is held to."""
 
+from collections.abc import Iterator, Mapping
+
 from lion_core import Rule
 
 from .. import _vectors
+from .._arrays import Values
+from .._drivers.reference import Reference
 from .._vectors import Vector, inputs, streams
+from .._vectors.streams import Stream
 
 #: Where a library's accidents show. A dialect leaves those out, so only "identical" runs them.
 ACCIDENTS = ("subnormals", "non-finite")
@@ -28,8 +33,29 @@ def probes(rule: Rule) -> list[Vector]:
         ),
         ("digits", digits.catches, digits.stream),
     ]
-    made = []
-    for name, catches, stream in named:
-        expected = _vectors.reference_values(rule, stream, range(1, stream.steps + 1))
-        made.append(Vector(name, catches, True, rule, stream, expected))
-    return made
+    return [
+        Vector(name, catches, True, rule, stream, _OnDemand(rule, stream))
+        for name, catches, stream in named
+    ]
+
+
+class _OnDemand(Mapping[int, Values]):
+    """The reference's values by step. Most optimizers stop being identical at the first."""
+
+    def __init__(self, rule: Rule, stream: Stream) -> None:
+        self._reference, self._inputs = Reference(rule, stream.params), iter(stream)
+        self._steps = range(1, stream.steps + 1)
+        self._values: dict[int, Values] = {}
+
+    def __getitem__(self, step: int) -> Values:
+        while step in self._steps and step not in self._values:
+            number, grads, lr = next(self._inputs)
+            self._reference.step(grads, lr)
+            self._values[number] = self._reference.values()
+        return self._values[step]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)

@@ -1,6 +1,6 @@
 """One run's own gradients through the reference, with a bound on what rounding may do.
 
-As in `_check.close`, each step starts from the run's own weights, and only the slots are the reference's.
+As in `check_close`, each step starts from the run's own weights. Only slots are the reference's.
 """
 
 from collections.abc import Mapping

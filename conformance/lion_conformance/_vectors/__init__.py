@@ -1,5 +1,27 @@
 """Inputs for an optimizer, and golden vectors: inputs with their right results."""
 
-from .vector import FOLDER, SUFFIX, Vector, load, read, reference_values, save, shipped
+from .vector import (
+    FOLDER,
+    SUFFIX,
+    Label,
+    Vector,
+    labels,
+    load,
+    read,
+    reference_values,
+    save,
+    shipped,
+)
 
-__all__ = ["FOLDER", "SUFFIX", "Vector", "load", "read", "reference_values", "save", "shipped"]
+__all__ = [
+    "FOLDER",
+    "SUFFIX",
+    "Label",
+    "Vector",
+    "labels",
+    "load",
+    "read",
+    "reference_values",
+    "save",
+    "shipped",
+]

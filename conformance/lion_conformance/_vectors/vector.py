@@ -1,8 +1,9 @@
 """Golden vectors: a stream, a rule, and the reference's values along the way."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Vector:
     core: bool
     rule: Rule
     stream: Stream
-    expected: dict[int, Values]
+    expected: Mapping[int, Values]
 
 
 def reference_values(rule: Rule, stream: Stream, steps: Collection[int]) -> dict[int, Values]:
@@ -45,12 +46,30 @@ def reference_values(rule: Rule, stream: Stream, steps: Collection[int]) -> dict
     return values
 
 
+class Label(NamedTuple):
+    """What is needed to choose a vector and to report on it."""
+
+    name: str
+    catches: str
+    core: bool
+
+
+def labels() -> list[Label]:
+    """Of the shipped vectors, from their headers alone."""
+    headers = (_codec.File(path, "vector").header for path in _paths())
+    return [Label(*(header[field] for field in Label._fields)) for header in headers]
+
+
+def _paths() -> list[Path]:
+    return sorted(FOLDER.glob(f"*{SUFFIX}"))
+
+
 def shipped() -> list[Vector]:
-    return [load(path.stem) for path in sorted(FOLDER.glob(f"*{SUFFIX}"))]
+    return [read(path) for path in _paths()]
 
 
-def load(name: str, folder: Path = FOLDER) -> Vector:
-    return read(folder / f"{name}{SUFFIX}")
+def load(name: str) -> Vector:
+    return read(FOLDER / f"{name}{SUFFIX}")
 
 
 def read(path: Path) -> Vector:
