@@ -85,8 +85,8 @@ def test_bad_input_is_refused(arguments, error, message):
 def test_without_a_rule_a_target_keeps_its_own_defaults():
     stream = random("defaults")
     _, grads, _ = next(iter(stream))
-    for function, lr in [(sgd, 0.5), (refuses_empty_tensors, 0.125)]:
-        driver = Target(function, fallback_lr=0.125).start(stream.params)
+    for function, lr in [(sgd, 0.5), (refuses_empty_tensors, 1e-3)]:
+        driver = Target(function).start(stream.params)
         driver.step(grads, None)
         expected = stream.params["bias"] - np.float32(lr) * grads["bias"]
         np.testing.assert_array_equal(driver.params()["bias"], expected)

@@ -1,8 +1,8 @@
 """`lion-suite check`, with real worker processes. The nox session runs it on every backend."""
 
+import copy
 import dataclasses
 import json
-import shutil
 import subprocess
 import sys
 
@@ -13,7 +13,7 @@ from lion_conformance import _vectors, _ways
 from lion_conformance._cli import main
 from lion_conformance._cli.rule_text import parse_rule
 from lion_conformance._ways import workers
-from lion_core import AdamW, Lion, Schedule
+from lion_core import AdamW, Clip, Lion, Schedule
 
 NUMPY = ["check", "--backend", "numpy"]
 TWO = [*NUMPY, "--vector", "lion-zeros", "sgd-zeros"]
@@ -36,15 +36,33 @@ def worker_after(monkeypatch, code):
     monkeypatch.setattr(workers, "_COMMAND", [sys.executable, "-c", script])
 
 
+def run_workers_once(monkeypatch, kept):
+    """For tests that give one set of runs several verdicts."""
+    run = workers.run
+
+    def remembered(ways, vectors, *rest):
+        key = tuple(way.label for way in ways), tuple(vectors)
+        if key not in kept:
+            kept[key] = run(ways, vectors, *rest)
+        return copy.deepcopy(kept[key])
+
+    monkeypatch.setattr(workers, "run", remembered)
+
+
+@pytest.fixture(scope="module")
+def spoiled_results():
+    return {}
+
+
 @pytest.fixture
-def spoiled(tmp_path, monkeypatch):
-    """Workers read a copy of the vectors, in which one value of lion-zeros is NaN."""
-    shutil.copytree(_vectors.FOLDER, tmp_path / "vectors")
+def spoiled(tmp_path, monkeypatch, spoiled_results):
+    """Workers read a copy of two vectors, in which one value of lion-zeros is NaN."""
     vector = _vectors.load("lion-zeros")
     vector.expected[6]["exp_avg", "weight"][3, 2] = np.nan
-    _vectors.save(vector, tmp_path / "vectors")
-    folder = f"_vectors.vector.Path({str(tmp_path / 'vectors')!r})"
-    worker_after(monkeypatch, f"_vectors.load.__defaults__ = ({folder},)")
+    _vectors.save(vector, tmp_path)
+    _vectors.save(_vectors.load("sgd-zeros"), tmp_path)
+    worker_after(monkeypatch, f"_vectors.vector.FOLDER = _vectors.vector.Path({str(tmp_path)!r})")
+    run_workers_once(monkeypatch, spoiled_results)
 
 
 @pytest.fixture
@@ -57,7 +75,7 @@ def without_jax(monkeypatch):
 def test_the_module_runs_from_anywhere_and_imports_no_framework(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "lion_conformance", *NUMPY]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    core = sum(vector.core for vector in _vectors.shipped())
+    core = sum(vector.core for vector in _vectors.labels())
     assert f"Passed: {core} identical." in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "lion_conformance._cli" in imported
@@ -95,7 +113,8 @@ def test_known_failures(cli, tmp_path, listed, code, message):
 
 
 @pytest.mark.usefixtures("without_jax")
-def test_a_missing_backend_is_not_run_and_fails_only_if_required(cli):
+def test_a_missing_backend_is_not_run_and_fails_only_if_required(cli, monkeypatch):
+    run_workers_once(monkeypatch, {})
     code, out, _ = cli(*TWO, "--backend", "jax")
     assert code == 0
     assert "not run: a_module_that_nobody_has is not installed" in out
@@ -178,3 +197,4 @@ def test_a_rule_can_be_a_name_a_call_or_a_file(tmp_path):
     (tmp_path / "rule.json").write_text(rule.to_json())
     assert parse_rule(repr(rule)) == parse_rule(str(tmp_path / "rule.json")) == rule
     assert parse_rule("lion") == Lion()
+    assert parse_rule("lion_core.Lion(clip=lion_core.Clip(norm=2))") == Lion(clip=Clip(norm=2))

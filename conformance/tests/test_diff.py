@@ -22,7 +22,7 @@ def diff(tmp_path, capsys):
 
 def found(result):
     code, report = result
-    assert code == (0 if report["agrees"] else 1)
+    assert code == report["exit_code"] == (report["verdict"] not in ("identical", "rounding"))
     return report["verdict"], report["step"], [each["name"] for each in report["settings"]]
 
 

@@ -1,17 +1,12 @@
 """`lion-suite inspect`, and the stored files that every later version must open."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from conformance.tests.traces import cli
+from conformance.tests.traces import FIXTURES, TRACE, VECTOR, cli
 from lion_conformance import _vectors
 from lion_core import SGD, Lion, Schedule, _codec
 from lion_core._trace import Trace
-
-FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
-TRACE, VECTOR = FIXTURES / "trace-v1", FIXTURES / "vector-v1.safetensors"
 
 
 def lists(arrays):

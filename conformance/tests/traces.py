@@ -1,6 +1,7 @@
 """Traces of the NumPy reference, and the command line, for tests that need no framework."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from lion_conformance._cli import main
 from lion_core import Adam
 from lion_core._trace import Observed, Recording
 
+FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
+TRACE, VECTOR = FIXTURES / "trace-v1", FIXTURES / "vector-v1.safetensors"
 RULE = Adam(lr=0.01)
 SHAPES = {"w": (6, 5), "b": (5,)}
 

@@ -18,7 +18,7 @@ _SHOWN = 3
 
 @dataclass(frozen=True)
 class Report:
-    """How an optimizer compared with a rule. Print it for a line about each vector."""
+    """What `assert_conforms` found. Print it for a line about each vector."""
 
     _target: Target
     _rule: Rule

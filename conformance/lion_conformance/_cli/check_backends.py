@@ -9,7 +9,7 @@ from typing import Any
 from .. import _vectors
 from .._check.known import KnownFailures, complaint
 from .._check.outcome import Outcome
-from .._vectors import Vector
+from .._vectors import Label
 from .._ways import WAYS, Way, workers
 from .._ways.workers import Results
 from .common import AGREES, COULD_NOT_RUN, DIFFERS, Progress, print_json, print_table
@@ -19,7 +19,7 @@ _FAILURES_SHOWN = 5  # For each way.
 
 
 def run(args: argparse.Namespace) -> int:
-    shipped = _vectors.shipped()
+    shipped = _vectors.labels()
     vectors, device = _chosen_vectors(shipped, args), args.device or "cpu"
     if args.list:
         _list(vectors, args.json)
@@ -40,21 +40,21 @@ def run(args: argparse.Namespace) -> int:
 
     code, verdict = _verdict(results, required, stale)
     if args.json:
-        fields = {"exit_code": code, "verdict": verdict, "device": device}
+        fields = {"message": verdict, "device": device}
         ways_run = [_to_json(result) for result in results]
-        print_json({**fields, "ways": ways_run, "stale_known_failures": stale})
+        print_json(code, {**fields, "ways": ways_run, "stale_known_failures": stale})
     else:
         _print_results(results)
         print("", *map(complaint, stale), verdict, sep="\n")
     return code
 
 
-def _chosen_vectors(shipped: list[Vector], args: argparse.Namespace) -> list[Vector]:
+def _chosen_vectors(shipped: list[Label], args: argparse.Namespace) -> list[Label]:
     if not shipped:
         raise OSError(f"there are no vectors in {_vectors.FOLDER}: reinstall lion-suite")
     if not args.vector:
         return [vector for vector in shipped if vector.core or args.full]
-    chosen: set[Vector] = set()
+    chosen: set[Label] = set()
     for pattern in args.vector:
         matches = {vector for vector in shipped if fnmatchcase(vector.name, pattern.lower())}
         if not matches:
@@ -137,9 +137,9 @@ def _to_json(result: Results) -> dict[str, Any]:
     }
 
 
-def _list(vectors: list[Vector], as_json: bool) -> None:
+def _list(vectors: list[Label], as_json: bool) -> None:
     if as_json:
         listed = [{"name": x.name, "catches": x.catches, "core": x.core} for x in vectors]
-        print_json({"vectors": listed})
+        print_json(AGREES, {"vectors": listed})
     else:
         print_table([("Vector", "Catches"), *((x.name, x.catches) for x in vectors)])

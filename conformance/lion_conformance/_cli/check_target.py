@@ -22,13 +22,13 @@ def run(args: argparse.Namespace) -> int:
     code = AGREES if report._agrees else DIFFERS
     if args.json:
         print_json(
+            code,
             {
-                "exit_code": code,
                 "target": args.target,
-                "rule": rule._to_dict(),
+                "rule": rule,
                 "outcomes": [outcome.to_json() for outcome in report._outcomes],
                 "stale_known_failures": report._stale,
-            }
+            },
         )
     else:
         print(report)

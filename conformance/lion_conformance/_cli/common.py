@@ -1,10 +1,13 @@
 """What the subcommands share: exit codes, progress, tables and JSON."""
 
+import dataclasses
 import json
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from lion_core import Rule
 
 AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
 
@@ -47,5 +50,16 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
         print("  ".join(cells).rstrip())
 
 
-def print_json(fields: Mapping[str, Any]) -> None:
-    print(json.dumps({"version": JSON_VERSION, **fields}, indent=1, allow_nan=False))
+def print_json(exit_code: int, fields: Mapping[str, Any]) -> None:
+    """Rules and their records, such as a `Clip`, take the form that `Rule.to_json` gives them."""
+    whole = {"version": JSON_VERSION, "exit_code": exit_code, **fields}
+    print(json.dumps(whole, indent=1, allow_nan=False, default=_record))
+
+
+def as_in_a_rule(setting: str, value: Any) -> Any:
+    """A setting's value for `print_json`. A rule holds a dtype for each slot as pairs."""
+    return dict(value) if setting == "slot_dtype" and isinstance(value, tuple) else value
+
+
+def _record(value: Any) -> dict[str, Any]:
+    return value._to_dict() if isinstance(value, Rule) else dataclasses.asdict(value)

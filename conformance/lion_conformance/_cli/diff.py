@@ -4,13 +4,14 @@ import argparse
 import math
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from lion_core._trace import Trace
 
 from .._diff import Report, compare, plot
 from .._diff.gaps import percent
 from .._diff.pairing import read_mapping
-from .common import AGREES, DIFFERS, print_json, print_table
+from .common import AGREES, DIFFERS, as_in_a_rule, print_json, print_table
 
 _CAUSES = {
     "weights": "the weights",
@@ -46,13 +47,36 @@ def run(args: argparse.Namespace) -> int:
     a, b = Trace(args.a), Trace(args.b)
     report = compare(a, b, mapping=mapping, tolerance=args.tolerance)
     agrees = report.verdict == "identical" or (report.verdict == "rounding" and not args.identical)
+    code = AGREES if agrees else DIFFERS
     if args.plot:
         plot.draw(report, f"A: {a.folder}    B: {b.folder}\n{_headline(report)}", args.plot)
     if args.json:
-        print_json({"agrees": agrees, **report.to_fields()})
+        print_json(code, _fields(report))
     else:
         _print(report, a, b)
-    return AGREES if agrees else DIFFERS
+    return code
+
+
+def _fields(report: Report) -> dict[str, Any]:
+    found = report.finding
+    step, tensor = (found.step, found.tensor) if found else report.first_difference or (None, None)
+    settings = found.settings if found else ()
+    return {
+        "verdict": report.verdict,
+        "step": step,
+        "tensor": tensor,
+        "side": found and found.side,
+        "message": found and found.message,
+        "settings": [
+            {"name": name, "a": as_in_a_rule(name, a), "b": as_in_a_rule(name, b)}
+            for name, a, b, _ in settings
+        ],
+        "first_step": report.steps[0],
+        "last_step": report.steps[-1],
+        "drift": report.drift,
+        "pairs": report.pairs,
+        "notes": report.notes,
+    }
 
 
 def _headline(report: Report) -> str:

@@ -28,16 +28,16 @@ def run(args: argparse.Namespace) -> int:
     code = DIFFERS if found.rule is None else AGREES
     if args.json:
         print_json(
+            code,
             {
-                "exit_code": code,
                 "target": args.target,
-                "rule": found.rule and found.rule._to_dict(),
-                "nearest": found.nearest._to_dict(),
+                "rule": found.rule,
+                "nearest": found.nearest,
                 "error": found.error,
                 "dialects": found.dialects,
                 "undetermined": found.undetermined,
                 "notes": found.notes,
-            }
+            },
         )
     else:
         print(found)

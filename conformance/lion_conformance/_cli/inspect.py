@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     fields = summarise(args.path)
     rules = fields.pop("rules", [])
     if args.json:
-        print_json({**fields, "rules": [rule._to_dict() for rule in rules]})
+        print_json(AGREES, {**fields, "rules": rules})
         return AGREES
     tensors = fields.pop("tensors", [])
     rows = [

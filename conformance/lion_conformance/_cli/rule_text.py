@@ -23,7 +23,7 @@ def parse_rule(text: str) -> Rule:
         call = ast.parse(text.strip(), mode="eval").body
     except SyntaxError:
         call = None
-    if not isinstance(call, ast.Call) or not rule_named(ast.unparse(call.func)):
+    if not isinstance(call, ast.Call) or not rule_named(_callee(call)):
         raise ValueError(
             f"{text!r} is not a rule. Give one of {', '.join(RULES)}, a call such as "
             "\"AdamW(lr=1e-3, like='keras')\", or a .json file"
@@ -31,10 +31,14 @@ def parse_rule(text: str) -> Rule:
     return _evaluate(call)
 
 
+def _callee(call: ast.Call) -> str:
+    return ast.unparse(call.func).removeprefix("lion_core.")
+
+
 def _evaluate(node: ast.expr) -> Any:
     """Literals, and calls of our own classes. No other code runs."""
     if isinstance(node, ast.Call):
-        name = ast.unparse(node.func)
+        name = _callee(node)
         records = {record.__name__: record for record in (Clip, NoDecay, Schedule)}
         if kind := rule_named(name) or records.get(name):
             named = {str(keyword.arg): _evaluate(keyword.value) for keyword in node.keywords}

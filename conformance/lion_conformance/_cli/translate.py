@@ -4,14 +4,13 @@ Exit codes: 0 translated, 1 none of our rules reproduces it, 2 could not run.
 """
 
 import argparse
-import dataclasses
 import sys
 from contextlib import redirect_stdout
 from typing import Any
 
 from .._translate import FRAMEWORKS, translate
 from .._translate.source import NoEquivalent
-from .common import AGREES, DIFFERS, print_json
+from .common import AGREES, DIFFERS, as_in_a_rule, print_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,22 +33,17 @@ def run(args: argparse.Namespace) -> int:
     except NoEquivalent as error:
         if args.json:
             nothing: dict[str, Any] = {"rule": None, "code": None, "stock_code": None, "lacks": {}}
-            print_json({"exit_code": DIFFERS, **about, **nothing, "notes": [str(error)]})
+            print_json(DIFFERS, {**about, **nothing, "notes": [str(error)]})
         else:
             print(f"lion-suite translate: {error}", file=sys.stderr)
         return DIFFERS
     if args.json:
         lacks = {
-            name: {"source": _plain(wanted), "stock": _plain(own)}
-            for name, (wanted, own) in found.lacks.items()
+            name: {"source": as_in_a_rule(name, a), "stock": as_in_a_rule(name, b)}
+            for name, (a, b) in found.lacks.items()
         }
-        codes = {"rule": found.rule._to_dict(), "code": found.code, "stock_code": found.stock_code}
-        print_json({"exit_code": AGREES, **about, **codes, "lacks": lacks, "notes": found.notes})
+        codes = {"rule": found.rule, "code": found.code, "stock_code": found.stock_code}
+        print_json(AGREES, {**about, **codes, "lacks": lacks, "notes": found.notes})
     else:
         print(found)
     return AGREES
-
-
-def _plain(value: Any) -> Any:
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return dataclasses.asdict(value) if is_record else value

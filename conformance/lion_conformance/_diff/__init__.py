@@ -1,6 +1,6 @@
 """Finding where two recorded runs part, and why. docs/diff.md explains each verdict."""
 
 from .compare import compare
-from .report import Finding, Report
+from .report import Report
 
-__all__ = ["Finding", "Report", "compare"]
+__all__ = ["Report", "compare"]

@@ -21,6 +21,12 @@ from .report import SIDES, Finding
 
 
 class Blame:
+    """Judges the optimizers' steps. A side is 0 for A and 1 for B.
+
+    Attributes:
+        direct_from: The first step at which no rule could be replayed for both runs.
+    """
+
     def __init__(self, traces: tuple[Trace, Trace], pairing: Pairing, optimizers: Optimizers):
         self._traces, self._pairing, self._optimizers = traces, pairing, optimizers
         self._drifted: dict[str, float] = {}  # The largest gap so far of each tensor's gradients.
@@ -198,14 +204,10 @@ def _firm_differences(fit: _fit.Fit, other: Rule) -> tuple[Difference, ...]:
 
 def _updates_differ(weights: list[np.ndarray], allowed: float) -> bool:
     """A few elements may differ by any amount: a gradient near zero can have either sign."""
-    noise = sum(ROUNDINGS * spacing(wide(x), _real_name(x)) for x in weights[1::2])
+    noise = sum(ROUNDINGS * spacing(wide(x), x.real.dtype.name) for x in weights[1::2])
     with np.errstate(invalid="ignore"):
         ours, theirs = wide(weights[1]) - wide(weights[0]), wide(weights[3]) - wide(weights[2])
         moving = np.isfinite(ours) & np.isfinite(theirs) & ((ours != 0) | (theirs != 0))
         size = max(rms(ours[moving]), rms(theirs[moving]))
         apart = np.sum(moving & (np.abs(ours - theirs) > noise + allowed * size))
     return bool(apart > moving.sum() * np.sqrt(allowed) + min(2, moving.sum() // 4))
-
-
-def _real_name(array: np.ndarray) -> str:
-    return array.real.dtype.name

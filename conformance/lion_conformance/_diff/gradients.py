@@ -17,6 +17,7 @@ from lion_core._reference import as_reals
 from lion_core._trace import Loaded
 from lion_core._whole import Job, run
 
+from .._arrays import wide
 from .gaps import Arrays, Gaps, epsilon, percent, worst
 from .pairing import Pairing
 from .report import SIDES, Finding
@@ -123,7 +124,7 @@ class Gradients:
 
     def _finding(self, a: Loaded, b: Loaded, name: str, drift: float, extent: str) -> Finding:
         found, sides = self.gaps.each[name], (a.grads[name], self._pairing.as_a(b.grads)[name])
-        ours, theirs = (as_reals(x).astype(np.float64) for x in sides)
+        ours, theirs = map(wide, sides)
         finite = [bool(np.isfinite(x).all()) for x in (ours, theirs)]
         if finite[0] != finite[1]:
             side = SIDES[finite.index(False)]
@@ -166,14 +167,16 @@ def _prepared(loaded: Loaded) -> Arrays:
     rules, prepared = _preparation_of(loaded), {}
     for rule in set(rules.values()):
         grads = {name: loaded.grads[name] for name, own in rules.items() if own == rule}
-        wide = {
+        widened = {
             n: g.astype(np.complex128 if g.dtype.kind == "c" else np.float64)
             for n, g in grads.items()
         }
         program = program_for(rule, "float64")
-        jobs = [Job(program, {"param": np.float64(0), "grad": as_reals(g)}) for g in wide.values()]
+        jobs = [
+            Job(program, {"param": np.float64(0), "grad": as_reals(g)}) for g in widened.values()
+        ]
         for (name, grad), result in zip(
-            wide.items(), run(NUMPY, jobs, rule._hypers, 0), strict=True
+            widened.items(), run(NUMPY, jobs, rule._hypers, 0), strict=True
         ):
             prepared[name] = result["update"].view(grad.dtype).reshape(grad.shape)
     return {name: prepared[name] for name in loaded.grads}

@@ -1,7 +1,7 @@
 """What comparing two traces yields."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -73,28 +73,3 @@ class Report:
         if self.finding:
             return self.finding.cause
         return "rounding" if self.first_difference else "identical"
-
-    def to_fields(self) -> dict[str, Any]:
-        found = self.finding
-        step, tensor = (
-            (found.step, found.tensor) if found else self.first_difference or (None, None)
-        )
-        settings = found.settings if found else ()
-        return {
-            "verdict": self.verdict,
-            "step": step,
-            "tensor": tensor,
-            "side": found and found.side,
-            "message": found and found.message,
-            "settings": [{"name": s.setting, "a": _plain(s.a), "b": _plain(s.b)} for s in settings],
-            "steps": {"first": self.steps[0], "last": self.steps[-1]},
-            "drift": self.drift,
-            "pairs": self.pairs,
-            "notes": self.notes,
-        }
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [_plain(part) for part in value]
-    return value if isinstance(value, bool | int | float | str | None) else repr(value)

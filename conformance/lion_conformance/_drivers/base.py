@@ -13,6 +13,8 @@ class Driver(ABC):
 
     #: False for an optimizer whose learning rate cannot be changed from outside.
     takes_lr = True
+    #: "numpy", "torch", "keras" or "jax", for a driver of anyone's optimizer.
+    framework: str
 
     @abstractmethod
     def step(self, grads: Tensors, lr: float | None) -> None:

@@ -23,6 +23,8 @@ Factory = Callable[[Any], Any]
 class Transformation(Driver):
     """Any optax transformation. Its lr changes by building it anew and keeping the state."""
 
+    framework = "jax"
+
     def __init__(
         self, factory: Factory, params: Tensors, takes_lr: bool = True, device: str = "cpu"
     ) -> None:

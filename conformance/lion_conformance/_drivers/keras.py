@@ -12,6 +12,8 @@ from .base import Driver
 class Optimizer(Driver):
     """Any `keras.optimizers.Optimizer` that has not been built yet."""
 
+    framework = "keras"
+
     def __init__(self, optimizer: Any, params: Tensors) -> None:
         self.optimizer = optimizer
         self.takes_lr = not isinstance(optimizer.get_config().get("learning_rate"), dict)

@@ -14,6 +14,8 @@ from .base import Driver, slot_values
 class Function(Driver):
     """`params, state = step(params, grads, state)`, with an `lr=` when that changes."""
 
+    framework = "numpy"
+
     def __init__(self, step: Callable[..., Any], params: Tensors, takes_lr: bool = True) -> None:
         self.takes_lr = takes_lr
         self._step = step

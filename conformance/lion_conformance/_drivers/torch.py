@@ -17,6 +17,8 @@ from .base import Driver
 class Optimizer(Driver):
     """Any `torch.optim.Optimizer`, which `build` makes from the parameters by name."""
 
+    framework = "torch"
+
     def __init__(self, build: Callable[[dict], Any], params: Tensors, device: str = "cpu") -> None:
         self._params = {
             name: torch.nn.Parameter(_to_torch(param, device)) for name, param in params.items()

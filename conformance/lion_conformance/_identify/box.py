@@ -1,7 +1,6 @@
 """The optimizer under study: streams go in, and weights come out."""
 
 import functools
-import sys
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from .._arrays import Tensors
 from .._drivers.base import Driver
 from .._fit import Run, Step
 from .._targets import spelling
-from .._targets.target import Target, describe
+from .._targets.target import Target, describe, is_subclass
 from .._vectors import streams
 from .._vectors.streams import Shapes, Stream
 
@@ -24,7 +23,7 @@ class Box:
     Attributes:
         dtype: "float64", which shows far more, unless the target only runs in "float32".
         takes_lr: Whether its lr can be changed from step to step.
-        framework: "torch", "keras", "jax" or "reference", by the way in which it is driven.
+        framework: That of its `Driver`.
         given_lr: The lr that it was built with, if it has none of its own.
     """
 
@@ -73,7 +72,7 @@ class Guarded(Driver):
         except Exception as error:
             raise TypeError(f"cannot build {target}: {describe(error)}") from error
         self.takes_lr = self._driver.takes_lr
-        self.framework = type(self._driver).__module__.rpartition(".")[2]
+        self.framework = self._driver.framework
 
     def observe(self, grads: Tensors, lr: float | None) -> Step:
         """Take a step, on a copy of the gradients, which the target may overwrite."""
@@ -106,9 +105,8 @@ def _as_factory(target: Any) -> Any:
             return target
 
         return transformation
-    keras = sys.modules.get("keras")
     if not callable(target) and (
-        hasattr(target, "param_groups") or (keras and isinstance(target, keras.Optimizer))
+        hasattr(target, "param_groups") or is_subclass(type(target), "keras", "Optimizer")
     ):
         raise TypeError(
             f"probing needs a fresh optimizer for each run, but got a {type(target).__name__} "

@@ -18,9 +18,9 @@ _NEAR_ENOUGH = 0.2  # The error of a Lion that is worth those rounds.
 _STAGES = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Identification:
-    """What an optimizer computes. Print it for a summary.
+    """What `identify` found. Print it for a summary.
 
     Attributes:
         rule: The rule that reproduces it, or None if none of ours does.
@@ -95,12 +95,24 @@ def examine(
             limits = dict(_limits(box, rule))
             undetermined = dict.fromkeys([*found.undetermined, *filter(None, limits.values())])
             return Identification(
-                rule, rule, found.error, dialects, tuple(undetermined), tuple(limits)
+                rule=rule,
+                nearest=rule,
+                error=found.error,
+                dialects=dialects,
+                undetermined=tuple(undetermined),
+                notes=tuple(limits),
             )
         note = f"That fits the probes, but it is wrong {objection}."
     else:
         found, note = _nearest(found, runs, known)
-    return Identification(None, found.rule, found.error, (), (), (note,))
+    return Identification(
+        rule=None,
+        nearest=found.rule,
+        error=found.error,
+        dialects=(),
+        undetermined=(),
+        notes=(note,),
+    )
 
 
 def _moves(run: Run) -> bool:

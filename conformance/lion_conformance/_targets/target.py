@@ -14,6 +14,7 @@ from .._drivers.base import Driver
 from .._drivers.reference import Function
 from . import spelling
 
+_FALLBACK_LR = 1e-3
 _KINDS = (
     "a torch.optim.Optimizer class or a function from parameters to such an optimizer; a Keras "
     "optimizer class or an optax factory; or a NumPy function "
@@ -27,11 +28,11 @@ class Target:
     Attributes:
         name: For messages.
         arguments: The rule's settings under the target's own names, or none without a rule, so
-            that its own defaults hold. Only a required lr is then filled in, with `fallback_lr`.
+            that its own defaults hold. Only a required lr is then filled in, with 1e-3.
         settings: Our names of the settings that are among the arguments.
     """
 
-    def __init__(self, target: Any, rule: Rule | None = None, fallback_lr: float = 1e-3) -> None:
+    def __init__(self, target: Any, rule: Rule | None = None) -> None:
         """Raises TypeError for what is none of the known kinds. Builds nothing yet."""
         if not callable(target):
             raise TypeError(f"the target must be {_KINDS}; got a {type(target).__name__} instance")
@@ -44,7 +45,7 @@ class Target:
         self.arguments = dict(spelled.values())
         required = [name for name, about in taken.items() if about.default is Parameter.empty]
         if self._lr_name in required:
-            self.arguments.setdefault(self._lr_name, fallback_lr)
+            self.arguments.setdefault(self._lr_name, _FALLBACK_LR)
 
         # What is left to fill tells the kinds apart.
         inputs = [name for name in required if name not in self.arguments]
@@ -87,7 +88,7 @@ class Target:
 
             takes_lr = self._lr_name is not None
             return Transformation(lambda lr: self._call(lr=lr), params, takes_lr)
-        if "keras" in sys.modules and isinstance(built, sys.modules["keras"].Optimizer):
+        if is_subclass(type(built), "keras", "Optimizer"):
             from .._drivers.keras import Optimizer
 
             return Optimizer(built, params)
@@ -95,6 +96,12 @@ class Target:
 
     def _unknown(self, built: Any) -> TypeError:
         return TypeError(f"it gave a {type(built).__name__}, but the target must be {_KINDS}")
+
+
+def is_subclass(kind: Any, module: str, base: str) -> bool:
+    """Without importing the framework: if it is not loaded, nothing derives from its classes."""
+    loaded = sys.modules.get(module)
+    return bool(loaded) and isinstance(kind, type) and issubclass(kind, getattr(loaded, base))
 
 
 def describe(error: BaseException) -> str:

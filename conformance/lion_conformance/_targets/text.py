@@ -14,6 +14,8 @@ from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
 
+from .target import is_subclass
+
 #: How scripts often start a name, and the module that they mean.
 _ALIASES = {
     "optim.": "torch.optim.",
@@ -57,12 +59,6 @@ def resolve(spec: str) -> Any:
         return functools.reduce(getattr, path.split("."), found)
     except AttributeError:
         raise ValueError(f"{module} has no {path!r}") from None
-
-
-def is_subclass(kind: Any, module: str, base: str) -> bool:
-    """Without importing the framework: if it is not loaded, nothing derives from its classes."""
-    loaded = sys.modules.get(module)
-    return bool(loaded) and isinstance(kind, type) and issubclass(kind, getattr(loaded, base))
 
 
 def _bind(call: ast.Call) -> functools.partial:

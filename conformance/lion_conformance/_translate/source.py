@@ -13,8 +13,8 @@ from lion_core._rule import RULES
 
 from .._identify import identify
 from .._targets import spelling
-from .._targets.target import describe
-from .._targets.text import is_subclass, optimizer_from
+from .._targets.target import describe, is_subclass
+from .._targets.text import optimizer_from
 
 _KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
 

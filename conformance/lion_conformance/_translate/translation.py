@@ -12,9 +12,9 @@ from .source import read
 FRAMEWORKS = ("torch", "keras", "jax")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Translation:
-    """An optimizer as code for another framework. Print it for all of this as one script.
+    """What `translate` wrote. Print it for all of this as one script.
 
     Each piece of code assigns to `optimizer`. In torch it reads a `model`.
 
@@ -78,4 +78,10 @@ def translate(source: Any, to: str) -> Translation:
         notes += ("no_decay matches names, which differ between frameworks: check its patterns.",)
     found = stock.nearest(rule, to)
     lacks = {x.setting: (x.a, x.b) for x in found.lacks} if found else {}
-    return Translation(rule, code.ours(rule, to), found.code if found else None, lacks, notes)
+    return Translation(
+        rule=rule,
+        code=code.ours(rule, to),
+        stock_code=found.code if found else None,
+        lacks=lacks,
+        notes=notes,
+    )

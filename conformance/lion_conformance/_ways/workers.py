@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from .._check.outcome import Outcome
-from .._vectors import Vector
+from .._vectors import Label
 from .table import Way
 
 _COMMAND = [sys.executable, "-P", "-m", f"{__package__}.worker"]
@@ -38,7 +38,7 @@ class Results:
 
 def run(
     ways: Sequence[Way],
-    vectors: Sequence[Vector],
+    vectors: Sequence[Label],
     device: str,
     identical: bool,
     timeout: float,
@@ -77,7 +77,7 @@ class _Worker:
     def __init__(
         self,
         results: list[Results],
-        vectors: Sequence[Vector],
+        vectors: Sequence[Label],
         device: str,
         identical: bool,
         inbox: "queue.Queue[tuple[_Worker, str]]",
