@@ -4,7 +4,7 @@ It has an embedding, a convolution, a flatten, a square layer and a norm. No two
 layer's name. Weights and gradients go in and out in torch's names and layouts.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ import lion_tf
 import lion_torch
 from tests.support.identical import assert_identical
 
+from .quick import quick_jit
+
 SHAPES = {
     "tokens.weight": (7, 2),
     "conv.weight": (4, 2, 2, 2),
@@ -27,8 +29,6 @@ SHAPES = {
     "norm.weight": (4,),
     "norm.bias": (4,),
 }
-
-_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 
 _LAYOUTS = {
     "conv.weight": lambda w: w.transpose(2, 3, 1, 0),
@@ -133,6 +133,15 @@ class TorchRun(Run):
         return self
 
 
+@cache
+def _compiled_step(transformation):
+    def step(params, state, grads):
+        updates, state = transformation.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return quick_jit(step)
+
+
 class JaxRun(Run):
     """`described` is what snapshot and restore are told beside the rule."""
 
@@ -142,12 +151,7 @@ class JaxRun(Run):
         self.rule, self.described, self.dtype = rule, described, dtype
         self.params = self._tree(weights)
         self.state = transformation.init(self.params)
-
-        def step(params, state, grads):
-            updates, state = transformation.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-
-        self._step = jax.jit(step, compiler_options=_QUICK_TO_COMPILE)
+        self._step = _compiled_step(transformation)
 
     @classmethod
     def ours(cls, rule, weights=START, **options):

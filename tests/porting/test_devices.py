@@ -74,19 +74,13 @@ def test_dtensor(home, tmp_path):
     """The ranks are gloo processes on the loopback. The embedding's shards are uneven."""
     home.snapshot().save(tmp_path / "before")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.porting.sharded_rank", str(rank), tmp_path],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run(
+        [sys.executable, "-m", "tests.porting.sharded_ranks", tmp_path],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        timeout=300,
+        check=True,
+    )
     home.step(home.weights)
     assert (tmp_path / "after-0").read_bytes() == (tmp_path / "after-1").read_bytes()
     back = TorchRun.ours(RULE, home.weights).restore(Snapshot.load(tmp_path / "after-0"))

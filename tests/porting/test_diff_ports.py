@@ -17,6 +17,7 @@ import lion_torch
 from lion_conformance._cli import main
 
 from . import ports
+from .quick import quick_jit
 
 STEPS, LR, DECAY = 12, 1e-2, 0.1
 DATA = ports.batches(STEPS)
@@ -31,7 +32,7 @@ def diff(capsys):
         out, err = capsys.readouterr()
         assert code != 2, err
         report = json.loads(out)
-        assert code == (0 if report["agrees"] else 1)
+        assert code == report["exit_code"]
         return report
 
     return run
@@ -62,10 +63,21 @@ def baseline(tmp_path_factory):
     return torch_run(tmp_path_factory.mktemp("torch"), make)
 
 
-def jax_run(folder, optimizer=None, rule=ADAMW, schedule=COSINE, data=DATA, window=None, **port):
+def jax_run(
+    folder,
+    optimizer=None,
+    rule=ADAMW,
+    schedule=COSINE,
+    data=DATA,
+    window=None,
+    jit=quick_jit,
+    **port,
+):
     optimizer = optimizer or optax.adamw(schedule, weight_decay=DECAY)
     described = {"rule": rule, "learning_rate": schedule} if rule else {}
-    ports.train_jax(lion_jax.record(optimizer, folder, **described, **window or {}), data, **port)
+    ports.train_jax(
+        lion_jax.record(optimizer, folder, **described, **window or {}), data, jit=jit, **port
+    )
     return folder
 
 
@@ -82,15 +94,16 @@ def keras_cosine():
 
 
 def test_sound_ports_differ_only_by_rounding(diff, baseline, tmp_path):
-    in_jax = jax_run(tmp_path / "jax")
+    in_jax = jax_run(tmp_path / "jax", jit=jax.jit)
     ours = lion_tf.AdamW(keras_cosine(), weight_decay=DECAY)
     in_keras = keras_run(tmp_path / "keras", ours, jit_compile=True)
     for a, b in ((baseline, in_jax), (in_jax, in_keras), (in_keras, baseline)):
         report = diff(a, b)
-        assert (report["verdict"], report["agrees"], report["notes"]) == ("rounding", True, [])
+        assert (report["verdict"], report["exit_code"], report["notes"]) == ("rounding", 0, [])
         assert 0 < report["drift"] < 1e-5
-    assert not diff(baseline, in_jax, "--identical")["agrees"]
-    assert diff(baseline, in_jax)["pairs"] == {
+    strict = diff(baseline, in_jax, "--identical")
+    assert strict["exit_code"] == 1
+    assert strict["pairs"] == {
         f"{number}.{ours}": [f"{layer}/{theirs}"]
         for number, layer in zip((0, 2, 4), ports.LAYERS, strict=True)
         for ours, theirs in (("weight", "kernel"), ("bias", "bias"))
@@ -164,13 +177,13 @@ def test_a_run_that_does_not_follow_its_rule_is_blamed(diff, baseline, tmp_path)
     assert settings(report)["weight_decay"] == pytest.approx((DECAY, 1e-4), rel=0.1)
 
 
-def test_clipping_in_the_loop_equals_clipping_in_the_rule(diff, tmp_path):
+def test_clipping_in_the_loop_equals_clipping_in_the_rule(diff, baseline, tmp_path):
     make = partial(torch.optim.AdamW, lr=LR, weight_decay=DECAY)
     clipped = torch_run(tmp_path / "torch", make, clip=0.5)
     ours = lion_jax.adamw(COSINE, weight_decay=DECAY, clip=lion_core.Clip(global_norm=0.5))
-    ports.train_jax(lion_jax.record(ours, tmp_path / "jax"), DATA)
+    ports.train_jax(lion_jax.record(ours, tmp_path / "jax"), DATA, jit=quick_jit)
     assert diff(clipped, tmp_path / "jax")["verdict"] == "rounding"
-    report = diff(torch_run(tmp_path / "unclipped", make), tmp_path / "jax")
+    report = diff(baseline, tmp_path / "jax")
     assert (report["verdict"], list(settings(report))) == ("formula", ["clip"])
 
 

@@ -1,5 +1,6 @@
-"""One of two ranks for `test_devices`: `python -m tests.porting.sharded_rank RANK FOLDER`."""
+"""Two ranks for `test_devices`: `python -m tests.porting.sharded_ranks FOLDER`."""
 
+import importlib
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -35,4 +36,6 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    # Forked, so that torch is imported once. Its optimizers import dynamo on first use.
+    importlib.import_module("torch._dynamo")
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), 2, start_method="fork")
