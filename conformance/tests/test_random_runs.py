@@ -45,6 +45,8 @@ def random_vector(name, dtype):
         # Large enough for kernels to split it into chunks and among threads.
         "large": (rng.randrange(300, 700), rng.randrange(300, 700)),
     }
+    if not (rule.no_decay or (rule.clip and rule.clip.global_norm)):
+        del shapes["small"]  # Nothing links the tensors, and each shape is compiled in each way.
     stream = streams.random(name, steps=3, shapes=shapes, dtype=dtype)
     if rng.random() < 0.5:
         stream = stream.with_changing_lr(rule.lr)

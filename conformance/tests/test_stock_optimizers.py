@@ -12,6 +12,9 @@ import lion_jax
 import lion_tf
 import lion_torch
 from lion_conformance import assert_conforms
+from lion_conformance._check.judge import judge
+from lion_conformance._check.probes import probes
+from lion_conformance._targets.target import Target
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lion, RMSprop, Schedule, Yogi
 from tests.support import timm_optim
 
@@ -47,8 +50,8 @@ def test_a_stock_optimizer_is_close_to_its_dialect(target, rule):
     ids=["torch", "timm", "optax", "keras"],
 )
 def test_it_fails_another_dialect_even_with_its_arguments_matched(target, rule, vector):
-    with pytest.raises(AssertionError, match=f"(?s)does not conform.*{vector}"):
-        assert_conforms(target, rule)
+    (probe,) = (each for each in probes(rule) if each.name == vector)
+    assert judge(Target(target, rule).start, probe, close=True).status == "differs"
 
 
 def test_close_is_not_identical():

@@ -19,17 +19,21 @@ from lion_conformance._cli import main
 from lion_conformance._drivers import jax as jax_driver
 from lion_conformance._drivers import keras as keras_driver
 from lion_conformance._drivers import torch as torch_driver
+from lion_conformance._drivers.reference import Reference
 from lion_conformance._targets.spelling import parameters
 from lion_conformance._targets.target import Target
 from lion_conformance._translate.code import spelled
 from lion_conformance._vectors import streams
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
 from lion_core._rule import RULES
+from lion_tf._stock import rule_of
+from lion_torch._stock import rules_of
 from tests.support import timm_optim
 
 FRAMEWORKS = ("torch", "keras", "jax")
 #: Gradients from 1e-7 to 8: an eps shows in some, and a clip at 1 acts.
 STREAM = streams.random("translate", steps=3, grad_exponents=(-24, 3))
+TORCH_PARAMS = {name: torch.tensor(param) for name, param in STREAM.params.items()}
 #: Of each element's travel. The same formula is within the first, and another beyond the second.
 SAME, DIFFERENT = 2e-4, 2e-3
 
@@ -68,18 +72,28 @@ def path(driver):
     return np.array([np.concatenate([row[name].ravel() for name in STREAM.params]) for row in rows])
 
 
-def gap(expected, code, framework):
+def through_the_reference(code, framework):
+    """The rule of the optimizer that our code builds. Stepping that itself would compile it."""
+    optimizer = execute(code, model=torch.nn.ParameterDict(TORCH_PARAMS))
+    if framework == "torch":
+        (rule,) = rules_of(optimizer)
+    else:
+        rule = rule_of(optimizer) if framework == "keras" else optimizer.update.__self__.rule
+    return Reference(rule, STREAM.params)
+
+
+def gap(expected, driver):
     travel = np.abs(np.diff(expected, axis=0)).sum(axis=0)
     rounding = 4 * len(expected) * np.spacing(np.abs(expected).max(axis=0))
-    apart = np.abs(path(start(code, framework)) - expected).max(axis=0)
+    apart = np.abs(path(driver) - expected).max(axis=0)
     return np.max((apart - rounding) / (travel + rounding))
 
 
 def check(found, expected, framework):
     """Ours is the same. The stock one is the same exactly if it is said to lack nothing."""
-    assert gap(expected, found.code, framework) < SAME
+    assert gap(expected, through_the_reference(found.code, framework)) < SAME
     if found.stock_code is not None:
-        apart = gap(expected, found.stock_code, framework)
+        apart = gap(expected, start(found.stock_code, framework))
         # Under a constant lr, it makes no difference where the lr meets the momentum.
         assert apart > DIFFERENT if found.lacks.keys() - {"lr_in_buffer"} else apart < SAME
 
@@ -153,11 +167,7 @@ BY_RANK = NoDecay(max_rank=1)
 def test_the_code_follows_a_rule(rule, framework, lacks):
     found = translate(rule, framework)
     assert set(found.lacks) == set(lacks.split())
-    check(found, path(Target(_stepper(rule)).start(STREAM.params)), framework)
-
-
-def _stepper(rule):
-    return lambda params, grads, state: rule.step(params, grads, state or rule.init(params))
+    check(found, path(Reference(rule, STREAM.params)), framework)
 
 
 @pytest.mark.parametrize("kind", RULES.values())
@@ -267,12 +277,13 @@ def test_bad_arguments():
         translate(3, "jax")
 
 
-def test_the_command_prints_a_script(capsys):
-    source = partial(torch.optim.AdamW, lr=0.03)
-    assert main(["translate", "torch.optim.AdamW(lr=0.03)", "--to", "keras"]) == 0
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_the_command_prints_a_script_that_trains(capsys, framework):
+    expected = path(Target(partial(torch.optim.AdamW, lr=0.03)).start(STREAM.params))
+    assert main(["translate", "torch.optim.AdamW(lr=0.03)", "--to", framework]) == 0
     script = capsys.readouterr().out
-    assert "it lacks bias_correction='moments', and has 'lr'" in script
-    assert gap(path(Target(source).start(STREAM.params)), script, "keras") < SAME
+    assert ("it lacks bias_correction='moments', and has 'lr'" in script) == (framework == "keras")
+    assert gap(expected, start(script, framework)) < SAME
 
 
 def test_the_command_as_json(capsys):
