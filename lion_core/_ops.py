@@ -9,6 +9,8 @@ from ._dtypes import FORMATS
 if TYPE_CHECKING:
     from ._graph import Function
 
+COUNT_BITS = 31
+
 
 class Ops(ABC):
     """Primitives over a backend's own arrays, with dtypes given by name.
@@ -89,22 +91,25 @@ class Ops(ABC):
         return self.where(self.less(zero, x), one, self.where(self.less(x, zero), minus_one, x))
 
     def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
-        """Apply `x = body(x, bit)` for the 31 bits of `count`, highest first.
+        """Apply `x = body(x, bit)` for the bits of `count`, highest first.
 
         Leading zeros change nothing, so a backend may skip them.
         """
-        one = self.constant(1, "int32")
-        for place in reversed(range(31)):
-            bit = self.bitwise_and(self.shift_right(count, self.constant(place, "int32")), one)
-            start = body(start, self.equal(bit, one))
+        for place in reversed(range(COUNT_BITS)):
+            start = body(start, self.bit(count, self.constant(place, "int32")))
         return start
+
+    def bit(self, count: Any, place: Any) -> Any:
+        """Whether an int32 has a 1 at that place."""
+        one = self.constant(1, "int32")
+        return self.equal(self.bitwise_and(self.shift_right(count, place), one), one)
 
     def largest(self, x: Any) -> Any:
         """The largest of non-negative integers, or 0 of none. Kernels reduce in their own loop."""
         raise NotImplementedError(f"{type(self).__name__} cannot reduce a whole tensor")
 
     def total(self, x: Any) -> Any:
-        """The int64 sum of int32 values. Kernels reduce in their own loop."""
+        """The int64 sum of int32 values from 0 to below 2**30. Kernels reduce in their own loop."""
         raise NotImplementedError(f"{type(self).__name__} cannot reduce a whole tensor")
 
     def rounded_from(self, x: Any, source: Any) -> Any:

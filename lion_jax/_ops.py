@@ -11,11 +11,9 @@ from jax import Array, lax
 
 from lion_core._dtypes import FORMATS
 from lion_core._graph import Function
-from lion_core._ops import Ops
+from lion_core._ops import COUNT_BITS, Ops
 
 from ._fusion import arranged
-
-_COUNT_BITS = 31
 
 
 class JaxOps(Ops):
@@ -63,9 +61,9 @@ class JaxOps(Ops):
 
     def fold_bits(self, count: Array, start: Array, body: Callable[[Array, Array], Array]) -> Array:
         def take_bit(at: Array, x: Array) -> Array:
-            return body(x, (count >> (_COUNT_BITS - 1 - at)) & 1 == 1)
+            return body(x, self.bit(count, COUNT_BITS - 1 - at))
 
-        return lax.fori_loop(np.int32(0), np.int32(_COUNT_BITS), take_bit, start)
+        return lax.fori_loop(np.int32(0), np.int32(COUNT_BITS), take_bit, start)
 
     def rounded_from(self, x: Array, source: Array) -> Array:
         return _rounded_from(x, source)

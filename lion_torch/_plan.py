@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +68,7 @@ class Batch:
             params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
         try:
             operands = _operands(self.kind.program, params, grads, states)
-            steps = {state["step"] for state in states}
+            steps = set(map(itemgetter("step"), states))
         except (KeyError, TypeError):
             return None
         # Counts on a device advance together, and comparing them would wait for it.
@@ -129,7 +130,7 @@ def _batch(kind: Kind, places: list[int], entries: Sequence[Entry]) -> tuple[Bat
 def _operands(
     program: Program, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State]
 ) -> Operands:
-    slots = {name: [state[name] for state in states] for name in program.slots}
+    slots = {name: list(map(itemgetter(name), states)) for name in program.slots}
     return {"param": list(params), "grad": list(grads), **slots}
 
 

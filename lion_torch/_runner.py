@@ -32,7 +32,7 @@ class Runner(Protocol):
 
 
 def runner_for(way: Way, sizes: Sequence[int], device: torch.device) -> Runner:
-    """Numba and Triton are imported only where they are used."""
+    """LLVM and Triton are imported only where they are used."""
     if way == "triton":
         from ._triton import TritonRunner
 

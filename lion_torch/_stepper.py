@@ -1,7 +1,8 @@
 """From a parameter group, as it is at this moment, to the work of one step."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 from torch import Tensor
@@ -35,8 +36,9 @@ class Stepper:
         rule, choice = self._current_rule(group), Choice.of(group)
         params = group["params"]
         grads = [param.grad for param in params]
-        moving = [at for at, grad in enumerate(grads) if grad is not None]
-        if len(moving) < len(params):
+        moving: Sequence[int] = range(len(params))
+        if NoneType in map(type, grads):
+            moving = [at for at, grad in enumerate(grads) if grad is not None]
             params, grads = [params[at] for at in moving], [grads[at] for at in moving]
         states: list[Any] = list(map(state.get, params))
 

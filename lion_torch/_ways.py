@@ -85,6 +85,6 @@ def _has_triton() -> bool:
 def _compiler_obstacle(program: Program) -> str | None:
     try:
         from lion_core._cpu.compiler import supports
-    except ImportError as error:  # Also a Numba that does not fit the installed NumPy.
-        return f"it needs Numba, from lion-suite's 'torch' extra ({error})"
+    except (ImportError, OSError) as error:
+        return f"it needs llvmlite, from lion-suite's 'torch' extra ({error})"
     return None if all(map(supports, program.passes)) else "this processor lacks float16"

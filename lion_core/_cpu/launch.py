@@ -11,10 +11,15 @@ import numpy as np
 
 from .._layout import Layout, chunks
 from .._program import Pass
-from .compiler import kernel_for
+from . import loop
+from .compiler import Kernel, compiled
 
 _CHUNK = 2**16
 _LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
+
+
+def kernel_for(sweep: Pass) -> Kernel:
+    return compiled(loop.emit, sweep)
 
 
 class Launcher:
@@ -36,16 +41,18 @@ class Launcher:
         for column, name in enumerate(layout.operands + layout.earlier):
             table[:, column] = inputs[name]
         scalars = np.array([inputs[name] for name in layout.scalars], np.float64)
-        arrays = (table, scalars, self._queue.copy())
-        _in_parallel(
-            lambda: kernel(*(array.ctypes.data for array in arrays)),
-            min(threads, self._useful_threads),
-        )
+        shared = (table, scalars, self._queue.copy())
+
+        def work() -> None:
+            arrays = (*shared, np.empty(loop.scratch_bytes(sweep), np.uint8))
+            kernel(*(array.ctypes.data for array in arrays))
+
+        _in_parallel(work, min(threads, self._useful_threads))
         return {name: table[:, layout.columns.index(name)] for name in layout.totals}
 
 
 def _in_parallel(work: Callable[[], None], threads: int) -> None:
-    """Numba's own threads would ignore torch's thread count, and not survive a fork."""
+    """With threads of our own: OpenMP's would not survive a fork."""
     helpers: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # No new threads, as at exit: work alone.
         helpers.extend(_pool(os.getpid()).submit(work) for _ in range(threads - 1))

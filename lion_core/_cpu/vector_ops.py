@@ -1,16 +1,17 @@
-"""The primitives as LLVM instructions on SIMD vectors, for Numba to compile.
+"""The primitives as LLVM instructions on SIMD vectors.
 
-Spelling out the vectors does not depend on the auto-vectoriser, and skips type inference. No
-instruction carries a fast-math flag, so nothing is fused or reordered.
+Spelling out the vectors does not depend on the auto-vectoriser. No instruction carries a fast-math
+flag, so nothing is fused or reordered.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from .._dtypes import FORMATS
-from .._ops import Ops
+from .._ops import COUNT_BITS, Ops
+from .building import INDEX, counting, intrinsic, variable
 
 #: The 16-bit floats are held as their bits.
 TYPES = {
@@ -35,6 +36,7 @@ class VectorOps(Ops):
 
     def __init__(self, builder: Any, lanes: int) -> None:
         self.builder, self.lanes = builder, lanes
+        self._scalar_in: dict[int, Any] = {}
 
     def type_of(self, dtype: str) -> Any:
         return self._widened(TYPES[dtype])
@@ -46,14 +48,36 @@ class VectorOps(Ops):
         empty = ir.Constant(self.type_of(scalar.dtype), ir.Undefined)
         first = self.builder.insert_element(empty, scalar.value, TYPES["int32"](0))
         lane_zero = ir.Constant(self.type_of("int32"), None)
-        return Vector(self.builder.shuffle_vector(first, empty, lane_zero), scalar.dtype)
+        vector = self.builder.shuffle_vector(first, empty, lane_zero)
+        self._scalar_in[id(vector)] = scalar.value
+        return Vector(vector, scalar.dtype)
 
-    def across_lanes(self, kind: str, x: Vector) -> Vector:
-        """The "largest" or the "total" of a vector's integers."""
-        if self.lanes == 1:
+    def partly_reduced(self, kind: str, x: Vector) -> Vector:
+        """A vector with the same "largest" or "total", in which a running one can be kept."""
+        if kind == "largest":
             return x
-        name = "vector.reduce.smax" if kind == "largest" else "vector.reduce.add"
-        return self._intrinsic(name, x, TYPES[x.dtype])
+        if self.lanes == 1:
+            return self.cast(x, "int64")
+        # Two terms of a total fit in an int32. Widening within lanes is cheaper than across them.
+        build, half = self.builder, self.lanes // 2
+        lanes = [ir.VectorType(TYPES["int32"], half)(list(range(n, n + half))) for n in (0, half)]
+        sums = build.add(*(build.shuffle_vector(x.value, x.value, chosen) for chosen in lanes))
+        pairs = build.bitcast(sums, ir.VectorType(TYPES["int64"], half // 2))
+        low, high = build.and_(pairs, pairs.type(2**32 - 1)), build.lshr(pairs, pairs.type(32))
+        return Vector(build.add(low, high), "int64")
+
+    def reduced(self, kind: str, x: Vector) -> Vector:
+        """The "largest" or the "total" of a vector's integers, as one int64."""
+        if self.lanes > 1:
+            name = "vector.reduce.smax" if kind == "largest" else "vector.reduce.add"
+            x = self.intrinsic(name, x, TYPES[x.dtype])
+        return VectorOps(self.builder, 1).cast(x, "int64")
+
+    def intrinsic(self, name: str, x: Vector, result_type: Any, *more: Any) -> Vector:
+        """Call the form of `llvm.NAME` for the type of `x`."""
+        lanes = f"v{x.value.type.count}" if self.lanes > 1 else ""
+        name = f"{name}.{lanes}{TYPES[x.dtype].intrinsic_name}"
+        return Vector(intrinsic(self.builder, name, result_type, x.value, *more), x.dtype)
 
     def constant(self, value: Any, dtype: str) -> Vector:
         return self.spread(Vector(TYPES[dtype](value), dtype))
@@ -80,10 +104,10 @@ class VectorOps(Ops):
         return Vector(self.builder.fneg(x.value), x.dtype)
 
     def absolute(self, x: Vector) -> Vector:
-        return self._intrinsic("fabs", x, x.value.type)
+        return self.intrinsic("fabs", x, x.value.type)
 
     def sqrt(self, x: Vector) -> Vector:
-        return self._intrinsic("sqrt", x, x.value.type)
+        return self.intrinsic("sqrt", x, x.value.type)
 
     def less(self, a: Vector, b: Vector) -> Vector:
         return self._compare("<", a, b)
@@ -95,7 +119,9 @@ class VectorOps(Ops):
         return self._compare("==", a, b)
 
     def where(self, condition: Vector, a: Vector, b: Vector) -> Vector:
-        return Vector(self.builder.select(condition.value, a.value, b.value), a.dtype)
+        # With a scalar condition, LLVM makes the choice once, outside the loop.
+        mask = self._scalar_in.get(id(condition.value), condition.value)
+        return Vector(self.builder.select(mask, a.value, b.value), a.dtype)
 
     def bitcast(self, x: Vector, dtype: str) -> Vector:
         return Vector(self.builder.bitcast(x.value, self.type_of(dtype)), dtype)
@@ -120,6 +146,15 @@ class VectorOps(Ops):
             convert = build.sext if TYPES[dtype].width > TYPES[x.dtype].width else build.trunc
         return Vector(convert(x.value, target), dtype)
 
+    def fold_bits(self, count: Vector, start: Vector, body: Callable[..., Vector]) -> Vector:
+        build, word = self.builder, TYPES["int32"]
+        x = variable(build, start.value)
+        with counting(build, INDEX(0), INDEX(COUNT_BITS), 1) as at:
+            place = Vector(build.sub(word(COUNT_BITS - 1), build.trunc(at, word)), "int32")
+            bit = self.bit(count, place)
+            build.store(body(Vector(build.load(x), start.dtype), bit).value, x)
+        return Vector(build.load(x), start.dtype)
+
     def _cast_bfloat16(self, x: Vector, dtype: str) -> Vector:
         """To or from the upper half of a float32. Programs round before they narrow."""
         shift = self.constant(16, "int32")
@@ -138,11 +173,3 @@ class VectorOps(Ops):
     def _compare(self, relation: str, a: Vector, b: Vector) -> Vector:
         build = self.builder.fcmp_ordered if a.dtype in FORMATS else self.builder.icmp_signed
         return Vector(build(relation, a.value, b.value), "bool")
-
-    def _intrinsic(self, name: str, x: Vector, result_type: Any) -> Vector:
-        suffix = ("" if self.lanes == 1 else f"v{self.lanes}") + TYPES[x.dtype].intrinsic_name
-        signature = ir.FunctionType(result_type, [x.value.type])
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, f"llvm.{name}.{suffix}"
-        )
-        return Vector(self.builder.call(function, [x.value]), x.dtype)

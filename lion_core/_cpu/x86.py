@@ -1,4 +1,4 @@
-"""On x86, the processor's own flushing of subnormals does half of the spec's flushes for free."""
+"""On x86, the processor's own flushing of subnormals does nearly all of the spec's flushes."""
 
 import platform
 from collections.abc import Iterator
@@ -6,39 +6,45 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from .building import BYTE_POINTER, intrinsic, variable
 from .vector_ops import Vector, VectorOps
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
-_FLUSH_RESULTS_AND_INPUTS = 0x8040  # The bits FTZ and DAZ of the register MXCSR.
+# Bits of the register MXCSR.
+_FLUSH_RESULTS_AND_INPUTS = 0x8040
+_UNDERFLOW = 0x10
+_WORD = ir.IntType(32)
 
 
 @contextmanager
 def flushing(builder: Any) -> Iterator[None]:
     """Code emitted in this block takes subnormals as zero. The thread's mode is then restored."""
-    word, byte_pointer = ir.IntType(32), ir.IntType(8).as_pointer()
-    signature = ir.FunctionType(ir.VoidType(), [byte_pointer])
-
-    def move(instruction: str, place: Any) -> None:
-        name = f"llvm.x86.sse.{instruction}"
-        function = cgutils.get_or_insert_function(builder.module, signature, name)
-        builder.call(function, [builder.bitcast(place, byte_pointer)])
-
-    saved = cgutils.alloca_once(builder, word)
-    move("stmxcsr", saved)
-    mode = builder.or_(builder.load(saved), word(_FLUSH_RESULTS_AND_INPUTS))
-    move("ldmxcsr", cgutils.alloca_once_value(builder, mode))
+    saved = _read_mode(builder)
+    _write_mode(builder, builder.or_(saved, _WORD(_FLUSH_RESULTS_AND_INPUTS)))
+    forget_underflow(builder)
     yield
-    move("ldmxcsr", saved)
+    _write_mode(builder, saved)
+
+
+def has_underflowed(builder: Any) -> Any:
+    """Whether a result has been flushed since `forget_underflow`."""
+    return builder.icmp_unsigned(
+        "!=", builder.and_(_read_mode(builder), _WORD(_UNDERFLOW)), _WORD(0)
+    )
+
+
+def forget_underflow(builder: Any) -> None:
+    _write_mode(builder, builder.and_(_read_mode(builder), _WORD(~_UNDERFLOW)))
 
 
 class FlushingOps(VectorOps):
     """For code within `flushing`.
 
-    There, adding 0 turns a subnormal or -0 into +0, which is the exclusive flush. A sum or product
-    needs not even that of its operands: at most its zero gets another sign, and it is flushed too.
+    There, adding 0 turns a subnormal or -0 into +0, which is the exclusive flush. Arithmetic needs
+    not even that of its operands: at most its zero gets another sign, and it is flushed too. Only a
+    divisor's sign matters.
     """
 
     def __init__(self, builder: Any, lanes: int) -> None:
@@ -61,5 +67,44 @@ class FlushingOps(VectorOps):
     def multiply(self, a: Vector, b: Vector) -> Vector:
         return super().multiply(self._unflushed(a), self._unflushed(b))
 
+    def divide(self, a: Vector, b: Vector) -> Vector:
+        return super().divide(self._unflushed(a), b)
+
+    def sqrt(self, x: Vector) -> Vector:
+        return super().sqrt(self._unflushed(x))
+
+    def where(self, condition: Vector, a: Vector, b: Vector) -> Vector:
+        chosen = super().where(condition, a, b)
+        plain = super().where(condition, self._unflushed(a), self._unflushed(b))
+        self._before_flush[id(chosen.value)] = plain  # LLVM drops whichever is not read.
+        return chosen
+
     def _unflushed(self, x: Vector) -> Vector:
         return self._before_flush.get(id(x.value), x)
+
+
+class HopefulOps(FlushingOps):
+    """Its results are right unless `has_underflowed` afterwards.
+
+    The two flushes differ only in the smallest normal number. A select for it after each product
+    would take 40% of Adam's time. Halving the product, and dropping the half, underflows there.
+    """
+
+    def flush(self, x: Vector, dtype: str, inclusive: bool) -> Vector:
+        if inclusive:  # LLVM keeps a "strict" operation for the sake of its flags.
+            modes = ("round.dynamic", "fpexcept.strict")
+            arguments = [ir.MetaDataString(self.builder.module, mode) for mode in modes]
+            half = self.constant(0.5, dtype).value
+            self.intrinsic("experimental.constrained.fmul", x, x.value.type, half, *arguments)
+        return super().flush(x, dtype, inclusive=False)
+
+
+def _read_mode(builder: Any) -> Any:
+    place = variable(builder, _WORD(0))
+    intrinsic(builder, "x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(place, BYTE_POINTER))
+    return builder.load(place)
+
+
+def _write_mode(builder: Any, mode: Any) -> None:
+    place = builder.bitcast(variable(builder, mode), BYTE_POINTER)
+    intrinsic(builder, "x86.sse.ldmxcsr", ir.VoidType(), place)

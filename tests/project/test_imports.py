@@ -16,7 +16,7 @@ ADAPTERS = {
 FRAMEWORKS = set().union(*ADAPTERS.values())
 REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs"}
 ALLOWED = {
-    "lion_core": {"numba", "llvmlite"},
+    "lion_core": {"llvmlite"},
     **{adapter: {"lion_core", *framework} for adapter, framework in ADAPTERS.items()},
     "conformance/lion_conformance": {"lion_core", "matplotlib", *ADAPTERS, *FRAMEWORKS},
 }
@@ -42,4 +42,4 @@ def test_the_spec_and_the_command_line_load_nothing_optional():
     script = "import sys, lion_core, lion_conformance._cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "lion_core" in loaded
-    assert not set(loaded) & {*FRAMEWORKS, *ADAPTERS, "numba", "matplotlib"}
+    assert not set(loaded) & {*FRAMEWORKS, *ADAPTERS, "llvmlite", "matplotlib"}

@@ -4,7 +4,7 @@ import multiprocessing
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
+import numpy as np
 import pytest
 import torch
 
@@ -13,51 +13,82 @@ import lion_torch
 from lion_core._cpu import compiler, loop
 from lion_core._program import program_for
 
-from .support import Twin
+from .support import Twin, arrays
 
 LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
 THREADED = {"x": (400_003,)}
 
 
 def test_code_is_vectorised_and_has_no_fused_multiply_add():
-    run = loop.generate(program_for(LION, "float32").passes[-1])
-    kernel = numba.njit(loop.SIGNATURE)(lambda table, scalars, queue: run(table, scalars, queue))
-    assert "fmul <16 x float>" in kernel.inspect_llvm(kernel.signatures[0])
-    assert not re.search(r"fn?m(add|sub|la|ls)", kernel.inspect_asm(kernel.signatures[0]))
+    machine = compiler.target_machine()
+    module = compiler.optimised_module(loop.emit, program_for(LION, "float32").passes[-1], machine)
+    assert "fmul <16 x float>" in str(module)
+    assert not re.search(r"fn?m(add|sub|la|ls)", machine.emit_assembly(module))
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [
+        (lion_core.Lion(0.01, (0.5, 0.5)), "float32"),
+        (lion_core.Lion(0.01, (0.5, 0.5)), "float64"),
+        (lion_core.Lion(0.01, (0.5, 0.5), caution=True), "bfloat16"),
+        (lion_core.Lamb(0.01, (0.5, 0.5)), "float32"),
+    ],
+)
+def test_one_product_that_is_the_smallest_normal_number_is_zero_wherever_it_lies(rule, dtype):
+    """On x86, the block that holds it is taken back and run again."""
+    places = [0, 511, 512, 1500, 2047 + 16, 2**16 + 600]
+    shapes = {str(at): (at // 16 * 16 + 16 + at % 7 * 100,) for at in places}
+    twin = Twin(rule, dtype, shapes, fused=True)
+    tiny = np.finfo("float64" if dtype == "float64" else "float32").tiny
+    for step, size in enumerate([4 * tiny, 0], 1):
+        grads = arrays(step, dtype, shapes)
+        for name, grad in grads.items():
+            grad[int(name)] = size
+        twin.feed(grads)
+        twin.optimizer.step()
+        twin.check()
+
+
+def test_a_step_leaves_the_subnormals_of_other_code_alone():
+    Twin(LION, fused=True).run()
+    assert np.finfo("float32").tiny / np.float32(4) * np.float32(4) > 0
 
 
 @pytest.fixture
 def cold_step(tmp_path, monkeypatch):
     """Takes a step as a new process would, and returns whether that generated any code."""
     monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path / "cache"))
-    generated = []
-    drain_queue = loop._Emitter.drain_queue
-    monkeypatch.setattr(loop._Emitter, "drain_queue", lambda x: generated.append(drain_queue(x)))
+    generated, generate = [], compiler.optimised_module
+    monkeypatch.setattr(
+        compiler, "optimised_module", lambda *x: generated.append(x) or generate(*x)
+    )
 
     def step():
         generated.clear()
-        monkeypatch.setattr(compiler, "_kernels", {})
+        compiler.compiled.cache_clear()
         Twin(LION, fused=True).run()
         return bool(generated)
 
     return step
 
 
-def flip_a_bit(data):
-    return data[:300] + bytes([data[300] ^ 1]) + data[301:]
-
-
 @pytest.mark.parametrize(
-    ("pattern", "damage"),
-    [("*.nbc", flip_a_bit), ("*.nbi", lambda data: data[:9]), ("*.py", lambda _: b"\xff(")],
+    "damage",
+    [
+        lambda data, other: data[:300] + bytes([data[300] ^ 1]) + data[301:],
+        lambda data, other: data[:-9],
+        lambda data, other: b"",
+        lambda data, other: other,
+    ],
+    ids=["a flipped bit", "cut short", "empty", "another kernel"],
 )
-def test_a_damaged_cache_is_mended(cold_step, tmp_path, pattern, damage):
+def test_a_damaged_cache_is_mended(cold_step, tmp_path, damage):
     assert cold_step()
     assert not cold_step()
-    (file,) = tmp_path.rglob(pattern)
-    file.write_bytes(damaged := damage(file.read_bytes()))
-    cold_step()
-    assert file.read_bytes() != damaged
+    file, other = tmp_path.rglob("*.kernel")
+    file.write_bytes(damage(file.read_bytes(), other.read_bytes()))
+    assert cold_step()
     assert not cold_step()
 
 

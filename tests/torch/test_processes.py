@@ -46,9 +46,9 @@ def test_exact_resume_without_other_frameworks(tmp_path):
     torch.testing.assert_close(torch.load(path), twin.params, rtol=0, atol=0)
 
 
-WITHOUT_NUMBA = """
+WITHOUT_LLVMLITE = """
 import sys
-sys.modules["numba"] = None
+sys.modules["llvmlite"] = None
 import lion_core
 from tests.torch.support import Twin
 
@@ -58,10 +58,10 @@ Twin(lion_core.Lion(), fused=True).run()
 """
 
 
-def test_without_numba_the_plain_path_runs():
-    result = python("-c", WITHOUT_NUMBA)
+def test_without_llvmlite_the_plain_path_runs():
+    result = python("-c", WITHOUT_LLVMLITE)
     assert result.stdout == "stepped\n"
-    assert "it needs Numba, from lion-suite's 'torch' extra" in result.stderr
+    assert "it needs llvmlite, from lion-suite's 'torch' extra" in result.stderr
 
 
 def test_without_torch_the_error_names_the_extra():
