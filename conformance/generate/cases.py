@@ -14,7 +14,7 @@ from .record import record
 
 
 class _Case(NamedTuple):
-    """One tensor of two elements under a constant gradient. A single number stands for both."""
+    """One tensor under a constant gradient. Its numbers repeat until it has `size` elements."""
 
     name: str
     catches: str
@@ -24,12 +24,13 @@ class _Case(NamedTuple):
     dtype: str = "float32"
     steps: int = 1
     lrs: tuple[float, ...] | None = None
+    size: int = 2
 
 
 def vectors() -> Iterator[Vector]:
     for case in _cases():
-        param = np.full(2, case.param, to_numpy(case.dtype))
-        grad = np.full((1, 2), case.grad, to_numpy(case.dtype))
+        param = np.resize(case.param, case.size).astype(to_numpy(case.dtype))
+        grad = np.resize(case.grad, (1, case.size)).astype(to_numpy(case.dtype))
         stream = Stream({"p": param}, {"p": grad}, case.steps, case.lrs)
         yield record(case.rule, f"case-{case.name}", case.catches, stream)
 
@@ -44,6 +45,9 @@ def _cases() -> Iterator[_Case]:
     catches = "A carry whose unit stops shrinking at another exponent than -103."
     yield _Case("least-carry", catches, Lion(lr=1e-36), [2.0**-102, 2.0**-105], 1, "bfloat16", 3)
     yield _Case("lost-steps", "Steps too small for 16 bits.", Lion(), 1, 1, "bfloat16", steps=1000)
+    catches = "A product that is the smallest normal number, and is not flushed."
+    rule: Rule = Lion(lr=0.1, betas=(0.5, 0.5))
+    yield _Case("least-product", catches, rule, 1, [2.0**-125, -(2.0**-125), 2.0**-124], size=35)
 
     yield _Case("zero-tensor", "A tensor of zeros that never trains.", lamb, 0, [1, -1])
     yield _Case("zero-update", "A zero update that gives NaN.", lamb, [3, 4], 0)
@@ -58,7 +62,7 @@ def _cases() -> Iterator[_Case]:
 
     for like, suffix in _with_and_without("keras"):
         catches = "Weight decay on the wrong side of the trust ratio."
-        rule: Rule = Lamb(lr=0.1, weight_decay=0.1, eps=1e-6, like=like)
+        rule = Lamb(lr=0.1, weight_decay=0.1, eps=1e-6, like=like)
         yield _Case(f"decay-and-ratio{suffix}", catches, rule, [3, 4], [1, -1])
         catches = "An eps on the wrong side of the bias correction."
         yield _Case(f"eps{suffix}", catches, Adam(lr=1e-3, eps=1e-5, like=like), 0, 1e-6)

@@ -26,6 +26,7 @@ CORE = (
     "lion-bfloat16",
     "lion-complex64",
     "lion-caution",
+    "lion-case-least-product",
     "lamb-zeros",
     "lamb-subnormals",
     "lamb-empty-tensor",
