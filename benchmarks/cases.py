@@ -41,11 +41,12 @@ CASES = list(
             *(Case("jax", rule) for rule in ("Lion", *JAX_RULES)),
             Case("jax", dtype="bfloat16"),
             Case("jax", threads=1),
+            Case("jax", model="resnet50-hwio"),
             Case("jax", model="resnet50"),
             Case("jax", model="small"),
             Case("keras-graph"),
             Case("keras-xla"),
-            Case("keras-graph", model="resnet50"),
+            Case("keras-graph", model="resnet50-hwio"),
             Case("keras-graph", model="small"),
         ]
     )

@@ -7,7 +7,6 @@ it needs Linux, and it counts the pages of the file that are mapped.
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -19,21 +18,17 @@ import numpy as np
 
 import lion_core
 
+from .measure import resident_growth
 from .shapes import SHAPES, random_arrays
 
 RULE = lion_core.AdamW()
 MAX_SECONDS, MAX_FILE_SIZES = 60, 2
 
 
-def memory(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def measured(work: Callable[[], object]) -> dict[str, float]:
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    before, start = memory("VmRSS"), time.perf_counter()
-    work()
-    return {"seconds": time.perf_counter() - start, "bytes": memory("VmHWM") - before}
+    start = time.perf_counter()
+    grown = resident_growth(work)
+    return {"seconds": time.perf_counter() - start, "bytes": grown}
 
 
 def save(model: str, path: str) -> dict[str, float]:

@@ -11,7 +11,7 @@ import torch
 
 import lion_torch
 from lion_core._graph import Function, Level
-from lion_core._program import Pass
+from lion_core._passes import Pass
 from lion_core._value import symbol
 from lion_torch._runner import runner_for
 from tests.support import timm_optim

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._dtypes import FORMATS
-from ._program import Pass
+from ._passes import Pass
 
 
 class Layout(NamedTuple):

@@ -1,6 +1,6 @@
 """Tracing a rule into the program that every backend runs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from types import SimpleNamespace
@@ -10,34 +10,14 @@ from . import _schedule
 from ._clip import clipped
 from ._dtypes import COMPLEX, FORMATS, HALF, real, working
 from ._functions import norm
-from ._graph import REDUCTIONS, Function, Level, Node, operands_of, ordered
+from ._graph import Function, Level, Node, ordered
 from ._ops import Ops
+from ._passes import Pass, cut_passes, name_totals
 from ._storage import add_update, load, store
 from ._value import Value, constant, symbol, where
 
 if TYPE_CHECKING:
     from ._rule import Rule
-
-
-class Pass(NamedTuple):
-    """One sweep over a tensor's elements.
-
-    Attributes:
-        setup: Runs once per tensor, from the step's scalars, "grad_norm" and earlier totals to the
-            values that all elements share.
-        body: Runs per element, from those values and the operands ("param", "grad", the slots).
-        totals: The outputs of the body that are reduced, by "largest" or "total". Parts of a tensor
-            combine in the same way. The last pass has none. Other outputs are new operands.
-    """
-
-    setup: Function
-    body: Function
-    totals: tuple[tuple[str, str], ...]
-
-    @property
-    def operands(self) -> dict[str, str]:
-        """The dtype of each operand that the pass reads."""
-        return {k: v for k, v in self.body.inputs.items() if k not in self.setup.outputs}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +49,9 @@ class Program:
     def passes(self) -> tuple[Pass, ...]:
         """The step as sweeps between reductions, for kernels and for tensors held in parts."""
         stored = {name: node for name, node in self.outputs.items() if name != "update"}
-        totals = _totals(stored.values())
+        totals = name_totals(stored.values())
         early = {name for name in self.slots if _can_be_stored_early(name, stored, self.work)}
-        return _passes(stored, totals, self._scalars, early)
+        return cut_passes(stored, totals, self._scalars, early)
 
     @cache  # noqa: B019 - Programs are cached for good in any case.
     def whole(self, guarded: bool) -> Function:
@@ -133,9 +113,9 @@ def program_for(rule: "Rule", dtype: str, grad_dtype: str | None = None) -> Prog
 @cache
 def norm_program(grad_dtype: str, work: str) -> NormProgram:
     result = norm(load(symbol("grad", real(grad_dtype), Level.ELEMENT), work)).node
-    totals = _totals([result])
+    totals = name_totals([result])
     finish = Function.cut({"norm": result}, totals)
-    return NormProgram(_passes({}, totals, {}, set())[:-1], finish, totals)
+    return NormProgram(cut_passes({}, totals, {}, set())[:-1], finish, totals)
 
 
 def _trace(rule: "Rule", dtype: str, grad_dtype: str) -> Program:
@@ -199,46 +179,8 @@ def call_on_scalars(ops: Ops, function: Function, values: Mapping[str, Any]) -> 
     return ops.call(function, {name: ops.constant(values[name], dtype) for name, dtype in inputs})
 
 
-def _totals(outputs: Iterable[Node]) -> dict[Node, str]:
-    reductions = [node for node in ordered(outputs) if node.op in REDUCTIONS]
-    return {node: f"t{at}" for at, node in enumerate(reductions)}
-
-
 def _can_be_stored_early(slot: str, outputs: dict[str, Node], work: str) -> bool:
     """Whether later passes can read the slot's new value in place of computing it again."""
     elsewhere = ordered(outputs.values(), stop={outputs[slot]})
     old_value_is_read = any(node.op == "input" and node.attrs == (slot,) for node in elsewhere)
     return outputs[slot].dtype == work and not old_value_is_read
-
-
-def _passes(
-    outputs: dict[str, Node], totals: dict[Node, str], scalars: dict[Node, str], early: set[str]
-) -> tuple[Pass, ...]:
-    """A pass for each stage of the totals, and a last one for the outputs that are not `early`."""
-    last = max((node.stage for node in totals), default=0)
-    turn = {name: node.stage if name in early else last for name, node in outputs.items()}
-    passes = []
-    for stage in range(last + 1):
-        due = {name: node for node, name in totals.items() if node.stage == stage + 1}
-        results = {name: node.args[0] for name, node in due.items()}
-        results |= {name: node for name, node in outputs.items() if turn[name] == stage}
-        stored = {node: name for name, node in outputs.items() if turn[name] < stage}
-        setup, body = _setup_and_body(results, {**scalars, **totals}, stored)
-        passes.append(Pass(setup, body, tuple((name, node.op) for name, node in due.items())))
-    return tuple(passes)
-
-
-def _setup_and_body(
-    outputs: dict[str, Node], given: dict[Node, str], stored: dict[Node, str]
-) -> tuple[Function, Function]:
-    graph = ordered(outputs.values(), given | stored)
-    shared = dict.fromkeys(
-        arg
-        for node in graph
-        if node.level == Level.ELEMENT and node not in stored
-        for arg in operands_of(node)
-        if arg.level != Level.ELEMENT and arg.op != "constant"
-    )
-    names = {node: f"u{at}" for at, node in enumerate(shared)}
-    setup = Function.cut({name: node for node, name in names.items()}, given)
-    return setup, Function.cut(outputs, names | stored)

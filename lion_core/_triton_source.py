@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ._graph import Function
 from ._layout import Layout
 from ._ops import Ops
-from ._program import Pass
+from ._passes import Pass
 
 #: The elements that one program of a launch covers.
 BLOCK = 4096

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lion_core._layout import chunks
-from lion_core._program import Pass, call_on_scalars
+from lion_core._passes import Pass
+from lion_core._program import call_on_scalars
 
 from ._ops import TORCH, compute, reduced
 from ._runner import Operands

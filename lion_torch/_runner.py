@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lion_core._graph import Function
-from lion_core._program import Pass
+from lion_core._passes import Pass
 
 Way = Literal["per tensor", "foreach", "fused", "triton"]
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lion_core._global_norm import join_precisions
-from lion_core._program import Pass, norm_program
+from lion_core._passes import Pass
+from lion_core._program import norm_program
 
 from ._memory import as_rows
 from ._ops import TORCH, compute, reduced

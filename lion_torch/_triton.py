@@ -15,7 +15,7 @@ from torch import Tensor
 from lion_core import _triton_source
 from lion_core._graph import Function
 from lion_core._layout import Layout, chunks
-from lion_core._program import Pass
+from lion_core._passes import Pass
 from lion_core._triton_source import Source
 
 from ._capture import is_capturing

@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 import llvmlite
 from llvmlite import binding, ir
 
-from .._program import Pass
+from .._passes import Pass
 from .disk_cache import cached
-from .x86 import IS_X86
 
 #: Takes four addresses, and releases the GIL.
 Kernel = Callable[[int, int, int, int], None]
@@ -44,9 +43,10 @@ def compiled(emit: Callable[..., None], subject: Subject) -> Kernel:
 
 
 def supports(sweep: Pass) -> bool:
-    """False only for float16 on an x86 processor that cannot convert it."""
+    """False only for float16 on a processor that cannot convert it."""
+    triple, _, features = _host()
     uses_float16 = any(step.dtype == "float16" for step in sweep.body.code)
-    return not (uses_float16 and IS_X86) or "+f16c" in _host()[2]
+    return not uses_float16 or "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
 def optimised_module(emit: Callable[..., None], subject: Any, machine: Any) -> Any:

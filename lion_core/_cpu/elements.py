@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from .._dtypes import to_numpy
 from .._global_norm import combine
-from .._program import Pass
+from .._passes import Pass
 from .building import BYTE_POINTER, INDEX, counting, element, intrinsic, variable
 from .vector_ops import TYPES, Vector, VectorOps
 

@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 
 from .._layout import Layout, chunks
-from .._program import Pass
+from .._passes import Pass
 from . import loop
 from .compiler import Kernel, compiled
+
+#: For an operand's name, where each tensor's first element is.
+Addresses = Callable[[str], np.ndarray]
+#: By name, with an int64 for each tensor.
+Totals = dict[str, np.ndarray]
 
 _CHUNK = 2**16
 _LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
@@ -28,23 +33,30 @@ class Launcher:
     def __init__(self, sizes: Sequence[int]) -> None:
         self._tensors = len(sizes)
         self._useful_threads = sum(sizes) // _LEAST_PER_THREAD
-        rows = chunks(sizes, _CHUNK)
-        self._queue = np.concatenate([np.array([0, len(rows)], np.int64), rows.ravel()])
+        self._chunks = chunks(sizes, _CHUNK)
 
-    def run(self, sweep: Pass, inputs: Mapping[str, Any], threads: int) -> dict[str, np.ndarray]:
-        """Run one pass, and return its totals for each tensor.
+    def run(
+        self,
+        sweep: Pass,
+        addresses: Addresses,
+        inputs: Mapping[str, Any],
+        threads: int,
+        only: np.ndarray | None = None,
+    ) -> Totals:
+        """Run one pass over all tensors, or `only` those of a mask.
 
-        `inputs` holds the scalars, and for each tensor its earlier totals and operands' addresses.
+        `inputs` holds the scalars and the earlier totals.
         """
         kernel, layout = kernel_for(sweep), Layout.of(sweep)
         table = np.zeros((self._tensors, len(layout.columns)), np.int64)
         for column, name in enumerate(layout.operands + layout.earlier):
-            table[:, column] = inputs[name]
+            table[:, column] = addresses(name) if name in layout.operands else inputs[name]
         scalars = np.array([inputs[name] for name in layout.scalars], np.float64)
-        shared = (table, scalars, self._queue.copy())
+        rows = self._chunks if only is None else self._chunks[only[self._chunks[:, 0]]]
+        queue = np.concatenate([np.array([0, len(rows)], np.int64), rows.ravel()])
 
         def work() -> None:
-            arrays = (*shared, np.empty(loop.scratch_bytes(sweep), np.uint8))
+            arrays = (table, scalars, queue, np.empty(loop.scratch_bytes(sweep), np.uint8))
             kernel(*(array.ctypes.data for array in arrays))
 
         _in_parallel(work, min(threads, self._useful_threads))

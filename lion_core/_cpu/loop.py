@@ -5,7 +5,7 @@ from typing import Any
 
 from .._global_norm import combine
 from .._layout import Layout
-from .._program import Pass
+from .._passes import Pass
 from . import x86
 from .building import INDEX, counting, element, variable
 from .elements import Elements

@@ -10,7 +10,7 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_core._cpu import compiler, loop
+from lion_core._cpu import compiler, launch, loop, x86
 from lion_core._program import program_for
 
 from .support import Twin, arrays
@@ -48,6 +48,49 @@ def test_one_product_that_is_the_smallest_normal_number_is_zero_wherever_it_lies
         twin.feed(grads)
         twin.optimizer.step()
         twin.check()
+
+
+@pytest.mark.parametrize(
+    ("rule", "again"),
+    [
+        (lion_core.Lamb(eps=100), [False, True, False]),
+        (lion_core.SGD(1e-3, clip=lion_core.Clip(norm=0.1)), [False, True, False]),
+        (lion_core.SGD(1e-3, clip=lion_core.Clip(global_norm=0.1)), [True, True, True]),
+    ],
+)
+def test_a_norm_takes_a_second_pass_only_where_its_scale_has_changed(rule, again, monkeypatch):
+    masks, run = [], launch.Launcher.run
+
+    def watched(*args, only=None):
+        masks.extend([] if only is None else [only.tolist()])
+        return run(*args, only=only)
+
+    monkeypatch.setattr(launch.Launcher, "run", watched)
+    shapes = {"a": (40,), "b": (70_000,), "c": (3,)}
+    twin, grads = Twin(rule._with(lr=1e-6), shapes=shapes, fused=True), arrays(1, shapes=shapes)
+    for grad, expected in [(1, [[True] * 3]), (1, []), (-64, [again])]:
+        masks.clear()
+        twin.feed({**grads, "b": grad * grads["b"]})
+        twin.optimizer.step()
+        twin.check()
+        assert masks == expected
+
+
+@pytest.mark.parametrize("rule", [lion_core.Lamb(weight_decay=0.1), LION._with(caution=True)])
+@pytest.mark.parametrize("without", ["flushing", "avx"])
+def test_plainer_processors_reach_the_same_values(rule, without, monkeypatch, tmp_path):
+    monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path))
+    triple = compiler._host()[0]
+    if without == "flushing":
+        monkeypatch.setattr(x86, "IS_X86", False)
+    elif x86.IS_X86:
+        monkeypatch.setattr(compiler, "_host", lambda: (triple, "x86-64", ""))
+    compiler.compiled.cache_clear()
+    twin = Twin(rule, fused=True)
+    twin.feed({name: np.asarray(x * np.float32(2.0**-122)) for name, x in arrays(1).items()})
+    twin.optimizer.step()
+    twin.run(2)
+    compiler.compiled.cache_clear()
 
 
 def test_a_step_leaves_the_subnormals_of_other_code_alone():
