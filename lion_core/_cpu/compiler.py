@@ -1,12 +1,10 @@
 """From generated LLVM instructions to a function that Python can call."""
 
 import ctypes
-import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite
 from llvmlite import binding, ir
@@ -17,8 +15,6 @@ from .disk_cache import cached
 #: Takes four addresses, and releases the GIL.
 Kernel = Callable[[int, int, int, int], None]
 
-Subject = TypeVar("Subject")
-
 _ARGUMENTS = 4
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _ARGUMENTS)
 _engines: list[Any] = []  # An engine owns its kernel's memory.
@@ -26,15 +22,16 @@ _lock = threading.Lock()
 
 
 @cache
-def compiled(emit: Callable[..., None], subject: Subject) -> Kernel:
+def compiled(emit: Callable[..., None], subject: Hashable) -> Kernel:
     """The kernel whose body `emit(builder, subject, *addresses)` writes."""
+    text = source(emit, subject)
 
     def build() -> bytes:
         machine = target_machine()
-        return machine.emit_object(optimised_module(emit, subject, machine))
+        return machine.emit_object(optimised(text, machine))
 
     with _lock:
-        code = cached(f"{_compiler_digest()}{emit.__module__}{subject}", build)
+        code = cached(f"{llvmlite.__version__}{_host()}{text}", build)
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -49,17 +46,19 @@ def supports(sweep: Pass) -> bool:
     return not uses_float16 or "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
-def optimised_module(emit: Callable[..., None], subject: Any, machine: Any) -> Any:
-    source = ir.Module()
-    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+def source(emit: Callable[..., None], subject: Hashable) -> str:
     signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * _ARGUMENTS)
-    function = ir.Function(source, signature, "kernel")
+    function = ir.Function(ir.Module(), signature, "kernel")
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
     emit(builder, subject, *function.args)
     builder.ret_void()
+    return str(function.module)
 
-    module = binding.parse_assembly(str(source))
+
+def optimised(text: str, machine: Any) -> Any:
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.loop_unrolling = False  # The vectors are spelled out.
@@ -85,12 +84,3 @@ def _host() -> tuple[str, str, str]:
     except RuntimeError:  # Not every platform tells.
         features = ""
     return binding.get_process_triple(), binding.get_host_cpu_name(), features
-
-
-@cache
-def _compiler_digest() -> str:
-    """Changes with all that decides the machine code of a given subject."""
-    core = Path(__file__).parent.parent
-    sources = [*sorted(core.glob("_cpu/*.py")), *sorted(core.glob("*.py"))]
-    tools = repr((llvmlite.__version__, _host())).encode()
-    return hashlib.sha256(tools + b"".join(path.read_bytes() for path in sources)).hexdigest()

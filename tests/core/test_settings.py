@@ -40,7 +40,7 @@ def test_the_ids_are_fixed_and_every_rule_is_public():
 def test_the_core_imports_no_framework():
     code = "import sys, lion_core; lion_core.Lion().init(1.0); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "tensorflow", "keras", "jax", "optax", "numba"} & set(modules)
+    assert not {"torch", "tensorflow", "keras", "jax", "optax", "llvmlite"} & set(modules)
 
 
 def test_an_explicit_argument_beats_the_dialect_which_beats_our_default():

@@ -29,7 +29,7 @@ def split(spec, shape=(2, 2), axis_type=AxisType.Auto):
 
 
 def imports_no_other_framework():
-    assert not {"torch", "tensorflow", "keras", "numba"} & sys.modules.keys()
+    assert not {"torch", "tensorflow", "keras", "llvmlite"} & sys.modules.keys()
 
 
 def sharded_lamb(axis_type):

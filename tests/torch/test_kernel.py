@@ -21,7 +21,8 @@ THREADED = {"x": (400_003,)}
 
 def test_code_is_vectorised_and_has_no_fused_multiply_add():
     machine = compiler.target_machine()
-    module = compiler.optimised_module(loop.emit, program_for(LION, "float32").passes[-1], machine)
+    text = compiler.source(loop.emit, program_for(LION, "float32").passes[-1])
+    module = compiler.optimised(text, machine)
     assert "fmul <16 x float>" in str(module)
     assert not re.search(r"fn?m(add|sub|la|ls)", machine.emit_assembly(module))
 
@@ -100,12 +101,10 @@ def test_a_step_leaves_the_subnormals_of_other_code_alone():
 
 @pytest.fixture
 def cold_step(tmp_path, monkeypatch):
-    """Takes a step as a new process would, and returns whether that generated any code."""
+    """Takes a step as a new process would, and returns whether that compiled any code."""
     monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path / "cache"))
-    generated, generate = [], compiler.optimised_module
-    monkeypatch.setattr(
-        compiler, "optimised_module", lambda *x: generated.append(x) or generate(*x)
-    )
+    generated, generate = [], compiler.optimised
+    monkeypatch.setattr(compiler, "optimised", lambda *x: generated.append(x) or generate(*x))
 
     def step():
         generated.clear()

@@ -76,7 +76,7 @@ WAYS = {
         Way(_NUMPY, "reference", devices=("cpu",)),
         Way(_TORCH, "per-tensor", {"foreach": False, "fused": False}),
         Way(_TORCH, "foreach", {"foreach": True, "fused": False}),
-        Way(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("numba",)),
+        Way(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("llvmlite",)),
         Way(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
         Way(_TENSORFLOW, "eager"),
         Way(_TENSORFLOW, "graph", {"jit_compile": False}),
