@@ -17,6 +17,9 @@ SHARED = ROOT / ".nox" / "shared"
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 PYTHON = str(SHARED / SCRIPTS / "python")
 
+# Packages are installed without bytecode. Compiling them anew would double every import's time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def run_shared(session: nox.Session, *arguments: str) -> None:
     """Run `python -m ...` in the shared environment."""
