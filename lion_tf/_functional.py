@@ -48,13 +48,13 @@ class State(NamedTuple):
 class Functional:
     """An optimizer without variables. `functional` makes one."""
 
-    rule: Rule
+    _rule: Rule
 
     @tf.autograph.experimental.do_not_convert
     def initialize(self, specs: Any) -> State:
         """The state before the first step, for a nest of `tf.TensorSpec`s, tensors or variables."""
         parameters, _ = self._describe(specs)
-        starts = [initial_slots(self.rule, parameter) for parameter in parameters]
+        starts = [initial_slots(self._rule, parameter) for parameter in parameters]
         slots = {}
         for name in self._slot_names(parameters):
             filled = [
@@ -62,8 +62,8 @@ class Functional:
                 for parameter, start in zip(parameters, starts, strict=True)
             ]
             slots[name] = _nest.rebuild(specs, filled)
-        hyperparams = {name: TF.constant(x, "float64") for name, x in self.rule._hypers.items()}
-        return State(tf.constant(0), tf.constant(self.rule._id), hyperparams, slots)
+        hyperparams = {name: TF.constant(x, "float64") for name, x in self._rule._hypers.items()}
+        return State(tf.constant(0), tf.constant(self._rule._id), hyperparams, slots)
 
     @tf.autograph.experimental.do_not_convert
     def next(self, state: State, weights: Any, gradients: Any) -> tuple[State, Any]:
@@ -79,7 +79,7 @@ class Functional:
             name: _nest.matching(weights, nest, f"slot {name!r}")
             for name, nest in state.slots.items()
         }
-        flat["param"] = [tf.convert_to_tensor(x) for x in _nest.leaves(weights).values()]
+        flat["param"] = [tf.convert_to_tensor(x) for _, x in _nest.leaves(weights)]
         jobs = {
             at: _job(rules[at], parameters[at], grad, {name: x[at] for name, x in flat.items()})
             for at, grad in enumerate(grads)
@@ -98,28 +98,27 @@ class Functional:
         ), new_weights
 
     def _describe(self, weights: Any) -> tuple[list[Parameter], list[Rule]]:
-        parameters = [describe(path, leaf) for path, leaf in _nest.leaves(weights).items()]
+        parameters = [describe(path, leaf) for path, leaf in _nest.leaves(weights)]
         paths, ranks = [p.path or None for p in parameters], [len(p.shape) for p in parameters]
-        return parameters, tensor_rules(with_live_decay(self.rule), paths, ranks)
+        return parameters, tensor_rules(with_live_decay(self._rule), paths, ranks)
 
     def _slot_names(self, parameters: list[Parameter]) -> list[str]:
-        names = [name for p in parameters for name in program_for(self.rule, p.dtype).slots]
-        return list(dict.fromkeys([*self.rule._slots(), *names]))
+        return self._rule._stored_slots(parameter.dtype for parameter in parameters)
 
     def _checked(self, state: State, parameters: list[Parameter]) -> State:
         """The state with its scalars as tensors, once they have passed their checks."""
         if not isinstance(state, State):
             raise TypeError(f"state must come from initialize or next, got {type(state).__name__}")
         if (rule_id := tf.get_static_value(state.rule_id)) is not None:
-            check_rule_id(self.rule, int(rule_id))
+            check_rule_id(self._rule, int(rule_id))
         else:
-            require(state.rule_id == self.rule._id, f"the state is not that of {self.rule._name}")
+            require(state.rule_id == self._rule._id, f"the state is not that of {self._rule._name}")
         if (count := tf.get_static_value(state.count)) is not None:
             whole_number("state.count", count)
-        check_slot_names(self.rule, state.slots, self._slot_names(parameters))
+        check_slot_names(self._rule, state.slots, self._slot_names(parameters))
         return state._replace(
             count=TF.constant(state.count, "int32"),
-            hyperparams=check_hyperparams(self.rule, state.hyperparams),
+            hyperparams=check_hyperparams(self._rule, state.hyperparams),
         )
 
 

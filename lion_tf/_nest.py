@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 
-def leaves(weights: Any) -> dict[str, Any]:
-    """Each weight by its path, such as "layers/0/bias"."""
-    return {_join(path): leaf for path, leaf in _by_path(weights).items() if leaf is not None}
+def leaves(weights: Any) -> list[tuple[str, Any]]:
+    """Each weight with its path, such as "layers/0/bias"."""
+    return [(_join(path), leaf) for path, leaf in _by_path(weights).items() if leaf is not None]
 
 
 def matching(weights: Any, other: Any, what: str) -> list[Any]:

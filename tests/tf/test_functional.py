@@ -40,6 +40,15 @@ def test_any_nest_from_specs_with_none_for_a_branch():
         assert_identical(tf.nest.flatten(actual[key]), tf.nest.flatten(expected[key]))
 
 
+def test_two_paths_that_read_the_same_are_two_weights():
+    weights = {"a/b": normal(0), "a": {"b": normal(1)}}
+    gradients = {"a/b": normal(2), "a": {"b": normal(3)}}
+    optimizer = lion_tf.functional(LION)
+    _, actual = optimizer.next(optimizer.initialize(weights), weights, gradients)
+    expected, _ = LION.step(weights, gradients, LION.init(weights))
+    assert_identical(tf.nest.flatten(actual), tf.nest.flatten(expected))
+
+
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_a_traced_loop_that_halves_the_lr(mode):
     params = {"w": normal(0), "half": normal(1, "bfloat16")}
