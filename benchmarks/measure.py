@@ -10,7 +10,7 @@ from pathlib import Path
 #: Takes one step, and returns when it is complete.
 Step = Callable[[], object]
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 4.0
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 8.0
 
 
 def compare(

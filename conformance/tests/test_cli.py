@@ -79,7 +79,7 @@ def test_the_module_runs_from_anywhere_and_imports_no_framework(tmp_path):
     assert f"Passed: {core} identical." in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "lion_conformance._cli" in imported
-    assert not imported & {"torch", "tensorflow", "keras", "jax", "optax", "numba"}
+    assert not imported & {"torch", "tensorflow", "keras", "jax", "optax", "llvmlite"}
 
 
 @pytest.mark.usefixtures("spoiled")
