@@ -61,7 +61,7 @@ def _memory_limit(params: list[torch.Tensor]) -> Step:
         "grad": [param.grad for param in params],
         "exp_avg": [torch.zeros_like(param) for param in params],
     }
-    return lambda: runner.run(sweep, operands, {})
+    return lambda: runner.run(sweep, runner.locate(operands), {})
 
 
 def _finished(step: Step, device: str) -> Step:

@@ -59,6 +59,7 @@ def cut_passes(
     turn = {name: node.stage if name in early else last for name, node in outputs.items()}
 
     def cut(stage: int, until: int) -> Pass:
+        """The outputs whose turn it is, and the totals up to `until`. It guesses those it reads."""
         due = {name: node for node, name in totals.items() if stage < node.stage <= until}
         results = {name: node.args[0] for name, node in due.items()}
         results |= {name: node for name, node in outputs.items() if turn[name] == stage}

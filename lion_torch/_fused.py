@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lion_core._cpu import scalars
 from lion_core._cpu.guessing import GuessingLauncher
+from lion_core._cpu.launch import Addresses
 from lion_core._graph import Function
 from lion_core._passes import Pass
 
@@ -30,11 +31,16 @@ class FusedRunner:
             return compute(function, values)
         return scalars.compute(function, values)
 
-    def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        def addresses(name: str) -> np.ndarray:
-            """Read anew each time: a load, a move or a new gradient changes them."""
-            return np.fromiter(map(Tensor.data_ptr, operands[name]), np.int64, len(operands[name]))
+    def locate(self, operands: Operands) -> Addresses:
+        """Read anew on each step: a load, a move or a new gradient changes them."""
+        addresses = {}
+        for name, tensors in operands.items():
+            addresses[name] = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+            if 0 in addresses[name] and any(x.numel() and not x.data_ptr() for x in tensors):
+                raise ValueError(f"the storage of a tensor's {name!r} has been freed")
+        return addresses
 
+    def run(self, sweep: Pass, operands: Addresses, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         values = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        totals = self._launcher.run(sweep, addresses, values, torch.get_num_threads())
+        totals = self._launcher.run(sweep, operands, values, torch.get_num_threads())
         return {name: torch.from_numpy(total) for name, total in totals.items()}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._runner import Operands
-from ._sharding import local, placed_like
+from ._sharding import local, shard_like
 
 
 def is_direct(tensors: Sequence[Tensor]) -> bool:
@@ -25,6 +25,28 @@ def size_in_reals(tensor: Tensor) -> int:
     return local(tensor).numel() * (2 if tensor.is_complex() else 1)
 
 
+def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
+    """A number for each tensor, which differs between dense, unsharded ones that share memory."""
+    spans = sorted(
+        (str(x.device), x.data_ptr(), at, x.nbytes)
+        for at, x in enumerate(tensors)
+        if (x.is_cpu or x.is_cuda) and x.layout == torch.strided and has_memory(x) and x.numel()
+    )
+    turns = [0] * len(tensors)
+    place, end, turn = "", 0, 0
+    for device, start, at, size in spans:
+        overlaps = device == place and start < end
+        place, end = device, max(end if overlaps else 0, start + size)
+        turns[at] = turn = turn + 1 if overlaps else 0
+    return turns
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a wrapper around other tensors, and for autograd's zeros that take no space."""
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and not tensor._is_zerotensor()
+
+
 def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
     """Each operand as a 1-d view in its parameter's memory order, or as a copy where none exists.
 
@@ -37,8 +59,13 @@ def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
         for name, tensors in operands.items():
             tensor = tensors[at]
             if name == "grad":  # Making a sparse gradient dense sums its repeated indices.
-                tensor = placed_like(tensor, param)
+                tensor = shard_like(tensor, param)
                 tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+            if local(tensor).shape != local(param).shape:
+                raise ValueError(
+                    f"this rank holds {tuple(local(param).shape)} of a parameter, "
+                    f"but {tuple(local(tensor).shape)} of its {name!r}"
+                )
             view = local(tensor).detach().permute(order)
             dense = view.resolve_conj().resolve_neg().contiguous()
             if dense is not view and name != "grad":

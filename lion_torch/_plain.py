@@ -36,6 +36,9 @@ class PlainRunner:
     def prepare(self, sweep: Pass) -> None:
         pass
 
+    def locate(self, operands: Operands) -> Operands:
+        return operands
+
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         shared = call_on_scalars(TORCH, sweep.setup, inputs)
         totals = {

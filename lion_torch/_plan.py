@@ -16,7 +16,7 @@ from lion_core._mismatch import check_shape, check_slot_dtype
 from lion_core._program import Program, program_for
 
 from . import _sharding
-from ._memory import is_direct, size_in_reals
+from ._memory import is_direct, overlap_turns, size_in_reals
 from ._runner import Operands, Runner, Way, runner_for
 
 State = dict[str, Any]
@@ -41,6 +41,7 @@ class Kind(NamedTuple):
     Attributes:
         direct: The runner takes the tensors as they are, not through `as_rows`.
         step: The number of earlier steps, if the program reads it.
+        turn: Parameters that share memory are updated one after the other, as in torch.optim.
     """
 
     program: Program
@@ -49,6 +50,7 @@ class Kind(NamedTuple):
     groups: _sharding.Groups
     direct: bool
     step: int | None
+    turn: int
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Batch:
 
     kind: Kind
     places: list[int]
+    sizes: tuple[int, ...]
     runner: Runner
     guard: Any
 
@@ -79,12 +82,20 @@ class Batch:
         return operands
 
 
-def plan(entries: Sequence[Entry], choose: ChooseWay) -> list[tuple[Batch, Operands]]:
-    """Check every tensor, and return the batches with their operands."""
+def plan(
+    entries: Sequence[Entry], choose: ChooseWay, earlier: Sequence[Batch] = ()
+) -> list[tuple[Batch, Operands]]:
+    """Check every tensor, and return the batches with their operands.
+
+    They take over the runners of like `earlier` batches, with what those have learnt and uploaded.
+    """
     places: dict[Kind, list[int]] = {}
-    for at, entry in enumerate(entries):
-        places.setdefault(_kind(entry, choose), []).append(at)
-    return [_batch(kind, chosen, entries) for kind, chosen in places.items()]
+    turns = overlap_turns([entry.param for entry in entries])
+    for at, (entry, turn) in enumerate(zip(entries, turns, strict=True)):
+        places.setdefault(_kind(entry, choose, turn), []).append(at)
+    spare = {(batch.kind._replace(step=None), batch.sizes): batch.runner for batch in earlier}
+    kinds = sorted(places, key=lambda kind: kind.turn)
+    return [_batch(kind, places[kind], entries, spare) for kind in kinds]
 
 
 def check_slots(path: str, param: Tensor, state: State, program: Program) -> None:
@@ -100,7 +111,7 @@ def check_slots(path: str, param: Tensor, state: State, program: Program) -> Non
         _check_writable(what, path, slot)
 
 
-def _kind(entry: Entry, choose: ChooseWay) -> Kind:
+def _kind(entry: Entry, choose: ChooseWay, turn: int) -> Kind:
     path, rule, param, grad, state = entry
     dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
     check_parameter(path, dtype)
@@ -115,16 +126,20 @@ def _kind(entry: Entry, choose: ChooseWay) -> Kind:
     way, slots = choose(entry, program), [state[name] for name in program.slots]
     direct = way in ("fused", "triton") and is_direct([param, grad, *slots])
     step = state["step"] if program.reads("count") else None
-    return Kind(program, way, param.device, _sharding.groups_of(param), direct, step)
+    return Kind(program, way, param.device, _sharding.groups_of(param), direct, step, turn)
 
 
-def _batch(kind: Kind, places: list[int], entries: Sequence[Entry]) -> tuple[Batch, Operands]:
+def _batch(
+    kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runner]
+) -> tuple[Batch, Operands]:
     _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
     operands = _operands(kind.program, params, grads, states)
-    runner = runner_for(kind.way, [size_in_reals(param) for param in params], kind.device)
+    sizes = tuple(map(size_in_reals, params))
+    runner = spare.pop((kind._replace(step=None), sizes), None)
+    runner = runner or runner_for(kind.way, sizes, kind.device)
     for sweep in kind.program.passes:
         runner.prepare(sweep)
-    return Batch(kind, places, runner, _guard(list(chain(*operands.values())))), operands
+    return Batch(kind, places, sizes, runner, _guard(list(chain(*operands.values())))), operands
 
 
 def _operands(

@@ -24,7 +24,10 @@ class Runner(Protocol):
     def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         """Run a function of scalars, each a number or a tensor of one element."""
 
-    def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    def locate(self, operands: Operands) -> Any:
+        """The operands of one step, in the form that `run` takes. It may refuse them."""
+
+    def run(self, sweep: Pass, operands: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Run a pass, and return each of its totals as an int64 tensor with one entry per tensor.
 
         `inputs` holds the step's scalars, the "grad_norm", and the totals of earlier passes.

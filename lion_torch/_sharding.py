@@ -40,14 +40,14 @@ def placement(tensor: Any) -> Any:
     return (tensor.device_mesh, tensor.placements) if _is_dtensor(tensor) else None
 
 
-def placed_like(grad: Any, param: Tensor) -> Tensor:
-    """A gradient that is split as its parameter is. Tensor parallelism may leave it partial."""
-    if placement(grad) == placement(param):
-        return grad
-    placed = grad.redistribute(*placement(param))
-    shard = local(placed)
-    placed._local_tensor = shard.wait() if hasattr(shard, "wait") else shard
-    return placed
+def shard_like(grad: Any, param: Tensor) -> Tensor:
+    """The part of a gradient for this rank's part of the parameter, once it has arrived.
+
+    Tensor parallelism may leave a gradient partial.
+    """
+    same = placement(grad) == placement(param)
+    shard: Any = local(grad if same else grad.redistribute(*placement(param)))
+    return shard.wait() if hasattr(shard, "wait") else shard
 
 
 def groups_of(param: Any) -> Groups:

@@ -26,11 +26,12 @@ class Work:
         self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
         self.program = batch.kind.program
         self.rows, self.copies = (operands, []) if batch.kind.direct else as_rows(operands)
+        self.located = self.runner.locate(self.rows)
         counts = {"count": count, "index": index}
         self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
 
     def write(self) -> None:
-        self.runner.run(self.program.passes[-1], self.rows, self.inputs)
+        self.runner.run(self.program.passes[-1], self.located, self.inputs)
         for tensor, copy in self.copies:
             tensor.copy_(copy)
         for name, tensors in self.operands.items():
@@ -58,7 +59,7 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
 
 def _measure(jobs: Sequence[tuple[Work, Pass, Mapping[str, Any]]]) -> list[dict[str, Tensor]]:
     """Run a measuring pass for each batch, and return the totals of whole tensors."""
-    totals = [work.runner.run(sweep, work.rows, inputs) for work, sweep, inputs in jobs]
+    totals = [work.runner.run(sweep, work.located, inputs) for work, sweep, inputs in jobs]
     combine_shards(
         [
             (work.kind.groups, kind, its_totals[name])

@@ -53,7 +53,7 @@ class Stepper:
             for at, param, grad, old in zip(moving, params, grads, states, strict=True):
                 fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
                 entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
-            planned = plan(entries, choice.way)
+            planned = plan(entries, choice.way, self._batches)
             self._key, self._batches = key, [batch for batch, _ in planned]
             if choice.capturable:
                 _keep_counts_on_device(group, fresh, state)

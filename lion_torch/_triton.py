@@ -52,6 +52,9 @@ class TritonRunner:
         self._launch(_scalar_source(function), 1, {**arguments, "out": out})
         return dict(zip(function.outputs, out, strict=True))
 
+    def locate(self, operands: Operands) -> Operands:
+        return operands
+
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         layout = Layout.of(sweep)
         totals = {name: self._chunks.new_zeros(self._tensors) for name in layout.totals}

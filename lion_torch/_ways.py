@@ -13,6 +13,7 @@ from lion_core._program import Program
 from lion_core._settings import flag, optional
 
 from . import _self_check
+from ._memory import has_memory
 from ._plan import Entry
 from ._runner import Way
 from ._sharding import local
@@ -44,13 +45,13 @@ class Choice:
     def way(self, entry: Entry, program: Program) -> Way:
         memory = local(entry.param)
         if self.fused and memory.device.type in TRITON_DEVICES:
-            _require(entry.path, _triton_obstacle(memory))
+            _require(entry.path, _triton_obstacle(entry))
             dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
             return "triton" if _self_check.passes(entry.rule, *dtypes, memory.device) else "foreach"
         if self.fused:
-            _require(entry.path, _cpu_obstacle(memory, program))
+            _require(entry.path, _cpu_obstacle(entry, program))
             return "fused"
-        if self.fused is None and self.foreach is None and not _cpu_obstacle(memory, program):
+        if self.fused is None and self.foreach is None and not _cpu_obstacle(entry, program):
             return "fused"
         foreach = not memory.is_cpu if self.foreach is None else self.foreach
         return "foreach" if foreach else "per tensor"
@@ -61,19 +62,25 @@ def _require(path: str, obstacle: str | None) -> None:
         raise ValueError(f"fused=True cannot update {path!r}: {obstacle}")
 
 
-def _triton_obstacle(memory: Tensor) -> str | None:
-    return _opaque(memory) or (None if _has_triton() else "Triton is not installed")
+def _triton_obstacle(entry: Entry) -> str | None:
+    return _opaque(entry) or (None if _has_triton() else "Triton is not installed")
 
 
-def _cpu_obstacle(memory: Tensor, program: Program) -> str | None:
-    if not memory.is_cpu:
-        return f"there is no kernel for the device {memory.device}"
-    return _opaque(memory) or _compiler_obstacle(program)
+def _cpu_obstacle(entry: Entry, program: Program) -> str | None:
+    if not local(entry.param).is_cpu:
+        return f"there is no kernel for the device {entry.param.device}"
+    return _opaque(entry) or _compiler_obstacle(program)
 
 
-def _opaque(memory: Tensor) -> str | None:
-    plain = type(memory).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return None if plain else f"a {type(memory).__name__} has no plain memory"
+def _opaque(entry: Entry) -> str | None:
+    """A sharded gradient is awaited, and then has plain memory."""
+    tensors = {"data": local(entry.param), **{k: local(v) for k, v in entry.state.items()}}
+    if local(entry.grad) is entry.grad:
+        tensors["gradient"] = entry.grad
+    for name, x in tensors.items():
+        if isinstance(x, Tensor) and not has_memory(x):
+            return f"its {name}, a {type(x).__name__}, has no plain memory"
+    return None
 
 
 @cache

@@ -6,7 +6,7 @@ second then runs only on the tensors for which that was wrong, and the totals ar
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,14 +16,24 @@ from .._program import call_on_scalars
 from .launch import Addresses, Launcher, Totals, kernel_for
 
 
+class _Guess(NamedTuple):
+    maxima: Totals
+    keys: np.ndarray  # A row for each output of `Ahead.key`, and a column for each tensor.
+
+    @classmethod
+    def of(cls, ahead: Ahead, totals: Mapping[str, Any]) -> Self:
+        maxima = {name: totals[name].copy() for name in ahead.key.inputs}
+        return cls(maxima, np.array(list(call_on_scalars(NUMPY, ahead.key, maxima).values())))
+
+
 class GuessingLauncher:
     """A `Launcher` for passes that come in their order, step after step."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._launcher = Launcher(sizes)
         self._zeros = np.zeros(len(sizes), np.int64)
-        # By second pass: its last step's maxima with their keys, and what was summed with them.
-        self._guesses: dict[Pass, tuple[Totals, np.ndarray]] = {}
+        # By second pass: the maxima of its last run, and what was summed with them for its next.
+        self._guesses: dict[Pass, _Guess] = {}
         self._early: dict[Pass, tuple[Ahead, Totals]] = {}
 
     def prepare(self, sweep: Pass) -> None:
@@ -34,24 +44,19 @@ class GuessingLauncher:
     ) -> Totals:
         if ahead := sweep.ahead:
             if ahead.second not in self._guesses:
-                self._guess(ahead, dict.fromkeys(ahead.key.inputs, self._zeros))
-            guesses = {GUESS + name: x for name, x in self._guesses[ahead.second][0].items()}
+                zeros = dict.fromkeys(ahead.key.inputs, self._zeros)
+                self._guesses[ahead.second] = _Guess.of(ahead, zeros)
+            guesses = {GUESS + name: x for name, x in self._guesses[ahead.second].maxima.items()}
             totals = self._launcher.run(ahead.both, addresses, {**inputs, **guesses}, threads)
             self._early[ahead.second] = ahead, totals
         elif early := self._early.pop(sweep, None):
             ahead, totals = early
-            guessed = self._guesses[sweep][1]
-            wrong = (guessed != self._guess(ahead, inputs)).any(axis=0)
+            truth = _Guess.of(ahead, inputs)
+            wrong = (self._guesses[sweep].keys != truth.keys).any(axis=0)
+            self._guesses[sweep] = truth
             if wrong.any():
                 again = self._launcher.run(sweep, addresses, inputs, threads, only=wrong)
                 totals = {name: np.where(wrong, again[name], totals[name]) for name in again}
         else:
             totals = self._launcher.run(sweep, addresses, inputs, threads)
         return {name: totals[name] for name, _ in sweep.totals}
-
-    def _guess(self, ahead: Ahead, totals: Mapping[str, Any]) -> np.ndarray:
-        """Take these maxima as the next guesses, and return their keys."""
-        maxima = {name: totals[name] for name in ahead.key.inputs}
-        keys = np.array(list(call_on_scalars(NUMPY, ahead.key, maxima).values()))
-        self._guesses[ahead.second] = maxima, keys
-        return keys

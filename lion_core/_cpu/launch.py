@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -14,8 +15,8 @@ from .._passes import Pass
 from . import loop
 from .compiler import Kernel, compiled
 
-#: For an operand's name, where each tensor's first element is.
-Addresses = Callable[[str], np.ndarray]
+#: By operand, where each tensor's first element is.
+Addresses = Mapping[str, np.ndarray]
 #: By name, with an int64 for each tensor.
 Totals = dict[str, np.ndarray]
 
@@ -50,7 +51,7 @@ class Launcher:
         kernel, layout = kernel_for(sweep), Layout.of(sweep)
         table = np.zeros((self._tensors, len(layout.columns)), np.int64)
         for column, name in enumerate(layout.operands + layout.earlier):
-            table[:, column] = addresses(name) if name in layout.operands else inputs[name]
+            table[:, column] = addresses[name] if name in layout.operands else inputs[name]
         scalars = np.array([inputs[name] for name in layout.scalars], np.float64)
         rows = self._chunks if only is None else self._chunks[only[self._chunks[:, 0]]]
         queue = np.concatenate([np.array([0, len(rows)], np.int64), rows.ravel()])
@@ -64,16 +65,25 @@ class Launcher:
 
 
 def _in_parallel(work: Callable[[], None], threads: int) -> None:
-    """With threads of our own: OpenMP's would not survive a fork."""
-    helpers: list[Future[None]] = []
-    with contextlib.suppress(RuntimeError):  # No new threads, as at exit: work alone.
-        helpers.extend(_pool(os.getpid()).submit(work) for _ in range(threads - 1))
+    """With threads of our own, as OpenMP's would not survive a fork. None works after the end."""
+    ended = False
+
+    def assist(lock: Any) -> None:
+        with lock:
+            if not ended:
+                work()
+
+    locks = [threading.Lock() for _ in range(threads - 1)]
     try:
+        with contextlib.suppress(RuntimeError):  # No new threads, as at exit: work alone.
+            for lock in locks:
+                _pool(os.getpid()).submit(assist, lock)
         work()
     finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        ended = True
+        for lock in locks:
+            with lock:
+                pass
 
 
 @cache

@@ -29,7 +29,7 @@ def emit(builder: Any, sweep: Pass, table: Any, scalars: Any, queue: Any, scratc
         name: builder.add(aligned, INDEX(at * _BACKUP_BYTES)) for at, name in enumerate(overwritten)
     }
     claim, work, done = (builder.append_basic_block(name) for name in ("claim", "work", "done"))
-    with x86.flushing(builder) if x86.IS_X86 else nullcontext():
+    with x86.flushing(builder) if x86.is_usable() else nullcontext():
         builder.branch(claim)
         builder.position_at_end(claim)
         number = builder.atomic_rmw("add", element(builder, queue, 0), INDEX(1), "monotonic")
@@ -63,12 +63,12 @@ class _Chunk:
     def run(self, start: Any, stop: Any, backups: dict[str, Any]) -> None:
         build = self._builder
         middle = build.sub(stop, build.urem(build.sub(stop, start), INDEX(_LANES)))
-        if x86.IS_X86:
+        if x86.is_usable():
             start = self._run_until_underflow(start, middle, backups)
         for lanes, begin, end in ((_LANES, start, middle), (1, middle, stop)):
-            ops = (x86.FlushingOps if x86.IS_X86 else VectorOps)(build, lanes)
+            ops = (x86.FlushingOps if x86.is_usable() else VectorOps)(build, lanes)
             self._count(self._elements.run(ops, begin, end, {}))
-        if x86.IS_X86:
+        if x86.is_usable():
             with build.if_then(x86.has_underflowed(build), likely=False):
                 x86.forget_underflow(build)
         for name, kind in self._sweep.totals:  # Integers: the order of threads cannot matter.

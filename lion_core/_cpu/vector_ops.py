@@ -139,7 +139,7 @@ class VectorOps(Ops):
         if x.dtype in FORMATS:
             convert = {"float32": build.fptrunc, "float64": build.fpext}.get(dtype, build.fptosi)
         elif dtype in FORMATS:
-            convert = build.sitofp
+            convert = build.uitofp if x.dtype == "bool" else build.sitofp
         elif x.dtype == "bool":
             convert = build.zext
         else:

@@ -1,21 +1,34 @@
 """On x86, the processor's own flushing of subnormals does nearly all of the spec's flushes."""
 
+import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 
-from .building import BYTE_POINTER, intrinsic, variable
-from .vector_ops import Vector, VectorOps
-
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+from .._dtypes import FORMATS
+from .building import BYTE_POINTER, element, intrinsic, variable
+from .compiler import compiled
+from .vector_ops import TYPES, Vector, VectorOps
 
 # Bits of the register MXCSR.
 _FLUSH_RESULTS_AND_INPUTS = 0x8040
 _UNDERFLOW = 0x10
 _WORD = ir.IntType(32)
+
+
+@cache
+def is_usable() -> bool:
+    """Whether this is an x86 on which the code below works. In an emulator it may not."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    tiny = FORMATS["float32"].tiny
+    numbers = (ctypes.c_float * 2)(tiny, tiny / 2)
+    compiled(_emit_trial, 16)(ctypes.addressof(numbers), 0, 0, 0)
+    return numbers[0] == 1 and bytes(numbers)[4:] == bytes(4)
 
 
 @contextmanager
@@ -97,6 +110,17 @@ class HopefulOps(FlushingOps):
             half = self.constant(0.5, dtype).value
             self.intrinsic("experimental.constrained.fmul", x, x.value.type, half, *arguments)
         return super().flush(x, dtype, inclusive=False)
+
+
+def _emit_trial(builder: Any, lanes: int, numbers: Any, *unused: Any) -> None:
+    """Replaces the first number with whether a hopeful flush reports it, and flushes the second."""
+    ops, one_lane = HopefulOps(builder, lanes), FlushingOps(builder, 1)
+    first, second = (element(builder, numbers, at, TYPES["float32"]) for at in range(2))
+    with flushing(builder):
+        ops.flush(ops.spread(Vector(builder.load(first), "float32")), "float32", inclusive=True)
+        builder.store(builder.uitofp(has_underflowed(builder), TYPES["float32"]), first)
+        flushed = one_lane.flush(Vector(builder.load(second), "float32"), "float32", False)
+        builder.store(flushed.value, second)
 
 
 def _read_mode(builder: Any) -> Any:

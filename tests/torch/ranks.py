@@ -125,6 +125,15 @@ def norm_of_the_whole_tensor(folder):
     assert param.full_tensor().tolist() == pytest.approx([2.646447, 4.353553], abs=1e-6)
 
 
+def unlike_shards(folder):
+    """The whole shapes agree, but a kernel would run past the end of the gradient's shard."""
+    param = distribute_tensor(torch.ones(5), mesh(), [Shard(0)]).requires_grad_()
+    shard = torch.ones(2 + dist.get_rank())
+    param.grad = DTensor.from_local(shard, mesh(), [Shard(0)], shape=(5,), stride=(1,))
+    with pytest.raises(ValueError, match=r"this rank holds \(.,\) of a parameter, but"):
+        lion_torch.Lion([param]).step()
+
+
 class Collectives(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -182,7 +191,17 @@ def checkpoint(folder):
 
 
 SCENARIOS = {
-    2: [ddp, fsdp2, zero, placements, norm_of_the_whole_tensor, collectives, fsdp1, checkpoint],
+    2: [
+        ddp,
+        fsdp2,
+        zero,
+        placements,
+        norm_of_the_whole_tensor,
+        unlike_shards,
+        collectives,
+        fsdp1,
+        checkpoint,
+    ],
     3: [fsdp2, checkpoint],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.

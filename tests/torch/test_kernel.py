@@ -1,6 +1,7 @@
 """The fused kernel's machine code, cache and threads."""
 
 import multiprocessing
+import platform
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import lion_torch
 from lion_core._cpu import compiler, launch, loop, x86
 from lion_core._program import program_for
 
-from .support import Twin, arrays
+from .support import WAYS, Twin, arrays
 
 LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
 THREADED = {"x": (400_003,)}
@@ -36,10 +37,12 @@ def test_code_is_vectorised_and_has_no_fused_multiply_add():
         (lion_core.Lamb(0.01, (0.5, 0.5)), "float32"),
     ],
 )
+@pytest.mark.usefixtures("two_threads")
 def test_one_product_that_is_the_smallest_normal_number_is_zero_wherever_it_lies(rule, dtype):
     """On x86, the block that holds it is taken back and run again."""
     places = [0, 511, 512, 1500, 2047 + 16, 2**16 + 600]
     shapes = {str(at): (at // 16 * 16 + 16 + at % 7 * 100,) for at in places}
+    shapes |= {"33": (35,), "200000": (200_003,)}  # In the tail, and enough for two threads.
     twin = Twin(rule, dtype, shapes, fused=True)
     tiny = np.finfo("float64" if dtype == "float64" else "float32").tiny
     for step, size in enumerate([4 * tiny, 0], 1):
@@ -51,6 +54,19 @@ def test_one_product_that_is_the_smallest_normal_number_is_zero_wherever_it_lies
         twin.check()
 
 
+@pytest.fixture
+def measured_again(monkeypatch):
+    """For each pass that follows a wrong guess, whether it covered each tensor."""
+    masks, run = [], launch.Launcher.run
+
+    def watched(*args, only=None):
+        masks.extend([] if only is None else [only.tolist()])
+        return run(*args, only=only)
+
+    monkeypatch.setattr(launch.Launcher, "run", watched)
+    return masks
+
+
 @pytest.mark.parametrize(
     ("rule", "again"),
     [
@@ -59,39 +75,58 @@ def test_one_product_that_is_the_smallest_normal_number_is_zero_wherever_it_lies
         (lion_core.SGD(1e-3, clip=lion_core.Clip(global_norm=0.1)), [True, True, True]),
     ],
 )
-def test_a_norm_takes_a_second_pass_only_where_its_scale_has_changed(rule, again, monkeypatch):
-    masks, run = [], launch.Launcher.run
-
-    def watched(*args, only=None):
-        masks.extend([] if only is None else [only.tolist()])
-        return run(*args, only=only)
-
-    monkeypatch.setattr(launch.Launcher, "run", watched)
+def test_a_norm_takes_a_second_pass_only_where_its_scale_has_changed(rule, again, measured_again):
     shapes = {"a": (40,), "b": (70_000,), "c": (3,)}
     twin, grads = Twin(rule._with(lr=1e-6), shapes=shapes, fused=True), arrays(1, shapes=shapes)
     for grad, expected in [(1, [[True] * 3]), (1, []), (-64, [again])]:
-        masks.clear()
+        measured_again.clear()
         twin.feed({**grads, "b": grad * grads["b"]})
         twin.optimizer.step()
         twin.check()
-        assert masks == expected
+        assert measured_again == expected
 
 
+def test_guesses_outlast_a_new_plan(measured_again):
+    twin, grads = Twin(lion_core.Lamb(1e-6, eps=100), fused=True), arrays(1)
+    for _ in range(2):
+        twin.feed(grads)
+        twin.params["bias"].grad = twin.params["bias"].grad.to_sparse()  # Planned on every step.
+        twin.optimizer.step()
+    twin.check()
+    assert len(measured_again) == 2  # The first step, of two batches.
+
+
+@pytest.fixture
+def own_kernels(monkeypatch, tmp_path):
+    monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path / "cache"))
+    compiler.compiled.cache_clear()
+    yield
+    compiler.compiled.cache_clear()
+
+
+@pytest.mark.usefixtures("own_kernels")
 @pytest.mark.parametrize("rule", [lion_core.Lamb(weight_decay=0.1), LION._with(caution=True)])
 @pytest.mark.parametrize("without", ["flushing", "avx"])
-def test_plainer_processors_reach_the_same_values(rule, without, monkeypatch, tmp_path):
-    monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path))
+def test_plainer_processors_reach_the_same_values(rule, without, monkeypatch):
     triple = compiler._host()[0]
     if without == "flushing":
-        monkeypatch.setattr(x86, "IS_X86", False)
-    elif x86.IS_X86:
+        monkeypatch.setattr(x86, "is_usable", lambda: False)
+    elif x86.is_usable():
         monkeypatch.setattr(compiler, "_host", lambda: (triple, "x86-64", ""))
-    compiler.compiled.cache_clear()
     twin = Twin(rule, fused=True)
     twin.feed({name: np.asarray(x * np.float32(2.0**-122)) for name, x in arrays(1).items()})
     twin.optimizer.step()
     twin.run(2)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86")
+@pytest.mark.parametrize("ignored", ["_UNDERFLOW", "_FLUSH_RESULTS_AND_INPUTS"])
+@pytest.mark.usefixtures("own_kernels")
+def test_flushing_is_left_to_the_processor_only_if_that_works(ignored, monkeypatch):
+    assert x86.is_usable.__wrapped__()
+    monkeypatch.setattr(x86, ignored, 0)
     compiler.compiled.cache_clear()
+    assert not x86.is_usable.__wrapped__()
 
 
 def test_a_step_leaves_the_subnormals_of_other_code_alone():
@@ -100,9 +135,8 @@ def test_a_step_leaves_the_subnormals_of_other_code_alone():
 
 
 @pytest.fixture
-def cold_step(tmp_path, monkeypatch):
+def cold_step(own_kernels, monkeypatch):
     """Takes a step as a new process would, and returns whether that compiled any code."""
-    monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path / "cache"))
     generated, generate = [], compiler.optimised
     monkeypatch.setattr(compiler, "optimised", lambda *x: generated.append(x) or generate(*x))
 
@@ -128,7 +162,7 @@ def cold_step(tmp_path, monkeypatch):
 def test_a_damaged_cache_is_mended(cold_step, tmp_path, damage):
     assert cold_step()
     assert not cold_step()
-    file, other = tmp_path.rglob("*.kernel")
+    file, other = sorted(tmp_path.rglob("*.kernel"), key=lambda path: -path.stat().st_size)[:2]
     file.write_bytes(damage(file.read_bytes(), other.read_bytes()))
     assert cold_step()
     assert not cold_step()
@@ -175,6 +209,18 @@ def test_two_threads_with_an_optimizer_each():
     twins = [Twin(rule, shapes=THREADED, fused=True) for rule in (LION, LION._with(lr=0.5))]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda twin: twin.run(5), twins))
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("size", [5, 400_003])
+def test_parameters_that_share_memory_get_both_updates(way, size):
+    memory = torch.zeros(size)
+    params = [part.requires_grad_() for part in (memory[:], memory[:], memory[2:])]
+    for at, param in enumerate(params):
+        param.grad = torch.full_like(param, -(2.0**at))
+    lion_torch.SGD(params, lr=1, **way).step()
+    assert memory.tolist() == [3, 3] + [7] * (size - 2)
 
 
 @pytest.mark.huge
