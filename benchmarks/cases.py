@@ -19,6 +19,10 @@ class Case(NamedTuple):
         return f"{self.suite} {self.rule} {self.model} {self.dtype} x{self.threads}"
 
 
+#: Ours alone, on these shapes in turns.
+SCALING = Case("torch-scaling", model="all")
+SCALED_MODELS = ("gpt2", "resnet50", "gpt2-12m", "small", "small-10k")
+
 TORCH_RULES = ("Lamb", "Yogi", "AdamW", "SGD", "Adagrad")
 JAX_RULES = (*TORCH_RULES, "Adam", "RMSprop")
 
@@ -34,8 +38,7 @@ CASES = list(
                 for dtype in ("float32", "bfloat16")
                 for threads in (2, 1)
             ),
-            Case("torch", model="gpt2-12m"),
-            Case("torch", model="small-10k"),
+            SCALING,
             *(Case("torch", rule) for rule in TORCH_RULES),
             Case("training"),
             *(Case("jax", rule) for rule in ("Lion", *JAX_RULES)),

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from .cases import LIMIT, OURS, TARGETS, Case
+from .cases import LIMIT, OURS, SCALING, TARGETS, Case
 from .shapes import SHAPES
 
 #: By case and by contender, what `measure.compare` returns.
@@ -13,7 +13,8 @@ Results = dict[Case, dict[str, dict[str, Any]]]
 
 
 def markdown(results: Results) -> str:
-    return "\n\n".join([_targets(results), _scaling(results), _everything(results)])
+    compared = {case: result for case, result in results.items() if case != SCALING}
+    return "\n\n".join([_targets(results), _scaling(results), _everything(compared)])
 
 
 def chart(results: Results, path: Path) -> None:
@@ -66,11 +67,11 @@ def _targets(results: Results) -> str:
 
 def _scaling(results: Results) -> str:
     rows = []
-    for model, shapes in SHAPES.items():
-        if (case := Case("torch", model=model)) in results:
-            ms, size = _ms(results[case][OURS]), sum(map(math.prod, shapes))
-            costs = [_figure(1e6 * ms / size), _figure(1e3 * ms / len(shapes))]
-            rows.append([model, f"{size:,}", f"{len(shapes):,}", *costs])
+    for model, result in results.get(SCALING, {}).items():
+        shapes = SHAPES[model]
+        ms, size = _ms(result), sum(map(math.prod, shapes))
+        costs = [_figure(1e6 * ms / size), _figure(1e3 * ms / len(shapes))]
+        rows.append([model, f"{size:,}", f"{len(shapes):,}", *costs])
     return _table(["Shapes", "Parameters", "Tensors", "ns per parameter", "µs per tensor"], rows)
 
 

@@ -16,7 +16,7 @@ from lion_core._value import symbol
 from lion_torch._runner import runner_for
 from tests.support import timm_optim
 
-from .cases import LIMIT, OURS, Case
+from .cases import LIMIT, OURS, SCALED_MODELS, SCALING, Case
 from .measure import Step, resident_growth
 from .shapes import SHAPES
 
@@ -73,6 +73,9 @@ def _ours(rule: str) -> Factory:
 
 
 def optimizer_steps(case: Case, device: str) -> dict[str, Step]:
+    if case == SCALING:
+        alone = {model: case._replace(model=model) for model in SCALED_MODELS}
+        return {model: optimizer_steps(each, device)[OURS] for model, each in alone.items()}
     torch.set_num_threads(case.threads)
     torch.manual_seed(0)
     params = []
