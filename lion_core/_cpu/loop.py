@@ -68,7 +68,7 @@ class _Chunk:
         for lanes, begin, end in ((_LANES, start, middle), (1, middle, stop)):
             ops = (x86.FlushingOps if x86.is_usable() else VectorOps)(build, lanes)
             self._count(self._elements.run(ops, begin, end, {}))
-        if x86.is_usable():
+        if x86.is_usable():  # So that the next chunk is tried again. Writing the mode is slow.
             with build.if_then(x86.has_underflowed(build), likely=False):
                 x86.forget_underflow(build)
         for name, kind in self._sweep.totals:  # Integers: the order of threads cannot matter.

@@ -3,6 +3,8 @@
 import multiprocessing
 import platform
 import re
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -221,6 +223,22 @@ def test_parameters_that_share_memory_get_both_updates(way, size):
         param.grad = torch.full_like(param, -(2.0**at))
     lion_torch.SGD(params, lr=1, **way).step()
     assert memory.tolist() == [3, 3] + [7] * (size - 2)
+
+
+def test_an_interrupted_pass_waits_for_its_threads():
+    started, finished = threading.Event(), threading.Event()
+
+    def work():
+        if threading.current_thread() is threading.main_thread():
+            assert started.wait(60)
+            raise KeyboardInterrupt
+        started.set()
+        time.sleep(0.2)
+        finished.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        launch._in_parallel(work, 2)
+    assert finished.is_set()
 
 
 @pytest.mark.huge
