@@ -1,11 +1,12 @@
 """The one file format: safetensors, with a header of canonical JSON under a single metadata key."""
 
+import functools
 import json
 import os
 import struct
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ._dtypes import COMPLEX, to_numpy
+from ._lazy import Lazy
 
 StrPath = str | os.PathLike[str]
 
@@ -61,7 +63,7 @@ def write(
         partial.unlink(missing_ok=True)
 
 
-class File(Mapping[str, np.ndarray]):
+class File(Lazy):
     """An open file: its checked `header`, and its tensors, each read when it is asked for."""
 
     def __init__(self, path: StrPath, kind: str | None = None) -> None:
@@ -69,33 +71,24 @@ class File(Mapping[str, np.ndarray]):
         self.path = Path(path)
         _check_length(self.path, self.path)
         try:
-            self._file = safe_open(self.path, framework="numpy")
+            file = safe_open(self.path, framework="numpy")
         except SafetensorError as error:
             raise ValueError(f"{path} is truncated or damaged: {error}") from None
-        self._names = dict.fromkeys(self._file.keys())
-        self.header = _parse_header(self.path, (self._file.metadata() or {}).get(_KEY))
-        self._complex = frozenset(self.header["complex"])
+        self.header = _parse_header(self.path, (file.metadata() or {}).get(_KEY))
         if kind is not None and self.header["kind"] != kind:
             raise ValueError(f"{path} is a {self.header['kind']} file, not a {kind} file")
+        # Readers that held `self` would keep the file open until the next garbage collection.
+        source, names = (file, self.path, frozenset(self.header["complex"])), file.keys()
+        super().__init__({name: functools.partial(_read, *source, name) for name in names})
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._names:
-            raise KeyError(name)
-        tensor = self._file.get_tensor(name)
-        if name not in self._complex:
-            return tensor
-        if tensor.dtype.name not in COMPLEX.values() or tensor.shape[-1:] != (2,):
-            raise ValueError(f"{self.path} is damaged: {name!r} does not hold pairs of reals")
-        return tensor.view(f"complex{16 * tensor.itemsize}")[..., 0]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+def _read(file: Any, path: Path, complex_names: frozenset[str], name: str) -> np.ndarray:
+    tensor = file.get_tensor(name)
+    if name not in complex_names:
+        return tensor
+    if tensor.dtype.name not in COMPLEX.values() or tensor.shape[-1:] != (2,):
+        raise ValueError(f"{path} is damaged: {name!r} does not hold pairs of reals")
+    return tensor.view(f"complex{16 * tensor.itemsize}")[..., 0]
 
 
 def checksum(array: np.ndarray) -> int:

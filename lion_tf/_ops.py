@@ -9,9 +9,7 @@ import tensorflow as tf
 
 from lion_core._dtypes import FORMATS
 from lion_core._graph import Function
-from lion_core._ops import Ops
-
-_COUNT_BITS = 31
+from lion_core._ops import COUNT_BITS, Ops
 
 
 class TensorFlowOps(Ops):
@@ -48,10 +46,9 @@ class TensorFlowOps(Ops):
 
     def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         def take_bit(place: Any, x: Any) -> tuple[Any, Any]:
-            bit = self.bitwise_and(self.shift_right(count, place), 1)
-            return place - 1, tf.reshape(body(x, bit == 1), ())
+            return place - 1, tf.reshape(body(x, self.bit(count, place)), ())
 
-        return tf.while_loop(lambda place, _: place >= 0, take_bit, (_COUNT_BITS - 1, start))[1]
+        return tf.while_loop(lambda place, _: place >= 0, take_bit, (COUNT_BITS - 1, start))[1]
 
     def largest(self, x: Any) -> Any:
         return tf.maximum(tf.reduce_max(x), 0)

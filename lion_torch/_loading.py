@@ -44,9 +44,11 @@ def read(
         ):
             if its_state := state_dict["state"].get(key):
                 state[param] = _state.loaded(path, param, own, {**shared_count, **its_state})
-    for saved, merged in zip(saved_groups, new_groups, strict=True):
-        if "rule_id" not in saved:  # So that a schedule goes on, as it does after a restore.
-            merged["updates"] = _groups.most_steps(saved_groups, state_dict["state"])
+    pairs = zip(saved_groups, new_groups, strict=True)
+    if stock := [merged for saved, merged in pairs if "rule_id" not in saved]:
+        updates = _groups.most_steps(saved_groups, state_dict["state"])
+        for merged in stock:  # So that a schedule goes on, as it does after a restore.
+            merged["updates"] = updates
     return new_groups, state
 
 

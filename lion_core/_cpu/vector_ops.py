@@ -119,7 +119,7 @@ class VectorOps(Ops):
         return self._compare("==", a, b)
 
     def where(self, condition: Vector, a: Vector, b: Vector) -> Vector:
-        # With a scalar condition, LLVM makes the choice once, outside the loop.
+        # A condition that all lanes share stays a scalar, which needs no blend.
         mask = self._scalar_in.get(id(condition.value), condition.value)
         return Vector(self.builder.select(mask, a.value, b.value), a.dtype)
 
