@@ -38,13 +38,15 @@ def add_update(p: Value, u: Value, dtype: str, carry: Value | None) -> dict[str,
         return {"param": store(p + u, dtype), "update": u.cast(dtype)}
 
     t = u + carry.cast("float32").raw("multiply", _carry_unit(p, dtype).bitcast("float32"))
-    new = _round_to_half(p + t, dtype)
+    # A carry alone never moves a weight: it is stale if the weight was set from outside.
+    u = where(u == 0, u, t)
+    new = _round_to_half(p + u, dtype)
     per_unit = (2 * _FLOAT32.power_of_two(0) - _carry_unit(new, dtype)).bitcast("float32")
     lost = (t - (new - p)).raw("multiply", per_unit)  # What a flush would change rounds to 0.
     lost = where(abs(lost) < float("inf"), at_most(at_least(lost, -(2**15)), 2**15 - 1), 0)
     rounder_bits = _FLOAT32.power_of_two(23) + 2**22
     units = lost.raw("add", _ROUNDER).bitcast("int32") - rounder_bits
-    return {"param": new.cast(dtype), "update": t, "carry": units.cast("int16")}
+    return {"param": new.cast(dtype), "update": u, "carry": units.cast("int16")}
 
 
 def _convert(x: Value, dtype: str) -> Value:

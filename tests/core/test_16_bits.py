@@ -109,7 +109,7 @@ def test_the_carry_where_the_parameter_is_zero(half):
         assert add(half, 0, 2**-26) == (0, 16384)
         assert add(half, 0, 2**-26, carry=32767) == (2**-24, -16385)
     else:
-        assert add(half, 0, 0, carry=256) == (256 * 2.0**-126, 0)
+        assert add(half, 0, 256 * 2.0**-126, carry=256) == (512 * 2.0**-126, 0)
 
 
 def test_a_decay_of_a_millionth_a_step_is_kept(half):
