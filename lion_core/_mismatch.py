@@ -29,9 +29,10 @@ def check_slot_names(rule: "Rule", found: Iterable[str], expected: Iterable[str]
 
 
 def check_rule_id(rule: "Rule", found: int) -> None:
+    """No rule has the number 0, which is left in a state that was reset by zeroing it."""
     from ._rule import RULES  # A rule calls the reference, which calls this.
 
-    if found != rule._id:
+    if found not in (rule._id, 0):
         names = {kind._id: name for name, kind in RULES.items()}
         owner = names.get(found, f"an unknown rule (number {found})")
         raise ValueError(f"the state belongs to {owner}, not to {rule._name}")

@@ -165,7 +165,7 @@ def _hyper_symbols(rule: "Rule", work: str) -> SimpleNamespace:
         live = load(symbol(name, work, Level.STEP), work)
         setattr(h, name, constant(0, work) if name in rule._absent else live)
     if rule.schedule:
-        h.lr = h.lr * _schedule.factor(rule.schedule, symbol("index", "int32", Level.STEP), work)
+        h.lr = h.lr * _schedule.factor(rule.schedule, work)
     return h
 
 

@@ -10,7 +10,7 @@ from ._dtypes import COMPLEX, check_gradient, check_parameter, real, to_numpy
 from ._mismatch import check_rule_id, check_shape, check_slot_dtype, check_slot_names
 from ._numpy_ops import NUMPY
 from ._program import Program, program_for
-from ._settings import MAX_COUNT, non_negative, whole_number
+from ._settings import MAX_COUNT, finite, whole_number
 from ._whole import Job, run, tensor_rules
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def init(rule: "Rule", params: Any) -> State:
 def step(
     rule: "Rule", params: Any, grads: Any, state: State, lr: float | None
 ) -> tuple[Any, State]:
-    hypers = rule._hypers if lr is None else {**rule._hypers, "lr": non_negative("lr", lr)}
+    hypers = rule._hypers if lr is None else {**rule._hypers, "lr": finite("lr", lr)}
     tensors, _ = _tensors(rule, params)
     if not isinstance(state, State):
         raise TypeError(f"state must come from the rule's init or step, got {type(state).__name__}")

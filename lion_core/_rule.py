@@ -9,7 +9,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
-from . import _reference
+from . import _reference, _schedule
 from ._clip import Clip, kind_and_limit
 from ._dialects import dialect
 from ._no_decay import NoDecay, check_no_decay
@@ -207,7 +207,7 @@ class Rule:
                 hypers["beta1"], hypers["beta2"] = value
             elif isinstance(value, Clip):
                 hypers["clip_limit"] = kind_and_limit(value)[1]
-        return hypers
+        return hypers | _schedule.numbers(self.schedule)
 
     @cached_property
     def _absent(self) -> frozenset[str]:
@@ -218,9 +218,11 @@ class Rule:
     @cached_property
     def _structure(self) -> tuple[Any, ...]:
         """All that decides the formula: equal for rules that differ only in their numbers."""
-        numbers = {*self._hypers, "betas", "clip", "no_decay"}
+        numbers = {*self._hypers, "betas", "clip", "no_decay", "schedule"}
         switches = [getattr(self, name) for name in self._settings() if name not in numbers]
-        return (self._id, self._absent, self.clip and kind_and_limit(self.clip)[0], *switches)
+        clip = self.clip and kind_and_limit(self.clip)[0]
+        schedule = self.schedule and _schedule.form(self.schedule)
+        return (type(self), self._absent, clip, schedule, *switches)
 
     def _to_dict(self) -> dict[str, Any]:
         """The JSON form, as plain Python values."""

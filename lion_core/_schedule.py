@@ -92,33 +92,57 @@ class Schedule:
             )
 
 
-def factor(schedule: Schedule, index: Value, dtype: str) -> Value:
-    """The schedule's factor at an int32 index."""
+def numbers(schedule: Schedule | None) -> dict[str, float]:
+    """What `factor` reads at run time, so that another schedule of its form compiles nothing."""
+    if schedule is None:
+        return {}
+    found = {
+        name: getattr(schedule, name) for name in ("total_steps", "warmup_steps", "start", "end")
+    }
+    for at, pair in enumerate(zip(schedule.boundaries, schedule.factors, strict=True)):
+        found[f"boundary{at}"], found[f"factor{at}"] = pair
+    return {f"schedule_{name}": number for name, number in found.items()}
+
+
+def form(schedule: Schedule) -> tuple[str, bool, int]:
+    """All that decides the graph of `factor`."""
+    return schedule.kind, bool(schedule.warmup_steps), len(schedule.boundaries)
+
+
+def factor(schedule: Schedule, dtype: str) -> Value:
+    """The schedule's factor, from its `numbers` and the int32 "index"."""
+
+    def number(name: str, kind: str = dtype) -> Value:
+        return symbol(f"schedule_{name}", kind, Level.STEP).flushed()
+
+    index = symbol("index", "int32", Level.STEP)
+    total, warmup = number("total_steps", "int32"), number("warmup_steps", "int32")
     result = constant(1, dtype)
-    for boundary, level in zip(schedule.boundaries, schedule.factors, strict=True):
-        result = where(index >= boundary, constant(level, dtype).flushed(), result)
+    for at in range(len(schedule.boundaries)):
+        result = where(index >= number(f"boundary{at}", "int32"), number(f"factor{at}"), result)
     if schedule.total_steps:
-        length = schedule.total_steps - schedule.warmup_steps
-        left = at_least(schedule.total_steps - index, 0).cast(dtype) / length
+        length = (total - warmup).cast(dtype)
+        left = at_least(total - index, 0).cast(dtype) / length
         if schedule.kind == "cosine":
-            gone = (index - schedule.warmup_steps).cast(dtype) / length
+            gone = (index - warmup).cast(dtype) / length
             left = where(left < gone, _sine_squared(left), 1 - _sine_squared(gone))
-        result = _between(schedule.end, left)
+        result = _between(number("end"), left)
     if schedule.warmup_steps:
-        risen = index.cast(dtype) / schedule.warmup_steps
-        result = where(index < schedule.warmup_steps, _between(schedule.start, risen), result)
+        risen = index.cast(dtype) / warmup.cast(dtype)
+        result = where(index < warmup, _between(number("start"), risen), result)
     return result
 
 
 @lru_cache(maxsize=256)
 def factor_at(schedule: Schedule, index: int) -> float:
     """The factor as a number, computed in float64."""
-    node = factor(schedule, symbol("index", "int32", Level.STEP), "float64").node
-    inputs = {"index": NUMPY.constant(index, "int32")}
-    return float(NUMPY.call(Function.cut({"factor": node}), inputs)["factor"])
+    function = Function.cut({"factor": factor(schedule, "float64").node})
+    given = {**numbers(schedule), "index": index}
+    inputs = {name: NUMPY.constant(given[name], dtype) for name, dtype in function.inputs.items()}
+    return float(NUMPY.call(function, inputs)["factor"])
 
 
-def _between(low: float, x: Value) -> Value:
+def _between(low: Value, x: Value) -> Value:
     """`low` at 0, and 1 at 1."""
     return x + low * (1 - x)
 

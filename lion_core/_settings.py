@@ -50,6 +50,14 @@ def _number(name: str, value: Any) -> float:
     raise TypeError(f"{name} must be a number, got {value!r}")
 
 
+def finite(name: str, value: Any) -> float:
+    """Also the check of a live lr, which a scheduler's rounding may leave just below 0."""
+    number = _number(name, value)
+    if not abs(number) <= _FLOAT32_MAX:
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number
+
+
 def non_negative(name: str, value: Any) -> float:
     number = _number(name, value)
     if not 0 <= number <= _FLOAT32_MAX:

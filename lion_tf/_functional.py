@@ -14,7 +14,7 @@ from lion_core._settings import MAX_COUNT, whole_number
 from lion_core._whole import Job, run, tensor_rules
 
 from . import _nest
-from ._hyperparams import check_hyperparams, with_live_decay
+from ._hyperparams import check_hyperparams, hyperparams_of, with_live_decay
 from ._ops import TF
 from ._tensors import (
     Parameter,
@@ -62,7 +62,7 @@ class Functional:
                 for parameter, start in zip(parameters, starts, strict=True)
             ]
             slots[name] = _nest.rebuild(specs, filled)
-        hyperparams = {name: TF.constant(x, "float64") for name, x in self._rule._hypers.items()}
+        hyperparams = {k: TF.constant(x, "float64") for k, x in hyperparams_of(self._rule).items()}
         return State(tf.constant(0), tf.constant(self._rule._id), hyperparams, slots)
 
     @tf.autograph.experimental.do_not_convert
@@ -86,7 +86,7 @@ class Functional:
             if grad is not None
         }
 
-        results = run(TF, list(jobs.values()), state.hyperparams, state.count)
+        results = run(TF, list(jobs.values()), self._rule._hypers | state.hyperparams, state.count)
         for (at, job), result in zip(jobs.items(), results, strict=True):
             for name, dtype in {"param": parameters[at].dtype, **job.program.slots}.items():
                 flat[name][at] = from_reals(result[name], dtype)

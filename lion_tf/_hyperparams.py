@@ -19,12 +19,17 @@ def with_live_decay(rule: Rule) -> Rule:
     return rule if "weight_decay" not in rule._absent else rule._with(weight_decay=1.0)
 
 
+def hyperparams_of(rule: Rule) -> dict[str, float]:
+    """Those that a state holds. A schedule's numbers stay in the rule."""
+    return {name: x for name, x in rule._hypers.items() if not name.startswith("schedule_")}
+
+
 def check_hyperparams(rule: Rule, hyperparams: Mapping[str, Any]) -> dict[str, Any]:
     """The hyper-parameters as float64 scalars. Those known before the graph runs are checked."""
-    if sorted(hyperparams) != sorted(rule._hypers):
+    if sorted(hyperparams) != sorted(hyperparams_of(rule)):
         raise ValueError(
             f"the state has the hyperparams {sorted(hyperparams)}, "
-            f"but this {rule._name} needs {sorted(rule._hypers)}"
+            f"but this {rule._name} needs {sorted(hyperparams_of(rule))}"
         )
     left_out = with_live_decay(rule)._absent
     scalars = {}

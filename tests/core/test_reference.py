@@ -182,7 +182,7 @@ def with_slot(slot):
         ({"state": with_slot({"a": [np.ones(2)]})}, TypeError, "float64, but must have float32"),
         ({"state": with_slot({"a": [None]})}, ValueError, "no slot 'exp_avg' for 'a/0'"),
         ({"state": with_slot({"b": [W]})}, ValueError, "structure of slot 'exp_avg'"),
-        ({"lr": -1}, ValueError, "lr must be finite and at least 0"),
+        ({"lr": np.nan}, ValueError, "lr must be finite"),
     ],
 )
 def test_a_step_names_what_does_not_fit(change, error, message):

@@ -7,10 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from lion_core import SGD, AdamW, Schedule, State
-from lion_core._schedule import factor
+from lion_core._graph import Function
+from lion_core._numpy_ops import NUMPY
+from lion_core._program import call_on_scalars
+from lion_core._schedule import factor, numbers
 from lion_core._settings import MAX_COUNT
 
-from .helpers import after, evaluate, lr_at, train
+from .helpers import after, lr_at, train
 
 
 @pytest.mark.parametrize(
@@ -39,7 +42,11 @@ def test_the_first_factors(schedule, expected):
 def test_a_decay_keeps_its_relative_accuracy_to_the_last_step(kind, total, dtype, tolerance):
     ends = [*range(100), *range(total - 100, total + 1)]
     index = np.int32([*ends, *np.linspace(0, total, 5001)])
-    result = evaluate(lambda t: factor(Schedule(kind, total), t, dtype), index)
+    result = call_on_scalars(
+        NUMPY,
+        Function.cut({"y": factor(Schedule(kind, total), dtype).node}),
+        {**numbers(Schedule(kind, total)), "index": index},
+    )["y"]
     left = (total - index) / total
     expected = np.sin(math.pi / 2 * left) ** 2 if kind == "cosine" else left
     assert result.dtype == dtype
