@@ -77,8 +77,8 @@ def _settings(name):
             yield f"{label}.{setting} is one of {choices}"
 
 
-def _flags(label, parser):
-    for action in parser._actions:
+def _flags(label, command_line):
+    for action in command_line._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command, own in action.choices.items():
                 yield from _flags(f"{label} {command}", own)
@@ -93,6 +93,10 @@ def _flags(label, parser):
             yield " ".join([label, name, *(f"{k}={v}" for k, v in about.items() if v is not None)])
 
 
+def parser():
+    return _cli._parser()
+
+
 def lines():
     for package in PACKAGES:
         module = importlib.import_module(package)
@@ -103,7 +107,7 @@ def lines():
             )
     for name in sorted(RULES):
         yield from _settings(name)
-    yield from _flags("lion-suite", _cli._parser())
+    yield from _flags("lion-suite", parser())
 
 
 if __name__ == "__main__":

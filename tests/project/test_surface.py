@@ -1,4 +1,4 @@
-"""Released names, signatures and flags keep working: surface.txt may grow, and do nothing else."""
+"""Nothing becomes public by accident: surface.txt lists all that is."""
 
 import importlib
 import pkgutil
