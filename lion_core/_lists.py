@@ -1,6 +1,7 @@
-"""Lists in messages, cut short where they are long."""
+"""Lists and foreign text in messages, cut short where they are long."""
 
 _LISTED = 12
+_NAME_LENGTH = 200
 
 
 def shortened(lines: list[str]) -> list[str]:
@@ -10,4 +11,15 @@ def shortened(lines: list[str]) -> list[str]:
 
 
 def listed(names: list[str]) -> str:
-    return ", ".join(shortened([repr(name) for name in names]))
+    kept = shortened(names)
+    quoted = len(kept) if kept is names else _LISTED
+    return ", ".join([*(one_line(repr(n), _NAME_LENGTH) for n in kept[:quoted]), *kept[quoted:]])
+
+
+def one_line(text: object, limit: int = 500) -> str:
+    """The text with its control characters spelled out, and without its middle if it is long."""
+
+    def cut(line: str) -> str:
+        return line if len(line) <= limit else f"{line[: limit // 2]}...{line[3 - limit // 2 :]}"
+
+    return cut("".join(c if c.isprintable() else repr(c)[1:-1] for c in cut(str(text))))

@@ -1,5 +1,6 @@
 """Comparing weights that may have been cast on their way from one model to another."""
 
+import hashlib
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from .._dtypes import HALF, cast, to_numpy
 
 _SAMPLE = 256
+_CHUNK = 2**16
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Summary(NamedTuple):
@@ -16,6 +19,7 @@ class Summary(NamedTuple):
         precision: The narrowest dtype that holds its values.
         ends: Its first and last element, which no layout moves.
         constant: Whether all elements are equal, so that they show no layout.
+        digest: Equal for tensors with the same shape, dtype and bits.
     """
 
     shape: tuple[int, ...]
@@ -23,6 +27,7 @@ class Summary(NamedTuple):
     precision: str
     ends: tuple[complex, complex]
     constant: bool
+    digest: bytes
 
     @property
     def end_values(self) -> np.ndarray:
@@ -31,19 +36,22 @@ class Summary(NamedTuple):
 
 
 def summarise(array: np.ndarray) -> Summary:
+    digest = hashlib.sha256(repr((array.shape, array.dtype)).encode())
+    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     if not array.size:
-        return Summary(array.shape, 0, array.dtype.name, (0, 0), True)
+        return Summary(array.shape, 0, array.dtype.name, (0, 0), True, digest.digest())
     first, last = array.flat[0], array.flat[-1]
     constant = bool(first == last and (array == first).all())
     precision = array.dtype.name if constant else _precision(array)
-    return Summary(array.shape, array.size, precision, (complex(first), complex(last)), constant)
+    ends = complex(first), complex(last)
+    return Summary(array.shape, array.size, precision, ends, constant, digest.digest())
 
 
-def casts_between(a: Summary, b: Summary) -> tuple[str, ...]:
-    """The dtypes to round both tensors to before comparing them. Agreeing in one is enough."""
-    if a.precision.startswith("complex") != b.precision.startswith("complex"):
+def casts_between(a: str, b: str) -> tuple[str, ...]:
+    """The dtypes in which to compare tensors of these precisions. Agreeing in one is enough."""
+    if a.startswith("complex") != b.startswith("complex"):
         return ()
-    sizes = {name: to_numpy(name).itemsize for name in (a.precision, b.precision)}
+    sizes = {name: to_numpy(name).itemsize for name in (a, b)}
     return tuple(name for name, size in sizes.items() if size == min(sizes.values()))
 
 
@@ -54,11 +62,22 @@ def equal_in(dtype: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return (a == b) | ((a != a) & (b != b))
 
 
-def ends_agree(ends: np.ndarray, other: tuple[complex, complex]) -> np.ndarray:
-    """Which rows of `ends` a cast could have made of the `other`, or the reverse."""
-    with np.errstate(invalid="ignore"):
-        close = np.isclose(ends, other, rtol=2.0**-7, atol=2.0**-24, equal_nan=True)
-    return close[:, 0] & close[:, 1]
+def fingerprint(array: np.ndarray, dtype: str) -> int:
+    """A hash of the elements in any order. Tensors that are `equal_in` the dtype share it."""
+    flat, total = array.reshape(-1), 0
+    for start in range(0, flat.size, _CHUNK):
+        with np.errstate(invalid="ignore"):
+            part = cast(flat[start : start + _CHUNK], dtype)
+            wide = (
+                part.astype(np.complex128 if part.dtype.kind == "c" else np.float64) + 0
+            )  # No -0.
+        wide[np.isnan(wide)] = np.nan
+        bits = wide.view(np.uint64)
+        for _ in range(2):  # Unmixed, all tensors with one sum would collide.
+            bits ^= bits >> np.uint64(32)
+            bits *= _ODD
+        total += int(bits.sum())
+    return total % 2**64
 
 
 def _precision(array: np.ndarray) -> str:
