@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lion_core import Rule, Snapshot, _codec
+from lion_core import Snapshot, _codec
 from lion_core._mismatch import check_shape
 from lion_core._progress import progress
 from lion_core._trace import Start, Step, Trace
 
 from . import _vectors
 from ._arrays import wide
+from ._files import decoded, read_rule
+from ._vectors import checksums
 
 Fields = dict[str, Any]
 
@@ -35,17 +37,12 @@ def summarise(path: Path) -> Fields:
 def _is_json(path: Path) -> bool:
     """A safetensors file may begin with a brace too, but zeros follow within eight bytes."""
     with path.open("rb") as file:
-        start = file.read(64).removeprefix(b"\xef\xbb\xbf")
-    return path.suffix == ".json" or (start.lstrip().startswith(b"{") and 0 not in start[:8])
+        start = decoded(file.read(64), "replace")
+    return path.suffix == ".json" or (start.lstrip().startswith("{") and "\0" not in start[:8])
 
 
 def _rule(path: Path) -> Fields:
-    if (size := path.stat().st_size) > _codec.MAX_HEADER_BYTES:
-        raise ValueError(f"{path} has {size} bytes, which is too many for a rule")
-    try:
-        rule = Rule.from_json(path.read_bytes())
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
+    rule, size = read_rule(path), path.stat().st_size
     return {"kind": "rule", "bytes": size, "rules": [rule], "slots": list(rule._slots())}
 
 
@@ -66,6 +63,7 @@ def _vector(path: Path) -> Fields:
     return {
         "name": str(vector.name),
         "catches": str(vector.catches),
+        "verified": path.name in checksums.read(path.parent),
         "steps": stream.steps,
         "checkpoints": list(vector.expected),
         "rules": [vector.rule],

@@ -112,6 +112,14 @@ def test_known_failures(cli, tmp_path, listed, code, message):
     assert message in out
 
 
+@pytest.mark.usefixtures("spoiled")
+def test_known_failures_alone_are_no_agreement(cli, tmp_path):
+    (tmp_path / "known.txt").write_text("lion-zeros")
+    code, out, _ = cli(*NUMPY, "--vector", "lion-zeros", "--known-failures", tmp_path / "known.txt")
+    assert code == 2
+    assert "nothing agreed" in out
+
+
 @pytest.mark.usefixtures("without_jax")
 def test_a_missing_backend_is_not_run_and_fails_only_if_required(cli, monkeypatch):
     run_workers_once(monkeypatch, {})
@@ -134,11 +142,12 @@ def test_a_missing_device_is_not_run(cli, monkeypatch):
     ("action", "timeout", "message"),
     [
         ("print('last words', flush=True) or os._exit(7)", 60, "exit status 7\n    last words"),
+        ("sys.exit(0)", 60, "exit status 0"),
         ("time.sleep(600)", 2, "gave no result for 2 s"),
     ],
 )
 def test_a_lost_worker_is_reported(cli, monkeypatch, action, timeout, message):
-    worker_after(monkeypatch, f"import os, time\n_ways.Way.run = lambda *_: {action}")
+    worker_after(monkeypatch, f"import os, sys, time\n_ways.Way.run = lambda *_: {action}")
     code, out, _ = cli(*TWO, "--timeout", timeout)
     assert code == 2
     assert "1 CRASHED, 1 not run" in out
@@ -148,7 +157,7 @@ def test_a_lost_worker_is_reported(cli, monkeypatch, action, timeout, message):
 def test_list_shows_what_each_vector_catches(cli):
     assert "skips its tail" in cli("check", "--list", "--vector", "yogi-odd-*")[1]
     listed = json.loads(cli("check", "--list", "--full", "--json")[1])["vectors"]
-    assert len(listed) == len(list(_vectors.FOLDER.iterdir()))
+    assert len(listed) == len(list(_vectors.FOLDER.glob("*.safetensors")))
 
 
 def test_a_target_in_the_current_folder(cli, tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def test_diff(report, tmp_path):
         (TRACE, "framework optimizer steps first_step last_step first_step_not_finite lrs"),
         (TRACE / "start.safetensors", "framework optimizer updates"),
         (TRACE / "step-000000002.safetensors", "step slots lrs"),
-        (VECTOR, "name catches steps checkpoints"),
+        (VECTOR, "name catches verified steps checkpoints"),
         (FIXTURES / "snapshot-v1.safetensors", "framework updates slots"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 from conformance.generate import catalogue, digits
 from lion_conformance import _vectors
+from lion_conformance._vectors import checksums
 from lion_conformance._vectors.streams import Noise
 from lion_core import Lion
 from lion_core._dialects import DIALECTS
@@ -20,7 +21,8 @@ VECTORS = {vector.name: vector for vector in _vectors.shipped()}
 
 
 def test_the_generator_writes_the_shipped_files_byte_for_byte(tmp_path):
-    fresh = {path.name: path.read_bytes() for path in catalogue.write(tmp_path)}
+    checksums.write(tmp_path, catalogue.write(tmp_path))
+    fresh = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     shipped = {path.name: path.read_bytes() for path in _vectors.FOLDER.iterdir()}
     assert sorted(fresh) == sorted(shipped), "run `python -m conformance.generate`"
     assert [name for name in fresh if fresh[name] != shipped[name]] == []

@@ -34,11 +34,12 @@ def run(folder, rule=RULE, steps=6, *, shapes=SHAPES, stated=True, alter=None, v
         grads = noise(step, shapes)
         if alter:
             alter(step, grads, state)
+        shown = view(grads)
         slots = {slot: view(nest) for slot, nest in state.slots.items()}
         seen = {
             name: Observed(
                 weight,
-                view(grads)[name],
+                shown[name],
                 rule if stated else None,
                 None,
                 state.count,

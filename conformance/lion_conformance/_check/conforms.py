@@ -7,7 +7,7 @@ from typing import Any
 from lion_core import Rule
 from lion_core._rule import check_rule
 
-from .._targets.target import Target, describe
+from .._targets.target import Target, describe, without_exits
 from .judge import judge
 from .known import KnownFailures, Source, complaint
 from .outcome import Outcome
@@ -98,7 +98,8 @@ def assert_conforms(
 
     Raises:
         AssertionError: The target differs. The message has the step, element and both values.
-        TypeError: The target is of no known kind, or cannot be built.
+        TypeError: The target is of no known kind, cannot be built, or calls `sys.exit`.
+        ValueError: Every vector that was run is a known failure, so nothing agreed.
     """
     __tracebackhide__ = True  # For pytest, which then points at the caller's line.
     report = examine(target, rule, identical, known_failures)
@@ -107,6 +108,7 @@ def assert_conforms(
     return report
 
 
+@without_exits()
 def examine(
     target: Any,
     rule: Rule,
@@ -131,4 +133,7 @@ def examine(
             reason = "not run, since the target's lr cannot be set"
             outcomes.append(Outcome(vector.name, vector.catches, "not run", reason))
         progress(len(outcomes), len(due))
-    return Report(box, rule, tuple(known.mark(outcomes)), tuple(known.stale({"": outcomes})))
+    report = Report(box, rule, tuple(known.mark(outcomes)), tuple(known.stale({"": outcomes})))
+    if report._agrees and not any(outcome.passed for outcome in outcomes):
+        raise ValueError(f"nothing agreed: every vector that {box.name} ran is a known failure")
+    return report

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from .._files import decoded, read_bytes
 from .outcome import Outcome
 
 Source = Iterable[str] | os.PathLike[str]
@@ -18,7 +19,9 @@ class KnownFailures:
         if isinstance(source, str):
             raise TypeError("known_failures must be a list of names, or a pathlib.Path, not a str")
         if isinstance(source, os.PathLike):
-            lines = Path(source).read_text(encoding="utf-8-sig").splitlines()
+            # Names are ASCII, so a comment may be in any code page.
+            text = decoded(read_bytes(Path(source), "list of known failures"), "replace")
+            lines = text.splitlines()
             source = filter(None, (line.partition("#")[0].strip() for line in lines))
         self._entries = list(dict.fromkeys(source))
         for entry in self._entries:

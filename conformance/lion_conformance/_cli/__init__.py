@@ -6,9 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import NoReturn
 
-from . import check, diff, identify, inspect, translate
-from .common import COULD_NOT_RUN
+from lion_core._lists import one_line
+
+from . import check, diff, identify, inspect, supervised, translate
+from .common import COULD_NOT_RUN, print_error
 
 #: A module's docstring is its help.
 _COMMANDS = {
@@ -22,11 +25,16 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code: 0 agrees, 1 differs, 2 could not run."""
+    """Returns the exit code: 0 agrees, 1 differs, 2 could not run.
+
+    Without `argv` this is the program itself, which runs someone's optimizer in another process.
+    """
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may not fit the console's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if argv is None and (vars(args).get("target") or vars(args).get("source")):
+            return supervised.run(sys.argv[1:])
         code = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
         return code
@@ -38,12 +46,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # Python's own exit code would be 1, which means "differs".
         expected = isinstance(error, ValueError | TypeError | OSError | ImportError)
         message = str(error) if expected else f"{type(error).__name__}: {error}"
-        print(f"lion-suite {args.command}: error: {message}", file=sys.stderr)
+        print_error(f"lion-suite {args.command}: error: {message}")
         return COULD_NOT_RUN
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="lion-suite",
         description="Optimizers with identical values in PyTorch, Keras and JAX.",
         epilog="Exit codes: 0 agrees, 1 differs, 2 could not run.",

@@ -50,8 +50,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _chosen_vectors(shipped: list[Label], args: argparse.Namespace) -> list[Label]:
-    if not shipped:
-        raise OSError(f"there are no vectors in {_vectors.FOLDER}: reinstall lion-suite")
     if not args.vector:
         return [vector for vector in shipped if vector.core or args.full]
     chosen: set[Label] = set()
@@ -96,6 +94,8 @@ def _verdict(results: list[Results], required: set[str], stale: list[str]) -> tu
         return COULD_NOT_RUN, f"INCOMPLETE: required, but not run: {', '.join(absent)}."
     if not outcomes:
         return COULD_NOT_RUN, "INCOMPLETE: nothing was run."
+    if not any(outcome.passed for outcome in outcomes):
+        return COULD_NOT_RUN, "INCOMPLETE: nothing agreed, since every run is a known failure."
     rest = f" {len(skipped)} of {len(results)} ways were not run." if skipped else ""
     return AGREES, f"Passed: {_tally(outcomes)}.{rest}"
 

@@ -1,4 +1,4 @@
-"""What the subcommands share: exit codes, progress, tables and JSON."""
+"""What the subcommands share: exit codes, progress, tables, errors and JSON."""
 
 import dataclasses
 import json
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lion_core import Rule
+from lion_core._lists import one_line
 
 AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
 
@@ -15,6 +16,9 @@ AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
 JSON_VERSION = 1
 
 _SECONDS_BETWEEN_LOG_LINES = 10
+_ERROR_LINES, _ERROR_WIDTH = 20, 1000
+#: The characters of a table's cell or a paragraph.
+LONGEST_TEXT = 10_000
 
 
 class Progress:
@@ -44,10 +48,17 @@ class Progress:
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
     """The first row is the heading."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))
+    texts = [[one_line(cell, LONGEST_TEXT) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    for row in texts:
+        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         print("  ".join(cells).rstrip())
+
+
+def print_error(message: str) -> None:
+    """Messages quote their input, which may be of any length and hold any character."""
+    lines = message.split("\n", _ERROR_LINES - 1)
+    print(*(one_line(line, _ERROR_WIDTH) for line in lines), sep="\n", file=sys.stderr)
 
 
 def print_json(exit_code: int, fields: Mapping[str, Any]) -> None:

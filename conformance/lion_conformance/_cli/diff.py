@@ -6,12 +6,13 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from lion_core._lists import one_line
 from lion_core._trace import Trace
 
 from .._diff import Report, compare, plot
 from .._diff.gaps import percent
 from .._diff.pairing import read_mapping
-from .common import AGREES, DIFFERS, as_in_a_rule, print_json, print_table
+from .common import AGREES, DIFFERS, LONGEST_TEXT, as_in_a_rule, print_json, print_table
 
 _CAUSES = {
     "weights": "the weights",
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     agrees = report.verdict == "identical" or (report.verdict == "rounding" and not args.identical)
     code = AGREES if agrees else DIFFERS
     if args.plot:
-        plot.draw(report, f"A: {a.folder}    B: {b.folder}\n{_headline(report)}", args.plot)
+        plot.draw(report, [f"A: {a.folder}    B: {b.folder}", _headline(report)], args.plot)
     if args.json:
         print_json(code, _fields(report))
     else:
@@ -119,4 +120,6 @@ def _shown(value: object) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(
+        one_line(text, LONGEST_TEXT), 100, break_long_words=False, break_on_hyphens=False
+    )

@@ -7,6 +7,9 @@ from typing import Any
 from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._rule import RULES
 
+from .._files import read_rule
+from .._targets.text import arguments_of
+
 
 def rule_named(name: str) -> type[Rule] | None:
     """In any case of letters."""
@@ -16,12 +19,12 @@ def rule_named(name: str) -> type[Rule] | None:
 def parse_rule(text: str) -> Rule:
     """A rule from its name, from a call with literal arguments, or from the path of its JSON."""
     if text.endswith(".json"):
-        return Rule.from_json(Path(text).read_bytes())
+        return read_rule(Path(text))
     if kind := rule_named(text):
         return kind()
     try:
         call = ast.parse(text.strip(), mode="eval").body
-    except SyntaxError:
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         call = None
     if not isinstance(call, ast.Call) or not rule_named(_callee(call)):
         raise ValueError(
@@ -41,8 +44,8 @@ def _evaluate(node: ast.expr) -> Any:
         name = _callee(node)
         records = {record.__name__: record for record in (Clip, NoDecay, Schedule)}
         if kind := rule_named(name) or records.get(name):
-            named = {str(keyword.arg): _evaluate(keyword.value) for keyword in node.keywords}
-            return kind(*map(_evaluate, node.args), **named)
+            positional, named = arguments_of(node)
+            return kind(*map(_evaluate, positional), **{k: _evaluate(v) for k, v in named.items()})
     try:
         return ast.literal_eval(node)
     except ValueError:

@@ -25,7 +25,7 @@ _WIDENING = 10
 def compare(
     a: Trace, b: Trace, *, mapping: Mapping[str, Any] | None = None, tolerance: float | None = None
 ) -> Report:
-    """Raises ValueError if the traces have no step in common, or their tensors cannot be paired."""
+    """Raises ValueError if the traces have nothing in common, or their tensors cannot be paired."""
     for trace in (a, b):
         if not trace.numbers:
             raise ValueError(f"{trace.folder} holds no step: none was taken within its window")
@@ -50,10 +50,12 @@ class _Comparison:
         self.previous = Gaps({}, {})  # Of the weights after the step before.
         self.idle: dict[str, Difference] = {}  # Settings that differ, so far without effect.
         self.unpaired: dict[str, None] = {}
+        self.paired = [self.pairing.partners(side) for side in (0, 1)]
 
     def run(self) -> Report:
         report = self.report
         report.finding = self._initial_weights() or self.pairing.finding
+        compared = False
         sides = [self._from_first_common_step(side) for side in (0, 1)]
         for step in progress(self.steps, "comparing steps"):
             a, b = map(next, sides)
@@ -61,10 +63,13 @@ class _Comparison:
             report.finding = report.finding or self._judge((a, b))
             self.previous = Gaps(a.after, self.pairing.as_a(b.after))
             weights = self.previous.relative()
+            compared = compared or any(a.after[name].size for name in weights)
             report.curves.add(step, weights, gradients)
             differing = (name for gaps in (gradients, weights) for name in gaps if gaps[name])
             if not report.first_difference and (name := next(differing, None)) is not None:
                 report.first_difference = step, name
+        if not (compared or report.finding):
+            raise ValueError("the common steps hold no weight that both runs train")
         report.drift = self.previous.overall.relative()
         report.notes += self._notes()
         return report
@@ -89,9 +94,10 @@ class _Comparison:
         if finding:
             return finding
         self.optimizers.follow(pair, self.gradients.prepared)
+        for loaded, paired, trace in zip(pair, self.paired, self.traces, strict=True):
+            later = (n for n in loaded.after if n not in paired and n not in trace.start.weights)
+            self.unpaired |= dict.fromkeys(later)
         for name in a.after:
-            if name not in self.pairing.links and name not in self.traces[0].start.weights:
-                self.unpaired[name] = None
             for found in self.optimizers.settings(pair, name):
                 self.idle.setdefault(found.setting, found)
         return self.blame.judge(pair, self.gradients.gaps, drift, tolerance)
@@ -126,7 +132,7 @@ class _Comparison:
         """Counts and slots, where the same formula keeps them."""
         a, b = (loaded.step for loaded in pair)
         alike = []
-        for name, source in self.pairing.partners(0).items():
+        for name, source in self.paired[0].items():
             ours, theirs = a.entries.get(name), b.entries.get(source)
             if not (ours and theirs and ours.rule and theirs.rule):
                 continue
@@ -163,7 +169,7 @@ class _Comparison:
 
     def _changed(self, pair: Pair, before: Gaps) -> Finding | None:
         """Weights that the loop wrote to between two steps, as a constraint does."""
-        in_a = self.pairing.partners(1)
+        in_a = self.paired[1]
         changed: list[set[str | None]] = [
             set(pair[0].changed),
             {in_a.get(name) for name in pair[1].changed},

@@ -123,8 +123,8 @@ class Gradients:
         return None
 
     def _finding(self, a: Loaded, b: Loaded, name: str, drift: float, extent: str) -> Finding:
-        found, sides = self.gaps.each[name], (a.grads[name], self._pairing.as_a(b.grads)[name])
-        ours, theirs = map(wide, sides)
+        found = self.gaps.each[name]
+        ours, theirs = wide(a.grads[name]), wide(self._pairing.links[name].apply(b.grads))
         finite = [bool(np.isfinite(x).all()) for x in (ours, theirs)]
         if finite[0] != finite[1]:
             side = SIDES[finite.index(False)]

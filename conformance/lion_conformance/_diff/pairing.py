@@ -1,8 +1,7 @@
 """Which of B's tensors is which of A's, and in what layout."""
 
-import json
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +9,15 @@ import numpy as np
 
 from lion_core._lists import listed, shortened
 from lion_core._mapping import Link, match
-from lion_core._mapping.layouts import Layout, by_shape
+from lion_core._mapping.layouts import Layout, Shape, by_shape
 from lion_core._settings import refuse_unknown
 from lion_core._trace import Trace
 
 from .._arrays import wide
+from .._files import read_json
 from .gaps import Arrays, epsilon, gap
 from .report import Finding
+from .shortlist import Shortlist, sample
 
 #: Runs that have drifted no further apart than this can still be paired by their values.
 _NEAR = 0.05
@@ -49,16 +50,14 @@ def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
     same_framework = a.start.framework == b.start.framework
     found = match(theirs, ours, mapping, verify=False, same_framework=same_framework)
 
-    links, free, problems = dict(found.links), list(found.unused), dict(found.problems)
     later = [trace.step(first).weights for trace in (a, b)]
-    for name in list(problems):
-        if link := _by_nearness(name, free, (ours, theirs), later):
-            links[name] = link
-            free.remove(link.sources[0])
-            del problems[name]
+    links = found.links | _by_nearness(found.problems, found.unused, (ours, theirs), later)
     links = {name: links[name] for name in ours if name in links}
+    taken = {source for link in links.values() for source in link.sources}
+    free = [name for name in found.unused if name not in taken]
+    problems = {name: problem for name, problem in found.problems.items() if name not in links}
 
-    strangers = [n for n in problems if not any(_alike(ours[n], theirs[s]) for s in free)]
+    strangers = _strangers(problems, free, ours, theirs)
     sizes = sum(ours[name].size for name in problems), sum(theirs[name].size for name in free)
     regrouped = sizes[0] == sizes[1] and _alike(_joined(ours, problems), _joined(theirs, free))
     if problems and (regrouped or not strangers):
@@ -88,10 +87,7 @@ def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A mapping in JSON, in the form that `match` takes."""
-    try:
-        entries = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    entries = read_json(path, "mapping")
     if not isinstance(entries, dict):
         raise ValueError(f"{path} must hold an object whose keys are names of A's tensors")
     for name, entry in entries.items():
@@ -114,16 +110,56 @@ def _before(trace: Trace, number: int) -> Arrays:
 
 
 def _by_nearness(
-    name: str, free: list[str], earlier: tuple[Arrays, Arrays], later: list[Arrays]
-) -> Link | None:
+    names: Iterable[str], free: list[str], earlier: tuple[Arrays, Arrays], later: list[Arrays]
+) -> dict[str, Link]:
     """The one tensor and layout that is near at two times. Zeros show a layout only later on."""
-    target, fitting = earlier[0][name], []
-    for source in free:
-        for layout in by_shape(earlier[1][source].shape, target.shape):
-            times = [(a, b) for a, b in (earlier, later) if name in a and source in b]
-            if all(gap(a[name], layout(b[source])).relative() <= _NEAR for a, b in times):
+    shapes = _grouped(free, lambda source: earlier[1][source].shape)
+
+    @cache
+    def shortlist(target: Shape) -> Shortlist[tuple[str, Layout]]:
+        options = [
+            (s, x) for shape in shapes for x in by_shape(shape, target) for s in shapes[shape]
+        ]
+        moved = ([x(b[s]) if s in b else None for _, b in (earlier, later)] for s, x in options)
+        return Shortlist(options, (sample(*arrays) for arrays in moved))
+
+    links, left = {}, set(free)
+    for name in names:
+        own = [a.get(name) for a, _ in (earlier, later)]
+        fitting = []
+        for source, layout in shortlist(earlier[0][name].shape).nearest(sample(*own)):
+            pairs = zip(own, (earlier[1], later[1]), strict=True)
+            gaps = (gap(x, layout(b[source])) for x, b in pairs if x is not None and source in b)
+            if source in left and all(found.relative() <= _NEAR for found in gaps):
                 fitting.append(Link((source,), layout, True, "values", False))
-    return fitting[0] if len(fitting) == 1 else None
+        if len(fitting) == 1:
+            links[name] = fitting[0]
+            left.remove(fitting[0].sources[0])
+    return links
+
+
+def _strangers(names: Iterable[str], free: list[str], ours: Arrays, theirs: Arrays) -> list[str]:
+    """Those of A's tensors whose values no free tensor of B has, in any order."""
+    sizes = _grouped(free, lambda source: theirs[source].size)
+
+    @cache
+    def shortlist(size: int) -> Shortlist[str]:
+        sources = sizes.get(size, [])
+        return Shortlist(sources, (sample(np.sort(wide(theirs[source]))) for source in sources))
+
+    def is_stranger(name: str) -> bool:
+        own = ours[name]
+        near = shortlist(own.size).nearest(sample(np.sort(wide(own))))
+        return not any(_alike(own, theirs[source]) for source in near)
+
+    return list(filter(is_stranger, names))
+
+
+def _grouped(names: list[str], key: Callable[[str], Any]) -> dict[Any, list[str]]:
+    groups: dict[Any, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return groups
 
 
 def _alike(a: np.ndarray, b: np.ndarray) -> bool:

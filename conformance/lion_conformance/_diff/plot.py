@@ -1,5 +1,6 @@
 """The picture of a comparison: how far apart the runs are, by step and tensor."""
 
+import io
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lion_core._extras import require
+from lion_core._lists import one_line
 
 from .report import Report
 
@@ -31,7 +33,7 @@ def check(path: Path) -> None:
         raise ValueError(f"--plot: the folder {path.parent} does not exist")
 
 
-def draw(report: Report, title: str, path: Path) -> None:
+def draw(report: Report, title: list[str], path: Path) -> None:
     import matplotlib
     from matplotlib.colors import LinearSegmentedColormap, LogNorm
     from matplotlib.figure import Figure
@@ -66,9 +68,11 @@ def draw(report: Report, title: str, path: Path) -> None:
         bar = figure.colorbar(mesh, ax=grid[1, :], extend="min", format="%.0e", pad=0.01)
         bar.set_label("relative gap\n(white: identical)")
         # matplotlib's own wrapping would read the title as mathematics after all.
-        lines = [textwrap.fill(line, _TITLE_WIDTH) for line in title.splitlines()]
+        lines = [textwrap.fill(one_line(line), _TITLE_WIDTH) for line in title]
         figure.suptitle("\n".join(lines), fontsize=11)
-        figure.savefig(path, dpi=130)
+        picture = io.BytesIO()  # Drawing takes seconds, in which an earlier plot stays whole.
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
+    path.write_bytes(picture.getvalue())
 
 
 def _draw_range(axes: Any, name: str, edges: np.ndarray, table: np.ndarray) -> None:
@@ -104,4 +108,5 @@ def _rows(report: Report) -> list[int]:
 
 
 def _short(name: str) -> str:
+    name = one_line(name)
     return name if len(name) <= _MAX_LABEL else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _MAX_LABEL :]}"

@@ -3,11 +3,13 @@
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any
 
 from lion_core import Rule
+from lion_core._lists import one_line
 
 from .._arrays import Tensors
 from .._drivers.base import Driver
@@ -107,11 +109,20 @@ def is_subclass(kind: Any, module: str, base: str) -> bool:
 def describe(error: BaseException) -> str:
     """An exception with the place that raised it, and no traceback."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    message = str(error).strip()
-    return f"{type(error).__name__}: {message} ({frame.filename}, line {frame.lineno})"
+    message, file = one_line(str(error).strip()), one_line(frame.filename)
+    return f"{type(error).__name__}: {message} ({file}, line {frame.lineno})"
+
+
+@contextmanager
+def without_exits() -> Iterator[None]:
+    """Around someone's code. Its `sys.exit(0)` would otherwise end our caller with success."""
+    try:
+        yield
+    except SystemExit as error:
+        raise TypeError(f"the optimizer's code exits the program: {describe(error)}") from error
 
 
 def _name(target: Any) -> str:
     while isinstance(target, functools.partial):
         target = target.func
-    return getattr(target, "__name__", type(target).__name__)
+    return one_line(getattr(target, "__name__", type(target).__name__))

@@ -14,7 +14,7 @@ from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
 
-from .target import is_subclass
+from .target import is_subclass, without_exits
 
 #: How scripts often start a name, and the module that they mean.
 _ALIASES = {
@@ -28,6 +28,7 @@ _RECORDS = (Clip, NoDecay, Schedule)
 _EXAMPLE = "torch.optim:AdamW or 'torch.optim.AdamW(lr=3e-4)'"
 
 
+@without_exits()
 def optimizer_from(text: str) -> Any:
     """What the text names. A call becomes a `partial`, without a torch optimizer's parameters."""
     if ":" in text and "(" not in text:
@@ -42,6 +43,7 @@ def optimizer_from(text: str) -> Any:
     return _bind(call)
 
 
+@without_exits()
 def resolve(spec: str) -> Any:
     """The object that `module:name` stands for. The current folder is searched too."""
     module, _, path = spec.partition(":")
@@ -61,27 +63,41 @@ def resolve(spec: str) -> Any:
         raise ValueError(f"{module} has no {path!r}") from None
 
 
+def arguments_of(call: ast.Call) -> tuple[list[ast.expr], dict[str, ast.expr]]:
+    """By position and by name. Python's parser alone lets a repeated name pass."""
+    named: dict[str, ast.expr] = {}
+    if any(isinstance(x, ast.Starred) for x in call.args) or not all(x.arg for x in call.keywords):
+        raise ValueError(f"write out the arguments of {ast.unparse(call.func)}: no * or **")
+    for keyword in call.keywords:
+        if named.setdefault(str(keyword.arg), keyword.value) is not keyword.value:
+            raise ValueError(f"{ast.unparse(call.func)} got {keyword.arg} twice")
+    return list(call.args), named
+
+
 def _bind(call: ast.Call) -> functools.partial:
     function = _callee(call.func)
-    positional, named = list(call.args), {keyword.arg: keyword.value for keyword in call.keywords}
-    if None in named or any(isinstance(node, ast.Starred) for node in positional):
-        raise ValueError(f"write out the arguments of {ast.unparse(call.func)}: no * or **")
+    positional, named = arguments_of(call)
     names = _positional_names(function)
     if is_subclass(function, "torch.optim", "Optimizer"):
         params = positional[0] if positional else named.pop("params", None)
-        if params and any(isinstance(node, ast.Dict) for node in ast.walk(params)):
+        if params and any(map(_is_dict, ast.walk(params))):
             raise ValueError("parameter groups are not read: give one group's options as arguments")
         if isinstance(params, ast.Constant) and params.value is not Ellipsis:
             raise ValueError(f"the first argument stands for the parameters, got {params.value!r}")
         positional, names = positional[1:], names[1:]
 
     values = [_value(node) for node in positional]
-    keywords = {str(name): _value(node) for name, node in named.items()}
+    keywords = {name: _value(node) for name, node in named.items()}
     if len(values) > len(names):  # As in optax.chain.
         return functools.partial(function, *values, **keywords)
     if twice := keywords.keys() & names[: len(values)]:
         raise ValueError(f"{ast.unparse(call.func)} got {', '.join(sorted(twice))} twice")
     return functools.partial(function, **dict(zip(names, values, strict=False)), **keywords)
+
+
+def _is_dict(node: ast.AST) -> bool:
+    called = isinstance(node, ast.Call) and ast.unparse(node.func) == "dict"
+    return called or isinstance(node, ast.Dict | ast.DictComp)
 
 
 def _positional_names(function: Any) -> list[str]:

@@ -12,6 +12,7 @@ from lion_core._reference import as_reals
 
 from .._arrays import Values
 from .._drivers.reference import Reference
+from . import checksums
 from .streams import Stream
 
 FOLDER = Path(__file__).parents[1] / "vectors"
@@ -55,13 +56,21 @@ class Label(NamedTuple):
 
 
 def labels() -> list[Label]:
-    """Of the shipped vectors, from their headers alone."""
+    """Of the shipped vectors, from their headers."""
     headers = (_codec.File(path, "vector").header for path in _paths())
     return [Label(*(header[field] for field in Label._fields)) for header in headers]
 
 
 def _paths() -> list[Path]:
-    return sorted(FOLDER.glob(f"*{SUFFIX}"))
+    """By the list of checksums, so that a vector that is lost or damaged is an error."""
+    if not (sums := checksums.read(FOLDER)):
+        raise OSError(f"{FOLDER / checksums.NAME} is missing or empty: reinstall lion-suite")
+    paths = sorted({*FOLDER.glob(f"[!.]*{SUFFIX}"), *(FOLDER / name for name in sums)})
+    for path in paths:
+        if path.name not in sums:
+            raise ValueError(f"{path} is not listed in {checksums.NAME}")
+        checksums.verify(path, sums)
+    return paths
 
 
 def shipped() -> list[Vector]:
@@ -73,6 +82,7 @@ def load(name: str) -> Vector:
 
 
 def read(path: Path) -> Vector:
+    checksums.verify(path, checksums.read(path.parent))
     file = _codec.File(path, "vector")
     header = file.header
     stream = Stream(

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from lion_core._lists import one_line
+
 from .._check.outcome import Outcome
 from .._vectors import Label
 from .table import Way
@@ -135,7 +137,7 @@ class _Worker:
         self._stop()
         self._log.seek(0)
         said = self._log.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
-        detail = "\n    ".join([f"the {self._backend} process {event}", *said])
+        detail = "\n    ".join([f"the {self._backend} process {event}", *map(one_line, said)])
         result, vector = self.pending.popleft()
         result.outcomes.append(Outcome(vector.name, vector.catches, "crashed", detail))
         while self.pending:
