@@ -1,6 +1,6 @@
 """Print the code that computes, in another framework, what an optimizer does.
 
-Exit codes: 0 translated, 1 none of our rules reproduces it, 2 could not run.
+Exit codes: 0 translated, 1 no rule reproduces it or a part is left out, 2 could not run.
 """
 
 import argparse
@@ -8,9 +8,10 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from .._translate import FRAMEWORKS, translate
-from .._translate.source import NoEquivalent
-from .common import AGREES, DIFFERS, as_in_a_rule, print_json
+from .._translate import FRAMEWORKS
+from .._translate.source import NoEquivalent, read
+from .._translate.translation import written
+from .common import AGREES, DIFFERS, as_in_a_rule, print_error, print_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,21 +30,24 @@ def run(args: argparse.Namespace) -> int:
     about = {"source": args.source, "to": args.to}
     try:
         with redirect_stdout(sys.stderr):
-            found = translate(args.source, args.to)
+            source = read(args.source)
     except NoEquivalent as error:
         if args.json:
             nothing: dict[str, Any] = {"rule": None, "code": None, "stock_code": None, "lacks": {}}
             print_json(DIFFERS, {**about, **nothing, "notes": [str(error)]})
         else:
-            print(f"lion-suite translate: {error}", file=sys.stderr)
+            print_error(f"lion-suite translate: {error}")
         return DIFFERS
+    found, code = written(source, args.to), DIFFERS if source.left_out else AGREES
     if args.json:
         lacks = {
             name: {"source": as_in_a_rule(name, a), "stock": as_in_a_rule(name, b)}
             for name, (a, b) in found.lacks.items()
         }
         codes = {"rule": found.rule, "code": found.code, "stock_code": found.stock_code}
-        print_json(AGREES, {**about, **codes, "lacks": lacks, "notes": found.notes})
+        print_json(code, {**about, **codes, "lacks": lacks, "notes": found.notes})
     else:
         print(found)
-    return AGREES
+    for part in source.left_out:
+        print_error(f"lion-suite translate: {part}")
+    return code

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ class Driver(ABC):
     takes_lr = True
     #: "numpy", "torch", "keras" or "jax", for a driver of anyone's optimizer.
     framework: str
+    #: The framework's own object, if there is one.
+    optimizer: Any = None
 
     @abstractmethod
     def step(self, grads: Tensors, lr: float | None) -> None:
@@ -23,6 +26,10 @@ class Driver(ABC):
     @abstractmethod
     def params(self) -> Tensors:
         """The parameters now. Later steps do not change these arrays."""
+
+    def skip(self, steps: int) -> bool:
+        """Count that many updates more, before the first. False if the count is out of reach."""
+        return False
 
     def slots(self) -> Values | None:
         """The slots now, or None for someone else's optimizer, whose state is its own affair."""

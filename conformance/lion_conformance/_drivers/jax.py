@@ -35,12 +35,27 @@ class Transformation(Driver):
         self._names = list(params)
         with self._context():
             self._params = jax.tree.map(jnp.array, params)
-            self._state = factory(None).init(self._params)
+            self.optimizer = factory(None)
+            self._state = self.optimizer.init(self._params)
 
     def step(self, grads: Tensors, lr: float | None) -> None:
         with self._context():
             arrays = jax.tree.map(jnp.array, grads)
             self._params, self._state = self._update(self._params, arrays, self._state, lr)
+
+    def skip(self, steps: int) -> bool:
+        """A count is any whole number in the state that an update raises by one."""
+
+        def later(now: Any, then: Any) -> Any:
+            is_whole = np.ndim(now) == 0 and np.asarray(now).dtype.kind in "iu"
+            return now + steps if is_whole and then == now + 1 else now
+
+        with self._context():
+            _, after = self._update(self._params, self._params, self._state, None)
+            if jax.tree.structure(after) != jax.tree.structure(self._state):
+                return False
+            self._state = jax.tree.map(later, self._state, after)
+        return True
 
     def params(self) -> Tensors:
         return {name: np.array(self._params[name]) for name in self._names}

@@ -28,6 +28,10 @@ class Optimizer(Driver):
             self.optimizer.learning_rate = lr
         self._apply([tensor(grads[name]) for name in self._variables])
 
+    def skip(self, steps: int) -> bool:
+        self.optimizer.iterations.assign_add(steps)
+        return True
+
     def _apply(self, grads: list[Any]) -> None:
         self.optimizer.apply(grads, list(self._variables.values()))
 

@@ -24,6 +24,7 @@ class Box:
         dtype: "float64", which shows far more, unless the target only runs in "float32".
         takes_lr: Whether its lr can be changed from step to step.
         framework: That of its `Driver`.
+        optimizer: Likewise. It has taken no step.
         given_lr: The lr that it was built with, if it has none of its own.
     """
 
@@ -45,6 +46,7 @@ class Box:
         driver = self.start(stream.params)
         self.takes_lr = driver.takes_lr
         self.framework = driver.framework
+        self.optimizer = driver.optimizer
         self.run(stream)
 
     def stream(self, seed: str, **options: Any) -> Stream:
@@ -73,6 +75,7 @@ class Guarded(Driver):
             raise TypeError(f"cannot build {target}: {describe(error)}") from error
         self.takes_lr = self._driver.takes_lr
         self.framework = self._driver.framework
+        self.optimizer = self._driver.optimizer
 
     def observe(self, grads: Tensors, lr: float | None) -> Step:
         """Take a step, on a copy of the gradients, which the target may overwrite."""
@@ -84,6 +87,9 @@ class Guarded(Driver):
             self._driver.step(grads, lr)
         except Exception as error:
             raise TypeError(f"{self._name} failed in a step: {describe(error)}") from error
+
+    def skip(self, steps: int) -> bool:
+        return self._driver.skip(steps)
 
     def params(self) -> Tensors:
         """No wider than they started: NumPy code easily turns float32 into float64."""

@@ -7,6 +7,7 @@ from typing import Any
 from lion_core import Adagrad, Lion, Rule
 
 from .._fit import Fit, Run, fit
+from .._targets.target import without_exits
 from . import confirm
 from .box import SHAPES, Box
 from .clipping import find_clip
@@ -62,7 +63,7 @@ def identify(target: Any) -> Identification:
             arrays, whose first state is None. Bind arguments with `functools.partial`.
 
     Raises:
-        TypeError: The target is of no known kind, or fails to run.
+        TypeError: The target is of no known kind, fails to run, or calls `sys.exit`.
         ValueError: It turns finite gradients into weights that are not, or never moves a weight.
 
     Example:
@@ -74,6 +75,7 @@ def identify(target: Any) -> Identification:
     return examine(target)
 
 
+@without_exits()
 def examine(
     target: Any, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Identification:
@@ -139,7 +141,10 @@ def _nearest(found: Fit, runs: list[Run], known: dict[str, Any]) -> tuple[Fit, s
     scheduled = fit(own_lr, known=known, varying_lr=True)
     if scheduled.explains and scheduled.lrs and len(set(scheduled.lrs)) > 1:
         lrs = ", ".join(f"{lr:.6g}" for lr in scheduled.lrs)
-        return scheduled, f"That fits if the lr changes from step to step: {lrs}, ..."
+        return (
+            scheduled,
+            f"That fits under a schedule, whose lr changes from step to step: {lrs}, ...",
+        )
     return found, f"Its steps are off by {found.error:.2g} of their size."
 
 

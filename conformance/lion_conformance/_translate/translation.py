@@ -7,7 +7,7 @@ from typing import Any
 from lion_core import Rule
 
 from . import code, stock
-from .source import read
+from .source import Source, read
 
 FRAMEWORKS = ("torch", "keras", "jax")
 
@@ -62,7 +62,7 @@ def translate(source: Any, to: str) -> Translation:
 
     Raises:
         ValueError: None of our rules reproduces the source, or it has an option that no rule holds.
-        TypeError: The source is of no known kind.
+        TypeError: The source is of no known kind, or calls `sys.exit`.
 
     Example:
         >>> from lion_core import Lion
@@ -73,7 +73,11 @@ def translate(source: Any, to: str) -> Translation:
     """
     if to not in FRAMEWORKS:
         raise ValueError(f"to must be one of {', '.join(map(repr, FRAMEWORKS))}, got {to!r}")
-    rule, notes = read(source)
+    return written(read(source), to)
+
+
+def written(source: Source, to: str) -> Translation:
+    rule, notes = source.rule, source.left_out + source.notes
     if rule.no_decay and rule.no_decay.names:
         notes += ("no_decay matches names, which differ between frameworks: check its patterns.",)
     found = stock.nearest(rule, to)

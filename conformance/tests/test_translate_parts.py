@@ -1,0 +1,161 @@
+"""Each part of a recipe is translated or named. None is dropped in silence."""
+
+import json
+from functools import partial
+
+import jax
+import keras
+import optax
+import pytest
+import torch
+
+import lion_jax
+import lion_torch
+from conformance.tests import homemade
+from lion_conformance import identify, translate
+from lion_conformance._cli import main
+from lion_core import SGD, AdamW, NoDecay, Schedule
+
+SLOW = Schedule("cosine", 100_000)
+LATE_DROP = "optax.piecewise_constant_schedule(0.1, {50000: 0.1})"
+
+
+@pytest.mark.parametrize(
+    ("text", "part"),
+    [
+        ("optax.adamw(optax.cosine_decay_schedule(3e-4, 100000))", "schedule"),
+        (f"optax.chain(optax.add_decayed_weights({LATE_DROP}), optax.sgd(0.1))", "schedule"),
+        ("optax.chain(optax.zero_nans(), optax.sgd(0.1))", "zero_nans"),
+        ("optax.chain(optax.adam(1e-3), optax.clip_by_global_norm(1.0))", "clip"),
+        ("optax.sgd(0.1, 0.9, accumulator_dtype='bfloat16')", "accumulator_dtype"),
+        ("torch.optim.SGD([dict(params=a), dict(params=b, lr=0.1)])", "parameter groups"),
+    ],
+)
+def test_the_command_names_the_part_and_fails(capsys, text, part):
+    assert main(["translate", text, "--to", "torch"]) != 0
+    out, error = capsys.readouterr()
+    assert (out, part in error) == ("", True)
+
+
+def by_path(choose):
+    return lambda params: jax.tree_util.tree_map_with_path(choose, params)
+
+
+def decayed(mask):
+    return optax.chain(optax.add_decayed_weights(0.5, mask), optax.sgd(0.1))
+
+
+NO_NORMS = by_path(lambda path, p: "norm" not in jax.tree_util.keystr(path))
+LABELS = by_path(lambda path, p: "frozen" if path[-1].key == "embedding" else "trained")
+
+
+@pytest.mark.parametrize(
+    ("source", "part"),
+    [
+        (decayed(NO_NORMS), "by name"),
+        (lion_jax.sgd(0.1, weight_decay=0.5, mask=NO_NORMS), "by name"),
+        (decayed(by_path(lambda path, p: p.ndim != 4)), "mask that leaves out none"),
+        (
+            optax.multi_transform({"trained": optax.sgd(0.1), "frozen": optax.scale(0.0)}, LABELS),
+            "by name",
+        ),
+    ],
+    ids=["mask", "our mask", "rank", "partition"],
+)
+def test_a_mask_that_the_probes_miss_is_refused(source, part):
+    with pytest.raises(ValueError, match=part):
+        translate(source, "torch")
+
+
+@pytest.mark.parametrize(
+    ("source", "rule"),
+    [
+        (lion_jax.adamw(schedule=SLOW), AdamW(schedule=SLOW)),
+        (lambda params: lion_torch.AdamW(params, schedule=SLOW), AdamW(schedule=SLOW)),
+        (optax.sgd(optax.constant_schedule(0.1)), SGD(0.1)),
+        (optax.inject_hyperparams(optax.sgd)(0.1), SGD(0.1)),
+        (optax.chain(lion_jax.sgd(0.1)), SGD(0.1)),
+        (
+            decayed(by_path(lambda path, p: p.ndim > 1)),
+            SGD(0.1, weight_decay=0.5, no_decay=NoDecay(max_rank=1)),
+        ),
+    ],
+    ids=["jax", "torch", "constant", "injected", "chained", "rank"],
+)
+def test_what_a_rule_can_hold_is_translated(source, rule):
+    assert translate(source, "keras").rule == rule
+
+
+class KerasSubclass(keras.optimizers.SGD):
+    pass
+
+
+def late_drop():
+    return keras.optimizers.schedules.PiecewiseConstantDecay([1000], [0.1, 0.01])
+
+
+def excluding():
+    optimizer = keras.optimizers.SGD(weight_decay=0.1)
+    optimizer.exclude_from_weight_decay(var_names=["norm"])
+    return optimizer
+
+
+def with_a_group_for_kernels(params):
+    kernels, rest = ([p for p in params if (p.ndim == 4) == x] for x in (True, False))
+    return torch.optim.SGD([{"params": rest}, {"params": kernels, "lr": 0.5}])
+
+
+@pytest.mark.parametrize(
+    ("factory", "part"),
+    [
+        (lambda: keras.optimizers.SGD(late_drop()), "is a schedule"),
+        (partial(KerasSubclass, use_ema=True), "use_ema"),
+        (excluding, "exclude_from_weight_decay"),
+        (with_a_group_for_kernels, "groups 0 and 1 differ"),
+    ],
+)
+def test_a_factory_is_refused_as_its_optimizer_is(factory, part):
+    with pytest.raises(ValueError, match=part):
+        translate(factory, "jax")
+
+
+def scheduled(params):
+    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(params, 0.1), 1000).optimizer
+
+
+def hooked():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return optimizer
+
+
+class TorchSubclass(lion_torch.SGD):
+    def step(self):
+        super().step()
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("source", "part"),
+    [
+        (lambda: scheduled, "scheduler"),
+        (lambda: scheduled([torch.zeros(1, requires_grad=True)]), "scheduler"),
+        (hooked, "hooks"),
+        (lambda: TorchSubclass([torch.zeros(1, requires_grad=True)], 0.1), "subclass"),
+        (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "LossScale"),
+    ],
+)
+def test_a_translation_that_leaves_a_part_out_exits_with_1(capsys, monkeypatch, source, part):
+    monkeypatch.setattr(homemade, "mine", source(), raising=False)
+    assert main(["translate", "conformance.tests.homemade:mine", "--to", "jax", "--json"]) == 1
+    out, error = capsys.readouterr()
+    report = json.loads(out)
+    assert (report["exit_code"], report["rule"]["lr"]) == (1, 0.1)
+    assert part in report["notes"][0]
+    assert part in error
+
+
+def test_identify_sees_a_late_schedule_of_keras():
+    found = identify(lambda: keras.optimizers.SGD(late_drop()))
+    assert (found.rule, found.nearest.lr) == (None, 0.1)
+    assert "at step 1,025: it follows a schedule" in found.notes[0]
