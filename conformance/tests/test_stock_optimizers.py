@@ -36,7 +36,9 @@ STOCK = [
 def test_a_stock_optimizer_is_close_to_its_dialect(target, rule):
     report = assert_conforms(target, rule)
     assert "not run" not in str(report)
-    assert report.flips == 0 or isinstance(rule, Lion | Yogi)
+    # Only a rule with a sign can flip one, and only on the gradients that are made to tie.
+    flipped = {outcome.vector for outcome in report._outcomes if outcome.flips}
+    assert flipped <= ({"near-ties"} if isinstance(rule, Lion | Yogi) else set())
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,7 @@ BY_RANK = NoDecay(max_rank=1)
 )
 def test_the_code_follows_a_rule(rule, framework, lacks):
     found = translate(rule, framework)
+    assert found.stock_code is not None
     assert set(found.lacks) == set(lacks.split())
     check(found, path(Reference(rule, STREAM.params)), framework)
 
