@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import os
+import re
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +12,9 @@ from pathlib import Path
 import platformdirs
 
 _SEAL_BYTES = hashlib.sha256().digest_size
+_MAX_BYTES = 32 * 2**20
+_ABANDONED_SECONDS = 600  # A partial file of this age has lost its writer.
+_OUR_FILE = re.compile(r"[0-9a-f]{32}\.kernel|\.[0-9a-f]{32}\.partial")
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
@@ -17,15 +22,22 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
     `LION_SUITE_CACHE_DIR` overrides the user's cache folder.
     """
-    folder = os.environ.get("LION_SUITE_CACHE_DIR") or platformdirs.user_cache_dir("lion-suite")
-    path = Path(folder, hashlib.sha256(key.encode()).hexdigest()[:32] + ".kernel")
+    try:
+        folder = os.environ.get("LION_SUITE_CACHE_DIR") or platformdirs.user_cache_dir("lion-suite")
+        path = Path(folder).expanduser() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+    except RuntimeError:  # There is no home directory.
+        return build()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored == _sealed(key, stored[_SEAL_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # Pruning goes by the last use.
             return stored[_SEAL_BYTES:]
     code = build()
     with contextlib.suppress(OSError):
         _write(path, _sealed(key, code))
+    with contextlib.suppress(OSError):
+        _prune(path.parent)
     return code
 
 
@@ -41,3 +53,18 @@ def _write(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _prune(folder: Path) -> None:
+    """Remove abandoned writes, and the least recently used kernels beyond `_MAX_BYTES`."""
+    files = {}
+    for name in filter(_OUR_FILE.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
+            files[folder / name] = (folder / name).stat()
+    size, long_ago = 0, time.time() - _ABANDONED_SECONDS
+    for path, about in sorted(files.items(), key=lambda item: -item[1].st_mtime):
+        abandoned = path.suffix == ".partial" and about.st_mtime < long_ago
+        size += 0 if abandoned else about.st_size
+        if abandoned or size > _MAX_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,11 +1,12 @@
 """Running a compiled pass over many tensors, on several threads."""
 
+import _thread
 import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -66,27 +67,59 @@ class Launcher:
 
 def _in_parallel(work: Callable[[], None], threads: int) -> None:
     """With threads of our own, as OpenMP's would not survive a fork. None works after the end."""
-    ended = False
+    locks = [threading.RLock() for _ in range(threads - 1)]
 
     def assist(lock: Any) -> None:
-        with lock:
-            if not ended:
+        if lock.acquire(blocking=False):
+            try:
                 work()
+            finally:
+                lock.release()
 
-    locks = [threading.Lock() for _ in range(threads - 1)]
-    try:
-        with contextlib.suppress(RuntimeError):  # No new threads, as at exit: work alone.
-            for lock in locks:
-                _pool(os.getpid()).submit(assist, lock)
-        work()
-    finally:
-        ended = True
+    def end() -> None:
         for lock in locks:
-            with lock:
-                pass
+            lock.acquire()  # For good, so a thread that comes late does nothing.
+
+    try:
+        if locks:
+            _pool(os.getpid()).start([partial(assist, lock) for lock in locks])
+        work()
+        end()
+    except BaseException:
+        while True:  # The caller may free the tensors next, so no interrupt cuts this short.
+            with contextlib.suppress(BaseException):
+                end()
+                break
+        raise
+
+
+class _Pool:
+    """Threads that wait for jobs.
+
+    An interrupt can leave the locks of `ThreadPoolExecutor` and `Thread.start` held, since Python
+    code takes them. Here, starting a thread and handing it a job are single calls into C.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads = 0
+
+    def start(self, jobs: Sequence[Callable[[], None]]) -> None:
+        """Start as many of the jobs as there can be threads."""
+        with contextlib.suppress(RuntimeError):  # No new threads, as at exit.
+            while self._threads < len(jobs):
+                _thread.start_new_thread(self._serve, ())
+                self._threads += 1
+        for job in jobs[: self._threads]:
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(MemoryError):  # The other threads take this one's share.
+                self._jobs.get()()
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int) -> _Pool:
     """A forked child has none of its parent's threads, so each process has its own pool."""
-    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="lion-suite")
+    return _Pool()
