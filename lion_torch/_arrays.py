@@ -8,11 +8,13 @@ from torch import Tensor
 
 from lion_core._dtypes import name_of, to_numpy
 
+from ._addresses import check_storage
 from ._sharding import placement
 
 
 def to_array(tensor: Any) -> np.ndarray:
     """The whole tensor, maybe in its own memory. For a DTensor, every rank must call this."""
+    check_storage("a tensor", tensor)
     whole = tensor.detach()
     whole = whole if placement(tensor) is None else whole.full_tensor()
     whole = whole if whole.layout == torch.strided else whole.to_dense()

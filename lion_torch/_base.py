@@ -14,6 +14,7 @@ from lion_core._dtypes import check_parameter, name_of, working
 from lion_core._settings import DEFAULT
 
 from . import _capture, _foreign, _groups, _loading, _sharding
+from ._addresses import is_tracing
 from ._groups import Group
 from ._plan import State
 from ._step import take_step
@@ -32,7 +33,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         ignored = ("self", "params", "__class__")
         given = {k: v for k, v in arguments.items() if k not in ignored and v is not DEFAULT}
         given = _foreign.translate(self._kind, given)
-        settings = _groups.settings_of(_groups.rule_of(self._kind, given), given)
+        settings = _groups.settings_of(_groups.new_rule(self._kind, given), given)
         del settings["rule_id"]  # Tools build a twin with `type(optimizer)(params, **defaults)`.
         super().__init__(params, {**settings, **vars(Choice.of(given))})
         _groups.check_patterns(self._kind, self.param_groups)
@@ -49,14 +50,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         """Add a group, which may override any setting but `like`. A bad group is not added."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
-        if param_group.get("like", self.defaults["like"]) != self.defaults["like"]:
-            raise ValueError("like applies to the whole optimizer; in a group, set the switches")
-        original = dict(param_group)
-        translated = _foreign.translate(self._kind, original)
-        group = {**self.defaults, **translated}
-        group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
-        group["updates"] = int(self.param_groups[0]["updates"]) if self.param_groups else 0
-        Choice.of(group)
+        self._adopt_groups()
+        group = self._completed(param_group)
+        _groups.new_rule(self._kind, _groups.unlabelled(group))  # A new group starts from 0 up.
 
         super().add_param_group(group)
         self.param_groups.pop()
@@ -83,9 +79,11 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that `torch.load(weights_only=True)` opens."""
+        self._adopt_groups()
         for group in self.param_groups:  # A user may have assigned a Clip or a NumPy number.
-            group |= _groups.at_rest(self._kind, group)[0]
-        return super().state_dict()
+            group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
+        with self.register_state_dict_post_hook(RuleOptimizer._export, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or a stock optimizer's. If it does not fit, nothing changes."""
@@ -93,10 +91,40 @@ class RuleOptimizer(torch.optim.Optimizer):
         state_dict = state_dict.copy()
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
+        self._adopt_groups()
         groups, state = _loading.read(self._kind, self.param_groups, state_dict)
         self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        """Give a state_dict plain counts, and what a stock optimizer needs to go on from it."""
+        for group in saved["param_groups"]:
+            group |= _foreign.stock_options(self._kind, group)
+            for key in saved["state"].keys() & group["params"]:
+                step = saved["state"][key].get("step")
+                if isinstance(step, Tensor) and step.is_floating_point():  # Not a capturable one.
+                    saved["state"][key] = {**saved["state"][key], "step": int(step)}
+
+    def _completed(self, given: Group) -> Group:
+        """A copy of a new group, with every setting."""
+        if given.get("like", self.defaults["like"]) != self.defaults["like"]:
+            raise ValueError("like applies to the whole optimizer; in a group, set the switches")
+        group = {**self.defaults, **_foreign.translate(self._kind, given)}
+        _groups.check_labels(self._kind, group, self.defaults)
+        group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
+        group["updates"] = next((int(g["updates"]) for g in self.param_groups if "updates" in g), 0)
+        Choice.of(group)
+        return group
+
+    def _adopt_groups(self) -> None:
+        """Complete the groups that were put straight into `param_groups`."""
+        for group in self.param_groups:
+            if "updates" not in group:
+                others = {id(p) for g in self.param_groups if g is not group for p in g["params"]}
+                if not others.isdisjoint(map(id, group["params"])):
+                    raise ValueError("some parameters appear in more than one parameter group")
+                group |= self._completed(group)
 
     def _check_parameters(self, group: Group) -> None:
         seen: set[Tensor] = set()
@@ -111,26 +139,31 @@ class RuleOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
     @torch.no_grad()
     def _step(self) -> None:
-        works, states = [], []
+        self._adopt_groups()
+        traced = is_tracing()
+        steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
+        works, counts = [], []
         fresh: dict[Tensor, State] = {}
         for number, group in enumerate(self.param_groups):
-            if number not in self._steppers:
-                self._steppers[number] = Stepper(self._kind)
-            prepared = self._steppers[number].prepare(group, number, self.state)
+            if number not in steppers:
+                steppers[number] = Stepper(self._kind, traced)
+            prepared = steppers[number].prepare(group, number, self.state)
             works += prepared[0]
-            states += prepared[1]
+            counts.append(prepared[1])
             fresh |= prepared[2]
 
-        if not self._is_dummy_step():
+        if traced or not self._is_dummy_step():
             take_step(works, self._peers())
-            _capture.advance(states, "step")
+            for each in counts:
+                each.advance()
             _capture.advance(self.param_groups, "updates")
         for param, state in fresh.items():
-            self.state[param].update(state)
+            self.state.setdefault(param, {}).update(state)
 
     def _is_dummy_step(self) -> bool:
         """Trainers create state with a first step at lr 0 on zeros. It must not shift the run."""
-        if any(self.state.values()) or any(g["lr"] or g["updates"] for g in self.param_groups):
+        begun = any(isinstance(state, dict) and "step" in state for state in self.state.values())
+        if begun or any(group["lr"] or group["updates"] for group in self.param_groups):
             return False
         groups = (self._zero() or self).param_groups
         moving = [param for group in groups for param in group["params"] if param.grad is not None]

@@ -1,5 +1,7 @@
 """CUDA graphs, which replay a step's kernels without running its Python."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,15 +23,19 @@ def on_device(count: int | Tensor, device: torch.device) -> Tensor:
     return torch.as_tensor(count, dtype=torch.int64, device=device)
 
 
-def advance(holders: list[dict], key: str) -> None:
-    """Add 1 to a count in each dict, whether it is an int or a tensor."""
-    tensors = []
+def advance(holders: Sequence[dict], key: str) -> None:
+    """Add 1 to a count in each dict, whether it is a number or a tensor."""
+    tensors = {}
     for holder in holders:
         count = holder[key]
-        if type(count) is not int:
-            tensors.append(count)
+        if isinstance(count, Tensor):
+            tensors[id(count)] = count  # A copy of a group shares it.
         elif count < MAX_COUNT:
             holder[key] = count + 1
-    if tensors:
-        torch._foreach_add_(tensors, 1)
-        torch._foreach_clamp_max_(tensors, MAX_COUNT)
+    advance_tensors(list(tensors.values()))
+
+
+def advance_tensors(counts: list[Tensor]) -> None:
+    if counts:
+        torch._foreach_add_(counts, 1)
+        torch._foreach_clamp_max_(counts, MAX_COUNT)

@@ -29,9 +29,26 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
     return rest | ours
 
 
+def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
+    """What torch.optim's or timm's class of this name must find in a group to keep its formula.
+
+    Only where it must: `torch.distributed.checkpoint` refuses a file that lacks one of our keys.
+    """
+    if kind.__name__ == "Adam" and group.get("decay") == "decoupled":
+        return {"decoupled_weight_decay": True}
+    if kind.__name__ == "Lion" and group.get("decay_scale") == "squared":
+        return {"corrected_weight_decay": True, "max_lr_snapshot": group["reference_lr"]}
+    return {}
+
+
+def is_from_torch(group: Mapping[str, Any]) -> bool:
+    """Whether torch.optim saved the group. It keeps our keys from an earlier load, unread."""
+    return "differentiable" in group
+
+
 def implied_switches(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
     """The switches that a saved group does not name, because its library has no other formula."""
-    if "differentiable" in group:  # torch.optim
+    if is_from_torch(group):
         library = "torch"
     elif "lr_in_momentum" in group:  # timm's RMSpropTF
         library = "timm"

@@ -8,6 +8,8 @@ from torch import Tensor
 import lion_core
 from lion_core._dtypes import HALF, name_of
 
+from ._addresses import is_tracing, refuse_real
+from ._groups import checked_lr
 from ._plan import Entry, plan
 from ._step import Work, take_step
 from ._ways import Choice
@@ -41,8 +43,11 @@ def lion(
             "params, grads and exp_avgs must have one length, "
             f"got {len(params)}, {len(grads)} and {len(exp_avgs)}"
         )
+    if is_tracing():
+        refuse_real(params)
+    lr = checked_lr(lr)
     rule = lion_core.Lion(
-        lr,  # type: ignore[arg-type]
+        abs(lr),
         (beta1, beta2),
         weight_decay,
         maximize=maximize,
@@ -59,7 +64,8 @@ def lion(
     ]
     with torch.no_grad():
         planned = plan(entries, Choice(foreach).way)
-        take_step([Work(batch, operands, rule._hypers, 0, 0) for batch, operands in planned])
+        hypers = {**rule._hypers, "lr": lr}
+        take_step([Work(batch, operands, hypers, 0, 0) for batch, operands in planned])
 
 
 def _half_dtypes(tensors: Sequence[Tensor]) -> set[torch.dtype]:

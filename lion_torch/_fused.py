@@ -3,18 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lion_core._cpu import scalars
 from lion_core._cpu.guessing import GuessingLauncher
-from lion_core._cpu.launch import Addresses
 from lion_core._graph import Function
 from lion_core._passes import Pass
 
+from ._addresses import addresses_of
 from ._ops import compute
-from ._runner import Operands
+from ._runner import Addresses, Operands
 
 
 class FusedRunner:
@@ -31,14 +30,8 @@ class FusedRunner:
             return compute(function, values)
         return scalars.compute(function, values)
 
-    def locate(self, operands: Operands) -> Addresses:
-        """Read anew on each step: a load, a move or a new gradient changes them."""
-        addresses = {}
-        for name, tensors in operands.items():
-            addresses[name] = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
-            if 0 in addresses[name] and any(x.numel() and not x.data_ptr() for x in tensors):
-                raise ValueError(f"the storage of a tensor's {name!r} has been freed")
-        return addresses
+    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Addresses:
+        return addresses or {name: addresses_of(tensors) for name, tensors in operands.items()}
 
     def run(self, sweep: Pass, operands: Addresses, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         values = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in inputs.items()}

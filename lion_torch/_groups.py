@@ -5,6 +5,7 @@ its rule, the "rule_id", the "updates" so far, and "foreach", "fused" and "captu
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -12,38 +13,72 @@ from torch import Tensor
 from lion_core import Rule
 from lion_core._mismatch import check_rule_id
 from lion_core._no_decay import exclusions, is_excluded
+from lion_core._settings import non_negative
 
 Group = dict[str, Any]
 
+# A scheduler may take these past 0, by rounding or by a step too many. torch.optim steps on.
+_SCHEDULED = ("lr", "weight_decay", "momentum")
+# torch.optim has no such settings, so scripts mark groups with these words: {"no_decay": True}.
+_LABELS = ("no_decay", "decay", "schedule", "clip")
+
 
 def settings_of(rule: Rule, given: Mapping[str, Any]) -> Group:
-    """A rule's entries in a group. A setting that was `given` as a tensor stays that tensor."""
+    """A rule's entries in a group. Tensors, labels and signs stay as they were `given`."""
     plain = rule._to_dict()
     entries = {name: plain[name] for name in rule._settings()}
     if "betas" in entries:
         entries["betas"] = tuple(entries["betas"])
-    tensors = {name: given[name] for name in entries if isinstance(given.get(name), Tensor)}
-    return {**entries, **tensors, "like": rule.like, "rule_id": rule._id}
+    entries |= {name: -entries[name] for name in below_zero(type(rule), given)}
+    tensors = [name for name in entries if isinstance(given.get(name), Tensor)]
+    kept = {name: given[name] for name in tensors + labels(given)}
+    return {**entries, **kept, "like": rule.like, "rule_id": rule._id}
 
 
-def rule_of(kind: type[Rule], group: Mapping[str, Any]) -> Rule:
-    """The group's settings as they are now, checked."""
-    settings = {name: group[name] for name in kind._settings() if name in group}
-    rule = kind(**settings, like=group.get("like"))
-    check_rule_id(rule, group.get("rule_id", rule._id))
+def new_rule(kind: type[Rule], options: Mapping[str, Any]) -> Rule:
+    """The rule of a constructor's arguments."""
+    settings = {name: options[name] for name in kind._settings() if name in options}
+    rule = kind(**settings, like=options.get("like"))
+    check_rule_id(rule, options.get("rule_id", rule._id))
     return rule
 
 
-def at_rest(kind: type[Rule], group: Mapping[str, Any]) -> tuple[Group, Rule]:
-    """The plain settings and the rule of a group that is being saved or loaded.
+def rule_of(kind: type[Rule], group: Mapping[str, Any]) -> Rule:
+    """A group's settings as they are now, checked. Of those `below_zero` it has the size."""
+    return new_rule(kind, unlabelled(group) | {n: -group[n] for n in below_zero(kind, group)})
 
-    Its lr may be negative: after its last step, a linear OneCycleLR overshoots.
-    """
-    lr = group["lr"]
-    overshot = isinstance(lr, float | Tensor) and lr < 0
-    rule = rule_of(kind, {**group, "lr": -lr} if overshot else group)
-    settings = settings_of(rule, group)
-    return ({**settings, "lr": lr} if overshot else settings), rule
+
+def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
+    return [n for n in _SCHEDULED if _is_negative(group.get(n)) and n in kind._settings()]
+
+
+def checked_lr(lr: Any) -> float:
+    return -non_negative("lr", -lr) if _is_negative(lr) else non_negative("lr", lr)
+
+
+def labels(group: Mapping[str, Any]) -> list[str]:
+    """The keys that hold a user's mark in place of our setting, which then has its default."""
+    return [name for name in _LABELS if isinstance(group.get(name), bool)]
+
+
+def unlabelled(group: Mapping[str, Any]) -> Group:
+    marks = labels(group)
+    return {key: value for key, value in group.items() if key not in marks}
+
+
+def check_labels(kind: type[Rule], group: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Refuse a label that would push one of these settings out of the group."""
+    for name in set(labels(group)) - set(labels(settings)):
+        if settings[name] != getattr(rule_of(kind, group), name):
+            raise ValueError(
+                f"a group's {name!r} is {group[name]}, which hides the optimizer's "
+                f"{name}={settings[name]!r}: give that label another key"
+            )
+
+
+def _is_negative(value: Any) -> bool:
+    is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    return is_number and bool(value < 0)
 
 
 def names_of(group: Mapping[str, Any]) -> Sequence[str | None]:

@@ -25,28 +25,6 @@ def size_in_reals(tensor: Tensor) -> int:
     return local(tensor).numel() * (2 if tensor.is_complex() else 1)
 
 
-def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
-    """A number for each tensor, which differs between dense, unsharded ones that share memory."""
-    spans = sorted(
-        (str(x.device), x.data_ptr(), at, x.nbytes)
-        for at, x in enumerate(tensors)
-        if (x.is_cpu or x.is_cuda) and x.layout == torch.strided and has_memory(x) and x.numel()
-    )
-    turns = [0] * len(tensors)
-    place, end, turn = "", 0, 0
-    for device, start, at, size in spans:
-        overlaps = device == place and start < end
-        place, end = device, max(end if overlaps else 0, start + size)
-        turns[at] = turn = turn + 1 if overlaps else 0
-    return turns
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """False for a wrapper around other tensors, and for autograd's zeros that take no space."""
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and not tensor._is_zerotensor()
-
-
 def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
     """Each operand as a 1-d view in its parameter's memory order, or as a copy where none exists.
 

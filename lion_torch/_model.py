@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lion_core._dtypes import check_parameter, name_of
 
+from ._addresses import check_storage
 from ._sharding import is_flattened
 
 Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -27,6 +28,7 @@ def check_whole(name: str, param: Tensor) -> None:
             f"FullyShardedDataParallel has flattened {name!r}, but a snapshot holds whole tensors: "
             "use torch.distributed.fsdp.fully_shard (FSDP2)"
         )
+    check_storage(repr(name), param)
 
 
 def _named(model: Any) -> dict[str, Tensor]:

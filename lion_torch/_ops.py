@@ -16,20 +16,26 @@ from lion_core._program import call_on_scalars
 
 
 class TorchOps(Ops):
-    """Constants are 0-d CPU tensors, which combine with tensors on any device."""
+    """Constants are 0-d CPU tensors, which combine with tensors on any device.
+
+    There is no global instance: constants that were made under `FakeTensorMode` are fake.
+    """
+
+    def __init__(self) -> None:
+        self._constant = lru_cache(maxsize=64)(_constant)
 
     def constant(self, value: Any, dtype: str) -> Tensor:
         if isinstance(value, Tensor):
             return self.cast(value, dtype)
-        return _constant(value.item() if isinstance(value, np.generic) else value, dtype)
+        return self._constant(value.item() if isinstance(value, np.generic) else value, dtype)
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        if condition.ndim == 0 and condition.is_cpu:
+        if condition.ndim == 0 and _is_readable(condition):
             return a if condition else b
         return torch.where(condition, a, b)
 
     def sqrt(self, x: Tensor) -> Tensor:
-        if x.is_cpu and type(x) is Tensor:  # torch's own is not correctly rounded there.
+        if _is_readable(x):  # torch's own is not correctly rounded there.
             with np.errstate(invalid="ignore"):
                 return torch.from_numpy(np.asarray(np.sqrt(x.numpy())))
         return x.sqrt()
@@ -51,19 +57,20 @@ class TorchOps(Ops):
         return (x * 2.0 ** FORMATS[dtype].bias).clamp_(-1, 1)
 
 
-@lru_cache(maxsize=512)
+def _is_readable(x: Tensor) -> bool:
+    """Whether Python can have its values at once. A fake tensor is on a CPU too."""
+    return x.is_cpu and type(x) is Tensor
+
+
 def _constant(value: float, dtype: str) -> Tensor:
     return torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
-
-
-TORCH = TorchOps()
 
 
 def compute(function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
     """Run a function of scalars where they are. On the host, NumPy is the faster."""
     inputs = {name: values[name] for name in function.inputs}
-    if any(isinstance(x, Tensor) and not x.is_cpu for x in inputs.values()):
-        return call_on_scalars(TORCH, function, inputs)
+    if any(isinstance(x, Tensor) and not _is_readable(x) for x in inputs.values()):
+        return call_on_scalars(TorchOps(), function, inputs)
     numbers = {name: x.item() if isinstance(x, Tensor) else x for name, x in inputs.items()}
     return call_on_scalars(NUMPY, function, numbers)
 

@@ -11,8 +11,8 @@ from lion_core._layout import chunks
 from lion_core._passes import Pass
 from lion_core._program import call_on_scalars
 
-from ._ops import TORCH, compute, reduced
-from ._runner import Operands
+from ._ops import TorchOps, compute, reduced
+from ._runner import Addresses, Operands
 
 # Elements at a time. On a CPU the temporaries then stay in the cache.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**24
@@ -25,7 +25,7 @@ class PlainRunner:
     compute = staticmethod(compute)
 
     def __init__(self, sizes: Sequence[int], device: torch.device, foreach: bool) -> None:
-        self._tensors, self._device = len(sizes), device
+        self._tensors, self._device, self._ops = len(sizes), device, TorchOps()
         limit = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
         self._buckets: list[_Bucket] = []
         for tensor, start, stop in chunks(sizes, limit).tolist():
@@ -36,17 +36,17 @@ class PlainRunner:
     def prepare(self, sweep: Pass) -> None:
         pass
 
-    def locate(self, operands: Operands) -> Operands:
+    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Operands:
         return operands
 
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        shared = call_on_scalars(TORCH, sweep.setup, inputs)
+        shared = call_on_scalars(self._ops, sweep.setup, inputs)
         totals = {
             name: torch.zeros(self._tensors, dtype=torch.int64, device=self._device)
             for name, _ in sweep.totals
         }
         for bucket in self._buckets:
-            bucket.run(sweep, operands, shared, totals)
+            bucket.run(self._ops, sweep, operands, shared, totals)
         return totals
 
 
@@ -63,7 +63,12 @@ class _Bucket:
         self.size += piece.stop - piece.start
 
     def run(
-        self, sweep: Pass, operands: Operands, shared: dict[str, Tensor], totals: dict[str, Tensor]
+        self,
+        ops: TorchOps,
+        sweep: Pass,
+        operands: Operands,
+        shared: dict[str, Tensor],
+        totals: dict[str, Tensor],
     ) -> None:
         joined = len(self._pieces) > 1
         owner: Any = self._pieces[0][0]  # The tensor that each element belongs to.
@@ -74,7 +79,7 @@ class _Bucket:
         for name in sweep.operands:
             views = self._views(operands[name])
             values[name] = torch.cat(views) if joined else views[0]
-        results = sweep.body(TORCH, values)
+        results = sweep.body(ops, values)
 
         for name, kind in sweep.totals:
             part = results.pop(name)

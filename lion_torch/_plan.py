@@ -16,7 +16,8 @@ from lion_core._mismatch import check_shape, check_slot_dtype
 from lion_core._program import Program, program_for
 
 from . import _sharding
-from ._memory import is_direct, overlap_turns, size_in_reals
+from ._addresses import AddressWatch, check_storage, overlap_turns
+from ._memory import is_direct, size_in_reals
 from ._runner import Operands, Runner, Way, runner_for
 
 State = dict[str, Any]
@@ -62,6 +63,7 @@ class Batch:
     sizes: tuple[int, ...]
     runner: Runner
     guard: Any
+    watch: AddressWatch
 
     def select(
         self, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]
@@ -71,15 +73,11 @@ class Batch:
             params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
         try:
             operands = _operands(self.kind.program, params, grads, states)
-            steps = set(map(itemgetter("step"), states))
         except (KeyError, TypeError):
-            return None
-        # Counts on a device advance together, and comparing them would wait for it.
-        if self.kind.step is not None and len(steps) > 1 and int in map(type, steps):
             return None
         if self.guard is None or not self.guard.check(*chain(*operands.values())):
             return None
-        return operands
+        return operands if self.watch.follow(operands) else None
 
 
 def plan(
@@ -119,6 +117,7 @@ def _kind(entry: Entry, choose: ChooseWay, turn: int) -> Kind:
     check_gradient(path, grad_dtype, dtype)
     check_shape("the gradient", path, grad.shape, param.shape)
     _check_device("the gradient", path, grad, param)
+    check_storage(f"the gradient of {path!r}", grad)
     program = program_for(rule, dtype, grad_dtype)
     _sharding.check_not_flattened(path, param, rule, program)
     check_slots(path, param, state, program)
@@ -139,7 +138,8 @@ def _batch(
     runner = runner or runner_for(kind.way, sizes, kind.device)
     for sweep in kind.program.passes:
         runner.prepare(sweep)
-    return Batch(kind, places, sizes, runner, _guard(list(chain(*operands.values())))), operands
+    guard = _guard(list(chain(*operands.values())))
+    return Batch(kind, places, sizes, runner, guard, AddressWatch(operands)), operands
 
 
 def _operands(
@@ -169,6 +169,7 @@ def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:
 def _check_writable(what: str, path: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
         raise TypeError(f"{what} of {path!r} has the layout {tensor.layout}; it must be dense")
+    check_storage(f"{what} of {path!r}", tensor)
     repeats = (n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.numel() and any(repeats):
         raise ValueError(f"{what} of {path!r} is expanded, so its elements share memory: clone it")

@@ -152,7 +152,7 @@ def _parameters(
 
 
 def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
-    """Each parameter's rule, or nothing if the formula is not known."""
+    """Each parameter's rule, where the formula is known. No rule has a negative lr."""
     try:
         rules = rules_of(optimizer)
     except (TypeError, ValueError):
@@ -161,5 +161,6 @@ def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
     return {
         param: own if ours else as_stock(own, name_of(param.dtype))
         for group, rule in zip(optimizer.param_groups, rules, strict=True)
+        if not _groups.below_zero(type(rule), group)
         for param, own in zip(group["params"], _groups.tensor_rules(rule, group), strict=True)
     }

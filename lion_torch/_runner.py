@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ Way = Literal["per tensor", "foreach", "fused", "triton"]
 
 #: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
 Operands = dict[str, list[Tensor]]
+#: For each of those, where its tensors begin.
+Addresses = dict[str, np.ndarray]
 
 
 class Runner(Protocol):
@@ -24,8 +27,8 @@ class Runner(Protocol):
     def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         """Run a function of scalars, each a number or a tensor of one element."""
 
-    def locate(self, operands: Operands) -> Any:
-        """The operands of one step, in the form that `run` takes. It may refuse them."""
+    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Any:
+        """The operands of one step as `run` takes them. Their addresses may be known already."""
 
     def run(self, sweep: Pass, operands: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Run a pass, and return each of its totals as an int64 tensor with one entry per tensor.

@@ -11,7 +11,7 @@ from lion_core._passes import Pass
 from lion_core._program import norm_program
 
 from ._memory import as_rows
-from ._ops import TORCH, compute, reduced
+from ._ops import TorchOps, compute, reduced
 from ._plan import Batch
 from ._runner import Operands
 from ._sharding import Groups, Peers, combine_shards
@@ -26,9 +26,16 @@ class Work:
         self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
         self.program = batch.kind.program
         self.rows, self.copies = (operands, []) if batch.kind.direct else as_rows(operands)
-        self.located = self.runner.locate(self.rows)
+        self.located = self.runner.locate(
+            self.rows, batch.watch.addresses if self.kind.direct else None
+        )
         counts = {"count": count, "index": index}
         self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
+
+    def refresh(self) -> None:
+        """Earlier work may have written to memory of which this holds a copy."""
+        for tensor, copy in self.copies:
+            copy.copy_(tensor)
 
     def write(self) -> None:
         self.runner.run(self.program.passes[-1], self.located, self.inputs)
@@ -48,6 +55,16 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
     for work in clipped:
         work.inputs["grad_norm"] = norms[work.program.work].to(work.kind.device)
 
+    # Sharded batches share their collectives. The rest go in turn, as they may share memory.
+    _update([work for work in works if work.kind.groups])
+    for at, work in enumerate(works):
+        if not work.kind.groups:
+            if at:
+                work.refresh()
+            _update([work])
+
+
+def _update(works: Sequence[Work]) -> None:
     for stage in range(max((len(work.program.passes) - 1 for work in works), default=0)):
         due = [work for work in works if stage < len(work.program.passes) - 1]
         totals = _measure([(work, work.program.passes[stage], work.inputs) for work in due])
@@ -77,7 +94,7 @@ def _global_norm(works: Sequence[Work], peers: Peers | None) -> dict[str, Tensor
         precision: _norm([w for w in works if w.program.work == precision], precision, on, groups)
         for precision, on in devices.items()
     }
-    return join_precisions(TORCH, norms)
+    return join_precisions(TorchOps(), norms)
 
 
 def _norm(works: Sequence[Work], precision: str, device: torch.device, groups: Groups) -> Tensor:
@@ -97,7 +114,7 @@ def _norm(works: Sequence[Work], precision: str, device: torch.device, groups: G
             totals[name] = reduced(kind, parts)
         combine_shards([(groups, kind, totals[name]) for name, kind in sweep.totals])
     norm = (works[0].runner.compute if works else compute)(common.finish, totals)["norm"]
-    return TORCH.constant(norm, precision).reshape(())
+    return TorchOps().constant(norm, precision).reshape(())
 
 
 def _for_each_tensor(totals: Mapping[str, Tensor], work: Work) -> dict[str, Tensor]:

@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from lion_core import Rule
-from lion_core._settings import non_negative, whole_number
+from lion_core._settings import whole_number
 
 from . import _capture, _groups, _state
+from ._addresses import overlap_turns, refuse_real
+from ._counts import Counts, DeviceCounts, HostCounts, TracedCounts
 from ._groups import Group
 from ._plan import Batch, Entry, State, plan
 from ._runner import Operands
@@ -21,25 +23,31 @@ from ._ways import Choice
 class Stepper:
     """Remembers a group's checked rule and batches, for as long as they hold."""
 
-    def __init__(self, kind: type[Rule]) -> None:
-        self._kind = kind
+    def __init__(self, kind: type[Rule], traced: bool) -> None:
+        self._kind, self._traced = kind, traced
         self._names = [name for name in kind._settings() if name != "lr"] + ["rule_id"]
+        self._names += vars(Choice())
         self._settings: list[Any] | None = None
-        self._rule = kind()
+        self._rule, self._choice = kind(), Choice()
+        self._hypers: dict[str, float] = {}
         self._key: Any = None
         self._batches: list[Batch] = []
+        self._counts: Counts = HostCounts()
 
     def prepare(
         self, group: Group, number: int, state: Mapping[Tensor, State]
-    ) -> tuple[list[Work], list[State], dict[Tensor, State]]:
-        """The work, the states that it advances, and those of them that are new."""
-        rule, choice = self._current_rule(group), Choice.of(group)
+    ) -> tuple[list[Work], Counts, dict[Tensor, State]]:
+        """The work, the counts that it advances, and the states that are new."""
+        self._read_settings(group)
+        rule, choice = self._rule, self._choice
         params = group["params"]
         grads = [param.grad for param in params]
         moving: Sequence[int] = range(len(params))
         if NoneType in map(type, grads):
             moving = [at for at, grad in enumerate(grads) if grad is not None]
             params, grads = [params[at] for at in moving], [grads[at] for at in moving]
+        if self._traced:
+            refuse_real(params)
         states: list[Any] = list(map(state.get, params))
 
         names = rule.no_decay and (rule.no_decay, list(_groups.names_of(group)))
@@ -51,21 +59,34 @@ class Stepper:
             paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
             entries = []
             for at, param, grad, old in zip(moving, params, grads, states, strict=True):
+                if param in fresh:
+                    raise ValueError(f"parameter {paths[at]!r} appears twice in its group")
                 fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
                 entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
+            self._key = None  # Until the batches and counts fit each other again.
             planned = plan(entries, choice.way, self._batches)
-            self._key, self._batches = key, [batch for batch, _ in planned]
-            if choice.capturable:
-                _keep_counts_on_device(group, fresh, state)
-            states = list(fresh.values())
+            self._batches = [batch for batch, _ in planned]
+            self._adopt_counts(group, choice, fresh, states)
+            self._key = key
 
         lr, index = self._lr_and_index(group, choice)
-        hypers = {**rule._hypers, "lr": lr}
+        hypers = {**self._hypers, "lr": lr}
         works = [
-            Work(batch, operands, hypers, states[batch.places[0]]["step"], index)
+            Work(batch, operands, hypers, self._counts.value(batch.places[0]), index)
             for batch, operands in planned
         ]
-        return works, states, fresh
+        return works, self._counts, fresh
+
+    def _adopt_counts(
+        self, group: Group, choice: Choice, fresh: dict[Tensor, State], old: list[Any]
+    ) -> None:
+        kind = TracedCounts if self._traced else DeviceCounts if choice.capturable else HostCounts
+        if not isinstance(self._counts, kind):
+            self._counts = kind()
+        devices = [param.device for param in fresh]
+        self._counts.adopt(list(fresh.values()), old, devices)
+        if kind is DeviceCounts and devices:
+            group["updates"] = _capture.on_device(group["updates"], devices[-1])
 
     def _lr_and_index(self, group: Group, choice: Choice) -> tuple[Any, Any]:
         """Checked, unless Triton reads them on the device: a check would have to wait for it."""
@@ -74,7 +95,7 @@ class Stepper:
             _capture.refuse_capture("with fused=True and capturable=True, on the Triton kernel")
         lr, index = group["lr"], group["updates"]
         if not (triton and isinstance(lr, Tensor) and not lr.is_cpu):
-            lr = non_negative("lr", lr)
+            lr = _groups.checked_lr(lr)
         if not (triton and isinstance(index, Tensor)):
             index = whole_number("updates", index)
         return lr, index
@@ -82,26 +103,26 @@ class Stepper:
     def _reuse(
         self, params: list[Tensor], grads: list[Tensor], states: list[Any]
     ) -> list[tuple[Batch, Operands]] | None:
+        if not self._counts.are_in(states):
+            return None
         planned = []
         for batch in self._batches:
             operands = batch.select(params, grads, states)
             if operands is None:
                 return None
             planned.append((batch, operands))
+        if any("param" in batch.watch.moved for batch in self._batches):
+            turns = overlap_turns(params)
+            if any(turns[at] != batch.kind.turn for batch in self._batches for at in batch.places):
+                return None
         return planned
 
-    def _current_rule(self, group: Group) -> Rule:
+    def _read_settings(self, group: Group) -> None:
         """Schedulers and users may rewrite any setting between steps."""
-        settings = [group.get(name) for name in self._names]
+        settings = list(map(group.get, self._names))
         if settings != self._settings:
-            self._rule = _groups.rule_of(self._kind, group)
+            self._settings = None
+            self._rule, self._choice = _groups.rule_of(self._kind, group), Choice.of(group)
+            signed = {name: float(group[name]) for name in _groups.below_zero(self._kind, group)}
+            self._hypers = self._rule._hypers | signed
             self._settings = copy.deepcopy(settings)
-        return self._rule
-
-
-def _keep_counts_on_device(
-    group: Group, fresh: dict[Tensor, State], old: Mapping[Tensor, State]
-) -> None:
-    for param, state in fresh.items():
-        state["step"] = _capture.on_device(old.get(param, {}).get("step", 0), param.device)
-        group["updates"] = _capture.on_device(group["updates"], param.device)

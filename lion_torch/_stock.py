@@ -68,13 +68,15 @@ def rules_of(optimizer: Any) -> list[Rule]:
     optimizer = unwrapped(optimizer)
     stock = stock_of(optimizer)
     if stock is None:
-        return [_groups.at_rest(optimizer._kind, group)[1] for group in optimizer.param_groups]
+        optimizer._adopt_groups()
+        return [_groups.rule_of(optimizer._kind, group) for group in optimizer.param_groups]
     return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
 
 
 def updates_of(optimizer: Any) -> int:
     """The updates so far, or 0 if the optimizer keeps no count."""
     if isinstance(optimizer, RuleOptimizer):
+        optimizer._adopt_groups()
         return int(optimizer.param_groups[0]["updates"])
     return _groups.most_steps(optimizer.param_groups, optimizer.state)
 
@@ -91,7 +93,8 @@ def slots_of(state: dict[str, Any], rule: Rule) -> dict[str, np.ndarray]:
 
 
 def _stock_rule(stock: Stock, optimizer: Any, group: _groups.Group) -> Rule:
-    options = dict(group)
+    # It reads no other key: not a label, and none of ours that a load has left.
+    options = {name: group[name] for name in optimizer.defaults if name in group}
     if "max_grad_norm" in optimizer.defaults:  # timm's Lamb reads no group's.
         options["max_grad_norm"] = optimizer.defaults["max_grad_norm"]
     if stock.like == "lion-pytorch" and getattr(optimizer, "decoupled_wd", False):
@@ -99,4 +102,4 @@ def _stock_rule(stock: Stock, optimizer: Any, group: _groups.Group) -> Rule:
     if stock.kind is AdamW and not options.get("decoupled_weight_decay", True):
         options["decay"] = "l2"
     settings = _foreign.translate(stock.kind, options)
-    return _groups.at_rest(stock.kind, {**settings, "like": stock.like})[1]
+    return _groups.rule_of(stock.kind, {**settings, "like": stock.like})

@@ -19,7 +19,7 @@ from lion_core._passes import Pass
 from lion_core._triton_source import Source
 
 from ._capture import is_capturing
-from ._runner import Operands
+from ._runner import Addresses, Operands
 
 _pass_source = cache(_triton_source.pass_source)
 _scalar_source = cache(_triton_source.scalar_source)
@@ -52,7 +52,7 @@ class TritonRunner:
         self._launch(_scalar_source(function), 1, {**arguments, "out": out})
         return dict(zip(function.outputs, out, strict=True))
 
-    def locate(self, operands: Operands) -> Operands:
+    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Operands:
         return operands
 
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -6,14 +6,12 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, Self
 
-from torch import Tensor
-
 from lion_core._dtypes import name_of
 from lion_core._program import Program
 from lion_core._settings import flag, optional
 
 from . import _self_check
-from ._memory import has_memory
+from ._addresses import has_memory
 from ._plan import Entry
 from ._runner import Way
 from ._sharding import local
@@ -45,7 +43,7 @@ class Choice:
     def way(self, entry: Entry, program: Program) -> Way:
         memory = local(entry.param)
         if self.fused and memory.device.type in TRITON_DEVICES:
-            _require(entry.path, _triton_obstacle(entry))
+            _require(entry.path, _triton_obstacle(entry, program))
             dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
             return "triton" if _self_check.passes(entry.rule, *dtypes, memory.device) else "foreach"
         if self.fused:
@@ -62,23 +60,23 @@ def _require(path: str, obstacle: str | None) -> None:
         raise ValueError(f"fused=True cannot update {path!r}: {obstacle}")
 
 
-def _triton_obstacle(entry: Entry) -> str | None:
-    return _opaque(entry) or (None if _has_triton() else "Triton is not installed")
+def _triton_obstacle(entry: Entry, program: Program) -> str | None:
+    return _opaque(entry, program) or (None if _has_triton() else "Triton is not installed")
 
 
 def _cpu_obstacle(entry: Entry, program: Program) -> str | None:
     if not local(entry.param).is_cpu:
         return f"there is no kernel for the device {entry.param.device}"
-    return _opaque(entry) or _compiler_obstacle(program)
+    return _opaque(entry, program) or _compiler_obstacle(program)
 
 
-def _opaque(entry: Entry) -> str | None:
+def _opaque(entry: Entry, program: Program) -> str | None:
     """A sharded gradient is awaited, and then has plain memory."""
-    tensors = {"data": local(entry.param), **{k: local(v) for k, v in entry.state.items()}}
+    tensors = {"data": local(entry.param), **{s: local(entry.state[s]) for s in program.slots}}
     if local(entry.grad) is entry.grad:
         tensors["gradient"] = entry.grad
     for name, x in tensors.items():
-        if isinstance(x, Tensor) and not has_memory(x):
+        if not has_memory(x):
             return f"its {name}, a {type(x).__name__}, has no plain memory"
     return None
 
@@ -91,7 +89,13 @@ def _has_triton() -> bool:
 @cache
 def _compiler_obstacle(program: Program) -> str | None:
     try:
+        from llvmlite.binding import check_jit_execution
+
         from lion_core._cpu.compiler import supports
     except (ImportError, OSError) as error:
         return f"it needs llvmlite, from lion-suite's 'torch' extra ({error})"
+    try:
+        check_jit_execution()
+    except OSError as error:
+        return f"this process may not run generated code ({error})"
     return None if all(map(supports, program.passes)) else "this processor lacks float16"

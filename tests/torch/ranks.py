@@ -22,9 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lion_core
 import lion_torch
 
-from .support import RECIPE
-
-LAMB = lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE)
+from .support import LAMB, RECIPE
 
 
 def network(layers=1, dtype=torch.float32):

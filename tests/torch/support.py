@@ -1,5 +1,7 @@
 """Running a torch optimizer beside the NumPy reference."""
 
+import io
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -19,17 +21,20 @@ RECIPE = {
     "clip": lion_core.Clip(global_norm=2.0),
     "no_decay": ["bias"],
 }
+LAMB = lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE)
+ADAMW = lion_core.AdamW(lr=0.01)
+RMSPROP = lion_core.RMSprop(momentum=0.9, centered=True, like="keras")
 RULES = [
     lion_core.Lion(lr=0.01, weight_decay=0.1),
     lion_core.Lion(lr=0.01, weight_decay=0.1, caution=True, cautious_decay=True, maximize=True),
-    lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE),
+    LAMB,
     lion_core.SGD(lr=0.1),
     lion_core.SGD(0.1, 0.9, 0.1, 0.01, nesterov=True, clip=lion_core.Clip(norm=1.0)),
     lion_core.Yogi(),
     lion_core.Adagrad(lr_decay=0.1, clip=lion_core.Clip(value=0.5)),
     lion_core.Adam(amsgrad=True, slot_dtype={"exp_avg": "bfloat16"}),
-    lion_core.AdamW(lr=0.01),
-    lion_core.RMSprop(momentum=0.9, centered=True, like="keras"),
+    ADAMW,
+    RMSPROP,
 ]
 
 
@@ -96,6 +101,12 @@ class Twin:
                 if nest[name] is not None and param in self.optimizer.state:
                     actual = to_numpy(self.optimizer.state[param][slot])
                     assert_identical(actual, nest[name], f"{slot} of {name}")
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def frozen(optimizer):

@@ -121,18 +121,6 @@ def test_functional_checks_all_tensors_first():
     assert params[0].tolist() == [1, 1]
 
 
-def test_freed_storage_is_refused_before_any_group_moves():
-    params = [torch.ones(3, requires_grad=True) for _ in range(2)]
-    optimizer = lion_torch.Lion([{"params": [param]} for param in params], lr=0.25)
-    for param in params:
-        param.grad = torch.ones(3)
-    optimizer.step()
-    params[1].grad.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="'grad' has been freed"):
-        optimizer.step()
-    assert params[0].tolist() == [0.75] * 3
-
-
 def test_a_gradient_without_plain_memory_never_reaches_the_kernel():
     ((_, param),) = params = named()
     param.grad = torch._efficientzerotensor(2, 2)

@@ -1,8 +1,13 @@
 """The fused kernel's machine code, cache and threads."""
 
+import copy
+import itertools
 import multiprocessing
+import os
 import platform
 import re
+import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +18,7 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_core._cpu import compiler, launch, loop, x86
+from lion_core._cpu import compiler, disk_cache, launch, loop, x86
 from lion_core._program import program_for
 
 from .support import WAYS, Twin, arrays
@@ -175,6 +180,42 @@ def test_a_cache_that_cannot_be_written_is_done_without(cold_step, tmp_path):
     assert cold_step()
 
 
+def test_the_cache_keeps_the_kernels_used_last_and_only_removes_its_own(monkeypatch, tmp_path):
+    monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path))
+    others = {tmp_path / name for name in ("notes.kernel", "notes.partial", f".{'a' * 32}.partial")}
+    for path in (*others, tmp_path / f".{'b' * 32}.partial"):
+        path.touch()
+    built = []
+
+    def use(key):
+        for path in set(tmp_path.iterdir()) - {tmp_path / f".{'a' * 32}.partial"}:  # Being written.
+            os.utime(path, (0, path.stat().st_mtime - 3600))
+        disk_cache.cached(key, lambda: built.append(key) or bytes(12 * 2**20))
+
+    for key in "abacab":  # Two of them fit.
+        use(key)
+    assert built == list("abcb")
+    assert others <= set(tmp_path.iterdir())
+    assert len(set(tmp_path.iterdir()) - others) == 2
+
+
+def test_the_caches_path_may_start_at_home(cold_step, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("LION_SUITE_CACHE_DIR", "~/kernels")
+    monkeypatch.chdir(tmp_path)
+    cold_step()
+    assert {path.parent for path in tmp_path.rglob("*.kernel")} == {tmp_path / "home/kernels"}
+
+
+def test_without_a_home_no_cache_is_kept(cold_step, monkeypatch, tmp_path):
+    for name in ("HOME", "XDG_CACHE_HOME", "LION_SUITE_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert cold_step()
+    assert not list(tmp_path.rglob("*.kernel"))
+
+
 def in_forks(function, count):
     children = [multiprocessing.get_context("fork").Process(target=function) for _ in range(count)]
     for child in children:
@@ -225,20 +266,60 @@ def test_parameters_that_share_memory_get_both_updates(way, size):
     assert memory.tolist() == [3, 3] + [7] * (size - 2)
 
 
-def test_an_interrupted_pass_waits_for_its_threads():
-    started, finished = threading.Event(), threading.Event()
+@pytest.mark.parametrize("while_waiting", [False, True])
+def test_an_interrupted_pass_waits_for_its_threads(while_waiting):
+    started, finished, main = threading.Event(), threading.Event(), threading.get_ident()
 
     def work():
-        if threading.current_thread() is threading.main_thread():
-            assert started.wait(60)
+        if threading.get_ident() != main:
+            started.set()
+            time.sleep(0.1)
+            if while_waiting:
+                signal.pthread_kill(main, signal.SIGUSR1)
+            time.sleep(0.1)
+            finished.set()
+        elif started.wait(60) and not while_waiting:
             raise KeyboardInterrupt
-        started.set()
-        time.sleep(0.2)
-        finished.set()
 
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         launch._in_parallel(work, 2)
+    signal.signal(signal.SIGUSR1, before)
     assert finished.is_set()
+
+
+def test_steps_go_on_after_an_interrupt_at_any_call():
+    rule = lion_core.Lamb(clip=lion_core.Clip(global_norm=1.0))
+    twin = Twin(rule, shapes={"a": (20,), "b": (3,)}, fused=True)
+    twin.run()
+    start, saved = copy.deepcopy((twin.expected, twin.state)), copy.deepcopy(twin.optimizer.state)
+
+    def rewind():
+        twin.expected, twin.state = start
+        for (name, param), state in zip(twin.params.items(), saved.values(), strict=True):
+            param.data.copy_(torch.from_numpy(twin.expected[name]))
+            twin.optimizer.state[param] = copy.deepcopy(state)
+
+    def interrupt(frame, event, argument):
+        code = frame.f_code  # Python drops an error in a generator that it is closing.
+        if "lion_torch" in code.co_filename and "<" not in code.co_name and next(calls) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count(0, 3):  # noqa: B007 - `interrupt` reads it.
+        calls, before = itertools.count(), sys.gettrace()
+        rewind()
+        try:
+            sys.settrace(interrupt)
+            twin.optimizer.step()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(before)
+        twin.optimizer.step()
+        rewind()
+        twin.run()
+    assert moment > 30
 
 
 @pytest.mark.huge

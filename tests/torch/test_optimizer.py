@@ -13,7 +13,7 @@ import lion_torch
 from lion_core._rule import RULES as KINDS
 from lion_torch import _fused
 
-from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name
+from .support import LAMB, RECIPE, RMSPROP, RULES, Twin, arrays, frozen, rule_name
 
 LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
 
@@ -170,7 +170,7 @@ def test_hooks_run_once_each():
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_go_on_alone(duplicate):
-    twin = Twin(RULES[2])
+    twin = Twin(LAMB)
     twin.run(2)
     original, before = twin.optimizer, frozen(twin.optimizer)
     twin.params, twin.optimizer = duplicate((twin.params, twin.optimizer))
@@ -178,7 +178,7 @@ def test_copies_go_on_alone(duplicate):
     assert frozen(original) == before
 
 
-@pytest.mark.parametrize("rule", [RULES[2], RULES[-1]._with(weight_decay=0.1)], ids=rule_name)
+@pytest.mark.parametrize("rule", [LAMB, RMSPROP._with(weight_decay=0.1)], ids=rule_name)
 def test_a_trainers_dummy_step_creates_state_and_shifts_nothing(rule):
     twin = Twin(rule)
     for param in twin.params.values():

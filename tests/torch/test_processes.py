@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .support import RULES, Twin
+from .support import LAMB, Twin
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,7 +37,7 @@ assert not {"jax", "tensorflow", "keras"} & set(sys.modules)
 
 
 def test_exact_resume_without_other_frameworks(tmp_path):
-    twin, path = Twin(RULES[2], "bfloat16"), tmp_path / "run.pt"
+    twin, path = Twin(LAMB, "bfloat16"), tmp_path / "run.pt"
     twin.run(3)
     torch.save({"params": twin.params, "optimizer": twin.optimizer.state_dict()}, path)
     result = python("-c", RESUME, path)
@@ -64,6 +64,67 @@ def test_without_llvmlite_the_plain_path_runs():
     assert "it needs llvmlite, from lion-suite's 'torch' extra" in result.stderr
 
 
+DENIED = """
+import ctypes, sys
+import lion_core
+from tests.torch.support import Twin
+
+PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1  # What systemd's MemoryDenyWriteExecute asks of Linux.
+if sys.platform != "linux" or ctypes.CDLL(None).prctl(PR_SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0):
+    sys.exit(77)
+Twin(lion_core.Lion()).run(2)
+print("stepped")
+Twin(lion_core.Lion(), fused=True).run()
+"""
+
+
+def test_without_executable_memory_the_plain_path_runs():
+    result = python("-c", DENIED)
+    if result.returncode == 77:
+        pytest.skip("needs Linux 6.3")
+    assert result.stdout == "stepped\n"
+    assert "this process may not run generated code" in result.stderr
+
+
+INTERRUPTED = """
+import faulthandler, itertools, sys, threading
+from lion_core._cpu.launch import _in_parallel
+
+faulthandler.dump_traceback_later(120, exit=True)
+
+
+def interrupt_at(moment):
+    events = itertools.count()
+
+    def trace(frame, event, argument):
+        frame.f_trace_opcodes = True
+        if next(events) == moment:
+            raise KeyboardInterrupt
+        return trace
+
+    return trace
+
+
+for moment in itertools.count():
+    try:
+        sys.settrace(interrupt_at(moment))
+        _in_parallel(lambda: None, 2)
+        break
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
+    _in_parallel(threading.Barrier(2, timeout=30).wait, 2)  # Both threads still come.
+print(moment)
+"""
+
+
+def test_an_interrupt_at_any_instruction_leaves_the_threads_usable():
+    result = python("-c", INTERRUPTED)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 50
+
+
 def test_without_torch_the_error_names_the_extra():
     result = python("-c", "import sys; sys.modules['torch'] = None; import lion_torch")
     assert 'pip install ".[torch]"' in result.stderr
@@ -85,3 +146,8 @@ def test_bfloat16_example_reaches_the_float32_loss_where_stock_lion_does_not():
     loss = figures("bfloat16_torch.py")
     assert loss["lion-suite, bfloat16"] == pytest.approx(loss["lion-suite, float32"], rel=0.1)
     assert loss["lion-pytorch, bfloat16"] > 2 * loss["lion-suite, float32"]
+
+
+def test_the_inputs_of_torchs_own_suite():
+    result = python("-m", "pytest", "-q", Path(__file__).with_name("optim_db.py"))
+    assert result.returncode == 0, result.stdout + result.stderr

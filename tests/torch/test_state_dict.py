@@ -1,7 +1,6 @@
 """Saving and loading: our own state exactly, and stock optimizers' state."""
 
 import copy
-import io
 
 import lion_pytorch
 import pytest
@@ -12,13 +11,7 @@ import lion_core
 import lion_torch
 from tests.support import timm_optim
 
-from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name, to_torch
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name, through_a_file, to_torch
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -77,6 +70,7 @@ def stock(kind, **arguments):
         (lambda: saved_by(lion_core.Adam(), shapes={"x": (1,)}), r"hold \[1\] parameters"),
         (lambda: stock(torch.optim.RMSprop), "Adam has no alpha"),
         (lambda: stock(lion_pytorch.Lion), r"has the slots \['exp_avg'\]"),
+        (lambda: stock(torch.optim.NAdam), "has the slots .*'mu_product'"),
         (lambda: {"weight": torch.ones(1)}, "has the keys 'state' and 'param_groups'"),
         (
             lambda: edited(lambda s: s["state"][1].update(exp_avg=torch.ones(3))),

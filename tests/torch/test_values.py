@@ -8,10 +8,9 @@ import lion_core
 import lion_torch
 from tests.support.identical import assert_identical
 
-from .support import RECIPE, RULES, SHAPES, WAYS, Twin, arrays, rule_name, to_numpy, to_torch
+from .support import ADAMW, LAMB, RULES, SHAPES, WAYS, Twin, arrays, rule_name, to_numpy, to_torch
 
 LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
-LAMB = lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE)
 
 pytestmark = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
@@ -33,7 +32,7 @@ def test_mixed_dtypes_in_a_group_share_one_global_norm(way):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("rule", [LION, LION._with(kahan=False), RULES[-2]], ids=rule_name)
+@pytest.mark.parametrize("rule", [LION, LION._with(kahan=False), ADAMW], ids=rule_name)
 def test_any_bit_pattern(rule, dtype, way):
     random = np.random.default_rng(0)
 

@@ -13,10 +13,9 @@ import lion_torch
 from lion_conformance import _vectors
 from lion_conformance._ways import WAYS
 from lion_torch import _capture, _self_check, _triton, _ways
-from tests.torch.support import RECIPE, Twin, frozen
+from tests.torch.support import LAMB, RECIPE, Twin, frozen
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-LAMB = lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE)
 LION = lion_core.Lion(lr=0.01)
 
 # A failed self-check would fall back on plain operations, and so pass.
