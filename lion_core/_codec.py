@@ -3,10 +3,13 @@
 import functools
 import json
 import os
+import shutil
+import stat
 import struct
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ from safetensors.numpy import save_file
 
 from ._dtypes import COMPLEX, to_numpy
 from ._lazy import Lazy
+from ._lists import one_line
+from ._rule import _without_repeats
 
 StrPath = str | os.PathLike[str]
 
@@ -25,12 +30,20 @@ MAX_HEADER_BYTES = 32 * 2**20
 MAX_DEPTH = 16
 
 _KEY = "lion-suite"
+_WORKSPACE = ".lion-suite.partial"
 
 
 def write(
-    path: StrPath, kind: str, header: Mapping[str, Any], tensors: Mapping[str, np.ndarray]
+    path: StrPath,
+    kind: str,
+    header: Mapping[str, Any],
+    tensors: Mapping[str, np.ndarray],
+    mode: int | None = None,
 ) -> None:
-    """Write a file in one piece or not at all. Equal contents give equal bytes."""
+    """Write a file in one piece or not at all. Equal contents give equal bytes.
+
+    A symbolic link is followed. Without a `mode`, a file that is replaced hands on its own.
+    """
     stored, pairs = {}, []
     for name, tensor in tensors.items():
         # safetensors writes an array's memory as it lies, whatever its strides and byte order.
@@ -41,26 +54,53 @@ def write(
     full = {**header, "kind": kind, "version": VERSIONS[kind], "complex": sorted(pairs)}
     text = json.dumps(full, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
-    target = Path(path)
-    _parse_header(target, text)  # Write nothing that we would refuse to read.
-    if target.exists() and not target.is_file():  # Renaming would replace a pipe or a device.
-        raise FileExistsError(f"cannot write {target}: it exists, and is not a regular file")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    target = Path(os.path.realpath(path))
     try:
+        with refusing(path):
+            _parse_header(text)  # Write nothing that we would refuse to read.
+            if os.path.lexists(target):
+                old = target.stat().st_mode
+                if not stat.S_ISREG(old):  # Renaming would replace a pipe or a device.
+                    raise FileExistsError("it exists, and is not a regular file")
+                mode = old if mode is None else mode
+            save = functools.partial(_save, target, stored, text, mode)
+            try:
+                save(target.with_name(_WORKSPACE))
+            except (OSError, SafetensorError):  # A save beside this one took the workspace over.
+                save(target.with_name(f".{uuid.uuid4().hex}.partial"))
+    except OSError as error:
+        raise type(error)(one_line(f"cannot write {path}: {error.strerror or error}")) from error
+    except SafetensorError as error:
+        raise OSError(one_line(f"cannot write {path}: {error}")) from error
+
+
+def _save(
+    target: Path, tensors: dict[str, np.ndarray], text: str, mode: int | None, workspace: Path
+) -> None:
+    """The workspace is a folder, since safetensors makes a temporary file of its own."""
+    partial = workspace / uuid.uuid4().hex
+    shutil.rmtree(workspace, ignore_errors=True)  # What a killed save has left.
+    try:
+        workspace.mkdir(0o700)
         partial.touch()
-        mode = partial.stat().st_mode
-        save_file(stored, partial, {_KEY: text})
-        partial.chmod(mode)  # safetensors may create its file for the owner alone.
-        _check_length(partial, target)
+        mode = partial.stat().st_mode if mode is None else mode
+        save_file(tensors, partial, {_KEY: text})
+        _raw_header(partial)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        partial.chmod(stat.S_IMODE(mode))
         partial.replace(target)
-    except OSError as error:
-        raise type(error)(f"cannot write {target}: {error.strerror or error}") from error
-    except SafetensorError as error:
-        raise OSError(f"cannot write {target}: {error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+@contextmanager
+def refusing(path: StrPath, verdict: str = "") -> Iterator[None]:
+    """Errors about a file's content become one short line of text that starts with its path."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{one_line(path)} {verdict}{one_line(error)}") from None
 
 
 class File(Lazy):
@@ -69,25 +109,31 @@ class File(Lazy):
     def __init__(self, path: StrPath, kind: str | None = None) -> None:
         """Raises ValueError unless the file is ours, whole, readable, and of that `kind`."""
         self.path = Path(path)
-        _check_length(self.path, self.path)
-        try:
-            file = safe_open(self.path, framework="numpy")
-        except SafetensorError as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}") from None
-        self.header = _parse_header(self.path, (file.metadata() or {}).get(_KEY))
-        if kind is not None and self.header["kind"] != kind:
-            raise ValueError(f"{path} is a {self.header['kind']} file, not a {kind} file")
+        with refusing(path):
+            raw = _raw_header(self.path)
+            try:
+                file = safe_open(self.path, framework="numpy")
+            except SafetensorError as error:
+                raise ValueError(f"is truncated or damaged: {error}") from None
+            _loads(raw)  # safetensors lets the last of two keys win.
+            self.header = _parse_header((file.metadata() or {}).get(_KEY))
+            if kind is not None and self.header["kind"] != kind:
+                raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
         # Readers that held `self` would keep the file open until the next garbage collection.
         source, names = (file, self.path, frozenset(self.header["complex"])), file.keys()
         super().__init__({name: functools.partial(_read, *source, name) for name in names})
 
 
 def _read(file: Any, path: Path, complex_names: frozenset[str], name: str) -> np.ndarray:
-    tensor = file.get_tensor(name)
-    if name not in complex_names:
-        return tensor
-    if tensor.dtype.name not in COMPLEX.values() or tensor.shape[-1:] != (2,):
-        raise ValueError(f"{path} is damaged: {name!r} does not hold pairs of reals")
+    with refusing(path, "is damaged: "):
+        try:
+            tensor = file.get_tensor(name)
+        except (AttributeError, SafetensorError):
+            raise ValueError(f"{name!r} has a dtype that NumPy lacks") from None
+        if name not in complex_names:
+            return tensor
+        if tensor.dtype.name not in COMPLEX.values() or tensor.shape[-1:] != (2,):
+            raise ValueError(f"{name!r} does not hold pairs of reals")
     return tensor.view(f"complex{16 * tensor.itemsize}")[..., 0]
 
 
@@ -105,42 +151,50 @@ def header_field(fields: Any, name: str, *kinds: type) -> Any:
     return fields[name]
 
 
-def _check_length(path: Path, shown: Path) -> None:
+def _raw_header(path: Path) -> bytes:
+    if path.is_fifo():  # Opening it would wait for a writer.
+        raise ValueError("is a pipe, not a regular file")
     with path.open("rb") as file:
         start = file.read(9)
-    if len(start) < 9:
-        raise ValueError(f"{shown} is empty or truncated")
-    if start[8:] != b"{":
-        raise ValueError(f"{shown} is not a lion-suite file: it is not in the safetensors format")
-    (length,) = struct.unpack("<Q", start[:8])
-    if length > MAX_HEADER_BYTES:
-        raise ValueError(f"{shown} has {length} bytes of metadata; the limit is {MAX_HEADER_BYTES}")
+        if len(start) < 9:
+            raise ValueError("is empty or truncated")
+        if start[8:] != b"{":
+            raise ValueError("is not a lion-suite file: it is not in the safetensors format")
+        (length,) = struct.unpack("<Q", start[:8])
+        if length > MAX_HEADER_BYTES:
+            raise ValueError(f"has {length} bytes of metadata; the limit is {MAX_HEADER_BYTES}")
+        file.seek(8)
+        return file.read(length)
 
 
-def _parse_header(path: Path, text: str | None) -> dict[str, Any]:
-    if text is None:
-        raise ValueError(f"{path} is a safetensors file, but not one of lion-suite's")
-    too_deep = ValueError(f"{path} has metadata nested more than {MAX_DEPTH} levels deep")
+def _loads(text: str | bytes) -> Any:
+    too_deep = ValueError(f"has metadata nested more than {MAX_DEPTH} levels deep")
     try:
-        header = json.loads(text)
+        found = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ValueError(f"{path} is damaged: its header is not JSON ({error})") from None
-    if _is_too_deep(header):
+        raise ValueError(f"is damaged: its header is not JSON ({error})") from None
+    if _is_too_deep(found):
         raise too_deep
+    return found
 
+
+def _parse_header(text: str | None) -> dict[str, Any]:
+    if text is None:
+        raise ValueError("is a safetensors file, but not one of lion-suite's")
+    header = _loads(text)
     fields = header if isinstance(header, dict) else {}
     kind, version, pairs = (fields.get(name) for name in ("kind", "version", "complex"))
     if not isinstance(kind, str) or type(version) is not int or version < 1:
-        raise ValueError(f"{path} is damaged: its header has no kind and version")
+        raise ValueError("is damaged: its header has no kind and version")
     if version > VERSIONS.get(kind, 0):
         raise ValueError(
-            f"{path} is a {kind!r} file of version {version}, which is newer than this "
+            f"is a {kind!r} file of version {version}, which is newer than this "
             "lion-suite can read: upgrade lion-suite"
         )
     if not isinstance(pairs, list) or not all(isinstance(name, str) for name in pairs):
-        raise ValueError(f"{path} is damaged: its header does not list the complex tensors")
+        raise ValueError("is damaged: its header does not list the complex tensors")
     return fields
 
 

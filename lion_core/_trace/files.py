@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ Arrays = Mapping[str, np.ndarray]
 START = "start.safetensors"
 _STEP = re.compile(r"step-([0-9]{9,})\.safetensors")
 _NONE = type(None)
+_MAX_SLOTS = 32
 
 
 class Entry(NamedTuple):
@@ -48,17 +49,20 @@ def step_numbers(folder: Path) -> Iterator[int]:
     return (int(match[1]) for match in found if match)
 
 
-def write(path: Path, fields: Mapping[str, Any], groups: Mapping[str, Arrays]) -> None:
+def write(
+    path: Path, fields: Mapping[str, Any], groups: Mapping[str, Arrays], mode: int | None = None
+) -> None:
     """`groups` holds arrays by the prefix of their keys, and then by name."""
     arrays = {f"{prefix}/{n}": x for prefix, group in groups.items() for n, x in group.items()}
     sums = {key: checksum(array) for key, array in arrays.items()}
-    _codec.write(path, "trace", {**fields, "crc32": sums}, arrays)
+    _codec.write(path, "trace", {**fields, "crc32": sums}, arrays, mode)
 
 
 def entries_to_fields(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    rules = list(dict.fromkeys(entry.rule for entry in entries.values() if entry.rule))
+    distinct = dict.fromkeys(entry.rule for entry in entries.values() if entry.rule)
+    rules = {rule: at for at, rule in enumerate(distinct)}
     tensors = [
-        {"name": name, "rule": rule and rules.index(rule), "lr": lr, "updates": updates}
+        {"name": name, "rule": rule and rules[rule], "lr": lr, "updates": updates}
         for name, (rule, lr, updates) in entries.items()
     ]
     return {"rules": [rule._to_dict() for rule in rules], "tensors": tensors}
@@ -78,12 +82,8 @@ class _File:
             if odd := sorted(self._sums.keys() ^ set(self._file)):
                 raise ValueError(f"its header and its tensors disagree about {odd[0]!r}")
 
-    @contextmanager
-    def _checking(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{self.path} is not a sound trace file: {error}") from None
+    def _checking(self) -> AbstractContextManager[None]:
+        return _codec.refusing(self.path, "is not a sound trace file: ")
 
     def _group(self, prefix: str, names: list[str], complete: bool = False) -> Arrays:
         keys = {name: f"{prefix}/{name}" for name in names}
@@ -96,8 +96,9 @@ class _File:
 
 def _checked_array(file: _codec.File, sums: Mapping[str, Any], key: str) -> np.ndarray:
     array = file[key]
-    if sums[key] != checksum(array):
-        raise ValueError(f"{file.path} is damaged: the checksum of {key!r} is wrong")
+    with _codec.refusing(file.path, "is damaged: "):
+        if sums[key] != checksum(array):
+            raise ValueError(f"the checksum of {key!r} is wrong")
     return array
 
 
@@ -133,8 +134,14 @@ class Step(_File):
         with self._checking():
             self.number = whole_number("step", header_field(self._header, "step", int))
             self.whole: bool = header_field(self._header, "whole", bool)
-            rules = [Rule._from_dict(data) for data in header_field(self._header, "rules", list)]
-            items = header_field(self._header, "tensors", list)
+            described, items, slots = (
+                header_field(self._header, name, list) for name in ("rules", "tensors", "slots")
+            )
+            if max(len(described), len(items)) > len(self._file):
+                raise ValueError("it lists more rules or tensors than it holds tensors")
+            if len(slots) > _MAX_SLOTS:
+                raise ValueError(f"it lists {len(slots)} slots; the limit is {_MAX_SLOTS}")
+            rules = [Rule._from_dict(data) for data in described]
             self.entries = {header_field(item, "name", str): _entry(item, rules) for item in items}
             if not items or len(self.entries) != len(items):
                 raise ValueError("it must list at least one tensor, and none twice")
@@ -142,7 +149,6 @@ class Step(_File):
             self.before = self._group("before", names, self.whole)
             self.grads = self._group("grads", names)
             self.weights = self._group("weights", names, True)
-            slots = header_field(self._header, "slots", list)
             self.slots = {str(slot): self._group(f"slots/{slot}", names) for slot in slots}
 
     def check(self, before: Arrays, grads: Arrays, weights: Arrays) -> None:

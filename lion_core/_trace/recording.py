@@ -11,6 +11,7 @@ import numpy as np
 
 from .._codec import StrPath, checksum
 from .._dtypes import HALF
+from .._lists import one_line
 from .._rule import Rule
 from .._settings import flag, optional, whole_number
 from . import files
@@ -123,7 +124,7 @@ class Recording:
 
     def _give_up(self, reason: str) -> None:
         self.close()
-        warnings.warn(f"recording to {self._folder} stops: {reason}", stacklevel=2)
+        warnings.warn(f"recording to {one_line(self._folder)} stops: {reason}", stacklevel=2)
 
     def _in_window(self, number: int) -> bool:
         return self._start <= number <= self._stop
@@ -154,7 +155,8 @@ class Recording:
         fields |= files.entries_to_fields(_entries(tensors, count)) | {"slots": list(slots)}
         groups = {"before": before, "grads": grads, "weights": after}
         groups |= {f"slots/{slot}": arrays for slot, arrays in slots.items()}
-        files.write(files.step_path(self._folder, number), fields, groups)
+        mode = (self._folder / START).stat().st_mode  # A private trace stays private.
+        files.write(files.step_path(self._folder, number), fields, groups, mode)
         self._sums = {name: checksum(weight) for name, weight in after.items()}
 
 

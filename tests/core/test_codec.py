@@ -2,12 +2,17 @@
 
 import json
 import os
+import signal
 import struct
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from lion_core import _codec
 from lion_core._codec import MAX_DEPTH, MAX_HEADER_BYTES, VERSIONS, File, write
 from lion_core._dtypes import SUPPORTED, to_numpy
 
@@ -171,3 +176,117 @@ def test_a_bad_header_is_refused(path, header, message):
 def test_the_deepest_legal_header_is_read(path):
     write(path, "trace", {"x": nested(MAX_DEPTH - 1)}, ONES)
     assert File(path).header["x"] == nested(MAX_DEPTH - 1)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o664])
+def test_a_file_that_is_replaced_keeps_its_mode(path, mode):
+    write(path, "trace", {}, ONES)
+    path.chmod(mode)
+    write(path, "trace", {"new": 1}, ONES)
+    assert (path.stat().st_mode & 0o777, File(path).header["new"]) == (mode, 1)
+
+
+def test_a_link_is_followed_and_stays(path):
+    link = path.with_name("latest")
+    link.symlink_to(path.name)
+    for number in range(2):  # At first it dangles.
+        write(link, "trace", {"number": number}, ONES)
+        assert (link.is_symlink(), File(path).header["number"]) == (True, number)
+
+
+def test_a_link_to_itself_is_refused(path):
+    path.symlink_to(path.name)
+    with pytest.raises(OSError, match="cannot write"):
+        write(path, "trace", {}, ONES)
+    assert path.is_symlink()
+
+
+KILLED = """
+import resource, signal, sys, numpy
+from lion_core import _codec
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+_codec.write(sys.argv[1], "trace", {}, {"x": numpy.ones(1000)})
+"""
+
+
+def test_killed_saves_leave_the_old_file_and_do_not_pile_up(path):
+    """The system ends each process in the middle of its write."""
+    write(path, "trace", {}, ONES)
+    before, left = path.read_bytes(), []
+    for target in (path, path.with_name("another")):
+        done = subprocess.run([sys.executable, "-B", "-c", KILLED, target], check=False)
+        assert done.returncode == -signal.SIGXFSZ
+        left.append(len(list(path.parent.rglob("*"))))
+    assert path.read_bytes() == before
+    assert left[0] == left[1] > 1
+    write(path, "trace", {}, ONES)
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("name", ["file.safetensors", "another"])
+@pytest.mark.parametrize("moment", ["save_file", "_raw_header"])
+def test_two_saves_into_one_folder_at_once_both_succeed(path, name, moment, monkeypatch):
+    original = getattr(_codec, moment)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        write(path.with_name(name), "trace", {"by": "second"}, ONES)
+        return original(*arguments)
+
+    monkeypatch.setattr(_codec, moment, overtaken)
+    write(path, "trace", {"by": "first"}, ONES)
+    found = {each.name: File(each).header["by"] for each in path.parent.iterdir()}
+    assert found == {name: "second", path.name: "first"}
+
+
+def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    write(path, "trace", {"by": "first"}, ONES)
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        write(path, "trace", {"by": "second"}, ONES)
+    assert (os.listdir(path.parent), File(path).header["by"]) == ([path.name], "first")
+
+
+def raw_file(tensors, metadata=HEADER):
+    """`tensors` is the text of their entries. Four bytes of data follow."""
+    text = metadata if isinstance(metadata, str) else json.dumps(metadata)
+    header = f'{{"__metadata__":{json.dumps({"lion-suite": text})},{tensors}}}'.encode()
+    return struct.pack("<Q", len(header)) + header + bytes(4)
+
+
+def entry(name="x", dtype="F32", shape=(1,)):
+    about = {"dtype": dtype, "shape": shape, "data_offsets": [0, 4]}
+    return f"{json.dumps(name)}:{json.dumps(about)}"
+
+
+ODD = "\x1b[2J\n" * 10**4
+ODD_FILES = {
+    "has 'kind' twice": raw_file(entry(), '{"kind":"vector",' + json.dumps(HEADER)[1:]),
+    "has 'a' twice": raw_file(entry(), '{"in":[{"a":1,"a":2}],' + json.dumps(HEADER)[1:]),
+    "has 'x' twice": raw_file(f"{entry(dtype='I32')},{entry()}"),
+    "upgrade": raw_file(entry(), HEADER | {"kind": ODD}),
+    "truncated or damaged": raw_file(entry(dtype=ODD)),
+    "pairs of reals": raw_file(entry(ODD), HEADER | {"complex": [ODD]}),
+    "dtype": raw_file(entry(dtype="F8_E4M3", shape=[4])),
+    "is damaged": raw_file(entry(shape=[1] * 100)),
+}
+
+
+@pytest.mark.parametrize("message", ODD_FILES)
+def test_an_odd_file_is_refused_in_one_short_line_of_text(path, message):
+    path.write_bytes(ODD_FILES[message])
+    with pytest.raises(ValueError, match=message) as caught:
+        dict(File(path))
+    assert str(caught.value).isprintable()
+    assert len(str(caught.value)) < 1000
+
+
+def test_a_pipe_is_not_read(path):
+    os.mkfifo(path)
+    writer = os.open(path, os.O_RDWR)
+    os.write(writer, raw_file(entry())[:8] + b"not ours")
+    with pytest.raises(ValueError, match="is a pipe"):
+        File(path)
+    os.close(writer)
