@@ -11,7 +11,7 @@ import optax
 from lion_core import Rule
 from lion_core._dtypes import COMPLEX, HALF
 from lion_core._rule import check_rule
-from lion_core._settings import DEFAULT, non_negative, slot_dtypes
+from lion_core._settings import DEFAULT, finite, non_negative, slot_dtypes
 
 from ._tensors import dtype_of
 from ._transformation import Transformation
@@ -23,6 +23,9 @@ ScalarOrSchedule = Scalar | Callable[[Any], Any]
 _SPELLING = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
 _SLOT_OF = {"mu_dtype": "exp_avg", "accumulator_dtype": "momentum_buffer"}
 _BETAS = ("beta1", "beta2")
+
+#: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
+_SCHEDULED = ("lr", "weight_decay")
 
 #: Stands in a rule for a number that arrives at run time. Every setting accepts it, and as it is
 #: not 0, the formula and the slots are the same whatever that number turns out to be.
@@ -47,7 +50,7 @@ def from_rule(
     if _is_live(learning_rate):
         live = _by_count("learning_rate", learning_rate)
         if _is_known(learning_rate):
-            non_negative("learning_rate", learning_rate)
+            finite("learning_rate", learning_rate)
         return _transformation(rule, {"lr": live}, mask)
     return _transformation(rule._with(lr=non_negative("learning_rate", learning_rate)), {}, mask)
 
@@ -76,7 +79,10 @@ def build(
         and given.get("reference_lr") is None
     ):
         raise ValueError("decay_scale needs reference_lr when learning_rate is not a Python number")
-    if known := {name: given[name] for name in live if _is_known(given[name])}:
+    known = {name: given[name] for name in live if _is_known(given[name])}
+    for name in known.keys() & _SCHEDULED:
+        finite(spelled.get(name, name), known.pop(name))
+    if known:
         _rule(kind, given | dict.fromkeys(live, _PLACEHOLDER) | known, spelled)  # Checks them.
     rule = _rule(kind, given | dict.fromkeys(live, _PLACEHOLDER), spelled)
     for name, dtype in one_slot.items():

@@ -10,7 +10,7 @@ from lion_core import SGD, Rule
 from lion_core._dtypes import COMPLEX
 from lion_core._mismatch import check_rule_id, check_shape, check_slot_names
 from lion_core._rule import check_rule
-from lion_core._settings import non_negative
+from lion_core._settings import finite
 from lion_core._snapshot import Reading
 
 from . import _stock, _trees
@@ -55,6 +55,15 @@ class Run:
     def is_scheduled(self) -> bool:
         """Whether optax moves the lr."""
         return callable(self._learning_rate)
+
+    def unstated_schedules(self) -> list[str]:
+        """The arguments that the state shows to be scheduled, without the caller saying how."""
+        found = []
+        for rule, parts in self._divisions():
+            stated = self._learning_rate is not None or rule.schedule is not None
+            names = (name for part in parts for name in part.scheduled)
+            found += [name for name in names if not (stated and name == "learning_rate")]
+        return list(dict.fromkeys(found))
 
     def count(self) -> int | None:
         """The index of the schedule, which optax keeps apart from the count of bias correction."""
@@ -121,7 +130,7 @@ class Run:
         if self._learning_rate is None:
             return rule
         lr = self._learning_rate(count) if self.is_scheduled else self._learning_rate
-        return rule._with(lr=non_negative("learning_rate", lr))
+        return rule._with(lr=max(finite("learning_rate", lr), 0.0))
 
 
 def count_of(part: Part) -> int:

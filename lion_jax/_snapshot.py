@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule, Snapshot
-from lion_core._snapshot import Plan, Target, check_snapshot, taken, warn
+from lion_core._snapshot import Forecast, Plan, Target, check_snapshot, forecast, taken, warn
 
 from . import _stock, _trees
 from ._arguments import ScalarOrSchedule
 from ._run import Run, Trained, array_paths, reading_of
 from ._stock import Part
-from ._tensors import dtype_of
+from ._tensors import dtype_of, is_inexact_array
 
 
 def snapshot(
@@ -49,7 +49,9 @@ def snapshot(
     for note in _left_out(run):
         warnings.warn(note, stacklevel=2)
     readers = {name: partial(reading_of, each, count) for name, each in trained.items()}
-    return taken("jax", base, count, readers, scheduled=run.is_scheduled)
+    ahead = _forecast(learning_rate, count or 0)
+    forecasts = None if ahead is None else dict.fromkeys(trained, ahead)
+    return taken("jax", base, count, readers, scheduled=run.is_scheduled, forecasts=forecasts)
 
 
 def restore(
@@ -83,14 +85,17 @@ def restore(
     """
     run = Run(state, params, rule, learning_rate, mask)
     base, trained = run.trained(check_snapshot(snap).count)
+    ahead, arrays = _forecast(learning_rate, snap.count), _trees.leaves(params)
+    paths = [path for keys, path in _trees.paths(params).items() if is_inexact_array(arrays[keys])]
     plan = Plan(
         snap,
         "jax",
-        {name: _target(each) for name, each in trained.items()},
+        {name: _target(each, ahead) for name, each in trained.items()},
         mapping=mapping,
         weights=weights,
         accept=accept,
         scheduled=run.is_scheduled,
+        others={path: False for path in paths if path not in trained},  # The state freezes them.
     )
     has_schedule = run.is_scheduled or base.schedule is not None
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in run.parts))
@@ -113,13 +118,26 @@ def restore(
 
 
 def _left_out(run: Run) -> list[str]:
-    return [f"the state of {kind} is not part of a snapshot" for kind in dict.fromkeys(run.foreign)]
+    kinds = dict.fromkeys(run.foreign)
+    notes = [f"the state of {kind} is not part of a snapshot" for kind in kinds]
+    for name in run.unstated_schedules():
+        remedy = ": pass the schedule as learning_rate=" if name == "learning_rate" else ""
+        notes.append(f"optax schedules {name}, but the rule takes it for a constant{remedy}")
+    return notes
 
 
-def _target(trained: Trained) -> Target:
+def _forecast(learning_rate: Any, count: int) -> Forecast | None:
+    if not callable(learning_rate):
+        return None
+    return forecast(lambda steps: learning_rate(count + steps))
+
+
+def _target(trained: Trained, ahead: Forecast | None) -> Target:
     tensor, param, held = trained
     dtypes = {slot: dtype_of(leaf) for slot, (_, leaf) in held.items()}
-    return Target(tensor.rule, tensor.dtype, dtypes, partial(np.asarray, param, tensor.dtype))
+    return Target(
+        tensor.rule, tensor.dtype, dtypes, partial(np.asarray, param, tensor.dtype), ahead
+    )
 
 
 def _fields(

@@ -23,7 +23,8 @@ class State(NamedTuple):
 
     Attributes:
         count: The updates so far, an int32 scalar.
-        rule_id: The number of the rule that made this state, an int32 scalar.
+        rule_id: The number of the rule that made this state, an int32 scalar. It is 0 in a state
+            that was reset by zeroing it, until the next update.
         slots: By name, a tree like the parameters, with None where a tensor has no such slot.
         rule_name: Such as `{"Adam": None}`. It puts the rule into the tree's structure, which
             `jax.jit` and checkpoint libraries see, while they cannot see `rule_id`'s value.
@@ -56,8 +57,11 @@ def initial_state(
     return State(jnp.int32(0), jnp.int32(rule._id), slots, {rule._name: None})
 
 
-def check_owner(rule: Rule, state: Any) -> None:
-    """Refuse what is not a state of this rule, as far as that shows while tracing."""
+def claimed(rule: Rule, state: Any) -> State:
+    """The state, with the rule's number back in it if it was zeroed.
+
+    Refuses what is not a state of this rule, as far as that shows while tracing.
+    """
     if not isinstance(state, State):
         raise TypeError(
             f"state must come from this transformation's init or update, got {type(state).__name__}"
@@ -71,6 +75,7 @@ def check_owner(rule: Rule, state: Any) -> None:
         check_rule_id(rule, RULES[name]._id)
     if not isinstance(state.rule_id, jax.core.Tracer):
         check_rule_id(rule, int(state.rule_id))
+    return state._replace(rule_id=jnp.where(state.rule_id == 0, rule._id, state.rule_id))
 
 
 def lined_up_slots(

@@ -29,9 +29,12 @@ _COUNTS = {
     "MultiStepsState": "gradient_step",
 }
 
+#: The states that show a schedule, and the argument that it moves.
+_SCHEDULES = {"ScaleByScheduleState": "learning_rate", "WeightDecaySchedule": "weight_decay"}
+
 #: States that hold nothing that a later update depends on, beside the states inside them.
 _WRAPPERS = ("MaskedState", "PartitionState", "MultiTransformState", "ApplyIfFiniteState")
-_INNER = ("inner_state", "inner_states", "inner_opt_state", "hyperparams_states")
+_INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state", "hyperparams_states")
 
 #: The arguments that `inject_hyperparams` may hold, by the names in `Rule._hypers`.
 _ARGUMENTS = {
@@ -84,6 +87,12 @@ class Part(NamedTuple):
         return _COUNTS.get(self.kind)
 
     @property
+    def scheduled(self) -> list[str]:
+        """The arguments that a schedule of optax's moves."""
+        injected = list(getattr(self.state, "hyperparams_states", ()))
+        return [_SCHEDULES[self.kind]] if self.kind in _SCHEDULES else injected
+
+    @property
     def is_known(self) -> bool:
         stateless = self.kind in _WRAPPERS or not jax.tree.leaves(self.state)
         return stateless or self.corrects_bias or self.kind in _COUNTS
@@ -133,12 +142,15 @@ def scalar(value: Any) -> Any:
 
 
 def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
-    """The rule with the numbers that the state holds, where those are not just its own, rounded."""
+    """The rule with the numbers that the state holds, where those are not just its own, rounded.
+
+    A rule has no negative number, so what a schedule has rounded to below 0 becomes 0.
+    """
     numbers = dict(rule._hypers)
     for argument, value in injected.items():
         name, array = _ARGUMENTS.get(argument, argument), jax.tree.leaves(value)[0]
         if name in numbers and array.dtype.type(numbers[name]) != array:
-            numbers[name] = float(array)
+            numbers[name] = max(float(array), 0.0)
     settings = {name: numbers[name] for name in rule._settings() if name in numbers}
     if "beta1" in numbers:
         return rule._with(**settings, betas=(numbers["beta1"], numbers["beta2"]))

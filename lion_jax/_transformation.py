@@ -17,7 +17,7 @@ from lion_core._whole import Job, shared_inputs
 
 from . import _fusion, _trees
 from ._ops import JAX
-from ._state import State, check_owner, checked_slots, initial_state, lined_up_slots
+from ._state import State, checked_slots, claimed, initial_state, lined_up_slots
 from ._tensors import Tensor, as_reals, describe, dtype_of, exclude, from_reals, is_inexact_array
 from ._trees import Keys
 
@@ -43,7 +43,7 @@ class Transformation:
         self, updates: Any, state: State, params: Any = None, **extra_args: Any
     ) -> tuple[Any, State]:
         """`extra_args` are meant for other members of a chain, which hands them to all."""
-        check_owner(self.rule, state)
+        state = claimed(self.rule, state)
         model = updates if params is None else params
         arrays = _trees.leaves(model)
         grads = _trees.matching(arrays, updates, "the gradients")

@@ -41,6 +41,7 @@ def test_a_factory_takes_every_setting_and_starts_as_optax_does(name):
     stock = list(inspect.signature(getattr(optax, name.lower())).parameters)
     *positional, last = [n for n, about in ours.items() if about.kind != about.KEYWORD_ONLY]
     assert (positional, last) == (stock[: len(positional)], "weight_decay")
+    assert len(positional) >= 3
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_arguments_resolve(optimizer, rule):
         (lambda: lion_jax.from_rule("Lion"), TypeError, "rule must be a rule of lion_core"),
         (lambda: lion_jax.from_rule(SGD(), learning_rate=-1), ValueError, "learning_rate must"),
         (
-            lambda: lion_jax.from_rule(SGD(), learning_rate=jnp.float32(-1)),
+            lambda: lion_jax.from_rule(SGD(), learning_rate=jnp.float32(np.inf)),
             ValueError,
             "learning_rate must",
         ),
