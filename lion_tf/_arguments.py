@@ -66,6 +66,11 @@ def to_rule(arguments: Mapping[str, Any], kind: type[Rule]) -> Rule:
         raise type(error)(respelled) from None
 
 
+def rule_lr(live: Any) -> float:
+    """An optimizer's present lr as a rule holds it: 0 if a schedule has rounded it below that."""
+    return max(float(tf.convert_to_tensor(live)), 0.0)
+
+
 def from_older_lion(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Lion's arguments, with `lr` and `betas` moved to their Keras names."""
     if arguments["use_triton"]:

@@ -14,7 +14,7 @@ from lion_core._settings import MAX_COUNT, whole_number
 from lion_core._whole import Job, run, tensor_rules
 
 from . import _nest
-from ._hyperparams import check_hyperparams, hyperparams_of, with_live_decay
+from ._hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
 from ._ops import TF
 from ._tensors import (
     Parameter,
@@ -33,7 +33,8 @@ class State(NamedTuple):
 
     Attributes:
         count: The updates so far, an int32 scalar.
-        rule_id: The number of the rule that made this state, an int32 scalar.
+        rule_id: The number of the rule that made this state, an int32 scalar. It is 0 in a state
+            that was reset by zeroing it, until the next step.
         hyperparams: Float64 scalars by name, such as "lr". A loop may replace them.
         slots: By name, a nest like the weights. A weight that lacks the slot has an empty tensor.
     """
@@ -109,16 +110,22 @@ class Functional:
         """The state with its scalars as tensors, once they have passed their checks."""
         if not isinstance(state, State):
             raise TypeError(f"state must come from initialize or next, got {type(state).__name__}")
-        if (rule_id := tf.get_static_value(state.rule_id)) is not None:
-            check_rule_id(self._rule, int(rule_id))
-        else:
-            require(state.rule_id == self._rule._id, f"the state is not that of {self._rule._name}")
+        rule, hyperparams = self._rule, state.hyperparams
+        if (known := tf.get_static_value(state.rule_id)) is not None:
+            check_rule_id(rule, int(known))
+        if known != rule._id:
+            rule_id = TF.constant(state.rule_id, "int32")
+            was_reset = tf.equal(rule_id, 0)
+            rule_id = tf.where(was_reset, rule._id, rule_id)
+            require(tf.equal(rule_id, rule._id), f"the state is not that of {rule._name}")
+            hyperparams = refilled(rule, hyperparams, was_reset)
+            state = state._replace(rule_id=rule_id)
         if (count := tf.get_static_value(state.count)) is not None:
             whole_number("state.count", count)
-        check_slot_names(self._rule, state.slots, self._slot_names(parameters))
+        check_slot_names(rule, state.slots, self._slot_names(parameters))
         return state._replace(
             count=TF.constant(state.count, "int32"),
-            hyperparams=check_hyperparams(self._rule, state.hyperparams),
+            hyperparams=check_hyperparams(rule, hyperparams),
         )
 
 

@@ -78,4 +78,5 @@ def _update(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> None:
 
 def _after(first: Any, value: Any) -> Any:
     """`value`, made to depend on `first`. Without that order XLA copies the whole slot."""
-    return tf.where((first == first) | (value == value), value, tf.cast(float("nan"), value.dtype))
+    either_is_a_number = tf.equal(first, first) | tf.equal(value, value)
+    return tf.where(either_is_a_number, value, tf.cast(float("nan"), value.dtype))

@@ -23,6 +23,9 @@ class TensorFlowOps(Ops):
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         return tf.where(condition, a, b)
 
+    def equal(self, a: Any, b: Any) -> Any:
+        return tf.equal(a, b)  # Inside a `tf.Graph`, `==` compares the objects.
+
     def sqrt(self, x: Any) -> Any:
         return tf.sqrt(x)
 

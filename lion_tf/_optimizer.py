@@ -1,6 +1,5 @@
 """What the eight Keras optimizers share: the hooks of Keras's base class, tied to a rule."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
@@ -14,7 +13,7 @@ from lion_core._program import program_for
 from lion_core._settings import (
     DEFAULT,
     MAX_COUNT,
-    non_negative,
+    finite,
     refuse_unknown,
     regular_expression,
     several,
@@ -22,8 +21,8 @@ from lion_core._settings import (
 from lion_core._whole import tensor_rules
 
 from . import _replicas, _saved_state
-from ._arguments import KerasOptions, argument_names, to_arguments, to_rule
-from ._exclusions import Exclusions
+from ._arguments import KerasOptions, argument_names, rule_lr, to_arguments, to_rule
+from ._exclusions import Exclusions, without_unmatched
 from ._in_place import Update, apply_updates
 from ._tensors import Parameter, dense_gradients, describe, initial_slots, path_of
 
@@ -74,9 +73,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             if name != "learning_rate":
                 setattr(self, name, value)
         self._exclusions = Exclusions()
-        self._checkpointed = tf.Module()
-        self._checkpointed.made = []  # A checkpoint that came early restores each as it is added.
-        self._guard = _saved_state.CheckpointGuard(rule, lambda: bool(self._iterations.numpy()))
+        self._guard = _saved_state.CheckpointGuard(rule, self)
+        self._is_building, self._is_from_config = False, False
 
     @property
     def learning_rate(self) -> Any:
@@ -86,13 +84,21 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
         if not callable(value) and (known := tf.get_static_value(value)) is not None:
-            value = non_negative("learning_rate", known)
+            value = finite("learning_rate", known)
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 
     @property
     def variables(self) -> list[Any]:
         """As in Keras, but the stamp that tells this state from any other comes first."""
         return sorted(self._variables, key=lambda own: not isinstance(own, _saved_state.Stamp))
+
+    def add_variable(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. What a subclass adds is saved in every format."""
+        variable = super().add_variable(*args, **kwargs)
+        if not self._is_building:
+            with tf.init_scope():
+                self._guard.state.added.append(variable)
+        return variable
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Sequence[str] | None = None
@@ -110,21 +116,28 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             return
         variables, rule = list(variables), self._rule()
         built = _Built([describe(path_of(variable), variable) for variable in variables], rule)
-        _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
+        if self._is_from_config:  # A saved model must open, even if a pattern's layer is frozen.
+            self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
+        else:
+            _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
         exclusions = self._located_exclusions(variables)
         starts = [
             {} if getattr(variable, "overwrite_with_gradient", False) else initial_slots(rule, p)
             for variable, p in zip(variables, built.parameters, strict=True)
         ]
         layout, paths = self._layout(built.parameters, starts)
-        self._guard.build(layout, paths)
 
         first = len(self._variables)
         with tf.init_scope():
-            super().build(variables)
+            self._guard.build(layout, paths)
+            self._is_building = True  # Keras makes the EMA and the accumulators by `add_variable`.
+            try:
+                super().build(variables)
+            finally:
+                self._is_building = False
             for variable, parameter, start in zip(variables, built.parameters, starts, strict=True):
                 built.slots.append(self._add_slots(variable, parameter, start))
-            self._checkpointed.made.extend(self._variables[first:])
+            self._guard.state.made.extend(self._variables[first:])
             with keras.name_scope(self.name, caller=self):
                 self._track_variable(_saved_state.Stamp(rule, layout))
         self._built, self._exclusions = built, exclusions
@@ -161,8 +174,15 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         """The optimizer that `get_config` describes."""
         arguments = dict(config)
         exclusions = Exclusions(**arguments.pop("exclusions", {}))
+        lr = arguments.get("learning_rate")
+        # A scheduler may have left the lr below 0, where no optimizer can start.
+        overshot = isinstance(lr, float) and lr < 0
+        if overshot:
+            arguments["learning_rate"] = 0.0
         optimizer = super().from_config(arguments, custom_objects)
-        optimizer._exclusions = exclusions
+        if overshot:
+            optimizer.learning_rate = lr
+        optimizer._exclusions, optimizer._is_from_config = exclusions, True
         return optimizer
 
     def set_weights(self, weights: Sequence[Any]) -> None:
@@ -176,10 +196,13 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         values = [np.asarray(store[str(at)]) for at in range(len(store.keys()))]
         never_stepped = not values or (values[0].shape == () and values[0] == 0)
         if self.built and not never_stepped:
-            _saved_state.load(self.variables, values)
-        elif self.built or not never_stepped:  # As in Keras, the model's weights still load.
+            try:
+                _saved_state.load(self.variables, values)
+            except _saved_state.OtherVariablesError as error:
+                _saved_state.warn_of_skipping(error)
+        elif self.built or not never_stepped:
             reason = "the saved one took no step itself" if self.built else "it is not built yet"
-            warnings.warn(f"Skipping the state of optimizer {self.name!r}: {reason}.", stacklevel=2)
+            _saved_state.warn_of_skipping(reason)
 
     # What the rest of the suite asks of an optimizer.
 
@@ -187,7 +210,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         return self._built.slots[self._get_variable_index(variable)]
 
     def _current_rule(self) -> Rule:
-        return self._rule()._with(lr=float(tf.convert_to_tensor(self.learning_rate)))
+        return self._rule()._with(lr=rule_lr(self.learning_rate))
 
     # Private hooks of Keras and TensorFlow.
 
@@ -240,10 +263,12 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             return {name: child for name, child in children.items() if child is not self._guard}
         # The checkpoint of every Keras optimizer has "_iterations". Under that name the guard also
         # meets those of stock optimizers, which would otherwise be skipped without a word.
-        children = {"_iterations": self._guard, "count": self._iterations}
-        if isinstance(self._learning_rate, keras.Variable):
-            children["learning_rate"] = self._learning_rate
-        return {**children, "state": self._checkpointed}
+        return {"_iterations": self._guard, **self._guard.guarded()}
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint holds back what it cannot find, here until the guard has decided."""
+        hidden = name in _saved_state.CheckpointGuard.HIDDEN
+        return None if hidden else super()._lookup_dependency(name, *args, **kwargs)
 
     # Helpers.
 
@@ -255,7 +280,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def _located_exclusions(self, variables: list[Any]) -> Exclusions:
         if keys := getattr(self, "_listed_keys", None):
             listed = [self._var_key(variable) in keys for variable in variables]
-            return replace(self._exclusions, paths=(), listed=listed)
+            return replace(self._exclusions, listed=listed)
         return self._exclusions.located([path_of(variable) for variable in variables])
 
     def _layout(
@@ -287,7 +312,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         def fill(shape: tuple[int, ...], dtype: str) -> Any:
             return tf.fill(shape, value)
 
-        return self.add_variable(shape, fill, value.dtype.name, aggregation, name=name)
+        return super().add_variable(shape, fill, value.dtype.name, aggregation, name=name)
 
 
 def _tensor_rules(rule: Rule, parameters: list[Parameter]) -> list[Rule]:

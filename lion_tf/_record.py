@@ -18,6 +18,7 @@ from . import _stock
 from ._model import Model, trained_variables, variable_rules
 from ._optimizer import RuleOptimizer
 from ._replicas import native
+from ._tensors import SPARSE, dense, describe
 
 
 def record(
@@ -158,14 +159,19 @@ class _Hook:
         names = {optimizer._var_key(tensor.variable): name for name, tensor in tensors.items()}
         found = {}
         for grad, variable in zip(grads, variables, strict=True):
+            name = names[optimizer._var_key(variable)]
+            if name in found:
+                raise ValueError(f"{name!r} is listed twice, but a trace has one gradient for it")
+            if isinstance(grad, SPARSE):
+                grad = dense(grad, describe(name, variable))
             grad = tf.convert_to_tensor(grad)
             if per_update > 1:
                 held = optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
                 grad = (tf.cast(grad, held.dtype) + native(held)) / per_update
-            found[names[optimizer._var_key(variable)]] = grad
+            found[name] = grad
         calls = tf.identity(native(optimizer._iterations))
         return {
-            "due": (calls + 1) % per_update == 0,
+            "due": tf.equal((calls + 1) % per_update, 0),
             "count": calls // per_update,
             "lr": tf.identity(native(optimizer.learning_rate)),
             "grads": found,

@@ -13,13 +13,21 @@ from lion_core import Rule, Snapshot
 from lion_core._dtypes import name_of
 from lion_core._mismatch import check_slot_names
 from lion_core._program import program_for
-from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
+from lion_core._snapshot import (
+    Forecast,
+    Plan,
+    Reading,
+    Target,
+    check_snapshot,
+    forecast,
+    taken,
+    warn,
+)
 
 from . import _replicas, _stock
-from ._model import Model, trained_variables, variable_rules
+from ._arguments import rule_lr
+from ._model import Model, _by_path, trained_variables, variable_rules
 from ._optimizer import RuleOptimizer
-
-_NO_EMA = "the moving average of the weights (use_ema) is not part of a snapshot"
 
 
 def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
@@ -38,11 +46,13 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
             f"the optimizer has accumulated {pending} of {inner.gradient_accumulation_steps} "
             "gradients: take the snapshot right after an update"
         )
-    if inner.use_ema:
-        warnings.warn(_NO_EMA, stacklevel=2)
+    for note in _left_out(inner):
+        warnings.warn(note, stacklevel=2)
     rules = variable_rules(inner, rule, variables)
     readers = {name: partial(_read, inner, variables[name], rules[name], count) for name in rules}
-    return taken("keras", rule, count, readers, scheduled=_is_scheduled(inner))
+    ahead = _forecast(inner, count)
+    forecasts = None if ahead is None else dict.fromkeys(rules, ahead)
+    return taken("keras", rule, count, readers, scheduled=_is_scheduled(inner), forecasts=forecasts)
 
 
 def restore(
@@ -75,19 +85,21 @@ def restore(
     variables = trained_variables(inner, model)
     count = check_snapshot(snap).count
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
-        rule = rule._with(lr=float(inner._learning_rate(count * per_update)))
+        rule = rule._with(lr=rule_lr(inner._learning_rate(count * per_update)))
     rules = variable_rules(inner, rule, variables)
+    ahead = _forecast(inner, count)
     plan = Plan(
         snap,
         "keras",
-        {name: _target(inner, variables[name], rules[name]) for name in rules},
+        {name: _target(inner, variables[name], rules[name], ahead) for name in rules},
         mapping=mapping,
         weights=weights,
         accept=accept,
         scheduled=_is_scheduled(inner),
+        others=_others(model, variables),
     )
     step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
-    warn(plan, [_NO_EMA] * bool(inner.use_ema))
+    warn(plan, _left_out(inner))
 
     with inner._distribution_strategy.scope():
         if not optimizer.built:
@@ -103,8 +115,31 @@ def restore(
             accumulator.assign(tf.zeros(accumulator.shape, accumulator.dtype))
 
 
+def _left_out(optimizer: Any) -> list[str]:
+    held = ["the moving average of the weights (use_ema)"] if optimizer.use_ema else []
+    if isinstance(optimizer, RuleOptimizer) and optimizer._guard.state.added:
+        held.append(f"the state that {type(optimizer).__name__} adds")
+    return [f"{what} is not part of a snapshot" for what in held]
+
+
 def _is_scheduled(optimizer: Any) -> bool:
     return callable(optimizer._learning_rate)
+
+
+def _forecast(optimizer: Any, count: int) -> Forecast | None:
+    schedule, per_update = optimizer._learning_rate, optimizer.gradient_accumulation_steps or 1
+    if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return None
+    return forecast(lambda steps: schedule(tf.constant((count + steps) * per_update, tf.int64)))
+
+
+def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, bool]:
+    """The weights that the optimizer does not train, and whether each is trainable."""
+    is_model = isinstance(model, keras.layers.Layer | tf.Module)
+    variables = list(model.variables) if is_model else model
+    named = variables if isinstance(variables, Mapping) else _by_path(variables)
+    weights = set(map(id, getattr(model, "weights", named.values())))  # No metrics or seeds.
+    return {n: v.trainable for n, v in named.items() if n not in trained and id(v) in weights}
 
 
 def _to_array(variable: Any) -> np.ndarray:
@@ -120,10 +155,10 @@ def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
     return Reading(rule, count, _to_array(variable), slots)
 
 
-def _target(optimizer: Any, variable: Any, rule: Rule) -> Target:
+def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
     dtype = name_of(variable.dtype)
     ours = isinstance(optimizer, RuleOptimizer)
     slots = program_for(rule, dtype).slots if ours else dict.fromkeys(rule._slots(), dtype)
     if optimizer.built:
         check_slot_names(rule, _stock.slots_of(optimizer, variable), slots)
-    return Target(rule, dtype, slots, partial(_to_array, variable))
+    return Target(rule, dtype, slots, partial(_to_array, variable), ahead)

@@ -3,12 +3,11 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from lion_core import Rule
 from lion_core._rule import RULES
 
-from ._arguments import argument_names, to_rule
+from ._arguments import argument_names, rule_lr, to_rule
 from ._optimizer import RuleOptimizer
 
 _MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
@@ -43,7 +42,7 @@ def rule_of(optimizer: Any) -> Rule:
         return optimizer._current_rule()
     kind = RULES[_stock_name(optimizer)]
     arguments = {n: getattr(optimizer, n) for n in argument_names(kind) if hasattr(optimizer, n)}
-    lr = float(tf.convert_to_tensor(optimizer.learning_rate))
+    lr = rule_lr(optimizer.learning_rate)
     return to_rule({**arguments, "like": "keras", "learning_rate": lr}, kind)
 
 

@@ -15,6 +15,8 @@ from lion_core._program import program_for
 
 from ._ops import in_xla
 
+SPARSE = (tf.IndexedSlices, tf.SparseTensor)
+
 
 class Parameter(NamedTuple):
     """What is known of a parameter without reading it."""
@@ -56,16 +58,16 @@ def initial_slots(rule: Rule, parameter: Parameter) -> dict[str, np.ndarray]:
 
 def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:
     """The checked gradients as dense tensors, with repeated indices summed. None stays None."""
-    dense = [None if g is None else _dense(g, p) for g, p in zip(grads, parameters, strict=True)]
-    present = {at: grad for at, grad in enumerate(dense) if grad is not None}
+    found = [None if g is None else dense(g, p) for g, p in zip(grads, parameters, strict=True)]
+    present = {at: grad for at, grad in enumerate(found) if grad is not None}
     if all(grad.shape.is_fully_defined() for grad in present.values()):
-        return dense
+        return found
     # Some shapes are known only when the graph runs. No update may start before all have passed.
     checked = tf.identity_n(
         [tf.ensure_shape(grad, parameters[at].shape) for at, grad in present.items()]
     )
     present = dict(zip(present, checked, strict=True))
-    return [present.get(at) for at in range(len(dense))]
+    return [present.get(at) for at in range(len(found))]
 
 
 def check_static_shape(what: str, shape: tf.TensorShape, parameter: Parameter) -> None:
@@ -96,25 +98,27 @@ def from_reals(tensor: Any, dtype: str) -> Any:
     return tensor if dtype == real(dtype) else tf.complex(*tf.unstack(tensor, num=2))
 
 
-def _dense(grad: Any, parameter: Parameter) -> Any:
-    sparse = isinstance(grad, tf.IndexedSlices | tf.SparseTensor)
-    if not sparse:
-        hint = None if hasattr(grad, "dtype") else parameter.dtype  # For Python numbers.
-        grad = tf.convert_to_tensor(grad, dtype_hint=hint)
-    check_gradient(parameter.path, grad.dtype.name, parameter.dtype)
+def dense(grad: Any, parameter: Parameter) -> Any:
+    """One gradient as a dense tensor, checked as far as its shape is known."""
+    values = grad.values if isinstance(grad, SPARSE) else grad
+    hint = None if hasattr(values, "dtype") else parameter.dtype  # For Python numbers.
+    values = tf.convert_to_tensor(values, dtype_hint=hint)
+    check_gradient(parameter.path, values.dtype.name, parameter.dtype)
     if isinstance(grad, tf.IndexedSlices):
-        grad = _sum_rows(grad, parameter)
-    elif sparse:
-        grad = tf.scatter_nd(grad.indices, grad.values, grad.dense_shape)
-    check_static_shape("the gradient", grad.shape, parameter)
-    return grad
+        values = _sum_rows(values, grad, parameter)
+    elif isinstance(grad, tf.SparseTensor):
+        values = tf.scatter_nd(grad.indices, values, grad.dense_shape)
+    check_static_shape("the gradient", values.shape, parameter)
+    return values
 
 
-def _sum_rows(grad: tf.IndexedSlices, parameter: Parameter) -> Any:
+def _sum_rows(rows: Any, grad: tf.IndexedSlices, parameter: Parameter) -> Any:
+    """`IndexedSlices` keeps its parts as they were given, which may be lists or tuples."""
     if not parameter.shape:
         raise ValueError(f"the gradient of {parameter.path!r} has rows, but that is a scalar")
     if grad.dense_shape is not None:
-        declared = tf.get_static_value(grad.dense_shape)
+        declared = tf.get_static_value(tf.convert_to_tensor(grad.dense_shape))
         if declared is not None:
             check_shape("the gradient", parameter.path, declared.tolist(), parameter.shape)
-    return tf.math.unsorted_segment_sum(grad.values, grad.indices, parameter.shape[0])
+    indices = tf.convert_to_tensor(grad.indices, dtype_hint=tf.int64)
+    return tf.math.unsorted_segment_sum(rows, indices, parameter.shape[0])

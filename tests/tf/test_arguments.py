@@ -31,7 +31,7 @@ def test_positional_arguments_are_in_the_order_of_keras(name):
     ours = inspect.signature(getattr(lion_tf, name)).parameters.values()
     positional = [each.name for each in ours if each.kind == each.POSITIONAL_OR_KEYWORD]
     stock = list(inspect.signature(getattr(keras.optimizers, name)).parameters)
-    assert positional == stock[: len(positional)]
+    assert positional == stock[: stock.index("weight_decay") + 1]
 
 
 @pytest.mark.parametrize("name", RULES)

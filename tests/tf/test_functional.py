@@ -101,7 +101,7 @@ def with_slot(state, slot):
         (lambda s: with_slot(s, tf.zeros(SHAPE, tf.half)), TypeError, "'b' has dtype float16"),
         (lambda s: with_slot(s, None), ValueError, "no slot 'exp_avg' for 'b'"),
         (lambda s: changed(s, learning_rate=0.1), ValueError, "has the hyperparams"),
-        (lambda s: changed(s, lr=-0.1), ValueError, "lr must be finite"),
+        (lambda s: changed(s, lr=np.nan), ValueError, "lr must be finite"),
         (lambda s: changed(s, lr=np.ones(2)), TypeError, "lr must be a number"),
         (lambda s: changed(s, beta2=tf.constant(1.0)), ValueError, r"betas\[1\] must lie"),
         (lambda s: changed(s, eps_root=0.1), ValueError, "eps_root must stay 0"),
@@ -146,4 +146,4 @@ def test_a_graph_checks_its_state_when_it_runs():
     with pytest.raises(tf.errors.InvalidArgumentError, match="momentum must stay 0"):
         step(changed(state, momentum=tf.constant(0.9, tf.float64)), weight, weight)
     with pytest.raises(tf.errors.InvalidArgumentError, match="not that of SGD"):
-        step(state._replace(rule_id=tf.constant(1)), weight, weight)
+        step(state._replace(rule_id=tf.constant(Lion._id)), weight, weight)

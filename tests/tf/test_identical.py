@@ -33,14 +33,19 @@ def test_the_table_has_every_rule():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rule", TABLE, ids=lambda rule: rule._name)
 def test_rule(rule, mode):
-    """Beside an ordinary tensor, one whose gradients span float32, subnormals included."""
-    params = {"plain": normal(0), "wide": normal(1)}
+    """Beside an ordinary tensor, one whose gradients span float32, subnormals included.
+
+    NaN and infinities go into a third, since through a norm they fill the whole tensor.
+    """
+    params = {"plain": normal(0), "wide": normal(1), "broken": normal(2)}
     gradients = stream(params, len(LRS))
     sizes = np.logspace(-44, 15 if rule.clip is None else 0, np.prod(SHAPE)).reshape(SHAPE)
     for grads in gradients:
         grads["wide"] = (grads["wide"] * sizes).astype(np.float32)
-    gradients[-1]["wide"][0, :4] = [0, np.nan, np.inf, -np.inf] if rule.clip is None else 0
-    assert_follows(rule, params, gradients, mode, LRS)
+    gradients[-1]["broken"][0, :4] = [0, np.nan, np.inf, -np.inf] if rule.clip is None else 0
+    expected = reference(rule, params, gradients, LRS)
+    assert np.isfinite(expected[0]["wide"]).all()
+    assert_same(run(rule, params, gradients, mode, LRS), expected)
 
 
 @pytest.mark.parametrize("mode", ["graph", "xla", "functional"])

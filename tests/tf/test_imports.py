@@ -1,4 +1,4 @@
-"""What importing lion_tf needs, and what it brings in."""
+"""What importing lion_tf needs, what it brings in, and what a process keeps."""
 
 import os
 import subprocess
@@ -17,6 +17,26 @@ def test_a_missing_tensorflow_names_the_extra():
     result = python("import sys; sys.modules['tensorflow'] = None; import lion_tf")
     assert "lion_tf needs tensorflow, which is not installed" in result.stderr
     assert 'pip install ".[tensorflow]"' in result.stderr
+
+
+IN_A_GRAPH_FIRST = """
+import tensorflow as tf
+import lion_core, lion_tf
+
+def step():
+    optimizer = lion_tf.functional(lion_core.Adam(lr=0.5, betas=(0.5, 0.75), eps=0))
+    return optimizer.next(optimizer.initialize(tf.ones(())), tf.ones(()), 1.0)[1]
+
+with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    print(session.run(step()))
+print(float(step()))
+"""
+
+
+def test_a_first_step_inside_a_graph_is_right_and_so_are_later_ones():
+    """Each function is traced once for the whole process, so this needs a new one."""
+    result = python(IN_A_GRAPH_FIRST)
+    assert result.stdout.split() == ["0.5", "0.5"], result.stderr
 
 
 ON_ANOTHER_BACKEND = """

@@ -63,7 +63,6 @@ WAYS = [by_checkpoint, by_weights_file, by_set_weights]
 MISFITS = {
     "rule": (lion_tf.Yogi, lion_tf.Adam, "belongs to Yogi, not to Adam"),
     "stock": (keras.optimizers.Adam, lion_tf.Adam, "not saved by a built lion_tf optimizer"),
-    "more slots": (lambda: lion_tf.Adam(amsgrad=True), lion_tf.Adam, "the state has"),
     "other slots": (
         lambda: lion_tf.RMSprop(centered=True),
         lambda: lion_tf.RMSprop(momentum=0.9),
@@ -103,11 +102,22 @@ def test_state_that_does_not_fit_changes_nothing(misfit, move, tmp_path):
 
 
 @pytest.mark.parametrize("move", WAYS)
-def test_a_wrong_shape_names_the_tensor(move, tmp_path):
-    source, target = small_model(lion_tf.Lion()), built(lion_tf.Lion(), 2)
-    source.optimizer.build([source.layers[0].kernel, tf.Variable(tf.ones(3))])
+@pytest.mark.parametrize(
+    ("amsgrad", "size", "message"),
+    [
+        (False, 3, r"\(3,\) where '.*bias'|bias_exp_avg' has shape \(3,\)"),
+        (True, 7, "has max_exp_avg_sq|has 9 variables"),
+    ],
+    ids=["another shape", "more slots"],
+)
+def test_a_file_with_other_shapes_is_skipped_and_set_weights_refuses_them(
+    amsgrad, size, message, move, tmp_path
+):
+    source, target = small_model(lion_tf.Adam(amsgrad=amsgrad)), built(lion_tf.Adam(), 2)
+    source.optimizer.build([source.layers[0].kernel, tf.Variable(tf.ones(size))])
     before = state_of(target.optimizer)
-    with pytest.raises(ValueError, match=r"\(3,\) where '.*bias'|bias_exp_avg' has shape \(3,\)"):
+    skipped = pytest.warns(UserWarning, match=message)
+    with pytest.raises(ValueError, match=message) if move is by_set_weights else skipped:
         move(source, target, tmp_path)
     assert state_of(target.optimizer) == before
 
@@ -161,10 +171,10 @@ def test_exclusions_survive_a_keras_file(way, is_built, tmp_path):
 
 
 @pytest.mark.parametrize("is_built", [False, True])
-def test_saved_exclusions_refuse_other_variables(is_built):
+def test_saved_exclusions_report_other_variables(is_built):
     optimizer, variables = lion_tf.Lion(), [tf.Variable(1.0, name=name) for name in "abc"]
     optimizer.exclude_from_weight_decay(variables[:1])
     if is_built:
         optimizer.build(variables)
-    with pytest.raises(ValueError, match="from weight decay"):
+    with pytest.warns(UserWarning, match="var_list now holds none"):
         lion_tf.Lion.from_config(optimizer.get_config()).build(variables[1:])
