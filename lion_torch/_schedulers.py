@@ -1,10 +1,11 @@
-"""The counters of torch's lr schedulers: reading them, and bringing a scheduler up to them."""
+"""torch's lr schedulers: reading where one is and will go, and bringing one up to a snapshot."""
 
 import copy
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +13,14 @@ from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPl
 
 from lion_core import Snapshot
 from lion_core._progress import progress
+from lion_core._snapshot import Forecast, forecast
 
 from ._stock import unwrapped
 
 _PLATEAU_COUNTS = ("num_bad_epochs", "cooldown_counter")
+_PLATEAU_SETTINGS = ("factor", "patience", "threshold", "cooldown")
+#: A forecast takes every step, for every group.
+_MAX_FORECAST_WORK = 2**14
 
 
 def checked(scheduler: Any, optimizer: Any) -> Any:
@@ -41,7 +46,48 @@ def counters(scheduler: Any) -> dict[str, Any]:
     if isinstance(scheduler, ReduceLROnPlateau):
         best = float(scheduler.best) if math.isfinite(scheduler.best) else None
         found["plateau"] = {"best": best, **{n: getattr(scheduler, n) for n in _PLATEAU_COUNTS}}
+        found["plateau"] |= {name: float(getattr(scheduler, name)) for name in _PLATEAU_SETTINGS}
+        found["plateau"] |= {"mode": scheduler.mode, "threshold_mode": scheduler.threshold_mode}
     return found
+
+
+def forecasts(scheduler: Any) -> dict[Tensor, Forecast]:
+    """Each parameter's, from stepping a copy. None are made of a class that is not torch's."""
+    if scheduler is None or not _is_foreseeable(scheduler):
+        return {}
+    groups = scheduler.optimizer.param_groups
+    copies = [{**group, "lr": float(group["lr"])} for group in groups]
+    stand_in = SimpleNamespace(param_groups=copies, defaults=scheduler.optimizer.defaults, step=id)
+    ahead = _copy_for(scheduler, stand_in)
+    lrs, fallen = [[group["lr"] for group in copies]], False
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):  # Some refuse to overrun.
+        for _ in range(_MAX_FORECAST_WORK // len(groups)):
+            ahead.step()
+            now = [float(group["lr"]) for group in copies]
+            if fallen and max(now) > max(lrs[-1]):  # A cosine rises again once its run is over.
+                break
+            fallen = fallen or max(now) < max(lrs[-1])
+            lrs.append(now)
+    by_group = [forecast(column.__getitem__) for column in zip(*lrs, strict=True)]
+    return {p: own for group, own in zip(groups, by_group, strict=True) for p in group["params"]}
+
+
+def _is_foreseeable(scheduler: Any) -> bool:
+    """Another class's step may do anything, and a plateau depends on what is yet to be measured."""
+    own = type(scheduler).__module__ == LRScheduler.__module__
+    parts = getattr(scheduler, "_schedulers", ())
+    return own and not isinstance(scheduler, ReduceLROnPlateau) and all(map(_is_foreseeable, parts))
+
+
+def _copy_for(scheduler: Any, optimizer: Any) -> Any:
+    """Not a deep one: a LambdaLR's function may be a method of the whole model."""
+    twin = copy.copy(scheduler)
+    twin.optimizer = optimizer
+    if hasattr(twin, "base_lrs"):
+        twin.base_lrs = [float(lr) for lr in twin.base_lrs]
+    if hasattr(twin, "_schedulers"):
+        twin._schedulers = [_copy_for(part, optimizer) for part in twin._schedulers]
+    return twin
 
 
 @contextmanager

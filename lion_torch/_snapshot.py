@@ -12,10 +12,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from lion_core import Rule, Snapshot
 from lion_core._dtypes import name_of
 from lion_core._program import program_for
-from lion_core._snapshot import Plan, Reading, Target, check_snapshot, taken, warn
+from lion_core._snapshot import Forecast, Plan, Reading, Target, check_snapshot, taken, warn
 
 from . import _groups, _schedulers
 from ._arrays import copy_of, placed_like, to_array
+from ._counts import count_tensor
 from ._model import Model, check_whole, parameter_names
 from ._stock import Stock, rules_of, slots_of, step_of, stock_of, unwrapped, updates_of
 
@@ -38,10 +39,11 @@ def snapshot(optimizer: Optimizer, model: Model, scheduler: LRScheduler | None =
             its steps stand for the count of updates.
     """
     optimizer = unwrapped(optimizer)
-    stock, trained = stock_of(optimizer), _trained(optimizer, model)
+    stock, trained = stock_of(optimizer), _trained(optimizer, parameter_names(model))
     scheduler = _schedulers.checked(scheduler, optimizer)
     counters = None if scheduler is None else _schedulers.counters(scheduler)
     count = _count(optimizer, stock, counters)
+    ahead = _schedulers.forecasts(scheduler)
     return taken(
         "torch",
         rules_of(optimizer)[0],
@@ -49,6 +51,7 @@ def snapshot(optimizer: Optimizer, model: Model, scheduler: LRScheduler | None =
         {name: partial(_read, optimizer, each, count) for name, each in trained.items()},
         scheduled=_schedulers.is_attached(optimizer),
         scheduler=counters,
+        forecasts={name: ahead[each.param] for name, each in trained.items() if ahead},
     )
 
 
@@ -82,8 +85,10 @@ def restore(
     optimizer = unwrapped(optimizer)
     stock, scheduler = stock_of(optimizer), _schedulers.checked(scheduler, optimizer)
     with _schedulers.advanced(scheduler, check_snapshot(snap)):
-        trained, attached = _trained(optimizer, model), _schedulers.is_attached(optimizer)
-        targets = {name: _target(each, stock) for name, each in trained.items()}
+        names = parameter_names(model)
+        trained, attached = _trained(optimizer, names), _schedulers.is_attached(optimizer)
+        ahead = _schedulers.forecasts(scheduler)
+        targets = {name: _target(t, stock, ahead.get(t.param)) for name, t in trained.items()}
         plan = Plan(
             snap,
             "torch",
@@ -92,6 +97,8 @@ def restore(
             weights=weights,
             accept=accept,
             scheduled=attached,
+            others={n: p.requires_grad for p, n in names.items() if n not in trained},
+            scheduler=scheduler and _schedulers.counters(scheduler),
         )
         shared = plan.shared_step(False) if stock and stock.counts == "group" else None
         forgotten = attached and scheduler is None
@@ -111,16 +118,15 @@ def restore(
             group["step"] = torch.tensor(float(shared))
 
 
-def _trained(optimizer: Any, model: Any) -> dict[str, _Trained]:
+def _trained(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, _Trained]:
     """The optimizer's parameters, by the model's names."""
-    names = parameter_names(model)
     found = {}
     groups = zip(optimizer.param_groups, rules_of(optimizer), strict=True)
     for number, (group, rule) in enumerate(groups):
         paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
         for param, path, own in zip(group["params"], paths, rules, strict=True):
             if param not in names:
-                raise ValueError(f"the optimizer's {path} is not a parameter of the model")
+                raise ValueError(f"the optimizer's {path!r} is not a parameter of the model")
             check_whole(names[param], param)
             found[names[param]] = _Trained(param, group, own)
     return found
@@ -138,11 +144,11 @@ def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
     return Reading(rule, step_of(state, group, count), copy_of(param), slots_of(state, rule))
 
 
-def _target(trained: _Trained, stock: Stock | None) -> Target:
+def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -> Target:
     param, _, rule = trained
     dtype = name_of(param.dtype)
     slots = dict.fromkeys(rule._slots(), dtype) if stock else program_for(rule, dtype).slots
-    return Target(rule, dtype, slots, partial(to_array, param))
+    return Target(rule, dtype, slots, partial(to_array, param), forecast)
 
 
 def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:
@@ -152,7 +158,7 @@ def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dic
         return {}  # torch's SGD tells its first step by the lack of a buffer.
     state: dict[str, Any] = {s: placed_like(array, param) for s, array in plan.slots(name).items()}
     if stock is None:
-        state["step"] = step
+        state["step"] = count_tensor(step)
     elif stock.counts == "state":
         on_device = group.get("capturable") or group.get("fused")
         device = param.device if on_device else "cpu"

@@ -207,7 +207,8 @@ class _Matcher:
     def _why_not(self, pending: _Pending) -> Iterator[tuple[str, str]]:
         free, claims = self._claims(pending)
         shown = cache(lambda candidates: listed(free[candidates] or sorted(candidates)))
-        sharing, rivals, by_size = defaultdict(list), defaultdict(list), defaultdict(list)
+        sharing, by_size = defaultdict(list), defaultdict(list)
+        rivals: dict[str, list[str]] = defaultdict(list)
         for name, candidates in pending.items():
             sharing[candidates].append(name)
         for candidates, names in sharing.items():

@@ -5,6 +5,17 @@ asks a `Plan` for the values to put back.
 """
 
 from .contents import Reading, Snapshot, check_snapshot, taken
+from .forecast import Forecast, forecast
 from .restoring import Plan, Target, warn
 
-__all__ = ["Plan", "Reading", "Snapshot", "Target", "check_snapshot", "taken", "warn"]
+__all__ = [
+    "Forecast",
+    "Plan",
+    "Reading",
+    "Snapshot",
+    "Target",
+    "check_snapshot",
+    "forecast",
+    "taken",
+    "warn",
+]

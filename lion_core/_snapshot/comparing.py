@@ -2,14 +2,39 @@
 
 import math
 from collections.abc import Collection
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from .._differences import Difference, differences
+from .._lists import one_line
 from .._rule import Rule
+from .._settings import MAX_COUNT
+from .forecast import AHEAD, Forecast
 
 # Relative. Schedulers round differently, and a float32 cosine loses digits towards its end.
 _LR_TOLERANCE = 1e-4
+# Of the highest lr to come. At a decay's very end, rounding is all that is left.
+_LR_FLOOR = 1e-6
 # Their outcome is compared instead: each tensor's weight decay, and the dtypes of its slots.
 _BY_OUTCOME = ("no_decay", "slot_dtype", "kahan")
+
+
+class Side(NamedTuple):
+    """A tensor's rule, whether the framework moves its lr, and where to if that is known."""
+
+    rule: Rule
+    scheduled: bool
+    forecast: Forecast | None
+
+    @property
+    def moves(self) -> bool:
+        return self.scheduled or self.rule.schedule is not None
+
+    def later_lrs(self, count: int) -> dict[int, float]:
+        """By the steps from now, with the rule's own schedule applied."""
+        lrs = (self.forecast or ()) if self.scheduled else [(n, self.rule.lr) for n in AHEAD]
+        unit = self.rule._with(lr=1.0)
+        return {n: lr * unit._next_lr(min(count + n, MAX_COUNT)) for n, lr in lrs}
 
 
 def refused_switches(old: Rule, new: Rule, dtype: str, accept: Collection[str]) -> list[Difference]:
@@ -28,30 +53,60 @@ def can_accept(old: Rule, switch: Difference) -> bool:
         return True
 
 
-def other_numbers(
-    old: Rule, new: Rule, dtype: str, count: int, scheduled: tuple[bool, bool]
-) -> list[str]:
-    """What to report. `scheduled` says on which sides the framework moves the lr.
+@lru_cache(maxsize=256)
+def other_numbers(old: Side, new: Side, dtype: str, count: int) -> tuple[str, ...]:
+    """What to report. Where a framework moves the lr, its values stand in for the schedule."""
+    found = differences(old.rule, new.rule, dtype)
+    numbers = [d for d in found if not d.switch and d.setting not in _BY_OUTCOME]
+    if not (old.scheduled or new.scheduled):
+        return tuple(map(described, numbers))
+    others = [described(d) for d in numbers if d.setting not in ("lr", "schedule")]
+    return (*others, *_other_lrs(old, new, count))
 
-    There the lr can only be compared as it is for the next step.
-    """
-    found = [
-        d for d in differences(old, new, dtype) if not d.switch and d.setting not in _BY_OUTCOME
+
+def _other_lrs(old: Side, new: Side, count: int) -> list[str]:
+    found = []
+    before, after = old.rule._next_lr(count), new.rule._next_lr(count)
+    if not math.isclose(before, after, rel_tol=_LR_TOLERANCE):
+        found.append(_both("the lr of the next step", before, after))
+    if old.moves != new.moves:
+        found.append(_both("the lr", *("scheduled" if s.moves else "constant" for s in (old, new))))
+    if found:
+        return found
+    for side, which in ((old, "the snapshot's scheduler"), (new, "the scheduler here")):
+        if side.scheduled and side.forecast is None:
+            return [f"the lr is compared for the next step only: {which} cannot be foreseen"]
+    olds, news = old.later_lrs(count), new.later_lrs(count)
+    floor = _LR_FLOOR * max([before, *olds.values()])
+    gaps = {
+        steps: abs(lr - news[steps])
+        for steps, lr in olds.items()
+        if not math.isclose(lr, news.get(steps, lr), rel_tol=_LR_TOLERANCE, abs_tol=floor)
+    }
+    if not gaps:
+        return []
+    worst = max(gaps, key=gaps.__getitem__)
+    return [_both(f"the schedule differs: the lr {worst} steps on", olds[worst], news[worst])]
+
+
+def other_plateau(old: dict[str, Any] | None, new: dict[str, Any] | None) -> list[str]:
+    """What to report of a ReduceLROnPlateau, from the counters of both sides' schedulers."""
+    before, after = ((counters or {}).get("plateau") for counters in (old, new))
+    if before and not after:
+        return ["the snapshot's ReduceLROnPlateau has no counterpart here"]
+    return [
+        _both(f"ReduceLROnPlateau's {name}", before[name], value)
+        for name, value in (after or {}).items()
+        if before and before.get(name, value) != value
     ]
-    if any(scheduled):
-        found = [d for d in found if d.setting not in ("lr", "schedule")]
-        before, after = old._next_lr(count), new._next_lr(count)
-        if not math.isclose(before, after, rel_tol=_LR_TOLERANCE):
-            found.append(Difference("the lr of the next step", before, after, False))
-        moves = scheduled[0] or bool(old.schedule), scheduled[1] or bool(new.schedule)
-        if moves[0] != moves[1]:
-            lr = ["scheduled" if each else "constant" for each in moves]
-            found.append(Difference("the lr", lr[0], lr[1], False))
-    return [described(difference) for difference in found]
 
 
 def described(difference: Difference) -> str:
-    return f"{difference.setting} is {difference.a!r} in the snapshot and {difference.b!r} here"
+    return _both(difference.setting, difference.a, difference.b)
+
+
+def _both(what: str, old: Any, new: Any) -> str:
+    return f"{what} is {one_line(repr(old))} in the snapshot and {one_line(repr(new))} here"
 
 
 def buffer_scale(old: Rule, new: Rule, count: int) -> float:

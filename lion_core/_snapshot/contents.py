@@ -9,12 +9,14 @@ import numpy as np
 from .._codec import StrPath
 from .._dtypes import check_parameter
 from .._lazy import Lazy
+from .._lists import one_line
 from .._mismatch import check_shape
 from .._progress import progress
 from .._rule import Rule
 from .._settings import whole_number
 from . import file
 from .file import Entry, Header, slot_key, weight_key
+from .forecast import Forecast
 
 
 class Snapshot:
@@ -62,7 +64,7 @@ class Snapshot:
 
     def __repr__(self) -> str:
         return (
-            f"<Snapshot of {len(self._tensors)} tensors from {self._header.framework}, "
+            f"<Snapshot of {len(self._tensors)} tensors from {one_line(self._header.framework)}, "
             f"after {self.count} updates of {self.rule}>"
         )
 
@@ -95,6 +97,7 @@ def taken(
     *,
     scheduled: bool,
     scheduler: dict[str, Any] | None = None,
+    forecasts: Mapping[str, Forecast] | None = None,
 ) -> Snapshot:
     """The snapshot of these tensors. Slots that do not exist yet get their starting values."""
     if not readers:
@@ -117,7 +120,8 @@ def taken(
     for array in arrays.values():
         array.flags.writeable = False
     count = None if count is None else whole_number("the count of updates", count)
-    return Snapshot(Header(framework, rule, count, scheduled, scheduler, tensors), arrays)
+    header = Header(framework, rule, count, scheduled, scheduler, tensors, dict(forecasts or {}))
+    return Snapshot(header, arrays)
 
 
 def check_snapshot(snap: Any) -> Snapshot:

@@ -13,8 +13,11 @@ from .._lists import listed
 from .._mismatch import check_shape
 from .._progress import progress
 from .._rule import Rule
-from .._settings import flag, refuse_unknown, slot_dtypes, whole_number
+from .._settings import flag, non_negative, refuse_unknown, slot_dtypes, whole_number
+from .forecast import Forecast
 from .precision import check_range
+
+_MAX_FORECAST = 256
 
 
 class Entry(NamedTuple):
@@ -32,6 +35,7 @@ class Header(NamedTuple):
         count: None if the optimizer kept no count.
         scheduled: Whether a scheduler of the framework's own moves the live lr.
         scheduler: The counters of a torch scheduler.
+        forecasts: By tensor, where the framework's scheduler will take its lr, if that is known.
     """
 
     framework: str
@@ -40,6 +44,7 @@ class Header(NamedTuple):
     scheduled: bool
     scheduler: dict[str, Any] | None
     tensors: dict[str, Entry]
+    forecasts: Mapping[str, Forecast] = {}
 
 
 def weight_key(name: str) -> str:
@@ -78,17 +83,19 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
         {"name": name, "step": entry.step, "slots": entry.slots, "overrides": overrides[entry.rule]}
         for name, entry in header.tensors.items()
     ]
+    sharing: dict[Forecast, list[str]] = {}
+    for name, lrs in header.forecasts.items():
+        sharing.setdefault(lrs, []).append(name)
     fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
+    fields["forecasts"] = [{"tensors": names, "lrs": lrs} for lrs, names in sharing.items()]
     _codec.write(path, "snapshot", fields, stored)
 
 
 def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
     file = _codec.File(path, "snapshot")
-    try:
-        header = _header(file.header)
+    with _codec.refusing(path, "is not a sound snapshot: "):
+        header = _header(file.header, len(file))
         _check_arrays(header, file, header_field(file.header, "crc32", dict))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a sound snapshot: {error}") from None
     return header, file
 
 
@@ -110,7 +117,10 @@ def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
     }
 
 
-def _header(fields: dict[str, Any]) -> Header:
+def _header(fields: dict[str, Any], held: int) -> Header:
+    fields = {"forecasts": [], **fields}
+    if any(len(header_field(fields, name, list)) > held for name in ("tensors", "forecasts")):
+        raise ValueError("it lists more tensors or forecasts than it holds tensors")
     base = header_field(fields, "rule", dict)
     rule = Rule._from_dict(base)
     tensors, rules = {}, {}
@@ -131,7 +141,21 @@ def _header(fields: dict[str, Any]) -> Header:
         flag("scheduled", header_field(fields, "scheduled", bool)),
         _scheduler(header_field(fields, "scheduler", dict, type(None))),
         tensors,
+        _forecasts(fields["forecasts"]),
     )
+
+
+def _forecasts(items: list[Any]) -> dict[str, Forecast]:
+    found: dict[str, Forecast] = {}
+    for item in items:
+        if len(pairs := header_field(item, "lrs", list)) > _MAX_FORECAST:
+            raise ValueError(f"a forecast has {len(pairs)} lrs; the limit is {_MAX_FORECAST}")
+        lrs = tuple(
+            (whole_number("a forecast's step", steps), non_negative("a forecast's lr", lr))
+            for steps, lr in pairs
+        )
+        found |= dict.fromkeys(header_field(item, "tensors", list), lrs)
+    return found
 
 
 def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Planning a restore: every check comes first, and then the values to write."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .._settings import flag, refuse_unknown
 from . import comparing
 from .contents import Snapshot
 from .file import Entry
+from .forecast import Forecast
 from .precision import check_range, loses_precision
 
 
@@ -28,12 +30,14 @@ class Target(NamedTuple):
         rule: Its own rule, with the lr that it will have once the counts are restored.
         slots: The dtype in which the optimizer keeps each slot.
         weight: Reads its present values.
+        forecast: Where the framework's scheduler will take its lr, if that is known.
     """
 
     rule: Rule
     dtype: str
     slots: dict[str, str]
     weight: Callable[[], np.ndarray]
+    forecast: Forecast | None
 
 
 class Plan:
@@ -53,8 +57,16 @@ class Plan:
         weights: bool,
         accept: Collection[str],
         scheduled: bool,
+        others: Mapping[str, bool],
+        scheduler: dict[str, Any] | None = None,
     ) -> None:
-        """`scheduled` says whether a scheduler of the framework's own moves the target's lr."""
+        """Raises ValueError or TypeError if the restore cannot be done.
+
+        Args:
+            scheduled: Whether a scheduler of the framework's own moves the target's lr.
+            others: The model's tensors that are no targets, and whether each is trainable.
+            scheduler: The counters of the target's torch scheduler.
+        """
         self._snap, self._targets = snap, targets
         self._old_weights = snap.weights
         self._old_slots = {s: snap._slot(s) for s in _slot_names(snap)}
@@ -63,10 +75,17 @@ class Plan:
         for name, target in targets.items():
             check_parameter(name, target.dtype)
         self._check_kind()
-        self._links = self._match(framework, mapping, flag("weights", weights))
+        mapping = self._note_others(others, mapping, flag("weights", weights))
+        self._links = self._match(framework, mapping, weights)
         self._check_formulas(accept)
+        theirs = snap._header.scheduler
+        for note in comparing.other_plateau(theirs, scheduler):
+            self._note(note)
+        # A torch scheduler forecasts by its own steps, which may be epochs.
+        comparable = not theirs or scheduler is not None or theirs["steps"] == snap.count
+        forecasts = snap._header.forecasts if comparable else {}
         for name, link in progress(self._links.items(), "checking the state"):
-            self._compare(name, link, scheduled)
+            self._compare(name, link, scheduled, forecasts)
             self._check_storage(name, link, weights)
         has_state = any(entry.step for entry in snap._tensors.values())
         has_schedule = scheduled or any(target.rule.schedule for target in targets.values())
@@ -101,6 +120,20 @@ class Plan:
     def weight(self, name: str) -> np.ndarray:
         return _own_copy(self._links[name].apply(self._old_weights), self._targets[name].dtype)
 
+    def _note_others(self, others: Mapping[str, bool], mapping: Any, weights: bool) -> Any:
+        """Returns the mapping without its entries of None for them, which only waive the note."""
+        missed = {name for name, trainable in others.items() if trainable or weights}
+        if isinstance(mapping, Mapping):
+            waived = {name for name, value in mapping.items() if value is None and name in others}
+            mapping = {name: value for name, value in mapping.items() if name not in waived}
+            missed -= waived
+        if missed:
+            self._note(
+                f"{len(missed)} of the model's tensors get no {'weights' if weights else 'state'}, "
+                f"since the optimizer does not train them: {listed(sorted(missed))}"
+            )
+        return mapping
+
     def _match(self, framework: str, mapping: Any, weights: bool) -> dict[str, Link]:
         present = Lazy({name: target.weight for name, target in self._targets.items()})
         same = framework == self._snap._header.framework
@@ -114,6 +147,13 @@ class Plan:
             raise ValueError("there is nothing to restore: no tensor would receive state")
         if found.unused:
             self._note(f"the snapshot's state for {listed(found.unused)} goes nowhere")
+        parts = {name: link for name, link in found.links.items() if not link.whole}
+        read = Counter[str]()
+        for name, link in parts.items():
+            read.update(dict.fromkeys(link.sources, present[name].size))
+        whole = {link.sources[0] for link in found.links.values() if link.whole}
+        if cut := [s for s, n in read.items() if s not in whole and n < self._old_weights[s].size]:
+            self._note(f"a part of the snapshot's state for {listed(cut)} goes nowhere")
         return found.links
 
     def _check_kind(self) -> None:
@@ -140,7 +180,9 @@ class Plan:
             lines = "\n  ".join(self._lines(refused))
             raise ValueError(f"restoring would change the formula:\n  {lines}\n{advice}")
 
-    def _compare(self, name: str, link: Link, scheduled: bool) -> None:
+    def _compare(
+        self, name: str, link: Link, scheduled: bool, forecasts: Mapping[str, Forecast]
+    ) -> None:
         new, entries = self._targets[name], self._entries(name)
         rules = [new.rule, *(entry.rule for entry in entries)]
         if not link.whole and any(len(program_for(r, new.dtype).passes) > 1 for r in rules):
@@ -150,12 +192,11 @@ class Plan:
             )
         if len({entry.step for entry in entries}) > 1 and self._reads_count(name):
             raise ValueError(f"mapping[{name!r}] joins tensors that have had different step counts")
-        sides = (self._snap._header.scheduled, scheduled)
-        for old in entries:
+        here = comparing.Side(new.rule, scheduled, new.forecast)
+        for source, old in zip(link.sources, entries, strict=True):
             comparing.buffer_scale(old.rule, new.rule, self._snap.count)
-            for note in comparing.other_numbers(
-                old.rule, new.rule, new.dtype, self._snap.count, sides
-            ):
+            there = comparing.Side(old.rule, self._snap._header.scheduled, forecasts.get(source))
+            for note in comparing.other_numbers(there, here, new.dtype, self._snap.count):
                 self._note(note, name)
 
     def _check_storage(self, name: str, link: Link, weights: bool) -> None:

@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from lion_core._mapping import match
+from tests.porting.work import lines_run
 
 
 def normal(*shape, seed=0):
@@ -182,3 +183,52 @@ def test_tensors_are_split_joined_and_skipped_by_the_mapping():
 def test_a_bad_mapping_is_refused(mapping, error, message):
     with pytest.raises(error, match=message):
         match({"a": normal(2, 3)}, {"z": normal(2, 3).T}, mapping)
+
+
+def corners_zeroed(at):
+    weight = normal(4, 4, seed=at)
+    weight[0, 0] = weight[-1, -1] = 0
+    return weight
+
+
+MANY = {
+    "distinct": lambda at: normal(4, 4, seed=at),
+    "zeros": lambda at: np.zeros((4, 4), np.float32),
+    "copies": lambda at: normal(4, 4),
+    "near 1": lambda at: 1 + normal(4, 4, seed=at) / 2**12,
+    "equal corners": corners_zeroed,
+}
+PORTS = {
+    "by name": ("layer{}", lambda w: w),
+    "renamed": ("other{}", lambda w: w),
+    "halved": ("layer{}", lambda w: w.astype(bfloat16)),
+    "fresh": ("other{}", lambda w: w + 1),
+}
+
+
+@pytest.mark.parametrize("values", MANY)
+@pytest.mark.parametrize("port", PORTS)
+def test_the_work_grows_linearly_with_the_tensors(values, port):
+    def work(count):
+        name, move = PORTS[port]
+        source = {f"layer{at}": MANY[values](at) for at in range(count)}
+        target = {name.format(at): move(w) for at, w in enumerate(source.values())}
+        lines, found = lines_run(lambda: match(source, target, same_framework=True))
+        settled = port != "fresh" and (port != "renamed" or values not in ("zeros", "copies"))
+        expected = dict(zip(target, source, strict=True)) if settled else {}
+        assert {name: link.sources[0] for name, link in found.links.items()} == expected
+        return lines
+
+    assert work(120) < 4.4 * work(30)
+
+
+def test_zeros_of_either_sign_and_any_nan_are_equal_values():
+    source = np.float32([1, 0.0, np.nan, 2])
+    target = np.float32([1, -0.0, -np.nan, 2])
+    assert match({"a": source}, {"z": target}).links["z"].verified
+
+
+def test_rivals_for_one_source_are_counted():
+    found = match({"tied": normal(3)}, {name: normal(3) for name in "abcd"})
+    assert "but so has 'b' and 2 more" in found.problems["a"]
+    assert "but so has 'a' and 2 more" in found.problems["d"]

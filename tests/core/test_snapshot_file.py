@@ -162,3 +162,34 @@ def test_only_long_work_shows_progress(capsys, monkeypatch):
     monkeypatch.setattr(_progress, "PATIENCE", 0.0)
     Snapshot.load(FIXTURE)
     assert capsys.readouterr().err.endswith("lion-suite: checking the file: 3 of 3\n")
+
+
+ODD = "\x1b[2J\n" * 10**4
+ODD_HEADERS = {
+    "twice": lambda h: h.update(tensors=[h["tensors"][0] | {"name": ODD}] * 2),
+    "is missing": lambda h: h["tensors"][0].update(name=ODD),
+    "its AdamW needs": lambda h: h["tensors"][0].update(slots=[ODD]),
+    "unknown rule": lambda h: h["rule"].update(rule=ODD),
+    "lr": lambda h: h["rule"].update(lr=10**2000),
+    "more tensors": lambda h: h["tensors"].extend([0] * 100),
+    "the limit is 256": lambda h: h.update(forecasts=[{"lrs": [[1, 0.5]] * 257}]),
+    "a forecast's lr": lambda h: h.update(forecasts=[{"lrs": [[1, ODD]]}]),
+}
+
+
+@pytest.mark.parametrize("message", ODD_HEADERS)
+def test_a_refusal_is_one_short_line_of_text(message, tmp_path):
+    file = _codec.File(FIXTURE)
+    ODD_HEADERS[message](file.header)
+    _codec.write(tmp_path / "run", "snapshot", file.header, file)
+    with pytest.raises(ValueError, match=f"not a sound snapshot: .*{message}") as caught:
+        Snapshot.load(tmp_path / "run")
+    assert str(caught.value).isprintable()
+    assert len(str(caught.value)) < 1000
+
+
+def test_a_snapshot_shows_as_short_text_whatever_its_file_says(tmp_path):
+    snap = taken(ODD, RULE, 7, {ODD: lambda: TENSORS["phase"]}, scheduled=False)
+    for shown in (repr(snap), repr(snap.weights)):
+        assert shown.isprintable()
+        assert len(shown) < 1000

@@ -60,8 +60,10 @@ def test_the_defaults_of_keras_as_numbers(name):
     assert stock.pop("learning_rate") == pytest.approx(ours["lr"], rel=2**-24)
     assert (stock.pop("weight_decay") or 0) == ours["weight_decay"]
     spellings = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "eps", "rho": "alpha"}
-    for key, value in stock.items():
-        assert ours.get(spellings.get(key, key), value) == value, key
+    del stock["ema_momentum"]
+    numbers = {spellings.get(key, key): x for key, x in stock.items() if isinstance(x, float)}
+    assert numbers
+    assert {name: ours[name] for name in numbers} == numbers
 
 
 @pytest.mark.parametrize(("name", "switch", "value"), FLIPS)

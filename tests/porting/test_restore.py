@@ -35,7 +35,7 @@ def home():
 
 def is_fresh(run):
     snap = run.snapshot()
-    return snap.count == 0 and not any(slot.any() for slot in snap._slot("exp_avg").values())
+    return snap.count == 0 and not any(snap._slot("exp_avg")[name].any() for name in snap.weights)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -214,7 +214,7 @@ def test_a_snapshot_from_before_the_first_step_starts_the_run_again(name):
 def test_a_keras_optimizer_that_is_not_built_has_its_starting_slots():
     snap = KerasRun(keras.optimizers.Adagrad(initial_accumulator_value=0.25)).snapshot()
     assert snap.count == 0
-    assert all((slot == 0.25).all() for slot in snap._slot("sum").values())
+    assert [set(slot.flat) for slot in snap._slot("sum").values()] == [{0.25}] * len(SHAPES)
 
 
 def test_loss_scale_optimizer_is_looked_through():
