@@ -52,7 +52,8 @@ class Transformation(Driver):
 
         with self._context():
             _, after = self._update(self._params, self._params, self._state, None)
-            if jax.tree.structure(after) != jax.tree.structure(self._state):
+            structures: list[Any] = [jax.tree.structure(x) for x in (self._state, after)]
+            if structures[0] != structures[1]:
                 return False
             self._state = jax.tree.map(later, self._state, after)
         return True
