@@ -1,18 +1,38 @@
-"""Peak memory and time of `record` and `lion-suite diff`, for a short run and a long one.
+"""Peak memory and time of `record` and `lion-suite diff`, by the number of steps and of tensors.
 
-Run `python -m benchmarks.traces`. It needs torch, and fails if memory grows with the steps.
+Run `python -m benchmarks.traces`. It needs torch, and fails if memory grows with the steps, or the
+time of `diff` much faster than the tensors.
 """
 
 import argparse
+import io
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+
+import numpy as np
+
+from conformance.tests.traces import run
+from lion_conformance import _cli
 
 _TENSORS, _ELEMENTS = 4, 2**16
 _BYTES_A_STEP = 2 * 4 * _TENSORS * _ELEMENTS
 #: Of what the extra steps add to one trace. Keeping them would cost all of it.
 _ALLOWED_GROWTH = 0.05
+
+_FEW, _MANY = 300, 3000
+#: Of the time for each tensor. It would be 10 if every pair of tensors cost as much as one.
+_ALLOWED_SLOWING = 2
+#: What B's trace makes of A's tensors, and the exit code of `diff`.
+_PORTS = {
+    "the same": (dict, 0),
+    "renamed, transposed": (lambda arrays: _renamed(arrays, 1.0), 0),
+    "renamed, 0.1% apart": (lambda arrays: _renamed(arrays, 1.001), 1),
+    "renamed, unrelated": (lambda arrays: _renamed(arrays, -3.0), 1),
+}
 
 _RECORD = f"""
 import torch, lion_torch
@@ -48,10 +68,33 @@ def _measure(code: str, folder: Path, steps: int) -> tuple[float, float]:
     return float(peak), float(seconds)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, nargs=2, default=(10, 100), metavar=("SHORT", "LONG"))
-    short, long = parser.parse_args().steps
+def _renamed(arrays: dict[str, np.ndarray], factor: float) -> dict[str, np.ndarray]:
+    return {f"p{7 * int(name[1:]) + 3}": x.T * np.float32(factor) for name, x in arrays.items()}
+
+
+def _diff_seconds(scratch: Path, count: int) -> list[float]:
+    """The CPU time for each of the ports."""
+    both = {"steps": 2, "shapes": {f"w{n}": (4, 8) for n in range(count)}, "overwrite": True}
+    a, seconds = run(scratch / "a", **both), []
+    for view, code in _PORTS.values():
+        b, began = run(scratch / "b", **both, view=view), time.process_time()
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            assert _cli.main(["diff", str(a), str(b)]) == code
+        seconds.append(time.process_time() - began)
+    return seconds
+
+
+def _is_linear_in_tensors() -> bool:
+    print("diff of 2 steps of Adam on tensors of one shape, in CPU seconds")
+    print(f"{'tensors of B':20}{_FEW:8}{_MANY:8}   ratio", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        _, few, many = (_diff_seconds(Path(scratch), count) for count in (10, _FEW, _MANY))
+    for name, short, long in zip(_PORTS, few, many, strict=True):
+        print(f"{name:20}{short:8.2f}{long:8.2f}{long / short:8.1f}")
+    return max(np.divide(many, few)) <= _ALLOWED_SLOWING * _MANY / _FEW
+
+
+def _is_flat_in_steps(short: int, long: int) -> bool:
     print(f"AdamW on {_TENSORS * _ELEMENTS:,} float32 weights")
     print("        steps  trace, MB  peak, MB  CPU ms a step")
     flat = True
@@ -66,7 +109,14 @@ def main() -> int:
                 print(f"{name:7}{steps:6}{figures}", flush=True)
                 peaks.append(peak)
             flat &= peaks[1] - peaks[0] <= _ALLOWED_GROWTH * (long - short) * _BYTES_A_STEP
-    return 0 if flat else 1
+    return flat
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, nargs=2, default=(10, 100), metavar=("SHORT", "LONG"))
+    results = [_is_flat_in_steps(*parser.parse_args().steps), _is_linear_in_tensors()]
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
