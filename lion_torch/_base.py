@@ -82,7 +82,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._adopt_groups()
         for group in self.param_groups:  # A user may have assigned a Clip or a NumPy number.
             group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
-        with self.register_state_dict_post_hook(RuleOptimizer._export, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

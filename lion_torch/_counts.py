@@ -119,7 +119,7 @@ def count_tensor(step: int) -> Tensor:
     return torch.from_numpy(np.array(step, _dtype(step)))
 
 
-def _dtype(step: int) -> type:
+def _dtype(step: int) -> type[np.floating]:
     """torch.optim's, for as long as that can count."""
     return np.float32 if step < _EXACT_IN_FLOAT32 else np.float64
 
