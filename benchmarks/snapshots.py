@@ -3,6 +3,8 @@
 AdamW on GPT-2 small's shapes, with every matrix transposed and every name lost on the way. Each
 half runs in a process of its own. Extra memory is the peak resident size above the size before, so
 it needs Linux, and it counts the pages of the file that are mapped.
+
+With `--growth` it times a restore in torch of 300 and of 3,000 tensors of one shape instead.
 """
 
 import argparse
@@ -11,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +27,7 @@ from .shapes import SHAPES, random_arrays
 
 RULE = lion_core.AdamW()
 MAX_SECONDS, MAX_FILE_SIZES = 60, 2
+FEW, MANY, MAX_GROWTH = 300, 3000, 15
 
 
 def measured(work: Callable[[], object]) -> dict[str, float]:
@@ -62,11 +67,41 @@ def restore(model: str, path: str) -> dict[str, float]:
 HALVES = {"snapshot and save": save, "load and restore": restore}
 
 
+def restore_seconds(count: int, scale: float) -> float:
+    """CPU time, the best of three. At a scale of 0 only their names tell the tensors apart."""
+    import torch
+
+    import lion_torch
+
+    torch.manual_seed(0)
+    params = {f"p{at}": scale * torch.randn(8, 8) for at in range(count)}
+    optimizer = lion_torch.from_rule(RULE, params.items(), fused=False)
+    snap = lion_torch.snapshot(optimizer, params)
+    work = partial(lion_torch.restore, snap, optimizer, params)
+    return min(timeit.repeat(work, timer=time.process_time, number=1, repeat=3))
+
+
+def growth() -> int:
+    ratios = []
+    for values, scale in {"distinct": 1.0, "zero": 0.0}.items():
+        few, many = (restore_seconds(count, scale) for count in (FEW, MANY))
+        ratios.append(many / few)
+        print(f"{values} tensors: {FEW} in {few:.2f} s, {MANY} in {many:.2f} s, {many / few:.1f} x")
+    met = max(ratios) < MAX_GROWTH
+    print(
+        f"under {MAX_GROWTH} x the time for {MANY // FEW} x the tensors: {'yes' if met else 'NO'}"
+    )
+    return 0 if met else 1
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="gpt2")
+    parser.add_argument("--growth", action="store_true")
     parser.add_argument("--half", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.growth:
+        return growth()
     if arguments.half:
         name, path = arguments.half
         print(json.dumps(HALVES[name](arguments.model, path)))

@@ -19,7 +19,7 @@ class Summary(NamedTuple):
         precision: The narrowest dtype that holds its values.
         ends: Its first and last element, which no layout moves.
         constant: Whether all elements are equal, so that they show no layout.
-        digest: Equal for tensors with the same shape, dtype and bits.
+        digest: Equal for tensors with the same shape, dtype and values.
     """
 
     shape: tuple[int, ...]
@@ -37,7 +37,8 @@ class Summary(NamedTuple):
 
 def summarise(array: np.ndarray) -> Summary:
     digest = hashlib.sha256(repr((array.shape, array.dtype)).encode())
-    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    with np.errstate(invalid="ignore"):  # Adding 0 turns -0 into 0.
+        digest.update((array.reshape(-1) + array.dtype.type(0)).view(np.uint8).data)
     if not array.size:
         return Summary(array.shape, 0, array.dtype.name, (0, 0), True, digest.digest())
     first, last = array.flat[0], array.flat[-1]

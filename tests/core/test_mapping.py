@@ -193,7 +193,7 @@ def corners_zeroed(at):
 
 MANY = {
     "distinct": lambda at: normal(4, 4, seed=at),
-    "zeros": lambda at: np.zeros((4, 4), np.float32),
+    "zeros": lambda at: 0 * normal(4, 4, seed=at),  # Of both signs.
     "copies": lambda at: normal(4, 4),
     "near 1": lambda at: 1 + normal(4, 4, seed=at) / 2**12,
     "equal corners": corners_zeroed,

@@ -162,7 +162,8 @@ def test_partition_takes_a_rule_for_each_label_and_leaves_frozen_tensors_out():
     home = TorchRun(groups).train(0, 3)
     moved = JaxRun(optax.partition(parts, labels), rules, home.weights).restore(home.snapshot())
     assert len(moved.train(3, 6).snapshot().weights) == len(SHAPES) - 1
-    back = TorchRun(groups, moved.weights).restore(moved.snapshot()).train(6, 9)
+    back = TorchRun(groups, moved.weights)
+    back.restore(moved.snapshot(), mapping={"tokens.weight": None}).train(6, 9)
     for name, weight in home.train(3, 9).weights.items():
         np.testing.assert_allclose(back.weights[name], weight, atol=1e-5)
     with pytest.raises(ValueError, match=r"rule has the labels \['fast'\]"):
