@@ -10,10 +10,10 @@ import pytorch_optimizer
 import torch
 
 import lion_torch
-from lion_core._graph import Function, Level
-from lion_core._passes import Pass
-from lion_core._value import symbol
-from lion_torch._runner import runner_for
+from lion_core._compile.passes import Pass
+from lion_core._ir.graph import Function, Level
+from lion_core._ir.value import symbol
+from lion_torch._runners.runner import runner_for
 from tests.support import timm_optim
 
 from .cases import LIMIT, OURS, SCALED_MODELS, SCALING, Case

@@ -10,6 +10,7 @@
 
 from ._clip import Clip
 from ._no_decay import NoDecay
+from ._porting.snapshot import Snapshot
 from ._reference import State
 from ._rule import Rule
 from ._rules.adagrad import Adagrad
@@ -20,7 +21,6 @@ from ._rules.rmsprop import RMSprop
 from ._rules.sgd import SGD
 from ._rules.yogi import Yogi
 from ._schedule import Schedule
-from ._snapshot import Snapshot
 
 __all__ = [
     "SGD",

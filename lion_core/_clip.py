@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass
 
-from ._functions import norm
-from ._settings import brief, checked, optional, positive
-from ._value import Value, at_least, at_most
+from ._ir.reductions import norm
+from ._ir.value import Value, clamp_max, clamp_min
+from ._util.checks import brief, checked, optional, positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,6 @@ def kind_and_limit(clip: Clip) -> tuple[str, float]:
 
 def clipped(clip: Clip, g: Value, limit: Value, eps: Value, global_norm: Value) -> Value:
     if clip.value is not None:
-        return at_most(at_least(g, -limit), limit)
+        return clamp_max(clamp_min(g, -limit), limit)
     size = (global_norm if clip.norm is None else norm(g)) + eps
-    return g * (limit / at_least(size, limit))
+    return g * (limit / clamp_min(size, limit))

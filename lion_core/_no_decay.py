@@ -5,8 +5,16 @@ from collections.abc import Sequence, Set
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ._lists import listed
-from ._settings import brief, checked, optional, record, regular_expression, several, whole_number
+from ._util.checks import (
+    brief,
+    checked,
+    optional,
+    record,
+    regular_expression,
+    several,
+    whole_number,
+)
+from ._util.lists import listed
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _nest
-from ._dtypes import COMPLEX, check_gradient, check_parameter, real, to_numpy
-from ._mismatch import check_rule_id, check_shape, check_slot_dtype, check_slot_names
-from ._numpy_ops import NUMPY
-from ._program import Program, program_for
-from ._settings import MAX_COUNT, finite, whole_number
-from ._whole import Job, run, tensor_rules
+from ._backends.numpy_ops import NUMPY
+from ._compile.dense import Job, run, tensor_rules
+from ._compile.program import Program, program_for
+from ._define.mismatch import check_rule_id, check_shape, check_slot_dtype, check_slot_names
+from ._ir.dtypes import COMPLEX, check_gradient, check_parameter, real, to_numpy
+from ._util import nest as _nest
+from ._util.checks import MAX_COUNT, finite, whole_number
 
 if TYPE_CHECKING:
     from ._rule import Rule

@@ -11,12 +11,13 @@ from typing import Any, ClassVar, Self
 
 from . import _reference, _schedule
 from ._clip import Clip, kind_and_limit
-from ._dialects import dialect
+from ._compile.program import program_for
+from ._define.dialect import dialect
+from ._ir.value import Value
 from ._no_decay import NoDecay, check_no_decay
-from ._program import program_for
 from ._reference import State
 from ._schedule import Schedule, factor_at
-from ._settings import (
+from ._util.checks import (
     DEFAULT,
     flag,
     non_negative,
@@ -26,7 +27,6 @@ from ._settings import (
     setting,
     slot_dtypes,
 )
-from ._value import Value
 
 _JSON_VERSION = 1
 
@@ -88,8 +88,8 @@ class Rule:
         for name, about in self._settings().items():
             value = getattr(self, name)
             if value is DEFAULT:
-                value = preset.get(name, about["default"])
-            object.__setattr__(self, name, about["check"](name, value))
+                value = preset.get(name, about.default)
+            object.__setattr__(self, name, about.check(name, value))
         if isinstance(self.slot_dtype, tuple):
             owner = f"slot_dtype: this {self._name}"
             refuse_unknown(owner, dict(self.slot_dtype), list(self._slots()))
@@ -171,7 +171,7 @@ class Rule:
 
     @classmethod
     def _defaults(cls) -> dict[str, Any]:
-        return {name: about["default"] for name, about in cls._settings().items()}
+        return {name: about.default for name, about in cls._settings().items()}
 
     def _stored_slots(self, dtypes: Iterable[str]) -> list[str]:
         """The slots in a state for parameters of these dtypes: the formula's, and any carry."""
@@ -213,7 +213,7 @@ class Rule:
     def _absent(self) -> frozenset[str]:
         """The terms that are 0, and so no part of the formula."""
         settings = self._settings().items()
-        return frozenset(n for n, about in settings if about["term"] and not getattr(self, n))
+        return frozenset(n for n, about in settings if about.term and not getattr(self, n))
 
     @cached_property
     def _structure(self) -> tuple[Any, ...]:

@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from itertools import pairwise
 
-from ._graph import Function, Level
-from ._numpy_ops import NUMPY
-from ._settings import brief, checked, non_negative, one_of, several, whole_number
-from ._value import Value, at_least, constant, symbol, where
+from ._backends.numpy_ops import NUMPY
+from ._ir.graph import Function, Level
+from ._ir.value import Value, clamp_min, constant, symbol, where
+from ._util.checks import brief, checked, non_negative, one_of, several, whole_number
 
 # The Taylor series of sin(pi/2 * x). Only x <= 1/2 is needed, where five terms exhaust float32,
 # and nine float64. They are written out because `pow` differs between platforms.
@@ -122,7 +122,7 @@ def factor(schedule: Schedule, dtype: str) -> Value:
         result = where(index >= number(f"boundary{at}", "int32"), number(f"factor{at}"), result)
     if schedule.total_steps:
         length = (total - warmup).cast(dtype)
-        left = at_least(total - index, 0).cast(dtype) / length
+        left = clamp_min(total - index, 0).cast(dtype) / length
         if schedule.kind == "cosine":
             gone = (index - warmup).cast(dtype) / length
             left = where(left < gone, _sine_squared(left), 1 - _sine_squared(gone))

@@ -9,14 +9,14 @@
 [0.75, 1.25]
 """
 
-from lion_core._extras import require as _require
+from lion_core._util.extras import require as _require
 
 _require("lion_jax", "jax", "jax", "optax")
 
-from ._arguments import from_rule  # noqa: E402
+from ._engine.arguments import from_rule  # noqa: E402
 from ._factories import adagrad, adam, adamw, lamb, lion, rmsprop, sgd, yogi  # noqa: E402
-from ._record import record  # noqa: E402
-from ._snapshot import restore, snapshot  # noqa: E402
+from ._porting.record import record  # noqa: E402
+from ._porting.snapshot import restore, snapshot  # noqa: E402
 from ._state import State  # noqa: E402
 
 __all__ = [

@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 from optax import GradientTransformationExtraArgs
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._settings import DEFAULT
+from lion_core._util.checks import DEFAULT
 
-from ._arguments import Scalar, ScalarOrSchedule, build
+from ._engine.arguments import Scalar, ScalarOrSchedule, build
 
 SlotDtype = DTypeLike | Mapping[str, DTypeLike] | None
 

@@ -8,14 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule
-from lion_core._dtypes import COMPLEX
-from lion_core._mismatch import check_rule_id, check_shape, check_slot_dtype, check_slot_names
+from lion_core._define.mismatch import (
+    check_rule_id,
+    check_shape,
+    check_slot_dtype,
+    check_slot_names,
+)
+from lion_core._ir.dtypes import COMPLEX
 from lion_core._rule import RULES
 
-from . import _trees
-from ._ops import JAX
-from ._tensors import Tensor, dtype_of
-from ._trees import Keys
+from ._engine import trees
+from ._engine.ops import JAX
+from ._engine.tensors import Tensor, dtype_of
+from ._engine.trees import Keys
 
 
 class State(NamedTuple):
@@ -39,7 +44,7 @@ class State(NamedTuple):
 def initial_state(
     rule: Rule, tensors: list[Tensor], params: Any, hypers: Mapping[str, Any]
 ) -> State:
-    arrays = _trees.leaves(params)
+    arrays = trees.leaves(params)
     programs = {tensor.program for tensor in tensors}
     starts = {program: program.initial_values(JAX, hypers) for program in programs}
 
@@ -51,7 +56,7 @@ def initial_state(
         return jnp.full_like(arrays[tensor.keys], start, dtype)
 
     slots = {
-        name: _trees.replaced(params, {tensor.keys: filled(tensor, name) for tensor in tensors})
+        name: trees.replaced(params, {tensor.keys: filled(tensor, name) for tensor in tensors})
         for name in rule._stored_slots(tensor.dtype for tensor in tensors)
     }
     return State(jnp.int32(0), jnp.int32(rule._id), slots, {rule._name: None})
@@ -84,7 +89,7 @@ def lined_up_slots(
     """Each slot's leaf for each of `arrays`, the leaves of the parameters."""
     check_slot_names(rule, state.slots, rule._stored_slots(tensor.dtype for tensor in tensors))
     return {
-        name: _trees.matching(arrays, tree, f"slot {name!r}") for name, tree in state.slots.items()
+        name: trees.matching(arrays, tree, f"slot {name!r}") for name, tree in state.slots.items()
     }
 
 

@@ -7,14 +7,14 @@
 [0.75, 1.25]
 """
 
-from lion_core._extras import require as _require
+from lion_core._util.extras import require as _require
 
 _require("lion_tf", "tensorflow", "tensorflow", "keras")
 
 from ._classes import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
 from ._functional import State, functional  # noqa: E402
-from ._record import record  # noqa: E402
-from ._snapshot import restore, snapshot  # noqa: E402
+from ._porting.record import record  # noqa: E402
+from ._porting.snapshot import restore, snapshot  # noqa: E402
 
 __all__ = [
     "SGD",

@@ -8,10 +8,10 @@ import keras
 import lion_core
 from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._rule import check_rule
-from lion_core._settings import DEFAULT
+from lion_core._util.checks import DEFAULT
 
-from ._arguments import KerasOptions, from_older_lion, to_arguments
-from ._optimizer import RuleOptimizer
+from ._keras.arguments import KerasOptions, from_older_lion, to_arguments
+from ._keras.optimizer import RuleOptimizer
 
 #: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
 LearningRate = float | Callable[..., Any]

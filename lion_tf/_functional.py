@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._mismatch import check_rule_id, check_slot_dtype, check_slot_names
-from lion_core._program import program_for
+from lion_core._compile.dense import Job, run, tensor_rules
+from lion_core._compile.program import program_for
+from lion_core._define.mismatch import check_rule_id, check_slot_dtype, check_slot_names
 from lion_core._rule import check_rule
-from lion_core._settings import MAX_COUNT, whole_number
-from lion_core._whole import Job, run, tensor_rules
+from lion_core._util.checks import MAX_COUNT, whole_number
 
-from . import _nest
-from ._hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
-from ._ops import TF
-from ._tensors import (
+from ._engine import nest as _nest
+from ._engine.hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
+from ._engine.ops import TF
+from ._engine.tensors import (
     Parameter,
     as_reals,
     check_static_shape,

@@ -10,9 +10,9 @@ from torch.optim.optimizer import ParamsT
 import lion_core
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._rule import check_rule
-from lion_core._settings import DEFAULT
+from lion_core._util.checks import DEFAULT
 
-from ._base import RuleOptimizer
+from ._optim.base import RuleOptimizer
 
 SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import SGD, Adagrad, Adam, Lamb, RMSprop, Rule, Yogi
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "differences.md"

@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
-from lion_conformance import _vectors
-from lion_conformance._vectors import checksums
+from lion_conformance._harness import vectors
+from lion_conformance._harness.vectors import checksums
 
 from .catalogue import write
 
 parser = argparse.ArgumentParser(prog="python -m conformance.generate", description=__doc__)
-parser.add_argument("folder", nargs="?", type=Path, default=_vectors.FOLDER)
+parser.add_argument("folder", nargs="?", type=Path, default=vectors.FOLDER)
 folder = parser.parse_args().folder
 paths = write(folder)
 checksums.write(folder, paths)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lion_conformance._vectors import Vector
-from lion_conformance._vectors.streams import Stream
+from lion_conformance._harness.vectors import Vector
+from lion_conformance._harness.vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Schedule, Yogi
-from lion_core._dtypes import to_numpy
+from lion_core._ir.dtypes import to_numpy
 
 from .record import record
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lion_conformance import _vectors
-from lion_conformance._vectors import Vector
+from lion_conformance._harness import vectors as _vectors
+from lion_conformance._harness.vectors import Vector
 from lion_core._rule import RULES
 
 from . import cases, recipes, standard

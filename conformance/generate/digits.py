@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.datasets import load_digits
 
-from lion_conformance._arrays import Tensors
-from lion_conformance._vectors.streams import Noise, Stream
+from lion_conformance._common.arrays import Tensors
+from lion_conformance._harness.vectors.streams import Noise, Stream
 from lion_core import Rule
 
 _HIDDEN, _CLASSES, _BATCH, _STEPS = 8, 10, 64, 32

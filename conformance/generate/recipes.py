@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lion_conformance._vectors import Vector, inputs, streams
-from lion_conformance._vectors.streams import Stream
+from lion_conformance._harness.vectors import Vector, inputs, streams
+from lion_conformance._harness.vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
-from lion_core._dtypes import HALF
+from lion_core._ir.dtypes import HALF
 
 from .record import record
 from .standard import LR, busy, revealing

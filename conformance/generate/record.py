@@ -1,7 +1,7 @@
 """From a rule and a stream to a vector."""
 
-from lion_conformance._vectors import Vector, reference_values
-from lion_conformance._vectors.streams import Stream
+from lion_conformance._harness.vectors import Vector, reference_values
+from lion_conformance._harness.vectors.streams import Stream
 from lion_core import Rule
 
 _EVERY_STEP_UP_TO = 6

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lion_conformance._vectors import Vector, inputs, streams
-from lion_conformance._vectors.streams import Stream
+from lion_conformance._harness.vectors import Vector, inputs, streams
+from lion_conformance._harness.vectors.streams import Stream
 from lion_core import NoDecay, Rule
-from lion_core._dialects import DIALECTS
-from lion_core._dtypes import HALF
-from lion_core._settings import OneOf, flag
+from lion_core._define.dialect import DIALECTS
+from lion_core._ir.dtypes import HALF
+from lion_core._util.checks import OneOf, flag
 
 from . import digits
 from .record import record
@@ -122,12 +122,12 @@ def _alternatives(rule: Rule) -> Iterator[tuple[str, str, Any]]:
     """A name, a setting and a value, for each value of a switch and each term that `rule` lacks."""
     for setting, about in rule._settings().items():
         current = getattr(rule, setting)
-        if isinstance(about["check"], OneOf):
-            others = [choice for choice in about["check"].choices if choice != current]
+        if isinstance(about.check, OneOf):
+            others = [choice for choice in about.check.choices if choice != current]
             yield from ((f"{setting}-{choice}", setting, choice) for choice in others)
-        elif about["check"] is flag and setting != "kahan":  # That one needs 16 bits.
+        elif about.check is flag and setting != "kahan":  # That one needs 16 bits.
             yield f"no-{setting}" if current else setting, setting, not current
-        elif about["term"] and not current:
+        elif about.term and not current:
             yield setting, setting, 0.1
 
 

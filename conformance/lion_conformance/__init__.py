@@ -3,8 +3,8 @@
 Importing it imports no framework.
 """
 
-from ._check.conforms import Report, assert_conforms
-from ._identify import Identification, identify
-from ._translate import Translation, translate
+from ._harness.check.conforms import Report, assert_conforms
+from ._porting.identify import Identification, identify
+from ._porting.translate import Translation, translate
 
 __all__ = ["Identification", "Report", "Translation", "assert_conforms", "identify", "translate"]

@@ -7,8 +7,8 @@ import pytest
 
 from conformance.tests import wrong
 from lion_conformance import assert_conforms
-from lion_conformance._targets.target import Target
-from lion_conformance._vectors.streams import random
+from lion_conformance._common.targets.target import Target
+from lion_conformance._harness.vectors.streams import random
 from lion_core import SGD, Clip, Lion
 
 

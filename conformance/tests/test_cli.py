@@ -9,10 +9,11 @@ import sys
 import numpy as np
 import pytest
 
-from lion_conformance import _vectors, _ways
 from lion_conformance._cli import main
 from lion_conformance._cli.rule_text import parse_rule
-from lion_conformance._ways import workers
+from lion_conformance._harness import modes
+from lion_conformance._harness import vectors as _vectors
+from lion_conformance._harness.modes import workers
 from lion_core import AdamW, Clip, Lion, Schedule
 
 NUMPY = ["check", "--backend", "numpy"]
@@ -32,7 +33,7 @@ def cli(capsys):
 def worker_after(monkeypatch, code):
     """Make workers run some code first."""
     script = f"from lion_conformance import _vectors, _ways\n{code}\n"
-    script += "from lion_conformance._ways import worker\nworker.main()"
+    script += "from lion_conformance._harness.modes import worker\nworker.main()"
     monkeypatch.setattr(workers, "_COMMAND", [sys.executable, "-c", script])
 
 
@@ -68,8 +69,8 @@ def spoiled(tmp_path, monkeypatch, spoiled_results):
 @pytest.fixture
 def without_jax(monkeypatch):
     for way in ("jax/eager", "jax/jit"):
-        absent = dataclasses.replace(_ways.WAYS[way], needs=("a_module_that_nobody_has",))
-        monkeypatch.setitem(_ways.WAYS, way, absent)
+        absent = dataclasses.replace(modes.WAYS[way], needs=("a_module_that_nobody_has",))
+        monkeypatch.setitem(modes.WAYS, way, absent)
 
 
 def test_the_module_runs_from_anywhere_and_imports_no_framework(tmp_path):

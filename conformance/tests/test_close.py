@@ -5,17 +5,17 @@ import dataclasses
 import numpy as np
 import pytest
 
-from lion_conformance import _vectors
-from lion_conformance._check.close import check_close
-from lion_conformance._drivers.reference import Reference
-from lion_conformance._rounding import ROUNDINGS, Bounded, RoundingOps
+from lion_conformance._common.drivers.reference import Reference
+from lion_conformance._common.rounding import ROUNDINGS, Bounded, RoundingOps
+from lion_conformance._harness import vectors
+from lion_conformance._harness.check.close import check_close
 from lion_core import _reference
-from lion_core._numpy_ops import NumpyOps
+from lion_core._backends.numpy_ops import NumpyOps
 
 U = 2.0**-24
 NAMES = [
     vector.name
-    for vector in _vectors.shipped()
+    for vector in vectors.shipped()
     if vector.core or any(word in vector.name for word in ("clip", "kahan", "slot", "mixed"))
 ]
 
@@ -37,14 +37,14 @@ class ApproximateOps(NumpyOps):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_approximate_division_and_roots_are_close(name, monkeypatch):
-    vector = _vectors.load(name)
+    vector = vectors.load(name)
     monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())
     found = check_close(Reference(vector.rule, vector.stream.params), vector.rule, vector.stream)
     assert found.flips == 0
 
 
 def test_the_reference_has_no_error_and_the_approximation_has_some(monkeypatch):
-    vector = _vectors.load("adam-sign-changes")
+    vector = vectors.load("adam-sign-changes")
     stream = dataclasses.replace(vector.stream, steps=4)
     assert check_close(Reference(vector.rule, stream.params), vector.rule, stream) == (0, 0)
     monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from lion_conformance import _fit
-from lion_conformance._vectors import streams
+from lion_conformance._harness.vectors import streams
+from lion_conformance._porting import fit
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay
 
 #: The matrices are too large to be looked at whole.
@@ -22,9 +22,9 @@ def record(rule, factors=None, tell_lr=True):
         for step, grads, _ in stream:
             lr = factors and rule.lr * factors[step - 1]
             params, state = rule.step(params, grads, state, lr)
-            yield _fit.Step(grads, params, lr if tell_lr else None)
+            yield fit.Step(grads, params, lr if tell_lr else None)
 
-    return _fit.Run(stream.params, steps())
+    return fit.Run(stream.params, steps())
 
 
 @pytest.mark.parametrize(
@@ -38,25 +38,25 @@ def record(rule, factors=None, tell_lr=True):
     ids=lambda value: type(value).__name__,
 )
 def test_the_rule_of_a_float32_run(rule, factors):
-    found = _fit.fit([record(rule, factors)])
+    found = fit.fit([record(rule, factors)])
     assert (found.rule, found.explains) == (rule, True)
 
 
 def test_a_schedule_that_was_not_recorded():
-    found = _fit.fit([record(Adam(0.01), WARM_UP, tell_lr=False)], varying_lr=True)
+    found = fit.fit([record(Adam(0.01), WARM_UP, tell_lr=False)], varying_lr=True)
     assert (found.rule, found.explains) == (Adam(0.01), True)
-    np.testing.assert_allclose(found.lrs, 0.01 * np.array(WARM_UP[: _fit.STEPS]), rtol=1e-4)
+    np.testing.assert_allclose(found.lrs, 0.01 * np.array(WARM_UP[: fit.STEPS]), rtol=1e-4)
 
 
 def test_a_near_miss_is_not_explained():
-    assert _fit.explains(Adam(0.01), [record(Adam(0.01))])
-    assert not _fit.explains(Adam(0.01, bias_correction="lr"), [record(Adam(0.01))])
-    assert not _fit.explains(Adam(0.01001), [record(Adam(0.01))])
+    assert fit.explains(Adam(0.01), [record(Adam(0.01))])
+    assert not fit.explains(Adam(0.01, bias_correction="lr"), [record(Adam(0.01))])
+    assert not fit.explains(Adam(0.01001), [record(Adam(0.01))])
 
 
 def test_tensors_without_gradients_are_left_out():
     run = record(SGD(0.1))
     steps = [step._replace(grads={**step.grads, "bias": None}) for step in run.steps]
-    assert _fit.fit([run._replace(steps=steps)]).rule == SGD(0.1)
+    assert fit.fit([run._replace(steps=steps)]).rule == SGD(0.1)
     with pytest.raises(ValueError, match="nothing to fit"):
-        _fit.fit([run._replace(steps=[])])
+        fit.fit([run._replace(steps=[])])

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from conformance.tests.traces import FIXTURES, TRACE, VECTOR, cli
-from lion_conformance import _vectors
-from lion_core import SGD, Lion, Schedule, _codec
-from lion_core._trace import Trace
+from lion_conformance._harness import vectors
+from lion_core import SGD, Lion, Schedule
+from lion_core._porting import codec
+from lion_core._porting.trace import Trace
 
 
 def lists(arrays):
@@ -37,7 +38,7 @@ def test_the_stored_trace():
 
 
 def test_the_stored_vector():
-    vector = _vectors.read(VECTOR)
+    vector = vectors.read(VECTOR)
     assert (vector.name, vector.catches, vector.core) == ("tiny", "A reader that forgets.", False)
     assert vector.rule == Lion(0.25, betas=(0.5, 0.75))
     assert (vector.stream.steps, vector.stream.lrs) == (2, (0.25, 0.5))
@@ -99,6 +100,6 @@ def test_a_bad_file_gets_one_line(tmp_path, capsys, content, message):
     [({"tensors": ["x"]}, {}), ({"steps": 5}, {}), ({}, {"grad/w": np.ones((2, 3), np.float32)})],
 )
 def test_a_vector_that_contradicts_itself(tmp_path, capsys, header, tensors):
-    file = _codec.File(VECTOR)
-    _codec.write(tmp_path / "file", "vector", file.header | header, {**file, **tensors})
+    file = codec.File(VECTOR)
+    codec.write(tmp_path / "file", "vector", file.header | header, {**file, **tensors})
     assert "not a sound vector" in cli(capsys, "inspect", tmp_path / "file")[1]

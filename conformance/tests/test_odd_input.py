@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance.tests.traces import RULE, VECTOR, cli, run
-from lion_conformance import _vectors, translate
+from lion_conformance import translate
 from lion_conformance._cli import main
+from lion_conformance._harness import vectors
 from lion_core import SGD, Adam, Lion
 
 TARGET = "conformance.tests.homemade:sgd"
@@ -54,7 +55,7 @@ def test_a_vector_has_a_size_limit(tmp_path):
     with (tmp_path / "large").open("wb") as file:
         file.truncate(64 * MIB + 1)
     with pytest.raises(ValueError, match="the limit is 64 MiB"):
-        _vectors.read(tmp_path / "large")
+        vectors.read(tmp_path / "large")
 
 
 @pytest.mark.parametrize("depth", [16, 100_000])
@@ -110,8 +111,8 @@ def test_an_error_line_is_short(reading, kind, content):
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """A copy of the shipped vectors, in their place."""
-    folder = shutil.copytree(_vectors.FOLDER, tmp_path / "vectors")
-    monkeypatch.setattr(_vectors.vector, "FOLDER", folder)
+    folder = shutil.copytree(vectors.FOLDER, tmp_path / "vectors")
+    monkeypatch.setattr(vectors.vector, "FOLDER", folder)
     return folder / "sgd-zeros.safetensors"
 
 
@@ -133,7 +134,7 @@ def test_a_lost_vector_is_missed(installed, capsys):
 
 
 def test_inspect_says_whether_a_vector_had_a_checksum(capsys):
-    shipped = _vectors.FOLDER / "sgd-zeros.safetensors"
+    shipped = vectors.FOLDER / "sgd-zeros.safetensors"
     found = [cli(capsys, "inspect", path, "--json")[1]["verified"] for path in (shipped, VECTOR)]
     assert found == [True, False]
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from lion_conformance._vectors import Vector, reference_values, streams
-from lion_conformance._ways import WAYS
+from lion_conformance._harness.modes import WAYS
+from lion_conformance._harness.vectors import Vector, reference_values, streams
 from lion_core import Clip, NoDecay, Schedule
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
 
 # The rules take turns with these, so that each dtype is met.

@@ -12,9 +12,9 @@ import lion_jax
 import lion_tf
 import lion_torch
 from lion_conformance import assert_conforms
-from lion_conformance._check.judge import judge
-from lion_conformance._check.probes import probes
-from lion_conformance._targets.target import Target
+from lion_conformance._common.targets.target import Target
+from lion_conformance._harness.check.judge import judge
+from lion_conformance._harness.check.probes import probes
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lion, RMSprop, Schedule, Yogi
 from tests.support import timm_optim
 

@@ -16,18 +16,18 @@ import lion_tf
 import lion_torch
 from lion_conformance import translate
 from lion_conformance._cli import main
-from lion_conformance._drivers import jax as jax_driver
-from lion_conformance._drivers import keras as keras_driver
-from lion_conformance._drivers import torch as torch_driver
-from lion_conformance._drivers.reference import Reference
-from lion_conformance._targets.spelling import parameters
-from lion_conformance._targets.target import Target
-from lion_conformance._translate.code import spelled
-from lion_conformance._vectors import streams
+from lion_conformance._common.drivers import jax as jax_driver
+from lion_conformance._common.drivers import keras as keras_driver
+from lion_conformance._common.drivers import torch as torch_driver
+from lion_conformance._common.drivers.reference import Reference
+from lion_conformance._common.targets.spelling import parameters
+from lion_conformance._common.targets.target import Target
+from lion_conformance._harness.vectors import streams
+from lion_conformance._porting.translate.code import spelled
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
 from lion_core._rule import RULES
-from lion_tf._stock import rule_of
-from lion_torch._stock import rules_of
+from lion_tf._porting.stock import rule_of
+from lion_torch._porting.stock import rules_of
 from tests.support import timm_optim
 
 FRAMEWORKS = ("torch", "keras", "jax")

@@ -8,28 +8,28 @@ import numpy as np
 import pytest
 
 from conformance.generate import catalogue, digits
-from lion_conformance import _vectors
-from lion_conformance._vectors import checksums
-from lion_conformance._vectors.streams import Noise
+from lion_conformance._harness import vectors
+from lion_conformance._harness.vectors import checksums
+from lion_conformance._harness.vectors.streams import Noise
 from lion_core import Lion
-from lion_core._dialects import DIALECTS
-from lion_core._dtypes import SUPPORTED
+from lion_core._define.dialect import DIALECTS
+from lion_core._ir.dtypes import SUPPORTED
 from lion_core._rule import RULES
-from lion_core._settings import OneOf, flag
+from lion_core._util.checks import OneOf, flag
 
-VECTORS = {vector.name: vector for vector in _vectors.shipped()}
+VECTORS = {vector.name: vector for vector in vectors.shipped()}
 
 
 def test_the_generator_writes_the_shipped_files_byte_for_byte(tmp_path):
     checksums.write(tmp_path, catalogue.write(tmp_path))
     fresh = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    shipped = {path.name: path.read_bytes() for path in _vectors.FOLDER.iterdir()}
+    shipped = {path.name: path.read_bytes() for path in vectors.FOLDER.iterdir()}
     assert sorted(fresh) == sorted(shipped), "run `python -m conformance.generate`"
     assert [name for name in fresh if fresh[name] != shipped[name]] == []
 
 
 def test_they_take_at_most_5_mb():
-    assert sum(path.stat().st_size for path in _vectors.FOLDER.iterdir()) <= 5_000_000
+    assert sum(path.stat().st_size for path in vectors.FOLDER.iterdir()) <= 5_000_000
 
 
 def test_the_core_set_has_every_rule_and_no_idle_pattern():
@@ -44,9 +44,9 @@ def test_every_dialect_and_every_value_of_every_switch_has_a_vector(name):
     assert max(vector.stream.steps for vector in own) == 1000
     for setting, about in RULES[name]._settings().items():
         seen = {getattr(vector.rule, setting) for vector in own}
-        if isinstance(about["check"], OneOf):
-            assert seen == set(about["check"].choices), setting
-        elif about["check"] is flag or about["term"]:
+        if isinstance(about.check, OneOf):
+            assert seen == set(about.check.choices), setting
+        elif about.check is flag or about.term:
             assert set(map(bool, seen)) == {False, True}, setting
 
 
@@ -106,7 +106,7 @@ def test_the_small_cases_end_at_the_values_of_plain_arithmetic(name, expected, t
 
 def test_a_reader_needs_only_the_documented_format():
     """Plain SGD from the bytes of its vector, without safetensors or any code of ours."""
-    data = (_vectors.FOLDER / "sgd-defaults.safetensors").read_bytes()
+    data = (vectors.FOLDER / "sgd-defaults.safetensors").read_bytes()
     (length,) = struct.unpack("<Q", data[:8])
     index, body = json.loads(data[8 : 8 + length]), data[8 + length :]
     header = json.loads(index["__metadata__"]["lion-suite"])

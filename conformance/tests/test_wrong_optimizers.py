@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from conformance.tests import wrong
-from lion_conformance import _vectors, assert_conforms
-from lion_conformance._check.judge import judge
-from lion_conformance._drivers.reference import Function, Reference
-from lion_conformance._targets.target import Target
+from lion_conformance import assert_conforms
+from lion_conformance._common.drivers.reference import Function, Reference
+from lion_conformance._common.targets.target import Target
+from lion_conformance._harness import vectors
+from lion_conformance._harness.check.judge import judge
 from lion_core import SGD, Lamb, Lion, Rule
 from lion_core._rule import RULES
 
@@ -17,7 +18,7 @@ LION = Lion(lr=0.01, weight_decay=0.1)
 
 
 def on_vector(function, fault, name, close):
-    vector = _vectors.load(name)
+    vector = vectors.load(name)
     return judge(Target(partial(function, fault=fault), vector.rule).start, vector, close=close)
 
 
@@ -57,14 +58,14 @@ def test_a_ratio_that_is_1_only_if_both_norms_are_0_is_caught():
     found = on_vector(wrong.lamb, "both norms", "lamb-zeros", close=True).difference
     assert (found.tensor, found.actual) == ("bias", 0)
 
-    vector = _vectors.load("lamb-zeros")
+    vector = vectors.load("lamb-zeros")
     only_fault = partial(Reference, vector.rule._with(ratio_guard="both"))
     assert judge(only_fault, vector, close=False).difference.tensor == "bias"
 
 
 def test_a_failure_names_the_step_tensor_element_and_both_values():
     outcome = on_vector(wrong.lion, "skips its tail", "lion-odd-shapes", close=False)
-    vector = _vectors.load("lion-odd-shapes")
+    vector = vectors.load("lion-odd-shapes")
     expected = float(vector.expected[1]["param", "bias"][1024])
     actual = float(vector.stream.params["bias"][1024])
     assert str(outcome).startswith(
@@ -90,7 +91,7 @@ def test_assert_conforms_catches_the_wrong_lamb():
 
 @pytest.mark.parametrize("close", [False, True], ids=["identical", "close"])
 def test_a_wrong_slot_is_caught_before_it_reaches_the_parameters(close):
-    vector = _vectors.load("lion-sign-changes")
+    vector = vectors.load("lion-sign-changes")
     start = partial(Reference, vector.rule._with(betas=(0.9, 0.991)))
     found = judge(start, vector, close=close).difference
     assert (found.step, found.part) == (1, "exp_avg")
@@ -109,7 +110,7 @@ def test_a_wrong_slot_is_caught_before_it_reaches_the_parameters(close):
 )
 def test_a_wrong_dtype_shape_or_structure_is_caught(change, message):
     start = partial(Function, lambda params, grads, state: (change(params), state))
-    outcome = judge(start, _vectors.load("sgd-defaults"), close=True)
+    outcome = judge(start, vectors.load("sgd-defaults"), close=True)
     assert outcome.status == "differs"
     assert message in outcome.detail
 
@@ -125,13 +126,13 @@ def hidden_slots(rule: Rule):
 
 @pytest.mark.parametrize("name", RULES)
 def test_close_catches_steps_that_are_a_thousandth_too_long(name):
-    vector = _vectors.load(f"{name.lower()}-sign-changes")
+    vector = vectors.load(f"{name.lower()}-sign-changes")
     start = hidden_slots(vector.rule._with(lr=vector.rule.lr * 1.001))
     assert judge(start, vector, close=True).status == "differs"
 
 
 def test_close_catches_16_bit_steps_that_are_lost():
-    vector = _vectors.load("lion-case-lost-steps")
+    vector = vectors.load("lion-case-lost-steps")
     outcome = judge(hidden_slots(vector.rule._with(kahan=False)), vector, close=True)
     assert outcome.status == "differs"
 

@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from .._ir.value import Value
 from .._rule import Rule, Symbols
-from .._settings import flag, non_negative, setting
-from .._value import Value
+from .._util.checks import flag, non_negative, setting
 from .terms import descend, root
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from .._ir.value import Value, clamp_min
 from .._rule import Symbols
-from .._settings import flag, non_negative, one_of, setting
-from .._value import Value, at_least
+from .._util.checks import flag, non_negative, one_of, setting
 from .moments import Moments
 from .terms import average, descend
 
@@ -18,7 +18,7 @@ class _Adam(Moments):
         m = s.exp_avg = average(s.exp_avg, g, h.beta1)
         v = s.exp_avg_sq = average(s.exp_avg_sq, g * g, h.beta2)
         if self.amsgrad:
-            v = s.max_exp_avg_sq = at_least(v, s.max_exp_avg_sq)
+            v = s.max_exp_avg_sq = clamp_min(v, s.max_exp_avg_sq)
         return descend(self._direction(m, v, h), p, h, self.decay)
 
     def _slots(self) -> dict[str, str | None]:

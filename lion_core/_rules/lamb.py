@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
-from .._functions import norm
+from .._ir.reductions import norm
+from .._ir.value import Value, clamp_max, where
 from .._rule import Symbols
-from .._settings import flag, non_negative, one_of, setting
-from .._value import Value, at_most, where
+from .._util.checks import flag, non_negative, one_of, setting
 from .moments import Moments
 from .terms import average, decayed, descend_scaled
 
@@ -60,7 +60,7 @@ class Lamb(Moments, id=2):
         if self.ratio_guard == "either":
             ratio = where(p_norm == 0, 1, ratio)
         if self.trust_clip:
-            ratio = at_most(ratio, 1)
+            ratio = clamp_max(ratio, 1)
         return where(h.weight_decay == 0, 1, ratio) if self.trust_ratio == "if_decayed" else ratio
 
     def _excluded(self) -> Self:

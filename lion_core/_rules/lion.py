@@ -2,10 +2,19 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from .._functions import share
+from .._ir.reductions import share
+from .._ir.value import Value, clamp_min, sign, where
 from .._rule import Rule, Symbols
-from .._settings import flag, fraction, non_negative, one_of, optional, positive, setting, several
-from .._value import Value, at_least, sign, where
+from .._util.checks import (
+    flag,
+    fraction,
+    non_negative,
+    one_of,
+    optional,
+    positive,
+    setting,
+    several,
+)
 from .terms import average, decayed
 
 
@@ -80,5 +89,5 @@ def _cautious(direction: Value, g: Value, h: Symbols) -> Value:
     """Liang et al., "Cautious Optimizers", arXiv:2411.16085."""
     agrees = direction * g > 0
     kept = share(agrees, g.dtype)
-    scale = 1 / at_least(kept + h.caution_factor * (1 - kept), h.caution_floor)
+    scale = 1 / clamp_min(kept + h.caution_factor * (1 - kept), h.caution_floor)
     return direction * where(agrees, scale, h.caution_factor * scale)

@@ -2,10 +2,10 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from .._functions import one_minus_power
+from .._ir.reductions import one_minus_power
+from .._ir.value import Value, sqrt
 from .._rule import Rule, Symbols
-from .._settings import decay_rate, flag, non_negative, one_of, setting, several
-from .._value import Value, sqrt
+from .._util.checks import decay_rate, flag, non_negative, one_of, setting, several
 from .terms import root
 
 BIAS_CORRECTIONS = one_of("moments", "lr", "none")

@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from .._ir.value import Value
 from .._rule import Rule, Symbols
-from .._settings import decay_rate, flag, fraction, non_negative, setting
-from .._value import Value
+from .._util.checks import decay_rate, flag, fraction, non_negative, setting
 from .terms import average, descend, descend_scaled, root
 
 

@@ -1,7 +1,7 @@
 """Parts of formulas that several rules share."""
 
+from .._ir.value import Value, sqrt, where
 from .._rule import Symbols
-from .._value import Value, sqrt, where
 
 
 def average(old: Value, new: Value, beta: Value) -> Value:

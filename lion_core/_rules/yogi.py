@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from .._ir.value import Value, sign
 from .._rule import Symbols
-from .._settings import non_negative, one_of, setting
-from .._value import Value, sign
+from .._util.checks import non_negative, one_of, setting
 from .moments import BIAS_CORRECTIONS, Moments
 from .terms import average, descend
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from lion_core import SGD, State
-from lion_core._graph import Function, Level
-from lion_core._numpy_ops import NUMPY
+from lion_core._backends.numpy_ops import NUMPY
+from lion_core._ir.graph import Function, Level
+from lion_core._ir.value import symbol
 from lion_core._rule import RULES
-from lion_core._value import symbol
 
 #: Every rule with its defaults, and one with the slot that SGD lacks by default.
 EVERY_RULE = [*(kind() for kind in RULES.values()), SGD(momentum=0.9)]

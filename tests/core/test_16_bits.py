@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16, finfo
 from numpy.testing import assert_allclose, assert_array_equal
 
 from lion_core import SGD, Adam, AdamW, Lion, State
-from lion_core._storage import load, store
+from lion_core._ir.storage import load, store
 from tests.support.identical import assert_identical
 
 from .helpers import EVERY_RULE, evaluate, train

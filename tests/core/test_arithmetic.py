@@ -10,9 +10,9 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 from lion_core import SGD, Clip, Lion
-from lion_core._functions import norm, one_minus_power, share
-from lion_core._settings import MAX_COUNT
-from lion_core._value import sign, sqrt
+from lion_core._ir.reductions import norm, one_minus_power, share
+from lion_core._ir.value import sign, sqrt
+from lion_core._util.checks import MAX_COUNT
 from tests.support.identical import assert_identical
 
 from .helpers import EVERY_RULE, after, evaluate, train

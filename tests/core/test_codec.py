@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from lion_core import _codec
-from lion_core._codec import MAX_DEPTH, MAX_HEADER_BYTES, VERSIONS, File, write
-from lion_core._dtypes import SUPPORTED, to_numpy
+from lion_core._ir.dtypes import SUPPORTED, to_numpy
+from lion_core._porting import codec
+from lion_core._porting.codec import MAX_DEPTH, MAX_HEADER_BYTES, VERSIONS, File, write
 
 ONES = {"x": np.ones(3, np.float32)}
 HEADER = {"kind": "trace", "version": 1, "complex": []}
@@ -207,7 +207,7 @@ from lion_core import _codec
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-_codec.write(sys.argv[1], "trace", {}, {"x": numpy.ones(1000)})
+codec.write(sys.argv[1], "trace", {}, {"x": numpy.ones(1000)})
 """
 
 
@@ -228,14 +228,14 @@ def test_killed_saves_leave_the_old_file_and_do_not_pile_up(path):
 @pytest.mark.parametrize("name", ["file.safetensors", "another"])
 @pytest.mark.parametrize("moment", ["save_file", "_raw_header"])
 def test_two_saves_into_one_folder_at_once_both_succeed(path, name, moment, monkeypatch):
-    original = getattr(_codec, moment)
+    original = getattr(codec, moment)
 
     def overtaken(*arguments):
         monkeypatch.undo()
         write(path.with_name(name), "trace", {"by": "second"}, ONES)
         return original(*arguments)
 
-    monkeypatch.setattr(_codec, moment, overtaken)
+    monkeypatch.setattr(codec, moment, overtaken)
     write(path, "trace", {"by": "first"}, ONES)
     found = {each.name: File(each).header["by"] for each in path.parent.iterdir()}
     assert found == {name: "second", path.name: "first"}

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from lion_core import Adam, AdamW, Clip, Lion, NoDecay, Rule, Schedule
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
 
 RECIPE = Lion(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adam, Lion, Schedule, State
-from lion_core._dtypes import HALF, to_numpy
-from lion_core._program import program_for
+from lion_core._compile.program import program_for
+from lion_core._ir.dtypes import HALF, to_numpy
 from tests.support.identical import assert_identical
 
 from .helpers import after, train

@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from lion_core import SGD, Adam, Clip, Lamb, Lion, NoDecay, Yogi
-from lion_core._nest import leaves
+from lion_core._util.nest import leaves
 from tests.support.identical import assert_identical
 
 from .helpers import EVERY_RULE, train

@@ -14,9 +14,9 @@ from ml_dtypes import bfloat16
 
 import lion_core
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Schedule
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
-from lion_core._settings import DEFAULT, OneOf
+from lion_core._util.checks import DEFAULT, OneOf
 
 from .helpers import EVERY_RULE
 
@@ -86,7 +86,7 @@ def test_every_number_refuses_what_is_out_of_range_or_no_number(kind, name):
 
 @pytest.mark.parametrize(("kind", "name"), SETTINGS)
 def test_every_switch_takes_its_values_and_no_others(kind, name):
-    check, default = kind._settings()[name]["check"], getattr(kind(), name)
+    check, default = kind._settings()[name].check, getattr(kind(), name)
     if isinstance(check, OneOf):
         assert all(getattr(kind(**{name: value}), name) == value for value in check.choices)
         with pytest.raises(ValueError, match=f"^{name} must be one of '{check.choices[0]}'"):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from lion_core import AdamW, Clip, Schedule, Snapshot, _codec, _progress
-from lion_core._snapshot import Reading, taken
+from lion_core import AdamW, Clip, Schedule, Snapshot
+from lion_core._porting import codec
+from lion_core._porting.snapshot import Reading, taken
+from lion_core._util import progress
 from tests.support.identical import assert_identical
 
 #: Never write this file again: it stands for the files that users have.
@@ -141,25 +143,25 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_file_that_contradicts_itself_is_refused(message, tmp_path):
-    file = _codec.File(FIXTURE)
+    file = codec.File(FIXTURE)
     header, tensors = file.header, dict(file)
     FAULTS[message](header, tensors)
-    _codec.write(tmp_path / "run", "snapshot", header, tensors)
+    codec.write(tmp_path / "run", "snapshot", header, tensors)
     with pytest.raises(ValueError, match=f"run is not a sound snapshot: .*{message}"):
         Snapshot.load(tmp_path / "run")
 
 
 def test_another_writer_may_add_fields_and_leave_the_point_out_of_a_number(tmp_path):
-    file = _codec.File(FIXTURE)
+    file = codec.File(FIXTURE)
     file.header["scheduler"]["plateau"]["best"] = 2
-    _codec.write(tmp_path / "run", "snapshot", {**file.header, "writer": "mine"}, file)
+    codec.write(tmp_path / "run", "snapshot", {**file.header, "writer": "mine"}, file)
     assert Snapshot.load(tmp_path / "run")._header.scheduler["plateau"]["best"] == 2
 
 
 def test_only_long_work_shows_progress(capsys, monkeypatch):
     Snapshot.load(FIXTURE)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(_progress, "PATIENCE", 0.0)
+    monkeypatch.setattr(progress, "PATIENCE", 0.0)
     Snapshot.load(FIXTURE)
     assert capsys.readouterr().err.endswith("lion-suite: checking the file: 3 of 3\n")
 
@@ -179,9 +181,9 @@ ODD_HEADERS = {
 
 @pytest.mark.parametrize("message", ODD_HEADERS)
 def test_a_refusal_is_one_short_line_of_text(message, tmp_path):
-    file = _codec.File(FIXTURE)
+    file = codec.File(FIXTURE)
     ODD_HEADERS[message](file.header)
-    _codec.write(tmp_path / "run", "snapshot", file.header, file)
+    codec.write(tmp_path / "run", "snapshot", file.header, file)
     with pytest.raises(ValueError, match=f"not a sound snapshot: .*{message}") as caught:
         Snapshot.load(tmp_path / "run")
     assert str(caught.value).isprintable()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adam, Clip, Lion, NoDecay, Rule, Schedule
-from lion_core._dtypes import to_numpy
+from lion_core._ir.dtypes import to_numpy
 from lion_core._rule import RULES
 from lion_core._schedule import _SINE
 
@@ -55,7 +55,7 @@ def test_the_tables_give_every_value_of_every_switch(name):
     rows = table(section("Settings")) + table(section(name))
     for setting, about in RULES[name]._settings().items():
         cells = " ".join(row["Values"] for row in rows if setting in quoted(row["Setting"]))
-        for value in getattr(about["check"], "choices", ()):
+        for value in getattr(about.check, "choices", ()):
             assert f'`"{value}"`' in cells, setting
 
 
@@ -63,8 +63,8 @@ def test_the_tables_give_every_value_of_every_switch(name):
 def test_the_table_of_rules_gives_the_id_and_every_slot_in_order(name):
     (row,) = (row for row in table(section("The rules")) if row["Rule"] == name)
     kind = RULES[name]
-    flags = {key: True for key, about in kind._settings().items() if about["default"] is False}
-    terms = {key: 0.5 for key, about in kind._settings().items() if about["term"]}
+    flags = {key: True for key, about in kind._settings().items() if about.default is False}
+    terms = {key: 0.5 for key, about in kind._settings().items() if about.term}
     assert (int(row["Id"]), quoted(row["Slots"])) == (kind._id, [*kind(**flags, **terms)._slots()])
 
 

@@ -5,9 +5,9 @@ import contextlib
 import keras
 import pytest
 
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
-from lion_core._settings import OneOf
+from lion_core._util.checks import OneOf
 
 from .cases import CASES
 from .stream import gaps, reference
@@ -18,8 +18,8 @@ FLIPS = [
     for name, kind in RULES.items()
     for switch, about in kind._settings().items()
     # The carry exists only for 16-bit parameters, where no library is the standard.
-    if switch != "kahan" and (isinstance(about["check"], OneOf) or type(about["default"]) is bool)
-    for value in getattr(about["check"], "choices", (False, True))
+    if switch != "kahan" and (isinstance(about.check, OneOf) or type(about.default) is bool)
+    for value in getattr(about.check, "choices", (False, True))
     if any(type(case.rule) is kind and getattr(case.rule, switch) != value for case in CASES)
 ]
 DEPARTURES = [

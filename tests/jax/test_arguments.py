@@ -11,7 +11,7 @@ import pytest
 import lion_jax
 from lion_core import SGD, Adam, Lamb, Lion, RMSprop
 from lion_core._rule import RULES
-from lion_core._settings import DEFAULT
+from lion_core._util.checks import DEFAULT
 
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
 

@@ -14,7 +14,7 @@ from lion_pytorch import cautious_lion
 import lion_jax
 import lion_tf
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_torch._stock import rules_of
+from lion_torch._porting.stock import rules_of
 from tests.support import timm_optim
 
 from .network import SHAPES, START, JaxRun, KerasRun, TorchRun, assert_same_weights, distance

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lion_core
 from lion_conformance import _cli
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -73,7 +73,7 @@ def _settings(name):
         own = {setting: getattr(kind(like=like), setting) for setting in plain}
         yield f"{label}(like={like!r}) has { {k: v for k, v in own.items() if v != plain[k]} }"
     for setting, about in kind._settings().items():
-        if choices := getattr(about["check"], "choices", None):
+        if choices := getattr(about.check, "choices", None):
             yield f"{label}.{setting} is one of {choices}"
 
 

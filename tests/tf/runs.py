@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 import lion_tf
-from lion_core._dtypes import to_numpy
+from lion_core._ir.dtypes import to_numpy
 from tests.support.identical import assert_identical
 
 MODES = ["eager", "graph", "xla", "functional"]

@@ -11,10 +11,10 @@ import tensorflow as tf
 import lion_core
 import lion_tf
 from lion_core import Clip, NoDecay, Schedule
-from lion_core._dialects import DIALECTS
+from lion_core._define.dialect import DIALECTS
 from lion_core._rule import RULES
-from lion_core._settings import DEFAULT
-from lion_tf._arguments import KerasOptions, argument_names
+from lion_core._util.checks import DEFAULT
+from lion_tf._keras.arguments import KerasOptions, argument_names
 
 from .test_identical import TABLE
 

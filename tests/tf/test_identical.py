@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._dtypes import SUPPORTED
+from lion_core._ir.dtypes import SUPPORTED
 from lion_core._rule import RULES
 
 from .runs import MODES, SHAPE, assert_follows, assert_same, normal, reference, run, stream

@@ -8,8 +8,8 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_core._settings import MAX_COUNT
-from lion_core._trace.reading import Trace
+from lion_core._porting.trace.reading import Trace
+from lion_core._util.checks import MAX_COUNT
 from tests.support import timm_optim
 
 from .support import WAYS, frozen, through_a_file

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 import lion_core
 import lion_torch
 from lion_core._rule import RULES as KINDS
-from lion_torch import _fused
+from lion_torch._runners import fused
 
 from .support import LAMB, RECIPE, RMSPROP, RULES, Twin, arrays, frozen, rule_name
 
@@ -48,8 +48,8 @@ def test_the_defaults_build_an_equal_optimizer(rule):
 
 def test_fused_is_the_default(monkeypatch):
     calls = []
-    run = _fused.FusedRunner.run
-    monkeypatch.setattr(_fused.FusedRunner, "run", lambda *args: calls.append(1) or run(*args))
+    run = fused.FusedRunner.run
+    monkeypatch.setattr(fused.FusedRunner, "run", lambda *args: calls.append(1) or run(*args))
     Twin(LION, foreach=False).run()
     Twin(LION, foreach=True).run()
     Twin(LION, fused=False).run()

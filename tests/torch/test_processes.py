@@ -88,7 +88,7 @@ def test_without_executable_memory_the_plain_path_runs():
 
 INTERRUPTED = """
 import faulthandler, itertools, sys, threading
-from lion_core._cpu.launch import _in_parallel
+from lion_core._backends.cpu.launch import _in_parallel
 
 faulthandler.dump_traceback_later(120, exit=True)
 

@@ -10,9 +10,10 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_conformance import _vectors
-from lion_conformance._ways import WAYS
-from lion_torch import _capture, _self_check, _triton, _ways
+from lion_conformance._harness import vectors
+from lion_conformance._harness.modes import WAYS
+from lion_torch._engine import capture, modes, self_check
+from lion_torch._runners import triton
 from tests.torch.support import LAMB, RECIPE, Twin, frozen
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -24,26 +25,26 @@ pytestmark = pytest.mark.filterwarnings("error:the Triton kernel")
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    monkeypatch.setattr(_ways, "TRITON_DEVICES", {DEVICE})
-    seen, launch = [], _triton.TritonRunner._launch
+    monkeypatch.setattr(modes, "TRITON_DEVICES", {DEVICE})
+    seen, launch = [], triton.TritonRunner._launch
 
     def spy(runner, source, *arguments):
         seen.append(source.arguments[0])
         launch(runner, source, *arguments)
 
-    monkeypatch.setattr(_triton.TritonRunner, "_launch", spy)
+    monkeypatch.setattr(triton.TritonRunner, "_launch", spy)
     return seen
 
 
 def chosen_vectors():
     """By default the core set's short runs, since an interpreted step takes up to a second."""
     everything = os.environ.get("LION_SUITE_ALL_VECTORS") == "1"
-    return [v for v in _vectors.shipped() if everything or (v.core and v.stream.steps <= 50)]
+    return [v for v in vectors.shipped() if everything or (v.core and v.stream.steps <= 50)]
 
 
 @pytest.mark.parametrize("vector", chosen_vectors(), ids=lambda vector: vector.name)
 def test_vector(vector, launches, monkeypatch):
-    monkeypatch.setattr(_self_check, "passes", lambda *_: True)
+    monkeypatch.setattr(self_check, "passes", lambda *_: True)
     outcome = WAYS["torch/triton"].run(vector, DEVICE, identical=True)
     assert outcome.status == "identical", outcome
     assert "chunks" in launches
@@ -69,11 +70,11 @@ def test_use_triton_and_strides(launches):
 
 def test_a_kernel_that_fails_its_check_is_not_used(launches, monkeypatch):
     def wrong(sweep):
-        source = _triton._triton_source.pass_source(sweep)
+        source = triton._triton_source.pass_source(sweep)
         return source._replace(text=source.text.replace("row + 2)", "row + 2) - 1"))
 
-    monkeypatch.setattr(_triton, "_pass_source", wrong)
-    monkeypatch.setattr(_self_check, "_verdicts", {})
+    monkeypatch.setattr(triton, "_pass_source", wrong)
+    monkeypatch.setattr(self_check, "_verdicts", {})
     twin = Twin(LION, device=DEVICE, fused=True)
     with pytest.warns(RuntimeWarning, match="failed its check"):
         twin.run()
@@ -99,9 +100,9 @@ def test_replaying_a_steps_launches_takes_further_steps(monkeypatch):
     twin.run()
     recorded = []
     with monkeypatch.context() as patch:
-        for module in (_capture, _triton):
+        for module in (capture, triton):
             patch.setattr(module, "is_capturing", lambda: True)
-        for owner, name in [(_triton.TritonRunner, "_launch"), (torch, "_foreach_add_")]:
+        for owner, name in [(triton.TritonRunner, "_launch"), (torch, "_foreach_add_")]:
             real = getattr(owner, name)
             patch.setattr(owner, name, lambda *args, real=real: recorded.append((real, args)))
         twin.optimizer.step()
@@ -128,7 +129,7 @@ def test_a_capture_that_would_freeze_the_counts_is_refused(how, steps, message, 
     twin.run(steps)
     twin.feed()
     before = frozen(twin.optimizer)
-    monkeypatch.setattr(_capture, "is_capturing", lambda: True)
+    monkeypatch.setattr(capture, "is_capturing", lambda: True)
     with pytest.raises(RuntimeError, match=message):
         twin.optimizer.step()
     assert frozen(twin.optimizer) == before

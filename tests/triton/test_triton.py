@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import lion_core
-from lion_core import _triton_source
-from lion_core._layout import Layout
-from lion_core._program import norm_program, program_for
+from lion_core._backends import triton_source
+from lion_core._compile.layout import Layout
+from lion_core._compile.program import norm_program, program_for
 from lion_core._rule import RULES
 from tests.torch.support import RECIPE
 
@@ -20,7 +20,7 @@ triton = pytest.importorskip("triton", reason="Triton has no build for this plat
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from lion_torch._triton import jit  # noqa: E402
+from lion_torch._runners.triton import jit  # noqa: E402
 
 INEXACT = re.compile(r"\bfma\.|\.approx|div\.full|\b(add|sub|mul)\.f(32|64)")
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,18 +44,18 @@ def ptx(source, types, **options):
     compiled = triton.compile(
         triton.compiler.ASTSource(jit(source), signature),
         target=GPUTarget("cuda", 90, 32),
-        options={**_triton_source.OPTIONS, **options},
+        options={**triton_source.OPTIONS, **options},
     )
     return compiled.asm["ptx"]
 
 
 def pass_ptx(sweep, **options):
     scalars = dict.fromkeys(Layout.of(sweep).scalars, "*fp64")
-    return ptx(_triton_source.pass_source(sweep), scalars, **options)
+    return ptx(triton_source.pass_source(sweep), scalars, **options)
 
 
 def scalar_ptx(function):
-    source = _triton_source.scalar_source(function)
+    source = triton_source.scalar_source(function)
     return ptx(source, dict.fromkeys(source.arguments, "*fp64"))
 
 
@@ -79,7 +79,7 @@ def test_the_global_norm_and_the_upload_compile():
     program = norm_program("float32", "float32")
     for code in [scalar_ptx(program.finish), *map(pass_ptx, program.passes)]:
         assert not INEXACT.search(code)
-    upload = _triton_source.upload_source(16)
+    upload = triton_source.upload_source(16)
     assert "st.global" in ptx(upload, dict.fromkeys(upload.arguments[1:], "i64"))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from lion_core._lists import one_line
+from lion_core._util.lists import one_line
 
 from . import check, diff, identify, inspect, supervised, translate
 from .common import COULD_NOT_RUN, print_error

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .._ways import BACKENDS, DEVICES
+from .._harness.modes import BACKENDS, DEVICES
 from . import check_backends, check_target
 
 _FOR_BACKENDS = ("full", "backend", "way", "vector", "require", "device", "timeout", "list")

@@ -6,12 +6,12 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .. import _vectors
-from .._check.known import KnownFailures, complaint
-from .._check.outcome import Outcome
-from .._vectors import Label
-from .._ways import WAYS, Way, workers
-from .._ways.workers import Results
+from .._harness import vectors as _vectors
+from .._harness.check.known import KnownFailures, complaint
+from .._harness.check.outcome import Outcome
+from .._harness.modes import WAYS, Way, workers
+from .._harness.modes.workers import Results
+from .._harness.vectors import Label
 from .common import AGREES, COULD_NOT_RUN, DIFFERS, Progress, print_json, print_table
 
 _TIMEOUT = 300.0

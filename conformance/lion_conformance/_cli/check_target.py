@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 
 from lion_core import Rule
 
-from .._check.conforms import examine
-from .._targets.text import resolve
+from .._common.targets.text import resolve
+from .._harness.check.conforms import examine
 from .common import AGREES, DIFFERS, Progress, print_json
 from .rule_text import parse_rule, rule_named
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lion_core import Rule
-from lion_core._lists import one_line
+from lion_core._util.lists import one_line
 
 AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
 

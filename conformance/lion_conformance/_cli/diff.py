@@ -6,12 +6,12 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from lion_core._lists import one_line
-from lion_core._trace import Trace
+from lion_core._porting.trace import Trace
+from lion_core._util.lists import one_line
 
-from .._diff import Report, compare, plot
-from .._diff.gaps import percent
-from .._diff.pairing import read_mapping
+from .._porting.diff import Report, compare, plot
+from .._porting.diff.gaps import percent
+from .._porting.diff.pairing import read_mapping
 from .common import AGREES, DIFFERS, LONGEST_TEXT, as_in_a_rule, print_json, print_table
 
 _CAUSES = {

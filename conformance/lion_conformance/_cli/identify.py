@@ -7,8 +7,8 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
-from .._identify import examine
-from .._targets.text import optimizer_from
+from .._common.targets.text import optimizer_from
+from .._porting.identify import examine
 from .common import AGREES, DIFFERS, Progress, print_json
 
 

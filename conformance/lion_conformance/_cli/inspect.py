@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lion_core._lists import shortened
+from lion_core._util.lists import shortened
 
-from .._inspect import summarise
+from .._porting.inspect import summarise
 from .common import AGREES, print_json, print_table
 
 _LISTED_TENSORS = 40

@@ -7,8 +7,8 @@ from typing import Any
 from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._rule import RULES
 
-from .._files import read_rule
-from .._targets.text import arguments_of
+from .._common.files import read_rule
+from .._common.targets.text import arguments_of
 
 
 def rule_named(name: str) -> type[Rule] | None:

@@ -8,9 +8,9 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from .._translate import FRAMEWORKS
-from .._translate.source import NoEquivalent, read
-from .._translate.translation import written
+from .._porting.translate import FRAMEWORKS
+from .._porting.translate.source import NoEquivalent, read
+from .._porting.translate.translation import written
 from .common import AGREES, DIFFERS, as_in_a_rule, print_error, print_json
 
 

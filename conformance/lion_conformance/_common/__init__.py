@@ -1,0 +1,1 @@
+"""What the harness and the porting tools share."""

@@ -1,0 +1,50 @@
+"""What the harness asks of an optimizer, whatever its framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Tensors, Values
+
+
+class Driver(ABC):
+    """One run of one optimizer on its own copy of the parameters, with NumPy arrays in and out."""
+
+    #: False for an optimizer whose learning rate cannot be changed from outside.
+    takes_lr = True
+    #: "numpy", "torch", "keras" or "jax", for a driver of anyone's optimizer.
+    framework: str
+    #: The framework's own object, if there is one.
+    optimizer: Any = None
+
+    @abstractmethod
+    def step(self, grads: Tensors, lr: float | None) -> None:
+        """Update once. A run gives an `lr` at every step, or at none."""
+
+    @abstractmethod
+    def params(self) -> Tensors:
+        """The parameters now. Later steps do not change these arrays."""
+
+    def skip(self, steps: int) -> bool:
+        """Count that many updates more, before the first. False if the count is out of reach."""
+        return False
+
+    def slots(self) -> Values | None:
+        """The slots now, or None for someone else's optimizer, whose state is its own affair."""
+        return None
+
+
+#: Starts a fresh run from some parameters.
+Start = Callable[[Tensors], Driver]
+
+
+def slot_values(slots: dict[str, dict]) -> Values:
+    """From a dict of tensors for each slot, with None where a tensor has no such slot."""
+    return {
+        (slot, name): np.array(tensor)
+        for slot, tensors in slots.items()
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }

@@ -1,0 +1,110 @@
+"""Optimizers in optax."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from lion_core import Rule
+from lion_core._ir.dtypes import working
+
+from ..arrays import Tensors, Values
+from .base import Driver, slot_values
+
+#: From a learning rate, or None for its own, to a gradient transformation.
+Factory = Callable[[Any], Any]
+
+
+class Transformation(Driver):
+    """Any optax transformation. Its lr changes by building it anew and keeping the state."""
+
+    framework = "jax"
+
+    def __init__(
+        self, factory: Factory, params: Tensors, takes_lr: bool = True, device: str = "cpu"
+    ) -> None:
+        self.takes_lr = takes_lr
+        self._device = device
+        self._wide = any(working(param.dtype.name) == "float64" for param in params.values())
+        self._update: Callable[..., Any] = partial(_update, factory)
+        self._names = list(params)
+        with self._context():
+            self._params = jax.tree.map(jnp.array, params)
+            self.optimizer = factory(None)
+            self._state = self.optimizer.init(self._params)
+
+    def step(self, grads: Tensors, lr: float | None) -> None:
+        with self._context():
+            arrays = jax.tree.map(jnp.array, grads)
+            self._params, self._state = self._update(self._params, arrays, self._state, lr)
+
+    def skip(self, steps: int) -> bool:
+        """A count is any whole number in the state that an update raises by one."""
+
+        def later(now: Any, then: Any) -> Any:
+            is_whole = np.ndim(now) == 0 and np.asarray(now).dtype.kind in "iu"
+            return now + steps if is_whole and then == now + 1 else now
+
+        with self._context():
+            _, after = self._update(self._params, self._params, self._state, None)
+            structures: list[Any] = [jax.tree.structure(x) for x in (self._state, after)]
+            if structures[0] != structures[1]:
+                return False
+            self._state = jax.tree.map(later, self._state, after)
+        return True
+
+    def params(self) -> Tensors:
+        return {name: np.array(self._params[name]) for name in self._names}
+
+    @contextmanager
+    def _context(self) -> Iterator[None]:
+        before = jax.config.read("jax_enable_x64")
+        jax.config.update("jax_enable_x64", self._wide)
+        try:
+            with jax.default_device(jax.devices(self._device)[0]):
+                yield
+        finally:
+            jax.config.update("jax_enable_x64", before)
+
+
+class _Ours(Transformation):
+    def __init__(self, rule: Rule, params: Tensors, device: str, jit: bool) -> None:
+        super().__init__(partial(_from_rule, rule), params, device=device)
+        if jit:
+            self._update = _compiled_update(rule)
+
+    def slots(self) -> Values:
+        return slot_values(self._state.slots)
+
+
+def _update(factory: Factory, params: Any, grads: Any, state: Any, lr: Any) -> tuple[Any, Any]:
+    updates, state = factory(lr).update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def _from_rule(rule: Rule, lr: Any) -> Any:
+    import lion_jax
+
+    return lion_jax.from_rule(rule, learning_rate=lr)
+
+
+@lru_cache(maxsize=16)
+def _compiled_update(rule: Rule) -> Callable[..., Any]:
+    """Runs of one rule on the same shapes share their compiled step."""
+    return jax.jit(partial(_update, partial(_from_rule, rule)))
+
+
+def start(rule: Rule, params: Tensors, device: str, jit: bool) -> Driver:
+    return _Ours(rule, params, device, jit)
+
+
+def has_device(device: str) -> bool:
+    try:
+        return bool(jax.devices(device))
+    except RuntimeError:
+        return False

@@ -1,0 +1,43 @@
+"""Optimizers in Keras, on whichever backend it uses."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from ..arrays import Tensors
+from .base import Driver
+
+
+class Optimizer(Driver):
+    """Any `keras.optimizers.Optimizer` that has not been built yet."""
+
+    framework = "keras"
+
+    def __init__(self, optimizer: Any, params: Tensors) -> None:
+        self.optimizer = optimizer
+        self.takes_lr = not isinstance(optimizer.get_config().get("learning_rate"), dict)
+        self._variables = {
+            name: keras.Variable(np.array(param), dtype=param.dtype.name, name=name)
+            for name, param in params.items()
+        }
+        optimizer.build(list(self._variables.values()))
+
+    def step(self, grads: Tensors, lr: float | None) -> None:
+        if lr is not None:
+            self.optimizer.learning_rate = lr
+        self._apply([tensor(grads[name]) for name in self._variables])
+
+    def skip(self, steps: int) -> bool:
+        self.optimizer.iterations.assign_add(steps)
+        return True
+
+    def _apply(self, grads: list[Any]) -> None:
+        self.optimizer.apply(grads, list(self._variables.values()))
+
+    def params(self) -> Tensors:
+        return {name: np.array(variable.numpy()) for name, variable in self._variables.items()}
+
+
+def tensor(array: np.ndarray) -> Any:
+    return keras.ops.convert_to_tensor(array, array.dtype.name)

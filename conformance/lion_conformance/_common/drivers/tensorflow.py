@@ -1,0 +1,104 @@
+"""Our optimizers in TensorFlow: through Keras, and in the functional form."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import lion_tf
+from lion_core import Rule
+from lion_core._ir.dtypes import HALF, working
+
+from ..arrays import Tensors, Values
+from .base import Driver, slot_values
+from .keras import Optimizer
+
+_DEVICES = {"cpu": "CPU", "cuda": "GPU"}
+
+
+class _Keras(Optimizer):
+    def __init__(self, rule: Rule, params: Tensors, device: str, jit_compile: bool | None) -> None:
+        self._device = device
+        wide = any(working(param.dtype.name) == "float64" for param in params.values())
+        with _on(device), _floatx("float64" if wide else "float32"):
+            super().__init__(lion_tf.from_rule(rule), params)
+        self._update = super()._apply
+        if jit_compile is not None:
+            self._update = tf.function(self._update, jit_compile=jit_compile, autograph=False)
+
+    def _apply(self, grads: list[Any]) -> None:
+        with _on(self._device):
+            self._update(grads)
+
+    def slots(self) -> Values:
+        return {
+            (slot, name): np.array(value.numpy())
+            for name, variable in self._variables.items()
+            for slot, value in self.optimizer._slots_of(variable).items()
+        }
+
+
+class _Functional(Driver):
+    def __init__(self, rule: Rule, params: Tensors, device: str) -> None:
+        self._device = device
+        self._optimizer = lion_tf.functional(rule)
+        specs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in params.items()}
+        with _on(device):
+            self._weights = {name: tf.constant(param) for name, param in params.items()}
+            self._state = self._optimizer.initialize(specs)
+
+    def step(self, grads: Tensors, lr: float | None) -> None:
+        with _on(self._device):
+            state = self._state
+            if lr is not None:
+                live = tf.constant(lr, state.hyperparams["lr"].dtype)
+                state = state._replace(hyperparams={**state.hyperparams, "lr": live})
+            gradients = {name: tf.constant(grad) for name, grad in grads.items()}
+            self._state, self._weights = self._optimizer.next(state, self._weights, gradients)
+
+    def params(self) -> Tensors:
+        return {name: np.array(weight.numpy()) for name, weight in self._weights.items()}
+
+    def slots(self) -> Values:
+        # A nest has no gaps, so a tensor that needs no carry has an empty one beside those that do.
+        found = slot_values(tf.nest.map_structure(lambda x: x.numpy(), self._state.slots))
+        return {
+            (slot, name): value
+            for (slot, name), value in found.items()
+            if value.size or slot != "carry" or self._weights[name].dtype.name in HALF
+        }
+
+
+def _on(device: str) -> Any:
+    return tf.device(f"/{_DEVICES[device]}:0")
+
+
+@contextmanager
+def _floatx(dtype: str) -> Iterator[None]:
+    """Keras gives its learning rate this dtype."""
+    before = keras.config.floatx()
+    keras.config.set_floatx(dtype)
+    try:
+        yield
+    finally:
+        keras.config.set_floatx(before)
+
+
+def start(
+    rule: Rule,
+    params: Tensors,
+    device: str,
+    jit_compile: bool | None = None,
+    functional: bool = False,
+) -> Driver:
+    """With a `jit_compile`, true or false, the Keras optimizer runs inside `tf.function`."""
+    if functional:
+        return _Functional(rule, params, device)
+    return _Keras(rule, params, device, jit_compile)
+
+
+def has_device(device: str) -> bool:
+    return bool(tf.config.list_physical_devices(_DEVICES[device]))

@@ -1,0 +1,77 @@
+"""Optimizers in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from lion_core import Rule
+from lion_core._compile.program import program_for
+from lion_core._ir.dtypes import to_numpy
+
+from ..arrays import Tensors, Values
+from .base import Driver
+
+
+class Optimizer(Driver):
+    """Any `torch.optim.Optimizer`, which `build` makes from the parameters by name."""
+
+    framework = "torch"
+
+    def __init__(self, build: Callable[[dict], Any], params: Tensors, device: str = "cpu") -> None:
+        self._params = {
+            name: torch.nn.Parameter(_to_torch(param, device)) for name, param in params.items()
+        }
+        self._device = device
+        self.optimizer = build(self._params)
+
+    def step(self, grads: Tensors, lr: float | None) -> None:
+        for name, param in self._params.items():
+            param.grad = _to_torch(grads[name], self._device)
+        if lr is not None:
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+        self.optimizer.step()
+
+    def params(self) -> Tensors:
+        return {name: _to_numpy(param) for name, param in self._params.items()}
+
+
+class _Ours(Optimizer):
+    def __init__(self, rule: Rule, params: Tensors, device: str, options: dict[str, bool]) -> None:
+        import lion_torch
+
+        def build(named: dict) -> Any:
+            return lion_torch.from_rule(rule, list(named.items()), **options)
+
+        super().__init__(build, params, device)
+        self._slots = {name: program_for(rule, x.dtype.name).slots for name, x in params.items()}
+
+    def slots(self) -> Values:
+        return {
+            (slot, name): _to_numpy(self.optimizer.state[param][slot])
+            for name, param in self._params.items()
+            for slot in self._slots[name]
+        }
+
+
+def _to_torch(array: np.ndarray, device: str) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.tensor(array.view(np.int16), device=device).view(torch.bfloat16)
+    return torch.tensor(array, device=device)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().to("cpu", copy=True)
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(to_numpy("bfloat16"))
+    return tensor.numpy()
+
+
+def start(rule: Rule, params: Tensors, device: str, **options: bool) -> Driver:
+    return _Ours(rule, params, device, options)
+
+
+def has_device(device: str) -> bool:
+    return device == "cpu" or torch.cuda.is_available()

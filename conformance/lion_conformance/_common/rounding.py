@@ -1,0 +1,211 @@
+"""Running error analysis: a backend whose every value carries a bound on its rounding error.
+
+It runs a rule's own program, so the bound follows from the formula, for any rule and any numbers.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from lion_core._backends.numpy_ops import NUMPY
+from lion_core._ir.dtypes import FORMATS, to_numpy
+from lion_core._ir.graph import Function
+from lion_core._ir.ops import Ops
+
+from .arrays import same, wide
+
+#: The roundings allowed for each of ours: our own, and three for another way to write the same.
+ROUNDINGS = 4
+#: What they may cost, as a share of the result. By dtype, since a dtype's name is slow to get.
+_ROUNDING = {
+    np.dtype(name): np.float64(ROUNDINGS * 2.0 ** -(layout.fraction_bits + 1))
+    for name, layout in FORMATS.items()
+}
+
+
+class Bounded(NamedTuple):
+    """The reference's value, and how far from it another correct implementation may land.
+
+    A condition has an error of 1 where it could go either way.
+    """
+
+    value: Any
+    error: Any = 0.0
+
+    @property
+    def size(self) -> Any:
+        return np.abs(self.value, dtype=np.float64)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it has one error for all elements, which is 0."""
+        return not isinstance(self.error, np.ndarray) and self.error == 0
+
+
+def spacing(x: Any, dtype: str) -> Any:
+    """At least the gap between two numbers of `dtype` around `x`."""
+    about = ml_dtypes.finfo(to_numpy(dtype))
+    return np.maximum(np.abs(np.asarray(x, np.float64)), float(about.tiny)) * float(about.eps)
+
+
+def beyond(expected: Bounded, actual: np.ndarray) -> np.ndarray:
+    """Where flat float64 reals are further from the reference than its error allows."""
+    value = wide(expected.value)
+    apart = np.abs(actual - value)
+    return ~(same(actual, value) | (np.isfinite(apart) & (apart <= expected.error)))
+
+
+def _any(condition: Any) -> bool:
+    """Most of a small tensor's step is scalars, for which NumPy's reductions are slow."""
+    return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
+
+
+def _zero_where(condition: Any, error: Any) -> Any:
+    return np.where(condition, 0.0, error) if _any(condition) else error
+
+
+def _rounded(value: Any, inherited: Any) -> Bounded:
+    if value.dtype.kind != "f":
+        return Bounded(value, inherited)
+    error = np.abs(value, dtype=np.float64)
+    error *= _ROUNDING[value.dtype]
+    error += inherited
+    return Bounded(value, _zero_where(~np.isfinite(value), error))
+
+
+def _gap(a: Bounded, b: Bounded) -> Any:
+    return abs(np.subtract(a.value, b.value, dtype=np.float64))
+
+
+def _either_way(holds: Any, a: Bounded, b: Bounded) -> Bounded:
+    if a.exact and b.exact:
+        return Bounded(holds)
+    gap, reach = _gap(a, b), a.error + b.error
+    return Bounded(holds, 1.0 * ((gap <= reach) & (reach > 0)))
+
+
+class RoundingOps(Ops):
+    """The reference's arithmetic on `Bounded` values.
+
+    Attributes:
+        flips: Whether a sign whose argument is within its error of zero may go the other way.
+        doubts: Where the signs of the latest `call` had such an argument.
+    """
+
+    guarded = True  # For `norm_of` and `rounded_from`, which say what their bit fiddling means.
+
+    def __init__(self, flips: bool) -> None:
+        self.flips = flips
+        self.doubts: Any = np.False_
+
+    def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+        self.doubts = np.False_
+        with np.errstate(all="ignore"):
+            return function(self, values)
+
+    def constant(self, value: Any, dtype: str) -> Bounded:
+        number = NUMPY.constant(value, dtype)
+        return _rounded(number, 0.0) if dtype in FORMATS and value % 1 > 0 else Bounded(number)
+
+    def add(self, a: Bounded, b: Bounded) -> Bounded:
+        return _rounded(a.value + b.value, a.error + b.error)
+
+    def subtract(self, a: Bounded, b: Bounded) -> Bounded:
+        return _rounded(a.value - b.value, a.error + b.error)
+
+    def multiply(self, a: Bounded, b: Bounded) -> Bounded:
+        if isinstance(a.value, np.ndarray):  # Cheaper with a scalar as `a`.
+            a, b = b, a
+        inherited = 0.0 if a.exact else a.error * b.size
+        if not b.exact:
+            inherited = inherited + (a.size + a.error) * b.error
+        # Zero times an unbounded error is no error.
+        return _rounded(a.value * b.value, _zero_where(np.isnan(inherited), inherited))
+
+    def divide(self, a: Bounded, b: Bounded) -> Bounded:
+        quotient = Bounded(a.value / b.value)
+        spread = a.error + quotient.size * b.error
+        inherited = spread / np.maximum(b.size - b.error, 0)
+        return _rounded(quotient.value, _zero_where(~(spread > 0), inherited))
+
+    def sqrt(self, x: Bounded) -> Bounded:
+        size = x.size
+        inherited = x.error / (np.sqrt(size) + np.sqrt(np.maximum(size - x.error, 0)))
+        inherited = np.where(x.error > 0, np.minimum(inherited, np.sqrt(x.error)), 0.0)
+        return _rounded(np.sqrt(x.value), inherited)
+
+    def flush(self, x: Bounded, dtype: str, inclusive: bool) -> Bounded:
+        """Others may keep a subnormal number."""
+        if not _any(abs(x.value) <= FORMATS[dtype].tiny):
+            return x
+        value = NUMPY.flush(x.value, dtype, inclusive)
+        return Bounded(value, x.error + np.where(value == 0, x.size, 0.0))
+
+    def sign(self, x: Bounded, dtype: str) -> Bounded:
+        doubtful = (x.size <= x.error) & (x.error > 0)
+        self.doubts = self.doubts | doubtful
+        return Bounded(NUMPY.sign(x.value, dtype), 2.0 * doubtful if self.flips else 0.0)
+
+    def where(self, condition: Bounded, a: Bounded, b: Bounded) -> Bounded:
+        value = NUMPY.where(condition.value, a.value, b.value)
+        error = NUMPY.where(condition.value, a.error, b.error)
+        if _any(condition.error):
+            gap = _gap(a, b)
+            either = gap + np.maximum(a.error, b.error)
+            error = np.where((condition.error > 0) & ~np.isnan(gap), either, error)
+        return Bounded(value, error)
+
+    def less(self, a: Bounded, b: Bounded) -> Bounded:
+        return _either_way(a.value < b.value, a, b)
+
+    def less_equal(self, a: Bounded, b: Bounded) -> Bounded:
+        return _either_way(a.value <= b.value, a, b)
+
+    def equal(self, a: Bounded, b: Bounded) -> Bounded:
+        return _either_way(a.value == b.value, a, b)
+
+    def negative(self, x: Bounded) -> Bounded:
+        return Bounded(-x.value, x.error)
+
+    def absolute(self, x: Bounded) -> Bounded:
+        return Bounded(abs(x.value), x.error)
+
+    def cast(self, x: Bounded, dtype: str) -> Bounded:
+        value = NUMPY.cast(x.value, dtype)
+        narrows = x.value.dtype == np.float64 and dtype == "float32"
+        return _rounded(value, x.error) if narrows else Bounded(value, x.error)
+
+    def reduce_sum(self, x: Bounded) -> Bounded:
+        errors = np.broadcast_to(x.error, np.shape(x.value))
+        return Bounded(NUMPY.reduce_sum(x.value), np.sum(errors))
+
+    def norm_of(self, norm: Bounded, *tensors: Bounded) -> Bounded:
+        """Others may add up the squares one by one, which costs a rounding for every second."""
+        errors = np.concatenate([np.broadcast_to(x.error, x.value.shape) for x in tensors])
+        summation = spacing(norm.value, norm.value.dtype.name) * errors.size / 4
+        inherited = np.hypot.reduce(errors, initial=0.0) + np.where(norm.value > 0, summation, 0.0)
+        return _rounded(norm.value, inherited)
+
+    def rounded_from(self, x: Bounded, source: Bounded) -> Bounded:
+        """Numbers that differ at all may round to neighbours in 16 bits, of either format."""
+        gap = np.maximum(spacing(x.value, "bfloat16"), spacing(0, "float16"))
+        return Bounded(x.value, np.where(source.error > 0, source.error + gap, 0.0))
+
+    def fold_bits(self, count: Bounded, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+        return NUMPY.fold_bits(count.value, start, lambda x, bit: body(x, Bounded(bit)))
+
+    # What is made from bits ends in `norm_of` or `rounded_from`, which give it its error.
+
+    def bitcast(self, x: Bounded, dtype: str) -> Bounded:
+        return Bounded(NUMPY.bitcast(x.value, dtype))
+
+    def bitwise_and(self, a: Bounded, b: Bounded) -> Bounded:
+        return Bounded(a.value & b.value)
+
+    def shift_right(self, a: Bounded, b: Bounded) -> Bounded:
+        return Bounded(a.value >> b.value)
+
+    def reduce_max(self, x: Bounded) -> Bounded:
+        return Bounded(NUMPY.reduce_max(x.value))

@@ -1,0 +1,1 @@
+"""Vectors, and holding our backends and other optimizers to them."""

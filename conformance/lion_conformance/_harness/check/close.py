@@ -1,0 +1,112 @@
+"""Comparing an optimizer with the reference up to rounding. docs/conformance.md derives the bound.
+
+The reference takes each step from the optimizer's own parameters, with slots of its own. So an
+error is seen at the step that makes it, and a flipped sign is counted once.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lion_core import Rule
+from lion_core._compile.dense import Job, shared_inputs, tensor_rules
+from lion_core._compile.program import Program, program_for
+from lion_core._reference import as_reals
+
+from ..._common.arrays import Tensors, Values, wide
+from ..._common.drivers.base import Driver
+from ..._common.drivers.reference import Reference
+from ..._common.rounding import Bounded, RoundingOps, beyond, spacing
+from ..vectors.streams import Stream
+from .identical import read
+from .outcome import Difference, Differs
+
+
+class Closeness(NamedTuple):
+    flips: int
+    error: float
+
+
+def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
+    """Raises `Differs` at the first step with an error that rounding does not explain."""
+    start = Reference(rule, stream.params).values()
+    ranks = [param.ndim for param in stream.params.values()]
+    rules = tensor_rules(rule, list(stream.params), ranks)
+    tensors = [
+        _Tensor(name, program_for(own, stream.params[name].dtype.name), start)
+        for name, own in zip(stream.params, rules, strict=True)
+    ]
+    for step, grads, lr in stream:
+        hypers = rule._hypers if lr is None else {**rule._hypers, "lr": lr}
+        jobs = [tensor.job(grads) for tensor in tensors]
+        shared = shared_inputs(RoundingOps(flips=False), jobs, hypers, step - 1)
+        inputs = [{**shared[job.program], **job.operands} for job in jobs]
+        driver.step(grads, lr)
+        actual = read(driver, step, start)
+        with np.errstate(all="ignore"):
+            for tensor, given in zip(tensors, inputs, strict=True):
+                tensor.follow(step, given, actual)
+    flips = sum(tensor.flips for tensor in tensors)
+    return Closeness(flips, max(tensor.relative_error for tensor in tensors))
+
+
+class _Tensor:
+    """One tensor along a run: the optimizer's parameter, and the reference's slots."""
+
+    def __init__(self, name: str, program: Program, start: Values) -> None:
+        self.name, self.program = name, program
+        self.param = as_reals(start["param", name])
+        self.slots = {slot: Bounded(as_reals(start[slot, name])) for slot in program.slots}
+        # In place of a carry: where the sum of all updates puts the parameter.
+        self.carry = self.slots.pop("carry", None)
+        self.position = Bounded(wide(self.param))
+        self.flips = 0
+        self.errors = self.distance = 0.0
+
+    @property
+    def relative_error(self) -> float:
+        return self.errors / self.distance if self.distance else 0.0
+
+    def job(self, grads: Tensors) -> Job:
+        operands = {"param": Bounded(self.param), "grad": Bounded(as_reals(grads[self.name]))}
+        carry = {} if self.carry is None else {"carry": self.carry}
+        return Job(self.program, {**operands, **self.slots, **carry})
+
+    def follow(self, step: int, inputs: dict[str, Bounded], actual: Values) -> None:
+        """Check one step of the optimizer, and move on to where it went."""
+        ops = RoundingOps(flips=False)
+        strict = lenient = self._predict(ops, inputs)
+        if ops.doubts.any():
+            lenient = self._predict(RoundingOps(flips=True), inputs)
+        for part in ("param", *self.slots):
+            if (part, self.name) in actual:
+                self._check(step, part, lenient[part], actual[part, self.name])
+
+        before, self.param = wide(self.param), as_reals(actual["param", self.name])
+        after, expected = wide(self.param), wide(strict["param"].value)
+        excused = beyond(strict["param"], after)
+        self.flips += int(np.sum(excused & ops.doubts))
+        counted = np.isfinite(expected - before) & ~excused
+        self.errors += float(np.max(np.abs(after - expected), where=counted, initial=0))
+        self.distance += float(np.max(np.abs(expected - before), where=counted, initial=0))
+        self.slots = {slot: lenient[slot] for slot in self.slots}
+        if self.carry is not None:
+            self.position = lenient["position"]
+
+    def _predict(self, ops: RoundingOps, inputs: dict[str, Bounded]) -> dict[str, Bounded]:
+        result = ops.call(self.program.dense(ops.guarded), inputs)
+        if self.carry is None:
+            return result
+        # Each step may cost a float32 rounding, but the 16-bit one is paid only once.
+        update, dtype = result["update"], self.param.dtype.name
+        value = self.position.value + wide(update.value)
+        lost = np.where(np.isfinite(value), 2 * spacing(value, "float32"), 0)
+        position = Bounded(value, self.position.error + update.error + lost)
+        error = position.error + spacing(value, dtype)
+        return {**result, "position": position, "param": Bounded(value.astype(dtype), error)}
+
+    def _check(self, step: int, part: str, expected: Bounded, actual: np.ndarray) -> None:
+        if (wrong := beyond(expected, wide(actual))).any():
+            allowed = np.broadcast_to(expected.error, wrong.shape)
+            values = wide(expected.value), wide(actual), allowed
+            raise Differs(Difference.first(step, (part, self.name), actual, wrong, *values))

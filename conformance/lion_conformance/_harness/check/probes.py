@@ -1,0 +1,61 @@
+"""Vectors for any rule, made on demand, that someone else's optimizer is held to."""
+
+from collections.abc import Iterator, Mapping
+
+from lion_core import Rule
+
+from ..._common.arrays import Values
+from ..._common.drivers.reference import Reference
+from .. import vectors
+from ..vectors import Vector, inputs, streams
+from ..vectors.streams import Stream
+
+#: Where a library's accidents show. A dialect leaves those out, so only "identical" runs them.
+ACCIDENTS = ("subnormals", "non-finite")
+
+_LARGE_LR = 0.1
+
+
+def probes(rule: Rule) -> list[Vector]:
+    """All in float32, with the reference's values after every step."""
+    digits = vectors.load("lion-digits")
+    named = [
+        *inputs.standard(rule, "probe"),
+        (
+            "large-lr",
+            "A weight decay that is too small to show in float32 at the usual lr.",
+            streams.random("large").with_changing_lr(_LARGE_LR),
+        ),
+        (
+            "long",
+            "Drift, or a bias correction that goes wrong as the count grows.",
+            streams.random("long", steps=100),
+        ),
+        ("digits", digits.catches, digits.stream),
+    ]
+    return [
+        Vector(name, catches, True, rule, stream, _OnDemand(rule, stream))
+        for name, catches, stream in named
+    ]
+
+
+class _OnDemand(Mapping[int, Values]):
+    """The reference's values by step. Most optimizers stop being identical at the first."""
+
+    def __init__(self, rule: Rule, stream: Stream) -> None:
+        self._reference, self._inputs = Reference(rule, stream.params), iter(stream)
+        self._steps = range(1, stream.steps + 1)
+        self._values: dict[int, Values] = {}
+
+    def __getitem__(self, step: int) -> Values:
+        while step in self._steps and step not in self._values:
+            number, grads, lr = next(self._inputs)
+            self._reference.step(grads, lr)
+            self._values[number] = self._reference.values()
+        return self._values[step]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)

@@ -1,0 +1,89 @@
+"""The backends, and the ways in which each can run a rule."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
+
+from ..check.judge import judge
+from ..check.outcome import Outcome
+from ..vectors import Vector
+
+DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A framework.
+
+    Attributes:
+        name: Also the name of the extra that installs it.
+        driver: The module of `_drivers` that has its `start` and `has_device`.
+        needs: The modules that must be installed. The first is the one whose version is shown.
+    """
+
+    name: str
+    driver: str
+    needs: tuple[str, ...]
+
+    def load(self) -> ModuleType:
+        """Imports the framework."""
+        return importlib.import_module(f".._drivers.{self.driver}", __package__)
+
+
+@dataclass(frozen=True)
+class Way:
+    """One row of the check's table.
+
+    Attributes:
+        options: For the driver's `start`.
+        needs: Modules, beside the backend's.
+    """
+
+    backend: Backend
+    name: str
+    options: Mapping[str, bool] = field(default_factory=dict)
+    devices: tuple[str, ...] = DEVICES
+    needs: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.name}/{self.name}"
+
+    def missing(self) -> str | None:
+        """Why it cannot run here, if something is not installed."""
+        for module in (*self.backend.needs, *self.needs):
+            if find_spec(module) is None:
+                return f"{module} is not installed (it comes with the {self.backend.name!r} extra)"
+        return None
+
+    def run(self, vector: Vector, device: str = "cpu", identical: bool = False) -> Outcome:
+        """Close is enough where we promise no more, unless `identical` is asked for."""
+        start = partial(self.backend.load().start, vector.rule, device=device, **self.options)
+        return judge(start, vector, close=device != "cpu" and not identical)
+
+
+_NUMPY = Backend("numpy", "reference", ("numpy",))
+_TORCH = Backend("torch", "torch", ("torch",))
+_TENSORFLOW = Backend("tensorflow", "tensorflow", ("tensorflow", "keras"))
+_JAX = Backend("jax", "jax", ("jax", "optax"))
+
+WAYS = {
+    way.label: way
+    for way in (
+        Way(_NUMPY, "reference", devices=("cpu",)),
+        Way(_TORCH, "per-tensor", {"foreach": False, "fused": False}),
+        Way(_TORCH, "foreach", {"foreach": True, "fused": False}),
+        Way(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("llvmlite",)),
+        Way(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
+        Way(_TENSORFLOW, "eager"),
+        Way(_TENSORFLOW, "graph", {"jit_compile": False}),
+        Way(_TENSORFLOW, "xla", {"jit_compile": True}),
+        Way(_TENSORFLOW, "functional", {"functional": True}),
+        Way(_JAX, "eager", {"jit": False}),
+        Way(_JAX, "jit", {"jit": True}),
+    )
+}
+BACKENDS = {way.backend.name: way.backend for way in WAYS.values()}

@@ -1,0 +1,1 @@
+"""The tools behind `diff`, `identify`, `translate` and `inspect`."""

@@ -1,0 +1,106 @@
+"""From fitted numbers to the ones that someone wrote: the shortest that fit as well."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lion_core import Adagrad
+from lion_core._define.dialect import DIALECTS
+
+from .numbers import EXACT, RATES, Point, descend, free_names
+from .sample import TOLERANCE
+
+_FLOAT32_GAP = 2.0**-23
+_FLOAT32_TRACE = 1e-10  # No fit to numbers that went through float32 has a smaller loss.
+_DIGITS = range(1, 9)
+
+
+def allowance(loss: float) -> float:
+    """The largest loss that is as good as the best one, `loss`.
+
+    A fit absorbs much of a small systematic error, such as Keras's mix of float32 and float64
+    betas, so the true numbers can have many times the least loss.
+    """
+    absorbed = 100 if loss > _FLOAT32_TRACE else 5
+    return max(1.05 * loss, min(absorbed * loss, TOLERANCE / 10), 5 * EXACT)
+
+
+def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
+    """The point with one number after another fixed, and those numbers as they are written.
+
+    The two differ where the optimizer holds a number in float32.
+    """
+    names = free_names(best.model)
+    summed = isinstance(best.model.rule, Adagrad) and best.model.rule.eps_in_root
+    if summed:
+        best = _split_sum(best)
+    for name in reversed(names):
+        if name not in ("lr", "clip_limit", "eps") and best.numbers[name]:
+            best = _fixed(best, name, 0.0, names, allowed) or best
+    if "eps" in best.numbers:
+        # Unlike a weight decay, an eps that does not show is likelier to be a default than 0.
+        others = [] if summed else names
+        tried = (_fixed(best, "eps", x, others, allowed) for x in [*_defaults(best, "eps"), 0.0])
+        usual = next(filter(None, tried), None)
+        best, names = usual or best, [name for name in names if name != "eps"]
+        names += [] if usual else ["eps"]
+
+    written = dict(best.numbers)
+    left = sorted((name for name in names if written[name]), key=lambda x: -_weight(best, x))
+    while left:
+        name = left.pop(0)
+        value = written[name] = best.numbers[name]
+        for short in _shorter(best, name):
+            if abs(short - value) <= _FLOAT32_GAP * value:
+                written[name] = short
+                break
+            if found := _fixed(best, name, short, left, allowed):
+                best, written[name] = found, short
+                break
+    return best, written
+
+
+def _fixed(best: Point, name: str, value: float, free: list[str], allowed: float) -> Point | None:
+    """The point with one number set, if the free ones can make up for that."""
+    moved = best.at(**{name: value})
+    if allowed < moved.loss < 1e3 * allowed:
+        moved = descend(moved, [other for other in free if other != name])
+    return moved if moved.loss <= allowed else None
+
+
+def _weight(best: Point, name: str) -> float:
+    """How sharply the runs determine a number."""
+    return best.at(**{name: best.numbers[name] * 0.99}).loss
+
+
+def _defaults(best: Point, name: str) -> list[float]:
+    """The libraries' defaults for a number, nearest first."""
+    rule = best.model.rule
+    found = {type(rule)(like=like)._hypers.get(name, 0.0) for like in [None, *DIALECTS[rule._name]]}
+    value = best.numbers[name] or 1e-30
+    return sorted(found - {0.0}, key=lambda default: abs(np.log(default / value)))
+
+
+def _shorter(best: Point, name: str) -> Iterator[float]:
+    """The defaults, and then the number with more and more digits."""
+    yield from _defaults(best, name)
+    value = best.numbers[name]
+    for digits in _DIGITS:
+        if name in RATES and value > 0.5:
+            short = round(1 - shortened(1 - value, digits), 12)
+        else:
+            short = shortened(value, digits)
+        yield short
+
+
+def shortened(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def _split_sum(best: Point) -> Point:
+    """Inside Adagrad's root, eps and the accumulator's start only count as their sum."""
+    total = best.numbers["initial_accumulator_value"] + best.numbers["eps"]
+    start = shortened(total, 3) if total > 1e-5 else 0.0
+    if start and not 0 <= total - start < 1e-2 * total:
+        start = total
+    return best.at(initial_accumulator_value=start, eps=total - start)

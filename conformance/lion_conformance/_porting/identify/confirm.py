@@ -1,0 +1,66 @@
+"""Holding a found rule to the target, on streams that had no part in finding it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lion_core import Rule
+
+from ..._harness.check.close import check_close
+from ..._harness.check.outcome import Differs
+from ..._harness.vectors.streams import Stream
+from .. import fit
+from .probed import Box
+from .probes import general_runs
+
+#: Of the longest run.
+STEPS = 50
+#: Where the count of updates can be set, a step is also taken after this many.
+_LATER = [4**n for n in range(3, 16)]
+#: Of that step's size.
+_LATER_ERROR = 1e-3
+
+
+def objection(box: Box, rule: Rule) -> str | None:
+    """Where the target departs from the rule, or None if it never does."""
+    if (step := _later_departure(box, rule)) is not None:
+        return f"at step {step:,}: it follows a schedule"
+    for name, stream in _streams(box):
+        try:
+            check_close(box.start(stream.params), rule, stream)
+        except Differs as differs:
+            return f"on {name}, at {differs}"
+    # In float32, a small weight decay is lost in the rounding of the weights.
+    if not fit.explains(rule, general_runs(box, rule.clip, "confirm")):
+        return f"on fresh streams in {box.dtype}"
+    return None
+
+
+def _later_departure(box: Box, rule: Rule) -> int | None:
+    """A late step that is wrong, although the same one is right at a run's start."""
+    stream = box.stream("confirm later", steps=1, param_exponents=(0, 10))
+    ((_, grads, _),) = stream
+    start = stream.params
+
+    def departs(count: int) -> bool:
+        driver = box.start(start)
+        if not driver.skip(count):
+            return False
+        actual = driver.observe(grads, None).weights
+        expected, _ = rule.step(start, grads, replace(rule.init(start), count=count))
+        allowed = {n: _LATER_ERROR * np.abs(x - start[n]).max() for n, x in expected.items()}
+        return any(
+            (np.abs(actual[name] - x) > allowed[name] + 4 * np.spacing(np.abs(x))).any()
+            for name, x in expected.items()
+        )
+
+    return None if departs(0) else next((n + 1 for n in _LATER if departs(n)), None)
+
+
+def _streams(box: Box) -> Iterator[tuple[str, Stream]]:
+    yield f"a run of {STEPS} steps", box.stream("confirm long", dtype="float32", steps=STEPS)
+    large = box.stream(
+        "confirm large", dtype="float32", steps=8, param_exponents=(0, 10), grad_exponents=(5, 30)
+    )
+    yield "large gradients", box.with_changing_lr(large, 0.1)

@@ -1,0 +1,214 @@
+"""The rule of the optimizer to translate: read where its formula is known, and else probed."""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lion_core import NoDecay, Rule
+from lion_core._define.dialect import DIALECTS
+from lion_core._porting.differences import differences
+from lion_core._rule import RULES
+
+from ..._common.targets import spelling
+from ..._common.targets.target import describe, is_subclass, without_exits
+from ..._common.targets.text import optimizer_from
+from ..identify import identify
+from ..identify.confirm import STEPS
+from ..identify.probed import Box
+
+_KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
+_LIBRARIES = ("torch", "timm", "lion_pytorch", "lion_torch", "keras", "lion_tf")
+
+
+class NoEquivalent(ValueError):
+    """The optimizer runs, and computes what none of our rules does."""
+
+
+class Source(NamedTuple):
+    """`left_out` has a sentence for each part of the optimizer that the rule does not hold."""
+
+    rule: Rule
+    notes: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+
+@without_exits()
+def read(source: Any) -> Source:
+    if isinstance(source, str):
+        source = optimizer_from(source)
+    function = source.func if isinstance(source, functools.partial) else source
+    if isinstance(function, type) and issubclass(function, Rule):
+        source = source()
+    if isinstance(source, Rule):
+        return Source(source)
+    if not callable(source) and (rule := _read_instance(source)):
+        return Source(rule, (), _around(source) + _alterations(source))
+    if is_subclass(function, "torch.optim", "Optimizer"):
+        import torch
+
+        return _read_built(source, _build(source, [torch.zeros(1, 1, requires_grad=True)]))
+    if is_subclass(function, "keras", "Optimizer"):
+        return _read_built(source, _build(source))
+    if found := _read_optax(source, function):
+        return found
+    box = Box(source)
+    return _read_built(source, box.optimizer, box.given_lr)
+
+
+def _build(factory: Any, *inputs: Any) -> Any:
+    try:
+        return factory(*inputs)
+    except Exception as error:
+        raise ValueError(f"cannot build the optimizer: {describe(error)}") from error
+
+
+def _read_built(factory: Any, optimizer: Any, given_lr: float | None = None) -> Source:
+    """Probes see what a subclass or a hook does, but not a schedule that could be read."""
+    try:
+        rule = _read_instance(optimizer)
+    except TypeError:  # The readers do not know this class.
+        rule = None
+    if rule is None or (_alterations(optimizer) and not rule.schedule):
+        return _probe(factory, optimizer)._replace(left_out=_around(optimizer))
+    notes = () if given_lr is None else (f"It has no lr of its own, so it was given {given_lr}.",)
+    return Source(rule, notes, _around(optimizer) + _alterations(optimizer))
+
+
+def _probe(factory: Any, optimizer: Any) -> Source:
+    if is_optax := hasattr(optimizer, "init"):
+        from . import unprobed
+
+        _refuse(unprobed.parts(optimizer))
+    found = identify(factory)
+    if found.rule is None:
+        raise NoEquivalent(
+            f"none of our rules reproduces this optimizer. The nearest is {found.nearest!r}. "
+            + " ".join(found.notes)
+        )
+    if is_optax:
+        _refuse(unprobed.parts_beyond(optimizer, found.rule))
+    notes = ["The rule was found by probing, which sees only what acts on its own small tensors."]
+    if optimizer is None or hasattr(optimizer, "param_groups"):
+        notes.append(f"A schedule that hardly acts in the first {STEPS} steps would go unseen.")
+    if found.undetermined:
+        notes.append(f"Cannot be told from another value: {', '.join(found.undetermined)}.")
+    return Source(found.rule, (*notes, *found.notes))
+
+
+def _refuse(parts: Iterable[str]) -> None:
+    if named := ", and ".join(parts):
+        raise NoEquivalent(f"this optimizer has {named}. That is not translated: leave it out")
+
+
+def _around(optimizer: Any) -> tuple[str, ...]:
+    """What drives the optimizer from outside."""
+    if any("initial_lr" in group for group in getattr(optimizer, "param_groups", ())):
+        return ("A scheduler drives the lr, and is not translated: this is its lr now.",)
+    if hasattr(optimizer, "inner_optimizer"):
+        return ("The LossScaleOptimizer around it is not translated.",)
+    return ()
+
+
+def _alterations(optimizer: Any) -> tuple[str, ...]:
+    """What may change a step, and shows in none of the optimizer's settings."""
+    own = getattr(optimizer, "inner_optimizer", optimizer)
+    hooks = (getattr(own, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    if any(hooks):
+        return ("Its step hooks are not translated.",)
+    steps = (getattr(own, name, None) for name in ("step", "update_step", "apply"))
+    if any(step.__module__.partition(".")[0] not in _LIBRARIES for step in filter(callable, steps)):
+        return ("What its subclass adds to a step is not translated.",)
+    return ()
+
+
+def _read_instance(optimizer: Any) -> Rule | None:
+    if is_subclass(type(optimizer), "torch.optim", "Optimizer"):
+        return _read_torch(optimizer)
+    if is_subclass(type(optimizer), "keras", "Optimizer"):
+        return _read_keras(optimizer)
+    ours: Any = getattr(getattr(optimizer, "update", None), "__self__", None)
+    if is_subclass(type(ours), "lion_jax._engine.transformation", "Transformation"):
+        return None if ours.live or ours.mask is not None else ours.rule
+    return None
+
+
+def _read_torch(optimizer: Any) -> Rule:
+    from lion_torch._porting.stock import rules_of
+
+    groups = optimizer.param_groups
+    rules = rules_of(optimizer)
+    rule = max(rules, key=lambda x: x._hypers["weight_decay"])
+    # The usual two groups, of which one holds the biases and norm scales, are one rule.
+    exempt = rule._with(weight_decay=0.0)
+    by_rank = all(
+        not differences(own, exempt if rank <= 1 else rule)
+        for own, group in zip(rules, groups, strict=True)
+        for rank in [param.ndim for param in group["params"]] or [2]
+    )
+    differing = [(at, found) for at, own in enumerate(rules) if (found := differences(rule, own))]
+    if differing and not by_rank:
+        at, found = differing[0]
+        raise ValueError(
+            f"parameter groups {rules.index(rule)} and {at} differ ({'; '.join(map(str, found))}): "
+            "translate an optimizer with one group at a time"
+        )
+    return rule._with(no_decay=NoDecay(max_rank=1)) if differing else rule
+
+
+def _read_keras(optimizer: Any) -> Rule:
+    """The refusals come first, since they hold for classes whose formula is not known too."""
+    from lion_tf._porting.stock import rule_of, unwrapped
+
+    inner = unwrapped(optimizer)
+    if used := [name for name in _KERAS_OPTIONS if getattr(inner, name)]:
+        raise ValueError(f"{used[0]} is Keras's own, and no part of a rule: translate without it")
+    if callable(inner._learning_rate):
+        raise ValueError(
+            "the learning_rate is a schedule, which is not translated: "
+            "give its peak as a number, and add a lion_core.Schedule to the result"
+        )
+    if inner.weight_decay and _has_exclusions(inner):
+        raise ValueError(
+            "exclude_from_weight_decay names Keras's variables, and is not translated: "
+            "translate without it, and add no_decay to the result"
+        )
+    rule = rule_of(optimizer)
+    return rule._with(lr=float(str(np.float32(rule.lr))))  # As it was written.
+
+
+def _has_exclusions(optimizer: Any) -> bool:
+    """Keras keeps them in private attributes, and so do we."""
+    if hasattr(optimizer, "_exclusions"):
+        return any(vars(optimizer._exclusions).values())
+    stock = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+    return any(getattr(optimizer, name, None) for name in stock)
+
+
+def _read_optax(source: Any, function: Any) -> Source | None:
+    """From the arguments of one of optax's own factories, if each is a number or a flag of ours."""
+    kinds = {name.lower(): kind for name, kind in RULES.items() if "optax" in DIALECTS[name]}
+    if not str(getattr(function, "__module__", "")).startswith("optax."):
+        return None
+    if (kind := kinds.get(getattr(function, "__name__", ""))) is None:
+        return None
+    taken = spelling.parameters(function)
+    given = {}
+    if source is not function:
+        given = inspect.signature(function).bind_partial(*source.args, **source.keywords).arguments
+    rule = kind(like="optax")
+    ours = {name: setting for setting, (name, _) in spelling.arguments(rule, taken).items()}
+    changed = {name: value for name, value in given.items() if value is not taken[name].default}
+    if not all(name in ours and _is_plain(value) for name, value in changed.items()):
+        return None
+    settings = {ours[name]: value for name, value in changed.items()}
+    if "betas" in rule._settings():
+        settings["betas"] = [settings.pop(x, rule._hypers[x]) for x in ("beta1", "beta2")]
+    notes = () if "lr" in settings else (f"optax has no default lr: {rule.lr} is ours.",)
+    return Source(kind(like="optax", **settings), notes)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, int | float | np.floating)

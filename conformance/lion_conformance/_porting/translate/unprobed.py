@@ -1,0 +1,73 @@
+"""The parts of an optax transformation that the probes of `identify` do not set off."""
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from lion_core import Rule
+from lion_core._compile.program import program_for
+from lion_core._ir.dtypes import HALF
+
+from ..identify.probed import SHAPES
+
+
+def parts(transformation: Any) -> Iterator[str]:
+    """Those that are never translated, each in words."""
+    params = _ones()
+    state = transformation.init(params)
+    if _reads_names(transformation):
+        yield "a mask or partition that chooses tensors by name"
+    if any(str(getattr(leaf, "dtype", "")) in HALF for leaf in jax.tree.leaves(state)):
+        yield "a state in 16 bits, as from mu_dtype or accumulator_dtype"
+    updates, _ = transformation.update(jax.tree.map(lambda x: x * jnp.nan, params), state, params)
+    if not any(jnp.isnan(update).any() for update in jax.tree.leaves(updates)):
+        yield "a guard against gradients that are not finite, such as apply_if_finite or zero_nans"
+
+
+def parts_beyond(transformation: Any, rule: Rule) -> Iterator[str]:
+    """Those that it has, and that the rule which fits the probes lacks."""
+    params = _ones()
+    state = transformation.init(params)
+    masked = "MaskedState" in str(jax.tree.structure(state))
+    if masked and rule._hypers["weight_decay"] and not rule.no_decay:
+        yield "a mask that leaves out none of the probes' tensors"
+    program = program_for(rule, "float32")
+    if len(program.passes) == 1 and not program.reads("grad_norm"):
+        updates = jax.jit(lambda *inputs: transformation.update(*inputs)[0])
+        with suppress(jax.errors.JAXTypeError):  # It cannot be traced, so it is not optax's own.
+            if "stablehlo.reduce(" in updates.lower(params, state, params).as_text():
+                yield "a clip or norm that the probes do not reach, such as one on the updates"
+
+
+def _ones() -> dict[str, jax.Array]:
+    return {name: jnp.ones(shape) for name, shape in SHAPES.items()}
+
+
+def _reads_names(transformation: Any) -> bool:
+    try:
+        transformation.init({_Nameless(): jnp.ones((2, 2))})
+    except Exception:  # It runs on named tensors, so whatever fails here needs a name.
+        return True
+    return False
+
+
+class _Nameless:
+    """A tensor's key that cannot be read."""
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise LookupError
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        """Only lion_jax may ask, which names every tensor for its messages."""
+        frames = traceback.walk_stack(inspect.currentframe())
+        callers = [frame.f_globals.get("__name__", "") for frame, _ in frames][1:]
+        if not next(x for x in callers if not x.startswith("jax.")).startswith("lion_jax."):
+            raise LookupError
+        return "?"

@@ -1,0 +1,1 @@
+"""The primitives in NumPy, in LLVM for the CPU, and in Triton."""

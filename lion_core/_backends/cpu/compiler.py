@@ -1,0 +1,86 @@
+"""From generated LLVM instructions to a function that Python can call."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import llvmlite
+from llvmlite import binding, ir
+
+from ..._compile.passes import Pass
+from .disk_cache import cached
+
+#: Takes four addresses, and releases the GIL.
+Kernel = Callable[[int, int, int, int], None]
+
+_ARGUMENTS = 4
+_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _ARGUMENTS)
+_engines: list[Any] = []  # An engine owns its kernel's memory.
+_lock = threading.Lock()
+
+
+@cache
+def compiled(emit: Callable[..., None], subject: Hashable) -> Kernel:
+    """The kernel whose body `emit(builder, subject, *addresses)` writes."""
+    text = source(emit, subject)
+
+    def build() -> bytes:
+        machine = target_machine()
+        return machine.emit_object(optimised(text, machine))
+
+    with _lock:
+        code = cached(f"{llvmlite.__version__}{_host()}{text}", build)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return _PROTOTYPE(engine.get_function_address("kernel"))
+
+
+def supports(sweep: Pass) -> bool:
+    """False only for float16 on a processor that cannot convert it."""
+    triple, _, features = _host()
+    uses_float16 = any(step.dtype == "float16" for step in sweep.body.code)
+    return not uses_float16 or "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+
+
+def source(emit: Callable[..., None], subject: Hashable) -> str:
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * _ARGUMENTS)
+    function = ir.Function(ir.Module(), signature, "kernel")
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    emit(builder, subject, *function.args)
+    builder.ret_void()
+    return str(function.module)
+
+
+def optimised(text: str, machine: Any) -> Any:
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = binding.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization = tuning.loop_unrolling = False  # The vectors are spelled out.
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def target_machine() -> Any:
+    """A new one each time, since an engine takes over the one that it is given."""
+    triple, processor, features = _host()
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(processor, features, opt=3, jit=True)
+
+
+@cache
+def _host() -> tuple[str, str, str]:
+    """The platform, the processor and its instruction sets."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # Not every platform tells.
+        features = ""
+    return binding.get_process_triple(), binding.get_host_cpu_name(), features

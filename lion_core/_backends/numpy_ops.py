@@ -1,0 +1,52 @@
+"""The primitives in NumPy: the reference, and the per-step scalars of the torch adapter."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._ir.dtypes import FORMATS, to_numpy
+from .._ir.graph import Function
+from .._ir.ops import Ops
+
+
+class NumpyOps(Ops):
+    def constant(self, value: Any, dtype: str) -> Any:
+        return np.dtype(dtype).type(value)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        if isinstance(condition, np.ndarray):
+            return np.where(condition, a, b)
+        return a if condition else b
+
+    def sqrt(self, x: Any) -> Any:
+        return np.sqrt(x)
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return x.astype(to_numpy(dtype))
+
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        return x.view(dtype)
+
+    def flush(self, x: Any, dtype: str, inclusive: bool) -> Any:
+        if not isinstance(x, np.ndarray) and abs(x) > FORMATS[dtype].tiny:
+            return x  # Scalars are on the hot path of every torch step.
+        return super().flush(x, dtype, inclusive)
+
+    def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+        for digit in f"{int(count):b}":
+            start = body(start, digit == "1")
+        return start
+
+    def reduce_max(self, x: Any) -> Any:
+        return np.max(x, initial=0)
+
+    def reduce_sum(self, x: Any) -> Any:
+        return np.sum(x, dtype=np.int64)
+
+    def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+        with np.errstate(all="ignore"):  # Infinities and NaN are specified results.
+            return function(self, values)
+
+
+NUMPY = NumpyOps()

@@ -1,0 +1,51 @@
+"""How a kernel's arguments lie in memory. The launcher and the generated code both follow it."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .._ir.dtypes import FORMATS
+from .passes import Pass
+
+
+class Layout(NamedTuple):
+    """A pass's arguments: a table of int64 with a row for each tensor, and a list of scalars.
+
+    Attributes:
+        operands: The columns that hold the address of a tensor's first element.
+        earlier: The columns that hold the totals of earlier passes.
+        totals: The columns that start at 0 and receive this pass's totals.
+        scalars: The floats that all tensors share.
+    """
+
+    operands: tuple[str, ...]
+    earlier: tuple[str, ...]
+    totals: tuple[str, ...]
+    scalars: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.operands + self.earlier + self.totals
+
+    @staticmethod
+    @cache
+    def of(sweep: Pass) -> "Layout":
+        written = {k: v for k, v in sweep.body.outputs.items() if k not in dict(sweep.totals)}
+        inputs = sweep.setup.inputs.items()
+        return Layout(
+            operands=tuple(sweep.operands | written),
+            earlier=tuple(name for name, dtype in inputs if dtype not in FORMATS),
+            totals=tuple(name for name, _ in sweep.totals),
+            scalars=tuple(name for name, dtype in inputs if dtype in FORMATS),
+        )
+
+
+def chunks(sizes: Sequence[int], limit: int) -> np.ndarray:
+    """Rows of (tensor, start, stop) that cover each element once, with at most `limit` in a row."""
+    lengths = np.array(sizes, np.int64)
+    counts = -(-lengths // limit)
+    tensor = np.repeat(np.arange(len(lengths), dtype=np.int64), counts)
+    start = (np.arange(len(tensor)) - (np.cumsum(counts) - counts)[tensor]) * limit
+    return np.stack([tensor, start, np.minimum(start + limit, lengths[tensor])], axis=1)

@@ -1,0 +1,1 @@
+"""What a rule consists of: settings, slots, dialects and a name."""

@@ -1,0 +1,1 @@
+"""The arithmetic: values, their graph of primitives, exact functions and storage formats."""

@@ -1,0 +1,161 @@
+"""Graphs of primitives, and the straight-line functions that are cut out of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from .ops import Ops
+
+REDUCTIONS = ("reduce_max", "reduce_sum")
+
+
+class Level(IntEnum):
+    """How often a value changes."""
+
+    CONSTANT = 0
+    STEP = 1
+    TENSOR = 2
+    ELEMENT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One primitive and its operands. `stage` counts the reductions that must come before it."""
+
+    op: str
+    dtype: str
+    args: tuple["Node", ...]
+    attrs: tuple[Any, ...]
+    level: Level
+    stage: int
+
+
+@cache
+def input_node(name: str, dtype: str, level: Level) -> Node:
+    return Node("input", dtype, (), (name,), level, 0)
+
+
+@cache
+def node(op: str, dtype: str, args: tuple[Node, ...], attrs: tuple[Any, ...] = ()) -> Node:
+    """The one node for this expression, so that what is written twice is computed once.
+
+    `op` names a method of `Ops`, or is "either": a plain value, then its equal for guarded
+    backends.
+    """
+    operands = args[:1] if op == "either" else args
+    level = max((arg.level for arg in operands), default=Level.CONSTANT)
+    stage = max((arg.stage for arg in operands), default=0)
+    if op in REDUCTIONS:
+        level, stage = Level.TENSOR, stage + 1
+    return Node(op, dtype, args, attrs, level, stage)
+
+
+def ordered(outputs: Any, stop: Any = (), guarded: bool = False) -> list[Node]:
+    """The nodes behind `outputs`, operands first, without looking behind those in `stop`."""
+    seen: dict[Node, None] = {}
+
+    def visit(current: Node) -> None:
+        if current not in seen:
+            if current not in stop:
+                for arg in operands_of(current, guarded):
+                    visit(arg)
+            seen[current] = None
+
+    for output in outputs:
+        visit(output)
+    return list(seen)
+
+
+def operands_of(current: Node, guarded: bool = False) -> tuple[Node, ...]:
+    return (current.args[guarded],) if current.op == "either" else current.args
+
+
+class Instruction(NamedTuple):
+    """A node whose operands are the positions of earlier instructions."""
+
+    op: str
+    dtype: str
+    args: tuple[int, ...]
+    attrs: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Function:
+    """Straight-line code from named inputs to named outputs. Equal code compares equal."""
+
+    code: tuple[Instruction, ...]
+    results: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def cut(
+        cls,
+        outputs: Mapping[str, Node],
+        given: Mapping[Node, str] | None = None,
+        guarded: bool = False,
+    ) -> "Function":
+        """The code for `outputs`, in which the `given` nodes become inputs of those names."""
+        given = given or {}
+        code: list[Instruction] = []
+        place: dict[Node, int] = {}
+        for current in ordered(outputs.values(), given, guarded):
+            if current in given:
+                code.append(Instruction("input", current.dtype, (), (given[current],)))
+            elif current.op == "either":
+                place[current] = place[current.args[guarded]]
+                continue
+            else:
+                args = tuple(place[arg] for arg in current.args)
+                code.append(Instruction(current.op, current.dtype, args, current.attrs))
+            place[current] = len(code) - 1
+        return cls(tuple(code), tuple((name, place[out]) for name, out in outputs.items()))
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """The dtype of each input."""
+        return {step.attrs[0]: step.dtype for step in self.code if step.op == "input"}
+
+    @cached_property
+    def outputs(self) -> dict[str, str]:
+        """The dtype of each output."""
+        return {name: self.code[place].dtype for name, place in self.results}
+
+    def __call__(self, ops: Ops, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Run on a backend. `values` may hold more than the inputs."""
+        held: list[Any] = []
+        for (op, _, places, attrs), expired in zip(self.code, self._expired, strict=True):
+            args = [held[place] for place in places]
+            for place in expired:
+                held[place] = None
+            if op == "input":
+                held.append(values[attrs[0]])
+            elif op == "fold_bits":
+                held.append(_fold_bits(ops, attrs[0], *args))
+            else:
+                held.append(getattr(ops, op)(*args, *attrs))
+        return {name: held[place] for name, place in self.results}
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.code, self.results))
+
+    @cached_property
+    def _expired(self) -> list[list[int]]:
+        """For each instruction, the values that it reads last, so that arrays are freed early."""
+        last = {place: at for at, step in enumerate(self.code) for place in step.args}
+        for _, place in self.results:
+            last.pop(place, None)
+        expired: list[list[int]] = [[] for _ in self.code]
+        for place, at in last.items():
+            expired[at].append(place)
+        return expired
+
+
+def _fold_bits(ops: Ops, body: Function, count: Any, start: Any, operand: Any) -> Any:
+    return ops.fold_bits(
+        count, start, lambda x, bit: body(ops, {"x": x, "bit": bit, "operand": operand})["x"]
+    )

@@ -1,0 +1,125 @@
+"""The primitives that a backend supplies. Every formula is a graph of these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .dtypes import FORMATS
+
+if TYPE_CHECKING:
+    from .graph import Function
+
+COUNT_BITS = 31
+
+
+class Ops(ABC):
+    """Primitives over a backend's own arrays, with dtypes given by name.
+
+    Operands of one primitive share a dtype, and scalars broadcast. Floating-point results must be
+    correctly rounded, one primitive at a time.
+    """
+
+    #: True where a compiler may drop a narrowing cast, or the step may be differentiated.
+    guarded = False
+
+    @abstractmethod
+    def constant(self, value: Any, dtype: str) -> Any:
+        """A Python number, or one of the backend's scalars, rounded to `dtype`."""
+
+    @abstractmethod
+    def where(self, condition: Any, a: Any, b: Any) -> Any: ...
+
+    @abstractmethod
+    def sqrt(self, x: Any) -> Any: ...
+
+    @abstractmethod
+    def cast(self, x: Any, dtype: str) -> Any:
+        """Convert by value: to the nearest float, or towards zero into an integer."""
+
+    @abstractmethod
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        """Read the same bits as another dtype of the same width."""
+
+    def add(self, a: Any, b: Any) -> Any:
+        return a + b
+
+    def subtract(self, a: Any, b: Any) -> Any:
+        return a - b
+
+    def multiply(self, a: Any, b: Any) -> Any:
+        return a * b
+
+    def divide(self, a: Any, b: Any) -> Any:
+        """True division, never a multiplication by the reciprocal."""
+        if self.guarded:  # XLA keeps a division whose divisor depends on the dividend.
+            b = self.where(self.equal(a, a), b, a)
+        return a / b
+
+    def negative(self, x: Any) -> Any:
+        return -x
+
+    def absolute(self, x: Any) -> Any:
+        return abs(x)
+
+    def less(self, a: Any, b: Any) -> Any:
+        return a < b
+
+    def less_equal(self, a: Any, b: Any) -> Any:
+        return a <= b
+
+    def equal(self, a: Any, b: Any) -> Any:
+        return a == b
+
+    def bitwise_and(self, a: Any, b: Any) -> Any:
+        return a & b
+
+    def shift_right(self, a: Any, b: Any) -> Any:
+        return a >> b
+
+    def flush(self, x: Any, dtype: str, inclusive: bool) -> Any:
+        """Zero below the smallest normal number, and at it if `inclusive`.
+
+        The select also stops compilers from fusing or reordering the arithmetic around it.
+        """
+        below = self.less_equal if inclusive else self.less
+        small = below(self.absolute(x), self.constant(FORMATS[dtype].tiny, dtype))
+        return self.where(small, self.constant(0.0, dtype), x)
+
+    def sign(self, x: Any, dtype: str) -> Any:
+        """-1, 0, 1 or NaN, for an `x` that is not subnormal."""
+        zero, one, minus_one = (self.constant(n, dtype) for n in (0.0, 1.0, -1.0))
+        return self.where(self.less(zero, x), one, self.where(self.less(x, zero), minus_one, x))
+
+    def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+        """Apply `x = body(x, bit)` for the bits of `count`, highest first.
+
+        Leading zeros change nothing, so a backend may skip them.
+        """
+        for place in reversed(range(COUNT_BITS)):
+            start = body(start, self.bit(count, self.constant(place, "int32")))
+        return start
+
+    def bit(self, count: Any, place: Any) -> Any:
+        """Whether an int32 has a 1 at that place."""
+        one = self.constant(1, "int32")
+        return self.equal(self.bitwise_and(self.shift_right(count, place), one), one)
+
+    def reduce_max(self, x: Any) -> Any:
+        """The largest of non-negative integers, or 0 of none. Kernels reduce in their own loop."""
+        raise NotImplementedError(f"{type(self).__name__} cannot reduce a whole tensor")
+
+    def reduce_sum(self, x: Any) -> Any:
+        """The int64 sum of int32 values from 0 to below 2**30. Kernels reduce in their own loop."""
+        raise NotImplementedError(f"{type(self).__name__} cannot reduce a whole tensor")
+
+    def rounded_from(self, x: Any, source: Any) -> Any:
+        """`x`, which has the derivative of `source`."""
+        return x
+
+    def norm_of(self, norm: Any, *tensors: Any) -> Any:
+        """`norm`, which has the derivative of the Euclidean norm of `tensors`."""
+        return norm
+
+    def call(self, function: "Function", values: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a function. A backend may compile it here."""
+        return function(self, values)

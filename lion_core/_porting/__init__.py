@@ -1,0 +1,1 @@
+"""Snapshots and traces: their files, and matching tensors between frameworks."""

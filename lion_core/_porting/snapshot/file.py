@@ -1,0 +1,208 @@
+"""The snapshot file: writing it, and refusing one that is damaged or contradicts itself."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._define.mismatch import check_shape
+from ..._ir.dtypes import COMPLEX, HALF, SUPPORTED, cast, check_parameter, to_numpy
+from ..._rule import Rule
+from ..._util.checks import flag, non_negative, refuse_unknown, slot_dtypes, whole_number
+from ..._util.lists import listed
+from ..._util.progress import progress
+from .. import codec
+from ..codec import StrPath, checksum, header_field
+from .forecast import Forecast
+from .precision import check_range
+
+_MAX_FORECAST = 256
+
+
+class Entry(NamedTuple):
+    """One tensor's own rule (with the outcome of `no_decay`), its updates, and its slots' names."""
+
+    rule: Rule
+    step: int
+    slots: tuple[str, ...]
+
+
+class Header(NamedTuple):
+    """All of a snapshot but its arrays.
+
+    Attributes:
+        count: None if the optimizer kept no count.
+        scheduled: Whether a scheduler of the framework's own moves the live lr.
+        scheduler: The counters of a torch scheduler.
+        forecasts: By tensor, where the framework's scheduler will take its lr, if that is known.
+    """
+
+    framework: str
+    rule: Rule
+    count: int | None  # type: ignore[assignment]  # It hides `tuple.count`.
+    scheduled: bool
+    scheduler: dict[str, Any] | None
+    tensors: dict[str, Entry]
+    forecasts: Mapping[str, Forecast] = {}
+
+
+def weight_key(name: str) -> str:
+    return f"weights/{name}"
+
+
+def slot_key(slot: str, name: str) -> str:
+    return f"slots/{slot}/{name}"
+
+
+def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_dtype: Any) -> None:
+    lower = _requested_dtypes(header, slot_dtype)
+    stored, sums, zeroed = {}, {}, []
+    for name, entry in progress(header.tensors.items(), "saving"):
+        keys = {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
+        for key, dtype in keys.items():
+            array = arrays[key]
+            if (
+                dtype
+                and array.dtype.name not in COMPLEX
+                and to_numpy(dtype).itemsize < array.itemsize
+            ):
+                if check_range(repr(key), array, dtype):
+                    zeroed.append(key)
+                array = cast(array, dtype)
+            stored[key], sums[key] = array, checksum(array)
+    if zeroed:
+        warnings.warn(
+            f"slot_dtype rounds values in {listed(zeroed)} to 0, which can make the next steps "
+            "far too large. bfloat16 has the range of float32.",
+            stacklevel=3,
+        )
+    base = header.rule._to_dict()
+    overrides = {r: _overrides(base, r) for r in {entry.rule for entry in header.tensors.values()}}
+    tensors = [
+        {"name": name, "step": entry.step, "slots": entry.slots, "overrides": overrides[entry.rule]}
+        for name, entry in header.tensors.items()
+    ]
+    sharing: dict[Forecast, list[str]] = {}
+    for name, lrs in header.forecasts.items():
+        sharing.setdefault(lrs, []).append(name)
+    fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
+    fields["forecasts"] = [{"tensors": names, "lrs": lrs} for lrs, names in sharing.items()]
+    codec.write(path, "snapshot", fields, stored)
+
+
+def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
+    file = codec.File(path, "snapshot")
+    with codec.refusing(path, "is not a sound snapshot: "):
+        header = _header(file.header, len(file))
+        _check_arrays(header, file, header_field(file.header, "crc32", dict))
+    return header, file
+
+
+def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
+    names = {s: None for entry in header.tensors.values() for s in entry.slots if s != "carry"}
+    request = slot_dtypes("slot_dtype", slot_dtype)
+    by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
+    refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))
+    return by_slot
+
+
+def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    """The settings that depart from the base, or all of them for another kind of rule."""
+    own = rule._to_dict()
+    if own["rule"] != base["rule"]:
+        return own
+    return {
+        name: value for name, value in own.items() if value != base[name] and name != "no_decay"
+    }
+
+
+def _header(fields: dict[str, Any], held: int) -> Header:
+    fields = {"forecasts": [], **fields}
+    if any(len(header_field(fields, name, list)) > held for name in ("tensors", "forecasts")):
+        raise ValueError("it lists more tensors or forecasts than it holds tensors")
+    base = header_field(fields, "rule", dict)
+    rule = Rule._from_dict(base)
+    tensors, rules = {}, {}
+    for item in header_field(fields, "tensors", list):
+        name, overrides = header_field(item, "name", str), header_field(item, "overrides", dict)
+        if name in tensors:
+            raise ValueError(f"it lists {name!r} twice")
+        if (key := repr(overrides)) not in rules:
+            inherited = {} if "rule" in overrides else base
+            rules[key] = Rule._from_dict({**inherited, **overrides, "no_decay": None})
+        step = whole_number(f"the step of {name!r}", header_field(item, "step", int))
+        tensors[name] = Entry(rules[key], step, tuple(header_field(item, "slots", list)))
+    count = header_field(fields, "count", int, type(None))
+    return Header(
+        header_field(fields, "framework", str),
+        rule,
+        None if count is None else whole_number("count", count),
+        flag("scheduled", header_field(fields, "scheduled", bool)),
+        _scheduler(header_field(fields, "scheduler", dict, type(None))),
+        tensors,
+        _forecasts(fields["forecasts"]),
+    )
+
+
+def _forecasts(items: list[Any]) -> dict[str, Forecast]:
+    found: dict[str, Forecast] = {}
+    for item in items:
+        if len(pairs := header_field(item, "lrs", list)) > _MAX_FORECAST:
+            raise ValueError(f"a forecast has {len(pairs)} lrs; the limit is {_MAX_FORECAST}")
+        lrs = tuple(
+            (whole_number("a forecast's step", steps), non_negative("a forecast's lr", lr))
+            for steps, lr in pairs
+        )
+        found |= dict.fromkeys(header_field(item, "tensors", list), lrs)
+    return found
+
+
+def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:
+    if counters is not None:
+        whole_number("scheduler.steps", header_field(counters, "steps", int))
+        if "plateau" in counters:
+            header_field(counters["plateau"], "best", float, int, type(None))
+            for name in ("num_bad_epochs", "cooldown_counter"):
+                whole_number(
+                    f"scheduler.plateau.{name}", header_field(counters["plateau"], name, int)
+                )
+    return counters
+
+
+def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> None:
+    def checked(key: str) -> np.ndarray:
+        if key not in file:
+            raise ValueError(f"the tensor {key!r} is missing")
+        array = file[key]
+        if sums.get(key) != checksum(array):
+            raise ValueError(f"the tensor {key!r} is damaged: its checksum is wrong")
+        unlisted.remove(key)
+        return array
+
+    if not header.tensors:
+        raise ValueError("it lists no tensor")
+    unlisted = set(file)
+    for name, entry in progress(header.tensors.items(), "checking the file"):
+        weight = checked(weight_key(name))
+        check_parameter(name, weight.dtype.name)
+        needed = tuple(entry.rule._slots())
+        allowed = (needed, (*needed, "carry")) if weight.dtype.name in HALF else (needed,)
+        if entry.slots not in allowed:
+            raise ValueError(
+                f"{name!r} has the slots {list(entry.slots)}, "
+                f"but its {entry.rule._name} needs {list(needed)}"
+            )
+        for slot in entry.slots:
+            array = checked(slot_key(slot, name))
+            check_shape(f"slot {slot!r}", name, array.shape, weight.shape)
+            if array.dtype.name not in _possible_dtypes(slot, weight.dtype.name):
+                raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
+    if unlisted:
+        raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
+
+
+def _possible_dtypes(slot: str, weight: str) -> list[str]:
+    if slot == "carry":
+        return ["int16"]
+    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == (weight in COMPLEX)]

@@ -1,0 +1,284 @@
+"""Planning a restore: every check comes first, and then the values to write."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._compile.program import program_for
+from ..._ir.dtypes import cast, check_parameter, to_numpy, working
+from ..._rule import RULES, Rule
+from ..._util.checks import flag, refuse_unknown
+from ..._util.lazy import Lazy
+from ..._util.lists import listed
+from ..._util.progress import progress
+from ..differences import differences
+from ..mapping import Link, match
+from . import comparing
+from .contents import Snapshot
+from .file import Entry
+from .forecast import Forecast
+from .precision import check_range, loses_precision
+
+
+class Target(NamedTuple):
+    """A tensor that is to receive state.
+
+    Attributes:
+        rule: Its own rule, with the lr that it will have once the counts are restored.
+        slots: The dtype in which the optimizer keeps each slot.
+        weight: Reads its present values.
+        forecast: Where the framework's scheduler will take its lr, if that is known.
+    """
+
+    rule: Rule
+    dtype: str
+    slots: dict[str, str]
+    weight: Callable[[], np.ndarray]
+    forecast: Forecast | None
+
+
+class Plan:
+    """A restore that has passed every check. Making one changes nothing.
+
+    Attributes:
+        notes: What the user must be told, each with the tensors that it concerns.
+    """
+
+    def __init__(
+        self,
+        snap: Snapshot,
+        framework: str,
+        targets: Mapping[str, Target],
+        *,
+        mapping: Any,
+        weights: bool,
+        accept: Collection[str],
+        scheduled: bool,
+        others: Mapping[str, bool],
+        scheduler: dict[str, Any] | None = None,
+    ) -> None:
+        """Raises ValueError or TypeError if the restore cannot be done.
+
+        Args:
+            scheduled: Whether a scheduler of the framework's own moves the target's lr.
+            others: The model's tensors that are no targets, and whether each is trainable.
+            scheduler: The counters of the target's torch scheduler.
+        """
+        self._snap, self._targets = snap, targets
+        self._old_weights = snap.weights
+        self._old_slots = {s: snap._slot(s) for s in _slot_names(snap)}
+        self.notes: dict[str, list[str]] = {}
+        accept = _checked_accept(accept)
+        for name, target in targets.items():
+            check_parameter(name, target.dtype)
+        self._check_kind()
+        mapping = self._note_others(others, mapping, flag("weights", weights))
+        self._links = self._match(framework, mapping, weights)
+        self._check_formulas(accept)
+        theirs = snap._header.scheduler
+        for note in comparing.other_plateau(theirs, scheduler):
+            self._note(note)
+        # A torch scheduler forecasts by its own steps, which may be epochs.
+        comparable = not theirs or scheduler is not None or theirs["steps"] == snap.count
+        forecasts = snap._header.forecasts if comparable else {}
+        for name, link in progress(self._links.items(), "checking the state"):
+            self._compare(name, link, scheduled, forecasts)
+            self._check_storage(name, link, weights)
+        has_state = any(entry.step for entry in snap._tensors.values())
+        has_schedule = scheduled or any(target.rule.schedule for target in targets.values())
+        if snap._header.count is None and has_state and has_schedule:
+            self._note("the snapshot's optimizer kept no count, so the schedule starts again")
+
+    def names(self) -> Iterator[str]:
+        """The targets to write. Those that the mapping skips are not among them."""
+        return progress(self._links, "restoring")
+
+    def step(self, name: str) -> int:
+        """The updates that a tensor has had, for bias correction."""
+        return self._entries(name)[0].step
+
+    def shared_step(self, also_indexes: bool) -> int:
+        """The count for an optimizer that has one for all tensors, and maybe for its schedule."""
+        steps = {name: self.step(name) for name in self._links if self._reads_count(name)}
+        step = max(steps.values(), default=self._snap.count)
+        for name in (name for name, own in steps.items() if own != step):
+            self._note(
+                f"bias correction will count {step} updates, but some tensors had fewer", name
+            )
+        if also_indexes and self._snap._header.count not in (None, step):
+            self._note(f"the count becomes {step}, but the snapshot's is {self._snap.count}")
+        return step
+
+    def slots(self, name: str) -> dict[str, np.ndarray]:
+        """New arrays in the target's layout and dtypes, with our signs."""
+        dtypes = self._targets[name].slots.items()
+        return {slot: _own_copy(self._moved(name, slot), dtype) for slot, dtype in dtypes}
+
+    def weight(self, name: str) -> np.ndarray:
+        return _own_copy(self._links[name].apply(self._old_weights), self._targets[name].dtype)
+
+    def _note_others(self, others: Mapping[str, bool], mapping: Any, weights: bool) -> Any:
+        """Returns the mapping without its entries of None for them, which only waive the note."""
+        missed = {name for name, trainable in others.items() if trainable or weights}
+        if isinstance(mapping, Mapping):
+            waived = {name for name, value in mapping.items() if value is None and name in others}
+            mapping = {name: value for name, value in mapping.items() if name not in waived}
+            missed -= waived
+        if missed:
+            self._note(
+                f"{len(missed)} of the model's tensors get no {'weights' if weights else 'state'}, "
+                f"since the optimizer does not train them: {listed(sorted(missed))}"
+            )
+        return mapping
+
+    def _match(self, framework: str, mapping: Any, weights: bool) -> dict[str, Link]:
+        present = Lazy({name: target.weight for name, target in self._targets.items()})
+        same = framework == self._snap._header.framework
+        found = match(self._old_weights, present, mapping, verify=not weights, same_framework=same)
+        try:
+            found.check()
+        except ValueError as error:
+            hint = "" if weights else " If the weights are not ported yet, pass weights=True."
+            raise ValueError(f"{error}\nSettle these with mapping=.{hint}") from None
+        if not found.links:
+            raise ValueError("there is nothing to restore: no tensor would receive state")
+        if found.unused:
+            self._note(f"the snapshot's state for {listed(found.unused)} goes nowhere")
+        parts = {name: link for name, link in found.links.items() if not link.whole}
+        read = Counter[str]()
+        for name, link in parts.items():
+            read.update(dict.fromkeys(link.sources, present[name].size))
+        whole = {link.sources[0] for link in found.links.values() if link.whole}
+        if cut := [s for s, n in read.items() if s not in whole and n < self._old_weights[s].size]:
+            self._note(f"a part of the snapshot's state for {listed(cut)} goes nowhere")
+        return found.links
+
+    def _check_kind(self) -> None:
+        """Matching takes a while, and its errors would distract from this one."""
+        old = {entry.rule._name: entry.rule for entry in self._snap._tensors.values()}
+        new = {target.rule._name: target.rule for target in self._targets.values()}
+        found = [differences(a, b) for a in old.values() for b in new.values()]
+        if found and all(each and each[0].setting == "rule" for each in found):
+            raise ValueError(f"the {comparing.described(found[0][0])}: their state is not alike")
+
+    def _check_formulas(self, accept: Collection[str]) -> None:
+        refused: dict[str, list[str]] = {}
+        acceptable = {}
+        for name in self._links:
+            new = self._targets[name]
+            for old in self._entries(name):
+                for switch in comparing.refused_switches(old.rule, new.rule, new.dtype, accept):
+                    refused.setdefault(comparing.described(switch), []).append(name)
+                    acceptable[switch.setting] = comparing.can_accept(old.rule, switch)
+        if refused:
+            advice = "To keep the formula, build the optimizer with from_rule and snap.rule."
+            if all(acceptable.values()):
+                advice += f" To change it on purpose, pass accept={list(acceptable)}."
+            lines = "\n  ".join(self._lines(refused))
+            raise ValueError(f"restoring would change the formula:\n  {lines}\n{advice}")
+
+    def _compare(
+        self, name: str, link: Link, scheduled: bool, forecasts: Mapping[str, Forecast]
+    ) -> None:
+        new, entries = self._targets[name], self._entries(name)
+        rules = [new.rule, *(entry.rule for entry in entries)]
+        if not link.whole and any(len(program_for(r, new.dtype).passes) > 1 for r in rules):
+            raise ValueError(
+                f"mapping[{name!r}] splits or joins tensors, but this {new.rule._name} takes a "
+                "norm or a mean over each tensor, which that would change"
+            )
+        if len({entry.step for entry in entries}) > 1 and self._reads_count(name):
+            raise ValueError(f"mapping[{name!r}] joins tensors that have had different step counts")
+        here = comparing.Side(new.rule, scheduled, new.forecast)
+        for source, old in zip(link.sources, entries, strict=True):
+            comparing.buffer_scale(old.rule, new.rule, self._snap.count)
+            there = comparing.Side(old.rule, self._snap._header.scheduled, forecasts.get(source))
+            for note in comparing.other_numbers(there, here, new.dtype, self._snap.count):
+                self._note(note, name)
+
+    def _check_storage(self, name: str, link: Link, weights: bool) -> None:
+        target = self._targets[name]
+        if weights and not link.verified:
+            check_range(
+                f"the snapshot's weight for {name!r}", link.apply(self._old_weights), target.dtype
+            )
+        if any("carry" in entry.slots for entry in self._entries(name)) and not self._carries(name):
+            self._note("the rounding error carried for 16-bit weights is dropped", name)
+        for slot, dtype in target.slots.items():
+            if slot != "carry" and dtype not in ("float64", "complex128"):
+                array = self._moved(name, slot)
+                if loses_precision(array.dtype.name, dtype):
+                    zeroed = check_range(f"slot {slot!r} of {name!r}", array, dtype)
+                    self._note(
+                        f"slot {slot!r} is rounded to {dtype}{', in part to 0' * zeroed}", name
+                    )
+
+    def _moved(self, name: str, slot: str) -> np.ndarray:
+        link, new = self._links[name], self._targets[name]
+        if slot == "carry" and not self._carries(name):
+            return np.zeros(link.apply(self._old_weights).shape, np.int16)
+        arrays = [self._old_slots[slot][source] for source in link.sources]
+        if slot == "momentum_buffer":
+            for at, old in enumerate(self._entries(name)):
+                scale = comparing.buffer_scale(old.rule, new.rule, self._snap.count)
+                if scale != 1:
+                    arrays[at] = arrays[at] * to_numpy(working(new.dtype)).type(scale)
+        return np.asarray(link.arrange(*arrays))
+
+    def _carries(self, name: str) -> bool:
+        """The carry's unit depends on the weight's dtype, so it moves only between equal ones."""
+        target = self._targets[name]
+        return "carry" in target.slots and all(
+            "carry" in self._snap._tensors[source].slots
+            and self._old_weights[source].dtype.name == target.dtype
+            for source in self._links[name].sources
+        )
+
+    def _reads_count(self, name: str) -> bool:
+        target = self._targets[name]
+        return program_for(target.rule, target.dtype).reads("count")
+
+    def _entries(self, name: str) -> list[Entry]:
+        return [self._snap._tensors[source] for source in self._links[name].sources]
+
+    def _note(self, note: str, *names: str) -> None:
+        self.notes.setdefault(note, []).extend(names)
+
+    def _lines(self, concerned: Mapping[str, list[str]]) -> list[str]:
+        """Each text, with the tensors that it is about unless that is all of them."""
+        lines = []
+        for text, names in concerned.items():
+            some = list(dict.fromkeys(names))
+            lines.append(
+                f"{text}, for {listed(some)}" if 0 < len(some) < len(self._links) else text
+            )
+        return lines
+
+
+def warn(plan: Plan, more: Collection[str] = ()) -> None:
+    """Report what differs. Call it before writing: a filter may turn the warning into an error."""
+    if lines := [*plan._lines(plan.notes), *more]:
+        text = "\n  ".join(["the restored run will differ from the snapshot's:", *lines])
+        warnings.warn(text, stacklevel=3)
+
+
+def _checked_accept(accept: Any) -> list[str]:
+    names = [accept] if isinstance(accept, str) else accept
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"accept must be a list of switches' names, got {accept!r}")
+    settings = [item for kind in RULES.values() for item in kind._settings().items()]
+    switches = {name for name, about in settings if isinstance(about.default, bool | str)}
+    refuse_unknown("accept: a rule", names, sorted(switches))
+    return list(names)
+
+
+def _slot_names(snap: Snapshot) -> set[str]:
+    return {slot for entry in snap._tensors.values() for slot in entry.slots}
+
+
+def _own_copy(array: np.ndarray, dtype: str) -> np.ndarray:
+    """A framework may adopt the array's memory and write to it."""
+    return np.array(cast(array, dtype), order="C")

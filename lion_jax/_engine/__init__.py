@@ -1,0 +1,1 @@
+"""A rule as an optax transformation."""

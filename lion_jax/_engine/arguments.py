@@ -1,0 +1,149 @@
+"""From optax's arguments, which may be traced or scheduled, to a rule and its transformation."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from lion_core import Rule
+from lion_core._ir.dtypes import COMPLEX, HALF
+from lion_core._rule import check_rule
+from lion_core._util.checks import DEFAULT, finite, non_negative, slot_dtypes
+
+from .tensors import dtype_of
+from .transformation import Transformation
+
+Scalar = float | jax.Array
+ScalarOrSchedule = Scalar | Callable[[Any], Any]
+
+#: lion_core's names for the arguments that optax spells differently in every rule.
+_SPELLING = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
+_SLOT_OF = {"mu_dtype": "exp_avg", "accumulator_dtype": "momentum_buffer"}
+_BETAS = ("beta1", "beta2")
+
+#: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
+_SCHEDULED = ("lr", "weight_decay")
+
+#: Stands in a rule for a number that arrives at run time. Every setting accepts it, and as it is
+#: not 0, the formula and the slots are the same whatever that number turns out to be.
+_PLACEHOLDER = 0.5
+
+
+def from_rule(
+    rule: Rule, *, learning_rate: ScalarOrSchedule | None = None, mask: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    """The optax transformation that takes the same steps as `rule.step`.
+
+    Args:
+        rule: Any rule of `lion_core`.
+        learning_rate: A number, a JAX scalar or an optax schedule, in place of the rule's `lr`.
+            The rule's own `schedule` multiplies it.
+        mask: A tree of booleans, a prefix of one, or a function from the parameters to either.
+            Tensors marked False get no weight decay.
+    """
+    check_rule(rule)
+    if learning_rate is None:
+        return _transformation(rule, {}, mask)
+    if _is_live(learning_rate):
+        live = _by_count("learning_rate", learning_rate)
+        if _is_known(learning_rate):
+            finite("learning_rate", learning_rate)
+        return _transformation(rule, {"lr": live}, mask)
+    return _transformation(rule._with(lr=non_negative("learning_rate", learning_rate)), {}, mask)
+
+
+def build(
+    kind: type[Rule], arguments: Mapping[str, Any], **spelling: str
+) -> optax.GradientTransformationExtraArgs:
+    """A factory's transformation. `spelling` has lion_core's name for more of its arguments."""
+    spelling |= _SPELLING
+    spelled = {theirs: ours for ours, theirs in spelling.items()}
+    given = {spelling.get(k, k): value for k, value in arguments.items() if value is not DEFAULT}
+    mask = given.pop("mask")
+    one_slot = {name: given.pop(name) for name in _SLOT_OF if name in given}
+    if given.get("momentum", 0) is None:
+        given["momentum"] = 0.0
+
+    numbers = {*kind()._hypers, "reference_lr"}
+    live = {
+        name: _by_count(spelled.get(name, name), value)
+        for name, value in given.items()
+        if name in numbers and _is_live(value)
+    }
+    if (
+        "lr" in live
+        and given.get("decay_scale", "lr") != "lr"
+        and given.get("reference_lr") is None
+    ):
+        raise ValueError("decay_scale needs reference_lr when learning_rate is not a Python number")
+    known = {name: given[name] for name in live if _is_known(given[name])}
+    for name in known.keys() & _SCHEDULED:
+        finite(spelled.get(name, name), known.pop(name))
+    if known:
+        _rule(kind, given | dict.fromkeys(live, _PLACEHOLDER) | known, spelled)  # Checks them.
+    rule = _rule(kind, given | dict.fromkeys(live, _PLACEHOLDER), spelled)
+    for name, dtype in one_slot.items():
+        rule = _with_slot_dtype(rule, name, dtype)
+    return _transformation(rule, live, mask)
+
+
+def _transformation(
+    rule: Rule, live: Mapping[str, Callable[[Any], Any]], mask: Any
+) -> optax.GradientTransformationExtraArgs:
+    transformation = Transformation(rule, live, mask)
+    return optax.GradientTransformationExtraArgs(transformation.init, transformation.update)
+
+
+def _rule(kind: type[Rule], settings: dict[str, Any], spelled: Mapping[str, str]) -> Rule:
+    """The rule, or its complaint with the argument named as the caller wrote it."""
+    if settings.keys() & _BETAS:
+        defaults = kind(like=settings["like"])._hypers
+        settings["betas"] = [settings.pop(name, defaults[name]) for name in _BETAS]
+    try:
+        return kind(**settings)
+    except (TypeError, ValueError) as error:
+        names = {**spelled, "betas[0]": "b1", "betas[1]": "b2"}
+        message = re.sub(r"^\S+(?= must)", lambda at: names.get(at[0], at[0]), str(error))
+        raise type(error)(message) from None
+
+
+def _with_slot_dtype(rule: Rule, name: str, dtype: Any) -> Rule:
+    if dtype is None:
+        return rule
+    if rule.slot_dtype is not None:
+        raise ValueError(f"give either {name} or slot_dtype, which takes a dict by slot")
+    dtype, slot = slot_dtypes(name, dtype), _SLOT_OF[name]
+    return rule._with(slot_dtype={slot: dtype}) if slot in rule._slots() else rule
+
+
+def _is_live(value: Any) -> bool:
+    """Any array counts: `inject_hyperparams` may give `init` a concrete one, `update` a tracer."""
+    return callable(value) or isinstance(value, jax.Array | np.ndarray)
+
+
+def _is_known(value: Any) -> bool:
+    return not callable(value) and not isinstance(value, jax.core.Tracer)
+
+
+def _by_count(name: str, value: Any) -> Callable[[Any], Any]:
+    if callable(value):
+        return lambda count: _scalar(f"the value of the {name} schedule", value(count))
+    value = _scalar(name, value)
+    return lambda count: value
+
+
+def _scalar(name: str, value: Any) -> Any:
+    dtype = dtype_of(value)
+    if dtype in (*HALF, *COMPLEX):
+        raise TypeError(
+            f"{name} has dtype {dtype}, but must have float32 or float64. "
+            "With optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
+        )
+    if not dtype.startswith(("float", "int", "uint")):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if np.shape(value) != ():
+        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+    return value

@@ -1,0 +1,112 @@
+"""Arranging a step so that XLA fuses it well. Nothing here changes a value.
+
+XLA writes a value to memory if several loops read it, unless it comes from a unary operation. It
+gives each reduction a loop of its own, and it copies a donated slot that two loops read.
+"""
+
+from collections import defaultdict
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lion_core._compile.dense import Job
+from lion_core._compile.program import Program
+from lion_core._ir.dtypes import FORMATS
+from lion_core._ir.graph import REDUCTIONS, Function, Instruction, ordered
+
+
+def arranged(function: Function) -> Function:
+    """The same function, in the extra primitives "reduce_together", "pick" and "inlined"."""
+    stages = _stages(function)
+    inlined = _worth_inlining(function, stages)
+    code: list[Instruction] = []
+    moved: dict[int, int] = {}
+
+    def emit(op: str, dtype: str, args: tuple[int, ...], *attrs: object) -> int:
+        code.append(Instruction(op, dtype, args, attrs))
+        return len(code) - 1
+
+    def turn(at: int) -> tuple[int, bool]:
+        return stages[at], function.code[at].op not in REDUCTIONS
+
+    for (_, elementwise), members in groupby(sorted(range(len(stages)), key=turn), turn):
+        group = {at: function.code[at] for at in members}
+        if elementwise:
+            for at, step in group.items():
+                args = tuple(moved[arg] for arg in step.args)
+                moved[at] = emit(step.op, step.dtype, args, *step.attrs)
+                if at in inlined:
+                    moved[at] = emit("inlined", step.dtype, (moved[at],))
+        else:
+            kinds = tuple(step.op for step in group.values())
+            operands = tuple(moved[step.args[0]] for step in group.values())
+            totals = emit("reduce_together", "tuple", operands, kinds)
+            for index, (at, step) in enumerate(group.items()):
+                moved[at] = emit("pick", step.dtype, (totals,), index)
+    return Function(tuple(code), tuple((name, moved[at]) for name, at in function.results))
+
+
+def written_last(job: Job, result: dict[str, Any], count: jax.Array) -> dict[str, Any]:
+    """New slots that are computed after `optax.apply_updates`, so they can overwrite the old ones.
+
+    This is for the slots whose old value the update needs, as Lion's does.
+    """
+    if not isinstance(result["update"], jax.core.Tracer):
+        return {}
+    param, update = job.operands["param"], result["update"]
+    return {name: _after(result[name], param, update, count) for name in _read_early(job.program)}
+
+
+@cache
+def outputs_reading(function: Function, name: str) -> list[str]:
+    """The outputs that depend on an input."""
+    reads: list[bool] = []
+    for step in function.code:
+        reads.append(step.attrs == (name,) or any(reads[at] for at in step.args))
+    return [output for output, at in function.results if reads[at]]
+
+
+@cache
+def _read_early(program: Program) -> list[str]:
+    new = {program.outputs[name] for name in program.slots}
+    behind = ordered([program.outputs["update"]], stop=new)
+    read = {node.attrs[0] for node in behind if node.op == "input"}
+    return [name for name in program.slots if name in read]
+
+
+@jax.jit
+def _after(slot: jax.Array, param: jax.Array, update: jax.Array, count: jax.Array) -> jax.Array:
+    """XLA merges this sum with optax's. A count is never negative, but XLA cannot know that."""
+    return jnp.where(count < 0, (param + update).astype(slot.dtype), slot)
+
+
+def _stages(function: Function) -> list[int]:
+    """For each instruction, the number of reductions that lie on the way to it, itself included."""
+    stages: list[int] = []
+    for step in function.code:
+        stages.append(max((stages[at] for at in step.args), default=0) + (step.op in REDUCTIONS))
+    return stages
+
+
+def _worth_inlining(function: Function, stages: list[int]) -> set[int]:
+    """The floats that several loops share, and quotients, which XLA takes for shared."""
+    results = {at for _, at in function.results}
+    loops: dict[int, frozenset[object]] = defaultdict(frozenset)
+    widest_reader: dict[int, int] = defaultdict(int)
+    chosen = set()
+    for at, step in reversed(list(enumerate(function.code))):
+        if at in results:
+            loops[at] = frozenset([at])
+        elif step.op in REDUCTIONS:
+            loops[at] = frozenset([("stage", stages[at])])
+        elif step.op == "divide" or (step.args and len(loops[at]) > widest_reader[at]):
+            chosen.add(at)
+        elif step.op == "flush" and function.code[step.args[0]].attrs == ("grad",):
+            chosen.add(at)  # The loops of a global norm, which are other functions, read it too.
+        for arg in step.args:
+            loops[arg] |= loops[at]
+            widest_reader[arg] = max(widest_reader[arg], len(loops[at]))
+    return {at for at in chosen if function.code[at].dtype in FORMATS}

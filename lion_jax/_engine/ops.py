@@ -1,0 +1,152 @@
+"""The primitives in JAX, with the derivatives of the real arithmetic that they stand for."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lion_core._ir.dtypes import FORMATS
+from lion_core._ir.graph import Function
+from lion_core._ir.ops import COUNT_BITS, Ops
+
+from .fusion import arranged
+
+
+class JaxOps(Ops):
+    """Norms are summed in int64, so use these inside `jax.enable_x64`.
+
+    An instance keeps traced constants, so `call` makes a new one for each trace.
+    """
+
+    guarded = True
+
+    def __init__(self) -> None:
+        self._flush_constants: dict[Any, tuple[Array, Array]] = {}
+
+    def constant(self, value: Any, dtype: str) -> Any:
+        return value.astype(dtype) if isinstance(value, Array) else np.asarray(value, dtype)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return jnp.where(condition, a, b)
+
+    def multiply(self, a: Array, b: Array) -> Array:
+        return lax.mul(a, b)  # NumPy would warn about the constant 0 * inf.
+
+    def sqrt(self, x: Array) -> Array:
+        return _sqrt(x)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return lax.convert_element_type(x, dtype)
+
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        return lax.bitcast_convert_type(x, dtype)
+
+    def flush(self, x: Array, dtype: str, inclusive: bool) -> Array:
+        if np.ndim(x) == 0:
+            return self.rounded_from(super().flush(x, dtype, inclusive), x)
+        # Compile time grows with the number of instructions, so all flushes share two broadcasts.
+        key = jax.typeof(x)
+        if key not in self._flush_constants:
+            self._flush_constants[key] = lax.full_like(x, FORMATS[dtype].tiny), lax.full_like(x, 0)
+        tiny, zero = self._flush_constants[key]
+        below = lax.le if inclusive else lax.lt
+        return self.rounded_from(lax.select(below(lax.abs(x), tiny), zero, x), x)
+
+    def sign(self, x: Array, dtype: str) -> Array:
+        return lax.sign(x)
+
+    def fold_bits(self, count: Array, start: Array, body: Callable[[Array, Array], Array]) -> Array:
+        def take_bit(at: Array, x: Array) -> Array:
+            return body(x, self.bit(count, COUNT_BITS - 1 - at))
+
+        return lax.fori_loop(np.int32(0), np.int32(COUNT_BITS), take_bit, start)
+
+    def rounded_from(self, x: Array, source: Array) -> Array:
+        return _rounded_from(x, source)
+
+    def norm_of(self, norm: Array, *tensors: Array) -> Array:
+        return _norm_of(norm, tensors)
+
+    def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+        return _compiled(function)({name: values[name] for name in function.inputs})
+
+    # The primitives that `arranged` adds.
+
+    def reduce_together(self, *args: Any) -> tuple[Array, ...]:
+        """Reductions in one loop. The arguments are the tensors, then a tuple of their kinds."""
+        *tensors, kinds = args
+        if kinds == ("reduce_max",):  # Only a reduction of several tensors is fused with its input.
+            return (lax.max(*self.reduce_together(*tensors, *tensors, kinds * 2)),)
+        pairs = zip(tensors, kinds, strict=True)
+        operands = tuple(self.cast(x, "int64") if kind == "reduce_sum" else x for x, kind in pairs)
+        zeros = tuple(self.constant(0, x.dtype.name) for x in operands)
+        return lax.reduce(operands, zeros, _combiner(kinds), range(operands[0].ndim))
+
+    def pick(self, totals: tuple[Array, ...], index: int) -> Array:
+        return totals[index]
+
+    def inlined(self, x: Array) -> Array:
+        """`x`, through a unary operation that does nothing but is not optimised away."""
+        layout = jnp.finfo(x.dtype)
+        return lax.reduce_precision(x, layout.nexp, layout.nmant)
+
+
+JAX = JaxOps()
+
+
+@cache
+def _compiled(function: Function) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """Shared by all optimizers, so a formula is traced and compiled once for each shape."""
+    code = arranged(function)
+    return jax.jit(lambda values: code(JaxOps(), values))
+
+
+@cache
+def _combiner(kinds: tuple[str, ...]) -> Callable[[Any, Any], tuple[Array, ...]]:
+    combine = [lax.add if kind == "reduce_sum" else lax.max for kind in kinds]
+    return lambda a, b: tuple(f(x, y) for f, x, y in zip(combine, a, b, strict=True))
+
+
+@jax.custom_jvp
+def _rounded_from(x: Array, source: Array) -> Array:
+    return x
+
+
+@_rounded_from.defjvp
+def _rounded_from_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _rounded_from(*primals), tangents[1]
+
+
+@jax.custom_jvp
+def _sqrt(x: Array) -> Array:
+    return lax.sqrt(x)
+
+
+@_sqrt.defjvp
+def _sqrt_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    root = _sqrt(*primals)
+    return root, tangents[0] * _quotient_or_zero(0.5, root)
+
+
+@jax.custom_jvp
+def _norm_of(norm: Array, tensors: tuple[Array, ...]) -> Array:
+    return norm
+
+
+@_norm_of.defjvp
+def _norm_of_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    norm = _norm_of(*primals)
+    parts = [
+        jnp.sum(_quotient_or_zero(x.astype(norm.dtype), norm) * dx.astype(norm.dtype))
+        for x, dx in zip(primals[1], tangents[1], strict=True)
+    ]
+    return norm, jnp.sum(jnp.stack(parts))
+
+
+def _quotient_or_zero(a: Array | float, b: Array) -> Array:
+    """Roots and norms have no slope at 0. Calling it 0 keeps NaN out of the other derivatives."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))

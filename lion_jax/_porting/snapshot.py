@@ -1,0 +1,176 @@
+"""`snapshot` and `restore`, for our transformations and optax's own."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lion_core import Rule, Snapshot
+from lion_core._porting.snapshot import (
+    Forecast,
+    Plan,
+    Target,
+    check_snapshot,
+    forecast,
+    taken,
+    warn,
+)
+
+from .._engine import trees as _trees
+from .._engine.arguments import ScalarOrSchedule
+from .._engine.tensors import dtype_of, is_inexact_array
+from . import stock
+from .run import Run, Trained, array_paths, reading_of
+from .stock import Part
+
+
+def snapshot(
+    state: Any,
+    params: Any,
+    rule: Rule | Mapping[Any, Rule],
+    *,
+    learning_rate: ScalarOrSchedule | None = None,
+    mask: Any = None,
+) -> Snapshot:
+    """A copy of the state's counts and slots, of the weights that it trains, and the rule.
+
+    Args:
+        state: Of one of our transformations or optax's, inside any of optax's usual wrappers.
+        params: The parameters.
+        rule: What the transformation computes, which its state does not say. For one of optax's
+            own it has `like="optax"`. For `optax.partition` it may be a dict by label.
+        learning_rate: As in `from_rule`: the number or optax schedule in place of the rule's lr.
+        mask: As in `from_rule`: the tensors that get weight decay.
+    """
+    run = Run(state, params, rule, learning_rate, mask)
+    for part in run.parts:
+        if part.kind == "MultiStepsState" and (pending := stock.scalar(part.state.mini_step)):
+            raise ValueError(
+                f"MultiSteps has accumulated {pending} gradients: "
+                "take the snapshot right after an update"
+            )
+    count = run.count()
+    base, trained = run.trained(count or 0)
+    for note in _left_out(run):
+        warnings.warn(note, stacklevel=2)
+    readers = {name: partial(reading_of, each, count) for name, each in trained.items()}
+    ahead = _forecast(learning_rate, count or 0)
+    forecasts = None if ahead is None else dict.fromkeys(trained, ahead)
+    return taken("jax", base, count, readers, scheduled=run.is_scheduled, forecasts=forecasts)
+
+
+def restore(
+    snap: Snapshot,
+    state: Any,
+    params: Any,
+    rule: Rule | Mapping[Any, Rule],
+    mapping: Mapping[str, Any] | None = None,
+    weights: bool = False,
+    *,
+    accept: Collection[str] = (),
+    learning_rate: ScalarOrSchedule | None = None,
+    mask: Any = None,
+) -> tuple[Any, Any]:
+    """The state with the slots and counts of a snapshot from any framework, and the parameters.
+
+    Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
+    would change, it raises ValueError. Hyper-parameters that differ are reported in a warning,
+    and stay as they are.
+
+    Args:
+        snap: From any adapter's `snapshot`, or from `Snapshot.load`.
+        state: From the transformation's `init`, or a later one.
+        params: The parameters. Each slot gets its parameter's sharding.
+        rule: As in `snapshot`, and so are `learning_rate` and `mask`.
+        mapping: By the parameters' paths, such as "dense/kernel": the snapshot's name;
+            `(name, function)` or `(names, function)`, where the function makes this tensor of
+            those NumPy arrays; or None to leave the tensor alone.
+        weights: Return the snapshot's weights. Otherwise `params` must hold them already.
+        accept: Switches that may differ, such as "bias_correction".
+    """
+    run = Run(state, params, rule, learning_rate, mask)
+    base, trained = run.trained(check_snapshot(snap).count)
+    ahead, arrays = _forecast(learning_rate, snap.count), _trees.leaves(params)
+    paths = [path for keys, path in _trees.paths(params).items() if is_inexact_array(arrays[keys])]
+    plan = Plan(
+        snap,
+        "jax",
+        {name: _target(each, ahead) for name, each in trained.items()},
+        mapping=mapping,
+        weights=weights,
+        accept=accept,
+        scheduled=run.is_scheduled,
+        others={path: False for path in paths if path not in trained},  # The state freezes them.
+    )
+    has_schedule = run.is_scheduled or base.schedule is not None
+    step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in run.parts))
+    warn(plan, _left_out(run))
+
+    slots: dict[tuple[str, str], jax.Array] = {}
+    new_weights = {}
+    for name in plan.names():
+        tensor, param, held = trained[name]
+        for slot, array in plan.slots(name).items():
+            negated = stock.is_negated(held[slot][0], tensor.rule, slot)
+            slots[slot, name] = _placed_like(-array if negated else array, param)
+        if weights:
+            new_weights[tensor.keys] = _placed_like(plan.weight(name), param)
+
+    def changes(part: Part) -> dict[str, Any]:
+        return _fields(part, slots, step, snap.count) if run.covers(part) else {}
+
+    return stock.rebuilt(state, changes), _trees.replaced(params, new_weights)
+
+
+def _left_out(run: Run) -> list[str]:
+    kinds = dict.fromkeys(run.foreign)
+    notes = [f"the state of {kind} is not part of a snapshot" for kind in kinds]
+    for name in run.unstated_schedules():
+        remedy = ": pass the schedule as learning_rate=" if name == "learning_rate" else ""
+        notes.append(f"optax schedules {name}, but the rule takes it for a constant{remedy}")
+    return notes
+
+
+def _forecast(learning_rate: Any, count: int) -> Forecast | None:
+    if not callable(learning_rate):
+        return None
+    return forecast(lambda steps: learning_rate(count + steps))
+
+
+def _target(trained: Trained, ahead: Forecast | None) -> Target:
+    tensor, param, held = trained
+    dtypes = {slot: dtype_of(leaf) for slot, (_, leaf) in held.items()}
+    return Target(
+        tensor.rule, tensor.dtype, dtypes, partial(np.asarray, param, tensor.dtype), ahead
+    )
+
+
+def _fields(
+    part: Part, slots: Mapping[tuple[str, str], jax.Array], step: int, count: int
+) -> dict[str, Any]:
+    """The new fields of one part of the state."""
+    trees = {}
+    for slot, tree in part.slots.items():
+        paths = array_paths(tree)
+        new = {keys: slots[slot, path] for keys, path in paths.items() if (slot, path) in slots}
+        trees[slot] = _trees.replaced(tree, new)
+    numbers = {part.count_field: step if part.corrects_bias else count} if part.count_field else {}
+    if part.kind == "MultiStepsState":
+        numbers |= {"mini_step": 0, "acc_grads": 0}
+    filled = {name: _filled(getattr(part.state, name), number) for name, number in numbers.items()}
+    return part.with_slots(trees) | filled
+
+
+def _filled(tree: Any, number: int) -> Any:
+    return jax.tree.map(lambda x: _placed_like(np.full(x.shape, number, x.dtype), x), tree)
+
+
+def _placed_like(array: np.ndarray, other: Any) -> jax.Array:
+    """An array that JAX is free to move stays free, or `jax.jit` would compile again."""
+    if getattr(other, "committed", False):
+        return jax.device_put(array, other.sharding)
+    return jnp.asarray(array)

@@ -1,0 +1,173 @@
+"""Finding the slots and counts in an optax state, however it is nested, and putting new ones in."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from lion_core import Rule
+
+from .._state import State
+
+#: The states of optax's optimizers, by class name: our name for each field that is a slot.
+_SLOTS = {
+    "ScaleByAdamState": {"mu": "exp_avg", "nu": "exp_avg_sq"},  # Also Lamb's and Yogi's.
+    "ScaleByLionState": {"mu": "exp_avg"},
+    "ScaleByRssState": {"sum_of_squares": "sum"},
+    "ScaleByRmsState": {"nu": "square_avg"},
+    "ScaleByRStdDevState": {"mu": "grad_avg", "nu": "square_avg"},
+    "TraceState": {"trace": "momentum_buffer"},
+}
+
+#: The other states that count updates, and the field in which they do.
+_COUNTS = {
+    "ScaleByScheduleState": "count",
+    "WrappedScheduleState": "count",
+    "WeightDecaySchedule": "count",
+    "InjectHyperparamsState": "count",
+    "InjectStatefulHyperparamsState": "count",
+    "MultiStepsState": "gradient_step",
+}
+
+#: The states that show a schedule, and the argument that it moves.
+_SCHEDULES = {"ScaleByScheduleState": "learning_rate", "WeightDecaySchedule": "weight_decay"}
+
+#: States that hold nothing that a later update depends on, beside the states inside them.
+_WRAPPERS = ("MaskedState", "PartitionState", "MultiTransformState", "ApplyIfFiniteState")
+_INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state", "hyperparams_states")
+
+#: The arguments that `inject_hyperparams` may hold, by the names in `Rule._hypers`.
+_ARGUMENTS = {
+    "learning_rate": "lr",
+    "b1": "beta1",
+    "b2": "beta2",
+    "decay": "alpha",
+    "initial_scale": "initial_accumulator_value",
+}
+
+
+class Part(NamedTuple):
+    """One of the named tuples in a state.
+
+    Attributes:
+        label: Its label in `optax.partition`, if it is inside one.
+        injected: The constant numbers of each `inject_hyperparams` around it, and its own.
+        accumulated: Whether it is `optax.MultiSteps`' state, or inside that.
+    """
+
+    state: Any
+    label: Any = None
+    injected: Mapping[str, Any] = {}
+    accumulated: bool = False
+
+    @property
+    def kind(self) -> str:
+        return type(self.state).__name__
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self.state, State)
+
+    @property
+    def slots(self) -> dict[str, Any]:
+        """Trees like the parameters, by our names."""
+        if self.is_ours:
+            return self.state.slots
+        return {ours: getattr(self.state, its) for its, ours in _SLOTS.get(self.kind, {}).items()}
+
+    @property
+    def corrects_bias(self) -> bool:
+        """Whether its count belongs to the slots, and not to a schedule."""
+        return self.is_ours or self.kind in _SLOTS
+
+    @property
+    def count_field(self) -> str | None:
+        if self.corrects_bias:
+            return "count" if "count" in self.state._fields else None
+        return _COUNTS.get(self.kind)
+
+    @property
+    def scheduled(self) -> list[str]:
+        """The arguments that a schedule of optax's moves."""
+        injected = list(getattr(self.state, "hyperparams_states", ()))
+        return [_SCHEDULES[self.kind]] if self.kind in _SCHEDULES else injected
+
+    @property
+    def is_known(self) -> bool:
+        stateless = self.kind in _WRAPPERS or not jax.tree.leaves(self.state)
+        return stateless or self.corrects_bias or self.kind in _COUNTS
+
+    def with_slots(self, slots: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields to replace, for these trees."""
+        if self.is_ours:
+            return {"slots": dict(slots)}
+        return {its: slots[ours] for its, ours in _SLOTS.get(self.kind, {}).items()}
+
+
+def parts(state: Any) -> list[Part]:
+    found: list[Part] = []
+
+    def collect(part: Part) -> dict[str, Any]:
+        found.append(part)
+        return {}
+
+    rebuilt(state, collect)
+    return found
+
+
+def rebuilt(state: Any, changes: Callable[[Part], dict[str, Any]]) -> Any:
+    """A state of the same structure, with the fields that `changes` gives for each part."""
+
+    def walk(node: Any, around: Part) -> Any:
+        if isinstance(node, tuple) and hasattr(node, "_fields"):
+            part = _inside(around, node)
+            inner = {name: walk(getattr(node, name), part) for name in _inner_fields(node)}
+            return node._replace(**inner, **changes(part))  # type: ignore[attr-defined]
+        if isinstance(node, tuple | list):
+            return type(node)(walk(child, around) for child in node)
+        if isinstance(node, dict):
+            labelled = around.kind in ("PartitionState", "MultiTransformState")
+            return type(node)(
+                (key, walk(child, around._replace(label=key) if labelled else around))
+                for key, child in node.items()
+            )
+        return node
+
+    return walk(state, Part(None))
+
+
+def scalar(value: Any) -> Any:
+    """The Python number in an array, or in the variable of flax.nnx that wraps one."""
+    return jax.tree.leaves(value)[0].item()
+
+
+def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
+    """The rule with the numbers that the state holds, where those are not just its own, rounded.
+
+    A rule has no negative number, so what a schedule has rounded to below 0 becomes 0.
+    """
+    numbers = dict(rule._hypers)
+    for argument, value in injected.items():
+        name, array = _ARGUMENTS.get(argument, argument), jax.tree.leaves(value)[0]
+        if name in numbers and array.dtype.type(numbers[name]) != array:
+            numbers[name] = max(float(array), 0.0)
+    settings = {name: numbers[name] for name in rule._settings() if name in numbers}
+    if "beta1" in numbers:
+        return rule._with(**settings, betas=(numbers["beta1"], numbers["beta2"]))
+    return rule._with(**settings)
+
+
+def is_negated(part: Part, rule: Rule, slot: str) -> bool:
+    """optax applies the lr together with the minus sign, so a buffer that has one has both."""
+    return not part.is_ours and slot == "momentum_buffer" and getattr(rule, "lr_in_buffer", False)
+
+
+def _inner_fields(node: Any) -> Iterator[str]:
+    return (name for name in _INNER if name in node._fields)
+
+
+def _inside(around: Part, node: Any) -> Part:
+    scheduled = getattr(node, "hyperparams_states", {})
+    own = {k: v for k, v in getattr(node, "hyperparams", {}).items() if k not in scheduled}
+    accumulated = around.accumulated or type(node).__name__ == "MultiStepsState"
+    return Part(node, around.label, {**around.injected, **own}, accumulated)

@@ -1,0 +1,95 @@
+"""The primitives in TensorFlow. Each function of a program is traced once and run by XLA."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lion_core._ir.dtypes import FORMATS
+from lion_core._ir.graph import Function
+from lion_core._ir.ops import COUNT_BITS, Ops
+
+
+class TensorFlowOps(Ops):
+    guarded = True
+
+    def constant(self, value: Any, dtype: str) -> Any:
+        if tf.is_tensor(value):
+            return tf.cast(value, dtype)
+        return tf.constant(np.dtype(dtype).type(value))
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        return tf.where(condition, a, b)
+
+    def equal(self, a: Any, b: Any) -> Any:
+        return tf.equal(a, b)  # Inside a `tf.Graph`, `==` compares the objects.
+
+    def sqrt(self, x: Any) -> Any:
+        return tf.sqrt(x)
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return tf.cast(x, dtype)
+
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        return tf.bitcast(x, dtype)
+
+    def absolute(self, x: Any) -> Any:
+        # Every flush takes one, and TensorFlow takes 13 ms to hand each `abs` over to XLA.
+        layout = FORMATS[x.dtype.name]
+        bits = self.bitwise_and(tf.bitcast(x, layout.integer), layout.magnitude_mask)
+        return tf.bitcast(bits, x.dtype)
+
+    def bitwise_and(self, a: Any, b: Any) -> Any:
+        return tf.bitwise.bitwise_and(a, b)
+
+    def shift_right(self, a: Any, b: Any) -> Any:
+        return tf.bitwise.right_shift(a, b)
+
+    def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+        def take_bit(place: Any, x: Any) -> tuple[Any, Any]:
+            return place - 1, tf.reshape(body(x, self.bit(count, place)), ())
+
+        return tf.while_loop(lambda place, _: place >= 0, take_bit, (COUNT_BITS - 1, start))[1]
+
+    def reduce_max(self, x: Any) -> Any:
+        return tf.maximum(tf.reduce_max(x), 0)
+
+    def reduce_sum(self, x: Any) -> Any:
+        return tf.reduce_sum(tf.cast(x, tf.int64))
+
+    def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+        return _compiled(function)(values)
+
+
+TF = TensorFlowOps()
+
+
+def in_xla() -> bool:
+    """Whether the caller is being traced for XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str]) -> Callable:
+    """`body`, which takes tensors by name, as one XLA function for every shape and every caller.
+
+    Outside XLA, TensorFlow would run each primitive as its own pass over memory, and Grappler would
+    rewrite the arithmetic. Shapes are left open so that Python traces the body only once; XLA
+    compiles it for each shape that it meets.
+    """
+
+    def lion_step(*tensors: Any) -> Any:
+        return body(dict(zip(dtypes, tensors, strict=True)))
+
+    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes.values()]
+    with tf.init_scope(), tf.device(None):  # The first caller's graph and device must not stick.
+        traced = tf.function(lion_step, jit_compile=True, autograph=False)
+        concrete = traced.get_concrete_function(*specs)
+    # A public call would match each argument to the signature, which costs more than a small step.
+    return lambda values: concrete._call_flat([values[name] for name in dtypes], [])
+
+
+@cache
+def _compiled(function: Function) -> Callable:
+    return compile_once(lambda values: function(TF, values), function.inputs)

@@ -1,0 +1,124 @@
+"""From what TensorFlow calls a gradient or a slot to the dense, real tensors that programs take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from lion_core import Rule
+from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.program import program_for
+from lion_core._define.mismatch import check_shape
+from lion_core._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
+
+from .ops import in_xla
+
+SPARSE = (tf.IndexedSlices, tf.SparseTensor)
+
+
+class Parameter(NamedTuple):
+    """What is known of a parameter without reading it."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def path_of(variable: Any) -> str:
+    """A variable's name in errors and for `no_decay`, such as "dense/kernel"."""
+    if not isinstance(variable, keras.Variable | tf.Variable):
+        raise TypeError(f"an optimizer updates variables, got {type(variable).__name__}")
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def describe(path: str, tensor: Any) -> Parameter:
+    """The checked description of anything that has a shape and a dtype."""
+    if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+        raise TypeError(f"parameter {path!r} must have a shape and a dtype, got {tensor!r}")
+    check_parameter(path, name_of(tensor.dtype))
+    shape = tf.TensorShape(tensor.shape)
+    if not shape.is_fully_defined():
+        raise ValueError(f"parameter {path!r} must have a known shape, got {shape}")
+    return Parameter(path, tuple(shape), name_of(tensor.dtype))
+
+
+def initial_slots(rule: Rule, parameter: Parameter) -> dict[str, np.ndarray]:
+    """The scalar that fills each slot before the first step, in stored order."""
+    program = program_for(rule, parameter.dtype)
+    values = program.initial_values(NUMPY, rule._hypers)
+    return {
+        name: np.array(
+            values[name] * (1 + 1j) if dtype in COMPLEX else values[name], to_numpy(dtype)
+        )
+        for name, dtype in program.slots.items()
+    }
+
+
+def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:
+    """The checked gradients as dense tensors, with repeated indices summed. None stays None."""
+    found = [None if g is None else dense(g, p) for g, p in zip(grads, parameters, strict=True)]
+    present = {at: grad for at, grad in enumerate(found) if grad is not None}
+    if all(grad.shape.is_fully_defined() for grad in present.values()):
+        return found
+    # Some shapes are known only when the graph runs. No update may start before all have passed.
+    checked = tf.identity_n(
+        [tf.ensure_shape(grad, parameters[at].shape) for at, grad in present.items()]
+    )
+    present = dict(zip(present, checked, strict=True))
+    return [present.get(at) for at in range(len(found))]
+
+
+def check_static_shape(what: str, shape: tf.TensorShape, parameter: Parameter) -> None:
+    """Refuse a shape whose known part is not the parameter's."""
+    if not shape.is_compatible_with(parameter.shape):
+        check_shape(what, parameter.path, shape, parameter.shape)
+
+
+def require(condition: Any, message: str) -> None:
+    """Raise a ValueError now, or fail when the graph runs. XLA has no way to fail."""
+    known = tf.get_static_value(condition)
+    if known is None:
+        if not in_xla():
+            tf.debugging.Assert(condition, [message])
+    elif not known:
+        raise ValueError(message)
+
+
+def as_reals(tensor: Any) -> Any:
+    """The tensor, with a complex number as two reals along a new first axis."""
+    if not tensor.dtype.is_complex:
+        return tensor
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
+
+
+def from_reals(tensor: Any, dtype: str) -> Any:
+    """The inverse of `as_reals`, for a tensor whose dtype was `dtype`."""
+    return tensor if dtype == real(dtype) else tf.complex(*tf.unstack(tensor, num=2))
+
+
+def dense(grad: Any, parameter: Parameter) -> Any:
+    """One gradient as a dense tensor, checked as far as its shape is known."""
+    values = grad.values if isinstance(grad, SPARSE) else grad
+    hint = None if hasattr(values, "dtype") else parameter.dtype  # For Python numbers.
+    values = tf.convert_to_tensor(values, dtype_hint=hint)
+    check_gradient(parameter.path, values.dtype.name, parameter.dtype)
+    if isinstance(grad, tf.IndexedSlices):
+        values = _sum_rows(values, grad, parameter)
+    elif isinstance(grad, tf.SparseTensor):
+        values = tf.scatter_nd(grad.indices, values, grad.dense_shape)
+    check_static_shape("the gradient", values.shape, parameter)
+    return values
+
+
+def _sum_rows(rows: Any, grad: tf.IndexedSlices, parameter: Parameter) -> Any:
+    """`IndexedSlices` keeps its parts as they were given, which may be lists or tuples."""
+    if not parameter.shape:
+        raise ValueError(f"the gradient of {parameter.path!r} has rows, but that is a scalar")
+    if grad.dense_shape is not None:
+        declared = tf.get_static_value(tf.convert_to_tensor(grad.dense_shape))
+        if declared is not None:
+            check_shape("the gradient", parameter.path, declared.tolist(), parameter.shape)
+    indices = tf.convert_to_tensor(grad.indices, dtype_hint=tf.int64)
+    return tf.math.unsorted_segment_sum(rows, indices, parameter.shape[0])

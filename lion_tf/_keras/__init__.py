@@ -1,0 +1,1 @@
+"""A rule as a Keras optimizer: its arguments, hooks and saved state."""

@@ -1,0 +1,324 @@
+"""What the eight Keras optimizers share: the hooks of Keras's base class, tied to a rule."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, ClassVar, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from lion_core import Rule
+from lion_core._compile.dense import tensor_rules
+from lion_core._compile.program import program_for
+from lion_core._util.checks import (
+    DEFAULT,
+    MAX_COUNT,
+    finite,
+    refuse_unknown,
+    regular_expression,
+    several,
+)
+
+from .._engine.in_place import Update, apply_updates
+from .._engine.tensors import Parameter, dense_gradients, describe, initial_slots, path_of
+from . import replicas, saved_state
+from .arguments import KerasOptions, argument_names, rule_lr, to_arguments, to_rule
+from .exclusions import Exclusions, without_unmatched
+
+
+class _Built:
+    """What `build` learns, by position. Keras and TensorFlow do not look inside a plain object."""
+
+    def __init__(self, parameters: list[Parameter], rule: Rule) -> None:
+        self.parameters = parameters
+        self.slot_names = list(rule._slots())
+        self.storage = (rule.slot_dtype, rule.kahan)
+        self.slots: list[dict[str, Any]] = []
+
+
+class RuleOptimizer(keras.optimizers.Optimizer):
+    """A Keras optimizer whose decay, clipping and update are those of a rule of lion_core.
+
+    As in Keras, every argument is also an attribute, which is read whenever a step is traced.
+    """
+
+    _kind: ClassVar[type[Rule]]
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """Takes the `locals()` of a subclass's `__init__`."""
+        if (backend := keras.backend.backend()) != "tensorflow":
+            raise RuntimeError(
+                f"lion_tf's optimizers need Keras's TensorFlow backend, not {backend}: "
+                "set KERAS_BACKEND=tensorflow, or write the loop with lion_torch or lion_jax"
+            )
+        options, names = dict(arguments["keras_options"]), argument_names(self._kind)
+        known = list(dict.fromkeys([*names, *KerasOptions.__annotations__]))
+        refuse_unknown(type(self).__name__, options, known)
+        given = {name: options.pop(name, arguments.get(name)) for name in names}
+        lr_function = given["learning_rate"] if callable(given["learning_rate"]) else None
+        if lr_function is not None:
+            given["learning_rate"] = DEFAULT
+        rule = to_rule(given, self._kind)
+        if lr_function is not None and given.get("reference_lr") in (DEFAULT, None):
+            _refuse_implied_reference_lr(rule)
+
+        # Given a number, Keras would make a float32 variable, too coarse for float64 parameters.
+        super().__init__(learning_rate=lr_function or (lambda: rule.lr), **options)
+        if lr_function is None:
+            self._learning_rate = self._add_filled(
+                "learning_rate", (), np.array(rule.lr), "only_first_replica"
+            )
+        for name, value in to_arguments(vars(rule), self._kind).items():
+            if name != "learning_rate":
+                setattr(self, name, value)
+        self._exclusions = Exclusions()
+        self._guard = saved_state.CheckpointGuard(rule, self)
+        self._is_building, self._is_from_config = False, False
+
+    @property
+    def learning_rate(self) -> Any:
+        """The live learning rate, before the rule's `schedule` multiplies it."""
+        return self._get_current_learning_rate()
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if not callable(value) and (known := tf.get_static_value(value)) is not None:
+            value = finite("learning_rate", known)
+        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+
+    @property
+    def variables(self) -> list[Any]:
+        """As in Keras, but the stamp that tells this state from any other comes first."""
+        return sorted(self._variables, key=lambda own: not isinstance(own, saved_state.Stamp))
+
+    def add_variable(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. What a subclass adds is saved in every format."""
+        variable = super().add_variable(*args, **kwargs)
+        if not self._is_building:
+            with tf.init_scope():
+                self._guard.state.added.append(variable)
+        return variable
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Any] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
+        var_list = list(var_list or ())
+        names = several(regular_expression)("var_names", var_names or ())
+        super().exclude_from_weight_decay(var_list)
+        self._listed_keys = frozenset(map(self._var_key, var_list))
+        self._exclusions = Exclusions(names, [path_of(variable) for variable in var_list])
+
+    def build(self, variables: Iterable[Any]) -> None:
+        """Make the slots of these variables. The first step does it, if nothing else has."""
+        if self.built:
+            return
+        variables, rule = list(variables), self._rule()
+        built = _Built([describe(path_of(variable), variable) for variable in variables], rule)
+        if self._is_from_config:  # A saved model must open, even if a pattern's layer is frozen.
+            self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
+        else:
+            _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
+        exclusions = self._located_exclusions(variables)
+        starts = [
+            {} if getattr(variable, "overwrite_with_gradient", False) else initial_slots(rule, p)
+            for variable, p in zip(variables, built.parameters, strict=True)
+        ]
+        layout, paths = self._layout(built.parameters, starts)
+
+        first = len(self._variables)
+        with tf.init_scope():
+            self._guard.build(layout, paths)
+            self._is_building = True  # Keras makes the EMA and the accumulators by `add_variable`.
+            try:
+                super().build(variables)
+            finally:
+                self._is_building = False
+            for variable, parameter, start in zip(variables, built.parameters, starts, strict=True):
+                built.slots.append(self._add_slots(variable, parameter, start))
+            self._guard.state.made.extend(self._variables[first:])
+            with keras.name_scope(self.name, caller=self):
+                self._track_variable(saved_state.Stamp(rule, layout))
+        self._built, self._exclusions = built, exclusions
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
+        """Take one step. Every gradient is checked before any variable changes."""
+        grads = list(grads)
+        if trainable_variables is None and self.built:
+            trainable_variables = self._trainable_variables
+        if grads and trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+            if len(grads) != len(trainable_variables):
+                raise ValueError(
+                    f"got {len(grads)} gradients for {len(trainable_variables)} variables"
+                )
+            replicas.check_variables(trainable_variables)
+            grads = dense_gradients(grads, [describe(path_of(v), v) for v in trainable_variables])
+        # In a graph, the count must wait too for the shapes that are checked only when it runs.
+        with tf.control_dependencies([grad for grad in grads if tf.is_tensor(grad)][-1:]):
+            super().apply(grads, trainable_variables)
+
+    def get_config(self) -> dict[str, Any]:
+        """Every resolved argument as plain values, with the exclusions from weight decay."""
+        arguments = to_arguments(self._rule()._to_dict(), self._kind)
+        del arguments["learning_rate"]
+        config = {**super().get_config(), **arguments}
+        if self._exclusions != Exclusions():
+            config["exclusions"] = {k: list(v) for k, v in asdict(self._exclusions).items()}
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """The optimizer that `get_config` describes."""
+        arguments = dict(config)
+        exclusions = Exclusions(**arguments.pop("exclusions", {}))
+        lr = arguments.get("learning_rate")
+        # A scheduler may have left the lr below 0, where no optimizer can start.
+        overshot = isinstance(lr, float) and lr < 0
+        if overshot:
+            arguments["learning_rate"] = 0.0
+        optimizer = super().from_config(arguments, custom_objects)
+        if overshot:
+            optimizer.learning_rate = lr
+        optimizer._exclusions, optimizer._is_from_config = exclusions, True
+        return optimizer
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Load a value for each of `variables`. State that does not fit changes nothing."""
+        if not self.built:
+            raise ValueError("build the optimizer before calling set_weights")
+        saved_state.load(self.variables, weights)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Load from a `.keras` or `.weights.h5` file. State that does not fit changes nothing."""
+        values = [np.asarray(store[str(at)]) for at in range(len(store.keys()))]
+        never_stepped = not values or (values[0].shape == () and values[0] == 0)
+        if self.built and not never_stepped:
+            try:
+                saved_state.load(self.variables, values)
+            except saved_state.OtherVariablesError as error:
+                saved_state.warn_of_skipping(error)
+        elif self.built or not never_stepped:
+            reason = "the saved one took no step itself" if self.built else "it is not built yet"
+            saved_state.warn_of_skipping(reason)
+
+    # What the rest of the suite asks of an optimizer.
+
+    def _slots_of(self, variable: Any) -> dict[str, Any]:
+        return self._built.slots[self._get_variable_index(variable)]
+
+    def _current_rule(self) -> Rule:
+        return self._rule()._with(lr=rule_lr(self.learning_rate))
+
+    # Private hooks of Keras and TensorFlow.
+
+    def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
+        # Summing here, ahead of the branch on accumulation, leaves each replica to itself below.
+        grads = replicas.summed(grads)
+        if self.gradient_accumulation_steps:
+            grads = [tf.cast(g, v.dtype) for g, v in zip(grads, trainable_variables, strict=True)]
+        super()._backend_apply_gradients(grads, trainable_variables)
+
+    def _backend_increment_gradient_accumulators(self, grads: Any, acc_grads: Any) -> None:
+        for grad, accumulator in zip(grads, acc_grads, strict=True):
+            accumulator.assign_add(grad)
+
+    def _clip_gradients(self, grads: list[Any]) -> list[Any]:
+        """Clipping is part of the rule."""
+        return grads
+
+    def _apply_weight_decay(self, variables: list[Any]) -> None:
+        """Weight decay is part of the rule."""
+
+    def _backend_update_step(
+        self, grads: list[Any], trainable_variables: list[Any], learning_rate: Any
+    ) -> None:
+        rule, built = self._rule(), self._built
+        if (list(rule._slots()), (rule.slot_dtype, rule.kahan)) != (
+            built.slot_names,
+            built.storage,
+        ):
+            raise ValueError(
+                f"the optimizer was built with the slots {built.slot_names}; "
+                "a setting that adds, removes or converts a slot cannot change after that"
+            )
+        rules, undecayed = _tensor_rules(rule, built.parameters), rule._with(weight_decay=0.0)
+        updates = []
+        for grad, variable in zip(grads, trainable_variables, strict=True):
+            at = self._get_variable_index(variable)
+            own = rules[at]
+            if own is rule and self._exclusions.excludes(at, variable.name):
+                own = undecayed
+            program = program_for(own, built.parameters[at].dtype, grad.dtype.name)
+            held = {"param": variable, **built.slots[at]}
+            updates.append(Update(program, grad, {k: replicas.native(v) for k, v in held.items()}))
+        count = tf.minimum(self.iterations, MAX_COUNT)
+        apply_updates(updates, {**rule._hypers, "lr": learning_rate}, count)
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        if save_type != "checkpoint":
+            children = super()._trackable_children(save_type, **kwargs)
+            return {name: child for name, child in children.items() if child is not self._guard}
+        # The checkpoint of every Keras optimizer has "_iterations". Under that name the guard also
+        # meets those of stock optimizers, which would otherwise be skipped without a word.
+        return {"_iterations": self._guard, **self._guard.guarded()}
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint holds back what it cannot find, here until the guard has decided."""
+        hidden = name in saved_state.CheckpointGuard.HIDDEN
+        return None if hidden else super()._lookup_dependency(name, *args, **kwargs)
+
+    # Helpers.
+
+    def _rule(self) -> Rule:
+        """The rule that the attributes describe, with its default lr."""
+        names = [name for name in argument_names(self._kind) if name != "learning_rate"]
+        return to_rule({name: getattr(self, name) for name in names}, self._kind)
+
+    def _located_exclusions(self, variables: list[Any]) -> Exclusions:
+        if keys := getattr(self, "_listed_keys", None):
+            listed = [self._var_key(variable) in keys for variable in variables]
+            return replace(self._exclusions, listed=listed)
+        return self._exclusions.located([path_of(variable) for variable in variables])
+
+    def _layout(
+        self, parameters: list[Parameter], starts: list[dict[str, np.ndarray]]
+    ) -> tuple[list[str], list[str]]:
+        """A line for each variable that `build` makes, and the path of its parameter."""
+        options = {"average": self.use_ema, "accumulator": self.gradient_accumulation_steps}
+        layout, paths = [], []
+        for parameter, start in zip(parameters, starts, strict=True):
+            dtypes = {name: parameter.dtype for name, used in options.items() if used}
+            dtypes |= {name: value.dtype.name for name, value in start.items()}
+            layout += [f"{name} {dtype}{parameter.shape}" for name, dtype in dtypes.items()]
+            paths += [parameter.path] * len(dtypes)
+        return layout, paths
+
+    def _add_slots(
+        self, variable: Any, parameter: Parameter, start: dict[str, np.ndarray]
+    ) -> dict[str, Any]:
+        prefix = parameter.path.replace("/", "_")
+        with self._distribution_strategy.extended.colocate_vars_with(replicas.native(variable)):
+            return {
+                name: self._add_filled(f"{prefix}_{name}", parameter.shape, value)
+                for name, value in start.items()
+            }
+
+    def _add_filled(
+        self, name: str, shape: tuple[int, ...], value: np.ndarray, aggregation: str = "none"
+    ) -> Any:
+        def fill(shape: tuple[int, ...], dtype: str) -> Any:
+            return tf.fill(shape, value)
+
+        return super().add_variable(shape, fill, value.dtype.name, aggregation, name=name)
+
+
+def _tensor_rules(rule: Rule, parameters: list[Parameter]) -> list[Rule]:
+    return tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
+
+
+def _refuse_implied_reference_lr(rule: Rule) -> None:
+    if getattr(rule, "reference_lr", None) is not None:
+        raise ValueError("with a learning_rate that is no number, decay_scale needs reference_lr")

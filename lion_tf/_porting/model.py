@@ -1,0 +1,75 @@
+"""The variables of a model that an optimizer trains, with the name and the rule of each."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from lion_core import Rule
+from lion_core._compile.dense import tensor_rules
+from lion_core._ir.dtypes import check_parameter, name_of
+
+from .._engine.tensors import path_of
+from .._keras.optimizer import RuleOptimizer
+
+Model: TypeAlias = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
+
+
+def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
+    """The variables that the optimizer trains or will be built for, in its order and by name."""
+    if isinstance(model, keras.layers.Layer | tf.Module):
+        trainable = list(model.trainable_variables)
+        named = _by_path(list(model.variables))
+    elif isinstance(model, Mapping | list | tuple):
+        named = dict(model) if isinstance(model, Mapping) else _by_path(model)
+        trainable = list(named.values())
+    else:
+        raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
+    if not named:
+        raise ValueError("the model has no variables: build it first")
+    names = {optimizer._var_key(variable): name for name, variable in named.items()}
+    found = {}
+    for variable in optimizer._trainable_variables if optimizer.built else trainable:
+        path = path_of(variable)
+        if optimizer._var_key(variable) not in names:
+            raise ValueError(f"the optimizer's variable {path!r} is not one of the model's")
+        check_parameter(path, name_of(variable.dtype))
+        found[names[optimizer._var_key(variable)]] = variable
+    return found
+
+
+def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
+    """The rule of each variable that has one: float8 layers overwrite some with their gradient."""
+    listed = list(variables.values())
+    rules = tensor_rules(rule, [path_of(v) for v in listed], [len(v.shape) for v in listed])
+    undecayed = rule._with(weight_decay=0.0)
+    return {
+        name: undecayed if excluded and own is rule else own
+        for name, own, excluded in zip(variables, rules, _excluded(optimizer, listed), strict=True)
+        if not getattr(variables[name], "overwrite_with_gradient", False)
+    }
+
+
+def _by_path(variables: Sequence[Any]) -> dict[str, Any]:
+    """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for variable in variables:
+        path = path_of(variable)
+        seen[path] += 1
+        named[path if seen[path] == 1 else f"{path}#{seen[path]}"] = variable
+    return named
+
+
+def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
+    """The outcome of `exclude_from_weight_decay`."""
+    if isinstance(optimizer, RuleOptimizer):
+        known = (
+            optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
+        )
+        return [known.excludes(at, variable.name) for at, variable in enumerate(variables)]
+    if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return [optimizer._is_excluded_from_weight_decay(variable) for variable in variables]
+    return [not optimizer._use_weight_decay(variable) for variable in variables]

@@ -1,0 +1,206 @@
+"""`record`, for any Keras optimizer on TensorFlow."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+
+from lion_core import Rule
+from lion_core._ir.dtypes import name_of
+from lion_core._porting.codec import StrPath
+from lion_core._porting.trace import Observed, Recording, as_stock
+
+from .._engine.tensors import SPARSE, dense, describe
+from .._keras.optimizer import RuleOptimizer
+from .._keras.replicas import native
+from . import stock
+from .model import Model, trained_variables, variable_rules
+
+
+def record(
+    optimizer: keras.optimizers.Optimizer,
+    folder: StrPath,
+    model: Model | None = None,
+    *,
+    start: int = 1,
+    stop: int | None = None,
+    last: int | None = None,
+    overwrite: bool = False,
+) -> Recording:
+    """Write the weights, gradients and lr of each coming step to a trace, for `lion-suite diff`.
+
+    Call it before a `tf.function` of your own traces the step.
+
+    Args:
+        optimizer: Any Keras optimizer. For ours and the stock ones, the trace also holds the rule.
+        folder: It is made if need be.
+        model: A model, or variables in a list or by name. `fit` under XLA needs the model.
+        start: The first step to keep. A run's first update is step 1.
+        stop: The last step to keep.
+        last: Keep only this many of the latest steps.
+        overwrite: Replace a trace that the folder holds. Otherwise that is a FileExistsError.
+
+    Returns:
+        The recording, which `close()` or a `with` block ends early.
+    """
+    optimizer = stock.unwrapped(optimizer)
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(f"optimizer must be a Keras optimizer, got {type(optimizer).__name__}")
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(f"record needs Keras's TensorFlow backend, not {backend}")
+    if optimizer._distribution_strategy.num_replicas_in_sync > 1:
+        raise ValueError("record cannot follow several replicas: record a run on one device")
+    if model is not None and getattr(model, "built", True):
+        trained_variables(optimizer, model)
+    kind = f"{type(optimizer).__module__.split('.')[0]}.{type(optimizer).__name__}"
+    recording = Recording(
+        folder, "keras", kind, start=start, stop=stop, last=last, overwrite=overwrite
+    )
+    hook = _Hook(recording, optimizer, model)
+    # By here gradients are unscaled, and constraints are still to come.
+    optimizer._backend_apply_gradients = partial(hook.apply, optimizer._backend_apply_gradients)
+    if isinstance(model, keras.Model):
+        model.train_function = None
+        model.make_train_function = partial(hook.make_train_function, model.make_train_function)
+    return recording
+
+
+class _Tensor(NamedTuple):
+    """All that is fixed when a step is traced."""
+
+    variable: Any
+    rule: Rule | None
+    slots: dict[str, Any]
+
+
+class _Hook:
+    """A graph hands each step to Python. XLA cannot, so there it leaves the step in variables."""
+
+    def __init__(self, recording: Recording, optimizer: Any, model: Any) -> None:
+        self._recording, self._optimizer, self._model = recording, optimizer, model
+        self._in_fit = False
+        self._left: tuple[dict[str, _Tensor], Any] | None = None
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, original: Callable[..., None], grads: list[Any], variables: list[Any]) -> None:
+        if self._recording._closed:
+            return original(grads, variables)
+        with tf.init_scope():
+            tensors = self._tensors()
+        values = self._inputs(tensors, grads, variables)
+        original(grads, variables)
+        values["after"] = {name: tf.identity(native(t.variable)) for name, t in tensors.items()}
+
+        def write(*flat: Any) -> None:
+            self._write(tensors, tf.nest.pack_sequence_as(values, list(flat)))
+
+        if tf.executing_eagerly():
+            write(*(tensor.numpy() for tensor in tf.nest.flatten(values)))
+        elif GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+            self._leave(tensors, values)
+        else:
+            tf.numpy_function(write, tf.nest.flatten(values), [], stateful=True)
+        return None
+
+    def make_train_function(self, original: Callable[..., Any], force: bool = False) -> None:
+        earlier = self._model.train_function
+        original(force=force)
+        if self._model.train_function is not earlier:
+            self._model.train_function = partial(self._train, self._model.train_function)
+
+    def _train(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._in_fit = True
+        try:
+            logs = function(*args)
+        finally:
+            self._in_fit = False
+        if self._left is not None and self._left[1]["due"].numpy():
+            tensors, held = self._left
+            self._write(tensors, tf.nest.map_structure(lambda x: x.numpy(), held))
+            held["due"].assign(False)
+        return logs
+
+    def _leave(self, tensors: dict[str, _Tensor], values: dict[str, Any]) -> None:
+        if not self._in_fit or self._model.steps_per_execution != 1:
+            raise ValueError(
+                "XLA cannot call Python, so record follows it only in the fit of the model that it "
+                "was given, with steps_per_execution=1. Otherwise use jit_compile=False"
+            )
+        if self._left is None:
+            with tf.init_scope():
+                self._left = tensors, tf.nest.map_structure(_holder, values)
+        tf.nest.map_structure(lambda held, value: held.assign(value), self._left[1], values)
+
+    def _tensors(self) -> dict[str, _Tensor]:
+        optimizer = self._optimizer
+        model = list(optimizer._trainable_variables) if self._model is None else self._model
+        variables = trained_variables(optimizer, model)
+        try:
+            rules = variable_rules(optimizer, stock.rule_of(optimizer), variables)
+        except (TypeError, ValueError):  # The formula is not known.
+            return {name: _Tensor(variable, None, {}) for name, variable in variables.items()}
+        if not isinstance(optimizer, RuleOptimizer):
+            rules = {n: as_stock(rule, name_of(variables[n].dtype)) for n, rule in rules.items()}
+        return {
+            name: _Tensor(variables[name], rule, stock.slots_of(optimizer, variables[name]))
+            for name, rule in rules.items()
+        }
+
+    def _inputs(
+        self, tensors: dict[str, _Tensor], grads: list[Any], variables: list[Any]
+    ) -> dict[str, Any]:
+        """What the update starts from. Under accumulation it is `due` only now and then."""
+        optimizer = self._optimizer
+        per_update = optimizer.gradient_accumulation_steps or 1
+        names = {optimizer._var_key(tensor.variable): name for name, tensor in tensors.items()}
+        found = {}
+        for grad, variable in zip(grads, variables, strict=True):
+            name = names[optimizer._var_key(variable)]
+            if name in found:
+                raise ValueError(f"{name!r} is listed twice, but a trace has one gradient for it")
+            if isinstance(grad, SPARSE):
+                grad = dense(grad, describe(name, variable))
+            grad = tf.convert_to_tensor(grad)
+            if per_update > 1:
+                held = optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+                grad = (tf.cast(grad, held.dtype) + native(held)) / per_update
+            found[name] = grad
+        calls = tf.identity(native(optimizer._iterations))
+        return {
+            "due": tf.equal((calls + 1) % per_update, 0),
+            "count": calls // per_update,
+            "lr": tf.identity(native(optimizer.learning_rate)),
+            "grads": found,
+            "before": {name: tf.identity(native(t.variable)) for name, t in tensors.items()},
+            "slots": {
+                name: {slot: tf.identity(native(held)) for slot, held in tensor.slots.items()}
+                for name, tensor in tensors.items()
+            },
+        }
+
+    def _write(self, tensors: dict[str, _Tensor], values: dict[str, Any]) -> None:
+        if not values["due"]:
+            return
+        self._recording._seek(int(values["count"]))
+        if self._recording._skips():
+            self._recording._pass()
+            return
+        values = tf.nest.map_structure(np.asarray, values)
+        count, lr, negated = int(values["count"]), float(values["lr"]), stock.negated
+        rules = {t.rule for t in tensors.values() if t.rule and 0 <= lr < np.inf}
+        live: dict[Rule | None, Rule] = {rule: rule._with(lr=lr) for rule in rules}
+        seen = {}
+        for name, tensor in tensors.items():
+            slots = values["slots"][name]
+            slots |= {s: np.asarray(-slots[s]) for s in negated(self._optimizer) & slots.keys()}
+            weight, grad = values["before"][name], values["grads"].get(name)
+            seen[name] = Observed(weight, grad, live.get(tensor.rule), lr, count, slots)
+        self._recording._add(count, seen, values["after"])
+
+
+def _holder(value: Any) -> Any:
+    return tf.Variable(tf.zeros(value.shape, value.dtype), trainable=False)

@@ -1,0 +1,165 @@
+"""`snapshot` and `restore`, for our Keras optimizers and the stock ones."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from lion_core import Rule, Snapshot
+from lion_core._compile.program import program_for
+from lion_core._define.mismatch import check_slot_names
+from lion_core._ir.dtypes import name_of
+from lion_core._porting.snapshot import (
+    Forecast,
+    Plan,
+    Reading,
+    Target,
+    check_snapshot,
+    forecast,
+    taken,
+    warn,
+)
+
+from .._keras import replicas
+from .._keras.arguments import rule_lr
+from .._keras.optimizer import RuleOptimizer
+from . import stock
+from .model import Model, _by_path, trained_variables, variable_rules
+
+
+def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
+    """A copy of the optimizer's rule, count and slots, and of the weights that it trains.
+
+    Args:
+        optimizer: One of ours or of `keras.optimizers`, alone or in a `LossScaleOptimizer`.
+        model: A model, or variables in a list or by name.
+    """
+    inner = stock.unwrapped(optimizer)
+    rule = stock.rule_of(inner)
+    variables = trained_variables(inner, model)
+    count, pending = divmod(int(inner._iterations.numpy()), inner.gradient_accumulation_steps or 1)
+    if pending:
+        raise ValueError(
+            f"the optimizer has accumulated {pending} of {inner.gradient_accumulation_steps} "
+            "gradients: take the snapshot right after an update"
+        )
+    for note in _left_out(inner):
+        warnings.warn(note, stacklevel=2)
+    rules = variable_rules(inner, rule, variables)
+    readers = {name: partial(_read, inner, variables[name], rules[name], count) for name in rules}
+    ahead = _forecast(inner, count)
+    forecasts = None if ahead is None else dict.fromkeys(rules, ahead)
+    return taken("keras", rule, count, readers, scheduled=_is_scheduled(inner), forecasts=forecasts)
+
+
+def restore(
+    snap: Snapshot,
+    optimizer: keras.optimizers.Optimizer,
+    model: Model,
+    mapping: Mapping[str, Any] | None = None,
+    weights: bool = False,
+    *,
+    accept: Collection[str] = (),
+) -> None:
+    """Give the optimizer the slots and count of a snapshot from any framework.
+
+    Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
+    would change, it raises ValueError and changes nothing. Hyper-parameters that differ are
+    reported in a warning, and stay as they are.
+
+    Args:
+        snap: From any adapter's `snapshot`, or from `Snapshot.load`.
+        optimizer: One of ours or of `keras.optimizers`. It is built if it is not yet.
+        model: A built model, or variables in a list or by name.
+        mapping: By the variables' paths: the snapshot's name; `(name, function)` or
+            `(names, function)`, where the function makes this tensor of those NumPy arrays; or
+            None to leave the tensor alone.
+        weights: Also set the weights. Otherwise the model must have the snapshot's already.
+        accept: Switches that may differ, such as "bias_correction".
+    """
+    inner = stock.unwrapped(optimizer)
+    rule, per_update = stock.rule_of(inner), inner.gradient_accumulation_steps or 1
+    variables = trained_variables(inner, model)
+    count = check_snapshot(snap).count
+    if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        rule = rule._with(lr=rule_lr(inner._learning_rate(count * per_update)))
+    rules = variable_rules(inner, rule, variables)
+    ahead = _forecast(inner, count)
+    plan = Plan(
+        snap,
+        "keras",
+        {name: _target(inner, variables[name], rules[name], ahead) for name in rules},
+        mapping=mapping,
+        weights=weights,
+        accept=accept,
+        scheduled=_is_scheduled(inner),
+        others=_others(model, variables),
+    )
+    step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
+    warn(plan, _left_out(inner))
+
+    with inner._distribution_strategy.scope():
+        if not optimizer.built:
+            optimizer.build(list(variables.values()))
+        for name in plan.names():
+            slots = stock.slots_of(inner, variables[name])
+            for slot, array in plan.slots(name).items():
+                slots[slot].assign(-array if slot in stock.negated(inner) else array)
+            if weights:
+                variables[name].assign(plan.weight(name))
+        inner._iterations.assign(step * per_update)
+        for accumulator in getattr(inner, "_accumulated_gradients", ()):
+            accumulator.assign(tf.zeros(accumulator.shape, accumulator.dtype))
+
+
+def _left_out(optimizer: Any) -> list[str]:
+    held = ["the moving average of the weights (use_ema)"] if optimizer.use_ema else []
+    if isinstance(optimizer, RuleOptimizer) and optimizer._guard.state.added:
+        held.append(f"the state that {type(optimizer).__name__} adds")
+    return [f"{what} is not part of a snapshot" for what in held]
+
+
+def _is_scheduled(optimizer: Any) -> bool:
+    return callable(optimizer._learning_rate)
+
+
+def _forecast(optimizer: Any, count: int) -> Forecast | None:
+    schedule, per_update = optimizer._learning_rate, optimizer.gradient_accumulation_steps or 1
+    if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return None
+    return forecast(lambda steps: schedule(tf.constant((count + steps) * per_update, tf.int64)))
+
+
+def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, bool]:
+    """The weights that the optimizer does not train, and whether each is trainable."""
+    is_model = isinstance(model, keras.layers.Layer | tf.Module)
+    variables = list(model.variables) if is_model else model
+    named = variables if isinstance(variables, Mapping) else _by_path(variables)
+    weights = set(map(id, getattr(model, "weights", named.values())))  # No metrics or seeds.
+    return {n: v.trainable for n, v in named.items() if n not in trained and id(v) in weights}
+
+
+def _to_array(variable: Any) -> np.ndarray:
+    """A copy in the stored dtype: under mixed precision a Keras variable may cast its value."""
+    return np.asarray(replicas.native(variable).numpy())
+
+
+def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
+    found = stock.slots_of(optimizer, variable) if optimizer.built else {}
+    slots = {slot: _to_array(held) for slot, held in found.items()}
+    for slot in stock.negated(optimizer) & slots.keys():
+        slots[slot] = np.asarray(-slots[slot])
+    return Reading(rule, count, _to_array(variable), slots)
+
+
+def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
+    dtype = name_of(variable.dtype)
+    ours = isinstance(optimizer, RuleOptimizer)
+    slots = program_for(rule, dtype).slots if ours else dict.fromkeys(rule._slots(), dtype)
+    if optimizer.built:
+        check_slot_names(rule, stock.slots_of(optimizer, variable), slots)
+    return Target(rule, dtype, slots, partial(_to_array, variable), ahead)

@@ -1,0 +1,1 @@
+"""From a group to batches of tensors, and through their passes."""

@@ -1,0 +1,135 @@
+"""The "step" in each parameter's state.
+
+As in torch.optim it is a tensor, so code that zeroes every tensor of the state resets it too. A
+step must see any such edit, and cannot afford to read each tensor.
+"""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lion_core._util.checks import MAX_COUNT
+
+from . import capture
+from .plan import State
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class Counts(Protocol):
+    """The counts of the parameters that a group is stepping."""
+
+    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        """Take over the checked int in each of `states`, which are copies of the `old` ones."""
+
+    def are_in(self, states: Sequence[Any]) -> bool:
+        """Whether the states hold these counts, just as the last step left them."""
+
+    def value(self, place: int) -> Any:
+        """One parameter's count, as a runner takes it."""
+
+    def advance(self) -> None: ...
+
+
+class HostCounts:
+    """Tensors over the elements of one array, which is compared and advanced as a whole."""
+
+    def __init__(self) -> None:
+        self._values = np.zeros(0)
+        self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._left = b""
+
+    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        steps = [state["step"] for state in states]
+        dtype = _dtype(max(steps, default=0))
+        if _addresses(old) != self._addresses or dtype != self._values.dtype:
+            values = np.array(steps, dtype)  # Anew, so that a state put aside keeps its count.
+            tensors = [torch.from_numpy(values[at, ...]) for at in range(len(steps))]
+            addresses = list(map(Tensor.data_ptr, tensors))
+            self._values, self._tensors, self._addresses = values, tensors, addresses
+        self._values[:] = steps
+        for state, tensor in zip(states, self._tensors, strict=True):
+            state["step"] = tensor
+        self._left = self._values.tobytes()
+
+    def are_in(self, states: Sequence[Any]) -> bool:
+        return self._values.tobytes() == self._left and _addresses(states) == self._addresses
+
+    def value(self, place: int) -> int:
+        return int(self._values[place])
+
+    def advance(self) -> None:
+        np.minimum(self._values + 1, MAX_COUNT, out=self._values)
+        outgrown = self._values.dtype == np.float32 and _EXACT_IN_FLOAT32 in self._values
+        self._left = b"" if outgrown else self._values.tobytes()
+
+
+class DeviceCounts:
+    """Tensors that a CUDA graph can advance. Reading them would wait, so versions show edits."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._left: list[tuple[int, int]] = []
+
+    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        with torch.inference_mode(False):  # Its tensors have no version.
+            for state, before, device in zip(states, old, devices, strict=True):
+                count = capture.on_device((before or {}).get("step", 0), device)
+                state["step"] = count.fill_(state["step"])
+        self._tensors = [state["step"] for state in states]
+        self._left = _versions(self._tensors)
+
+    def are_in(self, states: Sequence[Any]) -> bool:
+        try:
+            return _versions([state["step"] for state in states]) == self._left
+        except (AttributeError, KeyError, TypeError):
+            return False
+
+    def value(self, place: int) -> Tensor:
+        return self._tensors[place]
+
+    def advance(self) -> None:
+        capture.advance_tensors(self._tensors)
+        self._left = _versions(self._tensors)
+
+
+class TracedCounts:
+    """Plain ints, for a mode in which a new tensor would hold no value."""
+
+    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        self._states = states
+
+    def are_in(self, states: Sequence[Any]) -> bool:
+        return False
+
+    def value(self, place: int) -> int:
+        return self._states[place]["step"]
+
+    def advance(self) -> None:
+        capture.advance(self._states, "step")
+
+
+def count_tensor(step: int) -> Tensor:
+    """A count as it lies in a state until the next step."""
+    return torch.from_numpy(np.array(step, _dtype(step)))
+
+
+def _dtype(step: int) -> type[np.floating]:
+    """torch.optim's, for as long as that can count."""
+    return np.float32 if step < _EXACT_IN_FLOAT32 else np.float64
+
+
+def _addresses(states: Sequence[Any]) -> list[int] | None:
+    try:
+        return list(map(Tensor.data_ptr, map(itemgetter("step"), states)))
+    except (KeyError, TypeError):
+        return None
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), tensor._version) for tensor in tensors]

@@ -1,0 +1,56 @@
+"""Presenting any tensor to a runner as one dense row of reals."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._runners.runner import Operands
+from .sharding import local, shard_like
+
+
+def is_direct(tensors: Sequence[Tensor]) -> bool:
+    """Whether a kernel can pair these tensors' elements by their addresses alone."""
+    order = _axes_by_stride(tensors[0])
+    return all(
+        local(tensor) is tensor
+        and tensor.layout == torch.strided
+        and not (tensor.is_conj() or tensor.is_neg())
+        and tensor.permute(order).is_contiguous()
+        for tensor in tensors
+    )
+
+
+def size_in_reals(tensor: Tensor) -> int:
+    return local(tensor).numel() * (2 if tensor.is_complex() else 1)
+
+
+def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
+    """Each operand as a 1-d view in its parameter's memory order, or as a copy where none exists.
+
+    Also returns the pairs of a tensor and its copy that must be written back after the step.
+    """
+    rows: Operands = {name: [] for name in operands}
+    copies = []
+    for at, param in enumerate(operands["param"]):
+        order = _axes_by_stride(local(param))
+        for name, tensors in operands.items():
+            tensor = tensors[at]
+            if name == "grad":  # Making a sparse gradient dense sums its repeated indices.
+                tensor = shard_like(tensor, param)
+                tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+            if local(tensor).shape != local(param).shape:
+                raise ValueError(
+                    f"this rank holds {tuple(local(param).shape)} of a parameter, "
+                    f"but {tuple(local(tensor).shape)} of its {name!r}"
+                )
+            view = local(tensor).detach().permute(order)
+            dense = view.resolve_conj().resolve_neg().contiguous()
+            if dense is not view and name != "grad":
+                copies.append((view, dense))
+            rows[name].append((torch.view_as_real(dense) if dense.is_complex() else dense).view(-1))
+    return rows, copies
+
+
+def _axes_by_stride(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

@@ -1,0 +1,101 @@
+"""Choosing how a tensor's step runs: per tensor, foreach, or fused on a CPU or with Triton."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, Self
+
+from lion_core._compile.program import Program
+from lion_core._ir.dtypes import name_of
+from lion_core._util.checks import flag, optional
+
+from .._runners.addresses import has_memory
+from .._runners.runner import Way
+from . import self_check
+from .plan import Entry
+from .sharding import local
+
+#: Where `fused=True` means Triton. Tests add "cpu", for Triton's interpreter.
+TRITON_DEVICES = {"cuda"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How the user wants steps to run. With nothing given, fused on a CPU and else foreach."""
+
+    foreach: bool | None = None
+    fused: bool | None = None
+    capturable: bool = False
+
+    def __post_init__(self) -> None:
+        optional(flag)("foreach", self.foreach)
+        optional(flag)("fused", self.fused)
+        if self.foreach and self.fused:
+            raise ValueError("foreach and fused cannot both be True")
+        if flag("capturable", self.capturable) and not self.fused:
+            raise ValueError("capturable=True needs fused=True")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        return cls(**{f.name: options[f.name] for f in fields(cls) if f.name in options})
+
+    def way(self, entry: Entry, program: Program) -> Way:
+        memory = local(entry.param)
+        if self.fused and memory.device.type in TRITON_DEVICES:
+            _require(entry.path, _triton_obstacle(entry, program))
+            dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
+            return "triton" if self_check.passes(entry.rule, *dtypes, memory.device) else "foreach"
+        if self.fused:
+            _require(entry.path, _cpu_obstacle(entry, program))
+            return "fused"
+        if self.fused is None and self.foreach is None and not _cpu_obstacle(entry, program):
+            return "fused"
+        foreach = not memory.is_cpu if self.foreach is None else self.foreach
+        return "foreach" if foreach else "per tensor"
+
+
+def _require(path: str, obstacle: str | None) -> None:
+    if obstacle:
+        raise ValueError(f"fused=True cannot update {path!r}: {obstacle}")
+
+
+def _triton_obstacle(entry: Entry, program: Program) -> str | None:
+    return _opaque(entry, program) or (None if _has_triton() else "Triton is not installed")
+
+
+def _cpu_obstacle(entry: Entry, program: Program) -> str | None:
+    if not local(entry.param).is_cpu:
+        return f"there is no kernel for the device {entry.param.device}"
+    return _opaque(entry, program) or _compiler_obstacle(program)
+
+
+def _opaque(entry: Entry, program: Program) -> str | None:
+    """A sharded gradient is awaited, and then has plain memory."""
+    tensors = {"data": local(entry.param), **{s: local(entry.state[s]) for s in program.slots}}
+    if local(entry.grad) is entry.grad:
+        tensors["gradient"] = entry.grad
+    for name, x in tensors.items():
+        if not has_memory(x):
+            return f"its {name}, a {type(x).__name__}, has no plain memory"
+    return None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def _compiler_obstacle(program: Program) -> str | None:
+    try:
+        from llvmlite.binding import check_jit_execution
+
+        from lion_core._backends.cpu.compiler import supports
+    except (ImportError, OSError) as error:
+        return f"it needs llvmlite, from lion-suite's 'torch' extra ({error})"
+    try:
+        check_jit_execution()
+    except OSError as error:
+        return f"this process may not run generated code ({error})"
+    return None if all(map(supports, program.passes)) else "this processor lacks float16"

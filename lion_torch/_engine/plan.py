@@ -1,0 +1,175 @@
+"""Checking a group's tensors and sorting them into batches, once for as long as they stay alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from lion_core import Rule
+from lion_core._compile.program import Program, program_for
+from lion_core._define.mismatch import check_shape, check_slot_dtype
+from lion_core._ir.dtypes import check_gradient, check_parameter, name_of
+
+from .._runners.addresses import AddressWatch, check_storage, overlap_turns
+from .._runners.runner import Operands, Runner, Way, runner_for
+from . import sharding
+from .memory import is_direct, size_in_reals
+
+State = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    """A parameter with a gradient, its complete state, and the rule that applies to it."""
+
+    path: str
+    rule: Rule
+    param: Tensor
+    grad: Tensor
+    state: State
+
+
+ChooseWay = Callable[[Entry, Program], Way]
+
+
+class Kind(NamedTuple):
+    """What the tensors of a batch share.
+
+    Attributes:
+        direct: The runner takes the tensors as they are, not through `as_rows`.
+        step: The number of earlier steps, if the program reads it.
+        turn: Parameters that share memory are updated one after the other, as in torch.optim.
+    """
+
+    program: Program
+    way: Way
+    device: torch.device
+    groups: sharding.Groups
+    direct: bool
+    step: int | None
+    turn: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tensors that one call updates. It knows their places in a list, and holds none of them."""
+
+    kind: Kind
+    places: list[int]
+    sizes: tuple[int, ...]
+    runner: Runner
+    guard: Any
+    watch: AddressWatch
+
+    def select(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]
+    ) -> Operands | None:
+        """The batch's operands, or None if they are no longer as they were checked."""
+        if len(self.places) < len(params):
+            params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
+        try:
+            operands = _operands(self.kind.program, params, grads, states)
+        except (KeyError, TypeError):
+            return None
+        if self.guard is None or not self.guard.check(*chain(*operands.values())):
+            return None
+        return operands if self.watch.follow(operands) else None
+
+
+def plan(
+    entries: Sequence[Entry], choose: ChooseWay, earlier: Sequence[Batch] = ()
+) -> list[tuple[Batch, Operands]]:
+    """Check every tensor, and return the batches with their operands.
+
+    They take over the runners of like `earlier` batches, with what those have learnt and uploaded.
+    """
+    places: dict[Kind, list[int]] = {}
+    turns = overlap_turns([entry.param for entry in entries])
+    for at, (entry, turn) in enumerate(zip(entries, turns, strict=True)):
+        places.setdefault(_kind(entry, choose, turn), []).append(at)
+    spare = {(batch.kind._replace(step=None), batch.sizes): batch.runner for batch in earlier}
+    kinds = sorted(places, key=lambda kind: kind.turn)
+    return [_batch(kind, places[kind], entries, spare) for kind in kinds]
+
+
+def check_slots(path: str, param: Tensor, state: State, program: Program) -> None:
+    for name, dtype in program.slots.items():
+        slot, what = state[name], f"slot {name!r}"
+        if not isinstance(slot, Tensor):
+            raise TypeError(f"{what} of {path!r} must be a tensor, got {type(slot).__name__}")
+        check_shape(what, path, slot.shape, param.shape)
+        check_slot_dtype(name, path, name_of(slot.dtype), dtype)
+        if sharding.placement(slot) != sharding.placement(param):
+            raise ValueError(f"{what} of {path!r} is not sharded as the parameter is")
+        _check_device(what, path, slot, param)
+        _check_writable(what, path, slot)
+
+
+def _kind(entry: Entry, choose: ChooseWay, turn: int) -> Kind:
+    path, rule, param, grad, state = entry
+    dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
+    check_parameter(path, dtype)
+    _check_writable("the data", path, param)
+    check_gradient(path, grad_dtype, dtype)
+    check_shape("the gradient", path, grad.shape, param.shape)
+    _check_device("the gradient", path, grad, param)
+    check_storage(f"the gradient of {path!r}", grad)
+    program = program_for(rule, dtype, grad_dtype)
+    sharding.check_not_flattened(path, param, rule, program)
+    check_slots(path, param, state, program)
+
+    way, slots = choose(entry, program), [state[name] for name in program.slots]
+    direct = way in ("fused", "triton") and is_direct([param, grad, *slots])
+    step = state["step"] if program.reads("count") else None
+    return Kind(program, way, param.device, sharding.groups_of(param), direct, step, turn)
+
+
+def _batch(
+    kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runner]
+) -> tuple[Batch, Operands]:
+    _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
+    operands = _operands(kind.program, params, grads, states)
+    sizes = tuple(map(size_in_reals, params))
+    runner = spare.pop((kind._replace(step=None), sizes), None)
+    runner = runner or runner_for(kind.way, sizes, kind.device)
+    for sweep in kind.program.passes:
+        runner.prepare(sweep)
+    guard = _guard(list(chain(*operands.values())))
+    return Batch(kind, places, sizes, runner, guard, AddressWatch(operands)), operands
+
+
+def _operands(
+    program: Program, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State]
+) -> Operands:
+    slots = {name: list(map(itemgetter(name), states)) for name in program.slots}
+    return {"param": list(params), "grad": list(grads), **slots}
+
+
+def _guard(tensors: list[Tensor]) -> Any:
+    """torch.compile's check of type, dtype, device, shape and strides: far faster than Python.
+
+    It cannot see into sparse or sharded tensors, which are therefore checked on every step.
+    """
+    if any(x.layout != torch.strided or sharding.local(x) is not x for x in tensors):
+        return None
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:
+    if tensor.device != param.device:
+        raise ValueError(
+            f"{what} of {path!r} is on {tensor.device}, but the parameter is on {param.device}"
+        )
+
+
+def _check_writable(what: str, path: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{what} of {path!r} has the layout {tensor.layout}; it must be dense")
+    check_storage(f"{what} of {path!r}", tensor)
+    repeats = (n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.numel() and any(repeats):
+        raise ValueError(f"{what} of {path!r} is expanded, so its elements share memory: clone it")

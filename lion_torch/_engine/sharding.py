@@ -1,0 +1,122 @@
+"""Tensors that are spread over ranks, and the wrappers that spread them."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lion_core import Rule
+from lion_core._compile.program import Program
+
+#: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
+Groups = tuple[Any, ...]
+
+
+class Peers(NamedTuple):
+    """Ranks that each update other tensors, and a device for each precision that they clip in."""
+
+    group: Any
+    devices: dict[str, torch.device]
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    """A class of torch's, without the cost of importing it. If it is not loaded, nothing is one."""
+    return getattr(sys.modules.get(f"torch.distributed.{module}"), name, ())
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, _loaded_class("tensor", "DTensor"))
+
+
+def local(tensor: Any) -> Tensor:
+    """The part of a tensor that this rank holds."""
+    return tensor._local_tensor if _is_dtensor(tensor) else tensor
+
+
+def placement(tensor: Any) -> Any:
+    return (tensor.device_mesh, tensor.placements) if _is_dtensor(tensor) else None
+
+
+def shard_like(grad: Any, param: Tensor) -> Tensor:
+    """The part of a gradient for this rank's part of the parameter, once it has arrived.
+
+    Tensor parallelism may leave a gradient partial.
+    """
+    same = placement(grad) == placement(param)
+    shard: Any = local(grad if same else grad.redistribute(*placement(param)))
+    return shard.wait() if hasattr(shard, "wait") else shard
+
+
+def groups_of(param: Any) -> Groups:
+    if not _is_dtensor(param):
+        return ()
+    axes = [axis for axis, kind in enumerate(param.placements) if not kind.is_replicate()]
+    return tuple(param.device_mesh.get_group(axis) for axis in axes)
+
+
+def combine_shards(totals: Sequence[tuple[Groups, str, Tensor]]) -> None:
+    """Turn this rank's totals into those of whole tensors, in place.
+
+    It takes one collective for each process group and kind of total, however many tensors.
+    """
+    due: dict[tuple[Any, str], list[Tensor]] = {}
+    for groups, kind, total in totals:
+        for group in groups:
+            due.setdefault((group, kind), []).append(total)
+    for (group, kind), parts in due.items():
+        joined = torch.cat(parts)
+        how = (
+            torch.distributed.ReduceOp.SUM
+            if kind == "reduce_sum"
+            else torch.distributed.ReduceOp.MAX
+        )
+        torch.distributed.all_reduce(joined, how, group)
+        torch._foreach_copy_(parts, joined.split([len(part) for part in parts]))
+
+
+def gradients_are_zero(params: Sequence[Any]) -> bool:
+    """Whether all gradients are zero on all ranks. Every rank gets the same answer."""
+    moved = [local(param.grad).bool().sum().reshape(1) for param in params]
+    combine_shards([(groups_of(p), "reduce_sum", n) for p, n in zip(params, moved, strict=True)])
+    return not any(moved)
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 has made this of several tensors, or cut it out of such a one."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
+def check_not_flattened(path: str, param: Tensor, rule: Rule, program: Program) -> None:
+    """Refuse what depends on whole tensors, where FSDP1 has joined and cut them out of sight."""
+    if not is_flattened(param):
+        return
+    joined = getattr(param, "_is_flat_param", False)
+    if len(program.passes) > 1 or program.reads("grad_norm"):
+        need = "a norm or mean over whole tensors"
+    elif rule.no_decay and (joined or rule.no_decay.max_rank is not None):
+        need = "each tensor's own name and rank for no_decay"
+    else:
+        return
+    raise ValueError(
+        f"FullyShardedDataParallel has flattened {path!r}, but this {rule._name} needs {need}: "
+        "use torch.distributed.fsdp.fully_shard (FSDP2)"
+    )
+
+
+def enclosing_zero() -> Any:
+    """The ZeroRedundancyOptimizer that is building the caller, if one is.
+
+    It gives each rank's optimizer only some of the tensors and does not say so, while clipping by
+    the global norm needs the gradients of all.
+    """
+    zero = _loaded_class("optim", "ZeroRedundancyOptimizer")
+    frame = inspect.currentframe() if zero else None
+    while frame is not None:
+        if frame.f_code.co_name == "_init_local_optimizer":
+            owner = frame.f_locals.get("self")
+            return owner if isinstance(owner, zero) else None
+        frame = frame.f_back
+    return None

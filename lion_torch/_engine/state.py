@@ -1,0 +1,91 @@
+"""A parameter's state: its slots, the "step" count of its updates, and what others put there."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lion_core import SGD, Rule
+from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.program import Program, program_for
+from lion_core._define.mismatch import check_shape
+from lion_core._ir.dtypes import check_parameter, name_of
+from lion_core._util.checks import whole_number
+
+from .._runners.addresses import check_storage
+from .counts import count_tensor
+from .plan import State, check_slots
+from .sharding import placement
+
+
+def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
+    """A copy of the state, with what it lacks at its starting value."""
+    program = _program(path, param, rule)
+    result = {**state, "step": whole_number(f"the step of {path!r}", state.get("step", 0))}
+    if missing := [name for name in program.slots if state.get(name) is None]:
+        initial = program.initial_values(NUMPY, rule._hypers)
+        for name in missing:
+            dtype, start = getattr(torch, program.slots[name]), initial[name].item()
+            start = complex(start, start) if dtype.is_complex else start
+            result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
+        if isinstance(rule, SGD) and "momentum_buffer" in missing:
+            result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
+    for name in rule._slots():  # A reset with `zeros_like(param)` has the parameter's dtype.
+        slot, dtype = result[name], getattr(torch, program.slots[name])
+        if isinstance(slot, Tensor) and dtype != slot.dtype == param.dtype:
+            check_storage(f"slot {name!r} of {path!r}", slot)
+            result[name] = slot.to(dtype)
+    return result
+
+
+def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> State:
+    """Saved state, checked and copied to the parameter's device. Slots get the rule's dtypes."""
+    program = _program(path, param, rule)
+    slots = {name: saved[name] for name in program.slots if saved.get(name) is not None}
+    # A carry that this parameter has no use for is in the units of a 16-bit one.
+    ours = {*program.slots, "step", "carry"}
+    others = {name: _copied(x, param) for name, x in saved.items() if name not in ours}
+    for name, slot in slots.items():
+        if not isinstance(slot, Tensor):
+            raise TypeError(f"slot {name!r} of {path!r} is a {type(slot).__name__}, not a tensor")
+        check_shape(f"slot {name!r}", path, slot.shape, param.shape)
+        check_storage(f"slot {name!r} of {path!r}", slot)
+        dtype = getattr(torch, program.slots[name])
+        if (slot.is_complex(), slot.is_floating_point()) != (
+            dtype.is_complex,
+            dtype.is_floating_point,
+        ):
+            raise TypeError(f"slot {name!r} of {path!r} has dtype {slot.dtype}, not {dtype}")
+        slots[name] = _placed(slot, param, dtype)
+
+    # torch's SGD keeps no count, but has a buffer only after its first step.
+    step = saved.get("step", int(bool(slots)))
+    state = completed(path, param, rule, {**slots, **others, "step": step})
+    check_slots(path, param, state, program)
+    return {**state, "step": count_tensor(state["step"])}
+
+
+def _copied(value: Any, param: Tensor) -> Any:
+    """An entry of a wrapper's, or an idle slot, with its tensors on the parameter's device."""
+    if isinstance(value, Tensor):
+        return value.detach().to(param.device, copy=True)
+    if type(value) is dict:
+        return {key: _copied(each, param) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copied(each, param) for each in value)
+    return copy.deepcopy(value)
+
+
+def _placed(slot: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy with the parameter's device and strides."""
+    slot = slot if slot.layout == torch.strided else slot.to_dense()
+    if placement(slot) != placement(param):
+        return slot  # `check_slots` refuses it.
+    return torch.empty_like(param, dtype=dtype, requires_grad=False).copy_(slot.detach())
+
+
+def _program(path: str, param: Tensor, rule: Rule) -> Program:
+    check_parameter(path, name_of(param.dtype))
+    return program_for(rule, name_of(param.dtype))

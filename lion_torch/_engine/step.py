@@ -1,0 +1,122 @@
+"""One step of checked batches: the global norm, the measuring passes, and the pass that writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lion_core._compile.global_norm import join_precisions
+from lion_core._compile.passes import Pass
+from lion_core._compile.program import norm_program
+
+from .._runners.ops import TorchOps, compute, reduced
+from .._runners.runner import Operands
+from .memory import as_rows
+from .plan import Batch
+from .sharding import Groups, Peers, combine_shards
+
+
+class Work:
+    """A batch with this step's tensors, and with the inputs of its passes as far as known."""
+
+    def __init__(
+        self, batch: Batch, operands: Operands, hypers: Mapping[str, Any], count: Any, index: Any
+    ) -> None:
+        self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
+        self.program = batch.kind.program
+        self.rows, self.copies = (operands, []) if batch.kind.direct else as_rows(operands)
+        self.located = self.runner.locate(
+            self.rows, batch.watch.addresses if self.kind.direct else None
+        )
+        counts = {"count": count, "index": index}
+        self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
+
+    def refresh(self) -> None:
+        """Earlier work may have written to memory of which this holds a copy."""
+        for tensor, copy in self.copies:
+            copy.copy_(tensor)
+
+    def write(self) -> None:
+        self.runner.run(self.program.passes[-1], self.located, self.inputs)
+        for tensor, copy in self.copies:
+            tensor.copy_(copy)
+        for name, tensors in self.operands.items():
+            if name != "grad":  # Autograd must learn of a write that it has not seen.
+                torch.autograd.graph.increment_version(tensors)
+                if not self.kind.direct:
+                    torch.autograd.graph.increment_version(self.rows[name])
+
+
+def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
+    """Update all tensors. The global norm also covers the tensors of the `peers`."""
+    clipped = [work for work in works if work.program.reads("grad_norm")]
+    norms = _global_norm(clipped, peers)
+    for work in clipped:
+        work.inputs["grad_norm"] = norms[work.program.work].to(work.kind.device)
+
+    # Sharded batches share their collectives. The rest go in turn, as they may share memory.
+    _update([work for work in works if work.kind.groups])
+    for at, work in enumerate(works):
+        if not work.kind.groups:
+            if at:
+                work.refresh()
+            _update([work])
+
+
+def _update(works: Sequence[Work]) -> None:
+    for stage in range(max((len(work.program.passes) - 1 for work in works), default=0)):
+        due = [work for work in works if stage < len(work.program.passes) - 1]
+        totals = _measure([(work, work.program.passes[stage], work.inputs) for work in due])
+        for work, its_totals in zip(due, totals, strict=True):
+            work.inputs.update(its_totals)
+    for work in works:
+        work.write()
+
+
+def _measure(jobs: Sequence[tuple[Work, Pass, Mapping[str, Any]]]) -> list[dict[str, Tensor]]:
+    """Run a measuring pass for each batch, and return the totals of whole tensors."""
+    totals = [work.runner.run(sweep, work.located, inputs) for work, sweep, inputs in jobs]
+    combine_shards(
+        [
+            (work.kind.groups, kind, its_totals[name])
+            for (work, sweep, _), its_totals in zip(jobs, totals, strict=True)
+            for name, kind in sweep.totals
+        ]
+    )
+    return totals
+
+
+def _global_norm(works: Sequence[Work], peers: Peers | None) -> dict[str, Tensor]:
+    devices = peers.devices if peers else {work.program.work: work.kind.device for work in works}
+    groups = (peers.group,) if peers else ()
+    norms = {
+        precision: _norm([w for w in works if w.program.work == precision], precision, on, groups)
+        for precision, on in devices.items()
+    }
+    return join_precisions(TorchOps(), norms)
+
+
+def _norm(works: Sequence[Work], precision: str, device: torch.device, groups: Groups) -> Tensor:
+    common = norm_program(precision, precision)
+    programs = [norm_program(work.program.grad_dtype, precision) for work in works]
+    nothing = torch.zeros(1, dtype=torch.int64, device=device)
+    totals: dict[str, Tensor] = {}
+    for stage, sweep in enumerate(common.passes):
+        measured = _measure(
+            [
+                (work, program.passes[stage], _for_each_tensor(totals, work))
+                for work, program in zip(works, programs, strict=True)
+            ]
+        )
+        for name, kind in sweep.totals:
+            parts = torch.cat([nothing, *(each[name].to(device) for each in measured)])
+            totals[name] = reduced(kind, parts)
+        combine_shards([(groups, kind, totals[name]) for name, kind in sweep.totals])
+    norm = (works[0].runner.compute if works else compute)(common.finish, totals)["norm"]
+    return TorchOps().constant(norm, precision).reshape(())
+
+
+def _for_each_tensor(totals: Mapping[str, Tensor], work: Work) -> dict[str, Tensor]:
+    tensors = len(work.operands["param"])
+    return {name: total.to(work.kind.device).expand(tensors) for name, total in totals.items()}

@@ -1,0 +1,130 @@
+"""From a parameter group, as it is at this moment, to the work of one step."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from types import NoneType
+from typing import Any
+
+from torch import Tensor
+
+from lion_core import Rule
+from lion_core._util.checks import whole_number
+
+from .._optim import groups
+from .._optim.groups import Group
+from .._runners.addresses import overlap_turns, refuse_real
+from .._runners.runner import Operands
+from . import capture
+from . import state as _state
+from .counts import Counts, DeviceCounts, HostCounts, TracedCounts
+from .modes import Choice
+from .plan import Batch, Entry, State, plan
+from .step import Work
+
+
+class Stepper:
+    """Remembers a group's checked rule and batches, for as long as they hold."""
+
+    def __init__(self, kind: type[Rule], traced: bool) -> None:
+        self._kind, self._traced = kind, traced
+        self._names = [name for name in kind._settings() if name != "lr"] + ["rule_id"]
+        self._names += vars(Choice())
+        self._settings: list[Any] | None = None
+        self._rule, self._choice = kind(), Choice()
+        self._hypers: dict[str, float] = {}
+        self._key: Any = None
+        self._batches: list[Batch] = []
+        self._counts: Counts = HostCounts()
+
+    def prepare(
+        self, group: Group, number: int, state: Mapping[Tensor, State]
+    ) -> tuple[list[Work], Counts, dict[Tensor, State]]:
+        """The work, the counts that it advances, and the states that are new."""
+        self._read_settings(group)
+        rule, choice = self._rule, self._choice
+        params = group["params"]
+        grads = [param.grad for param in params]
+        moving: Sequence[int] = range(len(params))
+        if NoneType in map(type, grads):
+            moving = [at for at, grad in enumerate(grads) if grad is not None]
+            params, grads = [params[at] for at in moving], [grads[at] for at in moving]
+        if self._traced:
+            refuse_real(params)
+        states: list[Any] = list(map(state.get, params))
+
+        names = rule.no_decay and (rule.no_decay, list(groups.names_of(group)))
+        key = (rule._structure, names, choice, moving)
+        planned = self._reuse(params, grads, states) if key == self._key else None
+        fresh = {}
+        if planned is None:
+            capture.refuse_capture("after an ordinary step with the same tensors")
+            paths, rules = groups.paths_of(group, number), groups.tensor_rules(rule, group)
+            entries = []
+            for at, param, grad, old in zip(moving, params, grads, states, strict=True):
+                if param in fresh:
+                    raise ValueError(f"parameter {paths[at]!r} appears twice in its group")
+                fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
+                entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
+            self._key = None  # Until the batches and counts fit each other again.
+            planned = plan(entries, choice.way, self._batches)
+            self._batches = [batch for batch, _ in planned]
+            self._adopt_counts(group, choice, fresh, states)
+            self._key = key
+
+        lr, index = self._lr_and_index(group, choice)
+        hypers = {**self._hypers, "lr": lr}
+        works = [
+            Work(batch, operands, hypers, self._counts.value(batch.places[0]), index)
+            for batch, operands in planned
+        ]
+        return works, self._counts, fresh
+
+    def _adopt_counts(
+        self, group: Group, choice: Choice, fresh: dict[Tensor, State], old: list[Any]
+    ) -> None:
+        kind = TracedCounts if self._traced else DeviceCounts if choice.capturable else HostCounts
+        if not isinstance(self._counts, kind):
+            self._counts = kind()
+        devices = [param.device for param in fresh]
+        self._counts.adopt(list(fresh.values()), old, devices)
+        if kind is DeviceCounts and devices:
+            group["updates"] = capture.on_device(group["updates"], devices[-1])
+
+    def _lr_and_index(self, group: Group, choice: Choice) -> tuple[Any, Any]:
+        """Checked, unless Triton reads them on the device: a check would have to wait for it."""
+        triton = all(batch.kind.way == "triton" for batch in self._batches)
+        if not (triton and choice.capturable):
+            capture.refuse_capture("with fused=True and capturable=True, on the Triton kernel")
+        lr, index = group["lr"], group["updates"]
+        if not (triton and isinstance(lr, Tensor) and not lr.is_cpu):
+            lr = groups.checked_lr(lr)
+        if not (triton and isinstance(index, Tensor)):
+            index = whole_number("updates", index)
+        return lr, index
+
+    def _reuse(
+        self, params: list[Tensor], grads: list[Tensor], states: list[Any]
+    ) -> list[tuple[Batch, Operands]] | None:
+        if not self._counts.are_in(states):
+            return None
+        planned = []
+        for batch in self._batches:
+            operands = batch.select(params, grads, states)
+            if operands is None:
+                return None
+            planned.append((batch, operands))
+        if any("param" in batch.watch.moved for batch in self._batches):
+            turns = overlap_turns(params)
+            if any(turns[at] != batch.kind.turn for batch in self._batches for at in batch.places):
+                return None
+        return planned
+
+    def _read_settings(self, group: Group) -> None:
+        """Schedulers and users may rewrite any setting between steps."""
+        settings = list(map(group.get, self._names))
+        if settings != self._settings:
+            self._settings = None
+            self._rule, self._choice = groups.rule_of(self._kind, group), Choice.of(group)
+            signed = {name: float(group[name]) for name in groups.below_zero(self._kind, group)}
+            self._hypers = self._rule._hypers | signed
+            self._settings = copy.deepcopy(settings)

@@ -1,0 +1,1 @@
+"""The optimizer as torch.optim sees it: groups, state, and loading."""

@@ -1,0 +1,188 @@
+"""The torch.optim.Optimizer that runs any rule."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lion_core import Rule
+from lion_core._ir.dtypes import check_parameter, name_of, working
+from lion_core._util.checks import DEFAULT
+
+from .._engine import capture, sharding
+from .._engine.modes import Choice
+from .._engine.plan import State
+from .._engine.step import take_step
+from .._engine.stepper import Stepper
+from .._runners.addresses import is_tracing
+from . import foreign, loading
+from . import groups as _groups
+from .groups import Group
+
+
+class RuleOptimizer(torch.optim.Optimizer):
+    """Subclasses name their rule, and spell out its arguments."""
+
+    _kind: ClassVar[type[Rule]]
+    _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
+
+    def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
+        """`arguments` is a constructor's `locals()`."""
+        ignored = ("self", "params", "__class__")
+        given = {k: v for k, v in arguments.items() if k not in ignored and v is not DEFAULT}
+        given = foreign.translate(self._kind, given)
+        settings = _groups.settings_of(_groups.new_rule(self._kind, given), given)
+        del settings["rule_id"]  # Tools build a twin with `type(optimizer)(params, **defaults)`.
+        super().__init__(params, {**settings, **vars(Choice.of(given))})
+        _groups.check_patterns(self._kind, self.param_groups)
+        self._steppers: dict[int, Stepper] = {}
+        if (zero := sharding.enclosing_zero()) is not None:
+            self._zero = weakref.ref(zero)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.defaults.pop("differentiable", None)  # torch adds it, and we take no such argument.
+        self._steppers = {}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, which may override any setting but `like`. A bad group is not added."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
+        self._adopt_groups()
+        group = self._completed(param_group)
+        _groups.new_rule(self._kind, _groups.unlabelled(group))  # A new group starts from 0 up.
+
+        super().add_param_group(group)
+        self.param_groups.pop()
+        self._check_parameters(group)
+        # As in torch.optim, the caller's dict becomes the group.
+        param_group.clear()
+        param_group.update({"params": group["params"], **group})
+        self.param_groups.append(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. If anything is wrong, nothing changes."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in a form that `torch.load(weights_only=True)` opens."""
+        self._adopt_groups()
+        for group in self.param_groups:  # A user may have assigned a Clip or a NumPy number.
+            group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
+        with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load our state or a stock optimizer's. If it does not fit, nothing changes."""
+        # The base class would cast slots to the parameters' dtype, and check no shape.
+        state_dict = state_dict.copy()
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        self._adopt_groups()
+        groups, state = loading.read(self._kind, self.param_groups, state_dict)
+        self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        """Give a state_dict plain counts, and what a stock optimizer needs to go on from it."""
+        for group in saved["param_groups"]:
+            group |= foreign.stock_options(self._kind, group)
+            for key in saved["state"].keys() & group["params"]:
+                step = saved["state"][key].get("step")
+                if isinstance(step, Tensor) and step.is_floating_point():  # Not a capturable one.
+                    saved["state"][key] = {**saved["state"][key], "step": int(step)}
+
+    def _completed(self, given: Group) -> Group:
+        """A copy of a new group, with every setting."""
+        if given.get("like", self.defaults["like"]) != self.defaults["like"]:
+            raise ValueError("like applies to the whole optimizer; in a group, set the switches")
+        group = {**self.defaults, **foreign.translate(self._kind, given)}
+        _groups.check_labels(self._kind, group, self.defaults)
+        group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
+        group["updates"] = next((int(g["updates"]) for g in self.param_groups if "updates" in g), 0)
+        Choice.of(group)
+        return group
+
+    def _adopt_groups(self) -> None:
+        """Complete the groups that were put straight into `param_groups`."""
+        for group in self.param_groups:
+            if "updates" not in group:
+                others = {id(p) for g in self.param_groups if g is not group for p in g["params"]}
+                if not others.isdisjoint(map(id, group["params"])):
+                    raise ValueError("some parameters appear in more than one parameter group")
+                group |= self._completed(group)
+
+    def _check_parameters(self, group: Group) -> None:
+        seen: set[Tensor] = set()
+        paths = _groups.paths_of(group, len(self.param_groups))
+        for path, param in zip(paths, group["params"], strict=True):
+            check_parameter(path, name_of(param.dtype))
+            if param in seen:
+                raise ValueError(f"parameter {path!r} appears twice in its group")
+            seen.add(param)
+        _groups.tensor_rules(_groups.rule_of(self._kind, group), group)
+
+    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
+    @torch.no_grad()
+    def _step(self) -> None:
+        self._adopt_groups()
+        traced = is_tracing()
+        steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
+        works, counts = [], []
+        fresh: dict[Tensor, State] = {}
+        for number, group in enumerate(self.param_groups):
+            if number not in steppers:
+                steppers[number] = Stepper(self._kind, traced)
+            prepared = steppers[number].prepare(group, number, self.state)
+            works += prepared[0]
+            counts.append(prepared[1])
+            fresh |= prepared[2]
+
+        if traced or not self._is_dummy_step():
+            take_step(works, self._peers())
+            for each in counts:
+                each.advance()
+            capture.advance(self.param_groups, "updates")
+        for param, state in fresh.items():
+            self.state.setdefault(param, {}).update(state)
+
+    def _is_dummy_step(self) -> bool:
+        """Trainers create state with a first step at lr 0 on zeros. It must not shift the run."""
+        begun = any(isinstance(state, dict) and "step" in state for state in self.state.values())
+        if begun or any(group["lr"] or group["updates"] for group in self.param_groups):
+            return False
+        groups = (self._zero() or self).param_groups
+        moving = [param for group in groups for param in group["params"] if param.grad is not None]
+        return sharding.gradients_are_zero(moving)
+
+    def _peers(self) -> sharding.Peers | None:
+        """Under ZeroRedundancyOptimizer, the ranks that hold the rest of the global norm."""
+        zero = self._zero()
+        if zero is None:
+            return None
+        clips = [_groups.rule_of(self._kind, group).clip for group in self.param_groups]
+        clipped = [
+            param
+            for group, clip in zip(zero.param_groups, clips, strict=True)
+            if clip and clip.global_norm
+            for param in group["params"]
+            if param.grad is not None
+        ]
+        devices = {working(name_of(param.dtype)): param.device for param in clipped}
+        return sharding.Peers(zero.process_group, devices)

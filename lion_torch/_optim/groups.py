@@ -1,0 +1,117 @@
+"""Between parameter groups and rules.
+
+A group holds only plain values, so that `torch.load(weights_only=True)` opens it: every setting of
+its rule, the "rule_id", the "updates" so far, and "foreach", "fused" and "capturable".
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from lion_core import Rule
+from lion_core._define.mismatch import check_rule_id
+from lion_core._no_decay import exclusions, is_excluded
+from lion_core._util.checks import non_negative
+
+Group = dict[str, Any]
+
+# A scheduler may take these past 0, by rounding or by a step too many. torch.optim steps on.
+_SCHEDULED = ("lr", "weight_decay", "momentum")
+# torch.optim has no such settings, so scripts mark groups with these words: {"no_decay": True}.
+_LABELS = ("no_decay", "decay", "schedule", "clip")
+
+
+def settings_of(rule: Rule, given: Mapping[str, Any]) -> Group:
+    """A rule's entries in a group. Tensors, labels and signs stay as they were `given`."""
+    plain = rule._to_dict()
+    entries = {name: plain[name] for name in rule._settings()}
+    if "betas" in entries:
+        entries["betas"] = tuple(entries["betas"])
+    entries |= {name: -entries[name] for name in below_zero(type(rule), given)}
+    tensors = [name for name in entries if isinstance(given.get(name), Tensor)]
+    kept = {name: given[name] for name in tensors + labels(given)}
+    return {**entries, **kept, "like": rule.like, "rule_id": rule._id}
+
+
+def new_rule(kind: type[Rule], options: Mapping[str, Any]) -> Rule:
+    """The rule of a constructor's arguments."""
+    settings = {name: options[name] for name in kind._settings() if name in options}
+    rule = kind(**settings, like=options.get("like"))
+    check_rule_id(rule, options.get("rule_id", rule._id))
+    return rule
+
+
+def rule_of(kind: type[Rule], group: Mapping[str, Any]) -> Rule:
+    """A group's settings as they are now, checked. Of those `below_zero` it has the size."""
+    return new_rule(kind, unlabelled(group) | {n: -group[n] for n in below_zero(kind, group)})
+
+
+def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
+    return [n for n in _SCHEDULED if _is_negative(group.get(n)) and n in kind._settings()]
+
+
+def checked_lr(lr: Any) -> float:
+    return -non_negative("lr", -lr) if _is_negative(lr) else non_negative("lr", lr)
+
+
+def labels(group: Mapping[str, Any]) -> list[str]:
+    """The keys that hold a user's mark in place of our setting, which then has its default."""
+    return [name for name in _LABELS if isinstance(group.get(name), bool)]
+
+
+def unlabelled(group: Mapping[str, Any]) -> Group:
+    marks = labels(group)
+    return {key: value for key, value in group.items() if key not in marks}
+
+
+def check_labels(kind: type[Rule], group: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Refuse a label that would push one of these settings out of the group."""
+    for name in set(labels(group)) - set(labels(settings)):
+        if settings[name] != getattr(rule_of(kind, group), name):
+            raise ValueError(
+                f"a group's {name!r} is {group[name]}, which hides the optimizer's "
+                f"{name}={settings[name]!r}: give that label another key"
+            )
+
+
+def _is_negative(value: Any) -> bool:
+    is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    return is_number and bool(value < 0)
+
+
+def names_of(group: Mapping[str, Any]) -> Sequence[str | None]:
+    """Each parameter's name, or None. A wrapper that splits a group may leave a longer list."""
+    names = group.get("param_names", ())
+    return names if len(names) == len(group["params"]) else [None] * len(group["params"])
+
+
+def paths_of(group: Mapping[str, Any], number: int) -> list[str]:
+    """What errors call each parameter."""
+    return [
+        name or f"param_groups[{number}]['params'][{at}]" for at, name in enumerate(names_of(group))
+    ]
+
+
+def tensor_rules(rule: Rule, group: Mapping[str, Any]) -> list[Rule]:
+    """The rule of each of a group's parameters, with `no_decay` applied."""
+    without = rule._excluded() if rule.no_decay else rule
+    return [
+        without if is_excluded(rule.no_decay, name, param.ndim) else rule
+        for name, param in zip(names_of(group), group["params"], strict=True)
+    ]
+
+
+def check_patterns(kind: type[Rule], groups: Sequence[Group]) -> None:
+    """Refuse a `no_decay` pattern that matches no parameter in any of the groups."""
+    names = [name for group in groups for name in names_of(group)]
+    ranks = [param.ndim for group in groups for param in group["params"]]
+    for no_decay in {rule_of(kind, group).no_decay for group in groups}:
+        exclusions(no_decay, names, ranks)
+
+
+def most_steps(groups: Iterable[Group], state: Mapping[Any, Any]) -> int:
+    """A stock optimizer's updates: the highest "step" of any group or tensor, or else 0."""
+    holders = [*groups, *state.values()]
+    return max(int(holder.get("step", 0)) for holder in holders if isinstance(holder, Mapping))

@@ -1,0 +1,126 @@
+"""Reading a state_dict, ours or a stock optimizer's, without touching the optimizer."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lion_core import Adam, Rule
+from lion_core._define.mismatch import check_rule_id
+from lion_core._rule import RULES
+from lion_core._util.checks import whole_number
+
+from .._engine import state as _state
+from .._engine.plan import State
+from . import foreign
+from . import groups as _groups
+from .groups import Group
+
+# These describe this process, not the run that was saved.
+_KEPT = ("params", "foreach", "fused", "capturable")
+# State of Adadelta, NAdam, Rprop and LBFGS, whose settings do not give them away.
+_ALIEN_SLOTS = {"acc_delta", "mu_product", "step_size", "old_dirs"}
+
+
+def read(
+    kind: type[Rule], groups: Sequence[Group], state_dict: Mapping[str, Any]
+) -> tuple[list[Group], dict[Tensor, State]]:
+    """The groups and state that an optimizer with these groups has after loading."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError("an optimizer's state_dict has the keys 'state' and 'param_groups'")
+    saved_groups = state_dict["param_groups"]
+    sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the saved groups hold {saved_sizes} parameters, but the optimizer's hold {sizes}"
+        )
+
+    new_groups = []
+    keys = {key for saved in saved_groups for key in saved["params"]}
+    state = {key: value for key, value in state_dict["state"].items() if key not in keys}
+    for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        _check_order(group, saved)
+        merged, rule = _merge(kind, group, saved)
+        new_groups.append(merged)
+        paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, merged)
+        for param, key, path, own in zip(
+            group["params"], saved["params"], paths, rules, strict=True
+        ):
+            if its_state := state_dict["state"].get(key):
+                its_state = (
+                    _from_stock(path, own, saved, its_state) if _is_stock(saved) else its_state
+                )
+                state[param] = _state.loaded(path, param, own, its_state)
+    pairs = zip(saved_groups, new_groups, strict=True)
+    if stock := [merged for saved, merged in pairs if _is_stock(saved)]:
+        updates = _groups.most_steps(saved_groups, state_dict["state"])
+        for merged in stock:  # So that a schedule goes on, as it does after a restore.
+            merged["updates"] = max(merged["updates"], updates)
+    return new_groups, state
+
+
+def _is_stock(saved: Mapping[str, Any]) -> bool:
+    return "rule_id" not in saved or foreign.is_from_torch(saved)
+
+
+def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Group, Rule]:
+    """Saved settings win, as in torch.optim. A stock optimizer's group leaves the rest as it is."""
+    given = copy.deepcopy({key: value for key, value in saved.items() if key not in _KEPT})
+    if "rule_id" in given:
+        check_rule_id(kind(), given["rule_id"])
+        base = _groups.settings_of(kind(), {})  # A setting that is newer than the file was off.
+        for name in foreign.stock_options(kind, given):
+            given.pop(name, None)
+        if foreign.is_from_torch(saved):
+            given = foreign.translate(kind, given)
+    else:
+        base = {**group, **foreign.implied_switches(kind, given), "updates": 0}
+        given = foreign.translate(kind, given)
+        given.pop("step", None)
+        _check_same_family(kind, given)
+        _groups.check_labels(kind, base | given, base)
+        if _groups.rule_of(kind, group).no_decay and "param_names" in group:
+            given.pop("param_names", None)  # Its patterns were written for this optimizer's names.
+    if kind is Adam and _is_stock(saved) and saved.get("decoupled_weight_decay") is False:
+        given |= {} if "decay" in _groups.labels(given) else {"decay": "l2"}
+    names = {"param_names": group["param_names"]} if "param_names" in group else {}
+    merged = {**base, **names, **given, **{key: group[key] for key in _KEPT if key in group}}
+    rule = _groups.rule_of(kind, merged)
+    updates = whole_number("updates", merged.get("updates", 0))
+    return {**merged, **_groups.settings_of(rule, merged), "updates": updates}, rule
+
+
+def _from_stock(path: str, rule: Rule, group: Mapping[str, Any], saved: State) -> State:
+    """One tensor's state in a stock optimizer, if that was one of the same kind."""
+    found = {name for name, value in saved.items() if name != "step" and value is not None}
+    # A momentum buffer starts only when the momentum rises from 0.
+    needed = set(rule._slots()) - {"momentum_buffer"}
+    if found & _ALIEN_SLOTS or (found and not needed <= found):
+        raise ValueError(
+            f"the saved state of {path!r} has the slots {sorted(found)}, "
+            f"but this {rule._name} needs {sorted(rule._slots())}"
+        )
+    shared_count = {"step": group["step"]} if "step" in group else {}  # timm's Lamb
+    # A carry is ours, and the stock optimizer has since moved the weight without it.
+    return shared_count | {name: value for name, value in saved.items() if name != "carry"}
+
+
+def _check_same_family(kind: type[Rule], saved: Mapping[str, Any]) -> None:
+    """A stock optimizer's state has no rule_id, but its settings give it away."""
+    of_any_rule = {name for other in RULES.values() for name in other._settings()}
+    if alien := sorted((of_any_rule - set(kind._settings())) & set(saved)):
+        raise ValueError(
+            f"the state belongs to another optimizer: {kind.__name__} has no {', '.join(alien)}"
+        )
+
+
+def _check_order(group: Group, saved: Mapping[str, Any]) -> None:
+    """State loads by position. A wrapper may have changed the names, but not their order."""
+    names, saved_names = _groups.names_of(group), _groups.names_of(saved)
+    for at, (name, saved_name) in enumerate(zip(names, saved_names, strict=True)):
+        if name != saved_name and saved_name is not None and saved_name in names:
+            raise ValueError(
+                f"the parameters were saved in another order: number {at} of the group "
+                f"is {name!r}, but was {saved_name!r}"
+            )

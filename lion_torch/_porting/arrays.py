@@ -1,0 +1,41 @@
+"""Between parameters, wherever they lie, and whole NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lion_core._ir.dtypes import name_of, to_numpy
+
+from .._engine.sharding import placement
+from .._runners.addresses import check_storage
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    """The whole tensor, maybe in its own memory. For a DTensor, every rank must call this."""
+    check_storage("a tensor", tensor)
+    whole = tensor.detach()
+    whole = whole if placement(tensor) is None else whole.full_tensor()
+    whole = whole if whole.layout == torch.strided else whole.to_dense()
+    if whole.dtype == torch.bfloat16:
+        return whole.view(torch.int16).numpy(force=True).view(to_numpy("bfloat16"))
+    return whole.numpy(force=True)
+
+
+def copy_of(tensor: Tensor) -> np.ndarray:
+    """As `to_array`, but later steps leave it as it is."""
+    return np.array(to_array(tensor))
+
+
+def placed_like(array: np.ndarray, param: Tensor) -> Tensor:
+    """A copy with the parameter's device, strides and sharding."""
+    if name_of(array.dtype) == "bfloat16":
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    if (where := placement(param)) is not None:
+        from torch.distributed.tensor import distribute_tensor  # Slow, and loaded if it is in use.
+
+        tensor = distribute_tensor(tensor.to(param.device), *where)
+    return torch.empty_like(param, dtype=tensor.dtype, requires_grad=False).copy_(tensor)

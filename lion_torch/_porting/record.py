@@ -1,0 +1,166 @@
+"""`record`, for any torch optimizer."""
+
+from collections.abc import Callable
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lion_core import Rule
+from lion_core._ir.dtypes import name_of
+from lion_core._porting.codec import StrPath
+from lion_core._porting.trace import Observed, Recording, as_stock
+
+from .._optim import groups
+from .._optim.base import RuleOptimizer
+from .arrays import copy_of, to_array
+from .model import Model, check_whole, parameter_names
+from .stock import rules_of, slots_of, step_of, unwrapped, updates_of
+
+
+def record(
+    optimizer: Optimizer,
+    folder: StrPath,
+    model: Model | None = None,
+    *,
+    start: int = 1,
+    stop: int | None = None,
+    last: int | None = None,
+    overwrite: bool = False,
+) -> Recording:
+    """Write the weights, gradients and lr of each coming step to a trace, for `lion-suite diff`.
+
+    Sharded tensors are gathered: then every rank must call this, each with a folder of its own.
+
+    Args:
+        optimizer: Any optimizer. For ours and the stock ones, the trace also holds the rule.
+        folder: It is made if need be.
+        model: A module, or tensors by name. It gives the optimizer's parameters their names.
+        start: The first step to keep. A run's first update is step 1.
+        stop: The last step to keep.
+        last: Keep only this many of the latest steps.
+        overwrite: Replace a trace that the folder holds. Otherwise that is a FileExistsError.
+
+    Returns:
+        The recording, which `close()` or a `with` block ends early.
+    """
+    optimizer = unwrapped(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    names = None if model is None else parameter_names(model)
+    _parameters(optimizer, names)
+    kind = f"{type(optimizer).__module__.split('.')[0]}.{type(optimizer).__name__}"
+    recording = Recording(
+        folder, "torch", kind, start=start, stop=stop, last=last, overwrite=overwrite
+    )
+    step = optimizer.step
+
+    # Step hooks would run twice for a subclass that calls its parent's step.
+    @wraps(step)
+    def recorded(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        watch = _Watch(recording, self, names)
+        if args and callable(args[0]):
+            args = (watch.after(args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs["closure"] = watch.after(kwargs["closure"])
+        else:
+            watch.observe()
+        loss = step(*args, **kwargs)
+        watch.finish()
+        return loss
+
+    # An lr scheduler wraps `step` in turn, and needs a bound method for that.
+    optimizer.step = MethodType(recorded, optimizer)  # type: ignore[method-assign]
+    return recording
+
+
+class _Watch:
+    """One call of `step`."""
+
+    def __init__(self, recording: Recording, optimizer: Any, names: dict[Tensor, str] | None):
+        self._recording, self._optimizer, self._names = recording, optimizer, names
+        self._count = 0
+        self._seen: dict[str, Observed] = {}
+
+    def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """The closure makes the gradients, so they are observed after its first call."""
+
+        def observed() -> Any:
+            loss = closure()
+            self.observe()
+            return loss
+
+        return observed
+
+    @torch.compiler.disable
+    def observe(self) -> None:
+        optimizer = self._optimizer
+        if isinstance(optimizer, RuleOptimizer):
+            self._recording._seek(updates_of(optimizer))
+        if self._seen or self._recording._skips():
+            return
+        self._count, rules = updates_of(optimizer), _rules(optimizer)
+        for name, (param, group) in _parameters(optimizer, self._names).items():
+            state, rule = optimizer.state.get(param, {}), rules.get(param)
+            self._seen[name] = Observed(
+                copy_of(param),
+                None if param.grad is None else copy_of(self._unscaled(param.grad)),
+                rule,
+                None if group.get("lr") is None else float(group["lr"]),
+                step_of(state, group, self._count),
+                slots_of(state, rule) if rule and self._recording._needs_slots() else {},
+            )
+
+    @torch.compiler.disable
+    def finish(self) -> None:
+        optimizer = self._optimizer
+        if getattr(optimizer, "found_inf", None):  # GradScaler had a fused optimizer skip it.
+            return
+        if not self._seen:
+            self._recording._pass()
+        elif not isinstance(optimizer, RuleOptimizer) or updates_of(optimizer) != self._count:
+            found = _parameters(optimizer, self._names)
+            after = {name: to_array(param) for name, (param, _) in found.items()}
+            self._recording._add(self._count, self._seen, after)
+
+    def _unscaled(self, grad: Tensor) -> Tensor:
+        """GradScaler leaves the unscaling to a fused optimizer."""
+        scale = getattr(self._optimizer, "grad_scale", None)
+        return grad / scale.to(grad.device) if isinstance(scale, Tensor) else grad
+
+
+def _parameters(
+    optimizer: Optimizer, names: dict[Tensor, str] | None
+) -> dict[str, tuple[Tensor, groups.Group]]:
+    found = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for param, path in zip(group["params"], groups.paths_of(group, number), strict=True):
+            if names is not None and param not in names:
+                raise ValueError(f"the optimizer's {path} is not a parameter of the model")
+            name = path if names is None else names[param]
+            if name in found:
+                raise ValueError(f"two of the optimizer's parameters are called {name!r}")
+            check_whole(name, param)
+            if param.requires_grad or param.grad is not None:
+                found[name] = (param, group)
+    if not found:
+        raise ValueError("there is nothing to record: the optimizer's parameters are all frozen")
+    return found
+
+
+def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
+    """Each parameter's rule, where the formula is known. No rule has a negative lr."""
+    try:
+        rules = rules_of(optimizer)
+    except (TypeError, ValueError):
+        return {}
+    ours = isinstance(optimizer, RuleOptimizer)
+    return {
+        param: own if ours else as_stock(own, name_of(param.dtype))
+        for group, rule in zip(optimizer.param_groups, rules, strict=True)
+        if not groups.below_zero(type(rule), group)
+        for param, own in zip(group["params"], groups.tensor_rules(rule, group), strict=True)
+    }

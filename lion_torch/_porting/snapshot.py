@@ -1,0 +1,167 @@
+"""`snapshot` and `restore`, for our optimizers and the stock ones."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lion_core import Rule, Snapshot
+from lion_core._compile.program import program_for
+from lion_core._ir.dtypes import name_of
+from lion_core._porting.snapshot import Forecast, Plan, Reading, Target, check_snapshot, taken, warn
+
+from .._engine.counts import count_tensor
+from .._optim import groups as _groups
+from . import schedulers
+from .arrays import copy_of, placed_like, to_array
+from .model import Model, check_whole, parameter_names
+from .stock import Stock, rules_of, slots_of, step_of, stock_of, unwrapped, updates_of
+
+
+class _Trained(NamedTuple):
+    param: Tensor
+    group: _groups.Group
+    rule: Rule
+
+
+def snapshot(optimizer: Optimizer, model: Model, scheduler: LRScheduler | None = None) -> Snapshot:
+    """A copy of the optimizer's rule, counts and slots, and of the weights that it trains.
+
+    Sharded tensors are gathered: every rank must call this, and each gets the whole snapshot.
+
+    Args:
+        optimizer: One of ours, or a stock optimizer of torch.optim, timm or lion-pytorch.
+        model: A module, or tensors by name. It gives the optimizer's parameters their names.
+        scheduler: The lr scheduler, if there is one. Stock SGD and Lion keep no count, so there
+            its steps stand for the count of updates.
+    """
+    optimizer = unwrapped(optimizer)
+    stock, trained = stock_of(optimizer), _trained(optimizer, parameter_names(model))
+    scheduler = schedulers.checked(scheduler, optimizer)
+    counters = None if scheduler is None else schedulers.counters(scheduler)
+    count = _count(optimizer, stock, counters)
+    ahead = schedulers.forecasts(scheduler)
+    return taken(
+        "torch",
+        rules_of(optimizer)[0],
+        count,
+        {name: partial(_read, optimizer, each, count) for name, each in trained.items()},
+        scheduled=schedulers.is_attached(optimizer),
+        scheduler=counters,
+        forecasts={name: ahead[each.param] for name, each in trained.items() if ahead},
+    )
+
+
+def restore(
+    snap: Snapshot,
+    optimizer: Optimizer,
+    model: Model,
+    scheduler: LRScheduler | None = None,
+    mapping: Mapping[str, Any] | None = None,
+    weights: bool = False,
+    *,
+    accept: Collection[str] = (),
+) -> None:
+    """Give the optimizer the slots and counts of a snapshot from any framework.
+
+    Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
+    would change, it raises ValueError and changes nothing. Hyper-parameters that differ are
+    reported in a warning, and stay as they are.
+
+    Args:
+        snap: From any adapter's `snapshot`, or from `Snapshot.load`.
+        optimizer: One of ours, or a stock optimizer of torch.optim, timm or lion-pytorch.
+        model: A module, or tensors by name.
+        scheduler: It is stepped up to where the snapshot's run was.
+        mapping: By the model's names: the snapshot's name; `(name, function)` or
+            `(names, function)`, where the function makes this tensor of those NumPy arrays; or
+            None to leave the tensor alone.
+        weights: Also set the weights. Otherwise the model must have the snapshot's already.
+        accept: Switches that may differ, such as "bias_correction".
+    """
+    optimizer = unwrapped(optimizer)
+    stock, scheduler = stock_of(optimizer), schedulers.checked(scheduler, optimizer)
+    with schedulers.advanced(scheduler, check_snapshot(snap)):
+        names = parameter_names(model)
+        trained, attached = _trained(optimizer, names), schedulers.is_attached(optimizer)
+        ahead = schedulers.forecasts(scheduler)
+        targets = {name: _target(t, stock, ahead.get(t.param)) for name, t in trained.items()}
+        plan = Plan(
+            snap,
+            "torch",
+            targets,
+            mapping=mapping,
+            weights=weights,
+            accept=accept,
+            scheduled=attached,
+            others={n: p.requires_grad for p, n in names.items() if n not in trained},
+            scheduler=scheduler and schedulers.counters(scheduler),
+        )
+        shared = plan.shared_step(False) if stock and stock.counts == "group" else None
+        forgotten = attached and scheduler is None
+        warn(plan, ["the lr scheduler was not passed, so it stays where it is"] * forgotten)
+        states = {name: _state(plan, name, trained[name], stock) for name in plan.names()}
+
+    for name, state in states.items():
+        param = trained[name].param
+        optimizer.state[param] = state
+        if weights:
+            with torch.no_grad():
+                param.copy_(placed_like(plan.weight(name), param))
+    for group in optimizer.param_groups:
+        if stock is None:
+            group["updates"] = snap.count
+        elif shared is not None:
+            group["step"] = torch.tensor(float(shared))
+
+
+def _trained(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, _Trained]:
+    """The optimizer's parameters, by the model's names."""
+    found = {}
+    groups = zip(optimizer.param_groups, rules_of(optimizer), strict=True)
+    for number, (group, rule) in enumerate(groups):
+        paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
+        for param, path, own in zip(group["params"], paths, rules, strict=True):
+            if param not in names:
+                raise ValueError(f"the optimizer's {path!r} is not a parameter of the model")
+            check_whole(names[param], param)
+            found[names[param]] = _Trained(param, group, own)
+    return found
+
+
+def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
+    if stock is None or stock.counts is not None:
+        return updates_of(optimizer)
+    return None if counters is None or "plateau" in counters else counters["steps"]
+
+
+def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
+    param, group, rule = trained
+    state = optimizer.state.get(param, {})
+    return Reading(rule, step_of(state, group, count), copy_of(param), slots_of(state, rule))
+
+
+def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -> Target:
+    param, _, rule = trained
+    dtype = name_of(param.dtype)
+    slots = dict.fromkeys(rule._slots(), dtype) if stock else program_for(rule, dtype).slots
+    return Target(rule, dtype, slots, partial(to_array, param), forecast)
+
+
+def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:
+    param, group, _ = trained
+    step = plan.step(name)
+    if stock and stock.counts is None and step == 0:
+        return {}  # torch's SGD tells its first step by the lack of a buffer.
+    state: dict[str, Any] = {s: placed_like(array, param) for s, array in plan.slots(name).items()}
+    if stock is None:
+        state["step"] = count_tensor(step)
+    elif stock.counts == "state":
+        on_device = group.get("capturable") or group.get("fused")
+        device = param.device if on_device else "cpu"
+        state["step"] = torch.tensor(step, dtype=torch.float32, device=device)
+    return state

@@ -1,0 +1,105 @@
+"""Reading an optimizer's rule and state: ours, or one of torch.optim, timm or lion-pytorch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Rule
+
+from .._optim import foreign, groups
+from .._optim.base import RuleOptimizer
+from .arrays import copy_of
+
+
+class Stock(NamedTuple):
+    """A class of another library.
+
+    Attributes:
+        counts: Where it keeps its "step": in each tensor's "state", in each "group", or nowhere.
+    """
+
+    kind: type[Rule]
+    like: str
+    counts: str | None
+
+
+_STOCK = {
+    ("torch", "SGD"): Stock(SGD, "torch", None),
+    ("torch", "Adagrad"): Stock(Adagrad, "torch", "state"),
+    ("torch", "Adam"): Stock(Adam, "torch", "state"),
+    ("torch", "AdamW"): Stock(AdamW, "torch", "state"),
+    ("torch", "RMSprop"): Stock(RMSprop, "torch", "state"),
+    ("timm", "Lion"): Stock(Lion, "timm", None),
+    ("timm", "Lamb"): Stock(Lamb, "timm", "group"),
+    ("timm", "RMSpropTF"): Stock(RMSprop, "timm", "state"),
+    ("lion_pytorch", "Lion"): Stock(Lion, "lion-pytorch", None),
+}
+
+# The wrappers that only hand calls on, and the attribute that holds the optimizer.
+_WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's or Lightning's wrapper, or else the argument."""
+    for kind in type(optimizer).__mro__:
+        if kind.__name__ in _WRAPPERS:
+            return unwrapped(getattr(optimizer, _WRAPPERS[kind.__name__]))
+    return optimizer
+
+
+def stock_of(optimizer: Any) -> Stock | None:
+    """None for ours. A subclass of a stock optimizer is unknown: its step may be anything."""
+    if isinstance(optimizer, RuleOptimizer):
+        return None
+    kind = type(optimizer)
+    key = (kind.__module__.split(".")[0], kind.__name__)
+    if not isinstance(optimizer, torch.optim.Optimizer) or key not in _STOCK:
+        known = ", ".join(f"{library}'s {name}" for library, name in _STOCK)
+        raise TypeError(
+            f"{kind.__module__}.{kind.__qualname__} is not an optimizer whose formula is known: "
+            f"those are lion_torch's own, {known}"
+        )
+    return _STOCK[key]
+
+
+def rules_of(optimizer: Any) -> list[Rule]:
+    """The rule of each group as it is now, with its live lr."""
+    optimizer = unwrapped(optimizer)
+    stock = stock_of(optimizer)
+    if stock is None:
+        optimizer._adopt_groups()
+        return [groups.rule_of(optimizer._kind, group) for group in optimizer.param_groups]
+    return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
+
+
+def updates_of(optimizer: Any) -> int:
+    """The updates so far, or 0 if the optimizer keeps no count."""
+    if isinstance(optimizer, RuleOptimizer):
+        optimizer._adopt_groups()
+        return int(optimizer.param_groups[0]["updates"])
+    return groups.most_steps(optimizer.param_groups, optimizer.state)
+
+
+def step_of(state: dict[str, Any], group: groups.Group, count: int | None) -> int:
+    """One tensor's updates. Without a count, a buffer still shows that the first is over."""
+    step: Any = state.get("step", group.get("step", count or 1))
+    return int(step) if state else 0
+
+
+def slots_of(state: dict[str, Any], rule: Rule) -> dict[str, np.ndarray]:
+    """Copies of those of one tensor's slots that exist."""
+    return {s: copy_of(state[s]) for s in (*rule._slots(), "carry") if state.get(s) is not None}
+
+
+def _stock_rule(stock: Stock, optimizer: Any, group: groups.Group) -> Rule:
+    # It reads no other key: not a label, and none of ours that a load has left.
+    options = {name: group[name] for name in optimizer.defaults if name in group}
+    if "max_grad_norm" in optimizer.defaults:  # timm's Lamb reads no group's.
+        options["max_grad_norm"] = optimizer.defaults["max_grad_norm"]
+    if stock.like == "lion-pytorch" and getattr(optimizer, "decoupled_wd", False):
+        options |= {"decoupled_weight_decay": True, "reference_lr": optimizer._init_lr}
+    if stock.kind is AdamW and not options.get("decoupled_weight_decay", True):
+        options["decay"] = "l2"
+    settings = foreign.translate(stock.kind, options)
+    return groups.rule_of(stock.kind, {**settings, "like": stock.like})

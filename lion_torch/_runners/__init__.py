@@ -1,0 +1,1 @@
+"""Executing one pass: in plain operations, fused on a CPU, or with Triton."""

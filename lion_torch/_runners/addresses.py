@@ -1,0 +1,117 @@
+"""Where tensors lie in memory: whether it is there at all, and whether they share it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._engine.sharding import local
+from .runner import Addresses, Operands
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a wrapper around other tensors, and for autograd's zeros that take no space."""
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and not tensor._is_zerotensor()
+
+
+def is_tracing() -> bool:
+    """Whether new tensors are stand-ins without memory, as under `FakeTensorMode`."""
+    return not has_memory(torch.empty(0, device="cpu"))
+
+
+def refuse_real(params: Sequence[Tensor]) -> None:
+    """While tracing, a kernel would still write to real parameters, and their state be fake."""
+    if any(has_memory(local(param)) for param in params):
+        raise RuntimeError("a step under a fake tensor mode cannot update real parameters")
+
+
+def check_storage(what: str, tensor: Tensor) -> None:
+    """Refuse a tensor that reaches past its storage. torch's own operations would crash on it."""
+    tensor = local(tensor)
+    if _has_address(tensor) and not _fits_storage(tensor):
+        raise ValueError(
+            f"the storage of {what} has been freed or shrunk: "
+            f"it has {tensor.untyped_storage().nbytes()} bytes, for the shape {tuple(tensor.shape)}"
+        )
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> np.ndarray:
+    return _array(map(Tensor.data_ptr, tensors), len(tensors))
+
+
+def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, how many earlier ones lie in its stretch of overlapping memory."""
+    spans = sorted(
+        (x.get_device(), x.data_ptr(), _span(x), at)
+        for at, x in enumerate(tensors)
+        if _has_address(x) and x.numel()
+    )
+    stretches: list[list[int]] = []
+    end = (-1, 0)
+    for device, start, size, at in spans:
+        if not stretches or (device, start) >= end:
+            stretches.append([])
+        stretches[-1].append(at)
+        end = max(end, (device, start + size))
+    turns = {at: turn for stretch in stretches for turn, at in enumerate(sorted(stretch))}
+    return [turns.get(at, 0) for at in range(len(tensors))]
+
+
+class AddressWatch:
+    """Follows operands of fixed dtypes, shapes and strides. A storage moves when it is resized.
+
+    Attributes:
+        addresses: As of the last look. Empty unless all operands have one.
+        moved: The operands of which a tensor had moved at the last look.
+    """
+
+    def __init__(self, operands: Operands) -> None:
+        known = all(_has_address(x) for tensors in operands.values() for x in tensors)
+        self.addresses: Addresses = {n: addresses_of(x) for n, x in operands.items() if known}
+        self.moved: set[str] = set()
+        self._spans: dict[str, np.ndarray] = {}
+
+    def follow(self, operands: Operands) -> bool:
+        """Look again. False if a tensor has lost its memory."""
+        now = {name: addresses_of(operands[name]) for name in self.addresses}
+        moved = {name for name in now if now[name].tobytes() != self.addresses[name].tobytes()}
+        if not all(self._are_whole(name, operands[name]) for name in moved):
+            return False
+        self.addresses, self.moved = now, moved
+        return True
+
+    def _are_whole(self, name: str, tensors: list[Tensor]) -> bool:
+        """`_fits_storage` for all at once, since gradients may move on every step."""
+        count = len(tensors)
+        if name not in self._spans:
+            self._spans[name] = _array(map(_span, tensors), count)
+        spans = self._spans[name]
+        starts = _array(map(Tensor.storage_offset, tensors), count) * tensors[0].itemsize
+        sizes = _array(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)), count)
+        return bool(np.all((spans == 0) | (starts + spans <= sizes)))
+
+
+def _array(numbers: Iterable[Any], count: int) -> np.ndarray:
+    return np.fromiter(numbers, np.int64, count)
+
+
+def _has_address(tensor: Tensor) -> bool:
+    on_known_device = tensor.is_cpu or tensor.is_cuda
+    return on_known_device and tensor.layout == torch.strided and has_memory(tensor)
+
+
+def _fits_storage(tensor: Tensor) -> bool:
+    span = _span(tensor)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return not span or start + span <= tensor.untyped_storage().nbytes()
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize

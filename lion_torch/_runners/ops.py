@@ -1,0 +1,80 @@
+"""The primitives in plain torch operations."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.program import call_on_scalars
+from lion_core._ir.dtypes import FORMATS
+from lion_core._ir.graph import Function
+from lion_core._ir.ops import Ops
+
+
+class TorchOps(Ops):
+    """Constants are 0-d CPU tensors, which combine with tensors on any device.
+
+    There is no global instance: constants that were made under `FakeTensorMode` are fake.
+    """
+
+    def __init__(self) -> None:
+        self._constant = lru_cache(maxsize=64)(_constant)
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        if isinstance(value, Tensor):
+            return self.cast(value, dtype)
+        return self._constant(value.item() if isinstance(value, np.generic) else value, dtype)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if condition.ndim == 0 and _is_readable(condition):
+            return a if condition else b
+        return torch.where(condition, a, b)
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        if _is_readable(x):  # torch's own is not correctly rounded there.
+            with np.errstate(invalid="ignore"):
+                return torch.from_numpy(np.asarray(np.sqrt(x.numpy())))
+        return x.sqrt()
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def flush(self, x: Tensor, dtype: str, inclusive: bool) -> Tensor:
+        # One operation that keeps NaN, and many times faster than `where`.
+        layout = FORMATS[dtype]
+        largest_subnormal = layout.tiny * (1 - 2.0**-layout.fraction_bits)
+        return torch.hardshrink(x, layout.tiny if inclusive else largest_subnormal)
+
+    def sign(self, x: Tensor, dtype: str) -> Tensor:
+        # Takes every normal number to 1 or beyond. `torch.sign` would turn NaN into 0.
+        return (x * 2.0 ** FORMATS[dtype].bias).clamp_(-1, 1)
+
+
+def _is_readable(x: Tensor) -> bool:
+    """Whether Python can have its values at once. A fake tensor is on a CPU too."""
+    return x.is_cpu and type(x) is Tensor
+
+
+def _constant(value: float, dtype: str) -> Tensor:
+    return torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
+
+
+def compute(function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a function of scalars where they are. On the host, NumPy is the faster."""
+    inputs = {name: values[name] for name in function.inputs}
+    if any(isinstance(x, Tensor) and not _is_readable(x) for x in inputs.values()):
+        return call_on_scalars(TorchOps(), function, inputs)
+    numbers = {name: x.item() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    return call_on_scalars(NUMPY, function, numbers)
+
+
+def reduced(kind: str, x: Tensor) -> Tensor:
+    """The "reduce_max" or the "reduce_sum" of a row of integers, as one int64 in a row."""
+    return x.amax(0, keepdim=True).long() if kind == "reduce_max" else x.sum(0, keepdim=True)

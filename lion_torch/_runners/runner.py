@@ -1,0 +1,52 @@
+"""What the ways of running have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lion_core._compile.passes import Pass
+from lion_core._ir.graph import Function
+
+Way = Literal["per tensor", "foreach", "fused", "triton"]
+
+#: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
+Operands = dict[str, list[Tensor]]
+#: For each of those, where its tensors begin.
+Addresses = dict[str, np.ndarray]
+
+
+class Runner(Protocol):
+    """Runs passes over tensors of fixed sizes, counted in reals."""
+
+    def prepare(self, sweep: Pass) -> None:
+        """Do all that can fail, before any tensor changes."""
+
+    def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a function of scalars, each a number or a tensor of one element."""
+
+    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Any:
+        """The operands of one step as `run` takes them. Their addresses may be known already."""
+
+    def run(self, sweep: Pass, operands: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Run a pass, and return each of its totals as an int64 tensor with one entry per tensor.
+
+        `inputs` holds the step's scalars, the "grad_norm", and the totals of earlier passes.
+        """
+
+
+def runner_for(way: Way, sizes: Sequence[int], device: torch.device) -> Runner:
+    """LLVM and Triton are imported only where they are used."""
+    if way == "triton":
+        from .triton import TritonRunner
+
+        return TritonRunner(sizes, device)
+    if way == "fused":
+        from .fused import FusedRunner
+
+        return FusedRunner(sizes)
+    from .plain import PlainRunner
+
+    return PlainRunner(sizes, device, foreach=way == "foreach")
