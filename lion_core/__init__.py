@@ -8,33 +8,14 @@
 [0.75, 1.25]
 """
 
+from . import _moved, _rules, extend  # noqa: F401
 from ._clip import Clip
 from ._no_decay import NoDecay
 from ._porting.snapshot import Snapshot
 from ._reference import State
 from ._rule import Rule
-from ._rules.adagrad import Adagrad
-from ._rules.adam import Adam, AdamW
-from ._rules.lamb import Lamb
-from ._rules.lion import Lion
-from ._rules.rmsprop import RMSprop
-from ._rules.sgd import SGD
-from ._rules.yogi import Yogi
+from ._rules import *
 from ._schedule import Schedule
 
-__all__ = [
-    "SGD",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Clip",
-    "Lamb",
-    "Lion",
-    "NoDecay",
-    "RMSprop",
-    "Rule",
-    "Schedule",
-    "Snapshot",
-    "State",
-    "Yogi",
-]
+__all__ = ["Clip", "NoDecay", "Rule", "Schedule", "Snapshot", "State", "extend"]
+__all__ += _rules.__all__

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from ._ir.reductions import norm
 from ._ir.value import Value, clamp_max, clamp_min
-from ._util.checks import brief, checked, optional, positive
+from ._util.checks import Optional, brief, checked, positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Clip:
         return brief(self)
 
     def __post_init__(self) -> None:
-        checked(self, "clip", **dict.fromkeys(asdict(self), optional(positive)))
+        checked(self, "clip", **dict.fromkeys(asdict(self), Optional(positive)))
         if sum(limit is not None for limit in asdict(self).values()) != 1:
             raise ValueError(f"clip needs exactly one of value, norm and global_norm, got {self}")
 

@@ -6,12 +6,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ._util.checks import (
+    Optional,
+    Several,
     brief,
     checked,
-    optional,
     record,
     regular_expression,
-    several,
     whole_number,
 )
 from ._util.lists import listed
@@ -42,7 +42,7 @@ class NoDecay:
         elif isinstance(self.names, Set):  # As from a timm model's `no_weight_decay()`.
             object.__setattr__(self, "names", sorted(self.names, key=str))
         checked(
-            self, "no_decay", names=several(regular_expression), max_rank=optional(whole_number)
+            self, "no_decay", names=Several(regular_expression), max_rank=Optional(whole_number)
         )
         if not self.names and self.max_rank is None:
             raise ValueError("no_decay needs names or max_rank")

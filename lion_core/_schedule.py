@@ -5,9 +5,10 @@ from functools import lru_cache
 from itertools import pairwise
 
 from ._backends.numpy_ops import NUMPY
-from ._ir.graph import Function, Level
+from ._ir.graph import Function, Level, call_on_scalars
+from ._ir.powers import polynomial
 from ._ir.value import Value, clamp_min, constant, symbol, where
-from ._util.checks import brief, checked, non_negative, one_of, several, whole_number
+from ._util.checks import OneOf, Several, brief, checked, non_negative, whole_number
 
 # The Taylor series of sin(pi/2 * x). Only x <= 1/2 is needed, where five terms exhaust float32,
 # and nine float64. They are written out because `pow` differs between platforms.
@@ -63,13 +64,13 @@ class Schedule:
         checked(
             self,
             "schedule",
-            kind=one_of("constant", "cosine", "linear", "piecewise"),
+            kind=OneOf(("constant", "cosine", "linear", "piecewise")),
             total_steps=whole_number,
             warmup_steps=whole_number,
             start=non_negative,
             end=non_negative,
-            boundaries=several(whole_number),
-            factors=several(non_negative),
+            boundaries=Several(whole_number),
+            factors=Several(non_negative),
         )
         decays, jumps = self.kind in ("cosine", "linear"), self.kind == "piecewise"
         applies = {"total_steps": decays, "end": decays, "boundaries": jumps, "factors": jumps}
@@ -137,9 +138,7 @@ def factor(schedule: Schedule, dtype: str) -> Value:
 def factor_at(schedule: Schedule, index: int) -> float:
     """The factor as a number, computed in float64."""
     function = Function.cut({"factor": factor(schedule, "float64").node})
-    given = {**numbers(schedule), "index": index}
-    inputs = {name: NUMPY.constant(given[name], dtype) for name, dtype in function.inputs.items()}
-    return float(NUMPY.call(function, inputs)["factor"])
+    return float(call_on_scalars(NUMPY, function, {**numbers(schedule), "index": index})["factor"])
 
 
 def _between(low: Value, x: Value) -> Value:
@@ -149,8 +148,5 @@ def _between(low: Value, x: Value) -> Value:
 
 def _sine_squared(x: Value) -> Value:
     """`sin(pi/2 * x)**2` for x in [0, 1/2]."""
-    *lower, highest = _SINE[: _SINE_TERMS[x.dtype]]
-    series = x.like(highest)
-    for coefficient in reversed(lower):
-        series = coefficient + series * (x * x)
+    series = polynomial(x * x, _SINE[: _SINE_TERMS[x.dtype]])
     return (series * x) * (series * x)

@@ -13,24 +13,12 @@ from lion_core._util.extras import require as _require
 
 _require("lion_jax", "jax", "jax", "optax")
 
-from ._engine.arguments import from_rule  # noqa: E402
-from ._factories import adagrad, adam, adamw, lamb, lion, rmsprop, sgd, yogi  # noqa: E402
-from ._porting.record import record  # noqa: E402
-from ._porting.snapshot import restore, snapshot  # noqa: E402
-from ._state import State  # noqa: E402
+from . import _factories
+from ._engine.arguments import from_rule
+from ._factories import *
+from ._porting.record import record
+from ._porting.snapshot import restore, snapshot
+from ._state import State
 
-__all__ = [
-    "State",
-    "adagrad",
-    "adam",
-    "adamw",
-    "from_rule",
-    "lamb",
-    "lion",
-    "record",
-    "restore",
-    "rmsprop",
-    "sgd",
-    "snapshot",
-    "yogi",
-]
+__all__ = ["State", "from_rule", "record", "restore", "snapshot"]
+__all__ += _factories.__all__

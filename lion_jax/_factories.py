@@ -1,7 +1,4 @@
-"""One factory for each rule, with optax's arguments in optax's order, and then the rule's others.
-
-The signatures are written out because `optax.inject_hyperparams` and editors read them.
-"""
+"""The optax factories. Written by `python -m tools.generate`: do not edit."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,130 +6,13 @@ from typing import Any
 from jax.typing import DTypeLike
 from optax import GradientTransformationExtraArgs
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._util.checks import DEFAULT
+from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
 
 from ._engine.arguments import Scalar, ScalarOrSchedule, build
 
 SlotDtype = DTypeLike | Mapping[str, DTypeLike] | None
 
-
-def lion(
-    learning_rate: ScalarOrSchedule = DEFAULT,
-    b1: Scalar = DEFAULT,
-    b2: Scalar = DEFAULT,
-    mu_dtype: DTypeLike | None = DEFAULT,
-    weight_decay: ScalarOrSchedule = DEFAULT,
-    *,
-    mask: Any = None,
-    like: str | None = None,
-    caution: bool = DEFAULT,
-    caution_factor: Scalar = DEFAULT,
-    caution_floor: Scalar = DEFAULT,
-    cautious_decay: bool = DEFAULT,
-    decay_scale: str = DEFAULT,
-    reference_lr: Scalar | None = DEFAULT,
-    decay: str = DEFAULT,
-    maximize: bool = DEFAULT,
-    schedule: Schedule | None = DEFAULT,
-    clip: Clip | None = DEFAULT,
-    clip_eps: Scalar = DEFAULT,
-    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-    slot_dtype: SlotDtype = DEFAULT,
-    kahan: bool = DEFAULT,
-) -> GradientTransformationExtraArgs:
-    """Lion: every weight moves by the same amount, and there is one slot. See `lion_core.Lion`.
-
-    It wants a learning rate 3 to 10 times smaller than AdamW's, and a weight decay as much larger.
-    There is no decay by default; `like="optax"` has the 1e-3 of `optax.lion`.
-    """
-    return build(Lion, locals())
-
-
-def lamb(
-    learning_rate: ScalarOrSchedule = DEFAULT,
-    b1: Scalar = DEFAULT,
-    b2: Scalar = DEFAULT,
-    eps: Scalar = DEFAULT,
-    eps_root: Scalar = DEFAULT,
-    weight_decay: ScalarOrSchedule = DEFAULT,
-    *,
-    mask: Any = None,
-    like: str | None = None,
-    mu_dtype: DTypeLike | None = DEFAULT,
-    eps_in_root: bool = DEFAULT,
-    bias_correction: str = DEFAULT,
-    trust_ratio: str = DEFAULT,
-    trust_clip: bool = DEFAULT,
-    ratio_guard: str = DEFAULT,
-    decay: str = DEFAULT,
-    maximize: bool = DEFAULT,
-    schedule: Schedule | None = DEFAULT,
-    clip: Clip | None = DEFAULT,
-    clip_eps: Scalar = DEFAULT,
-    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-    slot_dtype: SlotDtype = DEFAULT,
-    kahan: bool = DEFAULT,
-) -> GradientTransformationExtraArgs:
-    """LAMB: Adam with a step scaled to each tensor's norm. See `lion_core.Lamb`.
-
-    A tensor that `mask` leaves out keeps its trust ratio. One that `no_decay` matches loses it.
-    """
-    return build(Lamb, locals())
-
-
-def sgd(
-    learning_rate: ScalarOrSchedule = DEFAULT,
-    momentum: Scalar | None = DEFAULT,
-    nesterov: bool = DEFAULT,
-    accumulator_dtype: DTypeLike | None = DEFAULT,
-    weight_decay: ScalarOrSchedule = DEFAULT,
-    *,
-    mask: Any = None,
-    like: str | None = None,
-    dampening: Scalar = DEFAULT,
-    lr_in_buffer: bool = DEFAULT,
-    decay: str = DEFAULT,
-    maximize: bool = DEFAULT,
-    schedule: Schedule | None = DEFAULT,
-    clip: Clip | None = DEFAULT,
-    clip_eps: Scalar = DEFAULT,
-    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-    slot_dtype: SlotDtype = DEFAULT,
-    kahan: bool = DEFAULT,
-) -> GradientTransformationExtraArgs:
-    """Gradient descent: plain, with momentum, or with Nesterov's. See `lion_core.SGD`."""
-    return build(SGD, locals())
-
-
-def yogi(
-    learning_rate: ScalarOrSchedule = DEFAULT,
-    b1: Scalar = DEFAULT,
-    b2: Scalar = DEFAULT,
-    eps: Scalar = DEFAULT,
-    weight_decay: ScalarOrSchedule = DEFAULT,
-    *,
-    mask: Any = None,
-    like: str | None = None,
-    mu_dtype: DTypeLike | None = DEFAULT,
-    initial_accumulator_value: Scalar = DEFAULT,
-    eps_in_root: bool = DEFAULT,
-    eps_root: Scalar = DEFAULT,
-    bias_correction: str = DEFAULT,
-    decay: str = DEFAULT,
-    maximize: bool = DEFAULT,
-    schedule: Schedule | None = DEFAULT,
-    clip: Clip | None = DEFAULT,
-    clip_eps: Scalar = DEFAULT,
-    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-    slot_dtype: SlotDtype = DEFAULT,
-    kahan: bool = DEFAULT,
-) -> GradientTransformationExtraArgs:
-    """Yogi: Adam with a second moment that changes additively. See `lion_core.Yogi`.
-
-    `like="optax"` corrects the bias as `optax.yogi` does.
-    """
-    return build(Yogi, locals())
+__all__ = ["adagrad", "adam", "adamw", "lamb", "lion", "rmsprop", "sgd", "yogi"]
 
 
 def adagrad(
@@ -141,21 +21,25 @@ def adagrad(
     eps: Scalar = DEFAULT,
     weight_decay: ScalarOrSchedule = DEFAULT,
     *,
-    mask: Any = None,
     like: str | None = None,
     lr_decay: Scalar = DEFAULT,
     eps_in_root: bool = DEFAULT,
-    decay: str = DEFAULT,
     maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
     schedule: Schedule | None = DEFAULT,
     clip: Clip | None = DEFAULT,
     clip_eps: Scalar = DEFAULT,
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    mask: Any = None,
 ) -> GradientTransformationExtraArgs:
-    """Adagrad: steps shrink with each weight's history of gradients. See `lion_core.Adagrad`."""
-    return build(Adagrad, locals())
+    """Steps that shrink with each weight's history of gradients, which suits rare features.
+
+    `lion_core.Adagrad` describes the arguments and has the defaults. With `like="optax"` it
+    computes what `optax.adagrad` does.
+    """
+    return build(rules.Adagrad, locals())
 
 
 def adam(
@@ -167,22 +51,26 @@ def adam(
     mu_dtype: DTypeLike | None = DEFAULT,
     weight_decay: ScalarOrSchedule = DEFAULT,
     *,
-    mask: Any = None,
     like: str | None = None,
-    amsgrad: bool = DEFAULT,
     eps_in_root: bool = DEFAULT,
     bias_correction: str = DEFAULT,
-    decay: str = DEFAULT,
+    amsgrad: bool = DEFAULT,
     maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
     schedule: Schedule | None = DEFAULT,
     clip: Clip | None = DEFAULT,
     clip_eps: Scalar = DEFAULT,
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    mask: Any = None,
 ) -> GradientTransformationExtraArgs:
-    """Adam, whose weight decay is added to the gradient. See `lion_core.Adam`."""
-    return build(Adam, locals())
+    """Adaptive moments, with torch.optim's formula and defaults. For weight decay, prefer AdamW.
+
+    `lion_core.Adam` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.adam` does.
+    """
+    return build(rules.Adam, locals())
 
 
 def adamw(
@@ -194,25 +82,91 @@ def adamw(
     mu_dtype: DTypeLike | None = DEFAULT,
     weight_decay: ScalarOrSchedule = DEFAULT,
     *,
-    mask: Any = None,
     like: str | None = None,
-    amsgrad: bool = DEFAULT,
     eps_in_root: bool = DEFAULT,
     bias_correction: str = DEFAULT,
-    decay: str = DEFAULT,
+    amsgrad: bool = DEFAULT,
     maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
     schedule: Schedule | None = DEFAULT,
     clip: Clip | None = DEFAULT,
     clip_eps: Scalar = DEFAULT,
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    mask: Any = None,
 ) -> GradientTransformationExtraArgs:
-    """Adam with decoupled weight decay. See `lion_core.AdamW`.
+    """Adam with decoupled weight decay, 0.01 by default. It takes Adam's arguments.
 
-    The decay is 1e-2 by default; `like="optax"` has the 1e-4 of `optax.adamw`.
+    `lion_core.AdamW` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.adamw` does.
     """
-    return build(AdamW, locals())
+    return build(rules.AdamW, locals())
+
+
+def lamb(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    eps_root: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    eps_in_root: bool = DEFAULT,
+    bias_correction: str = DEFAULT,
+    trust_ratio: str = DEFAULT,
+    trust_clip: bool = DEFAULT,
+    ratio_guard: str = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Adam whose step is scaled to each tensor's own norm, for very large batches.
+
+    `lion_core.Lamb` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.lamb` does.
+    """
+    return build(rules.Lamb, locals())
+
+
+def lion(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    caution: bool = DEFAULT,
+    caution_factor: Scalar = DEFAULT,
+    caution_floor: Scalar = DEFAULT,
+    cautious_decay: bool = DEFAULT,
+    decay_scale: str = DEFAULT,
+    reference_lr: Scalar | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Evolved sign momentum: every weight moves by the same amount, and there is one slot.
+
+    `lion_core.Lion` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.lion` does.
+    """
+    return build(rules.Lion, locals())
 
 
 def rmsprop(
@@ -225,28 +179,80 @@ def rmsprop(
     momentum: Scalar | None = DEFAULT,
     weight_decay: ScalarOrSchedule = DEFAULT,
     *,
-    mask: Any = None,
     like: str | None = None,
     lr_in_buffer: bool = DEFAULT,
-    weight_decay_mode: str = DEFAULT,
     maximize: bool = DEFAULT,
+    weight_decay_mode: str = DEFAULT,
     schedule: Schedule | None = DEFAULT,
     clip: Clip | None = DEFAULT,
     clip_eps: Scalar = DEFAULT,
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    mask: Any = None,
 ) -> GradientTransformationExtraArgs:
-    """RMSprop: gradients divided by their recent size. See `lion_core.RMSprop`.
+    """Gradients divided by their recent size, with torch.optim's formula and defaults.
 
-    The defaults are torch's; `like="optax"` has those of `optax.rmsprop`. As in optax, `decay` is
-    the rate that `lion_core` calls `alpha`, so its switch `decay` is `weight_decay_mode` here.
+    `lion_core.RMSprop` describes the arguments and has the defaults. With `like="optax"` it
+    computes what `optax.rmsprop` does.
     """
-    return build(
-        RMSprop,
-        locals(),
-        decay="alpha",
-        initial_scale="initial_accumulator_value",
-        eps_in_sqrt="eps_in_root",
-        weight_decay_mode="decay",
-    )
+    return build(rules.RMSprop, locals())
+
+
+def sgd(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    momentum: Scalar | None = DEFAULT,
+    nesterov: bool = DEFAULT,
+    accumulator_dtype: DTypeLike | None = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    dampening: Scalar = DEFAULT,
+    lr_in_buffer: bool = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Gradient descent: plain, with momentum, or with Nesterov's momentum.
+
+    `lion_core.SGD` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.sgd` does.
+    """
+    return build(rules.SGD, locals())
+
+
+def yogi(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    eps_in_root: bool = DEFAULT,
+    eps_root: Scalar = DEFAULT,
+    bias_correction: str = DEFAULT,
+    initial_accumulator_value: Scalar = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Adam with a second moment that changes additively, so that steps do not grow abruptly.
+
+    `lion_core.Yogi` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.yogi` does.
+    """
+    return build(rules.Yogi, locals())

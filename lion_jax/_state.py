@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.tracing import stored_slots
 from lion_core._define.mismatch import (
     check_rule_id,
     check_shape,
     check_slot_dtype,
     check_slot_names,
 )
+from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import COMPLEX
-from lion_core._rule import RULES
 
 from ._engine import trees
 from ._engine.ops import JAX
@@ -57,7 +58,7 @@ def initial_state(
 
     slots = {
         name: trees.replaced(params, {tensor.keys: filled(tensor, name) for tensor in tensors})
-        for name in rule._stored_slots(tensor.dtype for tensor in tensors)
+        for name in stored_slots(rule, (tensor.dtype for tensor in tensors))
     }
     return State(jnp.int32(0), jnp.int32(rule._id), slots, {rule._name: None})
 
@@ -76,8 +77,8 @@ def claimed(rule: Rule, state: Any) -> State:
             raise ValueError(f"state.{name} must be a scalar, got shape {np.shape(value)}")
         if dtype_of(value) not in ("int32", "int64"):
             raise TypeError(f"state.{name} must be an int32, got {dtype_of(value)}")
-    for name in state.rule_name.keys() & RULES.keys():
-        check_rule_id(rule, RULES[name]._id)
+    for name in state.rule_name.keys() & BUILT_IN.keys():
+        check_rule_id(rule, BUILT_IN[name]._id)
     if not isinstance(state.rule_id, jax.core.Tracer):
         check_rule_id(rule, int(state.rule_id))
     return state._replace(rule_id=jnp.where(state.rule_id == 0, rule._id, state.rule_id))
@@ -87,7 +88,7 @@ def lined_up_slots(
     rule: Rule, tensors: list[Tensor], arrays: Mapping[Keys, Any], state: State
 ) -> dict[str, dict[Keys, Any]]:
     """Each slot's leaf for each of `arrays`, the leaves of the parameters."""
-    check_slot_names(rule, state.slots, rule._stored_slots(tensor.dtype for tensor in tensors))
+    check_slot_names(rule, state.slots, stored_slots(rule, (tensor.dtype for tensor in tensors)))
     return {
         name: trees.matching(arrays, tree, f"slot {name!r}") for name, tree in state.slots.items()
     }

@@ -11,24 +11,12 @@ from lion_core._util.extras import require as _require
 
 _require("lion_tf", "tensorflow", "tensorflow", "keras")
 
-from ._classes import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
-from ._functional import State, functional  # noqa: E402
-from ._porting.record import record  # noqa: E402
-from ._porting.snapshot import restore, snapshot  # noqa: E402
+from . import _classes
+from ._classes import *
+from ._from_rule import from_rule
+from ._functional import State, functional
+from ._porting.record import record
+from ._porting.snapshot import restore, snapshot
 
-__all__ = [
-    "SGD",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Lamb",
-    "Lion",
-    "RMSprop",
-    "State",
-    "Yogi",
-    "from_rule",
-    "functional",
-    "record",
-    "restore",
-    "snapshot",
-]
+__all__ = ["State", "from_rule", "functional", "record", "restore", "snapshot"]
+__all__ += _classes.__all__

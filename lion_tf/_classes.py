@@ -1,165 +1,34 @@
-"""The eight optimizers. Each is only a signature, with positional arguments in Keras's order."""
+"""The Keras optimizers. Written by `python -m tools.generate`: do not edit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import keras
 
-import lion_core
-from lion_core import Clip, NoDecay, Rule, Schedule
-from lion_core._rule import check_rule
-from lion_core._util.checks import DEFAULT
+from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
 
-from ._keras.arguments import KerasOptions, from_older_lion, to_arguments
+from ._keras.arguments import KerasOptions
 from ._keras.optimizer import RuleOptimizer
 
 #: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
 LearningRate = float | Callable[..., Any]
+SlotDtype = Any
 
 # Saved models name their optimizer as "lion_tf>Lion", so this is part of their format.
 _serializable = keras.saving.register_keras_serializable(package="lion_tf")
 
-
-@_serializable
-class Lion(RuleOptimizer):
-    """`lion_core.Lion` for Keras. Take an lr 3 to 10 times smaller than AdamW's.
-
-    `lr`, `betas` and `use_triton=False` are accepted for scripts that were written for older
-    TensorFlow ports of Lion.
-    """
-
-    _kind = lion_core.Lion
-
-    def __init__(
-        self,
-        learning_rate: LearningRate = DEFAULT,
-        beta_1: float = DEFAULT,
-        beta_2: float = DEFAULT,
-        weight_decay: float | None = DEFAULT,
-        *,
-        caution: bool = DEFAULT,
-        caution_factor: float = DEFAULT,
-        caution_floor: float = DEFAULT,
-        cautious_decay: bool = DEFAULT,
-        decay_scale: str = DEFAULT,
-        reference_lr: float | None = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
-        kahan: bool = DEFAULT,
-        lr: LearningRate = DEFAULT,
-        betas: tuple[float, float] = DEFAULT,
-        use_triton: bool = False,
-        **keras_options: Unpack[KerasOptions],
-    ) -> None:
-        super().__init__(from_older_lion(locals()))
-
-
-@_serializable
-class Lamb(RuleOptimizer):
-    """`lion_core.Lamb` for Keras: Adam, with each step scaled to its tensor's norm."""
-
-    _kind = lion_core.Lamb
-
-    def __init__(
-        self,
-        learning_rate: LearningRate = DEFAULT,
-        beta_1: float = DEFAULT,
-        beta_2: float = DEFAULT,
-        epsilon: float = DEFAULT,
-        weight_decay: float | None = DEFAULT,
-        *,
-        eps_in_root: bool = DEFAULT,
-        eps_root: float = DEFAULT,
-        bias_correction: str = DEFAULT,
-        trust_ratio: str = DEFAULT,
-        trust_clip: bool = DEFAULT,
-        ratio_guard: str = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
-        kahan: bool = DEFAULT,
-        **keras_options: Unpack[KerasOptions],
-    ) -> None:
-        super().__init__(locals())
-
-
-@_serializable
-class SGD(RuleOptimizer):
-    """`lion_core.SGD` for Keras: plain, with momentum, or with Nesterov's momentum."""
-
-    _kind = lion_core.SGD
-
-    def __init__(
-        self,
-        learning_rate: LearningRate = DEFAULT,
-        momentum: float = DEFAULT,
-        nesterov: bool = DEFAULT,
-        weight_decay: float | None = DEFAULT,
-        *,
-        dampening: float = DEFAULT,
-        lr_in_buffer: bool = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
-        kahan: bool = DEFAULT,
-        **keras_options: Unpack[KerasOptions],
-    ) -> None:
-        super().__init__(locals())
-
-
-@_serializable
-class Yogi(RuleOptimizer):
-    """`lion_core.Yogi` for Keras: Adam, with a second moment that changes additively."""
-
-    _kind = lion_core.Yogi
-
-    def __init__(
-        self,
-        learning_rate: LearningRate = DEFAULT,
-        beta_1: float = DEFAULT,
-        beta_2: float = DEFAULT,
-        epsilon: float = DEFAULT,
-        weight_decay: float | None = DEFAULT,
-        *,
-        initial_accumulator_value: float = DEFAULT,
-        eps_in_root: bool = DEFAULT,
-        eps_root: float = DEFAULT,
-        bias_correction: str = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
-        kahan: bool = DEFAULT,
-        **keras_options: Unpack[KerasOptions],
-    ) -> None:
-        super().__init__(locals())
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lamb", "Lion", "RMSprop", "Yogi"]
 
 
 @_serializable
 class Adagrad(RuleOptimizer):
-    """`lion_core.Adagrad` for Keras: steps that shrink with each weight's gradients so far."""
+    """Steps that shrink with each weight's history of gradients, which suits rare features.
 
-    _kind = lion_core.Adagrad
+    `lion_core.Adagrad` describes the arguments and has the defaults. With `like="keras"` it
+    computes what `keras.optimizers.Adagrad` does.
+    """
+
+    _kind = rules.Adagrad
 
     def __init__(
         self,
@@ -168,16 +37,16 @@ class Adagrad(RuleOptimizer):
         epsilon: float = DEFAULT,
         weight_decay: float | None = DEFAULT,
         *,
+        like: str | None = None,
         lr_decay: float = DEFAULT,
         eps_in_root: bool = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
         clip: Clip | None = DEFAULT,
         clip_eps: float = DEFAULT,
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
@@ -186,9 +55,13 @@ class Adagrad(RuleOptimizer):
 
 @_serializable
 class Adam(RuleOptimizer):
-    """`lion_core.Adam` for Keras. The formula is torch.optim's, unless `like="keras"`."""
+    """Adaptive moments, with torch.optim's formula and defaults. For weight decay, prefer AdamW.
 
-    _kind = lion_core.Adam
+    `lion_core.Adam` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.Adam` does.
+    """
+
+    _kind = rules.Adam
 
     def __init__(
         self,
@@ -199,17 +72,17 @@ class Adam(RuleOptimizer):
         amsgrad: bool = DEFAULT,
         weight_decay: float | None = DEFAULT,
         *,
+        like: str | None = None,
         eps_in_root: bool = DEFAULT,
         eps_root: float = DEFAULT,
         bias_correction: str = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
         clip: Clip | None = DEFAULT,
         clip_eps: float = DEFAULT,
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
@@ -218,30 +91,34 @@ class Adam(RuleOptimizer):
 
 @_serializable
 class AdamW(RuleOptimizer):
-    """`lion_core.AdamW` for Keras. The formula is torch.optim's, unless `like="keras"`."""
+    """Adam with decoupled weight decay, 0.01 by default. It takes Adam's arguments.
 
-    _kind = lion_core.AdamW
+    `lion_core.AdamW` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.AdamW` does.
+    """
+
+    _kind = rules.AdamW
 
     def __init__(
         self,
         learning_rate: LearningRate = DEFAULT,
         weight_decay: float | None = DEFAULT,
         *,
+        like: str | None = None,
         beta_1: float = DEFAULT,
         beta_2: float = DEFAULT,
         epsilon: float = DEFAULT,
-        amsgrad: bool = DEFAULT,
         eps_in_root: bool = DEFAULT,
         eps_root: float = DEFAULT,
         bias_correction: str = DEFAULT,
-        like: str | None = None,
+        amsgrad: bool = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
         clip: Clip | None = DEFAULT,
         clip_eps: float = DEFAULT,
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
@@ -249,10 +126,92 @@ class AdamW(RuleOptimizer):
 
 
 @_serializable
-class RMSprop(RuleOptimizer):
-    """`lion_core.RMSprop` for Keras. The formula is torch.optim's, unless `like="keras"`."""
+class Lamb(RuleOptimizer):
+    """Adam whose step is scaled to each tensor's own norm, for very large batches.
 
-    _kind = lion_core.RMSprop
+    `lion_core.Lamb` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.Lamb` does.
+    """
+
+    _kind = rules.Lamb
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float = DEFAULT,
+        beta_2: float = DEFAULT,
+        epsilon: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_root: bool = DEFAULT,
+        eps_root: float = DEFAULT,
+        bias_correction: str = DEFAULT,
+        trust_ratio: str = DEFAULT,
+        trust_clip: bool = DEFAULT,
+        ratio_guard: str = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class Lion(RuleOptimizer):
+    """Evolved sign momentum: every weight moves by the same amount, and there is one slot.
+
+    `lion_core.Lion` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.Lion` does.
+    """
+
+    _kind = rules.Lion
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float = DEFAULT,
+        beta_2: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        caution: bool = DEFAULT,
+        caution_factor: float = DEFAULT,
+        caution_floor: float = DEFAULT,
+        cautious_decay: bool = DEFAULT,
+        decay_scale: str = DEFAULT,
+        reference_lr: float | None = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        lr: LearningRate = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        use_triton: bool = False,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class RMSprop(RuleOptimizer):
+    """Gradients divided by their recent size, with torch.optim's formula and defaults.
+
+    `lion_core.RMSprop` describes the arguments and has the defaults. With `like="keras"` it
+    computes what `keras.optimizers.RMSprop` does.
+    """
+
+    _kind = rules.RMSprop
 
     def __init__(
         self,
@@ -263,30 +222,86 @@ class RMSprop(RuleOptimizer):
         centered: bool = DEFAULT,
         weight_decay: float | None = DEFAULT,
         *,
+        like: str | None = None,
         eps_in_root: bool = DEFAULT,
         initial_accumulator_value: float = DEFAULT,
         lr_in_buffer: bool = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
         clip: Clip | None = DEFAULT,
         clip_eps: float = DEFAULT,
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: Any = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
 
 
-def from_rule(rule: Rule, **keras_options: Unpack[KerasOptions]) -> RuleOptimizer:
-    """The Keras optimizer that follows a rule of lion_core."""
-    check_rule(rule)
-    classes = (Lion, Lamb, SGD, Yogi, Adagrad, Adam, AdamW, RMSprop)
-    optimizer = next(own for own in classes if isinstance(rule, own._kind))
-    arguments = to_arguments(vars(rule), optimizer._kind)
-    for name in keras_options:
-        if arguments.get(name) is not None:
-            raise ValueError(f"the rule already sets {name}: change it there")
-    return optimizer(**{**arguments, **keras_options})
+@_serializable
+class SGD(RuleOptimizer):
+    """Gradient descent: plain, with momentum, or with Nesterov's momentum.
+
+    `lion_core.SGD` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.SGD` does.
+    """
+
+    _kind = rules.SGD
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        momentum: float = DEFAULT,
+        nesterov: bool = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        dampening: float = DEFAULT,
+        lr_in_buffer: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class Yogi(RuleOptimizer):
+    """Adam with a second moment that changes additively, so that steps do not grow abruptly.
+
+    `lion_core.Yogi` describes the arguments and has the defaults.
+    """
+
+    _kind = rules.Yogi
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float = DEFAULT,
+        beta_2: float = DEFAULT,
+        epsilon: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_root: bool = DEFAULT,
+        eps_root: float = DEFAULT,
+        bias_correction: str = DEFAULT,
+        initial_accumulator_value: float = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())

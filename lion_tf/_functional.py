@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from lion_core import Rule
 from lion_core._compile.dense import Job, run, tensor_rules
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for, stored_slots
 from lion_core._define.mismatch import check_rule_id, check_slot_dtype, check_slot_names
 from lion_core._rule import check_rule
 from lion_core._util.checks import MAX_COUNT, whole_number
@@ -104,7 +104,7 @@ class Functional:
         return parameters, tensor_rules(with_live_decay(self._rule), paths, ranks)
 
     def _slot_names(self, parameters: list[Parameter]) -> list[str]:
-        return self._rule._stored_slots(parameter.dtype for parameter in parameters)
+        return stored_slots(self._rule, (parameter.dtype for parameter in parameters))
 
     def _checked(self, state: State, parameters: list[Parameter]) -> State:
         """The state with its scalars as tensors, once they have passed their checks."""

@@ -4,23 +4,12 @@ from lion_core._util.extras import require as _require
 
 _require("lion_torch", "torch", "torch")
 
-from ._optim.functional import lion  # noqa: E402
-from ._optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi, from_rule  # noqa: E402
-from ._porting.record import record  # noqa: E402
-from ._porting.snapshot import restore, snapshot  # noqa: E402
+from . import _optimizers
+from ._from_rule import from_rule
+from ._optim.functional import lion
+from ._optimizers import *
+from ._porting.record import record
+from ._porting.snapshot import restore, snapshot
 
-__all__ = [
-    "SGD",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Lamb",
-    "Lion",
-    "RMSprop",
-    "Yogi",
-    "from_rule",
-    "lion",
-    "record",
-    "restore",
-    "snapshot",
-]
+__all__ = ["from_rule", "lion", "record", "restore", "snapshot"]
+__all__ += _optimizers.__all__

@@ -1,174 +1,28 @@
-"""The optimizers' signatures. An argument that is left out takes the dialect's or our default."""
+"""The torch optimizers. Written by `python -m tools.generate`: do not edit."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-import lion_core
-from lion_core import Clip, NoDecay, Schedule
-from lion_core._rule import check_rule
-from lion_core._util.checks import DEFAULT
+from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
 
 from ._optim.base import RuleOptimizer
 
 SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 
-
-class Lion(RuleOptimizer):
-    """`lion_core.Lion`, which describes the arguments, as a torch optimizer.
-
-    Scripts written for other libraries' Lion may also pass:
-
-    Args:
-        corrected_weight_decay: timm's name for `decay_scale="squared"`.
-        decoupled_weight_decay: lion-pytorch's name for `decay_scale="relative"`.
-        cautious_factor: lion-pytorch's `caution=True` with this `caution_factor`.
-        cautious_wd: lion-pytorch's name for `cautious_decay`.
-        use_triton: lion-pytorch's name for `fused=True`.
-    """
-
-    _kind = lion_core.Lion
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = DEFAULT,
-        betas: tuple[float, float] = DEFAULT,
-        weight_decay: float = DEFAULT,
-        *,
-        caution: bool = DEFAULT,
-        caution_factor: float = DEFAULT,
-        caution_floor: float = DEFAULT,
-        cautious_decay: bool = DEFAULT,
-        decay_scale: str = DEFAULT,
-        reference_lr: float | None = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: SlotDtype = DEFAULT,
-        kahan: bool = DEFAULT,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
-        corrected_weight_decay: bool = DEFAULT,
-        decoupled_weight_decay: bool = DEFAULT,
-        cautious_factor: float = DEFAULT,
-        cautious_wd: bool = DEFAULT,
-        use_triton: bool = DEFAULT,
-    ) -> None:
-        super().__init__(params, locals())
-
-
-class Lamb(RuleOptimizer):
-    """`lion_core.Lamb`, which describes the arguments, as a torch optimizer."""
-
-    _kind = lion_core.Lamb
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = DEFAULT,
-        betas: tuple[float, float] = DEFAULT,
-        eps: float = DEFAULT,
-        weight_decay: float = DEFAULT,
-        *,
-        eps_in_root: bool = DEFAULT,
-        eps_root: float = DEFAULT,
-        bias_correction: str = DEFAULT,
-        trust_ratio: str = DEFAULT,
-        trust_clip: bool = DEFAULT,
-        ratio_guard: str = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: SlotDtype = DEFAULT,
-        kahan: bool = DEFAULT,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
-    ) -> None:
-        super().__init__(params, locals())
-
-
-class SGD(RuleOptimizer):
-    """`lion_core.SGD`, which describes the arguments, as a torch optimizer."""
-
-    _kind = lion_core.SGD
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = DEFAULT,
-        momentum: float = DEFAULT,
-        dampening: float = DEFAULT,
-        weight_decay: float = DEFAULT,
-        *,
-        nesterov: bool = DEFAULT,
-        lr_in_buffer: bool = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: SlotDtype = DEFAULT,
-        kahan: bool = DEFAULT,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
-    ) -> None:
-        super().__init__(params, locals())
-
-
-class Yogi(RuleOptimizer):
-    """`lion_core.Yogi`, which describes the arguments, as a torch optimizer."""
-
-    _kind = lion_core.Yogi
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = DEFAULT,
-        betas: tuple[float, float] = DEFAULT,
-        eps: float = DEFAULT,
-        weight_decay: float = DEFAULT,
-        *,
-        eps_in_root: bool = DEFAULT,
-        eps_root: float = DEFAULT,
-        bias_correction: str = DEFAULT,
-        initial_accumulator_value: float = DEFAULT,
-        like: str | None = None,
-        maximize: bool = DEFAULT,
-        decay: str = DEFAULT,
-        schedule: Schedule | None = DEFAULT,
-        clip: Clip | None = DEFAULT,
-        clip_eps: float = DEFAULT,
-        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
-        slot_dtype: SlotDtype = DEFAULT,
-        kahan: bool = DEFAULT,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
-    ) -> None:
-        super().__init__(params, locals())
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lamb", "Lion", "RMSprop", "Yogi"]
 
 
 class Adagrad(RuleOptimizer):
-    """`lion_core.Adagrad`, which describes the arguments, as a torch optimizer."""
+    """Steps that shrink with each weight's history of gradients, which suits rare features.
 
-    _kind = lion_core.Adagrad
+    `lion_core.Adagrad` describes the arguments and has the defaults. With `like="torch"` it
+    computes what `torch.optim.Adagrad` does.
+    """
+
+    _kind = rules.Adagrad
 
     def __init__(
         self,
@@ -177,10 +31,10 @@ class Adagrad(RuleOptimizer):
         lr_decay: float = DEFAULT,
         weight_decay: float = DEFAULT,
         *,
+        like: str | None = None,
         initial_accumulator_value: float = DEFAULT,
         eps: float = DEFAULT,
         eps_in_root: bool = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
@@ -197,12 +51,13 @@ class Adagrad(RuleOptimizer):
 
 
 class Adam(RuleOptimizer):
-    """`lion_core.Adam`, which describes the arguments, as a torch optimizer.
+    """Adaptive moments, with torch.optim's formula and defaults. For weight decay, prefer AdamW.
 
-    `decoupled_weight_decay=True` is torch.optim's name for `decay="decoupled"`.
+    `lion_core.Adam` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.Adam` does. `decoupled_weight_decay=True` is torch's `decay='decoupled'`.
     """
 
-    _kind = lion_core.Adam
+    _kind = rules.Adam
 
     def __init__(
         self,
@@ -212,11 +67,11 @@ class Adam(RuleOptimizer):
         eps: float = DEFAULT,
         weight_decay: float = DEFAULT,
         *,
+        like: str | None = None,
         eps_in_root: bool = DEFAULT,
         eps_root: float = DEFAULT,
         bias_correction: str = DEFAULT,
         amsgrad: bool = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
@@ -234,9 +89,13 @@ class Adam(RuleOptimizer):
 
 
 class AdamW(RuleOptimizer):
-    """`lion_core.AdamW`, which describes the arguments, as a torch optimizer."""
+    """Adam with decoupled weight decay, 0.01 by default. It takes Adam's arguments.
 
-    _kind = lion_core.AdamW
+    `lion_core.AdamW` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.AdamW` does.
+    """
+
+    _kind = rules.AdamW
 
     def __init__(
         self,
@@ -246,11 +105,11 @@ class AdamW(RuleOptimizer):
         eps: float = DEFAULT,
         weight_decay: float = DEFAULT,
         *,
+        like: str | None = None,
         eps_in_root: bool = DEFAULT,
         eps_root: float = DEFAULT,
         bias_correction: str = DEFAULT,
         amsgrad: bool = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
@@ -266,10 +125,100 @@ class AdamW(RuleOptimizer):
         super().__init__(params, locals())
 
 
-class RMSprop(RuleOptimizer):
-    """`lion_core.RMSprop`, which describes the arguments, as a torch optimizer."""
+class Lamb(RuleOptimizer):
+    """Adam whose step is scaled to each tensor's own norm, for very large batches.
 
-    _kind = lion_core.RMSprop
+    `lion_core.Lamb` describes the arguments and has the defaults. `decoupled_decay=True` is timm's
+    `decay='decoupled'`. `always_adapt=True` is timm's `trust_ratio='always'`.
+    """
+
+    _kind = rules.Lamb
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_root: bool = DEFAULT,
+        eps_root: float = DEFAULT,
+        bias_correction: str = DEFAULT,
+        trust_ratio: str = DEFAULT,
+        trust_clip: bool = DEFAULT,
+        ratio_guard: str = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        decoupled_decay: bool = DEFAULT,
+        always_adapt: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Lion(RuleOptimizer):
+    """Evolved sign momentum: every weight moves by the same amount, and there is one slot.
+
+    `lion_core.Lion` describes the arguments and has the defaults. `cautious_factor` is
+    lion-pytorch's `caution_factor`. `cautious_wd` is lion-pytorch's `cautious_decay`.
+    `decoupled_weight_decay=True` is lion-pytorch's `decay_scale='relative'`.
+    `corrected_weight_decay=True` is timm's `decay_scale='squared'`.
+    """
+
+    _kind = rules.Lion
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        caution: bool = DEFAULT,
+        caution_factor: float = DEFAULT,
+        caution_floor: float = DEFAULT,
+        cautious_decay: bool = DEFAULT,
+        decay_scale: str = DEFAULT,
+        reference_lr: float | None = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        cautious_factor: float = DEFAULT,
+        cautious_wd: bool = DEFAULT,
+        decoupled_weight_decay: bool = DEFAULT,
+        corrected_weight_decay: bool = DEFAULT,
+        use_triton: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class RMSprop(RuleOptimizer):
+    """Gradients divided by their recent size, with torch.optim's formula and defaults.
+
+    `lion_core.RMSprop` describes the arguments and has the defaults. With `like="torch"` it
+    computes what `torch.optim.RMSprop` does.
+    """
+
+    _kind = rules.RMSprop
 
     def __init__(
         self,
@@ -279,12 +228,12 @@ class RMSprop(RuleOptimizer):
         eps: float = DEFAULT,
         weight_decay: float = DEFAULT,
         *,
+        like: str | None = None,
         momentum: float = DEFAULT,
         centered: bool = DEFAULT,
         eps_in_root: bool = DEFAULT,
         initial_accumulator_value: float = DEFAULT,
         lr_in_buffer: bool = DEFAULT,
-        like: str | None = None,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
@@ -300,25 +249,72 @@ class RMSprop(RuleOptimizer):
         super().__init__(params, locals())
 
 
-def from_rule(
-    rule: lion_core.Rule,
-    params: ParamsT,
-    *,
-    foreach: bool | None = None,
-    fused: bool | None = None,
-    capturable: bool = False,
-) -> torch.optim.Optimizer:
-    """The optimizer that follows a rule.
+class SGD(RuleOptimizer):
+    """Gradient descent: plain, with momentum, or with Nesterov's momentum.
 
-    Args:
-        rule: Such as `lion_core.Lion(lr=1e-4)`.
-        params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer.
-        foreach: Use plain operations: on small tensors joined if true, else on one at a time.
-        fused: Require the fused kernel if true, and avoid it if false. With neither argument it
-            runs on CPU tensors. On CUDA, true chooses the Triton kernel.
-        capturable: With `fused=True`, keep the step counts on the device, for CUDA graphs.
+    `lion_core.SGD` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.SGD` does.
     """
-    classes: list[Any] = RuleOptimizer.__subclasses__()
-    optimizer = next(each for each in classes if each._kind._id == check_rule(rule)._id)
-    how = {"foreach": foreach, "fused": fused, "capturable": capturable}
-    return optimizer(params, **rule._arguments(), **how)
+
+    _kind = rules.SGD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        momentum: float = DEFAULT,
+        dampening: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        nesterov: bool = DEFAULT,
+        lr_in_buffer: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Yogi(RuleOptimizer):
+    """Adam with a second moment that changes additively, so that steps do not grow abruptly.
+
+    `lion_core.Yogi` describes the arguments and has the defaults.
+    """
+
+    _kind = rules.Yogi
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_root: bool = DEFAULT,
+        eps_root: float = DEFAULT,
+        bias_correction: str = DEFAULT,
+        initial_accumulator_value: float = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(params, locals())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lion_conformance._harness import vectors as _vectors
 from lion_conformance._harness.vectors import Vector
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 from . import cases, recipes, standard
 
@@ -38,7 +38,7 @@ CORE = (
 
 
 def vectors() -> Iterator[Vector]:
-    made = [vector for kind in RULES.values() for vector in standard.vectors(kind)]
+    made = [vector for kind in BUILT_IN.values() for vector in standard.vectors(kind)]
     for vector in (*made, *recipes.vectors(), *cases.vectors()):
         yield replace(vector, core=any(fnmatchcase(vector.name, name) for name in CORE))
 

@@ -8,7 +8,6 @@ import numpy as np
 from lion_conformance._harness.vectors import Vector, inputs, streams
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import NoDecay, Rule
-from lion_core._define.dialect import DIALECTS
 from lion_core._ir.dtypes import HALF
 from lion_core._util.checks import OneOf, flag
 
@@ -140,7 +139,7 @@ def _parameters_differ(a: Vector, b: Vector) -> bool:
 
 
 def _dialects(kind: type[Rule]) -> Iterator[Vector]:
-    for like, preset in DIALECTS.get(kind.__name__, {}).items():
+    for like, preset in ((like, kind._preset(like)) for like in kind.dialects):
         rule = busy(kind, like=like, weight_decay=preset.get("weight_decay", 0.1))
         catches = f"A formula or default that is not the one of like={like!r}."
         yield record(rule, f"like-{like}", catches, revealing(kind.__name__))

@@ -7,8 +7,7 @@ import pytest
 from lion_conformance._harness.modes import WAYS
 from lion_conformance._harness.vectors import Vector, reference_values, streams
 from lion_core import Clip, NoDecay, Schedule
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 # The rules take turns with these, so that each dtype is met.
 DTYPES = ["float32", "bfloat16", "float32", "float64", "float16"]
@@ -33,8 +32,8 @@ def random_rule(rng, name):
         "clip": rng.choice([None, Clip(value=rng.random()), Clip(global_norm=rng.random())]),
         "no_decay": rng.choice([None, None, NoDecay(max_rank=1)]),
     }
-    settings = {key: value for key, value in choices.items() if key in RULES[name]._settings()}
-    return RULES[name](like=rng.choice([None, *DIALECTS.get(name, {})]), **settings)
+    settings = {key: value for key, value in choices.items() if key in BUILT_IN[name]._settings()}
+    return BUILT_IN[name](like=rng.choice([None, *BUILT_IN[name].dialects]), **settings)
 
 
 def random_vector(name, dtype):
@@ -54,7 +53,7 @@ def random_vector(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, DTYPES[at % len(DTYPES)]) for at, name in enumerate(RULES)]
+    ("name", "dtype"), [(name, DTYPES[at % len(DTYPES)]) for at, name in enumerate(BUILT_IN)]
 )
 def test_all_ways_agree(name, dtype):
     vector = random_vector(name, dtype)

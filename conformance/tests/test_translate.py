@@ -25,7 +25,7 @@ from lion_conformance._common.targets.target import Target
 from lion_conformance._harness.vectors import streams
 from lion_conformance._porting.translate.code import spelled
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 from lion_tf._porting.stock import rule_of
 from lion_torch._porting.stock import rules_of
 from tests.support import timm_optim
@@ -171,7 +171,7 @@ def test_the_code_follows_a_rule(rule, framework, lacks):
     check(found, path(Reference(rule, STREAM.params)), framework)
 
 
-@pytest.mark.parametrize("kind", RULES.values())
+@pytest.mark.parametrize("kind", BUILT_IN.values())
 def test_every_setting_is_spelled_as_the_adapters_do(kind):
     rule = kind()
     settings = {name: getattr(rule, name) for name in rule._settings()}

@@ -12,9 +12,8 @@ from lion_conformance._harness import vectors
 from lion_conformance._harness.vectors import checksums
 from lion_conformance._harness.vectors.streams import Noise
 from lion_core import Lion
-from lion_core._define.dialect import DIALECTS
+from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import SUPPORTED
-from lion_core._rule import RULES
 from lion_core._util.checks import OneOf, flag
 
 VECTORS = {vector.name: vector for vector in vectors.shipped()}
@@ -33,16 +32,16 @@ def test_they_take_at_most_5_mb():
 
 
 def test_the_core_set_has_every_rule_and_no_idle_pattern():
-    assert {vector.rule._name for vector in VECTORS.values() if vector.core} == set(RULES)
+    assert {vector.rule._name for vector in VECTORS.values() if vector.core} == set(BUILT_IN)
     assert [pattern for pattern in catalogue.CORE if not matching(VECTORS, pattern)] == []
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_dialect_and_every_value_of_every_switch_has_a_vector(name):
     own = [vector for vector in VECTORS.values() if vector.rule._name == name]
-    assert {vector.rule.like for vector in own} == {None, *DIALECTS.get(name, {})}
+    assert {vector.rule.like for vector in own} == {None, *BUILT_IN[name].dialects}
     assert max(vector.stream.steps for vector in own) == 1000
-    for setting, about in RULES[name]._settings().items():
+    for setting, about in BUILT_IN[name]._settings().items():
         seen = {getattr(vector.rule, setting) for vector in own}
         if isinstance(about.check, OneOf):
             assert seen == set(about.check.choices), setting

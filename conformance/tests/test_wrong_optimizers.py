@@ -12,7 +12,7 @@ from lion_conformance._common.targets.target import Target
 from lion_conformance._harness import vectors
 from lion_conformance._harness.check.judge import judge
 from lion_core import SGD, Lamb, Lion, Rule
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 LION = Lion(lr=0.01, weight_decay=0.1)
 
@@ -124,7 +124,7 @@ def hidden_slots(rule: Rule):
     return partial(Function, step)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_close_catches_steps_that_are_a_thousandth_too_long(name):
     vector = vectors.load(f"{name.lower()}-sign-changes")
     start = hidden_slots(vector.rule._with(lr=vector.rule.lr * 1.001))

@@ -1,9 +1,10 @@
 """Triton source code for a program's passes and scalar functions.
 
 Every argument of a kernel is a pointer, so that nothing it reads has to be on the host. Launch with
-`OPTIONS`.
+`OPTIONS`. A kernel's own names start with an underscore, as those of slots and settings never do.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -26,44 +27,44 @@ class Source(NamedTuple):
 
 
 def pass_source(sweep: Pass) -> Source:
-    """A kernel with one program for each row of "chunks". Its other arguments are the layout's.
+    """A kernel with one program for each row of "_chunks". Its other arguments are the layout's.
 
     Each of the layout's columns is an int64 array of its own, with an entry for each tensor.
     """
     layout, ops = Layout.of(sweep), _TextOps()
-    ops.line("row = chunks + 3 * tl.program_id(0).to(tl.int64)")
-    ops.line("tensor = tl.load(row)")
-    ops.line(f"index = tl.load(row + 1) + tl.arange(0, {BLOCK})")
-    ops.line("inside = index < tl.load(row + 2)")
+    ops.line("_row = _chunks + 3 * tl.program_id(0).to(tl.int64)")
+    ops.line("_tensor = tl.load(_row)")
+    ops.line(f"_index = tl.load(_row + 1) + tl.arange(0, {BLOCK})")
+    ops.line("_inside = _index < tl.load(_row + 2)")
     inputs = {
-        name: ops.read(f"{name} + tensor" if name in layout.earlier else name, dtype)
+        name: ops.read(f"{name} + _tensor" if name in layout.earlier else name, dtype)
         for name, dtype in sweep.setup.inputs.items()
     }
     values = sweep.setup(ops, inputs)
 
     def place(name: str, dtype: str) -> str:
-        return f"tl.load({name} + tensor).to(tl.pointer_type({_type(dtype)})) + index"
+        return f"tl.load({name} + _tensor).to(tl.pointer_type({_type(dtype)})) + _index"
 
     for name, dtype in sweep.operands.items():
-        values[name] = ops.assign(f"tl.load({place(name, dtype)}, inside, 0)", dtype)
+        values[name] = ops.assign(f"tl.load({place(name, dtype)}, _inside, 0)", dtype)
     kinds = dict(sweep.totals)
     for name, result in sweep.body(ops, values).items():
         if name in kinds:
             reduce, merge = ("sum", "add") if kinds[name] == "reduce_sum" else ("max", "max")
-            part = f"tl.{reduce}(tl.where(inside, {result}, 0).to(tl.int64), 0)"
-            ops.line(f'tl.atomic_{merge}({name} + tensor, {part}, sem="relaxed")')
+            part = f"tl.{reduce}(tl.where(_inside, {result}, 0).to(tl.int64), 0)"
+            ops.line(f'tl.atomic_{merge}({name} + _tensor, {part}, sem="relaxed")')
         else:
-            ops.line(f"tl.store({place(name, result.dtype)}, {result}, inside)")
-    return ops.finish(["chunks", *layout.columns, *layout.scalars])
+            ops.line(f"tl.store({place(name, result.dtype)}, {result}, _inside)")
+    return ops.finish(["_chunks", *layout.columns, *layout.scalars])
 
 
 def scalar_source(function: Function) -> Source:
-    """A kernel of one program, which writes the function's outputs to the float64 array "out"."""
+    """A kernel of one program, which writes the function's outputs to the float64 array "_out"."""
     ops = _TextOps()
     inputs = {name: ops.read(name, dtype) for name, dtype in function.inputs.items()}
     for at, result in enumerate(function(ops, inputs).values()):
-        ops.line(f"tl.store(out + {at}, {result}.to(tl.float64))")
-    return ops.finish(["out", *function.inputs])
+        ops.line(f"tl.store(_out + {at}, {result}.to(tl.float64))")
+    return ops.finish(["_out", *function.inputs])
 
 
 def upload_source(words: int) -> Source:
@@ -102,7 +103,7 @@ class _TextOps(Ops):
         self._lines.append("    " * self._indent + text + "\n")
 
     def assign(self, expression: str, dtype: str) -> _Variable:
-        variable = _Variable(f"v{len(self._lines)}", dtype)
+        variable = _Variable(f"_v{len(self._lines)}", dtype)
         self.line(f"{variable} = {expression}")
         return variable
 
@@ -126,7 +127,7 @@ class _TextOps(Ops):
     where = _operator("tl.where({}, {}, {})")
 
     def constant(self, value: Any, dtype: str) -> _Variable:
-        literal = 'float("inf")' if value == float("inf") else repr(value)
+        literal = repr(value) if math.isfinite(value) else f'float("{value}")'
         return self.assign(f"tl.full((), {literal}, {_type(dtype)})", dtype)
 
     # In float32, Triton's `/` and `sqrt` are approximate.

@@ -1,28 +1,28 @@
-"""A step over whole arrays, for the backends that hold each tensor as one value."""
+"""The dense step: over whole arrays, for the backends that hold each tensor as one value."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from .._define.definition import Definition
 from .._ir.ops import Ops
 from .._no_decay import exclusions
 from .global_norm import global_norm
 from .program import Program
 
-if TYPE_CHECKING:
-    from .._rule import Rule
+_Rule = TypeVar("_Rule", bound=Definition)
 
 
 class Job(NamedTuple):
-    """One tensor's program, with its "param", "grad" and slots as real arrays."""
+    """One tensor's program, with its "param", "grad", slots and `Program.spread` as real arrays."""
 
     program: Program
     operands: dict[str, Any]
 
 
-def tensor_rules(rule: "Rule", paths: Sequence[str | None], ranks: Sequence[int]) -> list["Rule"]:
+def tensor_rules(rule: _Rule, paths: Sequence[str | None], ranks: Sequence[int]) -> list[_Rule]:
     """The rule of each of a model's tensors, with `no_decay` applied."""
     excluded = exclusions(rule.no_decay, paths, ranks)
-    without = rule._excluded() if any(excluded) else rule
+    without = rule.excluded_from_decay() if any(excluded) else rule
     return [without if out else rule for out in excluded]
 
 

@@ -30,7 +30,7 @@ def join_precisions(ops: Ops, norms: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def combine(ops: Ops, kind: str, a: Any, b: Any) -> Any:
-    """Two parts of a "reduce_max" or a "reduce_sum" as one."""
+    """Two parts of a reduction as one."""
     return ops.add(a, b) if kind == "reduce_sum" else ops.where(ops.less(a, b), b, a)
 
 

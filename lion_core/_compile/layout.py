@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._ir.dtypes import FORMATS
-from .passes import Pass
+from .passes import SCALAR, Pass
 
 
 class Layout(NamedTuple):
@@ -15,7 +14,8 @@ class Layout(NamedTuple):
 
     Attributes:
         operands: The columns that hold the address of a tensor's first element.
-        earlier: The columns that hold the totals of earlier passes.
+        earlier: The columns that hold the totals of earlier passes, and scalar slots as the bits
+            of a float64.
         totals: The columns that start at 0 and receive this pass's totals.
         scalars: The floats that all tensors share.
     """
@@ -33,12 +33,12 @@ class Layout(NamedTuple):
     @cache
     def of(sweep: Pass) -> "Layout":
         written = {k: v for k, v in sweep.body.outputs.items() if k not in dict(sweep.totals)}
-        inputs = sweep.setup.inputs.items()
+        shared = [x for x in sweep.setup.inputs if x == "grad_norm" or x.startswith(SCALAR)]
         return Layout(
             operands=tuple(sweep.operands | written),
-            earlier=tuple(name for name, dtype in inputs if dtype not in FORMATS),
+            earlier=tuple(name for name in sweep.setup.inputs if name not in shared),
             totals=tuple(name for name, _ in sweep.totals),
-            scalars=tuple(name for name, dtype in inputs if dtype in FORMATS),
+            scalars=tuple(shared),
         )
 
 

@@ -6,18 +6,20 @@ from typing import NamedTuple
 from .._ir.graph import REDUCTIONS, Function, Level, Node, operands_of, ordered
 
 #: Marks the inputs of `Ahead.both` that stand for its own totals.
-GUESS = "guess_"
+GUESS = "_guess"
+#: In front of the number of one of a step's scalars. No slot's name starts with an underscore.
+SCALAR = "_s"
 
 
 class Pass(NamedTuple):
     """One sweep over a tensor's elements.
 
     Attributes:
-        setup: Runs once per tensor, from the step's scalars, "grad_norm" and earlier totals to the
-            values that all elements share.
+        setup: Runs once per tensor, from the step's scalars, "grad_norm", earlier totals and scalar
+            slots to the values that all elements share.
         body: Runs per element, from those values and the operands ("param", "grad", the slots).
-        totals: The outputs of the body that are reduced, by "reduce_max" or "reduce_sum". Parts of a tensor
-            combine in the same way. The last pass has none. Other outputs are new operands.
+        totals: The outputs of the body that are reduced, each with its kind of reduction. Parts of
+            a tensor combine in the same way. The last pass has none. Other outputs are operands.
         ahead: Set if this pass finds only maxima, and the next only measures.
     """
 
@@ -48,7 +50,7 @@ class Ahead(NamedTuple):
 
 def name_totals(outputs: Iterable[Node]) -> dict[Node, str]:
     reductions = [node for node in ordered(outputs) if node.op in REDUCTIONS]
-    return {node: f"t{at}" for at, node in enumerate(reductions)}
+    return {node: f"_t{at}" for at, node in enumerate(reductions)}
 
 
 def cut_passes(
@@ -84,7 +86,7 @@ def _setup_and_body(
     outputs: dict[str, Node], given: dict[Node, str], stored: dict[Node, str]
 ) -> tuple[Function, Function]:
     shared = _shared(outputs.values(), given, stored)
-    names = {node: f"u{at}" for at, node in enumerate(shared)}
+    names = {node: f"_u{at}" for at, node in enumerate(shared)}
     setup = Function.cut({name: node for node, name in names.items()}, given)
     return setup, Function.cut(outputs, names | stored)
 
@@ -95,8 +97,8 @@ def _shared(outputs: Iterable[Node], given: dict[Node, str], stored: dict[Node, 
         dict.fromkeys(
             arg
             for node in ordered(outputs, given | stored)
-            if node.level == Level.ELEMENT and node not in stored
+            if node.level >= Level.AXES and node not in stored
             for arg in operands_of(node)
-            if arg.level != Level.ELEMENT and arg.op != "constant"
+            if arg.level < Level.AXES and arg.op != "constant"
         )
     )

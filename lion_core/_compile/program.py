@@ -1,23 +1,22 @@
-"""Tracing a rule into the program that every backend runs."""
+"""A rule's graph for one dtype, and the functions that backends run of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import count
+from typing import Any, NamedTuple
 
-from .. import _schedule
-from .._clip import clipped
-from .._ir.dtypes import COMPLEX, FORMATS, HALF, real, working
-from .._ir.graph import Function, Level, Node, ordered
+from .._ir.dtypes import FORMATS, real
+from .._ir.graph import Function, Level, Node, call_on_scalars, ordered
+from .._ir.listing import listing
 from .._ir.ops import Ops
 from .._ir.reductions import norm
-from .._ir.storage import add_update, load, store
-from .._ir.value import Value, constant, symbol, where
-from .passes import Pass, cut_passes, name_totals
+from .._ir.storage import load
+from .._ir.value import symbol
+from .passes import SCALAR, Pass, cut_passes, name_totals
 
-if TYPE_CHECKING:
-    from .._rule import Rule
+#: In front of the name of a slot with some axes: the operand that repeats it for every element.
+SPREAD = "_each_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +25,23 @@ class Program:
 
     Attributes:
         work: The working precision.
+        grad_dtype: The dtype of the gradient's reals.
         slots: The dtype of each slot, in stored order; complex for a complex parameter.
-        initial: From hyper-parameters to each slot's (real) starting value.
+        axes: For the small slots, which lack some of the parameter's axes, those that they have.
+        initial: From hyperparameters to each slot's (real) starting value.
         outputs: The graph of the new "param", the new slots, and the "update".
     """
 
     work: str
+    grad_dtype: str
     slots: dict[str, str]
+    axes: dict[str, tuple[int, ...]]
     initial: Function
     outputs: dict[str, Node]
 
     @cached_property
     def scalars(self) -> Function:
-        """What is computed once per step: from hyper-parameters and counts to working floats.
+        """What is computed once per step: from hyperparameters and counts to working floats.
 
         The int32 "count" of a tensor's earlier updates corrects bias, and the "index" of the
         optimizer's earlier updates drives the schedule.
@@ -49,19 +52,34 @@ class Program:
     def passes(self) -> tuple[Pass, ...]:
         """The step as sweeps between reductions, for kernels and for tensors held in parts."""
         stored = {name: node for name, node in self.outputs.items() if name != "update"}
-        totals = name_totals(stored.values())
-        early = {name for name in self.slots if _can_be_stored_early(name, stored, self.work)}
-        return cut_passes(stored, totals, self._scalars, early)
+        full = {name: node for name, node in stored.items() if name not in self.axes}
+        early = {n for n in self.slots if n in full and _can_be_stored_early(n, stored, self.work)}
+        return cut_passes(full, self._totals, self._scalars, early)
+
+    @cached_property
+    def small(self) -> dict[tuple[int, ...], Function]:
+        """What `passes` leave out: by their axes, the new values of the small slots.
+
+        They read the step's scalars, "grad_norm", all totals, and the old slots as stored: those
+        with the same axes, and those with none.
+        """
+        return {
+            axes: Function.cut(
+                {name: self.outputs[name] for name, own in self.axes.items() if own == axes},
+                self._scalars | self._totals,
+            )
+            for axes in self.axes.values()
+        }
 
     @cache  # noqa: B019 - Programs are cached for good in any case.
-    def whole(self, guarded: bool) -> Function:
+    def dense(self, guarded: bool) -> Function:
         """The step of a whole tensor, from the step's scalars, "grad_norm" and the operands."""
         return Function.cut(self.outputs, self._scalars, guarded)
 
     @cached_property
-    def grad_dtype(self) -> str:
-        """The dtype of the gradient's reals."""
-        return self.dense(False).inputs["grad"]
+    def spread(self) -> dict[str, str]:
+        """The slots that elements read along some axes, each with its name as such an operand."""
+        return {name: SPREAD + name for name in self.axes if self.reads(SPREAD + name)}
 
     def reads(self, name: str) -> bool:
         """Whether the "update" or a slot depends on an input, such as "param" or "grad_norm"."""
@@ -77,10 +95,37 @@ class Program:
         """Run `initial`, on Python numbers or the backend's own scalars."""
         return call_on_scalars(ops, self.initial, hypers)
 
+    def __str__(self) -> str:
+        known: dict[str, str] = {}
+        lines, numbers = [], count()
+
+        def add(heading: str, function: Function, totals: Mapping[str, str]) -> None:
+            body = listing(function, numbers, known)
+            for name in function.outputs:
+                if name in totals:
+                    number = f"%{next(numbers)}"
+                    body.append(f"{number} = {totals[name]}({known[name]})")
+                    known[name] = number
+                elif name in self.outputs:
+                    body.append(f"{name} <- {known.pop(name)}")
+            lines.extend([f"{heading}:", *(f"  {line}" for line in body)] if body else [])
+
+        add("once a step", self.scalars, {})
+        for at, sweep in enumerate(self.passes, 1):
+            add(f"pass {at}, for each tensor", sweep.setup, {})
+            add(f"pass {at}, for each element", sweep.body, dict(sweep.totals))
+        for axes, function in self.small.items():
+            add(f"slots with axes={axes}", function, {})
+        return "\n".join(lines)
+
     @cached_property
     def _inputs(self) -> frozenset[str]:
         rest = [node for name, node in self.outputs.items() if name != "param"]
         return frozenset(node.attrs[0] for node in ordered(rest) if node.op == "input")
+
+    @cached_property
+    def _totals(self) -> dict[Node, str]:
+        return name_totals(self.outputs.values())
 
     @cached_property
     def _scalars(self) -> dict[Node, str]:
@@ -88,7 +133,7 @@ class Program:
         graph = ordered(self.outputs.values())
         floats = {node for node in graph if node.level == Level.STEP and node.dtype in FORMATS}
         read = [node for node in ordered(self.outputs.values(), floats) if node in floats]
-        return {node: f"s{at}" for at, node in enumerate(read)}
+        return {node: f"{SCALAR}{at}" for at, node in enumerate(read)}
 
 
 class NormProgram(NamedTuple):
@@ -99,84 +144,12 @@ class NormProgram(NamedTuple):
     totals: dict[Node, str]
 
 
-_PROGRAMS: dict[tuple[Any, ...], Program] = {}
-
-
-def program_for(rule: "Rule", dtype: str, grad_dtype: str | None = None) -> Program:
-    """The program of a rule. Rules that differ only in their numbers share one."""
-    key = (rule._structure, dtype, grad_dtype or dtype)
-    if key not in _PROGRAMS:
-        _PROGRAMS.setdefault(key, _trace(rule, dtype, grad_dtype or dtype))
-    return _PROGRAMS[key]
-
-
 @cache
 def norm_program(grad_dtype: str, work: str) -> NormProgram:
     result = norm(load(symbol("grad", real(grad_dtype), Level.ELEMENT), work)).node
     totals = name_totals([result])
     finish = Function.cut({"norm": result}, totals)
     return NormProgram(cut_passes({}, totals, {}, set())[:-1], finish, totals)
-
-
-def _trace(rule: "Rule", dtype: str, grad_dtype: str) -> Program:
-    work = working(dtype)
-    slots = _slot_dtypes(rule, dtype)
-    h = _hyper_symbols(rule, work)
-
-    def operand(name: str, stored: str) -> Value:
-        return load(symbol(name, real(stored), Level.ELEMENT), work)
-
-    p, g = operand("param", dtype), operand("grad", grad_dtype)
-    s = SimpleNamespace(**{name: operand(name, stored) for name, stored in slots.items()})
-    if rule.maximize:
-        g = -g
-    if rule.clip:
-        g = clipped(rule.clip, g, h.clip_limit, h.clip_eps, symbol("grad_norm", work, Level.TENSOR))
-    if rule.decay == "l2":
-        g = where(h.weight_decay == 0, g, g + h.weight_decay * p)
-    u = rule._update(p, g, s, h)
-
-    outputs = {name: store(getattr(s, name), real(stored)) for name, stored in slots.items()}
-    initial = {
-        name: store(getattr(h, start) if start else constant(0, work), real(slots[name]))
-        for name, start in rule._slots().items()
-    }
-    carry = None
-    if dtype in HALF and rule.kahan:
-        slots["carry"] = "int16"
-        initial["carry"] = constant(0, "int16")
-        carry = symbol("carry", "int16", Level.ELEMENT)
-    outputs |= add_update(p, u, real(dtype), carry)
-    return Program(work, slots, Function.cut(_nodes(initial)), _nodes(outputs))
-
-
-def _slot_dtypes(rule: "Rule", dtype: str) -> dict[str, str]:
-    if dtype in COMPLEX:
-        return dict.fromkeys(rule._slots(), dtype)
-    if isinstance(rule.slot_dtype, str):
-        return dict.fromkeys(rule._slots(), rule.slot_dtype)
-    chosen = dict(rule.slot_dtype or ())
-    return {name: chosen.get(name, working(dtype)) for name in rule._slots()}
-
-
-def _hyper_symbols(rule: "Rule", work: str) -> SimpleNamespace:
-    h = SimpleNamespace(t=symbol("count", "int32", Level.STEP) + 1)
-    for name in rule._hypers:
-        live = load(symbol(name, work, Level.STEP), work)
-        setattr(h, name, constant(0, work) if name in rule._absent else live)
-    if rule.schedule:
-        h.lr = h.lr * _schedule.factor(rule.schedule, work)
-    return h
-
-
-def _nodes(values: Mapping[str, Value]) -> dict[str, Node]:
-    return {name: value.node for name, value in values.items()}
-
-
-def call_on_scalars(ops: Ops, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Run a function on values that are first converted to the dtypes that it reads."""
-    inputs = function.inputs.items()
-    return ops.call(function, {name: ops.constant(values[name], dtype) for name, dtype in inputs})
 
 
 def _can_be_stored_early(slot: str, outputs: dict[str, Node], work: str) -> bool:

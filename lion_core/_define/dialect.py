@@ -1,73 +1,33 @@
-"""What other libraries compute, as the settings in which each departs from our defaults."""
+"""What another library makes of a rule: its formula and defaults, and its stock optimizer."""
 
-from typing import Any
-
-from .._clip import Clip
-
-_TORCH = {"clip_eps": 1e-6}  # torch.nn.utils.clip_grad_norm_
-_KERAS = {"lr": 1e-3, "decay": "decoupled"}
-_EPS_BEFORE_CORRECTION = {"bias_correction": "lr", "eps": 1e-7}
-_OPTAX_LAMB = {"trust_ratio": "always"}
-_RMSPROP_TF = {"alpha": 0.9, "eps_in_root": True, "lr_in_buffer": True}
-
-#: By rule, then by the name that `like=` takes.
-DIALECTS: dict[str, dict[str, dict[str, Any]]] = {
-    "Lion": {
-        "lion-pytorch": {**_TORCH, "caution_floor": 1e-5},
-        "timm": _TORCH,
-        "optax": {"weight_decay": 1e-3},
-        "keras": _KERAS,
-    },
-    "Lamb": {
-        "optax": _OPTAX_LAMB,
-        "keras": {**_KERAS, "eps": 1e-7, "trust_ratio": "always"},
-        "timm": {"weight_decay": 0.01, "clip": Clip(global_norm=1.0), "trust_ratio": "if_decayed"},
-        "flax": {**_OPTAX_LAMB, "ratio_guard": "both"},
-    },
-    "SGD": {
-        "torch": {**_TORCH, "lr": 1e-3},
-        "optax": {},
-        "keras": {**_KERAS, "lr": 1e-2, "lr_in_buffer": True},
-        "tff": {},
-    },
-    "Yogi": {
-        "optax": {"bias_correction": "moments"},
-        "tff": {},
-    },
-    "Adagrad": {
-        "torch": {**_TORCH, "initial_accumulator_value": 0.0, "eps": 1e-10, "eps_in_root": False},
-        "optax": {},
-        "keras": _KERAS,
-        "tff": {},
-    },
-    "Adam": {
-        "torch": _TORCH,
-        "optax": {},
-        "keras": {**_KERAS, **_EPS_BEFORE_CORRECTION},
-        "tff": _EPS_BEFORE_CORRECTION,
-    },
-    "AdamW": {
-        "torch": _TORCH,
-        "optax": {"weight_decay": 1e-4},
-        "keras": {**_KERAS, **_EPS_BEFORE_CORRECTION, "weight_decay": 4e-3},
-        "tff": {**_EPS_BEFORE_CORRECTION, "weight_decay": 4e-3},
-    },
-    "RMSprop": {
-        "torch": _TORCH,
-        "optax": _RMSPROP_TF,
-        "keras": {**_KERAS, **_RMSPROP_TF, "eps": 1e-7},
-        "timm": {**_TORCH, **_RMSPROP_TF, "eps": 1e-10, "initial_accumulator_value": 1.0},
-        "tff": {"alpha": 0.9, "eps": 1e-7},
-    },
-}
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
 
-def dialect(rule: str, like: Any) -> dict[str, Any]:
-    """The settings of a dialect, and none for `like=None`."""
-    if like is None:
-        return {}
-    known = DIALECTS.get(rule, {})
-    if not isinstance(like, str) or like not in known:
-        names = ", ".join(map(repr, known)) or "none"
-        raise ValueError(f"{rule} has no dialect like={like!r}; the known ones are {names}")
-    return known[like]
+@dataclass(frozen=True)
+class Dialect:
+    """An entry of a rule's `dialects`, which `like=` chooses.
+
+    Args:
+        settings: Those in which the library departs from the rule's defaults.
+        optimizer: The import path of its class or factory.
+        arguments: The settings that it takes, by our names and in its order. In Keras and optax,
+            our own optimizer takes those before a `*` by position, and then `weight_decay`.
+        names: Its names for our settings, beyond those that it uses in every optimizer.
+        options: By a setting and one value of it, the arguments that ask for that value.
+        slots: Its names for our slots: in Keras, an attribute that lists the variables, with a
+            "-" in front if they have the opposite sign; in optax, a field of one of its `states`.
+        states: The names of optax's state classes.
+        counts: Where a torch optimizer keeps its "step": in each tensor's state, or each group.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    optimizer: str | None = None
+    arguments: str = ""
+    _: KW_ONLY
+    names: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[tuple[str, Any], Mapping[str, Any]] = field(default_factory=dict)
+    slots: Mapping[str, str] = field(default_factory=dict)
+    states: str = ""
+    counts: Literal["state", "group", None] = "state"

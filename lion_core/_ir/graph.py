@@ -17,7 +17,8 @@ class Level(IntEnum):
     CONSTANT = 0
     STEP = 1
     TENSOR = 2
-    ELEMENT = 3
+    AXES = 3  # Along some axes of a tensor.
+    ELEMENT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +154,12 @@ class Function:
         for place, at in last.items():
             expired[at].append(place)
         return expired
+
+
+def call_on_scalars(ops: Ops, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a function on values that are first converted to the dtypes that it reads."""
+    inputs = function.inputs.items()
+    return ops.call(function, {name: ops.constant(values[name], dtype) for name, dtype in inputs})
 
 
 def _fold_bits(ops: Ops, body: Function, count: Any, start: Any, operand: Any) -> Any:

@@ -2,12 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .dtypes import FORMATS
-
-if TYPE_CHECKING:
-    from .graph import Function
 
 COUNT_BITS = 31
 
@@ -120,6 +117,18 @@ class Ops(ABC):
         """`norm`, which has the derivative of the Euclidean norm of `tensors`."""
         return norm
 
-    def call(self, function: "Function", values: Mapping[str, Any]) -> dict[str, Any]:
-        """Run a function. A backend may compile it here."""
+    def mean_of(self, mean: Any, x: Any) -> Any:
+        """`mean`, which has the derivative of the mean of `x`."""
+        return mean
+
+    def exp_of(self, exp: Any, x: Any) -> Any:
+        """`exp`, which has the derivative of `e**x`."""
+        return exp
+
+    def log_of(self, log: Any, x: Any) -> Any:
+        """`log`, which has the derivative of the logarithm of `x`."""
+        return log
+
+    def call(self, function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a `Function`. A backend may compile it here."""
         return function(self, values)

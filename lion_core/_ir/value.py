@@ -1,8 +1,11 @@
-"""The value type that rules compute with: each operation rounds once, and has no subnormals."""
+"""The spec's arithmetic on graph nodes: each operation rounds once, and has no subnormals."""
 
+import math
 from typing import Any, Union
 
-from .dtypes import FORMATS
+import numpy as np
+
+from .dtypes import FORMATS, cast
 from .graph import Level, Node, input_node, node
 
 Operand = Union["Value", float]
@@ -95,7 +98,7 @@ class Value:
         return self.raw("equal", other, "bool")
 
     def __bool__(self) -> bool:
-        raise TypeError("a rule cannot branch on a value; use where()")
+        raise TypeError("a Value has no truth while it is traced: use where()")
 
 
 def symbol(name: str, dtype: str, level: Level) -> Value:
@@ -103,8 +106,13 @@ def symbol(name: str, dtype: str, level: Level) -> Value:
 
 
 def constant(number: float, dtype: str) -> Value:
-    exact = float(number) if dtype in FORMATS else number
-    return Value(node("constant", dtype, (), (exact, dtype)))
+    """A float that is out of the dtype's normal range becomes 0 or an infinity."""
+    if dtype in FORMATS:
+        number = float(number)
+        size = abs(cast(np.array(number), dtype))
+        if not FORMATS[dtype].tiny <= size < math.inf:  # Nodes are equal only with the same NaN.
+            number = 0.0 if size < 1 else number * math.inf if size > 1 else math.nan
+    return Value(node("constant", dtype, (), (number, dtype)))
 
 
 def primitive(op: str, dtype: str, *args: Value, attrs: tuple[Any, ...] = ()) -> Value:

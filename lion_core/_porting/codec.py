@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from .._ir.dtypes import COMPLEX, to_numpy
-from .._rule import _without_repeats
+from .._util.checks import without_repeats
 from .._util.lazy import Lazy
 from .._util.lists import one_line
 
@@ -170,7 +170,7 @@ def _raw_header(path: Path) -> bytes:
 def _loads(text: str | bytes) -> Any:
     too_deep = ValueError(f"has metadata nested more than {MAX_DEPTH} levels deep")
     try:
-        found = json.loads(text, object_pairs_hook=_without_repeats)
+        found = json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._clip import Clip, kind_and_limit
-from .._compile.program import program_for
+from .._compile.tracing import program_for
 from .._ir.dtypes import working
 from .._rule import Rule
 from .._rules.adam import Adam, AdamW
@@ -81,7 +81,7 @@ def _matters(rule: Rule, name: str, other: Any, dtype: str) -> bool:
     try:
         changed = rule._with(**{name: other})
     except ValueError:  # It does not go with the other settings, so it means something.
-        return name != "slot_dtype" or bool(rule._slots())
+        return name != "slot_dtype" or bool(rule.slots)
     if name == "no_decay":
         return _graphs(rule, dtype)[0] != _graphs(rule, dtype)[1]
     if name == "eps_in_root":
@@ -99,4 +99,4 @@ def _matters(rule: Rule, name: str, other: Any, dtype: str) -> bool:
 
 def _graphs(rule: Rule, dtype: str) -> list[Any]:
     """The graphs with and without weight decay. Equal expressions are the same nodes."""
-    return [program_for(each, dtype).outputs for each in (rule, rule._excluded())]
+    return [program_for(each, dtype).outputs for each in (rule, rule.excluded_from_decay())]

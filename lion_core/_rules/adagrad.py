@@ -1,15 +1,14 @@
 """Adagrad."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 
-from .._ir.value import Value
-from .._rule import Rule, Symbols
-from .._util.checks import flag, non_negative, setting
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, TORCH
 from .terms import descend, root
 
 
-@dataclass(frozen=True, repr=False)
-class Adagrad(Rule, id=5):
+class Adagrad(ex.Rule, name="Adagrad"):
     """Steps that shrink with each weight's history of gradients, which suits rare features.
 
         v = v + g*g
@@ -27,19 +26,42 @@ class Adagrad(Rule, id=5):
     JMLR 12, 2011.
     """
 
-    lr: float = setting(1e-2, non_negative)
-    lr_decay: float = setting(0.0, non_negative, term=True)
-    weight_decay: float = setting(0.0, non_negative, term=True)
+    lr: float = 1e-2
+    lr_decay: ex.Term[ex.NonNegative] = 0.0
+    weight_decay: float = 0.0
     _: KW_ONLY
-    initial_accumulator_value: float = setting(0.1, non_negative)
-    eps: float = setting(1e-7, non_negative)
-    eps_in_root: bool = setting(True, flag)
+    decay = "l2"
+    initial_accumulator_value: ex.NonNegative = 0.1
+    eps: ex.NonNegative = 1e-7
+    eps_in_root: bool = True
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        if self.lr_decay:
-            h.lr = h.lr / (1 + (h.t - 1).cast(p.dtype) * h.lr_decay)
-        s.sum = s.sum + g * g
-        return descend(g / root(s.sum, h.eps, self.eps_in_root), p, h, self.decay)
+    @property
+    def slots(self) -> dict[str, ex.Slot]:
+        return {"sum": ex.Slot(self.initial_accumulator_value)}
 
-    def _slots(self) -> dict[str, str | None]:
-        return {"sum": "initial_accumulator_value"}
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        lr = self.lr / (1 + (s.step - 1) * self.lr_decay) if self.lr_decay else self.lr
+        s.sum += g * g
+        return descend(self, lr, g / root(s.sum, self.eps, self.eps_in_root), p)
+
+    dialects = {
+        "torch": Dialect(
+            TORCH | {"initial_accumulator_value": 0.0, "eps": 1e-10, "eps_in_root": False},
+            "torch.optim.Adagrad",
+            "lr lr_decay weight_decay initial_accumulator_value eps maximize",
+        ),
+        "optax": Dialect(
+            {},
+            "optax.adagrad",
+            "lr initial_accumulator_value eps",
+            states="ScaleByRssState",
+            slots={"sum": "sum_of_squares"},
+        ),
+        "keras": Dialect(
+            KERAS,
+            "keras.optimizers.Adagrad",
+            "lr initial_accumulator_value eps weight_decay",
+            slots={"sum": "_accumulators"},
+        ),
+        "tff": Dialect(),
+    }

@@ -1,32 +1,37 @@
 """Adam and AdamW."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 
-from .._ir.value import Value, clamp_min
-from .._rule import Symbols
-from .._util.checks import flag, non_negative, one_of, setting
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, KERAS_MOMENTS, OPTAX_MOMENTS, TORCH, TORCH_DECOUPLED
 from .moments import Moments
 from .terms import average, descend
 
+_EPS_BEFORE_CORRECTION = {"bias_correction": "lr", "eps": 1e-7}
+_KERAS_SLOTS = KERAS_MOMENTS | {"max_exp_avg_sq": "_velocity_hats"}
 
-@dataclass(frozen=True, repr=False)
+
 class _Adam(Moments):
     _: KW_ONLY
-    amsgrad: bool = setting(False, flag)
+    amsgrad: bool = False
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        m = s.exp_avg = average(s.exp_avg, g, h.beta1)
-        v = s.exp_avg_sq = average(s.exp_avg_sq, g * g, h.beta2)
+    @property
+    def slots(self) -> dict[str, ex.Slot]:
+        slots = {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot()}
         if self.amsgrad:
-            v = s.max_exp_avg_sq = clamp_min(v, s.max_exp_avg_sq)
-        return descend(self._direction(m, v, h), p, h, self.decay)
+            slots["max_exp_avg_sq"] = ex.Slot()
+        return slots
 
-    def _slots(self) -> dict[str, str | None]:
-        return super()._slots() | ({"max_exp_avg_sq": None} if self.amsgrad else {})
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        m = s.exp_avg = average(s.exp_avg, g, self.betas[0])
+        v = s.exp_avg_sq = average(s.exp_avg_sq, g * g, self.betas[1])
+        if self.amsgrad:
+            v = s.max_exp_avg_sq = ex.maximum(v, s.max_exp_avg_sq)
+        return descend(self, self.lr, self._direction(m, v, s.step), p)
 
 
-@dataclass(frozen=True, repr=False)
-class Adam(_Adam, id=6):
+class Adam(_Adam, name="Adam"):
     """Adaptive moments, with torch.optim's formula and defaults. For weight decay, prefer AdamW.
 
         m = b1*m + (1-b1)*g
@@ -43,9 +48,25 @@ class Adam(_Adam, id=6):
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv:1412.6980.
     """
 
+    dialects = {
+        "torch": Dialect(
+            TORCH,
+            "torch.optim.Adam",
+            "lr betas eps weight_decay amsgrad maximize",
+            options=TORCH_DECOUPLED,
+        ),
+        "optax": Dialect({}, "optax.adam", "lr betas eps eps_root mu_dtype", **OPTAX_MOMENTS),
+        "keras": Dialect(
+            KERAS | _EPS_BEFORE_CORRECTION,
+            "keras.optimizers.Adam",
+            "lr betas eps amsgrad weight_decay",
+            slots=_KERAS_SLOTS,
+        ),
+        "tff": Dialect(_EPS_BEFORE_CORRECTION),
+    }
 
-@dataclass(frozen=True, repr=False)
-class AdamW(_Adam, id=7):
+
+class AdamW(_Adam, name="AdamW"):
     """Adam with decoupled weight decay, 0.01 by default. It takes Adam's arguments.
 
         p = p - lr * (adam_direction + weight_decay*p)
@@ -53,6 +74,22 @@ class AdamW(_Adam, id=7):
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", arXiv:1711.05101.
     """
 
-    weight_decay: float = setting(1e-2, non_negative, term=True)
-    _: KW_ONLY
-    decay: str = setting("decoupled", one_of("l2", "decoupled"))
+    weight_decay = 1e-2
+    decay = "decoupled"
+
+    dialects = {
+        "torch": Dialect(TORCH, "torch.optim.AdamW", "lr betas eps weight_decay amsgrad maximize"),
+        "optax": Dialect(
+            {"weight_decay": 1e-4},
+            "optax.adamw",
+            "lr betas eps eps_root mu_dtype weight_decay",
+            **OPTAX_MOMENTS,
+        ),
+        "keras": Dialect(
+            KERAS | _EPS_BEFORE_CORRECTION | {"weight_decay": 4e-3},
+            "keras.optimizers.AdamW",
+            "lr weight_decay * betas eps amsgrad",
+            slots=_KERAS_SLOTS,
+        ),
+        "tff": Dialect(_EPS_BEFORE_CORRECTION | {"weight_decay": 4e-3}),
+    }

@@ -1,18 +1,16 @@
 """LAMB."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Self
+from dataclasses import KW_ONLY, replace
+from typing import Literal, Self
 
-from .._ir.reductions import norm
-from .._ir.value import Value, clamp_max, where
-from .._rule import Symbols
-from .._util.checks import flag, non_negative, one_of, setting
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, KERAS_MOMENTS, OPTAX_MOMENTS, TIMM_DECOUPLED
 from .moments import Moments
-from .terms import average, decayed, descend_scaled
+from .terms import average, decayed
 
 
-@dataclass(frozen=True, repr=False)
-class Lamb(Moments, id=2):
+class Lamb(Moments, name="Lamb"):
     """Adam whose step is scaled to each tensor's own norm, for very large batches.
 
         d = adam_direction + weight_decay*p
@@ -33,36 +31,65 @@ class Lamb(Moments, id=2):
     You et al., "Large Batch Optimization for Deep Learning", arXiv:1904.00962.
     """
 
-    eps: float = setting(1e-6, non_negative)
+    eps = 1e-6
     _: KW_ONLY
-    decay: str = setting("in_ratio", one_of("l2", "decoupled", "in_ratio"))
-    trust_ratio: str = setting(
-        "unless_no_decay", one_of("always", "unless_no_decay", "if_decayed", "never")
-    )
-    trust_clip: bool = setting(False, flag)
-    ratio_guard: str = setting("either", one_of("either", "both"))
+    decay: Literal["l2", "decoupled", "in_ratio"] = "in_ratio"
+    trust_ratio: Literal["always", "unless_no_decay", "if_decayed", "never"] = "unless_no_decay"
+    trust_clip: bool = False
+    ratio_guard: Literal["either", "both"] = "either"
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        s.exp_avg = average(s.exp_avg, g, h.beta1)
-        s.exp_avg_sq = average(s.exp_avg_sq, g * g, h.beta2)
-        d, weights = self._direction(s.exp_avg, s.exp_avg_sq, h), p
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        s.exp_avg = average(s.exp_avg, g, self.betas[0])
+        s.exp_avg_sq = average(s.exp_avg_sq, g * g, self.betas[1])
+        d = self._direction(s.exp_avg, s.exp_avg_sq, s.step)
         if self.decay == "in_ratio":
-            d = decayed(d, h.weight_decay * p, h)
-        elif self.decay == "decoupled":
-            weights = decayed(p, -(h.lr * h.weight_decay) * p, h)
-        step_size = h.lr * self._ratio(norm(weights), norm(d), h)
-        return descend_scaled(step_size * d, p, h, self.decay)
+            d = decayed(self, d, self.weight_decay * p)
+        if self.decay != "decoupled":
+            return -(self.lr * self._ratio(p, d) * d)
+        shrink = -(self.lr * self.weight_decay) * p
+        return decayed(self, -(self.lr * self._ratio(decayed(self, p, shrink), d) * d), shrink)
 
-    def _ratio(self, p_norm: Value, d_norm: Value, h: Symbols) -> Value:
+    def _ratio(self, p: Symbol, d: Symbol) -> Symbol | float:
         if self.trust_ratio == "never":
-            return p_norm.like(1)
-        ratio = where(d_norm == 0, 1, p_norm / where(d_norm == 0, 1, d_norm))
+            return 1
+        p_norm, d_norm = ex.norm(p), ex.norm(d)
+        ratio = ex.where(d_norm == 0, 1, p_norm / ex.where(d_norm == 0, 1, d_norm))
         if self.ratio_guard == "either":
-            ratio = where(p_norm == 0, 1, ratio)
+            ratio = ex.where(p_norm == 0, 1, ratio)
         if self.trust_clip:
-            ratio = clamp_max(ratio, 1)
-        return where(h.weight_decay == 0, 1, ratio) if self.trust_ratio == "if_decayed" else ratio
+            ratio = ex.minimum(ratio, 1)
+        if self.trust_ratio == "if_decayed":
+            ratio = ex.where(self.weight_decay == 0, 1, ratio)
+        return ratio
 
-    def _excluded(self) -> Self:
-        rule = super()._excluded()
-        return rule._with(trust_ratio="never") if self.trust_ratio == "unless_no_decay" else rule
+    def excluded_from_decay(self) -> Self:
+        rule = super().excluded_from_decay()
+        return replace(rule, trust_ratio="never") if self.trust_ratio == "unless_no_decay" else rule
+
+    dialects = {
+        "optax": Dialect(
+            {"trust_ratio": "always"},
+            "optax.lamb",
+            "lr betas eps eps_root weight_decay",
+            **OPTAX_MOMENTS,
+        ),
+        "keras": Dialect(
+            KERAS | {"eps": 1e-7, "trust_ratio": "always"},
+            "keras.optimizers.Lamb",
+            "lr betas eps weight_decay",
+            slots=KERAS_MOMENTS,
+        ),
+        "timm": Dialect(
+            {"weight_decay": 0.01, "clip": {"global_norm": 1.0}, "trust_ratio": "if_decayed"},
+            "timm.optim.Lamb",
+            "lr betas eps weight_decay trust_clip",
+            options={
+                **TIMM_DECOUPLED,
+                ("bias_correction", "none"): {"bias_correction": False},
+                ("trust_ratio", "always"): {"always_adapt": True},
+                ("trust_ratio", "unless_no_decay"): {"always_adapt": True},
+            },
+            counts="group",
+        ),
+        "flax": Dialect({"trust_ratio": "always", "ratio_guard": "both"}),
+    }

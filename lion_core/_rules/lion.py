@@ -1,25 +1,15 @@
 """Lion."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
+from typing import Literal
 
-from .._ir.reductions import share
-from .._ir.value import Value, clamp_min, sign, where
-from .._rule import Rule, Symbols
-from .._util.checks import (
-    flag,
-    fraction,
-    non_negative,
-    one_of,
-    optional,
-    positive,
-    setting,
-    several,
-)
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, TORCH
 from .terms import average, decayed
 
 
-@dataclass(frozen=True, repr=False)
-class Lion(Rule, id=1):
+class Lion(ex.Rule, name="Lion"):
     """Evolved sign momentum: every weight moves by the same amount, and there is one slot.
 
     It wants an lr 3 to 10 times smaller than AdamW's, and a weight decay as much larger.
@@ -44,50 +34,79 @@ class Lion(Rule, id=1):
     Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv:2302.06675.
     """
 
-    lr: float = setting(1e-4, non_negative)
-    betas: tuple[float, float] = setting((0.9, 0.99), several(fraction, 2))
-    weight_decay: float = setting(0.0, non_negative, term=True)
+    lr: float = 1e-4
+    betas: tuple[ex.Fraction, ex.Fraction] = (0.9, 0.99)
+    weight_decay: float = 0.0
     _: KW_ONLY
-    decay: str = setting("decoupled", one_of("l2", "decoupled"))
-    caution: bool = setting(False, flag)
-    caution_factor: float = setting(0.0, fraction)
-    caution_floor: float = setting(1e-3, positive)
-    cautious_decay: bool = setting(False, flag)
-    decay_scale: str = setting("lr", one_of("lr", "relative", "squared"))
-    reference_lr: float | None = setting(None, optional(positive))
+    caution: bool = False
+    caution_factor: ex.Fraction = 0.0
+    caution_floor: ex.Positive = 1e-3
+    cautious_decay: bool = False
+    decay_scale: Literal["lr", "relative", "squared"] = "lr"
+    reference_lr: ex.Positive | None = None
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        direction = sign(average(s.exp_avg, g, h.beta1))
-        s.exp_avg = average(s.exp_avg, g, h.beta2)
+    slots = {"exp_avg": ex.Slot()}
+
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        direction = ex.sign(average(s.exp_avg, g, self.betas[0]))
+        s.exp_avg = average(s.exp_avg, g, self.betas[1])
         if self.caution:
-            direction = _cautious(direction, g, h)
+            direction = self._cautious(direction, g)
         if self.decay == "decoupled":
-            direction = decayed(direction, self._decay_term(direction, p, h), h)
-        return -h.lr * direction
+            direction = decayed(self, direction, self._decay_term(direction, p))
+        return -self.lr * direction
 
-    def _decay_term(self, direction: Value, p: Value, h: Symbols) -> Value:
-        rate = h.weight_decay
-        if self.decay_scale != "lr":
-            rate = rate / h.reference_lr
+    def _cautious(self, direction: Symbol, g: Symbol) -> Symbol:
+        """Liang et al., "Cautious Optimizers", arXiv:2411.16085."""
+        agrees = direction * g > 0
+        kept = ex.mean(agrees)
+        scale = 1 / ex.maximum(kept + self.caution_factor * (1 - kept), self.caution_floor)
+        return direction * ex.where(agrees, scale, self.caution_factor * scale)
+
+    def _decay_term(self, direction: Symbol, p: Symbol) -> Symbol:
+        rate = self.weight_decay
+        if self.decay_scale != "lr" and self.reference_lr is not None:
+            rate = rate / self.reference_lr
         if self.decay_scale == "squared":
-            rate = rate * h.lr
-        return where(direction * p > 0, rate * p, 0) if self.cautious_decay else rate * p
-
-    def _slots(self) -> dict[str, str | None]:
-        return {"exp_avg": None}
+            rate = rate * self.lr
+        return ex.where(direction * p > 0, rate * p, 0) if self.cautious_decay else rate * p
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.decay == "l2" and (self.cautious_decay or self.decay_scale != "lr"):
             raise ValueError('cautious_decay and decay_scale need decay="decoupled"')
         if self.decay_scale != "lr" and self.reference_lr is None:
-            name = f"with decay_scale={self.decay_scale!r} and no reference_lr, lr"
-            object.__setattr__(self, "reference_lr", positive(name, self.lr))
+            if not self.lr:
+                raise ValueError(
+                    "with a decay_scale and no reference_lr, lr must be greater than 0"
+                )
+            object.__setattr__(self, "reference_lr", self.lr)
+            super().__post_init__()
 
-
-def _cautious(direction: Value, g: Value, h: Symbols) -> Value:
-    """Liang et al., "Cautious Optimizers", arXiv:2411.16085."""
-    agrees = direction * g > 0
-    kept = share(agrees, g.dtype)
-    scale = 1 / clamp_min(kept + h.caution_factor * (1 - kept), h.caution_floor)
-    return direction * where(agrees, scale, h.caution_factor * scale)
+    dialects = {
+        "lion-pytorch": Dialect(
+            TORCH | {"caution_floor": 1e-5},
+            "lion_pytorch.Lion",
+            "lr betas weight_decay",
+            names={"caution_factor": "cautious_factor", "cautious_decay": "cautious_wd"},
+            options={("decay_scale", "relative"): {"decoupled_weight_decay": True}},
+            counts=None,
+        ),
+        "timm": Dialect(
+            TORCH,
+            "timm.optim.Lion",
+            "lr betas weight_decay caution maximize",
+            options={("decay_scale", "squared"): {"corrected_weight_decay": True}},
+            counts=None,
+        ),
+        "optax": Dialect(
+            {"weight_decay": 1e-3},
+            "optax.lion",
+            "lr betas mu_dtype weight_decay",
+            states="ScaleByLionState",
+            slots={"exp_avg": "mu"},
+        ),
+        "keras": Dialect(
+            KERAS, "keras.optimizers.Lion", "lr betas weight_decay", slots={"exp_avg": "_momentums"}
+        ),
+    }

@@ -1,18 +1,14 @@
-"""What Adam, Yogi and LAMB share: two moments, and the direction that they give."""
+"""What Adam and its relatives share: two moments, and the direction that they give."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
+from typing import Literal
 
-from .._ir.reductions import one_minus_power
-from .._ir.value import Value, sqrt
-from .._rule import Rule, Symbols
-from .._util.checks import decay_rate, flag, non_negative, one_of, setting, several
+from .. import extend as ex
+from ..extend import Symbol
 from .terms import root
 
-BIAS_CORRECTIONS = one_of("moments", "lr", "none")
 
-
-@dataclass(frozen=True, repr=False)
-class Moments(Rule):
+class Moments(ex.Rule):
     """The settings of a rule with a first moment `m` and a second moment `v`.
 
     Args:
@@ -24,21 +20,23 @@ class Moments(Rule):
             direction by `sqrt(k2)/k1`, so that eps meets the raw `v`; "none" does neither.
     """
 
-    betas: tuple[float, float] = setting((0.9, 0.999), several(decay_rate, 2))
-    eps: float = setting(1e-8, non_negative)
-    weight_decay: float = setting(0.0, non_negative, term=True)
+    betas: tuple[ex.DecayRate, ex.DecayRate] = (0.9, 0.999)
+    eps: ex.NonNegative = 1e-8
+    weight_decay: float = 0.0
     _: KW_ONLY
-    eps_in_root: bool = setting(False, flag)
-    eps_root: float = setting(0.0, non_negative, term=True)
-    bias_correction: str = setting("moments", BIAS_CORRECTIONS)
+    decay = "l2"
+    eps_in_root: bool = False
+    eps_root: ex.Term[ex.NonNegative] = 0.0
+    bias_correction: Literal["moments", "lr", "none"] = "moments"
 
-    def _direction(self, m: Value, v: Value, h: Symbols) -> Value:
-        k1, k2 = one_minus_power(h.beta1, h.t), one_minus_power(h.beta2, h.t)
+    @property
+    def slots(self) -> dict[str, ex.Slot]:
+        return {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot()}
+
+    def _direction(self, m: Symbol, v: Symbol, step: Symbol) -> Symbol:
+        k1, k2 = (1 - beta**step for beta in self.betas)
         if self.bias_correction == "moments":
             m, v = m * (1 / k1), v * (1 / k2)
         elif self.bias_correction == "lr":
-            m = m * (sqrt(k2) / k1)
-        return m / root(v + h.eps_root, h.eps, self.eps_in_root)
-
-    def _slots(self) -> dict[str, str | None]:
-        return {"exp_avg": None, "exp_avg_sq": None}
+            m = m * (ex.sqrt(k2) / k1)
+        return m / root(v + self.eps_root, self.eps, self.eps_in_root)

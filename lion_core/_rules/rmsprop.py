@@ -1,15 +1,16 @@
 """RMSprop."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 
-from .._ir.value import Value
-from .._rule import Rule, Symbols
-from .._util.checks import decay_rate, flag, fraction, non_negative, setting
-from .terms import average, descend, descend_scaled, root
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, TIMM_DECOUPLED, TORCH
+from .terms import average, descend, root
+
+_TENSORFLOW_1 = {"alpha": 0.9, "eps_in_root": True, "lr_in_buffer": True}
 
 
-@dataclass(frozen=True, repr=False)
-class RMSprop(Rule, id=8):
+class RMSprop(ex.Rule, name="RMSprop"):
     """Gradients divided by their recent size, with torch.optim's formula and defaults.
 
         v = alpha*v + (1-alpha)*g*g
@@ -29,33 +30,73 @@ class RMSprop(Rule, id=8):
     Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
     """
 
-    lr: float = setting(1e-2, non_negative)
-    alpha: float = setting(0.99, decay_rate)
-    eps: float = setting(1e-8, non_negative)
-    weight_decay: float = setting(0.0, non_negative, term=True)
+    lr: float = 1e-2
+    alpha: ex.DecayRate = 0.99
+    eps: ex.NonNegative = 1e-8
+    weight_decay: float = 0.0
     _: KW_ONLY
-    momentum: float = setting(0.0, fraction, term=True)
-    centered: bool = setting(False, flag)
-    eps_in_root: bool = setting(False, flag)
-    initial_accumulator_value: float = setting(0.0, non_negative)
-    lr_in_buffer: bool = setting(False, flag)
+    decay = "l2"
+    momentum: ex.Term[ex.Fraction] = 0.0
+    centered: bool = False
+    eps_in_root: bool = False
+    initial_accumulator_value: ex.NonNegative = 0.0
+    lr_in_buffer: bool = False
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        v = s.square_avg = average(s.square_avg, g * g, h.alpha)
-        if self.centered:
-            s.grad_avg = average(s.grad_avg, g, h.alpha)
-            v = v - s.grad_avg * s.grad_avg
-        d = g / root(v, h.eps, self.eps_in_root)
-        if self.lr_in_buffer:
-            d = h.lr * d
+    @property
+    def slots(self) -> dict[str, ex.Slot]:
+        slots = {"square_avg": ex.Slot(self.initial_accumulator_value)}
         if self.momentum:
-            d = s.momentum_buffer = h.momentum * s.momentum_buffer + d
-        return (descend_scaled if self.lr_in_buffer else descend)(d, p, h, self.decay)
-
-    def _slots(self) -> dict[str, str | None]:
-        slots: dict[str, str | None] = {"square_avg": "initial_accumulator_value"}
-        if self.momentum:
-            slots["momentum_buffer"] = None
+            slots["momentum_buffer"] = ex.Slot()
         if self.centered:
-            slots["grad_avg"] = None
+            slots["grad_avg"] = ex.Slot()
         return slots
+
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        v = s.square_avg = average(s.square_avg, g * g, self.alpha)
+        if self.centered:
+            s.grad_avg = average(s.grad_avg, g, self.alpha)
+            v = v - s.grad_avg * s.grad_avg
+        d = g / root(v, self.eps, self.eps_in_root)
+        if self.lr_in_buffer:
+            d = self.lr * d
+        if self.momentum:
+            d = s.momentum_buffer = self.momentum * s.momentum_buffer + d
+        return -d if self.lr_in_buffer else descend(self, self.lr, d, p)
+
+    dialects = {
+        "torch": Dialect(
+            TORCH, "torch.optim.RMSprop", "lr alpha eps weight_decay momentum centered maximize"
+        ),
+        "optax": Dialect(
+            _TENSORFLOW_1,
+            "optax.rmsprop",
+            "lr alpha eps initial_accumulator_value eps_in_root centered momentum",
+            names={
+                "alpha": "decay",
+                "decay": "weight_decay_mode",  # In our factory, since optax has taken the name.
+                "eps_in_root": "eps_in_sqrt",
+                "initial_accumulator_value": "initial_scale",
+            },
+            states="ScaleByRmsState ScaleByRStdDevState TraceState",
+            slots={"square_avg": "nu", "momentum_buffer": "trace", "grad_avg": "mu"},
+        ),
+        "keras": Dialect(
+            KERAS | _TENSORFLOW_1 | {"eps": 1e-7},
+            "keras.optimizers.RMSprop",
+            "lr alpha momentum eps centered weight_decay",
+            names={"alpha": "rho"},
+            slots={
+                "square_avg": "_velocities",
+                "momentum_buffer": "_momentums",
+                "grad_avg": "_average_gradients",
+            },
+        ),
+        "timm": Dialect(
+            TORCH | _TENSORFLOW_1 | {"eps": 1e-10, "initial_accumulator_value": 1.0},
+            "timm.optim.RMSpropTF",
+            "lr alpha eps weight_decay momentum centered lr_in_buffer",
+            names={"lr_in_buffer": "lr_in_momentum"},
+            options=TIMM_DECOUPLED,
+        ),
+        "tff": Dialect({"alpha": 0.9, "eps": 1e-7}),
+    }

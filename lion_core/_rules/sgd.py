@@ -1,15 +1,14 @@
 """Stochastic gradient descent."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 
-from .._ir.value import Value, where
-from .._rule import Rule, Symbols
-from .._util.checks import flag, fraction, non_negative, setting
-from .terms import descend, descend_scaled
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, TORCH
+from .terms import descend
 
 
-@dataclass(frozen=True, repr=False)
-class SGD(Rule, id=3):
+class SGD(ex.Rule, name="SGD"):
     """Gradient descent: plain, with momentum, or with Nesterov's momentum.
 
         b = momentum*b + g
@@ -28,21 +27,46 @@ class SGD(Rule, id=3):
     ICML 2013.
     """
 
-    lr: float = setting(1e-2, non_negative)
-    momentum: float = setting(0.0, fraction, term=True)
-    dampening: float = setting(0.0, fraction, term=True)
-    weight_decay: float = setting(0.0, non_negative, term=True)
+    lr: float = 1e-2
+    momentum: ex.Term[ex.Fraction] = 0.0
+    dampening: ex.Term[ex.Fraction] = 0.0
+    weight_decay: float = 0.0
     _: KW_ONLY
-    nesterov: bool = setting(False, flag)
-    lr_in_buffer: bool = setting(False, flag)
+    decay = "l2"
+    nesterov: bool = False
+    lr_in_buffer: bool = False
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        d = h.lr * g if self.lr_in_buffer else g
+    @property
+    def slots(self) -> dict[str, ex.Slot]:
+        return {"momentum_buffer": ex.Slot()} if self.momentum else {}
+
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        d = self.lr * g if self.lr_in_buffer else g
         if self.momentum:
-            entering = d * where(h.t == 1, 1, 1 - h.dampening) if self.dampening else d
-            b = s.momentum_buffer = h.momentum * s.momentum_buffer + entering
-            d = d + h.momentum * b if self.nesterov else b
-        return (descend_scaled if self.lr_in_buffer else descend)(d, p, h, self.decay)
+            entering = d * ex.where(s.step == 1, 1, 1 - self.dampening) if self.dampening else d
+            b = s.momentum_buffer = self.momentum * s.momentum_buffer + entering
+            d = d + self.momentum * b if self.nesterov else b
+        return -d if self.lr_in_buffer else descend(self, self.lr, d, p)
 
-    def _slots(self) -> dict[str, str | None]:
-        return {"momentum_buffer": None} if self.momentum else {}
+    dialects = {
+        "torch": Dialect(
+            TORCH | {"lr": 1e-3},
+            "torch.optim.SGD",
+            "lr momentum dampening weight_decay nesterov maximize",
+            counts=None,
+        ),
+        "optax": Dialect(
+            {},
+            "optax.sgd",
+            "lr momentum nesterov accumulator_dtype",
+            states="TraceState",
+            slots={"momentum_buffer": "trace"},
+        ),
+        "keras": Dialect(
+            KERAS | {"lr": 1e-2, "lr_in_buffer": True},
+            "keras.optimizers.SGD",
+            "lr momentum nesterov weight_decay",
+            slots={"momentum_buffer": "-momentums"},
+        ),
+        "tff": Dialect(),
+    }

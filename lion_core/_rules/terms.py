@@ -1,33 +1,26 @@
 """Parts of formulas that several rules share."""
 
-from .._ir.value import Value, sqrt, where
-from .._rule import Symbols
+from .. import extend as ex
+from ..extend import Symbol
 
 
-def average(old: Value, new: Value, beta: Value) -> Value:
+def average(old: Symbol, new: Symbol, beta: float) -> Symbol:
     """One step of an exponential moving average."""
     return beta * old + (1 - beta) * new
 
 
-def root(v: Value, eps: Value, eps_in_root: bool) -> Value:
+def root(v: Symbol, eps: float, eps_in_root: bool) -> Symbol:
     """The denominator of an adaptive rule."""
-    return sqrt(v + eps) if eps_in_root else sqrt(v) + eps
+    return ex.sqrt(v + eps) if eps_in_root else ex.sqrt(v) + eps
 
 
-def decayed(direction: Value, term: Value, h: Symbols) -> Value:
-    """`direction + term`, for a term of weight decay. Without decay, not even NaN is added."""
-    return where(h.weight_decay == 0, direction, direction + term)
+def decayed(rule: ex.Rule, x: Symbol, term: Symbol) -> Symbol:
+    """`x + term`, for a term of weight decay. Without decay, not even NaN is added."""
+    return ex.where(rule.weight_decay == 0, x, x + term)
 
 
-def descend(direction: Value, p: Value, h: Symbols, decay: str) -> Value:
+def descend(rule: ex.Rule, lr: Symbol | float, direction: Symbol, p: Symbol) -> Symbol:
     """The update along a direction, with weight decay if that is decoupled."""
-    if decay == "decoupled":
-        direction = decayed(direction, h.weight_decay * p, h)
-    return -h.lr * direction
-
-
-def descend_scaled(step: Value, p: Value, h: Symbols, decay: str) -> Value:
-    """As `descend`, for a step that the learning rate has scaled already."""
-    if decay == "decoupled":
-        step = decayed(step, (h.lr * h.weight_decay) * p, h)
-    return -step
+    if rule.decay == "decoupled":
+        direction = decayed(rule, direction, rule.weight_decay * p)
+    return -lr * direction

@@ -1,16 +1,15 @@
 """Yogi."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 
-from .._ir.value import Value, sign
-from .._rule import Symbols
-from .._util.checks import non_negative, one_of, setting
-from .moments import BIAS_CORRECTIONS, Moments
+from .. import extend as ex
+from ..extend import Dialect, Slots, Symbol
+from .libraries import OPTAX_MOMENTS
+from .moments import Moments
 from .terms import average, descend
 
 
-@dataclass(frozen=True, repr=False)
-class Yogi(Moments, id=4):
+class Yogi(Moments, name="Yogi"):
     """Adam with a second moment that changes additively, so that steps do not grow abruptly.
 
         m = b1*m + (1-b1)*g
@@ -27,17 +26,26 @@ class Yogi(Moments, id=4):
     Zaheer et al., "Adaptive Methods for Nonconvex Optimization", NeurIPS 2018.
     """
 
-    lr: float = setting(1e-2, non_negative)
-    eps: float = setting(1e-3, non_negative)
+    lr = 1e-2
+    eps = 1e-3
     _: KW_ONLY
-    decay: str = setting("decoupled", one_of("l2", "decoupled"))
-    bias_correction: str = setting("lr", BIAS_CORRECTIONS)
-    initial_accumulator_value: float = setting(1e-6, non_negative)
+    decay = "decoupled"
+    bias_correction = "lr"
+    initial_accumulator_value: ex.NonNegative = 1e-6
 
-    def _update(self, p: Value, g: Value, s: Symbols, h: Symbols) -> Value:
-        s.exp_avg = average(s.exp_avg, g, h.beta1)
-        s.exp_avg_sq = s.exp_avg_sq + (1 - h.beta2) * sign(g * g - s.exp_avg_sq) * (g * g)
-        return descend(self._direction(s.exp_avg, s.exp_avg_sq, h), p, h, self.decay)
+    @property
+    def slots(self) -> dict[str, ex.Slot]:
+        return {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot(self.initial_accumulator_value)}
 
-    def _slots(self) -> dict[str, str | None]:
-        return {"exp_avg": None, "exp_avg_sq": "initial_accumulator_value"}
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        m, v = average(s.exp_avg, g, self.betas[0]), s.exp_avg_sq
+        v = v + (1 - self.betas[1]) * ex.sign(g * g - v) * (g * g)
+        s.exp_avg, s.exp_avg_sq = m, v
+        return descend(self, self.lr, self._direction(m, v, s.step), p)
+
+    dialects = {
+        "optax": Dialect(
+            {"bias_correction": "moments"}, "optax.yogi", "lr betas eps", **OPTAX_MOMENTS
+        ),
+        "tff": Dialect(),
+    }

@@ -1,4 +1,4 @@
-"""Declaring a rule's settings: the default of each, and the check that a value must pass."""
+"""The checks that a setting's value must pass."""
 
 import dataclasses
 import math
@@ -27,16 +27,6 @@ Check = Callable[[str, Any], Any]
 
 MAX_COUNT = 2**31 - 2  # Counts stop here, so that the next step's number is an int32.
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def setting(default: Any, check: Check, *, term: bool = False) -> Any:
-    """A dataclass field of a rule.
-
-    A float is fed to the formula at run time, and anything else is a switch. If a `term` is 0, its
-    part of the formula is left out; a rule may branch on that, and on nothing else about a float.
-    """
-    metadata = {"default": default, "check": check, "term": term}
-    return dataclasses.field(default=DEFAULT, metadata=metadata)
 
 
 def _number(name: str, value: Any) -> float:
@@ -97,11 +87,15 @@ def whole_number(name: str, value: Any) -> int:
     return int(number)
 
 
-def regular_expression(name: str, value: Any) -> str:
+def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, got {value!r}")
+    return value
+
+
+def regular_expression(name: str, value: Any) -> str:
     try:
-        re.compile(value)
+        re.compile(text(name, value))
     except re.error as error:
         raise ValueError(f"{name} must be a regular expression, got {value!r}: {error}") from None
     return value
@@ -115,7 +109,7 @@ def flag(name: str, value: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class OneOf:
-    """The check of a switch with named values."""
+    """The check of an option with named values."""
 
     choices: tuple[str, ...]
 
@@ -126,23 +120,29 @@ class OneOf:
         return value
 
 
-def one_of(*choices: str) -> OneOf:
-    return OneOf(choices)
+@dataclasses.dataclass(frozen=True)
+class Optional:
+    """The check of a value that may be None."""
+
+    given: Check
+
+    def __call__(self, name: str, value: Any) -> Any:
+        return None if value is None else self.given(name, value)
 
 
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+@dataclasses.dataclass(frozen=True)
+class Several:
+    """The check of a tuple."""
 
+    each: Check
+    length: int | None = None
 
-def several(check: Check, length: int | None = None) -> Check:
-    def check_each(name: str, values: Any) -> tuple[Any, ...]:
+    def __call__(self, name: str, values: Any) -> tuple[Any, ...]:
         if isinstance(values, str) or not isinstance(values, Sequence | np.ndarray):
             raise TypeError(f"{name} must be a tuple or list, got {values!r}")
-        if length is not None and len(values) != length:
-            raise ValueError(f"{name} must hold {length} values, got {values!r}")
-        return tuple(check(f"{name}[{at}]", value) for at, value in enumerate(values))
-
-    return check_each
+        if self.length is not None and len(values) != self.length:
+            raise ValueError(f"{name} must hold {self.length} values, got {values!r}")
+        return tuple(self.each(f"{name}[{at}]", value) for at, value in enumerate(values))
 
 
 def record(kind: type, example: str) -> Check:
@@ -186,6 +186,16 @@ def refuse_unknown(owner: str, given: Any, known: Sequence[str]) -> None:
         raise ValueError(
             f"{owner} has no {', '.join(map(repr, unknown))}; it has {', '.join(known) or 'none'}"
         )
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON readers disagree about which of two equal keys wins."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"it has {key!r} twice")
+        found[key] = value
+    return found
 
 
 def brief(instance: Any) -> str:

@@ -55,11 +55,9 @@ def from_rule(
     return _transformation(rule._with(lr=non_negative("learning_rate", learning_rate)), {}, mask)
 
 
-def build(
-    kind: type[Rule], arguments: Mapping[str, Any], **spelling: str
-) -> optax.GradientTransformationExtraArgs:
+def build(kind: type[Rule], arguments: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
     """A factory's transformation. `spelling` has lion_core's name for more of its arguments."""
-    spelling |= _SPELLING
+    spelling = {theirs: ours for ours, theirs in kind.dialects["optax"].names.items()} | _SPELLING
     spelled = {theirs: ours for ours, theirs in spelling.items()}
     given = {spelling.get(k, k): value for k, value in arguments.items() if value is not DEFAULT}
     mask = given.pop("mask")
@@ -116,7 +114,7 @@ def _with_slot_dtype(rule: Rule, name: str, dtype: Any) -> Rule:
     if rule.slot_dtype is not None:
         raise ValueError(f"give either {name} or slot_dtype, which takes a dict by slot")
     dtype, slot = slot_dtypes(name, dtype), _SLOT_OF[name]
-    return rule._with(slot_dtype={slot: dtype}) if slot in rule._slots() else rule
+    return rule._with(slot_dtype={slot: dtype}) if slot in rule.slots else rule
 
 
 def _is_live(value: Any) -> bool:

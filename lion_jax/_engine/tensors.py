@@ -9,7 +9,8 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._compile.dense import tensor_rules
-from lion_core._compile.program import Program, program_for
+from lion_core._compile.program import Program
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import COMPLEX, SUPPORTED, check_parameter
 from lion_core._util.checks import flag
 

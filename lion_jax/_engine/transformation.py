@@ -10,7 +10,7 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._compile.dense import Job, shared_inputs
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_shape
 from lion_core._ir.dtypes import FORMATS, check_gradient
 from lion_core._util.checks import MAX_COUNT

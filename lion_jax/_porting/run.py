@@ -171,7 +171,7 @@ def _slots_by_path(parts: list[Part]) -> dict[str, dict[str, tuple[Part, Any]]]:
 
 def _check(trained: Trained, ours: bool) -> None:
     tensor, _, slots = trained
-    check_slot_names(tensor.rule, slots, tensor.program.slots if ours else tensor.rule._slots())
+    check_slot_names(tensor.rule, slots, tensor.program.slots if ours else tensor.rule.slots)
     for slot, (_, leaf) in slots.items():
         check_shape(f"slot {slot!r}", tensor.path, leaf.shape, tensor.shape)
     if not ours and tensor.dtype in COMPLEX and not isinstance(tensor.rule, SGD):

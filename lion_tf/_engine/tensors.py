@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from lion_core import Rule
 from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_shape
 from lion_core._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from lion_core import Clip, Rule
-from lion_core._util.checks import DEFAULT, fraction, several
+from lion_core._util.checks import DEFAULT, Several, fraction
 
 #: Keras's name for each setting that it spells differently. `betas` and `clip` have several.
 _SPELLING = {"lr": "learning_rate", "eps": "epsilon", "alpha": "rho"}
@@ -79,7 +79,7 @@ def from_older_lion(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if arguments["lr"] is not DEFAULT:
         moved["learning_rate"] = arguments["lr"]
     if arguments["betas"] is not DEFAULT:
-        moved |= zip(_BETAS, several(fraction, 2)("betas", arguments["betas"]), strict=True)
+        moved |= zip(_BETAS, Several(fraction, 2)("betas", arguments["betas"]), strict=True)
     for name in moved:
         if arguments[name] is not DEFAULT:
             raise ValueError(f"give {name} or {'betas' if name in _BETAS else 'lr'}, not both")

@@ -10,20 +10,20 @@ import tensorflow as tf
 
 from lion_core import Rule
 from lion_core._compile.dense import tensor_rules
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._util.checks import (
     DEFAULT,
     MAX_COUNT,
+    Several,
     finite,
     refuse_unknown,
     regular_expression,
-    several,
 )
 
 from .._engine.in_place import Update, apply_updates
 from .._engine.tensors import Parameter, dense_gradients, describe, initial_slots, path_of
 from . import replicas, saved_state
-from .arguments import KerasOptions, argument_names, rule_lr, to_arguments, to_rule
+from .arguments import KerasOptions, argument_names, from_older_lion, rule_lr, to_arguments, to_rule
 from .exclusions import Exclusions, without_unmatched
 
 
@@ -32,7 +32,7 @@ class _Built:
 
     def __init__(self, parameters: list[Parameter], rule: Rule) -> None:
         self.parameters = parameters
-        self.slot_names = list(rule._slots())
+        self.slot_names = list(rule.slots)
         self.storage = (rule.slot_dtype, rule.kahan)
         self.slots: list[dict[str, Any]] = []
 
@@ -52,6 +52,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 f"lion_tf's optimizers need Keras's TensorFlow backend, not {backend}: "
                 "set KERAS_BACKEND=tensorflow, or write the loop with lion_torch or lion_jax"
             )
+        if "use_triton" in arguments:
+            arguments = from_older_lion(arguments)
         options, names = dict(arguments["keras_options"]), argument_names(self._kind)
         known = list(dict.fromkeys([*names, *KerasOptions.__annotations__]))
         refuse_unknown(type(self).__name__, options, known)
@@ -105,7 +107,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
         var_list = list(var_list or ())
-        names = several(regular_expression)("var_names", var_names or ())
+        names = Several(regular_expression)("var_names", var_names or ())
         super().exclude_from_weight_decay(var_list)
         self._listed_keys = frozenset(map(self._var_key, var_list))
         self._exclusions = Exclusions(names, [path_of(variable) for variable in var_list])
@@ -236,7 +238,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         self, grads: list[Any], trainable_variables: list[Any], learning_rate: Any
     ) -> None:
         rule, built = self._rule(), self._built
-        if (list(rule._slots()), (rule.slot_dtype, rule.kahan)) != (
+        if (list(rule.slots), (rule.slot_dtype, rule.kahan)) != (
             built.slot_names,
             built.storage,
         ):

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule, Snapshot
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_slot_names
 from lion_core._ir.dtypes import name_of
 from lion_core._porting.snapshot import (
@@ -159,7 +159,7 @@ def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
 def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
     dtype = name_of(variable.dtype)
     ours = isinstance(optimizer, RuleOptimizer)
-    slots = program_for(rule, dtype).slots if ours else dict.fromkeys(rule._slots(), dtype)
+    slots = program_for(rule, dtype).slots if ours else dict.fromkeys(rule.slots, dtype)
     if optimizer.built:
         check_slot_names(rule, stock.slots_of(optimizer, variable), slots)
     return Target(rule, dtype, slots, partial(_to_array, variable), ahead)

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from lion_core import Rule
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 from .._keras.arguments import argument_names, rule_lr, to_rule
 from .._keras.optimizer import RuleOptimizer
@@ -40,7 +40,7 @@ def rule_of(optimizer: Any) -> Rule:
     optimizer = unwrapped(optimizer)
     if isinstance(optimizer, RuleOptimizer):
         return optimizer._current_rule()
-    kind = RULES[_stock_name(optimizer)]
+    kind = BUILT_IN[_stock_name(optimizer)]
     arguments = {n: getattr(optimizer, n) for n in argument_names(kind) if hasattr(optimizer, n)}
     lr = rule_lr(optimizer.learning_rate)
     return to_rule({**arguments, "like": "keras", "learning_rate": lr}, kind)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from lion_core._compile.program import Program
 from lion_core._ir.dtypes import name_of
-from lion_core._util.checks import flag, optional
+from lion_core._util.checks import Optional, flag
 
 from .._runners.addresses import has_memory
 from .._runners.runner import Way
@@ -29,8 +29,8 @@ class Choice:
     capturable: bool = False
 
     def __post_init__(self) -> None:
-        optional(flag)("foreach", self.foreach)
-        optional(flag)("fused", self.fused)
+        Optional(flag)("foreach", self.foreach)
+        Optional(flag)("fused", self.fused)
         if self.foreach and self.fused:
             raise ValueError("foreach and fused cannot both be True")
         if flag("capturable", self.capturable) and not self.fused:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from lion_core import Rule
-from lion_core._compile.program import Program, program_for
+from lion_core._compile.program import Program
+from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_shape, check_slot_dtype
 from lion_core._ir.dtypes import check_gradient, check_parameter, name_of
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lion_core import Rule
 from lion_core._backends.triton_source import BLOCK
-from lion_core._compile.program import Program, program_for
+from lion_core._compile.program import Program
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import to_numpy
 
 from .plan import Entry, plan

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lion_core import SGD, Rule
 from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.program import Program, program_for
+from lion_core._compile.program import Program
+from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_shape
 from lion_core._ir.dtypes import check_parameter, name_of
 from lion_core._util.checks import whole_number
@@ -32,7 +33,7 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
             result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
         if isinstance(rule, SGD) and "momentum_buffer" in missing:
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
-    for name in rule._slots():  # A reset with `zeros_like(param)` has the parameter's dtype.
+    for name in rule.slots:  # A reset with `zeros_like(param)` has the parameter's dtype.
         slot, dtype = result[name], getattr(torch, program.slots[name])
         if isinstance(slot, Tensor) and dtype != slot.dtype == param.dtype:
             check_storage(f"slot {name!r} of {path!r}", slot)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lion_core import Clip, Rule
-from lion_core._define.dialect import DIALECTS
+from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import flag, fraction
 
 # Options that we have no formula for, each with the value at which it does nothing.
@@ -54,7 +54,7 @@ def implied_switches(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, An
         library = "timm"
     else:
         return {}
-    preset = DIALECTS.get(kind.__name__, {}).get(library, {})
+    preset = kind._preset(library if library in kind.dialects else None)
     return {name: value for name, value in preset.items() if isinstance(value, bool | str)}
 
 
@@ -78,7 +78,7 @@ def _lion(rest: dict[str, Any]) -> dict[str, Any]:
         ours["reference_lr"] = max_lr
     if "cautious_factor" in rest:
         factor = fraction("cautious_factor", rest.pop("cautious_factor"))
-        floor = rest.get("caution_floor", DIALECTS["Lion"]["lion-pytorch"]["caution_floor"])
+        floor = rest.get("caution_floor", BUILT_IN["Lion"]._preset("lion-pytorch")["caution_floor"])
         ours |= {"caution": factor < 1, "caution_factor": factor, "caution_floor": floor}
     if "cautious_wd" in rest:
         ours["cautious_decay"] = _take_flag(rest, "cautious_wd")

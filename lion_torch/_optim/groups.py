@@ -96,7 +96,7 @@ def paths_of(group: Mapping[str, Any], number: int) -> list[str]:
 
 def tensor_rules(rule: Rule, group: Mapping[str, Any]) -> list[Rule]:
     """The rule of each of a group's parameters, with `no_decay` applied."""
-    without = rule._excluded() if rule.no_decay else rule
+    without = rule.excluded_from_decay() if rule.no_decay else rule
     return [
         without if is_excluded(rule.no_decay, name, param.ndim) else rule
         for name, param in zip(names_of(group), group["params"], strict=True)

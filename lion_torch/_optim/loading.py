@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lion_core import Adam, Rule
 from lion_core._define.mismatch import check_rule_id
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import whole_number
 
 from .._engine import state as _state
@@ -95,11 +95,11 @@ def _from_stock(path: str, rule: Rule, group: Mapping[str, Any], saved: State) -
     """One tensor's state in a stock optimizer, if that was one of the same kind."""
     found = {name for name, value in saved.items() if name != "step" and value is not None}
     # A momentum buffer starts only when the momentum rises from 0.
-    needed = set(rule._slots()) - {"momentum_buffer"}
+    needed = set(rule.slots) - {"momentum_buffer"}
     if found & _ALIEN_SLOTS or (found and not needed <= found):
         raise ValueError(
             f"the saved state of {path!r} has the slots {sorted(found)}, "
-            f"but this {rule._name} needs {sorted(rule._slots())}"
+            f"but this {rule._name} needs {sorted(rule.slots)}"
         )
     shared_count = {"step": group["step"]} if "step" in group else {}  # timm's Lamb
     # A carry is ours, and the stock optimizer has since moved the weight without it.
@@ -108,7 +108,7 @@ def _from_stock(path: str, rule: Rule, group: Mapping[str, Any], saved: State) -
 
 def _check_same_family(kind: type[Rule], saved: Mapping[str, Any]) -> None:
     """A stock optimizer's state has no rule_id, but its settings give it away."""
-    of_any_rule = {name for other in RULES.values() for name in other._settings()}
+    of_any_rule = {name for other in BUILT_IN.values() for name in other._settings()}
     if alien := sorted((of_any_rule - set(kind._settings())) & set(saved)):
         raise ValueError(
             f"the state belongs to another optimizer: {kind.__name__} has no {', '.join(alien)}"

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lion_core import Rule, Snapshot
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import name_of
 from lion_core._porting.snapshot import Forecast, Plan, Reading, Target, check_snapshot, taken, warn
 
@@ -148,7 +148,7 @@ def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
 def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -> Target:
     param, _, rule = trained
     dtype = name_of(param.dtype)
-    slots = dict.fromkeys(rule._slots(), dtype) if stock else program_for(rule, dtype).slots
+    slots = dict.fromkeys(rule.slots, dtype) if stock else program_for(rule, dtype).slots
     return Target(rule, dtype, slots, partial(to_array, param), forecast)
 
 

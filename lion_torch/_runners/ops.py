@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.program import call_on_scalars
 from lion_core._ir.dtypes import FORMATS
-from lion_core._ir.graph import Function
+from lion_core._ir.graph import Function, call_on_scalars
 from lion_core._ir.ops import Ops
 
 

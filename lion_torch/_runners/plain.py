@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lion_core._compile.layout import chunks
 from lion_core._compile.passes import Pass
-from lion_core._compile.program import call_on_scalars
+from lion_core._ir.graph import call_on_scalars
 
 from .ops import TorchOps, compute, reduced
 from .runner import Addresses, Operands

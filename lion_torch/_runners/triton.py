@@ -49,7 +49,7 @@ class TritonRunner:
         words = np.array(list(map(float, numbers.values()))).view(np.int64).tolist()
         arguments |= zip(numbers, self._upload(words).view(torch.float64), strict=True)
         out = torch.empty(len(function.outputs), dtype=torch.float64, device=self._device)
-        self._launch(_scalar_source(function), 1, {**arguments, "out": out})
+        self._launch(_scalar_source(function), 1, {**arguments, "_out": out})
         return dict(zip(function.outputs, out, strict=True))
 
     def locate(self, operands: Operands, addresses: Addresses | None = None) -> Operands:
@@ -59,7 +59,7 @@ class TritonRunner:
         layout = Layout.of(sweep)
         totals = {name: self._chunks.new_zeros(self._tensors) for name in layout.totals}
         arguments = {
-            "chunks": self._chunks,
+            "_chunks": self._chunks,
             **{name: self._addresses(name, operands[name]) for name in layout.operands},
             **{name: inputs[name].contiguous() for name in layout.earlier + layout.scalars},
         }

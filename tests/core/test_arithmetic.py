@@ -10,7 +10,8 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 from lion_core import SGD, Clip, Lion
-from lion_core._ir.reductions import norm, one_minus_power, share
+from lion_core._ir.powers import one_minus_power
+from lion_core._ir.reductions import norm, share
 from lion_core._ir.value import sign, sqrt
 from lion_core._util.checks import MAX_COUNT
 from tests.support.identical import assert_identical
@@ -89,7 +90,7 @@ def test_sign_and_sqrt(dtype):
 
 
 def test_a_formula_cannot_branch_on_a_value():
-    with pytest.raises(TypeError, match="cannot branch"):
+    with pytest.raises(TypeError, match="has no truth"):
         evaluate(lambda x: x if x > 0 else -x, np.float32(1))
 
 

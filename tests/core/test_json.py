@@ -6,8 +6,7 @@ import pickle
 import pytest
 
 from lion_core import Adam, AdamW, Clip, Lion, NoDecay, Rule, Schedule
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 RECIPE = Lion(
     1 / 3,
@@ -17,7 +16,9 @@ RECIPE = Lion(
     no_decay=NoDecay([r"größe\.\d"], max_rank=1),
     slot_dtype={"exp_avg": "bfloat16"},
 )
-DIALECT_RULES = [kind(like=like) for n, kind in RULES.items() for like in (None, *DIALECTS[n])]
+DIALECT_RULES = [
+    kind(like=like) for n, kind in BUILT_IN.items() for like in (None, *BUILT_IN[n].dialects)
+]
 
 
 @pytest.mark.parametrize("rule", [*DIALECT_RULES, RECIPE], ids=repr)
@@ -39,11 +40,11 @@ def test_text_with_a_byte_order_mark():
 
 
 @pytest.mark.filterwarnings("ignore:in JSON")
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_a_missing_field_has_our_default_and_never_the_dialects(name):
-    assert Rule.from_json(json.dumps({"rule": name})) == RULES[name]()
-    for like in DIALECTS[name]:
-        assert Rule.from_json(json.dumps({"rule": name, "like": like})) == RULES[name]()
+    assert Rule.from_json(json.dumps({"rule": name})) == BUILT_IN[name]()
+    for like in BUILT_IN[name].dialects:
+        assert Rule.from_json(json.dumps({"rule": name, "like": like})) == BUILT_IN[name]()
 
 
 @pytest.mark.filterwarnings("error")

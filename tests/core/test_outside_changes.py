@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adam, Lion, Schedule, State
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import HALF, to_numpy
 from tests.support.identical import assert_identical
 
@@ -47,8 +47,8 @@ def test_schedules_that_differ_in_their_numbers_share_a_program(schedule):
 
 def test_a_subclass_and_its_parent_each_keep_their_formula():
     class Descent(Lion):
-        def _update(self, p, g, s, h):
-            return -h.lr * g
+        def update(self, p, g, s):
+            return -self.lr * g
 
     settings = {"lr": 0.5, "maximize": True, "slot_dtype": "float16"}  # No other test has these.
     assert after(Descent(**settings), 1, 4) == 3

@@ -80,7 +80,7 @@ def test_a_complex_tensor_is_its_pairs_of_reals(rule, dtype):
     real_new, real_state = train(rule, p, grads)
     assert_identical(new, real_new.view(pairs))
     for name, slot in real_state.slots.items():
-        assert_identical(state.slots[name], slot.view(pairs))
+        assert_identical(state.slots[name], slot.view(pairs) if slot.ndim else slot)
 
 
 def test_a_gradient_is_brought_to_the_parameters_precision():

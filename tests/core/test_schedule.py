@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose
 
 from lion_core import SGD, AdamW, Schedule, State
 from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.program import call_on_scalars
-from lion_core._ir.graph import Function
+from lion_core._ir.graph import Function, call_on_scalars
 from lion_core._schedule import factor, numbers
 from lion_core._util.checks import MAX_COUNT
 

@@ -14,13 +14,12 @@ from ml_dtypes import bfloat16
 
 import lion_core
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Schedule
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT, OneOf
 
 from .helpers import EVERY_RULE
 
-SETTINGS = [(kind, name) for kind in RULES.values() for name in kind._settings()]
+SETTINGS = [(kind, name) for kind in BUILT_IN.values() for name in kind._settings()]
 NUMBERS = [(kind, name) for kind, name in SETTINGS if isinstance(getattr(kind(), name), float)]
 RECIPE = Lamb(
     like="timm",
@@ -32,9 +31,9 @@ RECIPE = Lamb(
 
 def test_the_ids_are_fixed_and_every_rule_is_public():
     ids = {"Lion": 1, "Lamb": 2, "SGD": 3, "Yogi": 4, "Adagrad": 5, "Adam": 6, "AdamW": 7}
-    assert (ids | {"RMSprop": 8}).items() <= {n: k._id for n, k in RULES.items()}.items()
-    assert len({kind._id for kind in RULES.values()}) == len(RULES)
-    assert set(RULES) <= set(lion_core.__all__)
+    assert (ids | {"RMSprop": 8}).items() <= {n: k._id for n, k in BUILT_IN.items()}.items()
+    assert len({kind._id for kind in BUILT_IN.values()}) == len(BUILT_IN)
+    assert set(BUILT_IN) <= set(lion_core.__all__)
 
 
 def test_the_core_imports_no_framework():
@@ -53,19 +52,24 @@ def test_an_explicit_argument_beats_the_dialect_which_beats_our_default():
     assert Lamb(like="timm", clip=None).clip is None
 
 
-@pytest.mark.parametrize(("name", "like"), [(n, like) for n in DIALECTS for like in DIALECTS[n]])
+@pytest.mark.parametrize(
+    ("name", "like"), [(n, like) for n in BUILT_IN for like in BUILT_IN[n].dialects]
+)
 def test_a_dialect_is_only_its_settings(name, like):
-    named, spelled_out = RULES[name](like=like), RULES[name](**DIALECTS[name][like])
+    named, spelled_out = (
+        BUILT_IN[name](like=like),
+        BUILT_IN[name](**BUILT_IN[name].dialects[like].settings),
+    )
     assert (named, hash(named)) == (spelled_out, hash(spelled_out))
     assert (named.like, spelled_out.like) == (like, None)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("like", ["caffe", 3, ["optax"]])
 def test_an_unknown_dialect_lists_the_known_ones(name, like):
     with pytest.raises(ValueError, match=f"{name} has no dialect") as error:
-        RULES[name](like=like)
-    assert all(repr(known) in str(error.value) for known in DIALECTS[name])
+        BUILT_IN[name](like=like)
+    assert all(repr(known) in str(error.value) for known in BUILT_IN[name].dialects)
 
 
 @pytest.mark.parametrize(("kind", "name"), SETTINGS)

@@ -94,7 +94,7 @@ def test_slots_are_lowered_on_request_and_nothing_else_is(tmp_path):
 
     fresh().save(tmp_path / "one", slot_dtype={"exp_avg": np.float16})
     snap = Snapshot.load(tmp_path / "one")
-    assert [snap._slot(s)["fc.weight"].dtype for s in RULE._slots()] == [np.float16, np.float32]
+    assert [snap._slot(s)["fc.weight"].dtype for s in RULE.slots] == [np.float16, np.float32]
 
 
 def test_a_precision_that_cannot_hold_the_slots_is_refused_or_warned_of(tmp_path):

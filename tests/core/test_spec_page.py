@@ -3,22 +3,26 @@
 import dataclasses
 import json
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lion_core import SGD, Adam, Clip, Lion, NoDecay, Rule, Schedule
+from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import to_numpy
-from lion_core._rule import RULES
 from lion_core._schedule import _SINE
+from tests.support.own_rules import Signum
 
-PAGE = (Path(__file__).parents[2] / "docs" / "spec.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "spec.md").read_text(encoding="utf-8")
+RULES_PAGE = (DOCS / "rules.md").read_text(encoding="utf-8")
 
 
-def section(word):
+def section(word, page=PAGE):
     """The text under the first heading with that word."""
-    parts = re.split(r"^#+ (.*)\n", PAGE, flags=re.MULTILINE)[1:]
+    parts = re.split(r"^#+ (.*)\n", page, flags=re.MULTILINE)[1:]
     pairs = zip(parts[::2], parts[1::2], strict=True)
     return next(text for heading, text in pairs if re.search(rf"\b{word}\b", heading))
 
@@ -34,38 +38,24 @@ def quoted(cell):
     return re.findall(r"`([^`]+)`", cell)
 
 
-def defaults(rows, name=None):
-    """From the names in the first column to the JSON in that rule's column of defaults."""
+def defaults(rows):
+    """From the names in the first column to the JSON in the column of defaults."""
     return {
         setting: json.loads(value)
         for row in rows
         for setting in quoted(next(iter(row.values())))
-        for value in quoted(row.get(name, row.get("Default")))
+        for value in quoted(row["Default"])
     }
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_the_tables_give_every_setting_with_its_default(name):
-    documented = defaults(table(section("Settings")) + table(section(name)), name)
-    assert {"rule": name, "version": 1, **documented} == json.loads(RULES[name]().to_json())
+    documented = defaults(table(section("Settings")) + table(section(name, RULES_PAGE)))
+    assert {"rule": name, "version": 1, **documented} == json.loads(BUILT_IN[name]().to_json())
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_the_tables_give_every_value_of_every_switch(name):
-    rows = table(section("Settings")) + table(section(name))
-    for setting, about in RULES[name]._settings().items():
-        cells = " ".join(row["Values"] for row in rows if setting in quoted(row["Setting"]))
-        for value in getattr(about.check, "choices", ()):
-            assert f'`"{value}"`' in cells, setting
-
-
-@pytest.mark.parametrize("name", RULES)
-def test_the_table_of_rules_gives_the_id_and_every_slot_in_order(name):
-    (row,) = (row for row in table(section("The rules")) if row["Rule"] == name)
-    kind = RULES[name]
-    flags = {key: True for key, about in kind._settings().items() if about.default is False}
-    terms = {key: 0.5 for key, about in kind._settings().items() if about.term}
-    assert (int(row["Id"]), quoted(row["Slots"])) == (kind._id, [*kind(**flags, **terms)._slots()])
+def test_the_id_of_a_rule_that_is_not_among_the_first():
+    assert Signum._id == 256 + zlib.crc32(b"tests.Signum") % (2**24 - 256)
 
 
 def test_the_parts_of_a_recipe():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 from .helpers import after, train
 
@@ -107,8 +107,9 @@ PAPERS = [
 ]
 
 
-def test_every_rule_has_a_formula_here():
-    assert {kind for kind, *_ in PAPERS} == set(RULES.values())
+def test_every_rule_has_a_formula_here_or_a_stock_optimizer_to_be_held_to():
+    alone = {k for k in BUILT_IN.values() if not any(x.optimizer for x in k.dialects.values())}
+    assert alone <= {kind for kind, *_ in PAPERS}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-14), (np.float32, 5e-6)])

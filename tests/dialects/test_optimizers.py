@@ -5,8 +5,7 @@ import contextlib
 import keras
 import pytest
 
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import OneOf
 
 from .cases import CASES
@@ -15,7 +14,7 @@ from .stream import gaps, reference
 #: Each value of each switch, but for one that all of the rule's cases have already.
 FLIPS = [
     (name, switch, value)
-    for name, kind in RULES.items()
+    for name, kind in BUILT_IN.items()
     for switch, about in kind._settings().items()
     # The carry exists only for 16-bit parameters, where no library is the standard.
     if switch != "kahan" and (isinstance(about.check, OneOf) or type(about.default) is bool)
@@ -27,7 +26,7 @@ DEPARTURES = [
     for name, dialects in DIALECTS.items()
     for like, settings in dialects.items()
     for setting, value in settings.items()
-    if value != getattr(RULES[name](), setting)
+    if value != getattr(BUILT_IN[name](), setting)
 ]
 
 
@@ -51,12 +50,15 @@ def test_every_dialect_is_compared_with_its_defaults():
     rules = {(case.rule, case.rule.like) for case in CASES}
     for name, dialects in DIALECTS.items():
         for like in dialects:
-            assert (RULES[name](like=like), like) in rules
+            assert (BUILT_IN[name](like=like), like) in rules
 
 
 @pytest.mark.parametrize("name", [name for name in DIALECTS if "keras" in DIALECTS[name]])
 def test_the_defaults_of_keras_as_numbers(name):
-    ours, stock = RULES[name](like="keras")._hypers, getattr(keras.optimizers, name)().get_config()
+    ours, stock = (
+        BUILT_IN[name](like="keras")._hypers,
+        getattr(keras.optimizers, name)().get_config(),
+    )
     assert stock.pop("learning_rate") == pytest.approx(ours["lr"], rel=2**-24)
     assert (stock.pop("weight_decay") or 0) == ours["weight_decay"]
     spellings = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "eps", "rho": "alpha"}
@@ -74,4 +76,4 @@ def test_flipping_a_switch_is_caught(name, switch, value):
 @pytest.mark.parametrize(("name", "like", "setting"), DEPARTURES)
 def test_each_setting_of_a_dialect_is_needed(name, like, setting):
     cases = [case for case in CASES if (case.rule._name, case.rule.like) == (name, like)]
-    assert caught(cases, **{setting: getattr(RULES[name](), setting)})
+    assert caught(cases, **{setting: getattr(BUILT_IN[name](), setting)})

@@ -10,7 +10,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adam, Lamb, Lion, RMSprop
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
 
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
@@ -28,14 +28,14 @@ def rule_of(optimizer):
     return optimizer.init.__self__.rule
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_a_factory_takes_every_setting_and_starts_as_optax_does(name):
     factory = getattr(lion_jax, name.lower())
     ours = inspect.signature(factory).parameters
     names = OUR_NAMES | (RMSPROP_NAMES if name == "RMSprop" else {})
     settings = {names.get(n, n) for n, about in ours.items() if about.default is DEFAULT}
-    assert settings - {"mu_dtype", "accumulator_dtype"} == set(RULES[name]._settings())
-    assert rule_of(factory()) == RULES[name]()
+    assert settings - {"mu_dtype", "accumulator_dtype"} == set(BUILT_IN[name]._settings())
+    assert rule_of(factory()) == BUILT_IN[name]()
     assert isinstance(factory(), optax.GradientTransformationExtraArgs)
 
     stock = list(inspect.signature(getattr(optax, name.lower())).parameters)

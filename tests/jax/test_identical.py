@@ -10,7 +10,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 from .helpers import (
     assert_same_run,
@@ -45,9 +45,9 @@ def wide_problem(dtype, extremes=True):
     return params, stream
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_each_factory_matches_eagerly_under_jit_and_without_it(name):
-    rule = RULES[name](0.01, weight_decay=0.1)
+    rule = BUILT_IN[name](0.01, weight_decay=0.1)
     optimizer = getattr(lion_jax, name.lower())(0.01, weight_decay=0.1)
     params, stream = wide_problem("float32", extremes=name != "Lamb")  # A NaN fills a whole norm.
     expected = reference(rule, params, stream)

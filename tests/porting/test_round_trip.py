@@ -11,7 +11,7 @@ import torch
 
 import lion_core
 from lion_core import Clip, NoDecay, Schedule, Snapshot
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 from .network import JaxRun, KerasRun, TorchRun, assert_same_weights, distance
 
@@ -41,9 +41,9 @@ def travel(run, stations, path):
     return run.weights
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_rule_ends_identical(name, tmp_path):
-    rule = RULES[name](**RECIPE, **EVERY_SLOT.get(name, {}))
+    rule = BUILT_IN[name](**RECIPE, **EVERY_SLOT.get(name, {}))
     stations = [lambda w, kind=kind: kind.ours(rule, w) for kind in (JaxRun, KerasRun, TorchRun)]
     moved = travel(TorchRun.ours(rule), stations, tmp_path / "run.safetensors")
     assert_same_weights(moved, TorchRun.ours(rule).train(0, 12).weights)

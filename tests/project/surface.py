@@ -8,8 +8,7 @@ from pathlib import Path
 
 import lion_core
 from lion_conformance import _cli
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = ("lion_core", "lion_torch", "lion_tf", "lion_jax", "lion_conformance")
@@ -69,7 +68,7 @@ def _settings(name):
     kind, label = getattr(lion_core, name), f"lion_core.{name}"
     plain = {setting: getattr(kind(), setting) for setting in kind._settings()}
     yield f"{label}() has {plain}"
-    for like in DIALECTS[name]:
+    for like in BUILT_IN[name].dialects:
         own = {setting: getattr(kind(like=like), setting) for setting in plain}
         yield f"{label}(like={like!r}) has { {k: v for k, v in own.items() if v != plain[k]} }"
     for setting, about in kind._settings().items():
@@ -105,7 +104,7 @@ def lines():
             yield from (_class if inspect.isclass(member) else _function)(
                 f"{package}.{name}", member
             )
-    for name in sorted(RULES):
+    for name in sorted(BUILT_IN):
         yield from _settings(name)
     yield from _flags("lion-suite", parser())
 

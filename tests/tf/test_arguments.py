@@ -11,22 +11,21 @@ import tensorflow as tf
 import lion_core
 import lion_tf
 from lion_core import Clip, NoDecay, Schedule
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
 from lion_tf._keras.arguments import KerasOptions, argument_names
 
 from .test_identical import TABLE
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_setting_is_a_real_argument(name):
     parameters = inspect.signature(getattr(lion_tf, name)).parameters
-    settings = set(argument_names(RULES[name])) - {"like", *KerasOptions.__annotations__}
+    settings = set(argument_names(BUILT_IN[name])) - {"like", *KerasOptions.__annotations__}
     assert {key: parameters[key].default for key in settings} == dict.fromkeys(settings, DEFAULT)
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if hasattr(keras.optimizers, name)])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if hasattr(keras.optimizers, name)])
 def test_positional_arguments_are_in_the_order_of_keras(name):
     ours = inspect.signature(getattr(lion_tf, name)).parameters.values()
     positional = [each.name for each in ours if each.kind == each.POSITIONAL_OR_KEYWORD]
@@ -34,10 +33,10 @@ def test_positional_arguments_are_in_the_order_of_keras(name):
     assert positional == stock[: stock.index("weight_decay") + 1]
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_defaults_and_dialects_are_those_of_the_rule(name):
-    for like in [None, *DIALECTS[name]]:
-        assert getattr(lion_tf, name)(like=like)._current_rule() == RULES[name](like=like)
+    for like in [None, *BUILT_IN[name].dialects]:
+        assert getattr(lion_tf, name)(like=like)._current_rule() == BUILT_IN[name](like=like)
 
 
 RECIPE = lion_core.Lamb(

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
+from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import SUPPORTED
-from lion_core._rule import RULES
 
 from .runs import MODES, SHAPE, assert_follows, assert_same, normal, reference, run, stream
 
@@ -27,7 +27,7 @@ LRS = [0.1, 0.03, 0.0, 0.007, 0.2, 0.01]
 
 
 def test_the_table_has_every_rule():
-    assert {rule._name for rule in TABLE} == set(RULES)
+    assert {rule._name for rule in TABLE} == set(BUILT_IN)
 
 
 @pytest.mark.parametrize("mode", MODES)

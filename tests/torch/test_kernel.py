@@ -19,7 +19,7 @@ import torch
 import lion_core
 import lion_torch
 from lion_core._backends.cpu import compiler, disk_cache, launch, loop, x86
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 
 from .support import WAYS, Twin, arrays
 

@@ -12,8 +12,9 @@ import torch
 import lion_core
 from lion_core._backends import triton_source
 from lion_core._compile.layout import Layout
-from lion_core._compile.program import norm_program, program_for
-from lion_core._rule import RULES
+from lion_core._compile.program import norm_program
+from lion_core._compile.tracing import program_for
+from lion_core._define.registry import BUILT_IN
 from tests.torch.support import RECIPE
 
 triton = pytest.importorskip("triton", reason="Triton has no build for this platform")
@@ -62,7 +63,7 @@ def scalar_ptx(function):
 @pytest.mark.parametrize(
     ("rule", "dtype"),
     [
-        *((kind(weight_decay=0.1), "float32") for kind in RULES.values()),
+        *((kind(weight_decay=0.1), "float32") for kind in BUILT_IN.values()),
         (lion_core.Lion(caution=True), "bfloat16"),
         (lion_core.SGD(**RECIPE), "float16"),
         (lion_core.Lamb(), "float64"),

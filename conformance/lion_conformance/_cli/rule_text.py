@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
 from .._common.files import read_rule
 from .._common.targets.text import arguments_of
@@ -13,7 +13,7 @@ from .._common.targets.text import arguments_of
 
 def rule_named(name: str) -> type[Rule] | None:
     """In any case of letters."""
-    return next((kind for own, kind in RULES.items() if own.lower() == name.lower()), None)
+    return next((kind for own, kind in BUILT_IN.items() if own.lower() == name.lower()), None)
 
 
 def parse_rule(text: str) -> Rule:
@@ -28,7 +28,7 @@ def parse_rule(text: str) -> Rule:
         call = None
     if not isinstance(call, ast.Call) or not rule_named(_callee(call)):
         raise ValueError(
-            f"{text!r} is not a rule. Give one of {', '.join(RULES)}, a call such as "
+            f"{text!r} is not a rule. Give one of {', '.join(BUILT_IN)}, a call such as "
             "\"AdamW(lr=1e-3, like='keras')\", or a .json file"
         )
     return _evaluate(call)

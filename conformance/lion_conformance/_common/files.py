@@ -6,7 +6,7 @@ from typing import Any
 
 from lion_core import Rule
 from lion_core._porting import codec
-from lion_core._rule import _without_repeats
+from lion_core._util.checks import without_repeats
 
 #: In MiB, by kind of file.
 _LIMITS = {
@@ -37,7 +37,7 @@ def read_json(path: Path, kind: str) -> Any:
     data = read_bytes(path, kind)
     too_deep = ValueError(f"{path} is nested more than {codec.MAX_DEPTH} levels deep")
     try:
-        found = json.loads(data, object_pairs_hook=_without_repeats)
+        found = json.loads(data, object_pairs_hook=without_repeats)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

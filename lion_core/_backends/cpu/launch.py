@@ -13,6 +13,7 @@ import numpy as np
 
 from ..._compile.layout import Layout, chunks
 from ..._compile.passes import Pass
+from ..._ir.dtypes import FORMATS
 from . import loop
 from .compiler import Kernel, compiled
 
@@ -47,12 +48,14 @@ class Launcher:
     ) -> Totals:
         """Run one pass over all tensors, or `only` those of a mask.
 
-        `inputs` holds the scalars and the earlier totals.
+        `inputs` holds the scalars, and for each tensor the earlier totals and scalar slots.
         """
         kernel, layout = kernel_for(sweep), Layout.of(sweep)
         table = np.zeros((self._tensors, len(layout.columns)), np.int64)
         for column, name in enumerate(layout.operands + layout.earlier):
-            table[:, column] = addresses[name] if name in layout.operands else inputs[name]
+            cells = addresses[name] if name in layout.operands else inputs[name]
+            is_float = sweep.setup.inputs.get(name) in FORMATS
+            table[:, column] = np.asarray(cells, np.float64).view(np.int64) if is_float else cells
         scalars = np.array([inputs[name] for name in layout.scalars], np.float64)
         rows = self._chunks if only is None else self._chunks[only[self._chunks[:, 0]]]
         queue = np.concatenate([np.array([0, len(rows)], np.int64), rows.ravel()])

@@ -6,6 +6,7 @@ from typing import Any
 from ..._compile.global_norm import combine
 from ..._compile.layout import Layout
 from ..._compile.passes import Pass
+from ..._ir.dtypes import FORMATS
 from . import x86
 from .building import INDEX, counting, element, variable
 from .elements import Elements
@@ -103,10 +104,11 @@ class _Chunk:
     def _setup(self, scalars: Any) -> dict[str, Vector]:
         inputs = {}
         for name, dtype in self._sweep.setup.inputs.items():
+            wide = "float64" if dtype in FORMATS else "int64"
             if name in self._cells:
-                place, wide = self._cells[name], "int64"
+                place = self._builder.bitcast(self._cells[name], TYPES[wide].as_pointer())
             else:
-                at, wide = Layout.of(self._sweep).scalars.index(name), "float64"
+                at = Layout.of(self._sweep).scalars.index(name)
                 place = element(self._builder, scalars, at, TYPES[wide])
             inputs[name] = self._scalar_ops.cast(Vector(self._builder.load(place), wide), dtype)
         return self._sweep.setup(self._scalar_ops, inputs)

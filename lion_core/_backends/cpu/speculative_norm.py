@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..._compile.passes import GUESS, Ahead, Pass
-from ..._compile.program import call_on_scalars
+from ..._ir.graph import call_on_scalars
 from ..numpy_ops import NUMPY
 from .launch import Addresses, Launcher, Totals, kernel_for
 

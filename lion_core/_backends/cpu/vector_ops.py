@@ -53,7 +53,7 @@ class VectorOps(Ops):
         return Vector(vector, scalar.dtype)
 
     def partly_reduced(self, kind: str, x: Vector) -> Vector:
-        """A vector with the same "reduce_max" or "reduce_sum", in which a running one can be kept."""
+        """A vector with the same maximum or sum, in which a running one can be kept."""
         if kind == "reduce_max":
             return x
         if self.lanes == 1:

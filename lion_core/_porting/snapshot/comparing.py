@@ -48,7 +48,7 @@ def can_accept(old: Rule, switch: Difference) -> bool:
     if switch.setting == "rule":
         return False
     try:
-        return old._with(**{switch.setting: switch.b})._slots() == old._slots()
+        return old._with(**{switch.setting: switch.b}).slots == old.slots
     except ValueError:
         return True
 
@@ -112,7 +112,7 @@ def _both(what: str, old: Any, new: Any) -> str:
 def buffer_scale(old: Rule, new: Rule, count: int) -> float:
     """The factor on the momentum buffer that leaves the next step as it would have been."""
     before, after = (getattr(rule, "lr_in_buffer", False) for rule in (old, new))
-    if before == after or "momentum_buffer" not in new._slots():
+    if before == after or "momentum_buffer" not in new.slots:
         return 1.0
     lr = old._next_lr(count)
     if lr == 0:

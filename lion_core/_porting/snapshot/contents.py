@@ -107,8 +107,8 @@ def taken(
         own, step, weight, found = readers[name]()
         check_parameter(name, weight.dtype.name)
         own = own._with(no_decay=None)
-        known = found if found.keys() >= own._slots().keys() else own.init(weight).slots | found
-        slots = {slot: known[slot] for slot in own._slots()}
+        known = found if found.keys() >= own.slots.keys() else own.init(weight).slots | found
+        slots = {slot: known[slot] for slot in own.slots}
         if "carry" in found:
             slots["carry"] = found["carry"]
         for slot, array in slots.items():

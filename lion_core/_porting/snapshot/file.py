@@ -186,7 +186,7 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> Non
     for name, entry in progress(header.tensors.items(), "checking the file"):
         weight = checked(weight_key(name))
         check_parameter(name, weight.dtype.name)
-        needed = tuple(entry.rule._slots())
+        needed = tuple(entry.rule.slots)
         allowed = (needed, (*needed, "carry")) if weight.dtype.name in HALF else (needed,)
         if entry.slots not in allowed:
             raise ValueError(

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._compile.program import program_for
+from ..._compile.tracing import program_for
+from ..._define.registry import BUILT_IN
 from ..._ir.dtypes import cast, check_parameter, to_numpy, working
-from ..._rule import RULES, Rule
+from ..._rule import Rule
 from ..._util.checks import flag, refuse_unknown
 from ..._util.lazy import Lazy
 from ..._util.lists import listed
@@ -269,7 +270,7 @@ def _checked_accept(accept: Any) -> list[str]:
     names = [accept] if isinstance(accept, str) else accept
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"accept must be a list of switches' names, got {accept!r}")
-    settings = [item for kind in RULES.values() for item in kind._settings().items()]
+    settings = [item for kind in BUILT_IN.values() for item in kind._settings().items()]
     switches = {name for name, about in settings if isinstance(about.default, bool | str)}
     refuse_unknown("accept: a rule", names, sorted(switches))
     return list(names)

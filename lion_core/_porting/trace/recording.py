@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._ir.dtypes import HALF
 from ..._rule import Rule
-from ..._util.checks import flag, optional, whole_number
+from ..._util.checks import Optional, flag, whole_number
 from ..._util.lists import one_line
 from ..codec import StrPath, checksum
 from . import files
@@ -57,8 +57,8 @@ class Recording:
     ) -> None:
         """Private: use an adapter's `record`."""
         self._start = _at_least_one("start", start)
-        self._stop = optional(_at_least_one)("stop", stop) or math.inf
-        self._last = optional(_at_least_one)("last", last)
+        self._stop = Optional(_at_least_one)("stop", stop) or math.inf
+        self._last = Optional(_at_least_one)("last", last)
         if self._stop < self._start:
             raise ValueError(f"stop ({stop}) is before start ({start})")
         self._folder = Path(folder).absolute()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lion_core import Rule
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import to_numpy
 
 from ..arrays import Tensors, Values

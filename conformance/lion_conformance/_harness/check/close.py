@@ -10,7 +10,8 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._compile.dense import Job, shared_inputs, tensor_rules
-from lion_core._compile.program import Program, program_for
+from lion_core._compile.program import Program
+from lion_core._compile.tracing import program_for
 from lion_core._reference import as_reals
 
 from ..._common.arrays import Tensors, Values, wide

@@ -30,7 +30,7 @@ class Backend:
 
     def load(self) -> ModuleType:
         """Imports the framework."""
-        return importlib.import_module(f".._drivers.{self.driver}", __package__)
+        return importlib.import_module(f"..._common.drivers.{self.driver}", __package__)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..._common.drivers.reference import Reference
 from . import checksums
 from .streams import Stream
 
-FOLDER = Path(__file__).parents[1] / "vectors"
+FOLDER = Path(__file__).parents[2] / "vectors"
 SUFFIX = ".safetensors"
 
 

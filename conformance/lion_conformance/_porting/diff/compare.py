@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._porting.differences import Difference
 from lion_core._porting.trace import Loaded, Trace
 from lion_core._util.lists import listed

@@ -12,7 +12,7 @@ import numpy as np
 from lion_core import SGD
 from lion_core._backends.numpy_ops import NUMPY
 from lion_core._compile.dense import Job, run
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._porting.trace import Loaded
 from lion_core._reference import as_reals
 from lion_core._util.lists import listed

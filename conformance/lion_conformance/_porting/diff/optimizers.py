@@ -117,7 +117,7 @@ class Optimizers:
                 continue
             held = slots[name] = dict(self.own[side].slots.get(name, {}))
             if own.rule is None or self.own[side].miss:
-                self._usable[side] &= not lent.rule._slots()
+                self._usable[side] &= not lent.rule.slots
             elif "momentum_buffer" in held and own.lr:
                 scale = buffer_scale(own.rule._with(lr=abs(own.lr), schedule=None), lent.rule, 0)
                 value, error = held["momentum_buffer"]

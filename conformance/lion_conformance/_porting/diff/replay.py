@@ -12,7 +12,8 @@ import numpy as np
 from lion_core import Rule
 from lion_core._backends.numpy_ops import NUMPY
 from lion_core._compile.global_norm import global_norm
-from lion_core._compile.program import Program, program_for
+from lion_core._compile.program import Program
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import HALF, real, to_numpy
 from lion_core._porting.trace import Entry, Loaded
 from lion_core._reference import as_reals

@@ -12,7 +12,7 @@ import numpy as np
 from lion_core import Clip, Lion, Rule
 from lion_core._backends.numpy_ops import NumpyOps
 from lion_core._clip import kind_and_limit
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._no_decay import is_excluded
 
 from .sample import Sample

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from lion_core import Adagrad
-from lion_core._define.dialect import DIALECTS
 
 from .numbers import EXACT, RATES, Point, descend, free_names
 from .sample import TOLERANCE
@@ -76,7 +75,7 @@ def _weight(best: Point, name: str) -> float:
 def _defaults(best: Point, name: str) -> list[float]:
     """The libraries' defaults for a number, nearest first."""
     rule = best.model.rule
-    found = {type(rule)(like=like)._hypers.get(name, 0.0) for like in [None, *DIALECTS[rule._name]]}
+    found = {type(rule)(like=like)._hypers.get(name, 0.0) for like in [None, *rule.dialects]}
     value = best.numbers[name] or 1e-30
     return sorted(found - {0.0}, key=lambda default: abs(np.log(default / value)))
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from lion_core import Clip, Rule
-from lion_core._define.dialect import DIALECTS
 from lion_core._porting.differences import differences
 
 from ..fit import Fit
@@ -17,7 +16,7 @@ def labelled(found: Fit, framework: str) -> list[Rule]:
     That is one of the target's own framework, and then the one whose defaults it changes least.
     """
     rule = found.rule
-    dialects = DIALECTS[rule._name]
+    dialects = {like: rule._preset(like) for like in rule.dialects}
     # Numbers and options, such as amsgrad, are the user's choice in any library.
     formula = {"decay", "eps_in_root"} | {
         name

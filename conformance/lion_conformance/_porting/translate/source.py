@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import NoDecay, Rule
-from lion_core._define.dialect import DIALECTS
+from lion_core._define.registry import BUILT_IN
 from lion_core._porting.differences import differences
-from lion_core._rule import RULES
 
 from ..._common.targets import spelling
 from ..._common.targets.target import describe, is_subclass, without_exits
@@ -189,7 +188,7 @@ def _has_exclusions(optimizer: Any) -> bool:
 
 def _read_optax(source: Any, function: Any) -> Source | None:
     """From the arguments of one of optax's own factories, if each is a number or a flag of ours."""
-    kinds = {name.lower(): kind for name, kind in RULES.items() if "optax" in DIALECTS[name]}
+    kinds = {name.lower(): kind for name, kind in BUILT_IN.items() if "optax" in kind.dialects}
     if not str(getattr(function, "__module__", "")).startswith("optax."):
         return None
     if (kind := kinds.get(getattr(function, "__name__", ""))) is None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from lion_core import Clip, NoDecay, Rule
 from lion_core._clip import kind_and_limit
+from lion_core._define.registry import BUILT_IN
 from lion_core._porting.differences import Difference, differences
-from lion_core._rule import RULES
 
 from ..._common.targets.spelling import KERAS_CLIPS
 from . import code
@@ -137,7 +137,7 @@ def _distance(found: Nearest) -> tuple[int, int]:
 
 def _closest(stock: _Stock, rule: Rule, framework: str) -> tuple[dict[str, Any], Rule]:
     """The arguments that bring a stock optimizer nearest to a rule, and what it then computes."""
-    default = RULES[stock.rule](like=stock.like)
+    default = BUILT_IN[stock.rule](like=stock.like)
     settings = {name: getattr(rule, name) for name in ("lr", *stock.takes.split())}
     if settings.get("nesterov") and (not settings["momentum"] or settings.get("dampening")):
         settings["nesterov"] = False  # torch refuses these.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from lion_core import Rule
-from lion_core._compile.program import program_for
+from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import HALF
 
 from ..identify.probed import SHAPES

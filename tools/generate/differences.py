@@ -1,7 +1,5 @@
-"""Writes docs/differences.md from the dialect data. Run `python tools/differences.py`."""
+"""docs/differences.md, from the rules' dialects."""
 
-import json
-from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -9,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lion_core import SGD, Adagrad, Adam, Lamb, RMSprop, Rule, Yogi
-from lion_core._define.dialect import DIALECTS
-from lion_core._rule import RULES
+from lion_core._define.registry import BUILT_IN
 
-PAGE = Path(__file__).parents[1] / "docs" / "differences.md"
+from .markdown import shown, table
+
 TEMPLATE = Path(__file__).with_name("differences.template.md")
 
 #: Libraries that have no default lr, beside the rules in which they have one after all.
@@ -30,61 +28,47 @@ EXAMPLES: list[tuple[type[Rule], dict[str, Any], list[float], list[float], list[
 
 
 def page() -> str:
-    tables = [f"### {name}\n\n{_settings_table(name)}" for name in DIALECTS]
+    tables = [f"### {name}\n\n{_settings_table(name)}" for name in sorted(BUILT_IN)]
     template = Template(TEMPLATE.read_text(encoding="utf-8"))
     return template.substitute(settings="\n\n".join(tables), examples=_examples_table())
 
 
 def _settings_table(name: str) -> str:
-    ours = RULES[name]()
-    dialects = [RULES[name](like=like) for like in DIALECTS[name]]
+    ours = BUILT_IN[name]()
+    dialects = [BUILT_IN[name](like=like) for like in BUILT_IN[name].dialects]
     rows = [
         [
             f"`{setting}`",
-            _shown(getattr(ours, setting)),
+            shown(getattr(ours, setting)),
             *(_cell(d, ours, setting) for d in dialects),
         ]
         for setting in ours._settings()
         if any(getattr(dialect, setting) != getattr(ours, setting) for dialect in dialects)
     ]
-    return _table(["Setting", "Our default", *DIALECTS[name]], rows)
+    return table(["Setting", "Our default", *BUILT_IN[name].dialects], rows)
 
 
 def _cell(dialect: Rule, ours: Rule, setting: str) -> str:
     value = getattr(dialect, setting)
     if value != getattr(ours, setting):
-        return f"**{_shown(value)}**"
-    if setting == "lr" and ours._name not in NO_DEFAULT_LR.get(str(dialect.like), RULES):
+        return f"**{shown(value)}**"
+    if setting == "lr" and ours._name not in NO_DEFAULT_LR.get(str(dialect.like), BUILT_IN):
         return "none"
-    return _shown(value)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:g}".replace("e-0", "e-")
-    return f"`{json.dumps(value) if isinstance(value, str) else value}`"
+    return shown(value)
 
 
 def _examples_table() -> str:
     rows = []
     for kind, arguments, start, gradient, lrs in EXAMPLES:
         ends: dict[str, list[str]] = {}
-        for like in DIALECTS[kind.__name__]:
+        for like in kind.dialects:
             rule, p = kind(like=like, **arguments), np.array(start, float)
             state = rule.init(p)
             for lr in lrs:
                 p, state = rule.step(p, np.array(gradient, float), state, lr=lr)
-            ends.setdefault(_shown(float(f"{p[0]:.4g}")), []).append(like)
-        call = ", ".join(f"{key}={_shown(value)}" for key, value in arguments.items())
-        given = [", ".join(_shown(float(x)) for x in numbers) for numbers in (start, gradient, lrs)]
+            ends.setdefault(shown(float(f"{p[0]:.4g}")), []).append(like)
+        call = ", ".join(f"{key}={shown(value)}" for key, value in arguments.items())
+        given = [", ".join(shown(float(x)) for x in numbers) for numbers in (start, gradient, lrs)]
         results = "; ".join(f"**{end}** {', '.join(likes)}" for end, likes in ends.items())
         rows.append([f"`{kind.__name__}({call})`", *given, results])
-    return _table(["Rule", "p", "g", "lr of each step", "The first weight ends at"], rows)
-
-
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    return table(["Rule", "p", "g", "lr of each step", "The first weight ends at"], rows)

@@ -1,0 +1,107 @@
+"""Running a rule's `update` once, on symbols, and explaining what goes wrong at the user's line."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from .._define.definition import RESERVED, Definition
+from .._define.settings import hyperparameters
+from .._define.slot import Slot
+from .._ir.symbol import Count, Symbol, TermSymbol, as_number
+from .._ir.value import Value
+
+_FUNCTIONS = "ex.sqrt, sign, abs, where, minimum, maximum, norm, rms, mean, exp and log"
+
+
+class Slots:
+    """The `s` of `update`: `s.NAME` reads and writes a slot, and `s.step` counts from 1."""
+
+    def __init__(self, values: dict[str, Value], step: Value) -> None:
+        vars(self).update(_values=values, step=Count(step))
+
+    def __getattr__(self, name: str) -> Symbol:
+        return Symbol(self._values[self._known(name)])  # type: ignore[index]
+
+    def __setattr__(self, name: str, value: Symbol | float) -> None:
+        if name == "step":
+            raise AttributeError("s.step cannot be assigned")
+        vars(self)["_values"][self._known(name)] = as_number(value)
+
+    def _known(self, name: str) -> str:
+        if name not in (values := vars(self)["_values"]):
+            raise AttributeError(
+                f"there is no slot {name!r}; the rule has {', '.join(values) or 'none'}. "
+                f'Declare it in the class: slots = {{"{name}": ex.Slot()}}'
+            )
+        return name
+
+
+class _Outside:
+    """A setting that acts around `update`. Rules that differ in it share their formula."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise TypeError("update cannot look at like, schedule, clip or no_decay: add a setting")
+
+    __bool__ = __eq__ = __getattr__ = _refuse
+
+
+def symbolic(rule: Definition, hypers: Mapping[str, Value]) -> Any:
+    """A copy of the rule whose floats are these symbols."""
+    copy = object.__new__(type(rule))
+    for name, about in rule._settings().items():
+        value, kind = getattr(rule, name), TermSymbol if about.term else Symbol
+        if symbols := [kind(hypers[key]) for key in hyperparameters(name, value)]:
+            value = tuple(symbols) if isinstance(value, tuple) else symbols[0]
+        vars(copy)[name] = value
+    vars(copy).update(dict.fromkeys(("like", "schedule", "clip", "no_decay"), _Outside()))
+    return copy
+
+
+def declared_slots(rule: Definition, formula: Any) -> dict[str, tuple[Slot, Value]]:
+    """Each slot of the `symbolic` rule, with its initial value."""
+    with _explained(rule):
+        slots = formula.slots
+        if not isinstance(slots, Mapping) or not all(isinstance(x, Slot) for x in slots.values()):
+            raise TypeError(f'slots must be a dict such as {{"m": ex.Slot()}}, got {slots!r}')
+        for name in slots:
+            if not str(name).isidentifier() or name[0] == "_" or name in (*RESERVED, *rule._hypers):
+                raise TypeError(f"a slot cannot be called {name!r}: choose another name")
+        return {name: (slot, as_number(slot.initial)) for name, slot in slots.items()}
+
+
+def evaluate(
+    rule: Definition, formula: Any, p: Value, g: Value, slots: Mapping[str, Value], step: Value
+) -> dict[str, Value]:
+    """The new slots and the "update"."""
+    values = dict(slots)
+    with _explained(rule):
+        result = formula.update(Symbol(p), Symbol(g), Slots(values, step))
+        if not isinstance(result, Symbol | float | int):
+            raise TypeError(f"update must return what is added to p, but it returned {result!r}")
+        return {**values, "update": as_number(result)}
+
+
+def mistake(rule: Definition, message: str) -> TypeError:
+    """An error in the formula as a whole."""
+    code = type(rule).update.__code__
+    return TypeError(
+        f'in {rule._name}: {message}\n  File "{code.co_filename}", line {code.co_firstlineno}'
+    )
+
+
+@contextmanager
+def _explained(rule: Definition) -> Iterator[None]:
+    """Frameworks trim tracebacks, so the message itself holds the line."""
+    try:
+        yield
+    except Exception as error:
+        message = str(error) if isinstance(error, TypeError) else f"{type(error).__name__}: {error}"
+        if "Symbol" in message:
+            message += f". Inside update, use Python's operators and {_FUNCTIONS}"
+        file = type(rule).update.__code__.co_filename
+        own = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
+        if not own:
+            raise mistake(rule, message) from error
+        place = f'File "{file}", line {own[-1].lineno}\n    {own[-1].line}'
+        raise TypeError(f"in {rule._name}: {message}\n  {place}".rstrip()) from error

@@ -1,0 +1,226 @@
+"""A rule as its class declares it, and its settings once they are resolved and checked."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from functools import cached_property
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    dataclass_transform,
+    get_origin,
+)
+
+from .. import _schedule
+from .._clip import Clip, kind_and_limit
+from .._ir.symbol import Number, Symbol
+from .._no_decay import NoDecay, check_no_decay
+from .._schedule import Schedule
+from .._util.checks import DEFAULT, non_negative, record, refuse_unknown, slot_dtypes
+from . import registry
+from .dialect import Dialect
+from .settings import NonNegative, Setting, hyperparameters, setting_for
+from .slot import Slot, slot_shape
+
+#: What a program calls its own inputs and outputs, so that no setting or slot may.
+RESERVED = "param grad update carry step count index grad_norm clip_limit tl".split()  # noqa: SIM905
+
+_WEIGHT_DECAY = Setting(0.0, non_negative, term=True)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class _Declaring:
+    """Makes each subclass a frozen dataclass whose arguments default to `DEFAULT`."""
+
+    _declared: ClassVar[dict[str, Setting]] = {}
+    weight_decay: float  # Every rule has it, but may put it among its own fields.
+
+    def __init_subclass__(cls) -> None:
+        own, inherited = vars(cls), cls._declared
+        hints = inspect.get_annotations(cls, eval_str=True)
+        if "update" in own and inherited and "weight_decay" not in inherited | hints:
+            hints["weight_decay"] = float
+            cls.weight_decay = own.get("weight_decay", 0.0)
+            keyword_only = {"weight_decay"}
+        else:
+            keyword_only = set()
+        cls._declared = dict(inherited)
+        for name in inherited.keys() & own.keys() - hints.keys():  # A new default alone.
+            check = inherited[name].check
+            cls._declared[name] = inherited[name]._replace(default=check(name, own[name]))
+            setattr(cls, name, DEFAULT)
+        for name, hint in list(hints.items()):
+            if name in ("slots", "dialects"):
+                del hints[name]
+            elif (
+                name != "like" and hint is not KW_ONLY and ClassVar not in (hint, get_origin(hint))
+            ):
+                cls._declare(name, hint)
+                kw_only: Any = name in keyword_only or dataclasses.MISSING
+                setattr(cls, name, dataclasses.field(default=DEFAULT, kw_only=kw_only))
+        cls.__annotations__ = hints
+        dataclasses.dataclass(frozen=True, repr=False)(cls)
+        fields = sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True)  # type: ignore[arg-type]
+        cls._declared = {f.name: cls._declared[f.name] for f in fields if f.name != "like"}
+
+    @classmethod
+    def _declare(cls, name: str, hint: Any) -> None:
+        earlier = cls._declared.get(name, _WEIGHT_DECAY if name == "weight_decay" else None)
+        new = setting_for(name, hint, vars(cls).get(name, DEFAULT), earlier)
+        taken = name in RESERVED or name.startswith(("_", "schedule_"))
+        taken |= not earlier and any(hasattr(base, name) for base in cls.__bases__)
+        known = (hyperparameters(k, x.default) for k, x in cls._declared.items() if k != name)
+        if twice := {key for keys in known for key in keys} & {*hyperparameters(name, new.default)}:
+            raise TypeError(f"two settings have a number called {min(twice)!r}: rename one")
+        if taken or (earlier and type(new.default) is not type(earlier.default)):
+            raise TypeError(f"{name!r} has another meaning in every rule: rename the setting")
+        cls._declared[name] = new
+
+
+class Definition(_Declaring):
+    """All of a rule that a program is made from. `Rule` adds the ways to use it."""
+
+    _name: ClassVar[str]
+    _id: ClassVar[int]
+    dialects: ClassVar[Mapping[str, Dialect]] = {}
+
+    lr: NonNegative = 1e-3
+    _: KW_ONLY
+    like: str | None = dataclasses.field(default=None, compare=False)
+    maximize: bool = False
+    decay: Literal["l2", "decoupled"] = "decoupled"
+    schedule: Annotated[Schedule | None, record(Schedule, 'Schedule("cosine", 1000)')] = None
+    clip: Annotated[Clip | None, record(Clip, "Clip(global_norm=1.0)")] = None
+    clip_eps: NonNegative = 0.0
+    no_decay: Annotated[NoDecay | None, check_no_decay] = None
+    slot_dtype: Annotated[Any, slot_dtypes] = None
+    kahan: bool = True
+
+    @property
+    def slots(self) -> Mapping[str, Slot]:
+        """What the rule keeps for each tensor: a dict, or a property if settings decide it."""
+        return {}
+
+    def update(self, p: Symbol, g: Symbol, s: Any) -> Number:
+        """The formula: it assigns the new slots to `s`, and returns what is added to `p`."""
+        raise NotImplementedError
+
+    def excluded_from_decay(self) -> Self:
+        """The rule for a tensor that `no_decay` matches."""
+        return self._with(weight_decay=0.0)
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        added = {*vars(cls), *inspect.get_annotations(cls)}
+        super().__init_subclass__()
+        if cls.update is Definition.update:
+            if name is not None:
+                raise TypeError(f"{name} needs a method update(self, p, g, s)")
+            return
+        parent = cls.__mro__[1]
+        changed = (x for x in added if not x.startswith("__") and hasattr(parent, x))
+        if name is not None or any(changed) or cls._declared != getattr(parent, "_declared", None):
+            cls._name = registry.origin(cls) if name is None else name
+            registry.register(cls._name, cls)
+            cls._id = registry.id_for(cls._name)
+
+    def __post_init__(self) -> None:
+        if not hasattr(self, "_id"):
+            raise TypeError(
+                f"choose one of the rules: {', '.join(registry.BUILT_IN)}; "
+                "or write a subclass with a method update(self, p, g, s)"
+            )
+        preset = self._preset(self.like)
+        for name, about in self._declared.items():
+            value = getattr(self, name)
+            if value is DEFAULT:
+                value = preset.get(name, about.default)
+            object.__setattr__(self, name, about.check(name, value))
+        if isinstance(self.slot_dtype, tuple):
+            full = [name for name, slot in self.slots.items() if slot.axes is None]
+            refuse_unknown(f"slot_dtype: this {self._name}", dict(self.slot_dtype), full)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the settings alone, so that a later version can open it."""
+        return {name: getattr(self, name) for name in ("like", *self._declared)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._defaults() | state)
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
+
+    # What the rest of the suite asks of a rule.
+
+    @classmethod
+    def _settings(cls) -> dict[str, Setting]:
+        """In the order of the arguments."""
+        return cls._declared
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {name: about.default for name, about in cls._declared.items()}
+
+    @classmethod
+    def _preset(cls, like: Any) -> dict[str, Any]:
+        """The settings of a dialect, and none for `like=None`."""
+        if like is None:
+            return {}
+        if not isinstance(like, str) or like not in cls.dialects:
+            known = ", ".join(map(repr, cls.dialects)) or "none"
+            raise ValueError(
+                f"{cls._name} has no dialect like={like!r}; the known ones are {known}"
+            )
+        settings = cls.dialects[like].settings
+        refuse_unknown(f"like={like!r}: {cls._name}", settings, list(cls._declared))
+        return {name: cls._declared[name].check(name, value) for name, value in settings.items()}
+
+    def _slot_shape(self, name: str, shape: Any, keepdims: bool = False) -> tuple[int, ...]:
+        """For a parameter of that shape. The carry has all of its axes."""
+        return slot_shape(self.slots.get(name, Slot()).axes, shape, keepdims)
+
+    def _next_lr(self, count: int) -> float:
+        """The lr of the update that follows `count` others."""
+        return self.lr * (_schedule.factor_at(self.schedule, count) if self.schedule else 1)
+
+    def _with(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def _arguments(self) -> dict[str, Any]:
+        """The fewest arguments that build this rule, but always with its lr."""
+        implied = self._defaults() | self._preset(self.like)
+        arguments = {
+            name: getattr(self, name)
+            for name, value in implied.items()
+            if name == "lr" or getattr(self, name) != value
+        }
+        return arguments if self.like is None else {**arguments, "like": self.like}
+
+    @cached_property
+    def _hypers(self) -> dict[str, float]:
+        """The numbers that the formula reads at run time. They may change from step to step."""
+        hypers: dict[str, float] = {}
+        for name in self._declared:
+            hypers |= hyperparameters(name, getattr(self, name))
+        if self.clip:
+            hypers["clip_limit"] = kind_and_limit(self.clip)[1]
+        return hypers | _schedule.numbers(self.schedule)
+
+    @cached_property
+    def _absent(self) -> frozenset[str]:
+        """The terms that are 0, and so no part of the formula."""
+        settings = self._declared.items()
+        return frozenset(name for name, about in settings if about.term and not getattr(self, name))
+
+    @cached_property
+    def _structure(self) -> tuple[Any, ...]:
+        """All that decides the formula: equal for rules that differ only in their numbers."""
+        values = {name: getattr(self, name) for name in self._declared}
+        values["clip"] = self.clip and kind_and_limit(self.clip)[0]
+        values["schedule"] = self.schedule and _schedule.form(self.schedule)
+        del values["no_decay"]
+        options = (frozenset(hyperparameters(name, x)) or x for name, x in values.items())
+        return (type(self), self._absent, *options)

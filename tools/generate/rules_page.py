@@ -1,0 +1,104 @@
+"""docs/rules.md: the settings, slots and formula of each rule, from its own source."""
+
+import ast
+import inspect
+import json
+from typing import Any
+
+from lion_core import Rule
+from lion_core._define.registry import BUILT_IN
+from lion_core._define.settings import Setting
+from lion_core._rules import terms
+from lion_core._rules.moments import Moments
+from lion_core._util import checks
+
+from .markdown import table
+
+_HEAD = """# The rules
+
+This page is part of [the spec](spec.md), and is generated from `lion_core/_rules`. Each rule also
+has the [settings of every rule](spec.md#settings-of-every-rule).
+
+A formula is Python in [the spec's arithmetic](spec.md#arithmetic). `p` is the parameter, `g` its
+gradient, `s.NAME` a slot, `s.step` the step number and `self.NAME` a setting. `update` returns what
+is added to `p`. Where it does not read `weight_decay`, [the step](spec.md#a-step) applies that.
+A slot starts at 0 and has its parameter's shape unless it says otherwise: `axes=()` is one scalar.
+Slots are stored in the order given. These parts are shared:"""
+_RANGES: dict[Any, str] = {
+    checks.non_negative: "at least 0",
+    checks.positive: "positive",
+    checks.fraction: "in [0, 1]",
+    checks.decay_rate: "in [0, 1), also in float32",
+    checks.flag: "boolean",
+}
+
+
+def page() -> str:
+    shared = [node for node in _parsed(terms).body if isinstance(node, ast.FunctionDef)]
+    shared += [node for node in _methods(Moments) if node.name != "slots"]
+    kinds = [BUILT_IN[name] for name in sorted(BUILT_IN)]
+    return "\n\n".join([_HEAD, _code(shared), *map(_section, kinds)]) + "\n"
+
+
+def _section(kind: type[Rule]) -> str:
+    common = Rule._settings()
+    rows = [
+        [f"`{name}`", _values(about), f"`{json.dumps(about.default)}`"]
+        for name, about in kind._settings().items()
+        if name not in common or name in ("lr", "decay")
+    ]
+    parents = [
+        base
+        for base in reversed(kind.__mro__)
+        if base.__module__.startswith(terms.__package__ or "")
+    ]
+    parts = [
+        node
+        for base in parents
+        for node in _parts(base)
+        if base is not Moments or node.name == "slots"
+    ]
+    last = {getattr(node, "name", "slots"): node for node in parts}
+    return "\n\n".join(
+        [
+            f"## {kind._name}",
+            f"Saved state knows it by the id {kind._id}.",
+            table(["Setting", "Values", "Default"], rows),
+            _code(list(last.values())),
+        ]
+    )
+
+
+def _values(about: Setting) -> str:
+    if isinstance(about.check, checks.OneOf):
+        return ", ".join(f'`"{choice}"`' for choice in about.choices)
+    if isinstance(about.check, checks.Several):
+        return f"{about.check.length} numbers {_RANGES[about.check.each]}"
+    if isinstance(about.check, checks.Optional):
+        return f"{_RANGES[about.check.given]}, or null"
+    return _RANGES[about.check]
+
+
+def _parsed(source: Any) -> Any:
+    return ast.parse(inspect.getsource(source))
+
+
+def _methods(kind: type) -> list[ast.FunctionDef]:
+    return [node for node in _parsed(kind).body[0].body if isinstance(node, ast.FunctionDef)]
+
+
+def _parts(kind: type) -> list[Any]:
+    """The slots and the methods."""
+    assigned = [node for node in _parsed(kind).body[0].body if isinstance(node, ast.Assign)]
+    return [node for node in assigned if ast.unparse(node.targets[0]) == "slots"] + _methods(kind)
+
+
+def _code(nodes: list[Any]) -> str:
+    """Without annotations and docstrings."""
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            node.returns, node.decorator_list = None, []
+            node.body = node.body[1:] if ast.get_docstring(node) else node.body
+            for argument in node.args.args:
+                argument.annotation = None
+    return "```py\n" + "\n".join(map(ast.unparse, nodes)) + "\n```"

@@ -1,0 +1,208 @@
+"""Each adapter's typed signatures. They are written out for editors and `inject_hyperparams`."""
+
+import inspect
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterable
+
+from lion_core import Rule
+from lion_core._define import spelling
+from lion_core._define.registry import BUILT_IN
+
+_NOTE = "Written by `python -m tools.generate`: do not edit."
+_RECORDS = {
+    "schedule": "Schedule | None",
+    "clip": "Clip | None",
+    "no_decay": "NoDecay | Sequence[str] | None",
+    "slot_dtype": "SlotDtype",
+}
+_CORE = "from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules"
+
+#: Arguments that scripts written for other ports of Lion pass, and that stand for no setting.
+_TORCH_EXTRAS = {"Lion": ["use_triton: bool = DEFAULT"]}
+_KERAS_EXTRAS = {
+    "Lion": [
+        "lr: LearningRate = DEFAULT",
+        "betas: tuple[float, float] = DEFAULT",
+        "use_triton: bool = False",
+    ]
+}
+
+_TORCH = f'''"""The torch optimizers. {_NOTE}"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+{_CORE}
+
+from ._optim.base import RuleOptimizer
+
+SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
+'''
+_KERAS = f'''"""The Keras optimizers. {_NOTE}"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import keras
+
+{_CORE}
+
+from ._keras.arguments import KerasOptions
+from ._keras.optimizer import RuleOptimizer
+
+#: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
+LearningRate = float | Callable[..., Any]
+SlotDtype = Any
+
+# Saved models name their optimizer as "lion_tf>Lion", so this is part of their format.
+_serializable = keras.saving.register_keras_serializable(package="lion_tf")
+'''
+_OPTAX = f'''"""The optax factories. {_NOTE}"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.typing import DTypeLike
+from optax import GradientTransformationExtraArgs
+
+{_CORE}
+
+from ._engine.arguments import Scalar, ScalarOrSchedule, build
+
+SlotDtype = DTypeLike | Mapping[str, DTypeLike] | None
+'''
+
+
+def sources() -> dict[str, str]:
+    kinds = [BUILT_IN[name] for name in sorted(BUILT_IN)]
+    names = [kind._name for kind in kinds]
+    imports = [f"from .{kind.__module__.split('.')[-1]} import {kind._name}\n" for kind in kinds]
+    core = f'"""One file for each optimizer. {_NOTE}"""\n\n{"".join(imports)}'
+    files = {
+        "lion_core/_rules/__init__.py": (core, names, []),
+        "lion_torch/_optimizers.py": (_TORCH, names, map(_torch, kinds)),
+        "lion_tf/_classes.py": (_KERAS, names, map(_keras, kinds)),
+        "lion_jax/_factories.py": (_OPTAX, [name.lower() for name in names], map(_optax, kinds)),
+    }
+    return {
+        path: _tidied(path, "\n".join([head, f"__all__ = {exported}\n", *parts]))
+        for path, (head, exported, parts) in files.items()
+    }
+
+
+def _torch(kind: type[Rule]) -> str:
+    types = {name: _type(kind, name, "float") for name in kind._settings()}
+    types["lr"] = "float | Tensor"
+    aliases = _torch_aliases(kind)
+    arguments = [
+        "self, params: ParamsT",
+        *_arguments(kind, "torch", _own_order(kind), types),
+        "foreach: bool | None = None, fused: bool | None = None, capturable: bool = False",
+        *(f"{name}: {hint} = DEFAULT" for name, (hint, _) in aliases.items()),
+        *_TORCH_EXTRAS.get(kind._name, []),
+    ]
+    doc = _docstring(kind, "torch", [text for _, text in aliases.values()])
+    return _class(kind, doc, arguments, "params, locals()")
+
+
+def _torch_aliases(kind: type[Rule]) -> dict[str, tuple[str, str]]:
+    """The arguments of torch.optim, or else of its like, that have another name or form here."""
+    libraries = {"torch"} & kind.dialects.keys() or kind.dialects.keys() - spelling.USUAL.keys()
+    found = {}
+    for library in sorted(libraries):
+        dialect = kind.dialects[library]
+        for ours, name in dialect.names.items():
+            found[name] = _type(kind, ours, "float"), f"`{name}` is {library}'s `{ours}`."
+        for (ours, value), asked in dialect.options.items():
+            for name in asked.keys() - kind._settings().keys():
+                text = f"`{name}={asked[name]}` is {library}'s `{ours}={value!r}`."
+                found.setdefault(name, ("bool", text))
+    return found
+
+
+def _keras(kind: type[Rule]) -> str:
+    types = {name: _type(kind, name, "float", paired=False) for name in kind._settings()}
+    types |= {"lr": "LearningRate", "weight_decay": "float | None"}
+    arguments = [
+        "self",
+        *_arguments(kind, "keras", _stock_order(kind, "keras"), types),
+        *_KERAS_EXTRAS.get(kind._name, []),
+        "**keras_options: Unpack[KerasOptions]",
+    ]
+    return "@_serializable\n" + _class(kind, _docstring(kind, "keras"), arguments, "locals()")
+
+
+def _optax(kind: type[Rule]) -> str:
+    types = {name: _type(kind, name, "Scalar", paired=False) for name in kind._settings()}
+    types |= dict.fromkeys(("lr", "weight_decay"), "ScalarOrSchedule")
+    types |= {"momentum": "Scalar | None"} if "momentum" in types else {}
+    first = _stock_order(kind, "optax")
+    for name, slot in spelling.OPTAX_SLOT_DTYPES.items():
+        if name in first or slot in kind().slots:
+            types[name] = "DTypeLike | None"
+    arguments = [*_arguments(kind, "optax", first, types), "mask: Any = None"]
+    return (
+        f"def {kind._name.lower()}({', '.join(arguments)},) -> GradientTransformationExtraArgs:\n"
+        f"{_docstring(kind, 'optax')}\n    return build(rules.{kind._name}, locals())\n"
+    )
+
+
+def _own_order(kind: type[Rule]) -> list[str]:
+    return [x.name for x in inspect.signature(kind).parameters.values() if x.kind < x.KEYWORD_ONLY]
+
+
+def _stock_order(kind: type[Rule], library: str) -> list[str]:
+    """The positional settings: the stock optimizer's, or without one the rule's own."""
+    if library not in kind.dialects:
+        return _own_order(kind)
+    first = kind.dialects[library].arguments.partition("*")[0].split()
+    return list(dict.fromkeys([*first, "weight_decay"]))
+
+
+def _arguments(
+    kind: type[Rule], library: str, first: list[str], types: dict[str, str]
+) -> list[str]:
+    """The positional ones, then the rule's own, then those of every rule."""
+    names = spelling.argument_names(kind, library)
+
+    def declared(settings: Iterable[str]) -> list[str]:
+        return [f"{name}: {types[x]} = DEFAULT" for x in settings for name in names.get(x, [x])]
+
+    rest = sorted((name for name in types if name not in first), key=Rule._settings().__contains__)
+    return [*declared(first), "*", "like: str | None = None", *declared(rest)]
+
+
+def _type(kind: type[Rule], name: str, number: str, paired: bool = True) -> str:
+    default = kind._settings()[name].default
+    if isinstance(default, tuple):
+        return f"tuple[{', '.join([number] * len(default))}]" if paired else number
+    plain = {float: number, type(None): f"{number} | None"}
+    return _RECORDS.get(name) or plain.get(type(default), type(default).__name__)
+
+
+def _class(kind: type[Rule], doc: str, arguments: list[str], passed: str) -> str:
+    return (
+        f"class {kind._name}(RuleOptimizer):\n{doc}\n\n    _kind = rules.{kind._name}\n\n"
+        f"    def __init__({', '.join(arguments)},) -> None:\n        super().__init__({passed})\n"
+    )
+
+
+def _docstring(kind: type[Rule], library: str, more: Iterable[str] = ()) -> str:
+    sentences = [f"`lion_core.{kind._name}` describes the arguments and has the defaults."]
+    if dialect := kind.dialects.get(library):
+        sentences.append(f'With `like="{library}"` it computes what `{dialect.optimizer}` does.')
+    body = textwrap.fill(" ".join([*sentences, *more]), 96, break_on_hyphens=False)
+    summary = inspect.cleandoc(kind.__doc__ or "").partition("\n")[0]
+    return textwrap.indent(f'"""{summary}\n\n{body}\n"""', "    ")
+
+
+def _tidied(path: str, text: str) -> str:
+    for command in (["check", "--fix-only", "--select=I,RUF022", "--unsafe-fixes"], ["format"]):
+        ruff = [sys.executable, "-m", "ruff", *command, "--quiet", "--stdin-filename", path]
+        text = subprocess.check_output(ruff, input=text, encoding="utf-8")
+    return text
