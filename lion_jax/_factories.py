@@ -12,7 +12,44 @@ from ._engine.arguments import Scalar, ScalarOrSchedule, build
 
 SlotDtype = DTypeLike | Mapping[str, DTypeLike] | None
 
-__all__ = ["adagrad", "adam", "adamw", "lamb", "lion", "rmsprop", "sgd", "yogi"]
+__all__ = [
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "lamb",
+    "lion",
+    "nadam",
+    "rmsprop",
+    "sgd",
+    "yogi",
+]
+
+
+def adadelta(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    rho: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Steps that take their size from the recent steps, with torch.optim's formula and defaults.
+
+    `lion_core.Adadelta` describes the arguments and has the defaults. With `like="optax"` it
+    computes what `optax.adadelta` does.
+    """
+    return build(rules.Adadelta, locals())
 
 
 def adagrad(
@@ -104,6 +141,34 @@ def adamw(
     return build(rules.AdamW, locals())
 
 
+def adamax(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    eps_in_max: bool = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Adam with the largest recent gradient as its scale, with torch.optim's formula and defaults.
+
+    `lion_core.Adamax` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.adamax` does.
+    """
+    return build(rules.Adamax, locals())
+
+
 def lamb(
     learning_rate: ScalarOrSchedule = DEFAULT,
     b1: Scalar = DEFAULT,
@@ -167,6 +232,36 @@ def lion(
     what `optax.lion` does.
     """
     return build(rules.Lion, locals())
+
+
+def nadam(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    eps_root: Scalar = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    momentum_decay: Scalar = DEFAULT,
+    momentum_schedule: str = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Adam with Nesterov's momentum, with torch.optim's formula and defaults.
+
+    `lion_core.NAdam` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.nadam` does.
+    """
+    return build(rules.NAdam, locals())
 
 
 def rmsprop(

@@ -17,7 +17,50 @@ SlotDtype = Any
 # Saved models name their optimizer as "lion_tf>Lion", so this is part of their format.
 _serializable = keras.saving.register_keras_serializable(package="lion_tf")
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lamb", "Lion", "RMSprop", "Yogi"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Lion",
+    "NAdam",
+    "RMSprop",
+    "Yogi",
+]
+
+
+@_serializable
+class Adadelta(RuleOptimizer):
+    """Steps that take their size from the recent steps, with torch.optim's formula and defaults.
+
+    `lion_core.Adadelta` describes the arguments and has the defaults. With `like="keras"` it
+    computes what `keras.optimizers.Adadelta` does.
+    """
+
+    _kind = rules.Adadelta
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        rho: float = DEFAULT,
+        epsilon: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
 
 
 @_serializable
@@ -126,6 +169,39 @@ class AdamW(RuleOptimizer):
 
 
 @_serializable
+class Adamax(RuleOptimizer):
+    """Adam with the largest recent gradient as its scale, with torch.optim's formula and defaults.
+
+    `lion_core.Adamax` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.Adamax` does.
+    """
+
+    _kind = rules.Adamax
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float = DEFAULT,
+        beta_2: float = DEFAULT,
+        epsilon: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_max: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
 class Lamb(RuleOptimizer):
     """Adam whose step is scaled to each tensor's own norm, for very large batches.
 
@@ -198,6 +274,41 @@ class Lion(RuleOptimizer):
         lr: LearningRate = DEFAULT,
         betas: tuple[float, float] = DEFAULT,
         use_triton: bool = False,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class NAdam(RuleOptimizer):
+    """Adam with Nesterov's momentum, with torch.optim's formula and defaults.
+
+    `lion_core.NAdam` describes the arguments and has the defaults. With `like="keras"` it computes
+    what `keras.optimizers.Nadam` does.
+    """
+
+    _kind = rules.NAdam
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float = DEFAULT,
+        beta_2: float = DEFAULT,
+        epsilon: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        momentum_decay: float = DEFAULT,
+        momentum_schedule: str = DEFAULT,
+        eps_root: float = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())

@@ -12,7 +12,52 @@ from ._optim.base import RuleOptimizer
 
 SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lamb", "Lion", "RMSprop", "Yogi"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Lion",
+    "NAdam",
+    "RMSprop",
+    "Yogi",
+]
+
+
+class Adadelta(RuleOptimizer):
+    """Steps that take their size from the recent steps, with torch.optim's formula and defaults.
+
+    `lion_core.Adadelta` describes the arguments and has the defaults. With `like="torch"` it
+    computes what `torch.optim.Adadelta` does.
+    """
+
+    _kind = rules.Adadelta
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        rho: float = DEFAULT,
+        eps: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
 
 
 class Adagrad(RuleOptimizer):
@@ -125,6 +170,40 @@ class AdamW(RuleOptimizer):
         super().__init__(params, locals())
 
 
+class Adamax(RuleOptimizer):
+    """Adam with the largest recent gradient as its scale, with torch.optim's formula and defaults.
+
+    `lion_core.Adamax` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.Adamax` does.
+    """
+
+    _kind = rules.Adamax
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_max: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
+
+
 class Lamb(RuleOptimizer):
     """Adam whose step is scaled to each tensor's own norm, for very large batches.
 
@@ -207,6 +286,43 @@ class Lion(RuleOptimizer):
         decoupled_weight_decay: bool = DEFAULT,
         corrected_weight_decay: bool = DEFAULT,
         use_triton: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class NAdam(RuleOptimizer):
+    """Adam with Nesterov's momentum, with torch.optim's formula and defaults.
+
+    `lion_core.NAdam` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.NAdam` does. `decoupled_weight_decay=True` is torch's `decay='decoupled'`.
+    """
+
+    _kind = rules.NAdam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        momentum_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        momentum_schedule: str = DEFAULT,
+        eps_root: float = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        decoupled_weight_decay: bool = DEFAULT,
     ) -> None:
         super().__init__(params, locals())
 
