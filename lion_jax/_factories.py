@@ -21,6 +21,7 @@ __all__ = [
     "lamb",
     "lion",
     "nadam",
+    "radam",
     "rmsprop",
     "sgd",
     "yogi",
@@ -262,6 +263,37 @@ def nadam(
     what `optax.nadam` does.
     """
     return build(rules.NAdam, locals())
+
+
+def radam(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    eps_root: Scalar = DEFAULT,
+    threshold: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    eps_in_root: bool = DEFAULT,
+    bias_correction: str = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Adam with a warm-up of its own, with torch.optim's formula and defaults.
+
+    `lion_core.RAdam` describes the arguments and has the defaults. With `like="optax"` it computes
+    what `optax.radam` does.
+    """
+    return build(rules.RAdam, locals())
 
 
 def rmsprop(

@@ -27,6 +27,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "NAdam",
+    "RAdam",
     "RMSprop",
     "Yogi",
 ]
@@ -301,6 +302,41 @@ class NAdam(RuleOptimizer):
         momentum_decay: float = DEFAULT,
         momentum_schedule: str = DEFAULT,
         eps_root: float = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class RAdam(RuleOptimizer):
+    """Adam with a warm-up of its own, with torch.optim's formula and defaults.
+
+    `lion_core.RAdam` describes the arguments and has the defaults.
+    """
+
+    _kind = rules.RAdam
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float = DEFAULT,
+        beta_2: float = DEFAULT,
+        epsilon: float = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_root: bool = DEFAULT,
+        eps_root: float = DEFAULT,
+        bias_correction: str = DEFAULT,
+        threshold: float = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,

@@ -22,6 +22,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "NAdam",
+    "RAdam",
     "RMSprop",
     "Yogi",
 ]
@@ -311,6 +312,44 @@ class NAdam(RuleOptimizer):
         like: str | None = None,
         momentum_schedule: str = DEFAULT,
         eps_root: float = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        decoupled_weight_decay: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class RAdam(RuleOptimizer):
+    """Adam with a warm-up of its own, with torch.optim's formula and defaults.
+
+    `lion_core.RAdam` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.RAdam` does. `decoupled_weight_decay=True` is torch's `decay='decoupled'`.
+    """
+
+    _kind = rules.RAdam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_in_root: bool = DEFAULT,
+        eps_root: float = DEFAULT,
+        bias_correction: str = DEFAULT,
+        threshold: float = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,

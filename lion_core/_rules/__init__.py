@@ -7,6 +7,7 @@ from .adamax import Adamax
 from .lamb import Lamb
 from .lion import Lion
 from .nadam import NAdam
+from .radam import RAdam
 from .rmsprop import RMSprop
 from .sgd import SGD
 from .yogi import Yogi
@@ -21,6 +22,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "NAdam",
+    "RAdam",
     "RMSprop",
     "Yogi",
 ]
