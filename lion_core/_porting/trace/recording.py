@@ -3,7 +3,8 @@
 import math
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -67,12 +68,14 @@ class Recording:
         self._number: int | None = None  # Of the coming step.
         self._sums: dict[str, int] = {}  # Of the weights after the step that was written last.
         self._closed = False
+        self._undo = ExitStack()
         _clear(self._folder, flag("overwrite", overwrite))
         self._write_start(None, {})
 
     def close(self) -> None:
-        """Record no more steps. The run goes on."""
+        """Record no more steps, and leave the optimizer as it was. The run goes on."""
         self._closed = True
+        self._undo.close()
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +84,9 @@ class Recording:
         self.close()
 
     # What an adapter asks, for each step: `_skips` it, or else observe it and `_add` it.
+
+    def _on_close(self, undo: Callable[[], object]) -> None:
+        self._undo.callback(undo)
 
     def _seek(self, count: int) -> None:
         """Comes first, where the optimizer counts its updates exactly."""
