@@ -86,11 +86,18 @@ def conformance(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def generate(session: nox.Session) -> None:
+    """Write all that derives from the rules' files: signatures, pages and vectors."""
+    run_shared(session, "tools.generate")
+
+
+@nox.session(python=False)
 def benchmark(session: nox.Session) -> None:
     """Measure speed and memory beside other libraries, and those of the porting tools."""
     run_shared(session, "benchmarks", *session.posargs)
     if not session.posargs:
         run_shared(session, "benchmarks.snapshots")
+        run_shared(session, "benchmarks.snapshots", "--growth")
         run_shared(session, "benchmarks.traces")
 
 

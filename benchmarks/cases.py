@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-OURS, LIMIT = "lion-suite", "memory limit"
+OURS, LIMIT, BUILT_IN = "lion-suite", "memory limit", "built-in rule"
 
 
 class Case(NamedTuple):
@@ -25,6 +25,8 @@ SCALED_MODELS = ("gpt2", "resnet50", "gpt2-12m", "small", "small-10k")
 
 TORCH_RULES = ("Lamb", "Yogi", "AdamW", "SGD", "Adagrad")
 JAX_RULES = (*TORCH_RULES, "Adam", "RMSprop")
+#: A user's own rules, against the built-in ones with the same slots.
+OWN_CASES = [Case(s, r) for s in ("torch", "jax", "keras-xla") for r in ("Signum", "AdaBelief")]
 
 #: In order: the first case compiles the kernel, and the second finds it in the cache.
 CASES = list(
@@ -40,6 +42,8 @@ CASES = list(
             ),
             SCALING,
             *(Case("torch", rule) for rule in TORCH_RULES),
+            Case("torch", "NAdam"),
+            Case("torch", "NAdam", "small"),
             Case("training"),
             *(Case("jax", rule) for rule in ("Lion", *JAX_RULES)),
             Case("jax", dtype="bfloat16"),
@@ -51,6 +55,7 @@ CASES = list(
             Case("keras-xla"),
             Case("keras-graph", model="resnet50-hwio"),
             Case("keras-graph", model="small"),
+            *OWN_CASES,
         ]
     )
 )
@@ -87,4 +92,5 @@ TARGETS = [
     *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
     _named(Case("keras-graph"), "Keras", 2),
     _named(Case("keras-xla"), "Keras", 0.9),
+    *(_named(case, BUILT_IN, 1 / 1.15) for case in OWN_CASES),
 ]

@@ -9,6 +9,7 @@ import optax
 
 import lion_jax
 
+from . import own_rules
 from .cases import OURS, Case
 from .measure import Step
 from .shapes import random_arrays
@@ -40,7 +41,8 @@ def optimizer_steps(case: Case) -> dict[str, Step]:
         return [jnp.array(x, case.dtype) for x in random_arrays(case.model, scale)]
 
     name, arguments, grads = case.rule.lower(), _ARGUMENTS.get(case.rule, {}), tensors(1e-3)
-    optimizers = {
+    own = {label: lion_jax.from_rule(x) for label, x in own_rules.contenders(case.rule).items()}
+    optimizers = own or {
         OURS: getattr(lion_jax, name)(1e-4, **arguments, like="optax"),
         "optax": getattr(optax, name)(1e-4, **arguments),
     }

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import lion_tf
 
+from . import own_rules
 from .cases import OURS, Case
 from .measure import Step
 from .shapes import random_arrays
@@ -25,6 +26,8 @@ def optimizer_steps(case: Case) -> dict[str, Step]:
 
         return lambda: (step(grads), optimizer.iterations.numpy())
 
+    if rules := own_rules.contenders(case.rule):
+        return {name: step_of(lion_tf.from_rule(rule)) for name, rule in rules.items()}
     return {
         name: step_of(getattr(library, case.rule)(1e-4, weight_decay=0.1))
         for name, library in {OURS: lion_tf, "Keras": keras.optimizers}.items()

@@ -16,6 +16,7 @@ from lion_core._ir.value import symbol
 from lion_torch._runners.runner import runner_for
 from tests.support import timm_optim
 
+from . import own_rules
 from .cases import LIMIT, OURS, SCALED_MODELS, SCALING, Case
 from .measure import Step, resident_growth
 from .shapes import SHAPES
@@ -41,6 +42,8 @@ def _peers(rule: str) -> dict[str, Factory]:
         return {k: partial(v, max_grad_norm=None) for k, v in _timm("lamb", "Lamb").items()}
     if rule == "Yogi":
         return {"pytorch_optimizer": pytorch_optimizer.Yogi}
+    if rule == "NAdam":  # torch has no fused one.
+        return {"torch.optim, foreach": partial(torch.optim.NAdam, foreach=True)}
     return {"torch.optim, fused": partial(getattr(torch.optim, rule), fused=True)}
 
 
@@ -84,6 +87,9 @@ def optimizer_steps(case: Case, device: str) -> dict[str, Step]:
         param.requires_grad_().grad = torch.randn_like(param).mul_(1e-3)
         params.append(param)
 
+    if rules := own_rules.contenders(case.rule):
+        made = {name: lion_torch.from_rule(x, params, fused=True) for name, x in rules.items()}
+        return {name: _finished(optimizer.step, device) for name, optimizer in made.items()}
     factories = {OURS: _ours(case.rule), **(_peers(case.rule) if case.suite == "torch" else {})}
     steps = {name: make(params, **_arguments(case.rule)).step for name, make in factories.items()}
     if case == Case("torch"):

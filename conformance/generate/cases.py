@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lion_conformance._harness.vectors import Vector
+from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Schedule, Yogi
 from lion_core._ir.dtypes import to_numpy
-
-from .record import record
 
 
 class _Case(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from lion_conformance._harness.vectors import Vector, inputs, streams
+from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
 from lion_core._ir.dtypes import HALF
 
-from .record import record
 from .standard import LR, busy, revealing
 
 _SCHEDULES = {

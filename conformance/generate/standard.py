@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from lion_conformance._harness.vectors import Vector, inputs, streams
+from lion_conformance._harness.vectors import Vector, streams
+from lion_conformance._harness.vectors.making import dtypes, hard_inputs, record
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import NoDecay, Rule
-from lion_core._ir.dtypes import HALF
 from lion_core._util.checks import OneOf, flag
 
 from . import digits
-from .record import record
 
 LR = 0.01
 
-# Some switches show only beside another setting. A switch gets the first in which it does.
+# Some options show only beside another setting. Each gets the first in which it does.
 _CONTEXTS: tuple[dict[str, Any], ...] = (
     {},
     {"no_decay": NoDecay(max_rank=1)},
@@ -31,7 +30,7 @@ def busy(kind: type[Rule], **settings: Any) -> Rule:
 
 
 def revealing(seed: str) -> Stream:
-    """A stream on which formulas part: a changing lr, tiny and large gradients, a zero tensor."""
+    """Formulas diverge on a changing lr, tiny and large gradients, and a tensor of zeros."""
     stream = streams.random(seed, steps=8, param_exponents=(-4, 3), grad_exponents=(-24, 2))
     stream.params["bias"][...] = 0
     return stream.with_changing_lr(LR)
@@ -40,18 +39,15 @@ def revealing(seed: str) -> Stream:
 def vectors(kind: type[Rule]) -> Iterator[Vector]:
     rule = busy(kind)
     yield record(kind(), "defaults", "A wrong default.", streams.random(kind.__name__))
-    yield from _hard_inputs(rule)
-    yield from _dtypes(rule)
-    yield from _switches(rule)
+    yield from _inputs(rule)
+    yield from dtypes(rule)
+    yield from _options(rule)
     yield from _dialects(kind)
 
 
-def _hard_inputs(rule: Rule) -> Iterator[Vector]:
+def _inputs(rule: Rule) -> Iterator[Vector]:
     seed = rule._name
-    for name, catches, stream in inputs.standard(rule, seed):
-        # L2 decay would drown tiny gradients.
-        own = rule._with(weight_decay=0.0) if name == "tiny-gradients" else rule
-        yield record(own, name, catches, stream)
+    yield from hard_inputs(rule)
     yield record(
         rule._with(lr=1e-3),
         "1000-steps",
@@ -66,44 +62,7 @@ def _hard_inputs(rule: Rule) -> Iterator[Vector]:
     )
 
 
-def _dtypes(rule: Rule) -> Iterator[Vector]:
-    def changing(dtype: str) -> Stream:
-        return streams.random(rule._name, steps=8, dtype=dtype).with_changing_lr(rule.lr)
-
-    yield record(
-        rule,
-        "float64",
-        "A constant, hyper-parameter or slot that passes through float32.",
-        changing("float64"),
-    )
-    yield record(
-        rule,
-        "complex64",
-        "Complex numbers that are not treated as pairs of reals.",
-        changing("complex64"),
-    )
-    for dtype in HALF:
-        yield record(
-            rule,
-            dtype,
-            "Arithmetic in 16 bits, or a rounding error that is not carried to the next step.",
-            changing(dtype),
-        )
-        yield record(
-            rule._with(kahan=False),
-            f"{dtype}-without-kahan",
-            "An update that is not rounded to 16 bits before it is added.",
-            changing(dtype),
-        )
-    yield record(
-        rule._with(slot_dtype="bfloat16"),
-        "bfloat16-slots",
-        "Slots that are truncated, or rounded before the step has used them.",
-        changing("float32"),
-    )
-
-
-def _switches(rule: Rule) -> Iterator[Vector]:
+def _options(rule: Rule) -> Iterator[Vector]:
     stream = revealing(rule._name)
     for name, setting, value in _alternatives(rule):
         catches = f"{setting}={value!r} is ignored, or computed in another way."
@@ -118,11 +77,11 @@ def _switches(rule: Rule) -> Iterator[Vector]:
 
 
 def _alternatives(rule: Rule) -> Iterator[tuple[str, str, Any]]:
-    """A name, a setting and a value, for each value of a switch and each term that `rule` lacks."""
+    """A name, a setting and a value, for each other choice and each term that `rule` lacks."""
     for setting, about in rule._settings().items():
         current = getattr(rule, setting)
         if isinstance(about.check, OneOf):
-            others = [choice for choice in about.check.choices if choice != current]
+            others = [choice for choice in about.choices if choice != current]
             yield from ((f"{setting}-{choice}", setting, choice) for choice in others)
         elif about.check is flag and setting != "kahan":  # That one needs 16 bits.
             yield f"no-{setting}" if current else setting, setting, not current

@@ -3,18 +3,22 @@
 import copy
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from conformance.tests.lost import Lost
 from lion_conformance._cli import main
 from lion_conformance._cli.rule_text import parse_rule
 from lion_conformance._harness import modes
 from lion_conformance._harness import vectors as _vectors
 from lion_conformance._harness.modes import workers
+from lion_conformance._harness.vectors import checksums
 from lion_core import AdamW, Clip, Lion, Schedule
+from tests.support import own_rules
 
 NUMPY = ["check", "--backend", "numpy"]
 TWO = [*NUMPY, "--vector", "lion-zeros", "sgd-zeros"]
@@ -30,21 +34,14 @@ def cli(capsys):
     return run
 
 
-def worker_after(monkeypatch, code):
-    """Make workers run some code first."""
-    script = f"from lion_conformance import _vectors, _ways\n{code}\n"
-    script += "from lion_conformance._harness.modes import worker\nworker.main()"
-    monkeypatch.setattr(workers, "_COMMAND", [sys.executable, "-c", script])
-
-
 def run_workers_once(monkeypatch, kept):
     """For tests that give one set of runs several verdicts."""
     run = workers.run
 
-    def remembered(ways, vectors, *rest):
-        key = tuple(way.label for way in ways), tuple(vectors)
+    def remembered(modes, vectors, *rest):
+        key = tuple(mode.label for mode in modes), tuple(vector.name for vector in vectors)
         if key not in kept:
-            kept[key] = run(ways, vectors, *rest)
+            kept[key] = run(modes, vectors, *rest)
         return copy.deepcopy(kept[key])
 
     monkeypatch.setattr(workers, "run", remembered)
@@ -57,26 +54,27 @@ def spoiled_results():
 
 @pytest.fixture
 def spoiled(tmp_path, monkeypatch, spoiled_results):
-    """Workers read a copy of two vectors, in which one value of lion-zeros is NaN."""
+    """A copy of two vectors, in which one value of lion-zeros is NaN."""
     vector = _vectors.load("lion-zeros")
     vector.expected[6]["exp_avg", "weight"][3, 2] = np.nan
-    _vectors.save(vector, tmp_path)
-    _vectors.save(_vectors.load("sgd-zeros"), tmp_path)
-    worker_after(monkeypatch, f"_vectors.vector.FOLDER = _vectors.vector.Path({str(tmp_path)!r})")
+    checksums.write(
+        tmp_path, [_vectors.save(x, tmp_path) for x in (vector, _vectors.load("sgd-zeros"))]
+    )
+    monkeypatch.setattr(_vectors.vector, "FOLDER", tmp_path)
     run_workers_once(monkeypatch, spoiled_results)
 
 
 @pytest.fixture
 def without_jax(monkeypatch):
-    for way in ("jax/eager", "jax/jit"):
-        absent = dataclasses.replace(modes.WAYS[way], needs=("a_module_that_nobody_has",))
-        monkeypatch.setitem(modes.WAYS, way, absent)
+    for mode in ("jax/eager", "jax/jit"):
+        absent = dataclasses.replace(modes.MODES[mode], needs=("a_module_that_nobody_has",))
+        monkeypatch.setitem(modes.MODES, mode, absent)
 
 
 def test_the_module_runs_from_anywhere_and_imports_no_framework(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "lion_conformance", *NUMPY]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    core = sum(vector.core for vector in _vectors.labels())
+    core = sum(vector.core for vector in _vectors.shipped())
     assert f"Passed: {core} identical." in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "lion_conformance._cli" in imported
@@ -142,13 +140,13 @@ def test_a_missing_device_is_not_run(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("action", "timeout", "message"),
     [
-        ("print('last words', flush=True) or os._exit(7)", 60, "exit status 7\n    last words"),
-        ("sys.exit(0)", 60, "exit status 0"),
-        ("time.sleep(600)", 2, "gave no result for 2 s"),
+        ("crash", 60, "exit status 7\n    last words"),
+        ("exit", 60, "exit status 0"),
+        ("hang", 2, "gave no result for 2 s"),
     ],
 )
 def test_a_lost_worker_is_reported(cli, monkeypatch, action, timeout, message):
-    worker_after(monkeypatch, f"import os, sys, time\n_ways.Way.run = lambda *_: {action}")
+    monkeypatch.setitem(modes.MODES, "numpy/reference", Lost(modes.BACKENDS["numpy"], action))
     code, out, _ = cli(*TWO, "--timeout", timeout)
     assert code == 2
     assert "1 CRASHED, 1 not run" in out
@@ -159,6 +157,26 @@ def test_list_shows_what_each_vector_catches(cli):
     assert "skips its tail" in cli("check", "--list", "--vector", "yogi-odd-*")[1]
     listed = json.loads(cli("check", "--list", "--full", "--json")[1])["vectors"]
     assert len(listed) == len(list(_vectors.FOLDER.glob("*.safetensors")))
+
+
+def test_a_rule_of_ones_own_gets_vectors_on_request(tmp_path):
+    shutil.copy(own_rules.__file__, tmp_path / "mine.py")
+
+    def program(*arguments):
+        command = [sys.executable, "-P", "-m", "lion_conformance", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    own = ["--import", "mine", "--rule", "tests.NovoGrad(lr=0.1)"]
+    assert "Passed: 17 identical." in program(*NUMPY, *own).stdout
+    assert program("check", *own, "--save", "out").returncode == 0
+    saved = "out/tests.novograd-float16.safetensors"
+    assert "tests.NovoGrad(lr=0.1)" in program("inspect", saved, *own[:2]).stdout
+    assert "its class is not loaded" in program("inspect", saved).stderr
+    assert "holds vectors already" in program("check", "--save", "out").stderr
+
+
+def test_the_released_name_of_the_mode_flag(cli):
+    assert "Passed: 2 identical." in cli(*TWO, "--way", "reference")[1]
 
 
 def test_a_target_in_the_current_folder(cli, tmp_path, monkeypatch):
@@ -180,12 +198,13 @@ def test_a_target_in_the_current_folder(cli, tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         (["--vector", "lyon-*"], "matches no vector"),
-        (["--way", "fast"], "torch/fused"),
+        (["--mode", "fast"], "torch/fused"),
         (["--backend", "numpy", "--device", "cuda"], "numpy cannot run on cuda"),
         (["--backend", "numpy", "--require", "jax"], "jax, which is left out"),
         (["--known-failures", "absent.txt"], "absent.txt"),
         (["--timeout", "0"], "greater than 0"),
-        (["--rule", "Lion"], "--rule needs MODULE:NAME"),
+        (["--rule", "tests.Unloaded"], "add --import MODULE"),
+        (["--import", "no_such_module"], "cannot import no_such_module"),
         ([f"{WRONG}:lion", "--full"], "--full does not go with MODULE:NAME"),
         (["lion"], "module:name"),
         (["no_such_module:lion"], "cannot import no_such_module"),

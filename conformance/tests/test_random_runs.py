@@ -1,10 +1,10 @@
-"""Every way of every backend gives the reference's values, on random rules, shapes and dtypes."""
+"""Every mode of every backend gives the reference's values, on random rules, shapes and dtypes."""
 
 import random
 
 import pytest
 
-from lion_conformance._harness.modes import WAYS
+from lion_conformance._harness.modes import MODES
 from lion_conformance._harness.vectors import Vector, reference_values, streams
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._define.registry import BUILT_IN
@@ -45,7 +45,7 @@ def random_vector(name, dtype):
         "large": (rng.randrange(300, 700), rng.randrange(300, 700)),
     }
     if not (rule.no_decay or (rule.clip and rule.clip.global_norm)):
-        del shapes["small"]  # Nothing links the tensors, and each shape is compiled in each way.
+        del shapes["small"]  # Nothing links the tensors, and each shape is compiled in each mode.
     stream = streams.random(name, steps=3, shapes=shapes, dtype=dtype)
     if rng.random() < 0.5:
         stream = stream.with_changing_lr(rule.lr)
@@ -57,5 +57,5 @@ def random_vector(name, dtype):
 )
 def test_all_ways_agree(name, dtype):
     vector = random_vector(name, dtype)
-    outcomes = {way.label: way.run(vector) for way in WAYS.values() if "cpu" in way.devices}
+    outcomes = {mode.label: mode.run(vector) for mode in MODES.values() if "cpu" in mode.devices}
     assert {label: str(x) for label, x in outcomes.items() if not x.passed} == {}

@@ -39,7 +39,7 @@ def differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Difference, .
     Numbers are compared in the working precision. Adam and AdamW are one formula.
     """
     plain_a, plain_b = _plainest(a), _plainest(b)
-    if plain_a._name != plain_b._name:
+    if (plain_a._name, *plain_a._settings()) != (plain_b._name, *plain_b._settings()):
         return (Difference("rule", a._name, b._name, True),)
     found = []
     for name in a._settings():
@@ -47,8 +47,8 @@ def differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Difference, .
         if _rounded(x, dtype) == _rounded(y, dtype):
             continue
         if _matters(plain_a, name, y, dtype) and _matters(plain_b, name, x, dtype):
-            named = isinstance(x, bool | str) and name not in ("slot_dtype", "kahan")
-            adds_slot = name == "momentum" and not (x and y)
+            named = isinstance(x, int | str) and name not in ("slot_dtype", "kahan")
+            adds_slot = _adds_slot(plain_a, name, y)
             given = getattr(a, name), getattr(b, name)
             shown = given if given[0] != given[1] else (x, y)
             found.append(Difference(name, shown[0], shown[1], named or adds_slot))
@@ -68,6 +68,10 @@ def _plainest(rule: Rule) -> Rule:
     return rule
 
 
+def _adds_slot(rule: Rule, name: str, other: Any) -> bool:
+    return rule._settings()[name].term and [*rule._with(**{name: other}).slots] != [*rule.slots]
+
+
 def _rounded(value: Any, dtype: str) -> Any:
     if isinstance(value, Clip):
         value = kind_and_limit(value)
@@ -80,13 +84,13 @@ def _matters(rule: Rule, name: str, other: Any, dtype: str) -> bool:
     """Whether the rule would compute something else with the `other` value of a setting."""
     try:
         changed = rule._with(**{name: other})
-    except ValueError:  # It does not go with the other settings, so it means something.
+        before, after = _graphs(rule, dtype), _graphs(changed, dtype)
+    except (TypeError, ValueError):  # It does not go with the others, so it means something.
         return name != "slot_dtype" or bool(rule.slots)
     if name == "no_decay":
-        return _graphs(rule, dtype)[0] != _graphs(rule, dtype)[1]
-    if name == "eps_in_root":
-        return bool(rule._hypers["eps"])
-    before, after = _graphs(rule, dtype), _graphs(changed, dtype)
+        return before[0] != before[1]
+    if name == "eps_in_root" and rule._hypers.get("eps") == 0:
+        return False
     if before[0] != after[0] or (rule.no_decay is not None and before[1] != after[1]):
         return True
     program = program_for(rule, dtype)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
+from pkgutil import resolve_name
 
 import keras
 import lion_pytorch
@@ -11,6 +13,9 @@ import torch
 from lion_pytorch import cautious_lion
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Yogi
+from lion_core._define import spelling
+from lion_core._define.registry import BUILT_IN
+from lion_core._util import checks
 from tests.support import timm_optim
 
 from . import formulas
@@ -36,15 +41,50 @@ class Case:
         return self.run()
 
 
+#: Numbers that are exact in float32, by the check that they must pass.
+_EXACT = {checks.decay_rate: 0.75, checks.fraction: 0.75, checks.non_negative: 0.125}
+_EXACT_BY_NAME = {"lr": 2**-6, "betas": (0.75, 0.875), "eps": 2**-20, "threshold": 4.5}
+
+
+def _every_stock_optimizer():
+    """With its defaults, with other numbers, and with each option, as its dialect describes it."""
+    for kind, like in product(BUILT_IN.values(), ("torch", "optax", "keras")):
+        if like not in kind.dialects:
+            continue
+        taken = {name: kind._settings()[name] for name in spelling.stock_settings(kind, like)}
+        numbers = {
+            name: _EXACT_BY_NAME.get(name) or _EXACT[about.check]
+            for name, about in taken.items()
+            if not about.choices and name != "dampening"  # torch refuses it with nesterov.
+        }
+        yield _stock_case(kind, like, {})
+        yield _stock_case(kind, like, numbers)
+        for name in (name for name, about in taken.items() if about.choices):
+            yield _stock_case(kind, like, {**numbers, name: not getattr(kind(like=like), name)})
+        for (name, value), asked in kind.dialects[like].options.items():
+            yield _stock_case(kind, like, numbers, {name: value}, asked)
+        if like == "torch":
+            yield from _clipped_by_torch(kind, like, resolve_name(kind.dialects[like].optimizer))
+
+
+def _stock_case(kind, like, both, ours=None, theirs=None):
+    rule = kind(like=like, **both, **(ours or {}))
+    arguments = spelling.to_arguments(kind, like, both) | (theirs or {})
+    stock = resolve_name(kind.dialects[like].optimizer)
+    if like == "optax":
+        arguments.pop("learning_rate", None)
+        return Case(rule, partial(run_optax, stock, rule.lr, **arguments))
+    if like == "torch":
+        return Case(rule, partial(run_torch, stock, **arguments))
+    tolerance = TOLERANCE if both else KERAS_DEFAULTS_TOLERANCE
+    return Case(rule, partial(run_keras, stock, **arguments), tolerance)
+
+
 def _torch_cases():
     def same(kind, **arguments):
         stock = getattr(torch.optim, kind.__name__)
         return Case(kind(like="torch", **arguments), partial(run_torch, stock, **arguments))
 
-    for kind in (SGD, Adagrad, Adam, AdamW, RMSprop):
-        yield same(kind)
-        yield same(kind, lr=0.03, weight_decay=0.1, maximize=True)
-        yield from _clipped_by_torch(kind, "torch", getattr(torch.optim, kind.__name__))
     yield same(SGD, momentum=0.9)
     yield same(SGD, momentum=0.8, dampening=0.3, weight_decay=0.1)
     yield same(SGD, momentum=0.9, nesterov=True, weight_decay=0.1)
@@ -53,10 +93,6 @@ def _torch_cases():
     yield same(AdamW, amsgrad=True, betas=(0.8, 0.9), weight_decay=0.0)
     yield same(RMSprop, momentum=0.9, alpha=0.8, eps=1e-4)
     yield same(RMSprop, momentum=0.5, centered=True, weight_decay=0.1)
-    yield Case(
-        Adam(like="torch", weight_decay=0.1, decay="decoupled"),
-        partial(run_torch, torch.optim.Adam, weight_decay=0.1, decoupled_weight_decay=True),
-    )
     yield Case(
         AdamW(like="torch", no_decay=["plain"]),
         partial(run_torch, torch.optim.AdamW, no_decay=["plain"]),
@@ -139,8 +175,6 @@ def _optax_cases():
 
     betas = {"betas": (0.8, 0.9)}, {"b1": 0.8, "b2": 0.9}
     masked = {"no_decay": ["plain"]}, {"mask": {name: name != "plain" for name in START}}
-    for kind in (Lion, Lamb, SGD, Yogi, Adagrad, Adam, AdamW, RMSprop):
-        yield case(kind)
     for kind in (Lion, Lamb, AdamW):
         yield case(kind, *betas, weight_decay=0.0)
         yield case(kind, *masked, weight_decay=0.1)
@@ -168,10 +202,10 @@ def _decayed_yogi(learning_rate, l2):
 
 
 def _keras_cases():
-    def case(kind, ours=None, theirs=None, tolerance=TOLERANCE, **both):
+    def case(kind, ours=None, theirs=None, **both):
         rule = kind(like="keras", **(ours or {}), **both)
         stock = getattr(keras.optimizers, kind.__name__)
-        return Case(rule, partial(run_keras, stock, **(theirs or {}), **both), tolerance)
+        return Case(rule, partial(run_keras, stock, **(theirs or {}), **both))
 
     def exact(kind, ours=None, theirs=None, **both):
         ours, theirs = {"lr": 2**-6, **(ours or {})}, {"learning_rate": 2**-6, **(theirs or {})}
@@ -183,9 +217,6 @@ def _keras_cases():
             both.setdefault("initial_accumulator_value", 0.125)
         return case(kind, ours, theirs, **both)
 
-    for kind in (Lion, Lamb, SGD, Adagrad, Adam, AdamW, RMSprop):
-        yield case(kind, tolerance=KERAS_DEFAULTS_TOLERANCE)
-        yield exact(kind, weight_decay=0.125)
     yield exact(Lamb, weight_decay=0.125, no_decay=["plain"])
     yield exact(SGD, momentum=0.75)
     yield exact(SGD, momentum=0.75, nesterov=True, weight_decay=0.125)
@@ -213,6 +244,7 @@ def _written_out_cases():
 
 
 CASES = [
+    *_every_stock_optimizer(),
     *_torch_cases(),
     *_lion_pytorch_cases(),
     *_timm_cases(),

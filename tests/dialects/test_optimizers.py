@@ -1,31 +1,32 @@
 """Every dialect follows its library, and the comparison would notice if it did not."""
 
 import contextlib
+from pkgutil import resolve_name
 
-import keras
 import pytest
 
+from lion_core._define import spelling
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import OneOf
 
 from .cases import CASES
 from .stream import gaps, reference
 
-#: Each value of each switch, but for one that all of the rule's cases have already.
+#: Each value of each option, but for one that all of the rule's cases have already.
 FLIPS = [
-    (name, switch, value)
+    (name, option, value)
     for name, kind in BUILT_IN.items()
-    for switch, about in kind._settings().items()
+    for option, about in kind._settings().items()
     # The carry exists only for 16-bit parameters, where no library is the standard.
-    if switch != "kahan" and (isinstance(about.check, OneOf) or type(about.default) is bool)
+    if option != "kahan" and (isinstance(about.check, OneOf) or type(about.default) is bool)
     for value in getattr(about.check, "choices", (False, True))
-    if any(type(case.rule) is kind and getattr(case.rule, switch) != value for case in CASES)
+    if any(type(case.rule) is kind and getattr(case.rule, option) != value for case in CASES)
 ]
 DEPARTURES = [
     (name, like, setting)
-    for name, dialects in DIALECTS.items()
-    for like, settings in dialects.items()
-    for setting, value in settings.items()
+    for name, kind in BUILT_IN.items()
+    for like in kind.dialects
+    for setting, value in kind._preset(like).items()
     if value != getattr(BUILT_IN[name](), setting)
 ]
 
@@ -33,7 +34,7 @@ DEPARTURES = [
 def caught(cases, **change):
     """Whether one of the cases fails, by a wide margin, after the change to our rule."""
     for case in cases:
-        with contextlib.suppress(ValueError):  # Some switches exclude each other.
+        with contextlib.suppress(ValueError):  # Some options exclude each other.
             changed = case.rule._with(**change)
             if max(gaps(case.stock, reference(changed)).values()) > 100 * case.tolerance:
                 return True
@@ -48,29 +49,25 @@ def test_the_rule_follows_the_library(case):
 
 def test_every_dialect_is_compared_with_its_defaults():
     rules = {(case.rule, case.rule.like) for case in CASES}
-    for name, dialects in DIALECTS.items():
-        for like in dialects:
+    for name, kind in BUILT_IN.items():
+        for like in kind.dialects:
             assert (BUILT_IN[name](like=like), like) in rules
 
 
-@pytest.mark.parametrize("name", [name for name in DIALECTS if "keras" in DIALECTS[name]])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if "keras" in BUILT_IN[name].dialects])
 def test_the_defaults_of_keras_as_numbers(name):
-    ours, stock = (
-        BUILT_IN[name](like="keras")._hypers,
-        getattr(keras.optimizers, name)().get_config(),
-    )
-    assert stock.pop("learning_rate") == pytest.approx(ours["lr"], rel=2**-24)
-    assert (stock.pop("weight_decay") or 0) == ours["weight_decay"]
-    spellings = {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "eps", "rho": "alpha"}
-    del stock["ema_momentum"]
-    numbers = {spellings.get(key, key): x for key, x in stock.items() if isinstance(x, float)}
-    assert numbers
-    assert {name: ours[name] for name in numbers} == numbers
+    rule = BUILT_IN[name](like="keras")
+    stock = resolve_name(rule.dialects["keras"].optimizer)().get_config()
+    stock["weight_decay"] = stock["weight_decay"] or 0
+    settings = {key: getattr(rule, key) for key in spelling.stock_settings(type(rule), "keras")}
+    ours = spelling.to_arguments(type(rule), "keras", settings)
+    assert stock["learning_rate"] == pytest.approx(ours.pop("learning_rate"), rel=2**-24)
+    assert ours == {key: stock[key] for key in ours}
 
 
-@pytest.mark.parametrize(("name", "switch", "value"), FLIPS)
-def test_flipping_a_switch_is_caught(name, switch, value):
-    assert caught([case for case in CASES if case.rule._name == name], **{switch: value})
+@pytest.mark.parametrize(("name", "option", "value"), FLIPS)
+def test_flipping_an_option_is_caught(name, option, value):
+    assert caught([case for case in CASES if case.rule._name == name], **{option: value})
 
 
 @pytest.mark.parametrize(("name", "like", "setting"), DEPARTURES)

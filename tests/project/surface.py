@@ -11,9 +11,16 @@ from lion_conformance import _cli
 from lion_core._define.registry import BUILT_IN
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("lion_core", "lion_torch", "lion_tf", "lion_jax", "lion_conformance")
+PACKAGES = (
+    "lion_core",
+    "lion_core.extend",
+    "lion_torch",
+    "lion_tf",
+    "lion_jax",
+    "lion_conformance",
+)
 #: Users get these from our functions, or choose a subclass. Their constructors may change.
-NOT_CONSTRUCTED = ("Rule", "Snapshot", "Report", "Identification", "Translation")
+NOT_CONSTRUCTED = ("Rule", "Snapshot", "Report", "Identification", "Translation", "Symbol", "Slots")
 
 
 def _signature(function):
@@ -64,7 +71,7 @@ def _function(label, function):
 
 
 def _settings(name):
-    """What DEFAULT stands for in every signature, and the values that a switch takes."""
+    """What DEFAULT stands for in every signature, and the values that an option takes."""
     kind, label = getattr(lion_core, name), f"lion_core.{name}"
     plain = {setting: getattr(kind(), setting) for setting in kind._settings()}
     yield f"{label}() has {plain}"
@@ -101,9 +108,12 @@ def lines():
         module = importlib.import_module(package)
         for name in sorted(module.__all__):
             member = getattr(module, name)
-            yield from (_class if inspect.isclass(member) else _function)(
-                f"{package}.{name}", member
-            )
+            if inspect.isclass(member):
+                yield from _class(f"{package}.{name}", member)
+            elif inspect.isfunction(member):
+                yield from _function(f"{package}.{name}", member)
+            else:
+                yield f"{package}.{name}"
     for name in sorted(BUILT_IN):
         yield from _settings(name)
     yield from _flags("lion-suite", parser())

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -10,7 +11,9 @@ from typing import NoReturn
 
 from lion_core._util.lists import one_line
 
-from . import check, diff, identify, inspect, supervised, translate
+from .._common.isolated import isolated
+from .._common.targets.text import resolve
+from . import check, diff, identify, inspect, translate
 from .common import COULD_NOT_RUN, print_error
 
 #: A module's docstring is its help.
@@ -27,14 +30,16 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0 agrees, 1 differs, 2 could not run.
 
-    Without `argv` this is the program itself, which runs someone's optimizer in another process.
+    Without `argv` this is the program itself, which runs someone's code in another process.
     """
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may not fit the console's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if argv is None and (vars(args).get("target") or vars(args).get("source")):
-            return supervised.run(sys.argv[1:])
+        if argv is None and (vars(args).get("target") or vars(args).get("source") or args.modules):
+            return _run_isolated(sys.argv[1:])
+        for module in args.modules or ():
+            resolve(f"{module}:__name__")
         code = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
         return code
@@ -48,6 +53,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error) if expected else f"{type(error).__name__}: {error}"
         print_error(f"lion-suite {args.command}: error: {message}")
         return COULD_NOT_RUN
+
+
+def _run_isolated(argv: Sequence[str]) -> int:
+    """That code can end a process with any status, as `os._exit(0)` does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Which stops the child too.
+    with isolated() as call:
+        try:
+            return call(main, argv)
+        except ChildProcessError as error:
+            raise ChildProcessError(f"the optimizer's process {error} before any verdict") from None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,4 +85,8 @@ def _parser() -> argparse.ArgumentParser:
             name, help=about.partition("\n")[0], description=about, allow_abbrev=False
         )
         module.configure(command)
+        about = "import a module first, for the rules of your own in it"
+        command.add_argument(
+            "--import", dest="modules", action="append", metavar="MODULE", help=about
+        )
     return parser

@@ -7,8 +7,17 @@ from typing import Any
 from .._harness.modes import BACKENDS, DEVICES
 from . import check_backends, check_target
 
-_FOR_BACKENDS = ("full", "backend", "way", "vector", "require", "device", "timeout", "list")
-_FOR_TARGET = ("rule",)
+_FOR_BACKENDS = (
+    "full",
+    "backend",
+    "mode",
+    "vector",
+    "require",
+    "device",
+    "timeout",
+    "list",
+    "save",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--identical", action="store_true", help="accept nothing that is only close")
     add("--known-failures", type=Path, metavar="FILE", help="the vectors that are expected to fail")
     add("--json", action="store_true", help="print the results as JSON")
+    add(
+        "--rule",
+        help="a name, a call such as \"AdamW(like='keras')\", or a .json file. For MODULE:NAME, by "
+        "default the rule with its name. Alone: make vectors of this rule, and run those",
+    )
 
     add = parser.add_argument_group("for our own backends").add_argument
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--full", action="store_true", help="run all vectors, not only the core set")
     add("--backend", **several, choices=list(BACKENDS), help="run only these")
-    add("--way", **several, help="run only these, such as fused or jax/jit")
+    add("--mode", "--way", **several, help="run only these, such as fused or jax/jit")
     add("--vector", **several, metavar="PATTERN", help="run those that match, such as 'lion-*'")
     add(
         "--require",
@@ -34,21 +48,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=DEVICES, help="by default cpu. On cuda, close is enough")
     add("--timeout", type=float, metavar="SECONDS", help="for one vector; by default 300")
     add("--list", action="store_true", help="show the vectors and what they catch; run nothing")
-
-    add = parser.add_argument_group("for MODULE:NAME").add_argument
-    add(
-        "--rule",
-        help="a name, a call such as \"AdamW(like='keras')\", or a .json file; "
-        "by default the rule with the optimizer's name",
-    )
+    add("--save", type=Path, metavar="FOLDER", help="write the vectors there; run nothing")
 
 
 def run(args: argparse.Namespace) -> int:
-    foreign = args.target is not None
-    for name in _FOR_BACKENDS if foreign else _FOR_TARGET:
+    if args.target is None:
+        return check_backends.run(args)
+    for name in _FOR_BACKENDS:
         if (value := getattr(args, name)) is not None and value is not False:
-            hint = "" if foreign else "; to choose among the golden vectors, use --vector"
-            raise ValueError(
-                f"--{name} {'does not go with' if foreign else 'needs'} MODULE:NAME{hint}"
-            )
-    return check_target.run(args) if foreign else check_backends.run(args)
+            raise ValueError(f"--{name} does not go with MODULE:NAME")
+    return check_target.run(args)

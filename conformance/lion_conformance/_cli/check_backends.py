@@ -6,76 +6,87 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .._harness import vectors as _vectors
 from .._harness.check.known import KnownFailures, complaint
 from .._harness.check.outcome import Outcome
-from .._harness.modes import WAYS, Way, workers
+from .._harness.modes import MODES, Mode, workers
 from .._harness.modes.workers import Results
-from .._harness.vectors import Label
+from .._harness.vectors import Vector, checksums, making, save, shipped
 from .common import AGREES, COULD_NOT_RUN, DIFFERS, Progress, print_json, print_table
+from .rule_text import parse_rule
 
 _TIMEOUT = 300.0
-_FAILURES_SHOWN = 5  # For each way.
+_FAILURES_SHOWN = 5  # For each mode.
 
 
 def run(args: argparse.Namespace) -> int:
-    shipped = _vectors.labels()
-    vectors, device = _chosen_vectors(shipped, args), args.device or "cpu"
+    if args.rule is None:
+        every = shipped()
+    else:
+        rule = parse_rule(args.rule)
+        every = [*making.hard_inputs(rule), *making.dtypes(rule)]
+    vectors, device = _chosen_vectors(every, args), args.device or "cpu"
     if args.list:
         _list(vectors, args.json)
         return AGREES
-    ways = _chosen_ways(args, device)
-    required = _required(args.require, ways)
-    known = KnownFailures(args.known_failures or (), [x.name for x in shipped], WAYS)
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+        if (args.save / checksums.NAME).exists():
+            raise FileExistsError(f"{args.save} holds vectors already: choose another folder")
+        checksums.write(args.save, [save(vector, args.save) for vector in vectors])
+        _list(vectors, args.json)
+        return AGREES
+    modes = _chosen_modes(args, device)
+    required = _required(args.require, modes)
+    known = KnownFailures(args.known_failures or (), [x.name for x in every], MODES)
     timeout = _TIMEOUT if args.timeout is None else args.timeout
     if not timeout > 0:
         raise ValueError(f"--timeout must be greater than 0, got {timeout:g}")
 
-    print(f"Running {len(vectors)} of {len(shipped)} vectors on {device}", file=sys.stderr)
+    print(f"Running {len(vectors)} of {len(every)} vectors on {device}", file=sys.stderr)
     with Progress("runs") as progress:
-        results = workers.run(ways, vectors, device, args.identical, timeout, progress)
+        results = workers.run(modes, vectors, device, args.identical, timeout, progress)
     for result in results:
-        result.outcomes = known.mark(result.outcomes, result.way.label)
-    stale = known.stale({result.way.label: result.outcomes for result in results})
+        result.outcomes = known.mark(result.outcomes, result.mode.label)
+    stale = known.stale({result.mode.label: result.outcomes for result in results})
 
     code, verdict = _verdict(results, required, stale)
     if args.json:
         fields = {"message": verdict, "device": device}
-        ways_run = [_to_json(result) for result in results]
-        print_json(code, {**fields, "ways": ways_run, "stale_known_failures": stale})
+        modes_run = [_to_json(result) for result in results]
+        print_json(code, {**fields, "ways": modes_run, "stale_known_failures": stale})
     else:
         _print_results(results)
         print("", *map(complaint, stale), verdict, sep="\n")
     return code
 
 
-def _chosen_vectors(shipped: list[Label], args: argparse.Namespace) -> list[Label]:
+def _chosen_vectors(every: list[Vector], args: argparse.Namespace) -> list[Vector]:
     if not args.vector:
-        return [vector for vector in shipped if vector.core or args.full]
-    chosen: set[Label] = set()
+        return [vector for vector in every if vector.core or args.full or args.rule]
+    chosen: set[Vector] = set()
     for pattern in args.vector:
-        matches = {vector for vector in shipped if fnmatchcase(vector.name, pattern.lower())}
+        matches = {vector for vector in every if fnmatchcase(vector.name, pattern.lower())}
         if not matches:
             raise ValueError(f"--vector {pattern!r} matches no vector; --list --full shows them")
         chosen |= matches
-    return [vector for vector in shipped if vector in chosen]
+    return [vector for vector in every if vector in chosen]
 
 
-def _chosen_ways(args: argparse.Namespace, device: str) -> list[Way]:
-    ways = [way for way in WAYS.values() if device in way.devices]
+def _chosen_modes(args: argparse.Namespace, device: str) -> list[Mode]:
+    modes = [mode for mode in MODES.values() if device in mode.devices]
     if args.backend:
-        ways = [way for way in ways if way.backend.name in args.backend]
-    if not ways:
+        modes = [mode for mode in modes if mode.backend.name in args.backend]
+    if not modes:
         raise ValueError(f"{', '.join(args.backend)} cannot run on {device}")
-    for name in args.way or ():
-        if not any(name in (way.name, way.label) for way in ways):
-            labels = ", ".join(way.label for way in ways)
-            raise ValueError(f"--way {name!r} is none of those on {device}: {labels}")
-    return [way for way in ways if not args.way or {way.name, way.label} & set(args.way)]
+    for name in args.mode or ():
+        if not any(name in (mode.name, mode.label) for mode in modes):
+            labels = ", ".join(mode.label for mode in modes)
+            raise ValueError(f"--mode {name!r} is none of those on {device}: {labels}")
+    return [mode for mode in modes if not args.mode or {mode.name, mode.label} & set(args.mode)]
 
 
-def _required(names: list[str] | None, ways: list[Way]) -> set[str]:
-    chosen = {way.backend.name for way in ways}
+def _required(names: list[str] | None, modes: list[Mode]) -> set[str]:
+    chosen = {mode.backend.name for mode in modes}
     if left_out := set(names or ()) - chosen:
         raise ValueError(f"--require names {', '.join(sorted(left_out))}, which is left out")
     return set() if names is None else set(names) or chosen
@@ -89,14 +100,14 @@ def _verdict(results: list[Results], required: set[str], stale: list[str]) -> tu
         return DIFFERS, "FAILED: the list of known failures is out of date."
     if any(outcome.status == "crashed" for outcome in outcomes):
         return COULD_NOT_RUN, "INCOMPLETE: a backend's process was lost."
-    skipped = [result.way for result in results if result.not_run]
-    if absent := [way.label for way in skipped if way.backend.name in required]:
+    skipped = [result.mode for result in results if result.not_run]
+    if absent := [mode.label for mode in skipped if mode.backend.name in required]:
         return COULD_NOT_RUN, f"INCOMPLETE: required, but not run: {', '.join(absent)}."
     if not outcomes:
         return COULD_NOT_RUN, "INCOMPLETE: nothing was run."
     if not any(outcome.passed for outcome in outcomes):
         return COULD_NOT_RUN, "INCOMPLETE: nothing agreed, since every run is a known failure."
-    rest = f" {len(skipped)} of {len(results)} ways were not run." if skipped else ""
+    rest = f" {len(skipped)} of {len(results)} modes were not run." if skipped else ""
     return AGREES, f"Passed: {_tally(outcomes)}.{rest}"
 
 
@@ -114,30 +125,30 @@ def _tally(outcomes: list[Outcome]) -> str:
 
 
 def _print_results(results: list[Results]) -> None:
-    rows = [("Backend", "Version", "Way", "Result")]
+    rows = [("Backend", "Version", "Mode", "Result")]
     for result in results:
         told = f"not run: {result.not_run}" if result.not_run else _tally(result.outcomes)
-        rows.append((result.way.backend.name, result.version or "-", result.way.name, told))
+        rows.append((result.mode.backend.name, result.version or "-", result.mode.name, told))
     print_table(rows)
     for result in results:
         bad = [x for x in result.outcomes if (x.failed and not x.known) or x.status == "crashed"]
         if bad:
-            print(f"\n{result.way.label}", *bad[:_FAILURES_SHOWN], sep="\n  ")
+            print(f"\n{result.mode.label}", *bad[:_FAILURES_SHOWN], sep="\n  ")
         if more := bad[_FAILURES_SHOWN:]:
             print(f"  These fail too: {', '.join(outcome.vector for outcome in more)}")
 
 
 def _to_json(result: Results) -> dict[str, Any]:
     return {
-        "backend": result.way.backend.name,
+        "backend": result.mode.backend.name,
         "backend_version": result.version,
-        "way": result.way.name,
+        "way": result.mode.name,
         "not_run": result.not_run,
         "outcomes": [outcome.to_json() for outcome in result.outcomes],
     }
 
 
-def _list(vectors: list[Label], as_json: bool) -> None:
+def _list(vectors: list[Vector], as_json: bool) -> None:
     if as_json:
         listed = [{"name": x.name, "catches": x.catches, "core": x.core} for x in vectors]
         print_json(AGREES, {"vectors": listed})

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
-from lion_core._define.registry import BUILT_IN
+from lion_core._define.registry import BUILT_IN, RULES
 
 from .._common.files import read_rule
 from .._common.targets.text import arguments_of
 
 
 def rule_named(name: str) -> type[Rule] | None:
-    """In any case of letters."""
-    return next((kind for own, kind in BUILT_IN.items() if own.lower() == name.lower()), None)
+    """Ours go by their name in any case of letters."""
+    alike = (kind for own, kind in BUILT_IN.items() if own.lower() == name.lower())
+    return RULES.get(name) or next(alike, None)
 
 
 def parse_rule(text: str) -> Rule:
@@ -29,7 +30,7 @@ def parse_rule(text: str) -> Rule:
     if not isinstance(call, ast.Call) or not rule_named(_callee(call)):
         raise ValueError(
             f"{text!r} is not a rule. Give one of {', '.join(BUILT_IN)}, a call such as "
-            "\"AdamW(lr=1e-3, like='keras')\", or a .json file"
+            "\"AdamW(lr=1e-3, like='keras')\", or a .json file. For your own, add --import MODULE"
         )
     return _evaluate(call)
 

@@ -37,24 +37,24 @@ class Side(NamedTuple):
         return {n: lr * unit._next_lr(min(count + n, MAX_COUNT)) for n, lr in lrs}
 
 
-def refused_switches(old: Rule, new: Rule, dtype: str, accept: Collection[str]) -> list[Difference]:
+def refused_options(old: Rule, new: Rule, dtype: str, accept: Collection[str]) -> list[Difference]:
     """The changes of formula that stop a restore."""
-    switches = [found for found in differences(old, new, dtype) if found.switch]
-    return [d for d in switches if d.setting not in accept or not can_accept(old, d)]
+    options = [found for found in differences(old, new, dtype) if found.switch]
+    return [d for d in options if d.setting not in accept or not can_accept(old, d)]
 
 
-def can_accept(old: Rule, switch: Difference) -> bool:
-    """Whether the same slots serve either value of a switch."""
-    if switch.setting == "rule":
+def can_accept(old: Rule, option: Difference) -> bool:
+    """Whether the same slots serve either value of an option."""
+    if option.setting == "rule":
         return False
     try:
-        return old._with(**{switch.setting: switch.b}).slots == old.slots
+        return old._with(**{option.setting: option.b}).slots == old.slots
     except ValueError:
         return True
 
 
 @lru_cache(maxsize=256)
-def other_numbers(old: Side, new: Side, dtype: str, count: int) -> tuple[str, ...]:
+def other_hyperparameters(old: Side, new: Side, dtype: str, count: int) -> tuple[str, ...]:
     """What to report. Where a framework moves the lr, its values stand in for the schedule."""
     found = differences(old.rule, new.rule, dtype)
     numbers = [d for d in found if not d.switch and d.setting not in _BY_OUTCOME]

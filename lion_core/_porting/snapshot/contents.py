@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..._define.mismatch import check_shape
+from ..._define.mismatch import check_slot_shape
 from ..._ir.dtypes import check_parameter
 from ..._rule import Rule
 from ..._util.checks import whole_number
@@ -112,7 +112,7 @@ def taken(
         if "carry" in found:
             slots["carry"] = found["carry"]
         for slot, array in slots.items():
-            check_shape(f"slot {slot!r}", name, array.shape, weight.shape)
+            check_slot_shape(own, slot, name, array.shape, weight.shape)
             arrays[slot_key(slot, name)] = array
         arrays[weight_key(name)] = weight
         step = whole_number(f"the step of {name!r}", step)

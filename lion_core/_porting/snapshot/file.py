@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._define.mismatch import check_shape
+from ..._define.mismatch import check_slot_shape
 from ..._ir.dtypes import COMPLEX, HALF, SUPPORTED, cast, check_parameter, to_numpy
 from ..._rule import Rule
 from ..._util.checks import flag, non_negative, refuse_unknown, slot_dtypes, whole_number
@@ -100,7 +100,9 @@ def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
 
 
 def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
-    names = {s: None for entry in header.tensors.values() for s in entry.slots if s != "carry"}
+    """Small slots keep their precision, as they do in a rule."""
+    rules = dict.fromkeys(entry.rule for entry in header.tensors.values())
+    names = {name: None for rule in rules for name, slot in rule.slots.items() if slot.axes is None}
     request = slot_dtypes("slot_dtype", slot_dtype)
     by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
     refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))
@@ -195,14 +197,15 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> Non
             )
         for slot in entry.slots:
             array = checked(slot_key(slot, name))
-            check_shape(f"slot {slot!r}", name, array.shape, weight.shape)
-            if array.dtype.name not in _possible_dtypes(slot, weight.dtype.name):
+            check_slot_shape(entry.rule, slot, name, array.shape, weight.shape)
+            if array.dtype.name not in _possible_dtypes(entry.rule, slot, weight.dtype.name):
                 raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
     if unlisted:
         raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
 
 
-def _possible_dtypes(slot: str, weight: str) -> list[str]:
+def _possible_dtypes(rule: Rule, slot: str, weight: str) -> list[str]:
     if slot == "carry":
         return ["int16"]
-    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == (weight in COMPLEX)]
+    is_complex = weight in COMPLEX and rule.slots[slot].axes is None
+    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == is_complex]

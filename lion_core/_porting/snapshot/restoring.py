@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._compile.tracing import program_for
-from ..._define.registry import BUILT_IN
+from ..._define.registry import RULES
 from ..._ir.dtypes import cast, check_parameter, to_numpy, working
 from ..._rule import Rule
 from ..._util.checks import flag, refuse_unknown
@@ -17,7 +17,7 @@ from ..._util.lists import listed
 from ..._util.progress import progress
 from ..differences import differences
 from ..mapping import Link, match
-from . import comparing
+from . import comparing, small_slots
 from .contents import Snapshot
 from .file import Entry
 from .forecast import Forecast
@@ -171,9 +171,9 @@ class Plan:
         for name in self._links:
             new = self._targets[name]
             for old in self._entries(name):
-                for switch in comparing.refused_switches(old.rule, new.rule, new.dtype, accept):
-                    refused.setdefault(comparing.described(switch), []).append(name)
-                    acceptable[switch.setting] = comparing.can_accept(old.rule, switch)
+                for option in comparing.refused_options(old.rule, new.rule, new.dtype, accept):
+                    refused.setdefault(comparing.described(option), []).append(name)
+                    acceptable[option.setting] = comparing.can_accept(old.rule, option)
         if refused:
             advice = "To keep the formula, build the optimizer with from_rule and snap.rule."
             if all(acceptable.values()):
@@ -197,7 +197,7 @@ class Plan:
         for source, old in zip(link.sources, entries, strict=True):
             comparing.buffer_scale(old.rule, new.rule, self._snap.count)
             there = comparing.Side(old.rule, self._snap._header.scheduled, forecasts.get(source))
-            for note in comparing.other_numbers(there, here, new.dtype, self._snap.count):
+            for note in comparing.other_hyperparameters(there, here, new.dtype, self._snap.count):
                 self._note(note, name)
 
     def _check_storage(self, name: str, link: Link, weights: bool) -> None:
@@ -209,7 +209,7 @@ class Plan:
         if any("carry" in entry.slots for entry in self._entries(name)) and not self._carries(name):
             self._note("the rounding error carried for 16-bit weights is dropped", name)
         for slot, dtype in target.slots.items():
-            if slot != "carry" and dtype not in ("float64", "complex128"):
+            if slot != "carry":
                 array = self._moved(name, slot)
                 if loses_precision(array.dtype.name, dtype):
                     zeroed = check_range(f"slot {slot!r} of {name!r}", array, dtype)
@@ -227,7 +227,15 @@ class Plan:
                 scale = comparing.buffer_scale(old.rule, new.rule, self._snap.count)
                 if scale != 1:
                     arrays[at] = arrays[at] * to_numpy(working(new.dtype)).type(scale)
-        return np.asarray(link.arrange(*arrays))
+        if (axes := program_for(new.rule, new.dtype).axes.get(slot)) is None:
+            return np.asarray(link.arrange(*arrays))
+        weights = [self._old_weights[source] for source in link.sources if axes]
+        if (moved := small_slots.arranged(axes, link.arrange, arrays, weights)) is None:
+            raise ValueError(
+                f"slot {slot!r} of {name!r} has axes={axes}, but its values from "
+                f"{listed(list(link.sources))} would vary along other axes in this layout"
+            )
+        return moved
 
     def _carries(self, name: str) -> bool:
         """The carry's unit depends on the weight's dtype, so it moves only between equal ones."""
@@ -269,10 +277,10 @@ def warn(plan: Plan, more: Collection[str] = ()) -> None:
 def _checked_accept(accept: Any) -> list[str]:
     names = [accept] if isinstance(accept, str) else accept
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"accept must be a list of switches' names, got {accept!r}")
-    settings = [item for kind in BUILT_IN.values() for item in kind._settings().items()]
-    switches = {name for name, about in settings if isinstance(about.default, bool | str)}
-    refuse_unknown("accept: a rule", names, sorted(switches))
+        raise TypeError(f"accept must be a list of options' names, got {accept!r}")
+    settings = [item for kind in RULES.values() for item in kind._settings().items()]
+    options = {name for name, about in settings if isinstance(about.default, int | str)}
+    refuse_unknown("accept: a rule", names, sorted(options))
     return list(names)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._define.mismatch import check_shape
+from ..._define.mismatch import check_shape, check_slot_shape
 from ..._ir.dtypes import check_gradient, check_parameter
 from ..._rule import Rule
 from ..._util.checks import whole_number
@@ -163,8 +163,8 @@ class Step(_File):
                     check_gradient(name, grads[name].dtype.name, weight.dtype.name)
                     check_shape("the gradient", name, grads[name].shape, weight.shape)
                 for slot, arrays in self.slots.items():
-                    if name in arrays:
-                        check_shape(f"slot {slot!r}", name, arrays[name].shape, weight.shape)
+                    if name in arrays and (rule := self.entries[name].rule):
+                        check_slot_shape(rule, slot, name, arrays[name].shape, weight.shape)
 
 
 def _entry(item: Any, rules: list[Rule]) -> Entry:

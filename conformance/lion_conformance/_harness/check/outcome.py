@@ -101,14 +101,6 @@ class Outcome:
         """As values of strict JSON, in which "nan", "inf" and "-inf" are strings."""
         return asdict(self, dict_factory=lambda items: {k: _finite(v) for k, v in items})
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Outcome":
-        fields = {**data, "error": float(data["error"])}
-        if found := data["difference"]:
-            numbers = [key for key in ("expected", "actual", "allowed") if found[key] is not None]
-            fields["difference"] = Difference(**found | {key: float(found[key]) for key in numbers})
-        return cls(**fields)
-
 
 class Differs(Exception):
     """Ends a comparison, with a `Difference` or a sentence about a wrong dtype or shape."""

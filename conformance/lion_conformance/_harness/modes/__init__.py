@@ -1,5 +1,5 @@
-"""Our own backends: the ways in which each can run a rule, and the processes that run them."""
+"""Our own backends: their execution modes, and the processes that run them."""
 
-from .table import BACKENDS, DEVICES, WAYS, Way
+from .table import BACKENDS, DEVICES, MODES, Mode
 
-__all__ = ["BACKENDS", "DEVICES", "WAYS", "Way"]
+__all__ = ["BACKENDS", "DEVICES", "MODES", "Mode"]

@@ -1,4 +1,4 @@
-"""The backends, and the ways in which each can run a rule."""
+"""The backends, and the execution modes in which each can run a rule."""
 
 import importlib
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Backend:
 
     Attributes:
         name: Also the name of the extra that installs it.
-        driver: The module of `_drivers` that has its `start` and `has_device`.
+        driver: The module of `drivers` that has its `start` and `has_device`.
         needs: The modules that must be installed. The first is the one whose version is shown.
     """
 
@@ -34,7 +34,7 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class Way:
+class Mode:
     """One row of the check's table.
 
     Attributes:
@@ -70,20 +70,20 @@ _TORCH = Backend("torch", "torch", ("torch",))
 _TENSORFLOW = Backend("tensorflow", "tensorflow", ("tensorflow", "keras"))
 _JAX = Backend("jax", "jax", ("jax", "optax"))
 
-WAYS = {
-    way.label: way
-    for way in (
-        Way(_NUMPY, "reference", devices=("cpu",)),
-        Way(_TORCH, "per-tensor", {"foreach": False, "fused": False}),
-        Way(_TORCH, "foreach", {"foreach": True, "fused": False}),
-        Way(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("llvmlite",)),
-        Way(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
-        Way(_TENSORFLOW, "eager"),
-        Way(_TENSORFLOW, "graph", {"jit_compile": False}),
-        Way(_TENSORFLOW, "xla", {"jit_compile": True}),
-        Way(_TENSORFLOW, "functional", {"functional": True}),
-        Way(_JAX, "eager", {"jit": False}),
-        Way(_JAX, "jit", {"jit": True}),
+MODES = {
+    mode.label: mode
+    for mode in (
+        Mode(_NUMPY, "reference", devices=("cpu",)),
+        Mode(_TORCH, "per-tensor", {"foreach": False, "fused": False}),
+        Mode(_TORCH, "foreach", {"foreach": True, "fused": False}),
+        Mode(_TORCH, "fused", {"fused": True}, devices=("cpu",), needs=("llvmlite",)),
+        Mode(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
+        Mode(_TENSORFLOW, "eager"),
+        Mode(_TENSORFLOW, "graph", {"jit_compile": False}),
+        Mode(_TENSORFLOW, "xla", {"jit_compile": True}),
+        Mode(_TENSORFLOW, "functional", {"functional": True}),
+        Mode(_JAX, "eager", {"jit": False}),
+        Mode(_JAX, "jit", {"jit": True}),
     )
 }
-BACKENDS = {way.backend.name: way.backend for way in WAYS.values()}
+BACKENDS = {mode.backend.name: mode.backend for mode in MODES.values()}

@@ -1,25 +1,22 @@
 """Running backends side by side, each in its own process, since frameworks can clash in one."""
 
-import json
 import os
-import queue
-import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from lion_core._util.lists import one_line
 
+from ..._common.isolated import isolated
 from ..check.outcome import Outcome
-from ..vectors import Label
-from .table import Way
+from ..vectors import Vector
+from .table import Backend, Mode
 
-_COMMAND = [sys.executable, "-P", "-m", f"{__package__}.worker"]
 _ENVIRONMENT = {
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
     # Each framework would otherwise claim most of the GPU's memory for itself.
@@ -30,121 +27,81 @@ _LOG_LINES = 6
 
 @dataclass
 class Results:
-    """The outcomes of one way, or the reason why it was not run."""
+    """The outcomes of one execution mode, or the reason why it was not run."""
 
-    way: Way
+    mode: Mode
     version: str | None = None
     not_run: str | None = None
     outcomes: list[Outcome] = field(default_factory=list)
 
 
 def run(
-    ways: Sequence[Way],
-    vectors: Sequence[Label],
+    modes: Sequence[Mode],
+    vectors: Sequence[Vector],
     device: str,
     identical: bool,
     timeout: float,
     progress: Callable[[int, int], None],
 ) -> list[Results]:
-    """Run every vector in every way. A worker that is silent for `timeout` seconds is stopped.
+    """Run every vector in every mode. A process that is silent for `timeout` seconds is stopped.
 
     `progress` is told how many runs are done, and how many there are.
     """
-    results = [Results(way, not_run=way.missing()) for way in ways]
-    by_backend: dict[str, list[Results]] = {}
-    for result in results:
-        if result.not_run is None:
-            by_backend.setdefault(result.way.backend.name, []).append(result)
-
-    inbox: queue.Queue[tuple[_Worker, str]] = queue.Queue()
-    with ExitStack() as stack:
-        workers = [
-            _Worker(own, vectors, device, identical, inbox, stack) for own in by_backend.values()
-        ]
-        while busy := [worker for worker in workers if worker.pending]:
-            try:
-                worker, line = inbox.get(timeout=0.5)
-                worker.receive(line)
-            except queue.Empty:
-                pass
-            for worker in busy:
-                if worker.pending and time.monotonic() - worker.last_heard > timeout:
-                    worker.abandon(f"gave no result for {timeout:g} s, and was stopped")
-            done = sum(len(result.outcomes) for result in results)
-            progress(done, done + sum(len(worker.pending) for worker in workers))
+    results = [Results(mode, not_run=mode.missing()) for mode in modes]
+    backends = dict.fromkeys(result.mode.backend for result in results if not result.not_run)
+    # The processes end first, so that no thread waits for one after an interrupt.
+    with tempfile.TemporaryDirectory() as logs, ThreadPoolExecutor() as pool, ExitStack() as stack:
+        jobs = []
+        for backend in backends:
+            own = [x for x in results if x.mode.backend == backend and not x.not_run]
+            call, log = stack.enter_context(isolated(timeout)), Path(logs, backend.name)
+            jobs.append(pool.submit(_run_backend, call, log, own, vectors, device, identical))
+        while wait(jobs, timeout=0.5).not_done:
+            due = [len(result.outcomes) for result in results if not result.not_run]
+            progress(sum(due), len(due) * len(vectors))
+        for job in jobs:
+            job.result()
     return results
 
 
-class _Worker:
-    def __init__(
-        self,
-        results: list[Results],
-        vectors: Sequence[Label],
-        device: str,
-        identical: bool,
-        inbox: "queue.Queue[tuple[_Worker, str]]",
-        stack: ExitStack,
-    ) -> None:
-        self.pending = deque((result, vector) for vector in vectors for result in results)
-        self.last_heard = time.monotonic()
-        self._results, self._device = results, device
-        self._backend = results[0].way.backend.name
-        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-
-        request = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        runs = [(result.way.label, vector.name) for result, vector in self.pending]
-        asked = {"backend": self._backend, "device": device, "identical": identical, "runs": runs}
-        json.dump(asked, request)
-        request.seek(0)
-        environment = {**os.environ, **_ENVIRONMENT[device], "KERAS_BACKEND": "tensorflow"}
-        self._process = subprocess.Popen(
-            _COMMAND, stdin=request, stdout=subprocess.PIPE, stderr=self._log, env=environment
-        )
-        stack.callback(self._stop)
-        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
-
-    def _listen(self, inbox: "queue.Queue[tuple[_Worker, str]]") -> None:
-        """Pass on each whole line, and an empty one at the end."""
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for line in lines:
-                if line.endswith(b"\n"):
-                    inbox.put((self, line.decode()))
-        inbox.put((self, ""))
-
-    def receive(self, line: str) -> None:
-        self.last_heard = time.monotonic()
-        if not self.pending:
-            return
-        if not line:
-            self.abandon(f"ended with exit status {self._process.wait()}")
-        elif "has_device" in (message := json.loads(line)):
-            self._greet(message["version"], message["has_device"])
-        else:
-            result, _ = self.pending.popleft()
-            result.outcomes.append(Outcome.from_json(message))
-
-    def _greet(self, version: str, has_device: bool) -> None:
-        for result in self._results:
+def _run_backend(
+    call: Callable[..., Any],
+    log: Path,
+    results: list[Results],
+    vectors: Sequence[Vector],
+    device: str,
+    identical: bool,
+) -> None:
+    backend = results[0].mode.backend
+    log.touch()
+    try:
+        version, has_device = call(_start, backend, device, log)
+        for result in results:
             result.version = version
-            if not has_device:
-                result.not_run = f"{self._backend} finds no {self._device} device"
-        if not has_device:
-            self.pending.clear()
+            result.not_run = None if has_device else f"{backend.name} finds no {device} device"
+        for vector in vectors if has_device else ():
+            for result in results:
+                result.outcomes.append(call(result.mode.run, vector, device, identical))
+    except Exception as error:  # Blame the run that was under way, and give up those after it.
+        said = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        event = error if isinstance(error, ChildProcessError) else f"failed: {error!r}"
+        lost = f"the {backend.name} process"
+        blamed = min(results, key=lambda result: len(result.outcomes))
+        vector = vectors[len(blamed.outcomes)]
+        detail = "\n    ".join(map(one_line, [f"{lost} {event}", *said]))
+        blamed.outcomes.append(Outcome(vector.name, vector.catches, "crashed", detail))
+        for result in results:
+            rest = vectors[len(result.outcomes) :]
+            result.outcomes += [
+                Outcome(x.name, x.catches, "not run", f"{lost} was lost") for x in rest
+            ]
 
-    def abandon(self, event: str) -> None:
-        """Blame the run that was under way, and give up those after it."""
-        self._stop()
-        self._log.seek(0)
-        said = self._log.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
-        detail = "\n    ".join([f"the {self._backend} process {event}", *map(one_line, said)])
-        result, vector = self.pending.popleft()
-        result.outcomes.append(Outcome(vector.name, vector.catches, "crashed", detail))
-        while self.pending:
-            result, vector = self.pending.popleft()
-            reason = f"the {self._backend} process was lost"
-            result.outcomes.append(Outcome(vector.name, vector.catches, "not run", reason))
 
-    def _stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+def _start(backend: Backend, device: str, log: Path) -> tuple[str, bool]:
+    """In the new process. Returns the framework's version, and whether it has the device."""
+    os.environ.update(_ENVIRONMENT[device], KERAS_BACKEND="tensorflow")
+    with log.open("ab") as file:  # Frameworks print as they please.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    has_device = backend.load().has_device(device)
+    return sys.modules[backend.needs[0]].__version__, has_device

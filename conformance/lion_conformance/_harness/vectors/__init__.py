@@ -3,9 +3,7 @@
 from .vector import (
     FOLDER,
     SUFFIX,
-    Label,
     Vector,
-    labels,
     load,
     read,
     reference_values,
@@ -16,9 +14,7 @@ from .vector import (
 __all__ = [
     "FOLDER",
     "SUFFIX",
-    "Label",
     "Vector",
-    "labels",
     "load",
     "read",
     "reference_values",

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -48,21 +47,7 @@ def reference_values(rule: Rule, stream: Stream, steps: Collection[int]) -> dict
     return values
 
 
-class Label(NamedTuple):
-    """What is needed to choose a vector and to report on it."""
-
-    name: str
-    catches: str
-    core: bool
-
-
-def labels() -> list[Label]:
-    """Of the shipped vectors, from their headers."""
-    headers = (codec.File(path, "vector").header for path in _paths())
-    return [Label(*(header[field] for field in Label._fields)) for header in headers]
-
-
-def _paths() -> list[Path]:
+def shipped() -> list[Vector]:
     """By the list of checksums, so that a vector that is lost or damaged is an error."""
     if not (sums := checksums.read(FOLDER)):
         raise OSError(f"{FOLDER / checksums.NAME} is missing or empty: reinstall lion-suite")
@@ -70,20 +55,15 @@ def _paths() -> list[Path]:
     for path in paths:
         if path.name not in sums:
             raise ValueError(f"{path} is not listed in {checksums.NAME}")
-        checksums.verify(path, sums)
-    return paths
-
-
-def shipped() -> list[Vector]:
-    return [read(path) for path in _paths()]
+    return [read(path, sums) for path in paths]
 
 
 def load(name: str) -> Vector:
     return read(FOLDER / f"{name}{SUFFIX}")
 
 
-def read(path: Path) -> Vector:
-    checksums.verify(path, checksums.read(path.parent))
+def read(path: Path, sums: dict[str, str] | None = None) -> Vector:
+    checksums.verify(path, sums or checksums.read(path.parent))
     file = codec.File(path, "vector")
     header = file.header
     stream = Stream(
@@ -106,7 +86,7 @@ def read(path: Path) -> Vector:
     return Vector(header["name"], header["catches"], header["core"], rule, stream, expected)
 
 
-def save(vector: Vector, folder: Path) -> None:
+def save(vector: Vector, folder: Path) -> Path:
     parts = dict.fromkeys(part for part, _ in vector.expected[vector.stream.steps])
     header = {
         "name": vector.name,
@@ -119,7 +99,8 @@ def save(vector: Vector, folder: Path) -> None:
         "checkpoints": list(vector.expected),
     }
     tensors = {key: _with_canonical_nan(tensor) for key, tensor in _tensors(vector)}
-    codec.write(folder / f"{vector.name}{SUFFIX}", "vector", header, tensors)
+    codec.write(path := folder / f"{vector.name}{SUFFIX}", "vector", header, tensors)
+    return path
 
 
 def _tensors(vector: Vector) -> Iterator[tuple[str, np.ndarray]]:

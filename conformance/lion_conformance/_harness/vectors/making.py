@@ -1,0 +1,65 @@
+"""The vectors that any rule gets: ours when they are generated, and a user's on request."""
+
+import re
+from collections.abc import Iterator
+
+from lion_core import Rule
+from lion_core._ir.dtypes import HALF
+
+from . import inputs, streams
+from .streams import Stream
+from .vector import Vector, reference_values
+
+_EVERY_STEP_UP_TO = 6
+
+
+def record(rule: Rule, name: str, catches: str, stream: Stream) -> Vector:
+    """Run the reference, keeping its values after each step of a short run, and four of others."""
+    last = stream.steps
+    kept = range(1, last + 1) if last <= _EVERY_STEP_UP_TO else {1, last // 4, last // 2, last}
+    full_name = re.sub("[^a-z0-9.]", "-", f"{rule._name}-{name}".lower())
+    return Vector(full_name, catches, False, rule, stream, reference_values(rule, stream, kept))
+
+
+def hard_inputs(rule: Rule) -> Iterator[Vector]:
+    for name, catches, stream in inputs.standard(rule, rule._name):
+        # L2 decay would drown tiny gradients.
+        own = rule._with(weight_decay=0.0) if name == "tiny-gradients" else rule
+        yield record(own, name, catches, stream)
+
+
+def dtypes(rule: Rule) -> Iterator[Vector]:
+    def changing(dtype: str) -> Stream:
+        return streams.random(rule._name, steps=8, dtype=dtype).with_changing_lr(rule.lr)
+
+    yield record(
+        rule,
+        "float64",
+        "A constant, hyper-parameter or slot that passes through float32.",
+        changing("float64"),
+    )
+    yield record(
+        rule,
+        "complex64",
+        "Complex numbers that are not treated as pairs of reals.",
+        changing("complex64"),
+    )
+    for dtype in HALF:
+        yield record(
+            rule,
+            dtype,
+            "Arithmetic in 16 bits, or a rounding error that is not carried to the next step.",
+            changing(dtype),
+        )
+        yield record(
+            rule._with(kahan=False),
+            f"{dtype}-without-kahan",
+            "An update that is not rounded to 16 bits before it is added.",
+            changing(dtype),
+        )
+    yield record(
+        rule._with(slot_dtype="bfloat16"),
+        "bfloat16-slots",
+        "Slots that are truncated, or rounded before the step has used them.",
+        changing("float32"),
+    )
