@@ -12,7 +12,7 @@ import optax
 import torch
 from lion_pytorch import cautious_lion
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Yogi
+from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NAdam, RMSprop, Rule, Yogi
 from lion_core._define import spelling
 from lion_core._define.registry import BUILT_IN
 from lion_core._util import checks
@@ -28,6 +28,8 @@ TOLERANCE = 1e-11
 #: itself, and that weighs more where decay cancels a step. So its defaults are also compared as
 #: numbers, and the cases whose numbers are exact in float32 are held to `TOLERANCE`.
 KERAS_DEFAULTS_TOLERANCE = 5e-5
+#: Keras's Nadam rounds its constant 0.96 through float32, by 2.2e-8, in some of its uses.
+KERAS_NADAM_TOLERANCE = 1e-7
 
 
 @dataclass
@@ -77,6 +79,8 @@ def _stock_case(kind, like, both, ours=None, theirs=None):
     if like == "torch":
         return Case(rule, partial(run_torch, stock, **arguments))
     tolerance = TOLERANCE if both else KERAS_DEFAULTS_TOLERANCE
+    if both and kind is NAdam:
+        tolerance = KERAS_NADAM_TOLERANCE
     return Case(rule, partial(run_keras, stock, **arguments), tolerance)
 
 

@@ -10,7 +10,16 @@ import torch
 from .stream import GRADS, LR_FACTORS, START
 
 
-def run_torch(kind, clip=None, no_decay=(), **arguments):
+def run_torch(*arguments, **named):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # The dtype of scalars in the state.
+    try:
+        return _run_torch(*arguments, **named)
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _run_torch(kind, clip=None, no_decay=(), **arguments):
     params = {name: torch.tensor(start, requires_grad=True) for name, start in START.items()}
     groups = [{"params": [p for name, p in params.items() if name not in no_decay]}]
     if no_decay:

@@ -1,8 +1,11 @@
-"""Imports point one way: lion_conformance -> adapters -> lion_core."""
+"""Imports point one way: lion_conformance -> adapters -> lion_core. None goes in a circle."""
 
 import ast
+import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -20,22 +23,72 @@ ALLOWED = {
     **{adapter: {"lion_core", *framework} for adapter, framework in ADAPTERS.items()},
     "conformance/lion_conformance": {"lion_core", "matplotlib", *ADAPTERS, *FRAMEWORKS},
 }
+#: Each source file, by the name of its module.
+FILES = {
+    ".".join(path.relative_to((ROOT / package).parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path
+    for package in ALLOWED
+    for path in (ROOT / package).rglob("*.py")
+}
 
 
-def imported(path):
+def imported(module):
+    """The modules that it names, also in functions and for type checkers alone."""
+    path = FILES[module]
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
-            yield node.module.partition(".")[0]
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{base}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else base for name in names)
 
 
-@pytest.mark.parametrize("package", ALLOWED)
-def test_a_package_imports_only_what_lies_below_it(package):
-    allowed = ALLOWED[package] | REQUIRED | sys.stdlib_module_names
-    found = {(path, name) for path in (ROOT / package).rglob("*.py") for name in imported(path)}
+def imports_of(package):
+    found = {(m, name) for m in FILES if m.split(".")[0] == package for name in imported(m)}
     assert found
-    assert not {(path, name) for path, name in found if name not in allowed}
+    return found
+
+
+@pytest.mark.parametrize("folder", ALLOWED)
+def test_a_package_imports_only_what_lies_below_it(folder):
+    package = Path(folder).name
+    allowed = {package} | ALLOWED[folder] | REQUIRED | sys.stdlib_module_names
+    assert not {(m, name) for m, name in imports_of(package) if name.split(".")[0] not in allowed}
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_an_adapter_imports_one_module_of_the_core(adapter):
+    found = {name for _, name in imports_of(adapter) if name.startswith("lion_core")}
+    assert found == {"lion_core._backend"}
+
+
+def test_no_import_goes_in_a_circle():
+    graph = {module: FILES.keys() & imported(module) for module in FILES}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_the_arithmetic_and_the_helpers_know_nothing_of_rules():
+    for module, name in imports_of("lion_core"):
+        if re.match(r"lion_core\._(ir|util)\b", module) and name.startswith("lion_core"):
+            assert re.match(r"lion_core\._(ir|util)\b", name), module
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owner"),
+    [
+        (r"\btorch\._(?!_|foreach_)|\._local_tensor|\._is_zerotensor", "lion_torch._torch_private"),
+        (r"tensorflow\.python|tf\.__internal__|\._call_flat|keras\.src", "lion_tf._tf_private"),
+        (r"jax\._src|optax\._src", None),
+    ],
+)
+def test_the_private_hooks_of_a_framework_are_in_one_file(pattern, owner):
+    users = {
+        module for module, path in FILES.items() if re.search(pattern, path.read_text("utf-8"))
+    }
+    assert users <= {owner}
 
 
 def test_the_spec_and_the_command_line_load_nothing_optional():
