@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from .._define.definition import RESERVED, Definition
+from .._define.definition import Definition
+from .._define.fields import RESERVED
 from .._define.settings import hyperparameters
 from .._define.slot import Slot
 from .._ir.symbol import Count, Symbol, TermSymbol, as_number

@@ -11,8 +11,6 @@ from typing import (
     ClassVar,
     Literal,
     Self,
-    dataclass_transform,
-    get_origin,
 )
 
 from .. import _schedule
@@ -20,68 +18,15 @@ from .._clip import Clip, kind_and_limit
 from .._ir.symbol import Number, Symbol
 from .._no_decay import NoDecay, check_no_decay
 from .._schedule import Schedule
-from .._util.checks import DEFAULT, non_negative, record, refuse_unknown, slot_dtypes
+from .._util.checks import DEFAULT, record, refuse_unknown, slot_dtypes
 from . import registry
 from .dialect import Dialect
-from .settings import NonNegative, Setting, hyperparameters, setting_for
+from .fields import Fields
+from .settings import NonNegative, Setting, hyperparameters
 from .slot import Slot, slot_shape
 
-#: What a program calls its own inputs and outputs, so that no setting or slot may.
-RESERVED = "param grad update carry step count index grad_norm clip_limit tl".split()  # noqa: SIM905
 
-_WEIGHT_DECAY = Setting(0.0, non_negative, term=True)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-class _Declaring:
-    """Makes each subclass a frozen dataclass whose arguments default to `DEFAULT`."""
-
-    _declared: ClassVar[dict[str, Setting]] = {}
-    weight_decay: float  # Every rule has it, but may put it among its own fields.
-
-    def __init_subclass__(cls) -> None:
-        own, inherited = vars(cls), cls._declared
-        hints = inspect.get_annotations(cls, eval_str=True)
-        if "update" in own and inherited and "weight_decay" not in inherited | hints:
-            hints["weight_decay"] = float
-            cls.weight_decay = own.get("weight_decay", 0.0)
-            keyword_only = {"weight_decay"}
-        else:
-            keyword_only = set()
-        cls._declared = dict(inherited)
-        for name in inherited.keys() & own.keys() - hints.keys():  # A new default alone.
-            check = inherited[name].check
-            cls._declared[name] = inherited[name]._replace(default=check(name, own[name]))
-            setattr(cls, name, DEFAULT)
-        for name, hint in list(hints.items()):
-            if name in ("slots", "dialects"):
-                del hints[name]
-            elif (
-                name != "like" and hint is not KW_ONLY and ClassVar not in (hint, get_origin(hint))
-            ):
-                cls._declare(name, hint)
-                kw_only: Any = name in keyword_only or dataclasses.MISSING
-                setattr(cls, name, dataclasses.field(default=DEFAULT, kw_only=kw_only))
-        cls.__annotations__ = hints
-        dataclasses.dataclass(frozen=True, repr=False)(cls)
-        fields = sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True)  # type: ignore[arg-type]
-        cls._declared = {f.name: cls._declared[f.name] for f in fields if f.name != "like"}
-
-    @classmethod
-    def _declare(cls, name: str, hint: Any) -> None:
-        earlier = cls._declared.get(name, _WEIGHT_DECAY if name == "weight_decay" else None)
-        new = setting_for(name, hint, vars(cls).get(name, DEFAULT), earlier)
-        taken = name in RESERVED or name.startswith(("_", "schedule_"))
-        taken |= not earlier and any(hasattr(base, name) for base in cls.__bases__)
-        known = (hyperparameters(k, x.default) for k, x in cls._declared.items() if k != name)
-        if twice := {key for keys in known for key in keys} & {*hyperparameters(name, new.default)}:
-            raise TypeError(f"two settings have a number called {min(twice)!r}: rename one")
-        if taken or (earlier and type(new.default) is not type(earlier.default)):
-            raise TypeError(f"{name!r} has another meaning in every rule: rename the setting")
-        cls._declared[name] = new
-
-
-class Definition(_Declaring):
+class Definition(Fields):
     """All of a rule that a program is made from. `Rule` adds the ways to use it."""
 
     _name: ClassVar[str]
@@ -115,8 +60,8 @@ class Definition(_Declaring):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         added = {*vars(cls), *inspect.get_annotations(cls)}
-        super().__init_subclass__()
-        if cls.update is Definition.update:
+        super().__init_subclass__(has_formula := cls.update is not Definition.update)
+        if not has_formula:
             if name is not None:
                 raise TypeError(f"{name} needs a method update(self, p, g, s)")
             return

@@ -13,7 +13,7 @@ _ROUNDER = 1.5 * 2.0**23  # Adding this leaves the nearest integer in the low bi
 
 
 def load(stored: Value, work: str) -> Value:
-    """A stored tensor or hyper-parameter in the working precision."""
+    """A stored tensor or hyperparameter in the working precision."""
     if stored.dtype not in HALF:
         return stored.flushed() if stored.dtype == work else _convert(stored.flushed(), work)
     wide = stored.cast("float32")

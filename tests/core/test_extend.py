@@ -145,6 +145,23 @@ def test_fields_are_checked_by_their_types():
             Typed(**{name: value})
 
 
+def test_a_rule_may_be_put_together_from_parts():
+    class Formula:
+        def update(self, p, g, s):
+            return self.gain * g + self.offset
+
+    class Gain(ex.Rule):
+        gain: float = 2.0
+
+    class Offset(ex.Rule):
+        offset: float = 1.0
+
+    class Whole(Formula, Gain, Offset):
+        pass
+
+    assert after(Whole(lr=1, weight_decay=0.5, offset=3), 4, 1) == 4 + 2 + 3 - 2
+
+
 def define(step):
     class Cell(ex.Rule, name="tests.Cell"):
         def update(self, p, g, s):

@@ -1,4 +1,4 @@
-"""The float64 problem that every library is given, and the measure of how far two runs part."""
+"""The float64 problem that every library is given, and how far two runs diverge."""
 
 from functools import cache
 
