@@ -110,27 +110,24 @@ def _shaped(rule: Definition, name: str, new: Value, g: Value, axes: Mapping[str
     """A slot's new value or the update, repeated or refused if its shape is not the right one."""
     if name not in axes:
         return new if new.node.level == Level.ELEMENT else where(g == g, new, new)
-
-    def compact(current: Node) -> Node:
-        """The same, from the slots as they are stored, not as they are spread."""
-        if current.level <= Level.TENSOR:
-            return current
-        if current.op != "input":
-            if current not in done:
-                args = tuple(map(compact, current.args))
-                done[current] = node(current.op, current.dtype, args, current.attrs)
-            return done[current]
-        source = current.attrs[0].removeprefix(SPREAD)
-        if axes.get(source) != axes[name]:
+    # The same graph, from the slots as they are stored and not as they are spread.
+    stored: dict[Node, Node] = {}
+    uniform = {x for x in ordered([new.node], guarded=True) if x.level < Level.AXES}
+    for current in ordered([new.node], uniform, guarded=True):
+        if current in uniform:
+            stored[current] = current
+        elif current.op != "input":
+            args = tuple(stored[arg] for arg in current.args)
+            stored[current] = node(current.op, current.dtype, args, current.attrs)
+        elif axes.get(source := current.attrs[0].removeprefix(SPREAD)) == axes[name]:
+            stored[current] = symbol(source, current.dtype, Level.AXES).node
+        else:
             raise formula.mistake(
                 rule,
                 f"the slot {name!r} has axes={axes[name]}, but its new value varies with "
                 f"{source!r}, which has others. ex.mean, ex.rms and ex.norm give one number",
             )
-        return symbol(source, current.dtype, Level.AXES).node
-
-    done: dict[Node, Node] = {}
-    new, old = Value(compact(new.node)), symbol(name, g.dtype, Level.AXES)
+    new, old = Value(stored[new.node]), symbol(name, g.dtype, Level.AXES)
     return where(old == old, new, new) if axes[name] and new.node.level < Level.AXES else new
 
 

@@ -56,16 +56,14 @@ def node(op: str, dtype: str, args: tuple[Node, ...], attrs: tuple[Any, ...] = (
 def ordered(outputs: Any, stop: Any = (), guarded: bool = False) -> list[Node]:
     """The nodes behind `outputs`, operands first, without looking behind those in `stop`."""
     seen: dict[Node, None] = {}
-
-    def visit(current: Node) -> None:
-        if current not in seen:
-            if current not in stop:
-                for arg in operands_of(current, guarded):
-                    visit(arg)
+    pending = [(output, False) for output in reversed(list(outputs))]
+    while pending:  # A loop in a formula can make a graph too deep for recursion.
+        current, ready = pending.pop()
+        if ready or current in stop:
             seen[current] = None
-
-    for output in outputs:
-        visit(output)
+        elif current not in seen:
+            pending.append((current, True))
+            pending += [(arg, False) for arg in reversed(operands_of(current, guarded))]
     return list(seen)
 
 

@@ -145,6 +145,18 @@ def test_fields_are_checked_by_their_types():
             Typed(**{name: value})
 
 
+def test_a_long_loop_and_functions_of_a_slot_with_axes():
+    class Deep(ex.Rule):
+        slots = {"rows": ex.Slot(3.0, axes=(0,))}
+
+        def update(self, p, g, s):
+            for _ in range(30):
+                s.rows = ex.exp(ex.log(s.rows)) * 1.01
+            return s.rows
+
+    assert_allclose(after(Deep(), P, P), P + 3 * 1.01**30, rtol=1e-13)
+
+
 def test_a_rule_may_be_put_together_from_parts():
     class Formula:
         def update(self, p, g, s):
