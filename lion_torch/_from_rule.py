@@ -1,5 +1,6 @@
 """The optimizer for any rule."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch.optim.optimizer import ParamsT
 import lion_core
 from lion_core._rule import check_rule
 
+from . import _optimizers
 from ._optim.base import RuleOptimizer
+from ._optim.groups import check_names
 
 
 def from_rule(
@@ -22,14 +25,42 @@ def from_rule(
     """The optimizer that follows a rule.
 
     Args:
-        rule: Such as `lion_core.Lion(lr=1e-4)`.
+        rule: Such as `lion_core.Lion(lr=1e-4)`, or your own: see `lion_core.extend`.
         params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer.
         foreach: Use plain operations: on small tensors joined if true, else on one at a time.
         fused: Require the fused kernel if true, and avoid it if false. With neither argument it
             runs on CPU tensors. On CUDA, true chooses the Triton kernel.
         capturable: With `fused=True`, keep the step counts on the device, for CUDA graphs.
     """
-    classes: list[Any] = RuleOptimizer.__subclasses__()
-    optimizer = next(each for each in classes if each._kind._id == check_rule(rule)._id)
+    ours = check_rule(rule)._name in _optimizers.__all__
+    optimizer = getattr(_optimizers, rule._name) if ours else _class_for(type(rule))
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
     return optimizer(params, **rule._arguments(), **how)
+
+
+vars(_optimizers)["from_rule"] = from_rule  # Where the pickles of version 0.1 look for it.
+
+
+class _OwnRuleOptimizer(RuleOptimizer):
+    """For a user's rule, whose settings are its keyword arguments."""
+
+    def __init__(self, params: ParamsT, **arguments: Any) -> None:
+        known = {*self._kind._settings(), "like", "foreach", "fused", "capturable"}
+        if unknown := arguments.keys() - known:
+            raise TypeError(f"{self._kind._name} takes no argument {min(unknown)!r}")
+        super().__init__(params, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """No module holds this class, so a pickle names the rule's."""
+        return _blank, (self._kind,), self.__getstate__()
+
+
+@cache
+def _class_for(kind: type[lion_core.Rule]) -> Any:
+    check_names(kind)
+    return type(kind.__name__, (_OwnRuleOptimizer,), {"_kind": kind, "__module__": __name__})
+
+
+def _blank(kind: type[lion_core.Rule]) -> RuleOptimizer:
+    """Pickles name this function."""
+    return object.__new__(_class_for(kind))

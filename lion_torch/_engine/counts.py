@@ -6,7 +6,7 @@ step must see any such edit, and cannot afford to read each tensor.
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,25 +14,11 @@ from torch import Tensor
 
 from lion_core._util.checks import MAX_COUNT
 
+from .._torch_private import version
 from . import capture
 from .plan import State
 
 _EXACT_IN_FLOAT32 = 2**24
-
-
-class Counts(Protocol):
-    """The counts of the parameters that a group is stepping."""
-
-    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
-        """Take over the checked int in each of `states`, which are copies of the `old` ones."""
-
-    def are_in(self, states: Sequence[Any]) -> bool:
-        """Whether the states hold these counts, just as the last step left them."""
-
-    def value(self, place: int) -> Any:
-        """One parameter's count, as a runner takes it."""
-
-    def advance(self) -> None: ...
 
 
 class HostCounts:
@@ -45,6 +31,7 @@ class HostCounts:
         self._left = b""
 
     def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        """Take over the checked int in each of `states`, which are copies of the `old` ones."""
         steps = [state["step"] for state in states]
         dtype = _dtype(max(steps, default=0))
         if _addresses(old) != self._addresses or dtype != self._values.dtype:
@@ -58,9 +45,11 @@ class HostCounts:
         self._left = self._values.tobytes()
 
     def are_in(self, states: Sequence[Any]) -> bool:
+        """Whether the states hold these counts, just as the last step left them."""
         return self._values.tobytes() == self._left and _addresses(states) == self._addresses
 
     def value(self, place: int) -> int:
+        """One parameter's count, as a runner takes it."""
         return int(self._values[place])
 
     def advance(self) -> None:
@@ -74,7 +63,7 @@ class DeviceCounts:
 
     def __init__(self) -> None:
         self._tensors: list[Tensor] = []
-        self._left: list[tuple[int, int]] = []
+        self._left: list[tuple[int, Any]] = []
 
     def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
         with torch.inference_mode(False):  # Its tensors have no version.
@@ -114,6 +103,10 @@ class TracedCounts:
         capture.advance(self._states, "step")
 
 
+#: The counts of the parameters that a group is stepping.
+Counts = HostCounts | DeviceCounts | TracedCounts
+
+
 def count_tensor(step: int) -> Tensor:
     """A count as it lies in a state until the next step."""
     return torch.from_numpy(np.array(step, _dtype(step)))
@@ -131,5 +124,5 @@ def _addresses(states: Sequence[Any]) -> list[int] | None:
         return None
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return [(id(tensor), tensor._version) for tensor in tensors]
+def _versions(tensors: Sequence[Tensor]) -> list[tuple[int, Any]]:
+    return [(id(tensor), version(tensor)) for tensor in tensors]

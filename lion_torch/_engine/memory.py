@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._runners.runner import Operands
+from .._runners.addresses import Operands
 from .sharding import local, shard_like
 
 

@@ -11,7 +11,7 @@ from lion_core._ir.dtypes import name_of
 from lion_core._util.checks import Optional, flag
 
 from .._runners.addresses import has_memory
-from .._runners.runner import Way
+from .._runners.runner import Mode
 from . import self_check
 from .plan import Entry
 from .sharding import local
@@ -40,7 +40,7 @@ class Choice:
     def of(cls, options: Mapping[str, Any]) -> Self:
         return cls(**{f.name: options[f.name] for f in fields(cls) if f.name in options})
 
-    def way(self, entry: Entry, program: Program) -> Way:
+    def mode(self, entry: Entry, program: Program) -> Mode:
         memory = local(entry.param)
         if self.fused and memory.device.type in TRITON_DEVICES:
             _require(entry.path, _triton_obstacle(entry, program))
@@ -89,13 +89,7 @@ def _has_triton() -> bool:
 @cache
 def _compiler_obstacle(program: Program) -> str | None:
     try:
-        from llvmlite.binding import check_jit_execution
-
-        from lion_core._backends.cpu.compiler import supports
+        from lion_core._backends.cpu.compiler import obstacle
     except (ImportError, OSError) as error:
         return f"it needs llvmlite, from lion-suite's 'torch' extra ({error})"
-    try:
-        check_jit_execution()
-    except OSError as error:
-        return f"this process may not run generated code ({error})"
-    return None if all(map(supports, program.passes)) else "this processor lacks float16"
+    return obstacle(program.passes)

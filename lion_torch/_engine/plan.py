@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from lion_core import Rule
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_shape, check_slot_dtype
+from lion_core._define.mismatch import check_shape, check_slot_dtype, check_slot_shape
 from lion_core._ir.dtypes import check_gradient, check_parameter, name_of
 
-from .._runners.addresses import AddressWatch, check_storage, overlap_turns
-from .._runners.runner import Operands, Runner, Way, runner_for
+from .._runners.addresses import AddressWatch, Operands, check_storage, overlap_turns
+from .._runners.runner import Mode, Runner, runner_for
+from .._torch_private import guard_for
 from . import sharding
 from .memory import is_direct, size_in_reals
 
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     state: State
 
 
-ChooseWay = Callable[[Entry, Program], Way]
+ChooseMode = Callable[[Entry, Program], Mode]
 
 
 class Kind(NamedTuple):
@@ -47,7 +47,7 @@ class Kind(NamedTuple):
     """
 
     program: Program
-    way: Way
+    mode: Mode
     device: torch.device
     groups: sharding.Groups
     direct: bool
@@ -76,13 +76,13 @@ class Batch:
             operands = _operands(self.kind.program, params, grads, states)
         except (KeyError, TypeError):
             return None
-        if self.guard is None or not self.guard.check(*chain(*operands.values())):
+        if self.guard is None or not self.guard(*chain(*operands.values())):
             return None
         return operands if self.watch.follow(operands) else None
 
 
 def plan(
-    entries: Sequence[Entry], choose: ChooseWay, earlier: Sequence[Batch] = ()
+    entries: Sequence[Entry], choose: ChooseMode, earlier: Sequence[Batch] = ()
 ) -> list[tuple[Batch, Operands]]:
     """Check every tensor, and return the batches with their operands.
 
@@ -97,20 +97,22 @@ def plan(
     return [_batch(kind, places[kind], entries, spare) for kind in kinds]
 
 
-def check_slots(path: str, param: Tensor, state: State, program: Program) -> None:
+def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Program) -> None:
     for name, dtype in program.slots.items():
         slot, what = state[name], f"slot {name!r}"
         if not isinstance(slot, Tensor):
             raise TypeError(f"{what} of {path!r} must be a tensor, got {type(slot).__name__}")
-        check_shape(what, path, slot.shape, param.shape)
+        check_slot_shape(rule, name, path, slot.shape, param.shape)
         check_slot_dtype(name, path, name_of(slot.dtype), dtype)
-        if sharding.placement(slot) != sharding.placement(param):
+        if name in program.axes and sharding.placement(slot):
+            raise ValueError(f"{what} of {path!r} must be a plain tensor, whole on every rank")
+        if name not in program.axes and sharding.placement(slot) != sharding.placement(param):
             raise ValueError(f"{what} of {path!r} is not sharded as the parameter is")
         _check_device(what, path, slot, param)
         _check_writable(what, path, slot)
 
 
-def _kind(entry: Entry, choose: ChooseWay, turn: int) -> Kind:
+def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     path, rule, param, grad, state = entry
     dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
     check_parameter(path, dtype)
@@ -121,12 +123,13 @@ def _kind(entry: Entry, choose: ChooseWay, turn: int) -> Kind:
     check_storage(f"the gradient of {path!r}", grad)
     program = program_for(rule, dtype, grad_dtype)
     sharding.check_not_flattened(path, param, rule, program)
-    check_slots(path, param, state, program)
+    check_slots(path, param, rule, state, program)
 
-    way, slots = choose(entry, program), [state[name] for name in program.slots]
-    direct = way in ("fused", "triton") and is_direct([param, grad, *slots])
+    mode = choose(entry, program)
+    full = [param, grad, *(state[name] for name in program.slots if name not in program.axes)]
+    direct = mode in ("fused", "triton") and not program.spread and is_direct(full)
     step = state["step"] if program.reads("count") else None
-    return Kind(program, way, param.device, sharding.groups_of(param), direct, step, turn)
+    return Kind(program, mode, param.device, sharding.groups_of(param), direct, step, turn)
 
 
 def _batch(
@@ -136,7 +139,7 @@ def _batch(
     operands = _operands(kind.program, params, grads, states)
     sizes = tuple(map(size_in_reals, params))
     runner = spare.pop((kind._replace(step=None), sizes), None)
-    runner = runner or runner_for(kind.way, sizes, kind.device)
+    runner = runner or runner_for(kind.mode, sizes, kind.device)
     for sweep in kind.program.passes:
         runner.prepare(sweep)
     guard = _guard(list(chain(*operands.values())))
@@ -151,13 +154,10 @@ def _operands(
 
 
 def _guard(tensors: list[Tensor]) -> Any:
-    """torch.compile's check of type, dtype, device, shape and strides: far faster than Python.
-
-    It cannot see into sparse or sharded tensors, which are therefore checked on every step.
-    """
+    """None for sparse or sharded tensors. Without a guard, every step is planned anew."""
     if any(x.layout != torch.strided or sharding.local(x) is not x for x in tensors):
         return None
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guard_for(tensors)
 
 
 def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Holding the Triton kernel against the reference, on scratch tensors, before it is trusted."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import to_numpy
 
+from .._porting.arrays import to_tensor
 from .plan import Entry, plan
 from .state import completed
 from .step import Work, take_step
@@ -43,13 +43,12 @@ def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device) -> boo
 def _check(rule: Rule, dtype: str, grad_dtype: str, device: torch.device) -> None:
     random = np.random.default_rng(0)
 
+    def moved(array: np.ndarray) -> Tensor:
+        return to_tensor(array).to(device, copy=True)
+
     def scratch(kind: str) -> list[np.ndarray]:
         spread = [random.normal(size=n) * 10.0 ** random.integers(-3, 1, n) for n in _SIZES]
         return [(x * (1 + 2j) if "complex" in kind else x).astype(to_numpy(kind)) for x in spread]
-
-    def moved(array: np.ndarray) -> Tensor:
-        raw = torch.from_numpy(array.view(np.uint8).copy())
-        return raw.view(getattr(torch, array.dtype.name)).to(device)
 
     expected = scratch(dtype)
     state = rule.init(expected)
@@ -65,8 +64,6 @@ def _check(rule: Rule, dtype: str, grad_dtype: str, device: torch.device) -> Non
         planned = plan(entries, lambda *_: "triton")
         take_step([Work(batch, operands, rule._hypers, step, step) for batch, operands in planned])
 
-    found: dict[str, Any] = {name: [s[name] for s in states] for name in state.slots}
-    for name, arrays in {"param": expected, **state.slots}.items():
-        actual = params if name == "param" else found[name]
-        wanted = [moved(array) for array in arrays]
-        torch.testing.assert_close(actual, wanted, rtol=0, atol=0, equal_nan=True)
+    found = {"param": params} | {name: [s[name] for s in states] for name in state.slots}
+    wanted = {name: list(map(moved, x)) for name, x in {"param": expected, **state.slots}.items()}
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)

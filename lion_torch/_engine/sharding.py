@@ -11,6 +11,8 @@ from torch import Tensor
 from lion_core import Rule
 from lion_core._compile.program import Program
 
+from .._torch_private import is_flat_parameter, is_flattened
+
 #: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
 Groups = tuple[Any, ...]
 
@@ -33,7 +35,7 @@ def _is_dtensor(tensor: Tensor) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """The part of a tensor that this rank holds."""
-    return tensor._local_tensor if _is_dtensor(tensor) else tensor
+    return tensor.to_local() if _is_dtensor(tensor) else tensor
 
 
 def placement(tensor: Any) -> Any:
@@ -48,6 +50,15 @@ def shard_like(grad: Any, param: Tensor) -> Tensor:
     same = placement(grad) == placement(param)
     shard: Any = local(grad if same else grad.redistribute(*placement(param)))
     return shard.wait() if hasattr(shard, "wait") else shard
+
+
+def placed_like(whole: Tensor, param: Any) -> Tensor:
+    """A copy with the parameter's device, strides and sharding, of what every rank has whole."""
+    if _is_dtensor(param) and not _is_dtensor(whole):
+        copies = [_loaded_class("tensor", "Replicate")()] * param.device_mesh.ndim
+        replicated = param.from_local(whole.to(param.device), param.device_mesh, copies)
+        whole = replicated.redistribute(*placement(param))
+    return torch.empty_like(param, dtype=whole.dtype, requires_grad=False).copy_(whole)
 
 
 def groups_of(param: Any) -> Groups:
@@ -84,19 +95,15 @@ def gradients_are_zero(params: Sequence[Any]) -> bool:
     return not any(moved)
 
 
-def is_flattened(param: Tensor) -> bool:
-    """Whether FSDP1 has made this of several tensors, or cut it out of such a one."""
-    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
-
-
 def check_not_flattened(path: str, param: Tensor, rule: Rule, program: Program) -> None:
     """Refuse what depends on whole tensors, where FSDP1 has joined and cut them out of sight."""
     if not is_flattened(param):
         return
-    joined = getattr(param, "_is_flat_param", False)
     if len(program.passes) > 1 or program.reads("grad_norm"):
         need = "a norm or mean over whole tensors"
-    elif rule.no_decay and (joined or rule.no_decay.max_rank is not None):
+    elif any(program.axes.values()):
+        need = "each tensor's own axes for a slot"
+    elif rule.no_decay and (is_flat_parameter(param) or rule.no_decay.max_rank is not None):
         need = "each tensor's own name and rank for no_decay"
     else:
         return
@@ -115,8 +122,7 @@ def enclosing_zero() -> Any:
     zero = _loaded_class("optim", "ZeroRedundancyOptimizer")
     frame = inspect.currentframe() if zero else None
     while frame is not None:
-        if frame.f_code.co_name == "_init_local_optimizer":
-            owner = frame.f_locals.get("self")
-            return owner if isinstance(owner, zero) else None
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), zero):
+            return frame.f_locals["self"]
         frame = frame.f_back
     return None

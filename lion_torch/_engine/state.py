@@ -11,14 +11,14 @@ from lion_core import SGD, Rule
 from lion_core._backends.numpy_ops import NUMPY
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_shape
+from lion_core._define.mismatch import check_slot_shape
 from lion_core._ir.dtypes import check_parameter, name_of
 from lion_core._util.checks import whole_number
 
 from .._runners.addresses import check_storage
 from .counts import count_tensor
 from .plan import State, check_slots
-from .sharding import placement
+from .sharding import placed_like, placement
 
 
 def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
@@ -30,7 +30,11 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
         for name in missing:
             dtype, start = getattr(torch, program.slots[name]), initial[name].item()
             start = complex(start, start) if dtype.is_complex else start
-            result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
+            if name in program.axes:
+                shape = rule._slot_shape(name, param.shape)
+                result[name] = torch.full(shape, start, dtype=dtype, device=param.device)
+            else:
+                result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
         if isinstance(rule, SGD) and "momentum_buffer" in missing:
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
     for name in rule.slots:  # A reset with `zeros_like(param)` has the parameter's dtype.
@@ -51,20 +55,21 @@ def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> St
     for name, slot in slots.items():
         if not isinstance(slot, Tensor):
             raise TypeError(f"slot {name!r} of {path!r} is a {type(slot).__name__}, not a tensor")
-        check_shape(f"slot {name!r}", path, slot.shape, param.shape)
+        check_slot_shape(rule, name, path, slot.shape, param.shape)
         check_storage(f"slot {name!r} of {path!r}", slot)
         dtype = getattr(torch, program.slots[name])
-        if (slot.is_complex(), slot.is_floating_point()) != (
-            dtype.is_complex,
-            dtype.is_floating_point,
-        ):
+        if len({(x.is_complex, x.is_floating_point) for x in (slot.dtype, dtype)}) > 1:
             raise TypeError(f"slot {name!r} of {path!r} has dtype {slot.dtype}, not {dtype}")
-        slots[name] = _placed(slot, param, dtype)
+        slot = slot.detach() if slot.layout == torch.strided else slot.detach().to_dense()
+        if name in program.axes:
+            slots[name] = slot.to(param.device, dtype, copy=True)
+        elif placement(slot) == placement(param):  # Else `check_slots` refuses it.
+            slots[name] = placed_like(slot.to(dtype), param)
 
     # torch's SGD keeps no count, but has a buffer only after its first step.
     step = saved.get("step", int(bool(slots)))
     state = completed(path, param, rule, {**slots, **others, "step": step})
-    check_slots(path, param, state, program)
+    check_slots(path, param, rule, state, program)
     return {**state, "step": count_tensor(state["step"])}
 
 
@@ -77,14 +82,6 @@ def _copied(value: Any, param: Tensor) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_copied(each, param) for each in value)
     return copy.deepcopy(value)
-
-
-def _placed(slot: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy with the parameter's device and strides."""
-    slot = slot if slot.layout == torch.strided else slot.to_dense()
-    if placement(slot) != placement(param):
-        return slot  # `check_slots` refuses it.
-    return torch.empty_like(param, dtype=dtype, requires_grad=False).copy_(slot.detach())
 
 
 def _program(path: str, param: Tensor, rule: Rule) -> Program:

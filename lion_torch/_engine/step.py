@@ -10,8 +10,9 @@ from lion_core._compile.global_norm import join_precisions
 from lion_core._compile.passes import Pass
 from lion_core._compile.program import norm_program
 
+from .._runners.addresses import Operands
 from .._runners.ops import TorchOps, compute, reduced
-from .._runners.runner import Operands
+from . import small_slots
 from .memory import as_rows
 from .plan import Batch
 from .sharding import Groups, Peers, combine_shards
@@ -25,12 +26,15 @@ class Work:
     ) -> None:
         self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
         self.program = batch.kind.program
-        self.rows, self.copies = (operands, []) if batch.kind.direct else as_rows(operands)
+        full = small_slots.for_passes(self.program, operands)
+        self.rows, self.copies = (full, []) if batch.kind.direct else as_rows(full)
         self.located = self.runner.locate(
             self.rows, batch.watch.addresses if self.kind.direct else None
         )
         counts = {"count": count, "index": index}
         self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
+        scalar_slots = [name for name, axes in self.program.axes.items() if not axes]
+        self.inputs |= {name: torch.stack(operands[name]) for name in scalar_slots}  # Like totals.
 
     def refresh(self) -> None:
         """Earlier work may have written to memory of which this holds a copy."""
@@ -39,10 +43,11 @@ class Work:
 
     def write(self) -> None:
         self.runner.run(self.program.passes[-1], self.located, self.inputs)
+        small_slots.update(self.program, self.operands, self.inputs)
         for tensor, copy in self.copies:
             tensor.copy_(copy)
         for name, tensors in self.operands.items():
-            if name != "grad":  # Autograd must learn of a write that it has not seen.
+            if name != "grad" and name in self.rows:  # Autograd has not seen these writes.
                 torch.autograd.graph.increment_version(tensors)
                 if not self.kind.direct:
                     torch.autograd.graph.increment_version(self.rows[name])

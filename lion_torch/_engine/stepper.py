@@ -12,8 +12,7 @@ from lion_core._util.checks import whole_number
 
 from .._optim import groups
 from .._optim.groups import Group
-from .._runners.addresses import overlap_turns, refuse_real
-from .._runners.runner import Operands
+from .._runners.addresses import Operands, overlap_turns, refuse_real
 from . import capture
 from . import state as _state
 from .counts import Counts, DeviceCounts, HostCounts, TracedCounts
@@ -66,7 +65,7 @@ class Stepper:
                 fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
                 entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
             self._key = None  # Until the batches and counts fit each other again.
-            planned = plan(entries, choice.way, self._batches)
+            planned = plan(entries, choice.mode, self._batches)
             self._batches = [batch for batch, _ in planned]
             self._adopt_counts(group, choice, fresh, states)
             self._key = key
@@ -92,7 +91,7 @@ class Stepper:
 
     def _lr_and_index(self, group: Group, choice: Choice) -> tuple[Any, Any]:
         """Checked, unless Triton reads them on the device: a check would have to wait for it."""
-        triton = all(batch.kind.way == "triton" for batch in self._batches)
+        triton = all(batch.kind.mode == "triton" for batch in self._batches)
         if not (triton and choice.capturable):
             capture.refuse_capture("with fused=True and capturable=True, on the Triton kernel")
         lr, index = group["lr"], group["updates"]

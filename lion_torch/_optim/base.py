@@ -1,7 +1,6 @@
 """The torch.optim.Optimizer that runs any rule."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, overload
 
@@ -89,29 +88,33 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or a stock optimizer's. If it does not fit, nothing changes."""
-        # The base class would cast slots to the parameters' dtype, and check no shape.
-        state_dict = state_dict.copy()
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = before(self, state_dict) or state_dict
+        with self.register_load_state_dict_pre_hook(lambda _, saved: self._import(saved)):
+            super().load_state_dict(state_dict)
+
+    def _import(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The checked state. The base class would cast slots that a group's "params" refer to."""
         self._adopt_groups()
-        groups, state = loading.read(self._kind, self.param_groups, state_dict)
-        self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        groups, state = loading.read(self._kind, self.param_groups, saved)
+        unnumbered = [{**group, "params": [None] * len(group["params"])} for group in groups]
+        return {"state": state, "param_groups": unnumbered}
 
     def _export(self, saved: dict[str, Any]) -> None:
         """Give a state_dict plain counts, and what a stock optimizer needs to go on from it."""
-        for group in saved["param_groups"]:
-            group |= foreign.stock_options(self._kind, group)
-            for key in saved["state"].keys() & group["params"]:
-                step = saved["state"][key].get("step")
+        groups, state = saved["param_groups"], saved["state"]
+        # After a dummy step, this is the template of a distributed checkpoint. The file must have
+        # each of its keys, and those of version 0.1 lack the stock optimizer's.
+        is_template = state and not (groups[0]["updates"] or _groups.most_steps(groups, state))
+        for group in groups:
+            group |= {} if is_template else foreign.stock_options(self._kind, group)
+            for key in state.keys() & group["params"]:
+                step = state[key].get("step")
                 if isinstance(step, Tensor) and step.is_floating_point():  # Not a capturable one.
-                    saved["state"][key] = {**saved["state"][key], "step": int(step)}
+                    state[key] = {**state[key], "step": int(step)}
 
     def _completed(self, given: Group) -> Group:
         """A copy of a new group, with every setting."""
         if given.get("like", self.defaults["like"]) != self.defaults["like"]:
-            raise ValueError("like applies to the whole optimizer; in a group, set the switches")
+            raise ValueError("like applies to the whole optimizer; in a group, set the options")
         group = {**self.defaults, **foreign.translate(self._kind, given)}
         _groups.check_labels(self._kind, group, self.defaults)
         group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lion_core import Clip, Rule
-from lion_core._define.registry import BUILT_IN
-from lion_core._util.checks import flag, fraction
+from lion_core import Adam, AdamW, Clip, Lamb, Lion, Rule
+from lion_core._define.dialect import Dialect
+from lion_core._define.spelling import USUAL
+from lion_core._util.checks import flag
 
 # Options that we have no formula for, each with the value at which it does nothing.
 _UNSUPPORTED = {
@@ -19,10 +20,20 @@ _UNSUPPORTED = {
 }
 
 
+def dialects_of(kind: type[Rule]) -> dict[str, Dialect]:
+    """Those whose stock optimizer is a torch optimizer."""
+    return {like: d for like, d in kind.dialects.items() if d.optimizer and like not in USUAL}
+
+
 def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with other libraries' names replaced by ours. Keys of the user's own stay."""
     rest = dict(options)
-    ours = _TRANSLATORS.get(kind.__name__, _nothing)(rest)
+    ours = _take_spelled(Adam if issubclass(kind, AdamW) else kind, rest)  # torch's is an Adam.
+    if issubclass(kind, Lion):
+        ours |= _take_lions(rest, ours)
+    if issubclass(kind, Lamb) and "max_grad_norm" in rest:
+        limit = rest.pop("max_grad_norm")
+        ours["clip"] = None if limit is None else Clip(global_norm=limit)
     for name, harmless in _UNSUPPORTED.items():
         if name not in kind._settings() and rest.pop(name, harmless) != harmless:
             raise ValueError(f"{kind.__name__} does not support {name}={options[name]!r}")
@@ -30,15 +41,19 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
-    """What torch.optim's or timm's class of this name must find in a group to keep its formula.
-
-    Only where it must: `torch.distributed.checkpoint` refuses a file that lacks one of our keys.
-    """
-    if kind.__name__ == "Adam" and group.get("decay") == "decoupled":
-        return {"decoupled_weight_decay": True}
-    if kind.__name__ == "Lion" and group.get("decay_scale") == "squared":
+    """What torch.optim's class of this name, or timm's Lion, needs in a group for our formula."""
+    if issubclass(kind, Lion) and group.get("decay_scale") == "squared":
         return {"corrected_weight_decay": True, "max_lr_snapshot": group["reference_lr"]}
-    return {}
+    options = kind.dialects.get("torch", Dialect()).options.items()
+    chosen = [asked for (setting, value), asked in options if group.get(setting) == value]
+    return {name: value for asked in chosen for name, value in asked.items()}
+
+
+def declined_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults of the settings whose flag is off in a group that torch.optim saved."""
+    options = kind.dialects.get("torch", Dialect()).options.items()
+    off = [setting for (setting, _), asked in options if any(group.get(n) is False for n in asked)]
+    return {setting: (kind._defaults() | kind._preset("torch"))[setting] for setting in off}
 
 
 def is_from_torch(group: Mapping[str, Any]) -> bool:
@@ -46,8 +61,8 @@ def is_from_torch(group: Mapping[str, Any]) -> bool:
     return "differentiable" in group
 
 
-def implied_switches(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
-    """The switches that a saved group does not name, because its library has no other formula."""
+def implied_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a saved group does not name, because its library has no other formula."""
     if is_from_torch(group):
         library = "torch"
     elif "lr_in_momentum" in group:  # timm's RMSpropTF
@@ -58,64 +73,38 @@ def implied_switches(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, An
     return {name: value for name, value in preset.items() if isinstance(value, bool | str)}
 
 
-# Each of these takes the options that it knows out of `rest`, and returns our settings for them.
+# Each of these takes the arguments that it knows out of `rest`, and returns our settings for them.
 
 
-def _nothing(rest: dict[str, Any]) -> dict[str, Any]:
-    return {}
+def _take_spelled(kind: type[Rule], rest: dict[str, Any]) -> dict[str, Any]:
+    """What the dialects list under `names` and `options`."""
+    settings, ours, asked_by = kind._settings(), {}, dict[str, str]()
+    for dialect in dialects_of(kind).values():
+        for setting, name in dialect.names.items():
+            if name in rest:
+                ours[setting] = settings[setting].check(name, rest.pop(name))
+        for (setting, value), asked in dialect.options.items():
+            for name in asked.keys() & rest.keys():
+                if name == setting and not isinstance(rest[name], bool):
+                    continue  # It has our own kind of value.
+                if flag(name, rest.pop(name)) == asked[name]:
+                    if asked_by.setdefault(setting, name) != name:
+                        raise ValueError(f"{asked_by[setting]} and {name} cannot both be True")
+                    ours[setting] = value
+                elif name == setting or setting in dialect.settings:
+                    ours[setting] = dialect.settings.get(setting, settings[setting].default)
+    return ours
 
 
-def _lion(rest: dict[str, Any]) -> dict[str, Any]:
+def _take_lions(rest: dict[str, Any], spelled: Mapping[str, Any]) -> dict[str, Any]:
+    """What timm's and lion-pytorch's arguments imply beyond the settings `spelled` above."""
     ours: dict[str, Any] = {}
-    relative = _take_flag(rest, "decoupled_weight_decay")
-    squared = _take_flag(rest, "corrected_weight_decay")
     max_lr = rest.pop("max_lr_snapshot", None)
-    if relative and squared:
-        raise ValueError("decoupled_weight_decay and corrected_weight_decay cannot both be True")
-    if relative or squared:
-        ours["decay_scale"] = "relative" if relative else "squared"
-    if squared and max_lr is not None:
+    if spelled.get("decay_scale") == "squared" and max_lr is not None:
         ours["reference_lr"] = max_lr
-    if "cautious_factor" in rest:
-        factor = fraction("cautious_factor", rest.pop("cautious_factor"))
-        floor = rest.get("caution_floor", BUILT_IN["Lion"]._preset("lion-pytorch")["caution_floor"])
-        ours |= {"caution": factor < 1, "caution_factor": factor, "caution_floor": floor}
-    if "cautious_wd" in rest:
-        ours["cautious_decay"] = _take_flag(rest, "cautious_wd")
-    if _take_flag(rest, "use_triton"):
+    if "caution_factor" in spelled:
+        floor = rest.get("caution_floor", Lion._preset("lion-pytorch")["caution_floor"])
+        ours |= {"caution": spelled["caution_factor"] < 1, "caution_floor": floor}
+    if flag("use_triton", rest.pop("use_triton", False)):
         ours["fused"] = True
     return ours
-
-
-def _lamb(rest: dict[str, Any]) -> dict[str, Any]:
-    ours = _decoupled(rest, "decoupled_decay")
-    if isinstance(rest.get("bias_correction"), bool):
-        ours["bias_correction"] = "moments" if rest.pop("bias_correction") else "none"
-    if "always_adapt" in rest:
-        ours["trust_ratio"] = "always" if _take_flag(rest, "always_adapt") else "if_decayed"
-    if "max_grad_norm" in rest:
-        limit = rest.pop("max_grad_norm")
-        ours["clip"] = None if limit is None else Clip(global_norm=limit)
-    return ours
-
-
-def _adam(rest: dict[str, Any]) -> dict[str, Any]:
-    return _decoupled(rest, "decoupled_weight_decay")
-
-
-def _rmsprop(rest: dict[str, Any]) -> dict[str, Any]:
-    ours = _decoupled(rest, "decoupled_decay")
-    if "lr_in_momentum" in rest:
-        ours["lr_in_buffer"] = _take_flag(rest, "lr_in_momentum")
-    return ours
-
-
-def _decoupled(rest: dict[str, Any], name: str) -> dict[str, Any]:
-    return {"decay": "decoupled"} if _take_flag(rest, name) else {}
-
-
-def _take_flag(rest: dict[str, Any], name: str) -> bool:
-    return flag(name, rest.pop(name, False))
-
-
-_TRANSLATORS = {"Lion": _lion, "Lamb": _lamb, "Adam": _adam, "AdamW": _adam, "RMSprop": _rmsprop}

@@ -56,17 +56,15 @@ def lion(
         reference_lr=max_lr,
         kahan=False,
     )
-    narrow = {dtype: rule._with(slot_dtype=dtype) for dtype in _half_dtypes(exp_avgs)}
+    narrow = {
+        d: rule._with(slot_dtype=d) for d in {m.dtype for m in exp_avgs} if name_of(d) in HALF
+    }
     entries = [
         Entry(f"params[{at}]", narrow.get(m.dtype, rule), param, grad, {"exp_avg": m})
         for at, (param, grad, m) in enumerate(zip(params, grads, exp_avgs, strict=True))
         if grad is not None
     ]
     with torch.no_grad():
-        planned = plan(entries, Choice(foreach).way)
+        planned = plan(entries, Choice(foreach).mode)
         hypers = {**rule._hypers, "lr": lr}
         take_step([Work(batch, operands, hypers, 0, 0) for batch, operands in planned])
-
-
-def _half_dtypes(tensors: Sequence[Tensor]) -> set[torch.dtype]:
-    return {tensor.dtype for tensor in tensors if name_of(tensor.dtype) in HALF}

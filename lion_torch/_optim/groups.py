@@ -13,7 +13,7 @@ from torch import Tensor
 from lion_core import Rule
 from lion_core._define.mismatch import check_rule_id
 from lion_core._no_decay import exclusions, is_excluded
-from lion_core._util.checks import non_negative
+from lion_core._util.checks import finite, non_negative
 
 Group = dict[str, Any]
 
@@ -21,14 +21,26 @@ Group = dict[str, Any]
 _SCHEDULED = ("lr", "weight_decay", "momentum")
 # torch.optim has no such settings, so scripts mark groups with these words: {"no_decay": True}.
 _LABELS = ("no_decay", "decay", "schedule", "clip")
+# What torch.optim, its schedulers and we keep in a group, and a constructor's own arguments.
+_TAKEN = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "self"}
+_TAKEN |= {"initial_lr", "min_lr", "max_lr", "swa_lr", "base_momentum", "max_momentum"}
+_TAKEN |= {"rule_id", "updates"}
+
+
+def check_names(kind: type[Rule]) -> None:
+    """A state's own keys, "step" and "carry", are refused when a rule is written."""
+    if taken := _TAKEN & kind._settings().keys():
+        raise TypeError(
+            f"{kind._name} has a setting {min(taken)!r}, but that name has another meaning in a "
+            "torch optimizer's groups: rename the setting"
+        )
 
 
 def settings_of(rule: Rule, given: Mapping[str, Any]) -> Group:
     """A rule's entries in a group. Tensors, labels and signs stay as they were `given`."""
     plain = rule._to_dict()
     entries = {name: plain[name] for name in rule._settings()}
-    if "betas" in entries:
-        entries["betas"] = tuple(entries["betas"])
+    entries |= {name: tuple(x) for name, x in entries.items() if isinstance(x, list)}
     entries |= {name: -entries[name] for name in below_zero(type(rule), given)}
     tensors = [name for name in entries if isinstance(given.get(name), Tensor)]
     kept = {name: given[name] for name in tensors + labels(given)}
@@ -49,7 +61,9 @@ def rule_of(kind: type[Rule], group: Mapping[str, Any]) -> Rule:
 
 
 def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
-    return [n for n in _SCHEDULED if _is_negative(group.get(n)) and n in kind._settings()]
+    """The settings that a scheduler has taken out of their range."""
+    negative = [n for n in _SCHEDULED if _is_negative(group.get(n)) and n in kind._settings()]
+    return [name for name in negative if kind._settings()[name].check is not finite]
 
 
 def checked_lr(lr: Any) -> float:

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lion_core import Adam, Rule
+from lion_core import Rule
 from lion_core._define.mismatch import check_rule_id
 from lion_core._define.registry import BUILT_IN
+from lion_core._define.spelling import stock_settings
 from lion_core._util.checks import whole_number
 
 from .._engine import state as _state
@@ -19,8 +20,14 @@ from .groups import Group
 
 # These describe this process, not the run that was saved.
 _KEPT = ("params", "foreach", "fused", "capturable")
-# State of Adadelta, NAdam, Rprop and LBFGS, whose settings do not give them away.
-_ALIEN_SLOTS = {"acc_delta", "mu_product", "step_size", "old_dirs"}
+# What gives away the state of another optimizer: one that we have too, or Rprop or LBFGS.
+_KNOWN_SLOTS = {"step_size", "old_dirs"}.union(*(kind().slots for kind in BUILT_IN.values()))
+_KNOWN_SETTINGS = {
+    name
+    for kind in BUILT_IN.values()
+    for like in foreign.dialects_of(kind)
+    for name in stock_settings(kind, like)
+} - {"rho"}  # Wrappers for sharpness-aware minimization put that into any group.
 
 
 def read(
@@ -75,15 +82,16 @@ def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Gr
         if foreign.is_from_torch(saved):
             given = foreign.translate(kind, given)
     else:
-        base = {**group, **foreign.implied_switches(kind, given), "updates": 0}
+        base = {**group, **foreign.implied_options(kind, given), "updates": 0}
         given = foreign.translate(kind, given)
         given.pop("step", None)
         _check_same_family(kind, given)
         _groups.check_labels(kind, base | given, base)
         if _groups.rule_of(kind, group).no_decay and "param_names" in group:
             given.pop("param_names", None)  # Its patterns were written for this optimizer's names.
-    if kind is Adam and _is_stock(saved) and saved.get("decoupled_weight_decay") is False:
-        given |= {} if "decay" in _groups.labels(given) else {"decay": "l2"}
+    if _is_stock(saved):
+        declined = foreign.declined_options(kind, saved)
+        given |= {name: x for name, x in declined.items() if name not in _groups.labels(given)}
     names = {"param_names": group["param_names"]} if "param_names" in group else {}
     merged = {**base, **names, **given, **{key: group[key] for key in _KEPT if key in group}}
     rule = _groups.rule_of(kind, merged)
@@ -96,7 +104,7 @@ def _from_stock(path: str, rule: Rule, group: Mapping[str, Any], saved: State) -
     found = {name for name, value in saved.items() if name != "step" and value is not None}
     # A momentum buffer starts only when the momentum rises from 0.
     needed = set(rule.slots) - {"momentum_buffer"}
-    if found & _ALIEN_SLOTS or (found and not needed <= found):
+    if found & (_KNOWN_SLOTS - rule.slots.keys()) or (found and not needed <= found):
         raise ValueError(
             f"the saved state of {path!r} has the slots {sorted(found)}, "
             f"but this {rule._name} needs {sorted(rule.slots)}"
@@ -108,8 +116,7 @@ def _from_stock(path: str, rule: Rule, group: Mapping[str, Any], saved: State) -
 
 def _check_same_family(kind: type[Rule], saved: Mapping[str, Any]) -> None:
     """A stock optimizer's state has no rule_id, but its settings give it away."""
-    of_any_rule = {name for other in BUILT_IN.values() for name in other._settings()}
-    if alien := sorted((of_any_rule - set(kind._settings())) & set(saved)):
+    if alien := sorted((_KNOWN_SETTINGS - kind._settings().keys()) & saved.keys()):
         raise ValueError(
             f"the state belongs to another optimizer: {kind.__name__} has no {', '.join(alien)}"
         )

@@ -28,14 +28,8 @@ def copy_of(tensor: Tensor) -> np.ndarray:
     return np.array(to_array(tensor))
 
 
-def placed_like(array: np.ndarray, param: Tensor) -> Tensor:
-    """A copy with the parameter's device, strides and sharding."""
+def to_tensor(array: np.ndarray) -> Tensor:
+    """The same memory."""
     if name_of(array.dtype) == "bfloat16":
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(array)
-    if (where := placement(param)) is not None:
-        from torch.distributed.tensor import distribute_tensor  # Slow, and loaded if it is in use.
-
-        tensor = distribute_tensor(tensor.to(param.device), *where)
-    return torch.empty_like(param, dtype=tensor.dtype, requires_grad=False).copy_(tensor)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from lion_core._ir.dtypes import check_parameter, name_of
 
-from .._engine.sharding import is_flattened
+from .._optim.groups import Group, paths_of
 from .._runners.addresses import check_storage
+from .._torch_private import is_flattened
 
 Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -18,7 +19,23 @@ def parameter_names(model: Any) -> dict[Tensor, str]:
     return {param: name for name, param in reversed(_named(model).items())}
 
 
-def check_whole(name: str, param: Tensor) -> None:
+def named_in_groups(
+    optimizer: Any, names: Mapping[Tensor, str] | None
+) -> dict[str, tuple[Tensor, Group]]:
+    """The optimizer's parameters, by the model's names or else its own."""
+    found = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for param, path in zip(group["params"], paths_of(group, number), strict=True):
+            if names is not None and param not in names:
+                raise ValueError(f"the optimizer's {path!r} is not a parameter of the model")
+            name = path if names is None else names[param]
+            if found.setdefault(name, (param, group))[0] is not param:
+                raise ValueError(f"two of the optimizer's parameters are called {name!r}")
+            _check_whole(name, param)
+    return found
+
+
+def _check_whole(name: str, param: Tensor) -> None:
     """Refuse a parameter whose values cannot be read as one whole tensor."""
     check_parameter(name, name_of(param.dtype))
     if param.is_meta:

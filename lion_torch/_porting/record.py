@@ -1,9 +1,10 @@
 """`record`, for any torch optimizer."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,8 +18,10 @@ from lion_core._porting.trace import Observed, Recording, as_stock
 from .._optim import groups
 from .._optim.base import RuleOptimizer
 from .arrays import copy_of, to_array
-from .model import Model, check_whole, parameter_names
-from .stock import rules_of, slots_of, step_of, unwrapped, updates_of
+from .model import Model, named_in_groups, parameter_names
+from .stock import slots_of, step_of, tensor_rules_of, unwrapped, updates_of
+
+_closed: WeakSet[Any] = WeakSet()  # The wrappers of `step` whose recording has ended.
 
 
 def record(
@@ -45,7 +48,7 @@ def record(
         overwrite: Replace a trace that the folder holds. Otherwise that is a FileExistsError.
 
     Returns:
-        The recording, which `close()` or a `with` block ends early.
+        The recording, which `close()` or a `with` block ends early. That restores `step`.
     """
     optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
@@ -74,7 +77,17 @@ def record(
 
     # An lr scheduler wraps `step` in turn, and needs a bound method for that.
     optimizer.step = MethodType(recorded, optimizer)  # type: ignore[method-assign]
+    recording._on_close(partial(_unwrap, optimizer, recorded))
     return recording
+
+
+def _unwrap(optimizer: Any, wrapper: Callable[..., Any]) -> None:
+    """A wrapper that another has wrapped since only hands calls on, until that one goes too."""
+    _closed.add(wrapper)
+    while getattr(optimizer.step, "__func__", None) in _closed:
+        optimizer.step = optimizer.step.__wrapped__
+        if optimizer.step == MethodType(type(optimizer).step, optimizer):
+            del optimizer.step
 
 
 class _Watch:
@@ -105,6 +118,7 @@ class _Watch:
         self._count, rules = updates_of(optimizer), _rules(optimizer)
         for name, (param, group) in _parameters(optimizer, self._names).items():
             state, rule = optimizer.state.get(param, {}), rules.get(param)
+            rule = None if rule and groups.below_zero(type(rule), group) else rule
             self._seen[name] = Observed(
                 copy_of(param),
                 None if param.grad is None else copy_of(self._unscaled(param.grad)),
@@ -132,35 +146,19 @@ class _Watch:
         return grad / scale.to(grad.device) if isinstance(scale, Tensor) else grad
 
 
-def _parameters(
-    optimizer: Optimizer, names: dict[Tensor, str] | None
-) -> dict[str, tuple[Tensor, groups.Group]]:
-    found = {}
-    for number, group in enumerate(optimizer.param_groups):
-        for param, path in zip(group["params"], groups.paths_of(group, number), strict=True):
-            if names is not None and param not in names:
-                raise ValueError(f"the optimizer's {path} is not a parameter of the model")
-            name = path if names is None else names[param]
-            if name in found:
-                raise ValueError(f"two of the optimizer's parameters are called {name!r}")
-            check_whole(name, param)
-            if param.requires_grad or param.grad is not None:
-                found[name] = (param, group)
+def _parameters(optimizer: Optimizer, names: dict[Tensor, str] | None) -> dict[str, Any]:
+    every = named_in_groups(optimizer, names).items()
+    found = {name: (p, its) for name, (p, its) in every if p.requires_grad or p.grad is not None}
     if not found:
         raise ValueError("there is nothing to record: the optimizer's parameters are all frozen")
     return found
 
 
 def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
-    """Each parameter's rule, where the formula is known. No rule has a negative lr."""
+    """Each parameter's rule, where the formula is known."""
     try:
-        rules = rules_of(optimizer)
+        rules = tensor_rules_of(optimizer)
     except (TypeError, ValueError):
         return {}
     ours = isinstance(optimizer, RuleOptimizer)
-    return {
-        param: own if ours else as_stock(own, name_of(param.dtype))
-        for group, rule in zip(optimizer.param_groups, rules, strict=True)
-        if not groups.below_zero(type(rule), group)
-        for param, own in zip(group["params"], groups.tensor_rules(rule, group), strict=True)
-    }
+    return rules if ours else {p: as_stock(rule, name_of(p.dtype)) for p, rule in rules.items()}

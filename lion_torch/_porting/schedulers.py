@@ -75,8 +75,14 @@ def forecasts(scheduler: Any) -> dict[Tensor, Forecast]:
 def _is_foreseeable(scheduler: Any) -> bool:
     """Another class's step may do anything, and a plateau depends on what is yet to be measured."""
     own = type(scheduler).__module__ == LRScheduler.__module__
-    parts = getattr(scheduler, "_schedulers", ())
+    parts = _parts(scheduler)
     return own and not isinstance(scheduler, ReduceLROnPlateau) and all(map(_is_foreseeable, parts))
+
+
+def _parts(scheduler: Any) -> Any:
+    """The schedulers in a chained or sequential one."""
+    lists = [x for x in vars(scheduler).values() if isinstance(x, list | tuple) and x]
+    return next((x for x in lists if isinstance(x[0], LRScheduler)), [])
 
 
 def _copy_for(scheduler: Any, optimizer: Any) -> Any:
@@ -85,8 +91,9 @@ def _copy_for(scheduler: Any, optimizer: Any) -> Any:
     twin.optimizer = optimizer
     if hasattr(twin, "base_lrs"):
         twin.base_lrs = [float(lr) for lr in twin.base_lrs]
-    if hasattr(twin, "_schedulers"):
-        twin._schedulers = [_copy_for(part, optimizer) for part in twin._schedulers]
+    for name, value in vars(scheduler).items():
+        if value is _parts(scheduler):
+            setattr(twin, name, [_copy_for(part, optimizer) for part in value])
     return twin
 
 
@@ -117,7 +124,7 @@ def advanced(scheduler: Any, snap: Snapshot) -> Iterator[None]:
 
 def _steps(scheduler: Any) -> int:
     if isinstance(scheduler, ChainedScheduler):
-        return _steps(scheduler._schedulers[0])
+        return _steps(_parts(scheduler)[0])
     return int(scheduler.last_epoch)
 
 

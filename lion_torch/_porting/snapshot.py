@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,10 +16,12 @@ from lion_core._ir.dtypes import name_of
 from lion_core._porting.snapshot import Forecast, Plan, Reading, Target, check_snapshot, taken, warn
 
 from .._engine.counts import count_tensor
+from .._engine.sharding import placed_like
 from .._optim import groups as _groups
 from . import schedulers
-from .arrays import copy_of, placed_like, to_array
-from .model import Model, check_whole, parameter_names
+from . import stock as _stock
+from .arrays import copy_of, to_array, to_tensor
+from .model import Model, named_in_groups, parameter_names
 from .stock import Stock, rules_of, slots_of, step_of, stock_of, unwrapped, updates_of
 
 
@@ -69,7 +72,7 @@ def restore(
     """Give the optimizer the slots and counts of a snapshot from any framework.
 
     Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
-    would change, it raises ValueError and changes nothing. Hyper-parameters that differ are
+    would change, it raises ValueError and changes nothing. Hyperparameters that differ are
     reported in a warning, and stay as they are.
 
     Args:
@@ -81,7 +84,7 @@ def restore(
             `(names, function)`, where the function makes this tensor of those NumPy arrays; or
             None to leave the tensor alone.
         weights: Also set the weights. Otherwise the model must have the snapshot's already.
-        accept: Switches that may differ, such as "bias_correction".
+        accept: Options that may differ, such as "bias_correction".
     """
     optimizer = unwrapped(optimizer)
     stock, scheduler = stock_of(optimizer), schedulers.checked(scheduler, optimizer)
@@ -111,7 +114,7 @@ def restore(
         optimizer.state[param] = state
         if weights:
             with torch.no_grad():
-                param.copy_(placed_like(plan.weight(name), param))
+                param.copy_(placed_like(to_tensor(plan.weight(name)), param))
     for group in optimizer.param_groups:
         if stock is None:
             group["updates"] = snap.count
@@ -121,16 +124,8 @@ def restore(
 
 def _trained(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, _Trained]:
     """The optimizer's parameters, by the model's names."""
-    found = {}
-    groups = zip(optimizer.param_groups, rules_of(optimizer), strict=True)
-    for number, (group, rule) in enumerate(groups):
-        paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
-        for param, path, own in zip(group["params"], paths, rules, strict=True):
-            if param not in names:
-                raise ValueError(f"the optimizer's {path!r} is not a parameter of the model")
-            check_whole(names[param], param)
-            found[names[param]] = _Trained(param, group, own)
-    return found
+    rules, found = _stock.tensor_rules_of(optimizer), named_in_groups(optimizer, names)
+    return {name: _Trained(param, group, rules[param]) for name, (param, group) in found.items()}
 
 
 def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
@@ -148,20 +143,26 @@ def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
 def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -> Target:
     param, _, rule = trained
     dtype = name_of(param.dtype)
-    slots = dict.fromkeys(rule.slots, dtype) if stock else program_for(rule, dtype).slots
+    program = program_for(rule, dtype)
+    in_stock = {name: program.work if name in program.axes else dtype for name in rule.slots}
+    slots = in_stock if stock else program.slots
     return Target(rule, dtype, slots, partial(to_array, param), forecast)
 
 
 def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:
-    param, group, _ = trained
+    param, group, rule = trained
     step = plan.step(name)
     if stock and stock.counts is None and step == 0:
         return {}  # torch's SGD tells its first step by the lack of a buffer.
-    state: dict[str, Any] = {s: placed_like(array, param) for s, array in plan.slots(name).items()}
+    on_device = stock is None or group.get("capturable") or group.get("fused")
+    device = param.device if on_device else "cpu"  # torch.optim's place for counts and scalars.
+    small = program_for(rule, name_of(param.dtype)).axes
+    state: dict[str, Any] = {}
+    for slot, array in plan.slots(name).items():
+        whole = to_tensor(np.asarray(array))
+        state[slot] = whole.to(device, copy=True) if slot in small else placed_like(whole, param)
     if stock is None:
         state["step"] = count_tensor(step)
     elif stock.counts == "state":
-        on_device = group.get("capturable") or group.get("fused")
-        device = param.device if on_device else "cpu"
         state["step"] = torch.tensor(step, dtype=torch.float32, device=device)
     return state

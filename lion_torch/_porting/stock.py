@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Rule
+from lion_core import AdamW, Rule
+from lion_core._define.registry import BUILT_IN
 
 from .._optim import foreign, groups
 from .._optim.base import RuleOptimizer
@@ -24,16 +25,12 @@ class Stock(NamedTuple):
     counts: str | None
 
 
+# By package and class name: a package may have several classes of one name and formula.
 _STOCK = {
-    ("torch", "SGD"): Stock(SGD, "torch", None),
-    ("torch", "Adagrad"): Stock(Adagrad, "torch", "state"),
-    ("torch", "Adam"): Stock(Adam, "torch", "state"),
-    ("torch", "AdamW"): Stock(AdamW, "torch", "state"),
-    ("torch", "RMSprop"): Stock(RMSprop, "torch", "state"),
-    ("timm", "Lion"): Stock(Lion, "timm", None),
-    ("timm", "Lamb"): Stock(Lamb, "timm", "group"),
-    ("timm", "RMSpropTF"): Stock(RMSprop, "timm", "state"),
-    ("lion_pytorch", "Lion"): Stock(Lion, "lion-pytorch", None),
+    (path[0], path[-1]): Stock(kind, like, dialect.counts)
+    for kind in BUILT_IN.values()
+    for like, dialect in foreign.dialects_of(kind).items()
+    for path in [str(dialect.optimizer).split(".")]
 }
 
 # The wrappers that only hand calls on, and the attribute that holds the optimizer.
@@ -71,6 +68,14 @@ def rules_of(optimizer: Any) -> list[Rule]:
         optimizer._adopt_groups()
         return [groups.rule_of(optimizer._kind, group) for group in optimizer.param_groups]
     return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
+
+
+def tensor_rules_of(optimizer: Any) -> dict[torch.Tensor, Rule]:
+    return {
+        param: own
+        for group, rule in zip(optimizer.param_groups, rules_of(optimizer), strict=True)
+        for param, own in zip(group["params"], groups.tensor_rules(rule, group), strict=True)
+    }
 
 
 def updates_of(optimizer: Any) -> int:

@@ -8,13 +8,18 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._engine.sharding import local
-from .runner import Addresses, Operands
+from .._torch_private import is_zero_tensor
+
+#: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
+Operands = dict[str, list[Tensor]]
+#: For each of those, where its tensors begin.
+Addresses = dict[str, np.ndarray]
 
 
 def has_memory(tensor: Tensor) -> bool:
     """False for a wrapper around other tensors, and for autograd's zeros that take no space."""
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and not tensor._is_zerotensor()
+    return plain and not is_zero_tensor(tensor)
 
 
 def is_tracing() -> bool:

@@ -11,9 +11,8 @@ from lion_core._backends.cpu.speculative_norm import SpeculativeLauncher
 from lion_core._compile.passes import Pass
 from lion_core._ir.graph import Function
 
-from .addresses import addresses_of
+from .addresses import Addresses, Operands, addresses_of
 from .ops import compute
-from .runner import Addresses, Operands
 
 
 class FusedRunner:

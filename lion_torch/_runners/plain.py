@@ -11,8 +11,8 @@ from lion_core._compile.layout import chunks
 from lion_core._compile.passes import Pass
 from lion_core._ir.graph import call_on_scalars
 
+from .addresses import Addresses, Operands
 from .ops import TorchOps, compute, reduced
-from .runner import Addresses, Operands
 
 # Elements at a time. On a CPU the temporaries then stay in the cache.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**24
@@ -79,7 +79,8 @@ class _Bucket:
         for name in sweep.operands:
             views = self._views(operands[name])
             values[name] = torch.cat(views) if joined else views[0]
-        results = sweep.body(ops, values)
+        results = sweep.body(ops, values)  # A `where` may have chosen a scalar.
+        results = {name: x if x.ndim else x.expand(self.size) for name, x in results.items()}
 
         for name, kind in sweep.totals:
             part = results.pop(name)

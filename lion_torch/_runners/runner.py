@@ -1,21 +1,17 @@
-"""What the ways of running have in common."""
+"""What the execution modes have in common."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lion_core._compile.passes import Pass
 from lion_core._ir.graph import Function
 
-Way = Literal["per tensor", "foreach", "fused", "triton"]
+from .addresses import Addresses, Operands
 
-#: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
-Operands = dict[str, list[Tensor]]
-#: For each of those, where its tensors begin.
-Addresses = dict[str, np.ndarray]
+Mode = Literal["per tensor", "foreach", "fused", "triton"]
 
 
 class Runner(Protocol):
@@ -33,20 +29,20 @@ class Runner(Protocol):
     def run(self, sweep: Pass, operands: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Run a pass, and return each of its totals as an int64 tensor with one entry per tensor.
 
-        `inputs` holds the step's scalars, the "grad_norm", and the totals of earlier passes.
+        `inputs` holds the step's scalars, the "grad_norm", scalar slots and earlier passes' totals.
         """
 
 
-def runner_for(way: Way, sizes: Sequence[int], device: torch.device) -> Runner:
+def runner_for(mode: Mode, sizes: Sequence[int], device: torch.device) -> Runner:
     """LLVM and Triton are imported only where they are used."""
-    if way == "triton":
+    if mode == "triton":
         from .triton import TritonRunner
 
         return TritonRunner(sizes, device)
-    if way == "fused":
+    if mode == "fused":
         from .fused import FusedRunner
 
         return FusedRunner(sizes)
     from .plain import PlainRunner
 
-    return PlainRunner(sizes, device, foreach=way == "foreach")
+    return PlainRunner(sizes, device, foreach=mode == "foreach")

@@ -19,7 +19,7 @@ from lion_core._compile.passes import Pass
 from lion_core._ir.graph import Function
 
 from .._engine.capture import is_capturing
-from .runner import Addresses, Operands
+from .addresses import Addresses, Operands
 
 _pass_source = cache(triton_source.pass_source)
 _scalar_source = cache(triton_source.scalar_source)

@@ -29,6 +29,7 @@ def main(rank, folder):
     lion_torch.restore(snap, optimizer, params, weights=True)
     for name, param in params.items():
         assert optimizer.state[param]["exp_avg"].to_local().shape == param.to_local().shape
+        assert type(optimizer.state[param]["mu_product"]) is torch.Tensor
         param.grad = sharded(snap.weights[name])
     optimizer.step()
     lion_torch.snapshot(optimizer, params).save(folder / f"after-{rank}")

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lion_core import AdamW, Snapshot
+from lion_core import AdamW, NAdam, Snapshot
 from tests.support.identical import assert_identical
 
 from .network import JaxRun, KerasRun, TorchRun, assert_same_weights, distance, random_tensors
@@ -70,8 +70,10 @@ def test_mirrored_strategy(stock, home):
         assert_same_state(run, home.train(3, 4))
 
 
-def test_dtensor(home, tmp_path):
+def test_dtensor(tmp_path):
     """The ranks are gloo processes on the loopback. The embedding's shards are uneven."""
+    rule = NAdam(0.05)  # It has a small slot too.
+    home = TorchRun.ours(rule).train(0, 3)
     home.snapshot().save(tmp_path / "before")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     subprocess.run(
@@ -83,5 +85,5 @@ def test_dtensor(home, tmp_path):
     )
     home.step(home.weights)
     assert (tmp_path / "after-0").read_bytes() == (tmp_path / "after-1").read_bytes()
-    back = TorchRun.ours(RULE, home.weights).restore(Snapshot.load(tmp_path / "after-0"))
+    back = TorchRun.ours(rule, home.weights).restore(Snapshot.load(tmp_path / "after-0"))
     assert_same_weights(back.train(4, 5).weights, home.train(4, 5).weights)

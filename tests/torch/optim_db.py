@@ -10,6 +10,7 @@ import torch
 from torch.testing._internal.common_optimizers import optim_db
 
 import lion_torch
+from lion_core._define.registry import BUILT_IN
 
 from .support import through_a_file
 
@@ -79,8 +80,10 @@ def trained(info, arguments, dtype, builders):
     return params
 
 
-def test_all_five_classes_are_found_and_no_difference_is_stale():
-    assert {info.name for info in SHARED} == {"SGD", "Adagrad", "Adam", "AdamW", "RMSprop"}
+def test_all_shared_classes_are_found_and_no_difference_is_stale():
+    assert {info.name for info in SHARED} == {
+        n for n, k in BUILT_IN.items() if "torch" in k.dialects
+    }
     assert all(any(phrase in each.id for each in RUNS + ERRORS) for phrase in DIFFERENCES)
 
 

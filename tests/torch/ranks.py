@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lion_core
 import lion_torch
+from tests.support.own_rules import OWN_RULES, RowsAndColumns
 
 from .support import LAMB, RECIPE
 
@@ -79,10 +80,31 @@ def ddp(folder):
 
 def fsdp2(folder):
     cautious = lion_core.Lion(lr=0.01, caution=True)
-    for rule, way in [(LAMB, {"fused": True}), (LAMB, {"foreach": True}), (cautious, {})]:
+    for rule, mode in [(LAMB, {"fused": True}), (LAMB, {"foreach": True}), (cautious, {})]:
         model = fully_shard(network(), mesh=mesh())
-        optimizer = lion_torch.from_rule(rule, model.named_parameters(), **way)
+        optimizer = lion_torch.from_rule(rule, model.named_parameters(), **mode)
         train_beside_one_process(model, optimizer, network(), rule)
+
+
+def own_rules(folder):
+    """Small slots are whole on every rank, and differ along their axes once they are set."""
+    for at, rule in enumerate([*OWN_RULES, lion_core.NAdam()]):
+        models = fully_shard(network(), mesh=mesh()), network()
+        small = [name for name, slot in rule.slots.items() if slot.axes is not None]
+        found = []
+        for model in models:
+            foreach = (at + dist.get_world_size()) % 2 == 1
+            optimizer = lion_torch.from_rule(rule, model.parameters(), foreach=foreach or None)
+            step_on_seeded_gradients(model, optimizer, [0])
+            torch.manual_seed(0)
+            for state in optimizer.state.values():
+                state.update({name: torch.rand_like(state[name]) for name in small})
+            optimizer.load_state_dict(optimizer.state_dict())
+            step_on_seeded_gradients(model, optimizer, [1, 2])
+            found.append([state[name] for state in optimizer.state.values() for name in small])
+        assert_same(*models)
+        assert all(type(slot) is torch.Tensor for slot in found[0])
+        torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def zero(folder):
@@ -156,6 +178,11 @@ def collectives(folder):
     assert set(seen[0]) == {"c10d.allreduce_.default"}
 
 
+class Rows(RowsAndColumns):
+    def update(self, p, g, s):
+        return -self.lr * g * s.rows
+
+
 def fsdp1(folder):
     for original in (False, True):
         cpu = torch.device("cpu")
@@ -163,27 +190,35 @@ def fsdp1(folder):
         model(torch.ones(1, 4)).sum().backward()
         with pytest.raises(ValueError, match="FullyShardedDataParallel has flattened"):
             lion_torch.Lamb(model.parameters()).step()
+        with pytest.raises(ValueError, match="needs each tensor's own axes for a slot"):
+            lion_torch.from_rule(Rows(), model.parameters()).step()
         lion_torch.Lion(model.parameters()).step()
+        lion_torch.NAdam(model.parameters()).step()
 
 
 def checkpoint(folder):
+    for rule in (LAMB, RowsAndColumns()):
+        resume(rule, folder)
+
+
+def resume(rule, folder):
     """Two ranks save after three steps, and three ranks go on."""
     model = fully_shard(network(dtype=torch.bfloat16), mesh=mesh())
-    optimizer = lion_torch.from_rule(LAMB, model.named_parameters())
+    optimizer = lion_torch.from_rule(rule, model.named_parameters())
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     if dist.get_world_size() == 2:
         step_on_seeded_gradients(model, optimizer, range(3))
         state["model"], state["optimizer"] = get_state_dict(model, optimizer)
-        dcp.save(state, checkpoint_id=folder / "checkpoint")
+        dcp.save(state, checkpoint_id=folder / rule._name)
         return
-    dcp.load(state, checkpoint_id=folder / "checkpoint")
+    dcp.load(state, checkpoint_id=folder / rule._name)
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
     step_on_seeded_gradients(model, optimizer, range(3, 6))
     single = network(dtype=torch.bfloat16)
     step_on_seeded_gradients(
-        single, lion_torch.from_rule(LAMB, single.named_parameters()), range(6)
+        single, lion_torch.from_rule(rule, single.named_parameters()), range(6)
     )
     assert_same(model, single)
 
@@ -192,6 +227,7 @@ SCENARIOS = {
     2: [
         ddp,
         fsdp2,
+        own_rules,
         zero,
         placements,
         norm_of_the_whole_tensor,
@@ -200,7 +236,7 @@ SCENARIOS = {
         fsdp1,
         checkpoint,
     ],
-    3: [fsdp2, checkpoint],
+    3: [fsdp2, own_rules, checkpoint],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.
 UNAVAILABLE = [] if hasattr(torch.cpu.Stream, "record_event") else [fsdp2, collectives]

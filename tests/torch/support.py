@@ -10,7 +10,7 @@ import lion_core
 import lion_torch
 from tests.support.identical import assert_identical
 
-WAYS = {
+MODES = {
     "per-tensor": {"foreach": False},
     "foreach": {"foreach": True},
     "fused": {"fused": True},
@@ -24,6 +24,7 @@ RECIPE = {
 LAMB = lion_core.Lamb(lr=0.01, weight_decay=0.1, **RECIPE)
 ADAMW = lion_core.AdamW(lr=0.01)
 RMSPROP = lion_core.RMSprop(momentum=0.9, centered=True, like="keras")
+NADAM = lion_core.NAdam(weight_decay=0.1, decay="decoupled", no_decay=["bias"])
 RULES = [
     lion_core.Lion(lr=0.01, weight_decay=0.1),
     lion_core.Lion(lr=0.01, weight_decay=0.1, caution=True, cautious_decay=True, maximize=True),
@@ -35,6 +36,7 @@ RULES = [
     lion_core.Adam(amsgrad=True, slot_dtype={"exp_avg": "bfloat16"}),
     ADAMW,
     RMSPROP,
+    NADAM,
 ]
 
 
@@ -71,7 +73,7 @@ def arrays(seed, dtype="float32", shapes=SHAPES):
 class Twin:
     """An optimizer and the reference, fed the same gradients."""
 
-    def __init__(self, rule, dtype="float32", shapes=SHAPES, start=None, device="cpu", **way):
+    def __init__(self, rule, dtype="float32", shapes=SHAPES, start=None, device="cpu", **mode):
         self.rule, self.dtype, self.shapes, self.device = rule, dtype, shapes, device
         self.expected = start or arrays(0, dtype, shapes)
         self.state = rule.init(self.expected)
@@ -79,7 +81,7 @@ class Twin:
             name: torch.nn.Parameter(to_torch(array).to(device))
             for name, array in self.expected.items()
         }
-        self.optimizer = lion_torch.from_rule(rule, self.params.items(), **way)
+        self.optimizer = lion_torch.from_rule(rule, self.params.items(), **mode)
 
     def feed(self, grads=None, lr=None):
         """Give the parameters gradients, and advance the reference alone."""
@@ -87,6 +89,14 @@ class Twin:
         for name, grad in grads.items():
             self.params[name].grad = None if grad is None else to_torch(grad).to(self.device)
         self.expected, self.state = self.rule.step(self.expected, grads, self.state, lr)
+
+    def scramble_small_slots(self):
+        """Set them from outside, to values that differ by tensor and along their axes."""
+        random = np.random.default_rng(0)
+        for slot in (name for name, about in self.rule.slots.items() if about.axes is not None):
+            for name, array in self.state.slots[slot].items():
+                array[...] = random.uniform(0.1, 0.9, array.shape)
+                self.optimizer.state[self.params[name]][slot] = to_torch(array).to(self.device)
 
     def run(self, steps=1):
         for _ in range(steps):

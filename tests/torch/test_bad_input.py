@@ -6,7 +6,7 @@ import torch
 import lion_core
 import lion_torch
 
-from .support import WAYS, Twin, frozen
+from .support import MODES, Twin, frozen
 
 
 def named():
@@ -86,10 +86,10 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize(("spoil", "error", "message"), FAULTS)
-def test_a_fault_in_the_last_group_changes_no_tensor(spoil, error, message, way):
-    twin = Twin(lion_core.AdamW(lr=0.01), **way)
+def test_a_fault_in_the_last_group_changes_no_tensor(spoil, error, message, mode):
+    twin = Twin(lion_core.AdamW(lr=0.01), **mode)
     last = torch.ones(9, requires_grad=True)
     last.grad = torch.ones(9)
     twin.optimizer.add_param_group({"params": [("last", last)]})

@@ -12,7 +12,7 @@ from lion_core._porting.trace.reading import Trace
 from lion_core._util.checks import MAX_COUNT
 from tests.support import timm_optim
 
-from .support import WAYS, frozen, through_a_file
+from .support import MODES, frozen, through_a_file
 
 STOCK = {
     "SGD": {"momentum": 0.9, "weight_decay": 0.1},
@@ -131,12 +131,12 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("name", ["AdamW", "Adagrad"])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_state_edited_between_steps(edit, name, way):
+def test_state_edited_between_steps(edit, name, mode):
     def script(ours):
-        optimizer = build(ours, name, start(), **(way if ours else {}))
+        optimizer = build(ours, name, start(), **(mode if ours else {}))
         for _ in range(2):
             edit(optimizer.state, train(optimizer, 2))
         optimizer.load_state_dict(optimizer.state_dict())
@@ -151,8 +151,8 @@ def test_state_edited_between_steps(edit, name, way):
 @pytest.mark.parametrize("edit", ["one zeroed", "counts replaced"])
 def test_capturable_counts_edited_between_steps(edit):
     def script(ours):
-        way = {"fused": True, "capturable": True} if ours else {}
-        optimizer = build(ours, "AdamW", start(), **way)
+        mode = {"fused": True, "capturable": True} if ours else {}
+        optimizer = build(ours, "AdamW", start(), **mode)
         EDITS[edit](optimizer.state, train(optimizer, 2))
         return train(optimizer, 2)
 
@@ -327,12 +327,12 @@ def test_a_stock_optimizers_names_do_not_escape_our_patterns():
     assert train(optimizer, 1)[0].tolist() == pytest.approx([0.9, -1.9])
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("value", [-1e-12, np.float32(-0.25), torch.tensor(-0.25)], ids=repr)
 @pytest.mark.parametrize("setting", ["lr", "weight_decay", "momentum"])
-def test_a_scheduler_may_go_below_zero(setting, value, way):
+def test_a_scheduler_may_go_below_zero(setting, value, mode):
     def script(ours):
-        optimizer = build(ours, "SGD", start(), **(way if ours else {}))
+        optimizer = build(ours, "SGD", start(), **(mode if ours else {}))
         train(optimizer, 1)
         optimizer.param_groups[0][setting] = value if ours else float(value)
         train(optimizer, 1)

@@ -21,7 +21,7 @@ import lion_torch
 from lion_core._backends.cpu import compiler, disk_cache, launch, loop, x86
 from lion_core._compile.tracing import program_for
 
-from .support import WAYS, Twin, arrays
+from .support import MODES, Twin, arrays
 
 LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
 THREADED = {"x": (400_003,)}
@@ -255,14 +255,14 @@ def test_two_threads_with_an_optimizer_each():
 
 
 @pytest.mark.usefixtures("two_threads")
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("size", [5, 400_003])
-def test_parameters_that_share_memory_get_both_updates(way, size):
+def test_parameters_that_share_memory_get_both_updates(mode, size):
     memory = torch.zeros(size)
     params = [part.requires_grad_() for part in (memory[:], memory[:], memory[2:])]
     for at, param in enumerate(params):
         param.grad = torch.full_like(param, -(2.0**at))
-    lion_torch.SGD(params, lr=1, **way).step()
+    lion_torch.SGD(params, lr=1, **mode).step()
     assert memory.tolist() == [3, 3] + [7] * (size - 2)
 
 
@@ -326,7 +326,7 @@ def test_steps_go_on_after_an_interrupt_at_any_call():
 def test_the_last_of_more_than_2_to_the_31_elements_moves():
     param = torch.ones(2**31 + 5, dtype=torch.bfloat16, requires_grad=True)
     param.grad = torch.ones_like(param)
-    for way in ({"fused": True}, {"foreach": False}):
+    for mode in ({"fused": True}, {"foreach": False}):
         clip = lion_core.Clip(norm=(2**31 + 5) ** 0.5 / 4)
-        lion_torch.SGD([param], lr=1, clip=clip, kahan=False, **way).step()
+        lion_torch.SGD([param], lr=1, clip=clip, kahan=False, **mode).step()
     assert param[-1] == param.min() == param.max() == 0.5

@@ -7,9 +7,9 @@ from torch._subclasses import FakeTensorMode
 import lion_core
 import lion_torch
 
-from .support import WAYS, Twin, frozen
+from .support import MODES, Twin, frozen
 
-pytestmark = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+pytestmark = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
 SHARED = {
     "the same": lambda x: (x[:], x[:]),
@@ -28,11 +28,11 @@ def values():
 @pytest.mark.parametrize("views", SHARED.values(), ids=SHARED)
 @pytest.mark.parametrize("grouped", [False, True], ids=["one group", "a group each"])
 @pytest.mark.parametrize("kind", [lion_core.SGD, lion_core.Lamb])
-def test_parameters_that_share_memory_are_updated_in_their_order(kind, grouped, views, way):
+def test_parameters_that_share_memory_are_updated_in_their_order(kind, grouped, views, mode):
     rule, memory, expected = kind(lr=0.25, weight_decay=0.5), values(), values()
     params = [view.requires_grad_() for view in views(memory)]
     groups = [{"params": [param]} for param in params] if grouped else params
-    optimizer = lion_torch.from_rule(rule, groups, **way)
+    optimizer = lion_torch.from_rule(rule, groups, **mode)
     states = [rule.init(view.numpy()) for view in views(expected)]
     for _ in range(2):
         for at, view in enumerate(views(expected)):
@@ -43,10 +43,10 @@ def test_parameters_that_share_memory_are_updated_in_their_order(kind, grouped, 
     assert torch.equal(memory, expected)
 
 
-def test_parameters_that_come_to_share_memory(way):
+def test_parameters_that_come_to_share_memory(mode):
     a, b = params = [torch.ones(3, requires_grad=True) for _ in range(2)]
     a.grad, b.grad = torch.ones(3), 2 * torch.ones(3)
-    optimizer = lion_torch.Lamb(params, lr=0.5, eps=0, **way)  # It halves them.
+    optimizer = lion_torch.Lamb(params, lr=0.5, eps=0, **mode)  # It halves them.
     optimizer.step()
     b.data = a.data
     optimizer.step()
@@ -57,12 +57,12 @@ def test_parameters_that_come_to_share_memory(way):
 @pytest.mark.parametrize("view", [slice(4), slice(4, None), slice(None, None, 2)], ids=str)
 @pytest.mark.parametrize("steps", [0, 1])
 @pytest.mark.parametrize("which", ["the data", "the gradient", "slot 'exp_avg'"])
-def test_memory_that_is_gone_is_refused_before_any_group_moves(which, steps, view, size, way):
+def test_memory_that_is_gone_is_refused_before_any_group_moves(which, steps, view, size, mode):
     tensors = {name: torch.ones(8)[view] for name in ("the data", "the gradient", "slot 'exp_avg'")}
     first, last = torch.ones(4, requires_grad=True), tensors["the data"].requires_grad_()
     first.grad, last.grad = torch.ones(4), tensors["the gradient"]
     groups = [{"params": [("first", first)]}, {"params": [("last", last)]}]
-    optimizer = lion_torch.Lion(groups, lr=0.25, **way)
+    optimizer = lion_torch.Lion(groups, lr=0.25, **mode)
     optimizer.state[last]["exp_avg"] = tensors["slot 'exp_avg'"]
     for _ in range(steps):
         optimizer.step()
@@ -78,22 +78,22 @@ def test_memory_that_is_gone_is_refused_before_any_group_moves(which, steps, vie
     assert first.tolist() == [1 - 0.25 * steps] * 4
 
 
-def test_a_step_on_fake_tensors_leaves_nothing_fake_behind(way):
+def test_a_step_on_fake_tensors_leaves_nothing_fake_behind(mode):
     rule = lion_core.Lamb(lr=0.0173, eps=0.0191, clip=lion_core.Clip(global_norm=0.77))
-    twin = Twin(rule, **way)
+    twin = Twin(rule, **mode)
     with FakeTensorMode():
         params = [torch.ones(3, requires_grad=True) for _ in range(2)]
         for param in params:
             param.grad = torch.ones(3)
-        optimizer = lion_torch.from_rule(rule, params, foreach=way.get("foreach"))
+        optimizer = lion_torch.from_rule(rule, params, foreach=mode.get("foreach"))
         optimizer.step()
         optimizer.step()
     assert optimizer.state[params[1]]["step"] == 2
     twin.run(2)
 
 
-def test_a_fake_step_on_real_tensors_is_refused(way):
-    twin = Twin(lion_core.Lion(), **way)
+def test_a_fake_step_on_real_tensors_is_refused(mode):
+    twin = Twin(lion_core.Lion(), **mode)
     twin.run()
     before = frozen(twin.optimizer)
     refusal = pytest.raises(RuntimeError, match="fake tensor mode cannot update real")
@@ -103,8 +103,8 @@ def test_a_fake_step_on_real_tensors_is_refused(way):
     twin.run()
 
 
-def test_a_step_in_inference_mode_then_an_ordinary_one(way):
-    twin = Twin(lion_core.AdamW(), **way)
+def test_a_step_in_inference_mode_then_an_ordinary_one(mode):
+    twin = Twin(lion_core.NAdam(), **mode)
     twin.run()
     with torch.inference_mode():
         twin.run()
@@ -121,11 +121,11 @@ SPARSE = {
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("sparse", SPARSE.values(), ids=SPARSE)
-def test_sparse_gradients_between_dense_ones(sparse, way):
+def test_sparse_gradients_between_dense_ones(sparse, mode):
     results = []
     for optimizer in (lion_torch.SGD, torch.optim.SGD):
         param = torch.ones(3, 2, requires_grad=True)
-        step = optimizer([param], lr=0.5, **way if optimizer is lion_torch.SGD else {}).step
+        step = optimizer([param], lr=0.5, **mode if optimizer is lion_torch.SGD else {}).step
         for param.grad in (sparse(), torch.ones(3, 2), sparse()):
             step()
         results.append(param)

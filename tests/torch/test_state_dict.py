@@ -1,15 +1,23 @@
 """Saving and loading: our own state exactly, and stock optimizers' state."""
 
 import copy
+import inspect
 
 import lion_pytorch
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from lion_pytorch import cautious_lion
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import lion_core
 import lion_torch
+from lion_core._define.registry import BUILT_IN
 from tests.support import timm_optim
+from tests.support.own_rules import NovoGrad, RowsAndColumns
 
 from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name, through_a_file, to_torch
 
@@ -70,7 +78,8 @@ def stock(kind, **arguments):
         (lambda: saved_by(lion_core.Adam(), shapes={"x": (1,)}), r"hold \[1\] parameters"),
         (lambda: stock(torch.optim.RMSprop), "Adam has no alpha"),
         (lambda: stock(lion_pytorch.Lion), r"has the slots \['exp_avg'\]"),
-        (lambda: stock(torch.optim.NAdam), "has the slots .*'mu_product'"),
+        (lambda: stock(torch.optim.NAdam), "Adam has no momentum_decay"),
+        (lambda: stock(torch.optim.Adamax), "has the slots .*'exp_inf'"),
         (lambda: {"weight": torch.ones(1)}, "has the keys 'state' and 'param_groups'"),
         (
             lambda: edited(lambda s: s["state"][1].update(exp_avg=torch.ones(3))),
@@ -120,6 +129,9 @@ DECAY = {"lr": 0.01, "weight_decay": 0.1}
         ("Adagrad", torch.optim.Adagrad, {"eps": 0.1, "lr_decay": 0.1}),
         ("Adam", torch.optim.AdamW, {**DECAY, "amsgrad": True}),
         ("RMSprop", torch.optim.RMSprop, {"centered": True}),
+        ("Adamax", torch.optim.Adamax, DECAY),
+        ("Adadelta", torch.optim.Adadelta, {**DECAY, "rho": 0.8}),
+        ("RAdam", torch.optim.RAdam, {**DECAY, "decoupled_weight_decay": True}),
     ],
 )
 def test_a_stock_optimizers_run_goes_on(name, theirs, arguments):
@@ -149,6 +161,59 @@ def test_a_script_runs_after_a_change_of_import(theirs, arguments):
         train(kind(params, 0.01, (0.9, 0.99), 0.001, **arguments), params, range(6))
         results.append(params)
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_foreign_keyword_changes_a_setting(name):
+    kind = getattr(lion_torch, name)
+    plain = kind(new_params()).defaults
+    for keyword in inspect.signature(kind).parameters.keys() - {"params", *plain}:
+        changed = kind(new_params(), **{keyword: 0.5 if "factor" in keyword else True}).defaults
+        assert changed.keys() == plain.keys()
+        assert changed != plain, keyword
+
+
+def test_a_wrappers_rho_does_not_make_a_state_adadeltas():
+    saved = stock(torch.optim.Adam)
+    saved["param_groups"][0]["rho"] = 0.05
+    optimizer = Twin(lion_core.Adam()).optimizer
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["rho"] == 0.05
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("rule", "lacking"),
+    [
+        (lion_core.Adam(weight_decay=0.1, decay="decoupled"), ["decoupled_weight_decay"]),
+        (
+            lion_core.Lion(weight_decay=0.1, decay_scale="squared"),
+            ["corrected_weight_decay", "max_lr_snapshot"],
+        ),
+        (lion_core.NAdam(weight_decay=0.1, decay="decoupled"), []),
+        (NovoGrad(), []),
+        (RowsAndColumns(), []),
+    ],
+)
+def test_a_distributed_checkpoint_opens_even_without_the_keys_newer_than_it(
+    rule, lacking, tmp_path
+):
+    twin = Twin(rule)
+    twin.run()
+    twin.scramble_small_slots()
+    model = torch.nn.ParameterDict(twin.params)
+    saved = get_optimizer_state_dict(model, twin.optimizer)
+    for key in lacking:
+        del saved["param_groups"][0][key]
+    dcp.save(saved, checkpoint_id=tmp_path)
+
+    model.zero_grad()
+    twin.optimizer = lion_torch.from_rule(rule, twin.params.items())
+    assert twin.optimizer.state_dict()["param_groups"][0].keys() >= set(lacking)
+    template = get_optimizer_state_dict(model, twin.optimizer)
+    dcp.load(template, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, twin.optimizer, template)
+    twin.run(2)
 
 
 @pytest.mark.parametrize("foreach", [None, False, True])

@@ -11,9 +11,10 @@ import torch
 import lion_core
 import lion_torch
 from lion_conformance._harness import vectors
-from lion_conformance._harness.modes import WAYS
+from lion_conformance._harness.modes import MODES
 from lion_torch._engine import capture, modes, self_check
 from lion_torch._runners import triton
+from tests.support.own_rules import OWN_RULES
 from tests.torch.support import LAMB, RECIPE, Twin, frozen
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -45,9 +46,23 @@ def chosen_vectors():
 @pytest.mark.parametrize("vector", chosen_vectors(), ids=lambda vector: vector.name)
 def test_vector(vector, launches, monkeypatch):
     monkeypatch.setattr(self_check, "passes", lambda *_: True)
-    outcome = WAYS["torch/triton"].run(vector, DEVICE, identical=True)
+    outcome = MODES["torch/triton"].run(vector, DEVICE, identical=True)
     assert outcome.status == "identical", outcome
-    assert "chunks" in launches
+    assert "_chunks" in launches
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    list(zip(OWN_RULES, ["float16", "bfloat16", "float32", "complex64", "float64"], strict=True)),
+    ids=lambda x: x if isinstance(x, str) else x._name,
+)
+def test_own_rules(rule, dtype, launches):
+    twin = Twin(rule, dtype, {"weight": (3, 5), "bias": (4,)}, device=DEVICE, fused=True)
+    twin.run()
+    twin.scramble_small_slots()
+    launches.clear()
+    twin.run()
+    assert "_chunks" in launches
 
 
 def test_one_launch_covers_many_tensors(launches):
@@ -56,7 +71,7 @@ def test_one_launch_covers_many_tensors(launches):
     twin.run()
     launches.clear()
     twin.run()
-    assert launches.count("chunks") == 1
+    assert launches.count("_chunks") == 1
 
 
 def test_use_triton_and_strides(launches):
@@ -70,7 +85,7 @@ def test_use_triton_and_strides(launches):
 
 def test_a_kernel_that_fails_its_check_is_not_used(launches, monkeypatch):
     def wrong(sweep):
-        source = triton._triton_source.pass_source(sweep)
+        source = triton.triton_source.pass_source(sweep)
         return source._replace(text=source.text.replace("row + 2)", "row + 2) - 1"))
 
     monkeypatch.setattr(triton, "_pass_source", wrong)

@@ -15,6 +15,7 @@ from lion_core._compile.layout import Layout
 from lion_core._compile.program import norm_program
 from lion_core._compile.tracing import program_for
 from lion_core._define.registry import BUILT_IN
+from tests.support.own_rules import Everything, NovoGrad
 from tests.torch.support import RECIPE
 
 triton = pytest.importorskip("triton", reason="Triton has no build for this platform")
@@ -67,6 +68,8 @@ def scalar_ptx(function):
         (lion_core.Lion(caution=True), "bfloat16"),
         (lion_core.SGD(**RECIPE), "float16"),
         (lion_core.Lamb(), "float64"),
+        (NovoGrad(), "float32"),
+        (Everything(), "float32"),
     ],
     ids=lambda x: x if isinstance(x, str) else type(x).__name__,
 )

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -39,11 +39,16 @@ def compiled(emit: Callable[..., None], subject: Hashable) -> Kernel:
         return _PROTOTYPE(engine.get_function_address("kernel"))
 
 
-def supports(sweep: Pass) -> bool:
-    """False only for float16 on a processor that cannot convert it."""
+def obstacle(passes: Sequence[Pass]) -> str | None:
+    """Why these passes cannot run here, if they cannot."""
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        return f"this process may not run generated code ({error})"
     triple, _, features = _host()
-    uses_float16 = any(step.dtype == "float16" for step in sweep.body.code)
-    return not uses_float16 or "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+    uses_float16 = any(step.dtype == "float16" for sweep in passes for step in sweep.body.code)
+    has_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+    return "this processor lacks float16" if uses_float16 and not has_float16 else None
 
 
 def source(emit: Callable[..., None], subject: Hashable) -> str:
