@@ -13,7 +13,7 @@ from lion_core._util.extras import require as _require
 
 _require("lion_jax", "jax", "jax", "optax")
 
-from . import _factories
+from . import _factories, _moved  # noqa: F401
 from ._engine.arguments import from_rule
 from ._factories import *
 from ._porting.record import record

@@ -1,62 +1,64 @@
-"""Nests of dicts, lists and tuples, walked by path."""
+"""Trees of tensors, walked and lined up by the key path of each leaf."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from .lists import shortened
 
-def _children(nest: Any) -> dict[Any, Any] | None:
-    if isinstance(nest, Mapping):
-        return dict(nest)
-    if isinstance(nest, list | tuple):
-        return dict(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
-    return None
+#: The keys that lead from a tree's root to one of its leaves.
+Keys = tuple[Any, ...]
+Leaves = dict[Keys, Any]
 
 
-def _join(path: str, key: Any) -> str:
-    return f"{path}/{key}" if path else str(key)
+class Trees:
+    """Nests of dicts, lists and tuples. A framework overrides how to flatten and rebuild."""
 
+    def children(self, tree: Any) -> Mapping[Any, Any] | None:
+        """The branches by key, or None for a leaf."""
+        if isinstance(tree, list | tuple):
+            return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+        return tree if isinstance(tree, Mapping) else None
 
-def leaves(nest: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path, such as "layers/0/bias". None is a leaf."""
-    children = _children(nest)
-    if children is None:
-        yield path, nest
-    else:
-        for key, child in children.items():
-            yield from leaves(child, _join(path, key))
+    def leaves(self, tree: Any) -> Leaves:
+        """Every leaf, with None for a hole: a tensor or a branch that is absent."""
+        if (children := self.children(tree)) is None:
+            return {(): tree}
+        return {(at, *keys): x for at in children for keys, x in self.leaves(children[at]).items()}
 
+    def replaced(self, tree: Any, new: Leaves) -> Any:
+        """A tree of the same structure, in which the leaves that `new` lacks stay as they are."""
 
-def matching(params: Any, other: Any, what: str, path: str = "") -> Iterator[Any]:
-    """The leaves of `other` in the order of those of `params`. None stands for a whole branch."""
-    expected, found = _children(params), _children(other)
-    place = f"at {path!r}" if path else "at the top"
-    if expected is None and found is None:
-        yield other
-    elif other is None:
-        yield from (None for _ in leaves(params))
-    elif expected is None or found is None:
-        raise ValueError(
-            f"the structure of {what} differs from the parameters' {place}: "
-            f"expected {type(params).__name__}, got {type(other).__name__}"
-        )
-    elif expected.keys() != found.keys():
-        missing = [f"{_join(path, key)!r} is missing" for key in expected if key not in found]
-        extra = [f"{_join(path, key)!r} is extra" for key in found if key not in expected]
-        raise ValueError(
-            f"the structure of {what} differs from the parameters': {', '.join(missing + extra)}"
-        )
-    else:
-        for key, child in expected.items():
-            yield from matching(child, found[key], what, _join(path, key))
+        def rebuilt(nest: Any, keys: Keys) -> Any:
+            if (children := self.children(nest)) is None:
+                return new.get(keys, nest)
+            built = {key: rebuilt(child, (*keys, key)) for key, child in children.items()}
+            if isinstance(nest, Mapping):
+                return built
+            return type(nest)(**built) if hasattr(nest, "_fields") else type(nest)(built.values())
 
+        return rebuilt(tree, ())
 
-def rebuild(nest: Any, new_leaves: Iterable[Any]) -> Any:
-    """A nest of the same structure, with other leaves."""
-    remaining = iter(new_leaves)
-    children = _children(nest)
-    if children is None:
-        return next(remaining)
-    built = {key: rebuild(child, remaining) for key, child in children.items()}
-    if isinstance(nest, Mapping):
-        return built
-    return type(nest)(**built) if hasattr(nest, "_fields") else type(nest)(built.values())
+    def path(self, keys: Keys) -> str:
+        return "/".join(map(str, keys))
+
+    def paths(self, tree: Any) -> dict[Keys, str]:
+        """The name of each leaf but the holes, in errors and for `no_decay`: "layers/0/bias"."""
+        return {keys: self.path(keys) for keys, x in self.leaves(tree).items() if x is not None}
+
+    def matching(self, params: Leaves, tree: Any, what: str, *, prefix: bool = False) -> Leaves:
+        """The leaf of `tree` for each parameter. A hole may cover a branch; with `prefix`, any."""
+        found = self.leaves(tree)
+        result, used, faults = {}, set(), []
+        for keys, param in params.items():
+            cover = next((keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in found), None)
+            if cover is not None and (cover == keys or prefix or found[cover] is None):
+                result[keys] = found[cover]
+                used.add(cover)
+            elif param is not None:
+                faults.append((keys, "missing"))
+        faults += [(k, "extra") for k, x in found.items() if k not in used and x is not None]
+        if faults:
+            lines = [f"{repr(self.path(k)) if k else 'a single array'} is {x}" for k, x in faults]
+            shown = ", ".join(shortened(lines))
+            raise ValueError(f"the structure of {what} differs from the parameters': {shown}")
+        return result

@@ -1,6 +1,5 @@
 """From optax's arguments, which may be traced or scheduled, to a rule and its transformation."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,23 +8,25 @@ import numpy as np
 import optax
 
 from lion_core import Rule
+from lion_core._define.settings import hyperparameters
+from lion_core._define.spelling import (
+    OPTAX_SLOT_DTYPES,
+    argument_names,
+    errors_spelled,
+    to_settings,
+)
 from lion_core._ir.dtypes import COMPLEX, HALF
 from lion_core._rule import check_rule
 from lion_core._util.checks import DEFAULT, finite, non_negative, slot_dtypes
 
-from .tensors import dtype_of
 from .transformation import Transformation
+from .trees import TREES
 
 Scalar = float | jax.Array
 ScalarOrSchedule = Scalar | Callable[[Any], Any]
 
-#: lion_core's names for the arguments that optax spells differently in every rule.
-_SPELLING = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
-_SLOT_OF = {"mu_dtype": "exp_avg", "accumulator_dtype": "momentum_buffer"}
-_BETAS = ("beta1", "beta2")
-
 #: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
-_SCHEDULED = ("lr", "weight_decay")
+_SCHEDULED = ("learning_rate", "weight_decay")
 
 #: Stands in a rule for a number that arrives at run time. Every setting accepts it, and as it is
 #: not 0, the formula and the slots are the same whatever that number turns out to be.
@@ -56,36 +57,38 @@ def from_rule(
 
 
 def build(kind: type[Rule], arguments: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
-    """A factory's transformation. `spelling` has lion_core's name for more of its arguments."""
-    spelling = {theirs: ours for ours, theirs in kind.dialects["optax"].names.items()} | _SPELLING
-    spelled = {theirs: ours for ours, theirs in spelling.items()}
-    given = {spelling.get(k, k): value for k, value in arguments.items() if value is not DEFAULT}
+    """A factory's transformation."""
+    given = {name: value for name, value in arguments.items() if value is not DEFAULT}
     mask = given.pop("mask")
-    one_slot = {name: given.pop(name) for name in _SLOT_OF if name in given}
+    one_slot = {name: given.pop(name) for name in OPTAX_SLOT_DTYPES if name in given}
     if given.get("momentum", 0) is None:
         given["momentum"] = 0.0
 
-    numbers = {*kind()._hypers, "reference_lr"}
-    live = {
-        name: _by_count(spelled.get(name, name), value)
-        for name, value in given.items()
-        if name in numbers and _is_live(value)
-    }
-    if (
-        "lr" in live
-        and given.get("decay_scale", "lr") != "lr"
-        and given.get("reference_lr") is None
-    ):
+    names = hyperparameter_names(kind()) | {"reference_lr": "reference_lr"}
+    live = {name: _by_count(name, x) for name, x in given.items() if name in names and _is_live(x)}
+    implies_lr = given.get("decay_scale", "lr") != "lr" and given.get("reference_lr") is None
+    if "learning_rate" in live and implies_lr:
         raise ValueError("decay_scale needs reference_lr when learning_rate is not a Python number")
     known = {name: given[name] for name in live if _is_known(given[name])}
     for name in known.keys() & _SCHEDULED:
-        finite(spelled.get(name, name), known.pop(name))
-    if known:
-        _rule(kind, given | dict.fromkeys(live, _PLACEHOLDER) | known, spelled)  # Checks them.
-    rule = _rule(kind, given | dict.fromkeys(live, _PLACEHOLDER), spelled)
+        finite(name, known.pop(name))
+    given |= dict.fromkeys(live, _PLACEHOLDER)
+    with errors_spelled(kind, "optax"):
+        if known:
+            kind(**to_settings(kind, "optax", given | known))  # Checks them.
+        rule = kind(**to_settings(kind, "optax", given))
     for name, dtype in one_slot.items():
         rule = _with_slot_dtype(rule, name, dtype)
-    return _transformation(rule, live, mask)
+    return _transformation(rule, {names[name]: at for name, at in live.items()}, mask)
+
+
+def hyperparameter_names(rule: Rule) -> dict[str, str]:
+    """For each of optax's arguments that is one number, its name in `rule._hypers`."""
+    names: dict[str, str] = {}
+    for setting, arguments in argument_names(type(rule), "optax").items():
+        if len(own := hyperparameters(setting, getattr(rule, setting))) == len(arguments):
+            names |= zip(arguments, own, strict=True)
+    return names
 
 
 def _transformation(
@@ -95,25 +98,12 @@ def _transformation(
     return optax.GradientTransformationExtraArgs(transformation.init, transformation.update)
 
 
-def _rule(kind: type[Rule], settings: dict[str, Any], spelled: Mapping[str, str]) -> Rule:
-    """The rule, or its complaint with the argument named as the caller wrote it."""
-    if settings.keys() & _BETAS:
-        defaults = kind(like=settings["like"])._hypers
-        settings["betas"] = [settings.pop(name, defaults[name]) for name in _BETAS]
-    try:
-        return kind(**settings)
-    except (TypeError, ValueError) as error:
-        names = {**spelled, "betas[0]": "b1", "betas[1]": "b2"}
-        message = re.sub(r"^\S+(?= must)", lambda at: names.get(at[0], at[0]), str(error))
-        raise type(error)(message) from None
-
-
 def _with_slot_dtype(rule: Rule, name: str, dtype: Any) -> Rule:
     if dtype is None:
         return rule
     if rule.slot_dtype is not None:
         raise ValueError(f"give either {name} or slot_dtype, which takes a dict by slot")
-    dtype, slot = slot_dtypes(name, dtype), _SLOT_OF[name]
+    dtype, slot = slot_dtypes(name, dtype), OPTAX_SLOT_DTYPES[name]
     return rule._with(slot_dtype={slot: dtype}) if slot in rule.slots else rule
 
 
@@ -134,7 +124,7 @@ def _by_count(name: str, value: Any) -> Callable[[Any], Any]:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    dtype = dtype_of(value)
+    dtype = TREES.dtype_of(value)
     if dtype in (*HALF, *COMPLEX):
         raise TypeError(
             f"{name} has dtype {dtype}, but must have float32 or float64. "

@@ -74,7 +74,7 @@ def _read_early(program: Program) -> list[str]:
     new = {program.outputs[name] for name in program.slots}
     behind = ordered([program.outputs["update"]], stop=new)
     read = {node.attrs[0] for node in behind if node.op == "input"}
-    return [name for name in program.slots if name in read]
+    return [name for name in program.slots if name in read and name not in program.axes]
 
 
 @jax.jit

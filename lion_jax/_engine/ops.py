@@ -71,6 +71,15 @@ class JaxOps(Ops):
     def norm_of(self, norm: Array, *tensors: Array) -> Array:
         return _norm_of(norm, tensors)
 
+    def mean_of(self, mean: Array, x: Array) -> Array:
+        return _rounded_from(mean, jnp.sum(x) / float(max(x.size, 1)))
+
+    def exp_of(self, exp: Array, x: Array) -> Array:
+        return _rounded_from(exp, lax.exp(x))
+
+    def log_of(self, log: Array, x: Array) -> Array:
+        return _rounded_from(log, lax.log(jnp.where(x == 0, 1, x)))  # Slope 0 at 0, as for roots.
+
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         return _compiled(function)({name: values[name] for name in function.inputs})
 

@@ -6,20 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from lion_core import Rule
 from lion_core._compile.dense import Job, shared_inputs
-from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_shape
-from lion_core._ir.dtypes import FORMATS, check_gradient
+from lion_core._compile.driver import Tensor
+from lion_core._ir.dtypes import FORMATS
 from lion_core._util.checks import MAX_COUNT
 
-from .._state import State, checked_slots, claimed, initial_state, lined_up_slots
-from . import fusion, trees
+from .._state import State, claimed
+from . import fusion
 from .ops import JAX
-from .tensors import Tensor, as_reals, describe, dtype_of, exclude, from_reals, is_inexact_array
-from .trees import Keys
+from .trees import TREES, exclude, is_inexact_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +33,10 @@ class Transformation:
     mask: Any
 
     def init(self, params: Any) -> State:
-        tensors = exclude(self.rule, describe(self.rule, params), self.mask, params)
-        return initial_state(self.rule, tensors, params, self._hypers(jnp.int32(0)))
+        rule, count = self.rule, jnp.int32(0)
+        tensors = exclude(rule, TREES.describe(rule, params), self.mask, params)
+        slots = TREES.initial_slots(JAX, rule, tensors, params, self._hypers(count))
+        return State(count, jnp.int32(rule._id), slots, {rule._name: None})
 
     def update(
         self, updates: Any, state: State, params: Any = None, **extra_args: Any
@@ -45,32 +44,28 @@ class Transformation:
         """`extra_args` are meant for other members of a chain, which hands them to all."""
         state = claimed(self.rule, state)
         model = updates if params is None else params
-        arrays = trees.leaves(model)
-        grads = trees.matching(arrays, updates, "the gradients")
+        arrays = TREES.leaves(model)
+        grads = TREES.matching(arrays, updates, "the gradients")
         # An equinox model holds integers and functions too, whose gradient is None.
         trained = {k for k, x in arrays.items() if grads.get(k) is not None or is_inexact_array(x)}
-        tensors = describe(self.rule, model, trained)
+        tensors = TREES.describe(self.rule, model, trained)
         if params is None:
             self._check_params_are_unread(tensors, state)
         else:
             tensors = exclude(self.rule, tensors, self.mask, params)
-        slots = lined_up_slots(self.rule, tensors, arrays, state)
-        moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
-        jobs = [_job(t, arrays[t.keys], grads[t.keys], checked_slots(t, slots)) for t in moving]
-
-        # optax.apply_updates wants an array for every array.
-        steps: dict[Keys, Any] = {keys: None for keys in arrays if not trees.is_hole(arrays[keys])}
-        steps |= {t.keys: jnp.zeros_like(arrays[t.keys]) for t in tensors if grads[t.keys] is None}
-        new: dict[str, dict[Keys, Any]] = {name: {} for name in slots}
-        for tensor, job, result in zip(moving, jobs, self._run(jobs, state), strict=True):
+        moving, jobs = TREES.jobs(self.rule, tensors, arrays, grads, state.slots)
+        results = self._run(jobs, state)
+        for tensor, job, result in zip(moving, jobs, results, strict=True):
             if tensor.dtype in FORMATS and params is not None:
                 result |= fusion.written_last(job, result, state.count)
-            steps[tensor.keys] = from_reals(result["update"], tensor.dtype)
-            for name in tensor.program.slots:
-                new[name][tensor.keys] = from_reals(result[name], tensor.dtype)
-        return trees.replaced(model, steps), state._replace(
+
+        # optax.apply_updates wants an array for every array.
+        steps: dict[Any, Any] = {keys: None for keys in arrays if arrays[keys] is not None}
+        steps |= {t.keys: jnp.zeros_like(arrays[t.keys]) for t in tensors if grads[t.keys] is None}
+        steps |= TREES.outputs("update", moving, results)
+        return TREES.replaced(model, steps), state._replace(
             count=jnp.minimum(state.count + 1, MAX_COUNT),
-            slots={name: trees.replaced(tree, new[name]) for name, tree in state.slots.items()},
+            slots=TREES.new_slots(state.slots, moving, results),
         )
 
     def _run(self, jobs: list[Job], state: State) -> list[dict[str, Any]]:
@@ -97,11 +92,3 @@ class Transformation:
                 f"this {self.rule._name} reads the parameters, as weight decay, a trust ratio and "
                 "16-bit parameters do: call update(gradients, state, params)"
             )
-
-
-def _job(tensor: Tensor, param: Any, grad: Any, slots: dict[str, Any]) -> Job:
-    check_gradient(tensor.path, dtype_of(grad), tensor.dtype)
-    check_shape("the gradient", tensor.path, np.shape(grad), tensor.shape)
-    operands = {"param": param, "grad": grad, **slots}
-    program = program_for(tensor.rule, tensor.dtype, dtype_of(grad))
-    return Job(program, {name: as_reals(array) for name, array in operands.items()})

@@ -1,72 +1,113 @@
-"""Lining up gradients, slots and masks with the parameters, by the path of each leaf."""
+"""The core's functional driver, over pytrees of JAX's arrays."""
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from lion_core._util.lists import shortened
+from lion_core._compile.driver import Driver, Tensor, apply_no_decay
+from lion_core._define.slot import slot_shape
+from lion_core._ir.dtypes import COMPLEX, SUPPORTED
+from lion_core._util.checks import flag
+from lion_core._util.nest import Keys, Leaves
 
-#: The keys that lead from a tree's root to one of its leaves.
-Keys = tuple[Any, ...]
+
+class TreeDriver(Driver):
+    def leaves(self, tree: Any) -> Leaves:
+        found = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_hole)
+        return {keys: None if _is_hole(leaf) else leaf for keys, leaf in found}
+
+    def replaced(self, tree: Any, new: Leaves) -> Any:
+        return jax.tree_util.tree_map_with_path(new.get, tree, is_leaf=_is_hole)
+
+    def path(self, keys: Keys) -> str:
+        return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+    def paths(self, tree: Any) -> dict[Keys, str]:
+        """`nnx.Optimizer` gives `init` variables and `update` arrays, so "value" is in no name."""
+        variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+        outer = dict(jax.tree_util.tree_leaves_with_path(tree, lambda x: isinstance(x, variable)))
+        present = (keys for keys, leaf in self.leaves(tree).items() if leaf is not None)
+        return {keys: self.path(keys[:-1] if keys[:-1] in outer else keys) for keys in present}
+
+    def dtype_of(self, leaf: Any) -> str:
+        """The dtype that JAX gives a leaf, or the type of one that is no array."""
+        if isinstance(leaf, int | float | complex):
+            return jnp.result_type(leaf).name
+        if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
+            return str(jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))
+        return type(leaf).__name__
+
+    def array(self, leaf: Any, shape: tuple[int, ...]) -> Any:
+        return leaf
+
+    def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
+        (dtype, shape), axes = tensor.slot(name), tensor.program.axes.get(name)
+        if axes is not None:
+            return placed_like(jnp.full(shape, start, dtype), param, axes)
+        start = jax.lax.complex(start, start) if dtype in COMPLEX else start
+        return jnp.full_like(param, start, dtype)
+
+    def as_reals(self, array: Any) -> Any:
+        """The array itself, or a complex one with its two parts along a new last axis."""
+        array = jnp.asarray(array)
+        return jnp.stack([array.real, array.imag], -1) if array.dtype.name in COMPLEX else array
+
+    def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+        return jax.lax.complex(reals[..., 0], reals[..., 1]) if dtype in COMPLEX else reals
+
+    def spread(self, program: Any, name: str, slot: Any, param: Any) -> Any:
+        upright = slot_shape(program.axes[name], np.shape(param), keepdims=True)
+        slot = jnp.reshape(slot, (*upright, 1) if jnp.iscomplexobj(param) else upright)
+        return jnp.where(jnp.ones_like(self.as_reals(param), bool), slot, 0)  # Sharded alike.
 
 
-def is_hole(leaf: Any) -> bool:
+TREES = TreeDriver()
+
+
+def is_inexact_array(leaf: Any) -> bool:
+    """Whether a leaf is an array that a rule can update."""
+    return isinstance(leaf, jax.Array | np.ndarray) and TREES.dtype_of(leaf) in SUPPORTED
+
+
+def inexact_paths(params: Any) -> dict[Keys, str]:
+    leaves = TREES.leaves(params)
+    return {k: path for k, path in TREES.paths(params).items() if is_inexact_array(leaves[k])}
+
+
+def placed_like(array: Any, other: Any, axes: tuple[int, ...] | None = None) -> jax.Array:
+    """Sharded as `other` is along those axes. What is free to move stays so, or jit recompiles."""
+    if isinstance(other, jax.core.Tracer) or not getattr(other, "committed", False):
+        return jnp.asarray(array)
+    sharding = other.sharding
+    if axes is not None and isinstance(sharding, NamedSharding):
+        spec = [*sharding.spec, *[None] * other.ndim][: other.ndim]
+        sharding = sharding.update(spec=PartitionSpec(*slot_shape(axes, spec)))
+    return jax.device_put(array, sharding)
+
+
+def exclude(rule: Any, tensors: list[Tensor], mask: Any, params: Any) -> list[Tensor]:
+    """The tensors, without weight decay where `no_decay` or optax's `mask` says so."""
+    tensors = apply_no_decay(rule, tensors)
+    if mask is None or not tensors:
+        return tensors
+    # A mask in the shape of an equinox model can be called too, but its leaves cannot.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+    found = TREES.matching(TREES.leaves(params), mask, "mask", prefix=True)
+    undecayed = {own: own._with(weight_decay=0.0) for own in {t.rule for t in tensors}}
+    return [t if _decays(t, found[t.keys]) else t._replace(rule=undecayed[t.rule]) for t in tensors]
+
+
+def _decays(tensor: Tensor, leaf: Any) -> bool:
+    concrete = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
+    return flag(f"the mask of {tensor.path!r}", np.asarray(leaf)[()] if concrete else leaf)
+
+
+def _is_hole(leaf: Any) -> bool:
     """Whether this stands in for a tensor that is absent, or belongs to another optimizer."""
     return leaf is None or isinstance(leaf, optax.MaskedNode)
-
-
-def leaves(tree: Any) -> dict[Keys, Any]:
-    """Every leaf and hole."""
-    return dict(jax.tree_util.tree_leaves_with_path(tree, is_leaf=is_hole))
-
-
-def replaced(tree: Any, new: Mapping[Keys, Any]) -> Any:
-    """A tree of the same structure, in which the leaves that `new` lacks stay as they are."""
-    return jax.tree_util.tree_map_with_path(new.get, tree, is_leaf=is_hole)
-
-
-def paths(tree: Any) -> dict[Keys, str]:
-    """Each leaf's name in errors and for `no_decay`, such as "layers/0/bias".
-
-    `nnx.Optimizer` gives `init` variables and `update` bare arrays, so a variable's own key,
-    "value", is no part of a name.
-    """
-    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    outer = dict(jax.tree_util.tree_leaves_with_path(tree, lambda x: isinstance(x, variable)))
-    return {keys: _path(keys[:-1] if keys[:-1] in outer else keys) for keys in leaves(tree)}
-
-
-def matching(
-    params: Mapping[Keys, Any], tree: Any, what: str, *, prefix: bool = False
-) -> dict[Keys, Any]:
-    """The leaf of `tree` for each parameter, with None for a hole.
-
-    A hole may stand for a whole branch. With `prefix`, any leaf may.
-    """
-    found = leaves(tree)
-    result, used, missing = {}, set(), []
-    for keys, param in params.items():
-        cover = next((keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in found), None)
-        if cover is not None and (cover == keys or prefix or is_hole(found[cover])):
-            result[keys] = None if is_hole(found[cover]) else found[cover]
-            used.add(cover)
-        elif not is_hole(param):
-            missing.append(keys)
-    extra = [keys for keys, leaf in found.items() if keys not in used and not is_hole(leaf)]
-    faults = [f"{_place(keys)} is missing" for keys in missing]
-    faults += [f"{_place(keys)} is extra" for keys in extra]
-    if faults:
-        shown = ", ".join(shortened(faults))
-        raise ValueError(f"the structure of {what} differs from the parameters': {shown}")
-    return result
-
-
-def _path(keys: Keys) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
-
-
-def _place(keys: Keys) -> str:
-    return repr(_path(keys)) if keys else "a single array"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -10,16 +10,31 @@ import optax
 from jax.experimental import io_callback
 
 from lion_core import Rule
+from lion_core._define.registry import BUILT_IN
 from lion_core._porting.codec import StrPath
 from lion_core._porting.trace import Observed, Recording, as_stock
 from lion_core._rule import check_rule
 
-from .._engine import trees
 from .._engine.arguments import ScalarOrSchedule
-from .._engine.tensors import is_inexact_array
 from .._engine.transformation import Transformation
+from .._engine.trees import TREES, inexact_paths
 from . import stock
 from .run import Run, count_of, reading_of
+
+
+class Recorded(optax.GradientTransformationExtraArgs):
+    """A transformation that writes a trace."""
+
+    def close(self) -> None:
+        """Finish writing the steps so far, and record no more. The run goes on."""
+        with self.init.__self__.recording:
+            jax.effects_barrier()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def record(
@@ -33,11 +48,11 @@ def record(
     stop: int | None = None,
     last: int | None = None,
     overwrite: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+) -> Recorded:
     """The same transformation with the same state, which also writes each step to a trace.
 
-    Its `update` needs the parameters. JAX runs ahead of Python, so call `jax.effects_barrier()`
-    before reading the trace from the same process.
+    Its `update` needs the parameters. JAX runs ahead of Python, so before reading the trace from
+    the same process, call its `close()`, leave its `with` block, or call `jax.effects_barrier()`.
 
     Args:
         optimizer: Any transformation whose updates go to `optax.apply_updates`.
@@ -57,7 +72,7 @@ def record(
             raise ValueError(
                 "this transformation knows its rule, learning_rate and mask: omit them"
             )
-        kind = f"lion_jax.{ours.rule._name.lower()}"
+        kind = f"lion_jax.{ours.rule._name.lower() if ours.rule._name in BUILT_IN else 'from_rule'}"
         rule, mask, live = ours.rule, ours.mask, ours.live
     else:
         for each in rule.values() if isinstance(rule, Mapping) else [rule] * (rule is not None):
@@ -70,7 +85,7 @@ def record(
         folder, "jax", kind, start=start, stop=stop, last=last, overwrite=overwrite
     )
     recorder = _Recorder(optax.with_extra_args_support(optimizer), recording, rule, live, mask)
-    return optax.GradientTransformationExtraArgs(recorder.init, recorder.update)
+    return Recorded(recorder.init, recorder.update)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,23 +107,25 @@ class _Recorder:
         return state
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if self.recording._closed:
+            return self.inner.update(updates, state, params, **extra)
         if params is None:
             raise ValueError("record needs the parameters: call update(gradients, state, params)")
         _refuse_accumulation(state)
         steps, new_state = self.inner.update(updates, state, params, **extra)
-        arrays = {k: x for k, x in trees.leaves(params).items() if is_inexact_array(x)}
-        names, moves = trees.paths(params), trees.leaves(steps)
-        grads = trees.matching(trees.leaves(params), updates, "the gradients")
-        if len({names[keys] for keys in arrays}) != len(arrays):
+        arrays, names, moves = TREES.leaves(params), inexact_paths(params), TREES.leaves(steps)
+        grads = TREES.matching(arrays, updates, "the gradients")
+        if len(set(names.values())) != len(names):
             raise ValueError("two parameters have the same path, so a trace cannot name them")
-        counts = [getattr(p.state, p.count_field) for p in stock.parts(state) if p.count_field]
+        parts = stock.parts(state, self.rule)
+        counts = [getattr(part.state, part.count_field) for part in parts if part.count_field]
         counts = jax.tree.leaves(counts) or [0]
         values = {
             "state": state,
             "params": params,
-            "before": {names[keys]: x for keys, x in arrays.items()},
-            "grads": {names[keys]: grads[keys] for keys in arrays},
-            "after": {names[keys]: _applied(x, moves.get(keys)) for keys, x in arrays.items()},
+            "before": {name: arrays[keys] for keys, name in names.items()},
+            "grads": {name: grads[keys] for keys, name in names.items()},
+            "after": {name: _applied(arrays[k], moves.get(k)) for k, name in names.items()},
             # The host cannot call JAX, and only it knows which count is the schedule's.
             "live": [(n, {name: at(n) for name, at in self.live.items()}) for n in counts],
             "lrs": [getattr(p.state, "hyperparams", {}) for p in stock.parts(new_state)],
@@ -126,8 +143,8 @@ class _Recorder:
 
     def _write(self, values: dict[str, Any]) -> None:
         state, params = values["state"], values["params"]
-        parts = stock.parts(state)
-        count = Run(state, params, None, None, None).count() if parts else None
+        parts = stock.parts(state, self.rule)
+        count = Run(state, params, self.rule, None, None).count() if parts else None
         if count is not None:
             self.recording._seek(count)
         if self.recording._skips():
@@ -157,7 +174,7 @@ class _Recorder:
 
 def _applied(param: Any, update: Any) -> Any:
     param = jax.numpy.asarray(param)
-    return param if trees.is_hole(update) else optax.apply_updates(param, update)
+    return param if update is None else optax.apply_updates(param, update)
 
 
 def _injected_lr(hyperparams: list[Mapping[str, Any]]) -> Any:

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from lion_core import SGD, Rule
-from lion_core._define.mismatch import check_rule_id, check_shape, check_slot_names
+from lion_core._compile.driver import Tensor
+from lion_core._define.mismatch import check_rule_id, check_slot_names, check_slot_shape
 from lion_core._ir.dtypes import COMPLEX
 from lion_core._porting.snapshot import Reading
 from lion_core._rule import check_rule
 from lion_core._util.checks import finite
 
-from .._engine import trees
-from .._engine.tensors import Tensor, describe, exclude, is_inexact_array
+from .._engine.trees import TREES, exclude, inexact_paths
 from . import stock
 from .stock import Part
 
@@ -40,7 +40,7 @@ class Run:
         self._learning_rate, self._mask = learning_rate, mask
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, params))):
             raise TypeError("snapshots need real values: call this outside of jax.jit")
-        found = stock.parts(state)
+        found = stock.parts(state, rule)
         if not found:
             raise TypeError(f"state must be an optax state, got {type(state).__name__}")
         self._accumulates = any(part.accumulated for part in found)
@@ -77,8 +77,7 @@ class Run:
 
     def trained(self, count: int) -> tuple[Rule, dict[str, Trained]]:
         """The first rule and the tensors by name, with the lr that follows `count` updates."""
-        arrays = trees.leaves(self._params)
-        paths = {k: p for k, p in trees.paths(self._params).items() if is_inexact_array(arrays[k])}
+        arrays, paths = TREES.leaves(self._params), inexact_paths(self._params)
         divisions = [(self._live(rule, parts, count), parts) for rule, parts in self._divisions()]
         held = [_slots_by_path(parts) for _, parts in divisions]
         claimed = {path for slots in held for path in slots}
@@ -90,7 +89,7 @@ class Run:
             # A tensor without slots is not trained, unless it needs none, as under plain SGD.
             tensors = [
                 tensor
-                for tensor in describe(rule, self._params, free)
+                for tensor in TREES.describe(rule, self._params, free)
                 if not slots or tensor.path in slots or not tensor.program.slots
             ]
             for tensor in exclude(rule, tensors, self._mask, self._params):
@@ -151,18 +150,12 @@ def reading_of(trained: Trained, count: int | None) -> Reading:
     return Reading(tensor.rule, steps[0], np.array(param, tensor.dtype), slots)
 
 
-def array_paths(tree: Any) -> dict[trees.Keys, str]:
-    """The path of each leaf of a slot's tree that is no hole."""
-    leaves = trees.leaves(tree)
-    return {k: path for k, path in trees.paths(tree).items() if not trees.is_hole(leaves[k])}
-
-
 def _slots_by_path(parts: list[Part]) -> dict[str, dict[str, tuple[Part, Any]]]:
     found: dict[str, dict[str, tuple[Part, Any]]] = {}
     for part in parts:
         for slot, tree in part.slots.items():
-            arrays = trees.leaves(tree)
-            for keys, path in array_paths(tree).items():
+            arrays = TREES.leaves(tree)
+            for keys, path in TREES.paths(tree).items():
                 if slot in found.setdefault(path, {}):
                     raise ValueError(f"the state holds slot {slot!r} of {path!r} twice")
                 found[path][slot] = (part, arrays[keys])
@@ -173,7 +166,7 @@ def _check(trained: Trained, ours: bool) -> None:
     tensor, _, slots = trained
     check_slot_names(tensor.rule, slots, tensor.program.slots if ours else tensor.rule.slots)
     for slot, (_, leaf) in slots.items():
-        check_shape(f"slot {slot!r}", tensor.path, leaf.shape, tensor.shape)
+        check_slot_shape(tensor.rule, slot, tensor.path, leaf.shape, tensor.shape)
     if not ours and tensor.dtype in COMPLEX and not isinstance(tensor.rule, SGD):
         raise TypeError(
             f"{tensor.path!r} is complex: optax takes its modulus, where a rule sees two reals"

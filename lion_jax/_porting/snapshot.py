@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from lion_core import Rule, Snapshot
@@ -20,11 +19,10 @@ from lion_core._porting.snapshot import (
     warn,
 )
 
-from .._engine import trees as _trees
 from .._engine.arguments import ScalarOrSchedule
-from .._engine.tensors import dtype_of, is_inexact_array
+from .._engine.trees import TREES, inexact_paths, placed_like
 from . import stock
-from .run import Run, Trained, array_paths, reading_of
+from .run import Run, Trained, reading_of
 from .stock import Part
 
 
@@ -78,24 +76,23 @@ def restore(
     """The state with the slots and counts of a snapshot from any framework, and the parameters.
 
     Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
-    would change, it raises ValueError. Hyper-parameters that differ are reported in a warning,
+    would change, it raises ValueError. Hyperparameters that differ are reported in a warning,
     and stay as they are.
 
     Args:
         snap: From any adapter's `snapshot`, or from `Snapshot.load`.
         state: From the transformation's `init`, or a later one.
-        params: The parameters. Each slot gets its parameter's sharding.
+        params: The parameters. Each slot gets its parameter's sharding, along the axes it has.
         rule: As in `snapshot`, and so are `learning_rate` and `mask`.
         mapping: By the parameters' paths, such as "dense/kernel": the snapshot's name;
             `(name, function)` or `(names, function)`, where the function makes this tensor of
             those NumPy arrays; or None to leave the tensor alone.
         weights: Return the snapshot's weights. Otherwise `params` must hold them already.
-        accept: Switches that may differ, such as "bias_correction".
+        accept: Options that may differ, such as "bias_correction".
     """
     run = Run(state, params, rule, learning_rate, mask)
     base, trained = run.trained(check_snapshot(snap).count)
-    ahead, arrays = _forecast(learning_rate, snap.count), _trees.leaves(params)
-    paths = [path for keys, path in _trees.paths(params).items() if is_inexact_array(arrays[keys])]
+    ahead, paths = _forecast(learning_rate, snap.count), inexact_paths(params).values()
     plan = Plan(
         snap,
         "jax",
@@ -116,14 +113,15 @@ def restore(
         tensor, param, held = trained[name]
         for slot, array in plan.slots(name).items():
             negated = stock.is_negated(held[slot][0], tensor.rule, slot)
-            slots[slot, name] = _placed_like(-array if negated else array, param)
+            axes = tensor.program.axes.get(slot)
+            slots[slot, name] = placed_like(-array if negated else array, param, axes)
         if weights:
-            new_weights[tensor.keys] = _placed_like(plan.weight(name), param)
+            new_weights[tensor.keys] = placed_like(plan.weight(name), param)
 
     def changes(part: Part) -> dict[str, Any]:
         return _fields(part, slots, step, snap.count) if run.covers(part) else {}
 
-    return stock.rebuilt(state, changes), _trees.replaced(params, new_weights)
+    return stock.rebuilt(state, rule, changes), TREES.replaced(params, new_weights)
 
 
 def _left_out(run: Run) -> list[str]:
@@ -143,7 +141,7 @@ def _forecast(learning_rate: Any, count: int) -> Forecast | None:
 
 def _target(trained: Trained, ahead: Forecast | None) -> Target:
     tensor, param, held = trained
-    dtypes = {slot: dtype_of(leaf) for slot, (_, leaf) in held.items()}
+    dtypes = {slot: TREES.dtype_of(leaf) for slot, (_, leaf) in held.items()}
     return Target(
         tensor.rule, tensor.dtype, dtypes, partial(np.asarray, param, tensor.dtype), ahead
     )
@@ -155,9 +153,9 @@ def _fields(
     """The new fields of one part of the state."""
     trees = {}
     for slot, tree in part.slots.items():
-        paths = array_paths(tree)
+        paths = TREES.paths(tree)
         new = {keys: slots[slot, path] for keys, path in paths.items() if (slot, path) in slots}
-        trees[slot] = _trees.replaced(tree, new)
+        trees[slot] = TREES.replaced(tree, new)
     numbers = {part.count_field: step if part.corrects_bias else count} if part.count_field else {}
     if part.kind == "MultiStepsState":
         numbers |= {"mini_step": 0, "acc_grads": 0}
@@ -166,11 +164,4 @@ def _fields(
 
 
 def _filled(tree: Any, number: int) -> Any:
-    return jax.tree.map(lambda x: _placed_like(np.full(x.shape, number, x.dtype), x), tree)
-
-
-def _placed_like(array: np.ndarray, other: Any) -> jax.Array:
-    """An array that JAX is free to move stays free, or `jax.jit` would compile again."""
-    if getattr(other, "committed", False):
-        return jax.device_put(array, other.sharding)
-    return jnp.asarray(array)
+    return jax.tree.map(lambda x: placed_like(np.full(x.shape, number, x.dtype), x), tree)

@@ -1,25 +1,18 @@
 """Finding the slots and counts in an optax state, however it is nested, and putting new ones in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from lion_core import Rule
+from lion_core._define.registry import BUILT_IN
+from lion_core._define.settings import hyperparameters
 
+from .._engine.arguments import hyperparameter_names
 from .._state import State
 
-#: The states of optax's optimizers, by class name: our name for each field that is a slot.
-_SLOTS = {
-    "ScaleByAdamState": {"mu": "exp_avg", "nu": "exp_avg_sq"},  # Also Lamb's and Yogi's.
-    "ScaleByLionState": {"mu": "exp_avg"},
-    "ScaleByRssState": {"sum_of_squares": "sum"},
-    "ScaleByRmsState": {"nu": "square_avg"},
-    "ScaleByRStdDevState": {"mu": "grad_avg", "nu": "square_avg"},
-    "TraceState": {"trace": "momentum_buffer"},
-}
-
-#: The other states that count updates, and the field in which they do.
+#: The states that count updates but hold no slots, and the field in which they count.
 _COUNTS = {
     "ScaleByScheduleState": "count",
     "WrappedScheduleState": "count",
@@ -36,26 +29,19 @@ _SCHEDULES = {"ScaleByScheduleState": "learning_rate", "WeightDecaySchedule": "w
 _WRAPPERS = ("MaskedState", "PartitionState", "MultiTransformState", "ApplyIfFiniteState")
 _INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state", "hyperparams_states")
 
-#: The arguments that `inject_hyperparams` may hold, by the names in `Rule._hypers`.
-_ARGUMENTS = {
-    "learning_rate": "lr",
-    "b1": "beta1",
-    "b2": "beta2",
-    "decay": "alpha",
-    "initial_scale": "initial_accumulator_value",
-}
-
 
 class Part(NamedTuple):
     """One of the named tuples in a state.
 
     Attributes:
+        rule: What the caller says that the whole state follows: a rule, some by label, or None.
         label: Its label in `optax.partition`, if it is inside one.
         injected: The constant numbers of each `inject_hyperparams` around it, and its own.
         accumulated: Whether it is `optax.MultiSteps`' state, or inside that.
     """
 
     state: Any
+    rule: Any
     label: Any = None
     injected: Mapping[str, Any] = {}
     accumulated: bool = False
@@ -69,16 +55,28 @@ class Part(NamedTuple):
         return isinstance(self.state, State)
 
     @property
+    def fields(self) -> dict[str, str]:
+        """Where one of optax's states has each slot. Rules share states, so its own comes first."""
+        own = self.rule.get(self.label) if isinstance(self.rule, Mapping) else self.rule
+        for rule in (own, *BUILT_IN.values()):
+            dialect = getattr(rule, "dialects", {}).get("optax")
+            if dialect and self.kind in dialect.states.split():
+                return {
+                    ours: its for ours, its in dialect.slots.items() if hasattr(self.state, its)
+                }
+        return {}
+
+    @property
     def slots(self) -> dict[str, Any]:
         """Trees like the parameters, by our names."""
         if self.is_ours:
             return self.state.slots
-        return {ours: getattr(self.state, its) for its, ours in _SLOTS.get(self.kind, {}).items()}
+        return {ours: getattr(self.state, its) for ours, its in self.fields.items()}
 
     @property
     def corrects_bias(self) -> bool:
         """Whether its count belongs to the slots, and not to a schedule."""
-        return self.is_ours or self.kind in _SLOTS
+        return self.is_ours or bool(self.fields)
 
     @property
     def count_field(self) -> str | None:
@@ -101,27 +99,29 @@ class Part(NamedTuple):
         """The fields to replace, for these trees."""
         if self.is_ours:
             return {"slots": dict(slots)}
-        return {its: slots[ours] for its, ours in _SLOTS.get(self.kind, {}).items()}
+        return {its: slots[ours] for ours, its in self.fields.items()}
 
 
-def parts(state: Any) -> list[Part]:
+def parts(state: Any, rule: Any = None) -> list[Part]:
     found: list[Part] = []
 
     def collect(part: Part) -> dict[str, Any]:
         found.append(part)
         return {}
 
-    rebuilt(state, collect)
+    rebuilt(state, rule, collect)
     return found
 
 
-def rebuilt(state: Any, changes: Callable[[Part], dict[str, Any]]) -> Any:
+def rebuilt(state: Any, rule: Any, changes: Callable[[Part], dict[str, Any]]) -> Any:
     """A state of the same structure, with the fields that `changes` gives for each part."""
 
     def walk(node: Any, around: Part) -> Any:
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             part = _inside(around, node)
-            inner = {name: walk(getattr(node, name), part) for name in _inner_fields(node)}
+            inner = {
+                name: walk(getattr(node, name), part) for name in node._fields if name in _INNER
+            }
             return node._replace(**inner, **changes(part))  # type: ignore[attr-defined]
         if isinstance(node, tuple | list):
             return type(node)(walk(child, around) for child in node)
@@ -133,7 +133,7 @@ def rebuilt(state: Any, changes: Callable[[Part], dict[str, Any]]) -> Any:
             )
         return node
 
-    return walk(state, Part(None))
+    return walk(state, Part(None, rule))
 
 
 def scalar(value: Any) -> Any:
@@ -146,14 +146,15 @@ def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
 
     A rule has no negative number, so what a schedule has rounded to below 0 becomes 0.
     """
-    numbers = dict(rule._hypers)
+    numbers, names = dict(rule._hypers), hyperparameter_names(rule)
     for argument, value in injected.items():
-        name, array = _ARGUMENTS.get(argument, argument), jax.tree.leaves(value)[0]
+        name, array = names.get(argument, argument), jax.tree.leaves(value)[0]
         if name in numbers and array.dtype.type(numbers[name]) != array:
             numbers[name] = max(float(array), 0.0)
-    settings = {name: numbers[name] for name in rule._settings() if name in numbers}
-    if "beta1" in numbers:
-        return rule._with(**settings, betas=(numbers["beta1"], numbers["beta2"]))
+    settings = {}
+    for name in rule._settings():
+        if own := [numbers[key] for key in hyperparameters(name, getattr(rule, name))]:
+            settings[name] = own if isinstance(getattr(rule, name), tuple) else own[0]
     return rule._with(**settings)
 
 
@@ -162,12 +163,8 @@ def is_negated(part: Part, rule: Rule, slot: str) -> bool:
     return not part.is_ours and slot == "momentum_buffer" and getattr(rule, "lr_in_buffer", False)
 
 
-def _inner_fields(node: Any) -> Iterator[str]:
-    return (name for name in _INNER if name in node._fields)
-
-
 def _inside(around: Part, node: Any) -> Part:
     scheduled = getattr(node, "hyperparams_states", {})
     own = {k: v for k, v in getattr(node, "hyperparams", {}).items() if k not in scheduled}
     accumulated = around.accumulated or type(node).__name__ == "MultiStepsState"
-    return Part(node, around.label, {**around.injected, **own}, accumulated)
+    return Part(node, around.rule, around.label, {**around.injected, **own}, accumulated)

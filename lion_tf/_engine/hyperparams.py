@@ -1,13 +1,15 @@
 """The hyper-parameters in a functional state, which a loop may change."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule
+from lion_core._define.registry import BUILT_IN
+from lion_core._define.settings import hyperparameters
 from lion_core._util.checks import finite, positive
 
 from .ops import TF
@@ -16,8 +18,9 @@ from .tensors import require
 
 @lru_cache
 def with_live_decay(rule: Rule) -> Rule:
-    """The rule with weight decay in its formula, where a decay of 0 changes no value."""
-    return rule if "weight_decay" not in rule._absent else rule._with(weight_decay=1.0)
+    """The rule with weight decay in its formula, if we know that a decay of 0 changes no value."""
+    left_out = "weight_decay" in rule._absent and rule._name in BUILT_IN
+    return rule._with(weight_decay=1.0) if left_out else rule
 
 
 def hyperparams_of(rule: Rule) -> dict[str, float]:
@@ -46,11 +49,11 @@ def check_hyperparams(rule: Rule, hyperparams: Mapping[str, Any]) -> dict[str, A
             f"but this {rule._name} needs {sorted(hyperparams_of(rule))}"
         )
     left_out = with_live_decay(rule)._absent
-    scalars = {}
+    scalars, checks = {}, _checks(rule)
     for name, value in hyperparams.items():
         known = tf.get_static_value(value)
         if known is not None:
-            _check_value(rule, name, known)
+            checks[name](known)
         scalars[name] = tf.stop_gradient(TF.constant(value, "float64"))
         if not scalars[name].shape.is_compatible_with(()):
             raise ValueError(f"{name} must be a scalar, got shape {scalars[name].shape}")
@@ -62,13 +65,13 @@ def check_hyperparams(rule: Rule, hyperparams: Mapping[str, Any]) -> dict[str, A
     return scalars
 
 
-def _check_value(rule: Rule, name: str, value: Any) -> None:
-    if name in ("beta1", "beta2"):
-        betas = [value if name == own else 0.0 for own in ("beta1", "beta2")]
-        rule._settings()["betas"].check("betas", betas)
-    elif name == "lr":
-        finite(name, value)
-    elif name == "clip_limit":
-        positive(name, value)
-    else:
-        rule._settings()[name].check(name, value)
+@lru_cache
+def _checks(rule: Rule) -> dict[str, Any]:
+    """The check of each hyperparameter's value, which is that of its setting."""
+    checks = {}
+    for setting, about in rule._settings().items():
+        check = getattr(about.check, "given", about.check)
+        for at, name in enumerate(hyperparameters(setting, getattr(rule, setting))):
+            spelled = setting if name == setting else f"{setting}[{at}]"
+            checks[name] = partial(getattr(check, "each", check), spelled)
+    return checks | {"lr": partial(finite, "lr"), "clip_limit": partial(positive, "clip_limit")}

@@ -1,45 +1,57 @@
-"""Any `tf.nest`, walked by path. None among the weights is an empty branch."""
+"""The core's functional driver, over any `tf.nest` of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from lion_core._compile.driver import Driver, Tensor
+from lion_core._define.slot import slot_shape
 
-def leaves(weights: Any) -> list[tuple[str, Any]]:
-    """Each weight with its path, such as "layers/0/bias"."""
-    return [(_join(path), leaf) for path, leaf in _by_path(weights).items() if leaf is not None]
-
-
-def matching(weights: Any, other: Any, what: str) -> list[Any]:
-    """The leaf of `other` for each weight. In `other`, None may stand for a whole branch."""
-    expected, found = _by_path(weights), _by_path(other)
-    empty = {path for path, leaf in found.items() if leaf is None}
-    missing = [path for path in expected if path not in found and empty.isdisjoint(_up(path))]
-    known = {branch for path in expected for branch in _up(path)}
-    extra = [path for path in found if path not in (known if path in empty else expected)]
-    if missing or extra:
-        faults = [f"{_join(path)!r} is missing" for path in missing]
-        faults += [f"{_join(path)!r} is extra" for path in extra]
-        raise ValueError(f"the structure of {what} differs from the weights': {', '.join(faults)}")
-    return [found.get(path) for path, leaf in expected.items() if leaf is not None]
+from .tensors import as_reals, describe, from_reals
 
 
-def rebuild(weights: Any, new_leaves: Sequence[Any]) -> Any:
-    """A nest like the weights, with other leaves."""
-    remaining = iter(new_leaves)
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), weights)
+class NestDriver(Driver):
+    parameter = staticmethod(describe)
+    as_reals = staticmethod(as_reals)
+
+    def children(self, tree: Any) -> Mapping[Any, Any] | None:
+        """In the order of `tf.nest.flatten`."""
+        if not tf.nest.is_nested(tree):
+            return None
+        if isinstance(tree, Mapping):
+            return {key: tree[key] for key in sorted(tree)}
+        if hasattr(tree, "__attrs_attrs__"):
+            return {field.name: getattr(tree, field.name) for field in tree.__attrs_attrs__}
+        branches = tree.__tf_flatten__()[1] if hasattr(tree, "__tf_flatten__") else tree
+        return super().children(tree) or dict(enumerate(branches))
+
+    def replaced(self, tree: Any, new: dict[Any, Any]) -> Any:
+        return tf.nest.pack_sequence_as(tree, [new.get(*x) for x in self.leaves(tree).items()])
+
+    def dtype_of(self, leaf: Any) -> str:
+        return leaf.dtype.name
+
+    def array(self, leaf: Any, shape: tuple[int, ...]) -> Any:
+        # The derivative of the flush and of the norms would be wrong, and none is better than that.
+        tensor = tf.stop_gradient(tf.convert_to_tensor(leaf))
+        open_shape = not tensor.shape.is_fully_defined() and tensor.shape.is_compatible_with(shape)
+        return tf.ensure_shape(tensor, shape) if open_shape else tensor
+
+    def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
+        scalar = super().full(tensor._replace(shape=()), name, start, param)
+        return tf.fill(tensor.slot(name)[1], scalar)
+
+    def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+        tensor = from_reals(reals, dtype)
+        tensor.set_shape(shape)
+        return tensor
+
+    def spread(self, program: Any, name: str, slot: Any, param: Any) -> Any:
+        upright = tf.reshape(slot, slot_shape(program.axes[name], param.shape, keepdims=True))
+        return tf.broadcast_to(
+            upright, [2, *param.shape] if param.dtype.is_complex else param.shape
+        )
 
 
-def _by_path(nest: Any) -> dict[tuple[Any, ...], Any]:
-    paths = tf.__internal__.nest.yield_flat_paths(nest)
-    return dict(zip(paths, tf.nest.flatten(nest), strict=True))
-
-
-def _up(path: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """The path, and those of the branches that it lies in."""
-    return [path[:depth] for depth in range(len(path) + 1)]
-
-
-def _join(path: tuple[Any, ...]) -> str:
-    return "/".join(map(str, path))
+NEST = NestDriver()

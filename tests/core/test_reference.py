@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from lion_core import SGD, Adam, Clip, Lamb, Lion, NoDecay, Yogi
-from lion_core._util.nest import leaves
+from lion_core._util.nest import Trees
 from tests.support.identical import assert_identical
 
 from .helpers import EVERY_RULE, train
@@ -25,7 +25,8 @@ def model(seed):
 
 
 def flat(nest):
-    return {path: leaf for path, leaf in leaves(nest) if leaf is not None}
+    leaves = Trees().leaves(nest)
+    return {path: leaves[keys] for keys, path in Trees().paths(nest).items()}
 
 
 @every_rule
@@ -167,9 +168,9 @@ def with_slot(slot):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"grads": {"b": [W]}}, ValueError, "gradients .* 'a' is missing, 'b' is extra"),
+        ({"grads": {"b": [W]}}, ValueError, "gradients .* 'a/0' is missing, 'b/0' is extra"),
         ({"grads": {"a": [W, W]}}, ValueError, "'a/1' is extra"),
-        ({"grads": {"a": W}}, ValueError, "at 'a': expected list, got ndarray"),
+        ({"grads": {"a": W}}, ValueError, "'a/0' is missing, 'a' is extra"),
         ({"grads": {"a": [W[:1]]}}, ValueError, r"gradient of 'a/0' has shape \(1,\), but"),
         ({"grads": {"a": [W.astype(int)]}}, TypeError, "gradient of 'a/0' has dtype int64"),
         ({"grads": {"a": [W * 1j]}}, TypeError, "gradient of 'a/0' has dtype complex64"),

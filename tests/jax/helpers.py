@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +52,19 @@ def reference(rule, params, stream, lrs=None):
     for grads, lr in zip(stream, lrs or [None] * len(stream), strict=True):
         params, state = rule.step(params, grads, state, lr)
     return params, state
+
+
+def uneven_run(rule, params, stream):
+    """Slots whose elements all differ, as if set from outside, and the reference's run from them."""
+
+    def uneven(x):
+        return (x + np.arange(1, x.size + 1).reshape(x.shape) / 32).astype(x.dtype)
+
+    start = rule.init(params)
+    state = start = replace(start, slots=jax.tree.map(uneven, start.slots))
+    for grads in stream:
+        params, state = rule.step(params, grads, state)
+    return start.slots, (params, state)
 
 
 def assert_same_tree(actual, expected):

@@ -13,8 +13,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import lion_jax
 from lion_core import Clip, Lamb, Lion, Schedule
+from tests.support.own_rules import NovoGrad, RowsAndColumns
 
-from .helpers import assert_same_run, draw, problem, reference, step, train
+from .helpers import assert_same_run, draw, problem, reference, step, train, uneven_run
 
 RESUMED = Lion(0.01, weight_decay=0.1, no_decay="bias", schedule=Schedule("cosine", 5))
 SHARDED = Lamb(0.01, weight_decay=0.1, clip=Clip(global_norm=1.0))
@@ -49,6 +50,25 @@ def sharded_lamb(axis_type):
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(exchanged))
     assert shapes
     assert all(np.prod([int(n) for n in s.split(",") if n]) <= jax.device_count() for s in shapes)
+
+
+def small_slots(rule, axis_type, specs):
+    def assert_placed(state):
+        for name, spec in specs.items():
+            slot = state.slots[name]["w"]
+            assert slot.sharding.is_equivalent_to(split(spec, axis_type=axis_type), slot.ndim)
+
+    params, stream = problem(shapes={"w": (4, 6)}, steps=2)
+    slots, expected = uneven_run(rule, params, stream)
+    optimizer, sharding = lion_jax.from_rule(rule), split(("x", "y"), axis_type=axis_type)
+    snap = lion_jax.snapshot(optimizer.init(params)._replace(slots=slots), params, rule)
+    with jax.set_mesh(sharding.mesh):
+        params, stream = jax.device_put((params, stream), sharding)
+        assert_placed(blank := optimizer.init(params))
+        assert_placed(state := lion_jax.restore(snap, blank, params, rule)[0])
+        actual = train(optimizer, params, stream, jax.jit, state)
+    assert_placed(actual[1])
+    assert_same_run(actual, expected)
 
 
 def norm_over_two_shards():
@@ -102,6 +122,10 @@ def checks(folder):
         "imports": imports_no_other_framework,
         "automatic sharding": partial(sharded_lamb, AxisType.Auto),
         "explicit sharding": partial(sharded_lamb, AxisType.Explicit),
+        "scalar slots": partial(small_slots, NovoGrad(), AxisType.Auto, {"v": ()}),
+        "slots with some axes": partial(
+            small_slots, RowsAndColumns(), AxisType.Explicit, {"rows": "x", "columns": "y"}
+        ),
         "eager shards": norm_over_two_shards,
         "uneven shards": uneven_and_empty_shards,
         "data parallel": clipping_after_the_all_reduce,

@@ -10,16 +10,17 @@ import pytest
 from flax import nnx, serialization
 
 import lion_jax
-from lion_core import Lion
+from lion_core import Lion, NAdam
 
 from .helpers import assert_same_tree, draw, reference
 
 RULE = Lion(0.01, weight_decay=0.5, no_decay="^bias$")
+SCALAR_SLOT = NAdam(0.01, weight_decay=0.5, no_decay="^bias$")
 INPUTS = draw(0, shapes={"x": (4, 3)})["x"]
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_nnx_optimizer(dtype):
+@pytest.mark.parametrize(("rule", "dtype"), [(SCALAR_SLOT, jnp.float32), (RULE, jnp.bfloat16)])
+def test_nnx_optimizer(rule, dtype):
     def ramp(key, shape, dtype):
         return jnp.asarray(np.linspace(-1, 2, np.prod(shape)).reshape(shape), dtype)
 
@@ -34,9 +35,9 @@ def test_nnx_optimizer(dtype):
 
     model = nnx.Linear(3, 5, kernel_init=ramp, bias_init=ramp, param_dtype=dtype, rngs=nnx.Rngs(0))
     start = arrays(model)
-    optimizer = nnx.Optimizer(model, lion_jax.from_rule(RULE), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, lion_jax.from_rule(rule), wrt=nnx.Param)
     stream = [arrays(step(model, optimizer)) for _ in range(3)]
-    assert_same_tree(arrays(model), reference(RULE, start, stream)[0])
+    assert_same_tree(arrays(model), reference(rule, start, stream)[0])
 
 
 class Layer(eqx.Module):
@@ -49,16 +50,16 @@ class Layer(eqx.Module):
         return self.activation(x @ self.kernel + self.bias)[:, self.order]
 
 
-@pytest.mark.parametrize("by_mask", [False, True])
-def test_equinox_with_leaves_that_are_not_trained(by_mask):
+@pytest.mark.parametrize(("rule", "by_mask"), [(SCALAR_SLOT, False), (RULE, True)])
+def test_equinox_with_leaves_that_are_not_trained(rule, by_mask):
     def arrays(layer):
         return {"bias": layer.bias, "kernel": layer.kernel}
 
     model = Layer(**jax.tree.map(jnp.asarray, draw(0)), order=np.arange(5), activation=jnp.tanh)
     trained = eqx.filter(model, eqx.is_inexact_array)
     mask = jax.tree.map(lambda x: x.ndim > 1, trained)  # This is a Layer, so it is callable.
-    by_name = lion_jax.from_rule(RULE)
-    optimizer = lion_jax.from_rule(RULE._with(no_decay=None), mask=mask) if by_mask else by_name
+    by_name = lion_jax.from_rule(rule)
+    optimizer = lion_jax.from_rule(rule._with(no_decay=None), mask=mask) if by_mask else by_name
 
     @eqx.filter_jit
     def step(model, state):
@@ -70,7 +71,7 @@ def test_equinox_with_leaves_that_are_not_trained(by_mask):
     for _ in range(3):
         model, state, grads = step(model, state)
         stream.append(arrays(grads))
-    assert_same_tree(arrays(model), reference(RULE, start, stream)[0])
+    assert_same_tree(arrays(model), reference(rule, start, stream)[0])
 
 
 def test_state_survives_pickle_and_flax_serialization():

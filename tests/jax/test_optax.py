@@ -55,6 +55,7 @@ def test_a_schedule_for_the_weight_decay():
         ("lion", {"b1": 0.8, "b2": 0.95, "weight_decay": 0.1}),
         ("lamb", {"b2": 0.99, "eps": 1e-3, "eps_root": 1e-4, "weight_decay": 0}),
         ("adagrad", {"initial_accumulator_value": 0.3, "lr_decay": 0.1}),
+        ("nadam", {"b1": 0.8, "momentum_decay": 0.1}),
         ("rmsprop", {"decay": 0.7, "momentum": 0.3, "initial_scale": 0.2}),
     ],
 )

@@ -1,12 +1,15 @@
-"""Which tensors a snapshot holds, where the state has no slot to show it."""
+"""Snapshots and traces: optax's own states, tensors without slots, and the end of a recording."""
 
+import jax
+import numpy as np
 import optax
 import pytest
 
 import lion_jax
 from lion_core import SGD, Lion
+from lion_core._define.registry import BUILT_IN
 
-from .helpers import assert_same_tree, draw
+from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
 
 MIXED = {"bias": draw(0)["bias"], "kernel": draw(0, "bfloat16")["kernel"]}
 
@@ -34,3 +37,34 @@ def test_a_masked_tensor_is_left_out(rule):
     params = draw(0, "bfloat16")
     state = optax.masked(lion_jax.from_rule(rule), {"bias": False, "kernel": True}).init(params)
     assert list(lion_jax.snapshot(state, params, rule).weights) == ["kernel"]
+
+
+@pytest.mark.parametrize("name", [n for n, kind in BUILT_IN.items() if "optax" in kind.dialects])
+def test_a_stock_state_gives_its_slots_to_a_trace_and_a_snapshot_and_takes_them(name, tmp_path):
+    rule, stock = BUILT_IN[name](0.1, like="optax"), getattr(optax, name.lower())(0.1)
+    start, stream = problem(shapes={"kernel": (3, 5)}, steps=2)
+    with lion_jax.record(stock, tmp_path, rule) as recorded:
+        params, state = train(recorded, start, stream)
+    assert len(list(tmp_path.glob("*step*"))) == 2
+    snap = lion_jax.snapshot(state, params, rule)
+    assert_same_tree(lion_jax.restore(snap, stock.init(params), params, rule)[0], state)
+    ours, _ = lion_jax.restore(snap, lion_jax.from_rule(rule).init(params), params, rule)
+    for slot, tree in reference(rule, start, stream)[1].slots.items():
+        np.testing.assert_allclose(ours.slots[slot]["kernel"], tree["kernel"], 1e-4, 1e-7)
+
+
+def test_a_stock_state_with_slots_that_the_rule_lacks_is_refused():
+    with pytest.raises(ValueError, match=r"has the slots \['exp_avg', 'exp_avg_sq'\]"):
+        lion_jax.snapshot(optax.adam(0.1).init(draw(0)), draw(0), SGD(like="optax"))
+
+
+def test_a_closed_recording_has_all_its_steps_and_goes_on_without_a_callback(tmp_path):
+    params, stream = problem()
+    with lion_jax.record(lion_jax.lion(), tmp_path) as recorded:
+        halfway, state = train(recorded, params, stream[:2], jax.jit)
+    assert len(list(tmp_path.glob("*step*"))) == 2
+    assert not jax.make_jaxpr(recorded.update)(params, state, params).effects
+    actual = train(recorded, halfway, stream[2:], state=state)
+    recorded.close()
+    assert len(list(tmp_path.glob("*step*"))) == 2
+    assert_same_run(actual, reference(Lion(), params, stream))

@@ -1,15 +1,19 @@
 """What the functional form adds to the shared properties: nests, and state that a loop changes."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import lion_tf
 from lion_core import SGD, Adam, Lion, Yogi
+from lion_core import extend as ex
 from tests.support.identical import assert_identical
+from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
 
 from .runs import SHAPE, assert_same, normal, reference, stream, traced
 
@@ -40,6 +44,34 @@ def test_any_nest_from_specs_with_none_for_a_branch():
         assert_identical(tf.nest.flatten(actual[key]), tf.nest.flatten(expected[key]))
 
 
+@attrs.define
+class Attributes:
+    z: Any
+    a: Any
+
+
+@dataclass
+class Custom:
+    parts: Any
+
+    def __tf_flatten__(self):
+        return None, (self.parts,)
+
+    @classmethod
+    def __tf_unflatten__(cls, metadata, components):
+        return cls(*components)
+
+
+def test_the_other_containers_of_tf_nest():
+    def nest(a, b, c):
+        return Attributes(tf.constant(a), Custom(deque([tf.constant(b), tf.constant(c)])))
+
+    optimizer = lion_tf.functional(SGD(0.5, weight_decay=1.0, no_decay="^a/0/1$"))
+    weights = nest(2.0, 4.0, 8.0)
+    _, actual = optimizer.next(optimizer.initialize(weights), weights, nest(0.0, 1.0, 2.0))
+    assert actual == nest(1.0, 1.5, 7.0)
+
+
 def test_two_paths_that_read_the_same_are_two_weights():
     weights = {"a/b": normal(0), "a": {"b": normal(1)}}
     gradients = {"a/b": normal(2), "a": {"b": normal(3)}}
@@ -65,6 +97,49 @@ def test_a_traced_loop_that_halves_the_lr(mode):
     state, weights = traced(loop, mode)(tf.nest.map_structure(tf.constant, params))
     actual = tf.nest.map_structure(lambda tensor: tensor.numpy(), (weights, state.slots))
     assert_same(actual, reference(LION, params, [grads] * 3, [0.01, 0.005, 0.0025]))
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtypes", "mode"),
+    [
+        *((rule, ["float32"], "eager") for rule in OWN_RULES),
+        (RowsAndColumns(), ["bfloat16", "complex128"], "xla"),
+        (NovoGrad(), ["complex64"], "graph"),
+    ],
+    ids=lambda value: getattr(value, "_name", str(value)),
+)
+def test_own_rules_from_slots_that_were_set_from_outside(rule, dtypes, mode):
+    def uneven(x):
+        return x if x is None else (x + np.arange(x.size).reshape(x.shape) / 32).astype(x.dtype)
+
+    weights, optimizer = {dtype: normal(0, dtype) for dtype in dtypes}, lion_tf.functional(rule)
+    state, own = optimizer.initialize(weights), rule.init(weights)
+    assert_same((weights, state.slots), (weights, own.slots))
+    own = replace(own, slots=tf.nest.map_structure(uneven, own.slots))
+    state = state._replace(slots=tf.nest.map_structure(lambda x: uneven(x.numpy()), state.slots))
+    step, expected = traced(optimizer.next, mode), weights
+    state, weights = tf.nest.map_structure(tf.convert_to_tensor, (state, weights))
+    for grads in stream(expected, 3):
+        state, weights = step(state, weights, tf.nest.map_structure(tf.constant, grads))
+        expected, own = rule.step(expected, grads, own)
+    assert_same((weights, state.slots), (expected, own.slots))
+
+
+class Branching(ex.Rule, name="tests.tf.Branching"):
+    rates: tuple[ex.Fraction, ...] = (0.5, 0.5, 0.25)
+
+    def update(self, p, g, s):
+        return -self.rates[2] * (ex.sign(g) if self.weight_decay else g)
+
+
+def test_a_users_hyperparameters_are_checked_and_a_term_at_zero_stays_out():
+    optimizer = lion_tf.functional(Branching())
+    state = optimizer.initialize(weight := tf.ones(1))
+    assert optimizer.next(changed(state, rate3=0.5), weight, 3 * weight)[1] == -0.5
+    with pytest.raises(ValueError, match=r"rates\[2\] must lie"):
+        optimizer.next(changed(state, rate3=2.0), weight, weight)
+    with pytest.raises(ValueError, match="weight_decay must stay 0"):
+        optimizer.next(changed(state, weight_decay=0.1), weight, weight)
 
 
 def test_weight_decay_can_start_from_zero():

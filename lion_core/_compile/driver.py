@@ -1,0 +1,134 @@
+"""A functional optimizer's work around the dense step: from trees to jobs, and back to trees."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._define.definition import Definition
+from .._define.mismatch import check_shape, check_slot_dtype, check_slot_names, check_slot_shape
+from .._define.slot import slot_shape
+from .._ir.dtypes import COMPLEX, check_gradient, check_parameter, real, to_numpy
+from .._ir.ops import Ops
+from .._util.nest import Keys, Leaves, Trees
+from .dense import Job, tensor_rules
+from .program import Program
+from .tracing import program_for, stored_slots
+
+Shape = tuple[int, ...]
+Results = Sequence[Mapping[str, Any]]
+
+
+class Tensor(NamedTuple):
+    """All that is known of a parameter without its values."""
+
+    keys: Keys
+    path: str
+    shape: Shape
+    dtype: str
+    rule: Any
+
+    @property
+    def program(self) -> Program:
+        return program_for(self.rule, self.dtype)
+
+    def slot(self, name: str) -> tuple[str, Shape]:
+        """The dtype and shape of a slot. For any other name, the parameter's."""
+        program = self.program
+        return program.slots.get(name, self.dtype), slot_shape(program.axes.get(name), self.shape)
+
+
+def apply_no_decay(rule: Definition, tensors: list[Tensor]) -> list[Tensor]:
+    """A model's tensors, each with its own rule."""
+    rules = tensor_rules(rule, [t.path or None for t in tensors], [len(t.shape) for t in tensors])
+    return [tensor._replace(rule=own) for tensor, own in zip(tensors, rules, strict=True)]
+
+
+class Driver(Trees):
+    """Over NumPy's arrays. A framework overrides the operations on them, which come first."""
+
+    def parameter(self, path: str, leaf: Any) -> tuple[str, Shape, str]:
+        """The path, shape and dtype of a parameter that a rule can update."""
+        check_parameter(path, self.dtype_of(leaf))
+        return path, np.shape(leaf), self.dtype_of(leaf)
+
+    def dtype_of(self, leaf: Any) -> str:
+        return np.asarray(leaf).dtype.name
+
+    def array(self, leaf: Any, shape: Shape) -> Any:
+        """A leaf as an operand, which is yet to be checked for that shape."""
+        return np.asarray(leaf)
+
+    def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
+        """A new slot, all of whose reals are `start`."""
+        dtype, shape = tensor.slot(name)
+        return np.full(shape, complex(start, start) if dtype in COMPLEX else start, to_numpy(dtype))
+
+    def as_reals(self, array: Any) -> Any:
+        """The array in one dimension, with a complex number as two reals. A view if contiguous."""
+        dtype = array.dtype.name
+        flat = np.ascontiguousarray(array, to_numpy(dtype)).reshape(-1)
+        return flat.view(real(dtype)) if dtype in COMPLEX else flat
+
+    def from_reals(self, reals: Any, dtype: str, shape: Shape) -> Any:
+        return np.asarray(reals).view(to_numpy(dtype)).reshape(shape)
+
+    def spread(self, program: Program, name: str, slot: Any, param: Any) -> Any:
+        """A slot with some axes, repeated for each of `as_reals(param)`."""
+        upright = slot.reshape(slot_shape(program.axes[name], param.shape, keepdims=True))
+        return np.broadcast_to(upright, param.shape).repeat(2 if param.dtype.name in COMPLEX else 1)
+
+    # What all frameworks share.
+
+    def describe(self, rule: Any, params: Any, among: Container | None = None) -> list[Tensor]:
+        """The checked parameters of a tree, or those `among` some keys. They may be abstract."""
+        leaves = self.leaves(params)
+        paths = {k: path for k, path in self.paths(params).items() if among is None or k in among}
+        return [Tensor(k, *self.parameter(path, leaves[k]), rule) for k, path in paths.items()]
+
+    def initial_slots(
+        self, ops: Ops, rule: Any, tensors: list[Tensor], params: Any, hypers: Any, gap: Any = None
+    ) -> dict[str, Any]:
+        """By name, a tree like the parameters, with `gap` where a tensor has no such slot."""
+        leaves, names = self.leaves(params), stored_slots(rule, (t.dtype for t in tensors))
+        starts = {own: own.initial_values(ops, hypers) for own in {t.program for t in tensors}}
+        slots = {name: {tensor.keys: gap for tensor in tensors} for name in names}
+        for tensor in tensors:
+            for name, start in starts[tensor.program].items():
+                slots[name][tensor.keys] = self.full(tensor, name, start, leaves[tensor.keys])
+        return {name: self.replaced(params, new) for name, new in slots.items()}
+
+    def jobs(
+        self, rule: Any, tensors: list[Tensor], params: Leaves, grads: Leaves, slots: dict[str, Any]
+    ) -> tuple[list[Tensor], list[Job]]:
+        """The tensors that have a gradient, and their jobs. Refuses what does not fit."""
+        check_slot_names(rule, slots, stored_slots(rule, (tensor.dtype for tensor in tensors)))
+        held = {name: self.matching(params, tree, f"slot {name!r}") for name, tree in slots.items()}
+        moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
+        return moving, [self._job(t, params[t.keys], grads[t.keys], held) for t in moving]
+
+    def outputs(self, name: str, moving: list[Tensor], results: Results) -> Leaves:
+        """The new "param", the "update" or a new slot, for each tensor that has it."""
+        pairs = zip(moving, results, strict=True)
+        return {t.keys: self.from_reals(x[name], *t.slot(name)) for t, x in pairs if name in x}
+
+    def new_slots(self, old: dict[str, Any], moving: list[Tensor], results: Results) -> Any:
+        return {name: self.replaced(old[name], self.outputs(name, moving, results)) for name in old}
+
+    def _job(self, tensor: Tensor, param: Any, grad: Any, held: Mapping[str, Leaves]) -> Job:
+        keys, path, shape, dtype, rule = tensor
+        param, grad = self.array(param, shape), self.array(grad, shape)
+        check_gradient(path, self.dtype_of(grad), dtype)
+        check_shape("the gradient", path, np.shape(grad), shape)
+        program = program_for(rule, dtype, self.dtype_of(grad))
+        operands = {"param": self.as_reals(param), "grad": self.as_reals(grad)}
+        for name, stored in program.slots.items():
+            if held[name][keys] is None:
+                raise ValueError(f"the state has no slot {name!r} for {path!r}")
+            slot = self.array(held[name][keys], tensor.slot(name)[1])
+            check_slot_shape(rule, name, path, np.shape(slot), shape)
+            check_slot_dtype(name, path, self.dtype_of(slot), stored)
+            operands[name] = self.as_reals(slot)
+            if name in program.spread:
+                operands[program.spread[name]] = self.spread(program, name, slot, param)
+        return Job(program, operands)
