@@ -1,8 +1,11 @@
 """The optimizer for any rule."""
 
-from typing import Unpack
+from typing import Any, Unpack
+
+import keras
 
 from lion_core import Rule
+from lion_core._define.registry import BUILT_IN, named
 from lion_core._rule import check_rule
 
 from . import _classes
@@ -10,12 +13,26 @@ from ._keras.arguments import KerasOptions, to_arguments
 from ._keras.optimizer import RuleOptimizer
 
 
+@keras.saving.register_keras_serializable(package="lion_tf")
+class FromRule(RuleOptimizer):
+    """The optimizer of every rule that is not ours. Its config names the rule."""
+
+    def __init__(self, /, rule: str | type[Rule], **keras_options: Any) -> None:
+        super().__init__(locals(), named(rule) if isinstance(rule, str) else rule)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "rule": self._kind._name}
+
+
 def from_rule(rule: Rule, **keras_options: Unpack[KerasOptions]) -> RuleOptimizer:
-    """The Keras optimizer that follows a rule of lion_core."""
-    check_rule(rule)
-    optimizer = getattr(_classes, rule._name)
-    arguments = to_arguments(vars(rule), optimizer._kind)
+    """The Keras optimizer that follows a rule: one of lion_core, or your own."""
+    arguments = to_arguments(vars(check_rule(rule)), type(rule))
     for name in keras_options:
         if arguments.get(name) is not None:
             raise ValueError(f"the rule already sets {name}: change it there")
-    return optimizer(**{**arguments, **keras_options})
+    if rule._name in BUILT_IN:
+        return getattr(_classes, rule._name)(**arguments | keras_options)
+    return FromRule(type(rule), **arguments | keras_options)
+
+
+vars(_classes)["from_rule"] = from_rule  # Where released pickles look for it.

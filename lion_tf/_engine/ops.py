@@ -11,6 +11,8 @@ from lion_core._ir.dtypes import FORMATS
 from lion_core._ir.graph import Function
 from lion_core._ir.ops import COUNT_BITS, Ops
 
+from .._tf_private import call_flat
+
 
 class TensorFlowOps(Ops):
     guarded = True
@@ -66,11 +68,6 @@ class TensorFlowOps(Ops):
 TF = TensorFlowOps()
 
 
-def in_xla() -> bool:
-    """Whether the caller is being traced for XLA."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
 def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str]) -> Callable:
     """`body`, which takes tensors by name, as one XLA function for every shape and every caller.
 
@@ -86,8 +83,7 @@ def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str
     with tf.init_scope(), tf.device(None):  # The first caller's graph and device must not stick.
         traced = tf.function(lion_step, jit_compile=True, autograph=False)
         concrete = traced.get_concrete_function(*specs)
-    # A public call would match each argument to the signature, which costs more than a small step.
-    return lambda values: concrete._call_flat([values[name] for name in dtypes], [])
+    return lambda values: call_flat(concrete, [values[name] for name in dtypes])
 
 
 @cache

@@ -13,7 +13,7 @@ from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_shape
 from lion_core._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 
-from .ops import in_xla
+from .._tf_private import in_xla
 
 SPARSE = (tf.IndexedSlices, tf.SparseTensor)
 

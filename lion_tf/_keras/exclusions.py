@@ -4,10 +4,13 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-from lion_core import NoDecay
+from lion_core import NoDecay, Rule
+from lion_core._compile.dense import tensor_rules
 from lion_core._util.lists import listed
+
+from .._engine.tensors import Parameter
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,17 @@ class Exclusions:
             )
         return replace(self, listed=[path in chosen for path in paths])
 
-    def excludes(self, at: int, name: str) -> bool:
-        """Whether a variable is excluded. As in Keras, patterns see its name and not its path."""
-        listed = bool(self.listed) and self.listed[at]
-        return listed or any(re.search(pattern, name) for pattern in self.names)
+    def of(self, variables: Sequence[Any]) -> list[bool]:
+        """Whether each is excluded. As in Keras, patterns see its name and not its path."""
+        pairs = zip(variables, self.listed or [False] * len(variables), strict=True)
+        return [out or any(re.search(name, v.name) for name in self.names) for v, out in pairs]
+
+
+def decayed_rules(rule: Rule, parameters: Sequence[Parameter], out: Sequence[bool]) -> list[Rule]:
+    """Each parameter's rule, after `no_decay`, and without decay for those that are left `out`."""
+    rules = tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
+    undecayed = rule._with(weight_decay=0.0) if any(out) else rule
+    return [undecayed if x and own is rule else own for own, x in zip(rules, out, strict=True)]
 
 
 def without_unmatched(no_decay: NoDecay | None, paths: Sequence[str]) -> NoDecay | None:

@@ -1,15 +1,14 @@
-"""What the eight Keras optimizers share: the hooks of Keras's base class, tied to a rule."""
+"""What our Keras optimizers share: the hooks of Keras's base class, tied to a rule."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._compile.dense import tensor_rules
 from lion_core._compile.tracing import program_for
 from lion_core._util.checks import (
     DEFAULT,
@@ -22,31 +21,30 @@ from lion_core._util.checks import (
 
 from .._engine.in_place import Update, apply_updates
 from .._engine.tensors import Parameter, dense_gradients, describe, initial_slots, path_of
+from .._tf_private import GuardedOptimizer
 from . import replicas, saved_state
 from .arguments import KerasOptions, argument_names, from_older_lion, rule_lr, to_arguments, to_rule
-from .exclusions import Exclusions, without_unmatched
+from .exclusions import Exclusions, decayed_rules, without_unmatched
 
 
 class _Built:
     """What `build` learns, by position. Keras and TensorFlow do not look inside a plain object."""
 
     def __init__(self, parameters: list[Parameter], rule: Rule) -> None:
-        self.parameters = parameters
-        self.slot_names = list(rule.slots)
-        self.storage = (rule.slot_dtype, rule.kahan)
+        self.parameters, self.storage = parameters, _storage(rule)
         self.slots: list[dict[str, Any]] = []
 
 
-class RuleOptimizer(keras.optimizers.Optimizer):
+class RuleOptimizer(GuardedOptimizer):
     """A Keras optimizer whose decay, clipping and update are those of a rule of lion_core.
 
     As in Keras, every argument is also an attribute, which is read whenever a step is traced.
     """
 
-    _kind: ClassVar[type[Rule]]
+    _kind: type[Rule]
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """Takes the `locals()` of a subclass's `__init__`."""
+    def __init__(self, arguments: Mapping[str, Any], kind: type[Rule] | None = None) -> None:
+        """Takes the `locals()` of a subclass's `__init__`, and a kind if the class has none."""
         if (backend := keras.backend.backend()) != "tensorflow":
             raise RuntimeError(
                 f"lion_tf's optimizers need Keras's TensorFlow backend, not {backend}: "
@@ -54,27 +52,22 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             )
         if "use_triton" in arguments:
             arguments = from_older_lion(arguments)
-        options, names = dict(arguments["keras_options"]), argument_names(self._kind)
-        known = list(dict.fromkeys([*names, *KerasOptions.__annotations__]))
-        refuse_unknown(type(self).__name__, options, known)
-        given = {name: options.pop(name, arguments.get(name)) for name in names}
+        kind = kind or self._kind
+        options, names = dict(arguments["keras_options"]), argument_names(kind)
+        refuse_unknown(type(self).__name__, options, list(names | KerasOptions.__annotations__))
+        given = {name: options.pop(name, arguments.get(name, DEFAULT)) for name in names}
         lr_function = given["learning_rate"] if callable(given["learning_rate"]) else None
-        if lr_function is not None:
-            given["learning_rate"] = DEFAULT
-        rule = to_rule(given, self._kind)
-        if lr_function is not None and given.get("reference_lr") in (DEFAULT, None):
-            _refuse_implied_reference_lr(rule)
+        rule = _rule_without_lr(given, kind) if lr_function else to_rule(given, kind)
 
         # Given a number, Keras would make a float32 variable, too coarse for float64 parameters.
         super().__init__(learning_rate=lr_function or (lambda: rule.lr), **options)
         if lr_function is None:
             self._learning_rate = self._add_filled(
-                "learning_rate", (), np.array(rule.lr), "only_first_replica"
+                "learning_rate", np.array(rule.lr), "only_first_replica"
             )
-        for name, value in to_arguments(vars(rule), self._kind).items():
-            if name != "learning_rate":
-                setattr(self, name, value)
-        self._exclusions = Exclusions()
+        for name, value in to_arguments(vars(rule), kind).items():
+            setattr(self, "_first_lr" if name == "learning_rate" else name, value)
+        self._kind, self._exclusions = kind, Exclusions()
         self._guard = saved_state.CheckpointGuard(rule, self)
         self._is_building, self._is_from_config = False, False
 
@@ -120,12 +113,11 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         built = _Built([describe(path_of(variable), variable) for variable in variables], rule)
         if self._is_from_config:  # A saved model must open, even if a pattern's layer is frozen.
             self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
-        else:
-            _tensor_rules(rule, built.parameters)  # Refuses a pattern that matches nothing.
         exclusions = self._located_exclusions(variables)
+        rules = decayed_rules(self._rule(), built.parameters, exclusions.of(variables))
         starts = [
-            {} if getattr(variable, "overwrite_with_gradient", False) else initial_slots(rule, p)
-            for variable, p in zip(variables, built.parameters, strict=True)
+            {} if getattr(variable, "overwrite_with_gradient", False) else _starts(own, p)
+            for variable, own, p in zip(variables, rules, built.parameters, strict=True)
         ]
         layout, paths = self._layout(built.parameters, starts)
 
@@ -137,8 +129,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 super().build(variables)
             finally:
                 self._is_building = False
-            for variable, parameter, start in zip(variables, built.parameters, starts, strict=True):
-                built.slots.append(self._add_slots(variable, parameter, start))
+            built.slots.extend(map(self._add_slots, variables, starts))
             self._guard.state.made.extend(self._variables[first:])
             with keras.name_scope(self.name, caller=self):
                 self._track_variable(saved_state.Stamp(rule, layout))
@@ -214,7 +205,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def _current_rule(self) -> Rule:
         return self._rule()._with(lr=rule_lr(self.learning_rate))
 
-    # Private hooks of Keras and TensorFlow.
+    # The hooks that Keras gives its backends.
 
     def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
         # Summing here, ahead of the branch on accumulation, leaves each replica to itself below.
@@ -238,46 +229,28 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         self, grads: list[Any], trainable_variables: list[Any], learning_rate: Any
     ) -> None:
         rule, built = self._rule(), self._built
-        if (list(rule.slots), (rule.slot_dtype, rule.kahan)) != (
-            built.slot_names,
-            built.storage,
-        ):
+        if _storage(rule) != built.storage:
             raise ValueError(
-                f"the optimizer was built with the slots {built.slot_names}; "
+                f"the optimizer was built with the slots {list(built.storage[0])}; "
                 "a setting that adds, removes or converts a slot cannot change after that"
             )
-        rules, undecayed = _tensor_rules(rule, built.parameters), rule._with(weight_decay=0.0)
-        updates = []
+        excluded = self._exclusions.of(self._trainable_variables)
+        rules, updates = decayed_rules(rule, built.parameters, excluded), []
         for grad, variable in zip(grads, trainable_variables, strict=True):
             at = self._get_variable_index(variable)
-            own = rules[at]
-            if own is rule and self._exclusions.excludes(at, variable.name):
-                own = undecayed
-            program = program_for(own, built.parameters[at].dtype, grad.dtype.name)
+            program = program_for(rules[at], built.parameters[at].dtype, grad.dtype.name)
             held = {"param": variable, **built.slots[at]}
             updates.append(Update(program, grad, {k: replicas.native(v) for k, v in held.items()}))
         count = tf.minimum(self.iterations, MAX_COUNT)
         apply_updates(updates, {**rule._hypers, "lr": learning_rate}, count)
 
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        if save_type != "checkpoint":
-            children = super()._trackable_children(save_type, **kwargs)
-            return {name: child for name, child in children.items() if child is not self._guard}
-        # The checkpoint of every Keras optimizer has "_iterations". Under that name the guard also
-        # meets those of stock optimizers, which would otherwise be skipped without a word.
-        return {"_iterations": self._guard, **self._guard.guarded()}
-
-    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A checkpoint holds back what it cannot find, here until the guard has decided."""
-        hidden = name in saved_state.CheckpointGuard.HIDDEN
-        return None if hidden else super()._lookup_dependency(name, *args, **kwargs)
-
     # Helpers.
 
     def _rule(self) -> Rule:
-        """The rule that the attributes describe, with its default lr."""
-        names = [name for name in argument_names(self._kind) if name != "learning_rate"]
-        return to_rule({name: getattr(self, name) for name in names}, self._kind)
+        """The rule that the attributes describe, with the lr that it was made with."""
+        names = argument_names(self._kind).keys() - {"learning_rate"}
+        arguments = {name: getattr(self, name) for name in names}
+        return to_rule({**arguments, "learning_rate": self._first_lr}, self._kind)
 
     def _located_exclusions(self, variables: list[Any]) -> Exclusions:
         if keys := getattr(self, "_listed_keys", None):
@@ -291,36 +264,39 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         """A line for each variable that `build` makes, and the path of its parameter."""
         options = {"average": self.use_ema, "accumulator": self.gradient_accumulation_steps}
         layout, paths = [], []
-        for parameter, start in zip(parameters, starts, strict=True):
-            dtypes = {name: parameter.dtype for name, used in options.items() if used}
-            dtypes |= {name: value.dtype.name for name, value in start.items()}
-            layout += [f"{name} {dtype}{parameter.shape}" for name, dtype in dtypes.items()]
-            paths += [parameter.path] * len(dtypes)
+        for p, start in zip(parameters, starts, strict=True):
+            layout += [f"{name} {p.dtype}{p.shape}" for name, used in options.items() if used]
+            layout += [f"{name} {value.dtype.name}{value.shape}" for name, value in start.items()]
+            paths += [p.path] * (len(layout) - len(paths))
         return layout, paths
 
-    def _add_slots(
-        self, variable: Any, parameter: Parameter, start: dict[str, np.ndarray]
-    ) -> dict[str, Any]:
-        prefix = parameter.path.replace("/", "_")
+    def _add_slots(self, variable: Any, start: dict[str, np.ndarray]) -> dict[str, Any]:
+        prefix = path_of(variable).replace("/", "_")
         with self._distribution_strategy.extended.colocate_vars_with(replicas.native(variable)):
-            return {
-                name: self._add_filled(f"{prefix}_{name}", parameter.shape, value)
-                for name, value in start.items()
-            }
+            return {name: self._add_filled(f"{prefix}_{name}", x) for name, x in start.items()}
 
-    def _add_filled(
-        self, name: str, shape: tuple[int, ...], value: np.ndarray, aggregation: str = "none"
-    ) -> Any:
+    def _add_filled(self, name: str, value: np.ndarray, aggregation: str = "none") -> Any:
         def fill(shape: tuple[int, ...], dtype: str) -> Any:
-            return tf.fill(shape, value)
+            return tf.fill(shape, np.array(value.flat[0] if value.size else 0, value.dtype))
 
-        return super().add_variable(shape, fill, value.dtype.name, aggregation, name=name)
-
-
-def _tensor_rules(rule: Rule, parameters: list[Parameter]) -> list[Rule]:
-    return tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
+        return super().add_variable(value.shape, fill, value.dtype.name, aggregation, name=name)
 
 
-def _refuse_implied_reference_lr(rule: Rule) -> None:
-    if getattr(rule, "reference_lr", None) is not None:
-        raise ValueError("with a learning_rate that is no number, decay_scale needs reference_lr")
+def _storage(rule: Rule) -> tuple[Any, ...]:
+    return {name: slot.axes for name, slot in rule.slots.items()}, rule.slot_dtype, rule.kahan
+
+
+def _starts(rule: Rule, parameter: Parameter) -> dict[str, np.ndarray]:
+    """Each slot before the first step, as a view of one scalar."""
+    scalars, shape = initial_slots(rule, parameter), parameter.shape
+    return {name: np.broadcast_to(x, rule._slot_shape(name, shape)) for name, x in scalars.items()}
+
+
+def _rule_without_lr(given: Mapping[str, Any], kind: type[Rule]) -> Rule:
+    """With its default lr, from which no other setting may take its value."""
+    rule = to_rule({**given, "learning_rate": DEFAULT}, kind)
+    other = to_rule({**given, "learning_rate": np.nextafter(rule.lr, 1e9)}, kind)._with(lr=rule.lr)
+    for name in rule._settings():
+        if getattr(rule, name) != getattr(other, name):
+            raise ValueError(f"with a learning_rate that is no number, {rule._name} needs {name}")
+    return rule

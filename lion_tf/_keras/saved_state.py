@@ -15,6 +15,8 @@ from lion_core import Rule
 from lion_core._define.mismatch import check_rule_id
 from lion_core._ir.dtypes import name_of
 
+from .._tf_private import drop, release
+
 _FOREIGN = "the state was not saved by a built lion_tf optimizer"
 
 
@@ -81,16 +83,14 @@ def load(variables: Sequence[Any], values: Sequence[Any]) -> None:
 class CheckpointGuard(tf.train.experimental.PythonState):
     """The rule and layout in a `tf.train.Checkpoint`, which restores this before any tensor.
 
-    The optimizer hides its other children from the restore, which holds their values back until
-    this has checked them.
+    The optimizer's other children are held back until this has checked them. Where they are not,
+    state for other variables is refused and not skipped.
     A layout has one line for each variable that `build` makes, such as "exp_avg float32(3, 4)".
 
     Attributes:
         state: Lists the variables that `build` has `made`, and those that a subclass has `added`.
             A checkpoint that came early restores each as it joins its list.
     """
-
-    HIDDEN = ("count", "learning_rate", "state")
 
     def __init__(self, rule: Rule, optimizer: Any) -> None:
         self._rule, self._optimizer = rule, optimizer
@@ -113,28 +113,27 @@ class CheckpointGuard(tf.train.experimental.PythonState):
             if self._awaited is not None:
                 _compare(self._awaited, layout, paths)
         except OtherVariablesError as error:
+            if self._awaited and drop(self.state.made) is None:
+                raise
+            drop(self.state.added)
             warn_of_skipping(error)
             self._optimizer._iterations.assign(0)  # It came at once, and belongs to those slots.
-            for variables in (self.state.made, self.state.added):
-                variables._deferred_dependencies.clear()
         self._layout, self._paths = layout, paths
 
     def serialize(self) -> str:
         return json.dumps({"rule_id": self._rule._id, "layout": self._layout})
 
     def deserialize(self, string_value: Any) -> None:
-        deferred = self._optimizer._deferred_dependencies
-        held_back = {name: deferred.pop(name) for name in self.HIDDEN if name in deferred}
         try:
             self._check(string_value)
+            release(self._optimizer, self.guarded())
         except OtherVariablesError as error:
-            for position, *_ in held_back.values():
-                self._refuse_in_a_wrapper(position.checkpoint.all_python_objects, error)
+            if (restored := drop(self._optimizer)) is None:
+                raise
+            self._refuse_in_a_wrapper(restored, error)
             warn_of_skipping(error)
-        else:
-            for name, child in self.guarded().items():
-                for position in held_back.get(name, ()):
-                    position.restore(child)
+        finally:
+            drop(self._optimizer)
 
     def _check(self, text: Any) -> None:
         if not isinstance(text, bytes | str):

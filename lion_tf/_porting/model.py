@@ -8,10 +8,10 @@ import keras
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._compile.dense import tensor_rules
 from lion_core._ir.dtypes import check_parameter, name_of
 
-from .._engine.tensors import path_of
+from .._engine.tensors import Parameter, path_of
+from .._keras.exclusions import decayed_rules
 from .._keras.optimizer import RuleOptimizer
 
 Model: TypeAlias = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
@@ -43,13 +43,10 @@ def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
 def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
     """The rule of each variable that has one: float8 layers overwrite some with their gradient."""
     listed = list(variables.values())
-    rules = tensor_rules(rule, [path_of(v) for v in listed], [len(v.shape) for v in listed])
-    undecayed = rule._with(weight_decay=0.0)
-    return {
-        name: undecayed if excluded and own is rule else own
-        for name, own, excluded in zip(variables, rules, _excluded(optimizer, listed), strict=True)
-        if not getattr(variables[name], "overwrite_with_gradient", False)
-    }
+    parameters = [Parameter(path_of(v), tuple(v.shape), name_of(v.dtype)) for v in listed]
+    rules = decayed_rules(rule, parameters, _excluded(optimizer, listed))
+    named = zip(variables.items(), rules, strict=True)
+    return {n: own for (n, v), own in named if not getattr(v, "overwrite_with_gradient", False)}
 
 
 def _by_path(variables: Sequence[Any]) -> dict[str, Any]:
@@ -66,10 +63,8 @@ def _by_path(variables: Sequence[Any]) -> dict[str, Any]:
 def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
     """The outcome of `exclude_from_weight_decay`."""
     if isinstance(optimizer, RuleOptimizer):
-        known = (
-            optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
-        )
-        return [known.excludes(at, variable.name) for at, variable in enumerate(variables)]
+        own = optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
+        return own.of(variables)
     if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
         return [optimizer._is_excluded_from_weight_decay(variable) for variable in variables]
     return [not optimizer._use_weight_decay(variable) for variable in variables]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from lion_core import Rule
 from lion_core._ir.dtypes import name_of
@@ -17,6 +16,7 @@ from lion_core._porting.trace import Observed, Recording, as_stock
 from .._engine.tensors import SPARSE, dense, describe
 from .._keras.optimizer import RuleOptimizer
 from .._keras.replicas import native
+from .._tf_private import in_xla
 from . import stock
 from .model import Model, trained_variables, variable_rules
 
@@ -45,7 +45,7 @@ def record(
         overwrite: Replace a trace that the folder holds. Otherwise that is a FileExistsError.
 
     Returns:
-        The recording, which `close()` or a `with` block ends early.
+        The recording, which `close()` or a `with` block ends early. That also removes its hooks.
     """
     optimizer = stock.unwrapped(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -62,11 +62,26 @@ def record(
     )
     hook = _Hook(recording, optimizer, model)
     # By here gradients are unscaled, and constraints are still to come.
-    optimizer._backend_apply_gradients = partial(hook.apply, optimizer._backend_apply_gradients)
+    _patch(recording, optimizer, "_backend_apply_gradients", hook.apply)
     if isinstance(model, keras.Model):
         model.train_function = None
-        model.make_train_function = partial(hook.make_train_function, model.make_train_function)
+        # This runs last. It makes a new function, as a `fit` may be under way.
+        recording._on_close(lambda: model.train_function and model.make_train_function(force=True))
+        _patch(recording, model, "make_train_function", hook.make_train_function)
     return recording
+
+
+def _patch(recording: Recording, owner: Any, name: str, wrapper: Callable[..., None]) -> None:
+    """Wrap a method until the recording closes. A wrapper that came later is left in place."""
+    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
+    patch = vars(owner)[name] = partial(wrapper, getattr(owner, name))
+
+    def undo() -> None:
+        if vars(owner).get(name) is patch:
+            del vars(owner)[name]
+            vars(owner).update(earlier)
+
+    recording._on_close(undo)
 
 
 class _Tensor(NamedTuple):
@@ -100,7 +115,7 @@ class _Hook:
 
         if tf.executing_eagerly():
             write(*(tensor.numpy() for tensor in tf.nest.flatten(values)))
-        elif GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        elif in_xla(if_unknown=self._in_fit and self._model.jit_compile):
             self._leave(tensors, values)
         else:
             tf.numpy_function(write, tf.nest.flatten(values), [], stateful=True)
@@ -190,14 +205,15 @@ class _Hook:
             self._recording._pass()
             return
         values = tf.nest.map_structure(np.asarray, values)
-        count, lr, negated = int(values["count"]), float(values["lr"]), stock.negated
+        count, lr = int(values["count"]), float(values["lr"])
         rules = {t.rule for t in tensors.values() if t.rule and 0 <= lr < np.inf}
         live: dict[Rule | None, Rule] = {rule: rule._with(lr=lr) for rule in rules}
         seen = {}
         for name, tensor in tensors.items():
-            slots = values["slots"][name]
-            slots |= {s: np.asarray(-slots[s]) for s in negated(self._optimizer) & slots.keys()}
             weight, grad = values["before"][name], values["grads"].get(name)
+            slots = values["slots"][name]
+            if tensor.rule:
+                slots = stock.converted(self._optimizer, tensor.rule, weight.dtype.name, slots)
             seen[name] = Observed(weight, grad, live.get(tensor.rule), lr, count, slots)
         self._recording._add(count, seen, values["after"])
 

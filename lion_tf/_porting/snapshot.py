@@ -68,7 +68,7 @@ def restore(
     """Give the optimizer the slots and count of a snapshot from any framework.
 
     Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
-    would change, it raises ValueError and changes nothing. Hyper-parameters that differ are
+    would change, it raises ValueError and changes nothing. Hyperparameters that differ are
     reported in a warning, and stay as they are.
 
     Args:
@@ -79,7 +79,7 @@ def restore(
             `(names, function)`, where the function makes this tensor of those NumPy arrays; or
             None to leave the tensor alone.
         weights: Also set the weights. Otherwise the model must have the snapshot's already.
-        accept: Switches that may differ, such as "bias_correction".
+        accept: Options that may differ, such as "bias_correction".
     """
     inner = stock.unwrapped(optimizer)
     rule, per_update = stock.rule_of(inner), inner.gradient_accumulation_steps or 1
@@ -100,20 +100,32 @@ def restore(
         others=_others(model, variables),
     )
     step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
-    warn(plan, _left_out(inner))
+    shared, notes = _shared_scalars(inner, rule, plan)
+    warn(plan, _left_out(inner) + notes)
 
     with inner._distribution_strategy.scope():
         if not optimizer.built:
             optimizer.build(list(variables.values()))
         for name in plan.names():
-            slots = stock.slots_of(inner, variables[name])
-            for slot, array in plan.slots(name).items():
-                slots[slot].assign(-array if slot in stock.negated(inner) else array)
+            arrays = stock.converted(inner, rule, name_of(variables[name].dtype), plan.slots(name))
+            for slot, held in stock.slots_of(inner, variables[name]).items():
+                held.assign(shared.get(slot, arrays[slot]))
             if weights:
                 variables[name].assign(plan.weight(name))
         inner._iterations.assign(step * per_update)
         for accumulator in getattr(inner, "_accumulated_gradients", ()):
             accumulator.assign(tf.zeros(accumulator.shape, accumulator.dtype))
+
+
+def _shared_scalars(optimizer: Any, rule: Rule, plan: Plan) -> tuple[dict[str, Any], list[str]]:
+    """For each slot that all weights share, the value that has moved furthest; and the warnings."""
+    shared, notes = {}, []
+    for slot in stock.scalar_slots(optimizer, rule):
+        values = np.unique([plan.slots(name)[slot] for name in plan.names()])
+        shared[slot] = values[np.argmax(abs(values - rule.slots[slot].initial))]
+        if len(values) > 1:
+            notes.append(f"the tensors differ in {slot!r}, but Keras keeps one: {shared[slot]:.6g}")
+    return shared, notes
 
 
 def _left_out(optimizer: Any) -> list[str]:
@@ -151,15 +163,15 @@ def _to_array(variable: Any) -> np.ndarray:
 def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
     found = stock.slots_of(optimizer, variable) if optimizer.built else {}
     slots = {slot: _to_array(held) for slot, held in found.items()}
-    for slot in stock.negated(optimizer) & slots.keys():
-        slots[slot] = np.asarray(-slots[slot])
+    slots = stock.converted(optimizer, rule, name_of(variable.dtype), slots)
     return Reading(rule, count, _to_array(variable), slots)
 
 
 def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
     dtype = name_of(variable.dtype)
-    ours = isinstance(optimizer, RuleOptimizer)
-    slots = program_for(rule, dtype).slots if ours else dict.fromkeys(rule.slots, dtype)
+    slots, scalars = program_for(rule, dtype).slots, stock.scalar_slots(optimizer, rule)
+    if not isinstance(optimizer, RuleOptimizer):
+        slots = {name: slots[name] if name in scalars else dtype for name in rule.slots}
     if optimizer.built:
         check_slot_names(rule, stock.slots_of(optimizer, variable), slots)
     return Target(rule, dtype, slots, partial(_to_array, variable), ahead)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import lion_tf
@@ -37,11 +38,17 @@ def everything(model):
 
 def main(folder):
     models = {"keras": keras.saving.load_model(folder / "model.keras"), "checkpoint": new_model()}
+    with pytest.raises(ValueError, match="unknown rule") as too_early:
+        keras.saving.load_model(folder / "own.keras")
+    import tests.support.own_rules  # noqa: F401
+
+    models["own"] = keras.saving.load_model(folder / "own.keras")
     status = tf.train.Checkpoint(models["checkpoint"]).read(str(folder / "checkpoint"))
     for model in models.values():
         train(model, STEPS)
     status.assert_consumed()
     results = {name: everything(model) for name, model in models.items()}
+    results["too early"] = str(too_early.value)
     (folder / "results.json").write_text(json.dumps(results))
 
 

@@ -1,4 +1,4 @@
-"""The same steps in the NumPy reference and in each of lion_tf's ways of running."""
+"""The same steps in the NumPy reference and in each of lion_tf's execution modes."""
 
 import keras
 import numpy as np

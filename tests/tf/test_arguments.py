@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from pkgutil import resolve_name
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ import lion_tf
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
+from lion_tf._from_rule import FromRule
 from lion_tf._keras.arguments import KerasOptions, argument_names
 
 from .test_identical import TABLE
@@ -25,11 +27,13 @@ def test_every_setting_is_a_real_argument(name):
     assert {key: parameters[key].default for key in settings} == dict.fromkeys(settings, DEFAULT)
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if hasattr(keras.optimizers, name)])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if "keras" in BUILT_IN[name].dialects])
 def test_positional_arguments_are_in_the_order_of_keras(name):
     ours = inspect.signature(getattr(lion_tf, name)).parameters.values()
     positional = [each.name for each in ours if each.kind == each.POSITIONAL_OR_KEYWORD]
-    stock = list(inspect.signature(getattr(keras.optimizers, name)).parameters)
+    stock = list(
+        inspect.signature(resolve_name(BUILT_IN[name].dialects["keras"].optimizer)).parameters
+    )
     assert positional == stock[: stock.index("weight_decay") + 1]
 
 
@@ -53,7 +57,7 @@ def test_config_round_trip(rule):
     optimizer = lion_tf.from_rule(rule, use_ema=True, gradient_accumulation_steps=2, name="mine")
     saved = json.loads(json.dumps(keras.optimizers.serialize(optimizer)))
     loaded = keras.optimizers.deserialize(saved)
-    assert type(loaded) is getattr(lion_tf, rule._name)
+    assert type(loaded) is type(optimizer) is getattr(lion_tf, rule._name, FromRule)
     assert loaded._current_rule() == rule
     assert loaded.get_config() == optimizer.get_config()
     assert (loaded.use_ema, loaded.gradient_accumulation_steps, loaded.name) == (True, 2, "mine")

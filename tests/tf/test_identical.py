@@ -1,4 +1,4 @@
-"""Every way of running reaches the values of the NumPy reference."""
+"""Every execution mode reaches the values of the NumPy reference."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,14 @@ import tensorflow as tf
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
 from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import SUPPORTED
+from tests.support.own_rules import OWN_RULES, Everything, NovoGrad
 
 from .runs import MODES, SHAPE, assert_follows, assert_same, normal, reference, run, stream
 
 COSINE = Schedule("cosine", 5, warmup_steps=2, start=0.1)
 
-# Each rule once. Between them they have every kind of clipping and decay, and a schedule.
-TABLE = [
+# Between them they have every kind of clipping and decay, and a schedule.
+CHOSEN = [
     Lion(weight_decay=0.1),
     Lamb(weight_decay=0.1),
     SGD(momentum=0.9, nesterov=True, weight_decay=0.1, like="keras", clip=Clip(value=1)),
@@ -23,15 +24,20 @@ TABLE = [
     AdamW(schedule=COSINE, clip=Clip(global_norm=3)),
     RMSprop(momentum=0.9, centered=True, like="optax"),
 ]
+# Every other rule comes with its defaults.
+OTHERS = [kind() for kind in BUILT_IN.values() if kind not in map(type, CHOSEN)]
+TABLE = [*CHOSEN, *OTHERS, *OWN_RULES]
 LRS = [0.1, 0.03, 0.0, 0.007, 0.2, 0.01]
 
+# Eager steps and graphs call one compiled function, so the rules take turns at those two.
+CASES = [
+    pytest.param(rule, mode, id=f"{rule._name}-{mode}")
+    for at, rule in enumerate(TABLE)
+    for mode in (("eager", "graph")[at % 2], "xla", "functional")
+]
 
-def test_the_table_has_every_rule():
-    assert {rule._name for rule in TABLE} == set(BUILT_IN)
 
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("rule", TABLE, ids=lambda rule: rule._name)
+@pytest.mark.parametrize(("rule", "mode"), CASES)
 def test_rule(rule, mode):
     """Beside an ordinary tensor, one whose gradients span float32, subnormals included.
 
@@ -52,6 +58,16 @@ def test_rule(rule, mode):
 def test_every_dtype_in_one_optimizer(mode):
     params = {dtype: normal(0, dtype) for dtype in SUPPORTED}
     assert_follows(Lion(weight_decay=0.1), params, stream(params, len(LRS)), mode, LRS)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtypes"),
+    [(Everything(), ["float64", "float16"]), (NovoGrad(), ["bfloat16", "complex128"])],
+    ids=["Everything", "NovoGrad"],
+)
+def test_own_rules_in_other_dtypes(rule, dtypes):
+    params = {dtype: normal(0, dtype) for dtype in dtypes}
+    assert_follows(rule, params, stream(params, 3))
 
 
 def test_norms_over_mixed_precisions():

@@ -8,6 +8,7 @@ import tensorflow as tf
 import lion_tf
 from lion_core import SGD, AdamW, Clip, Lamb, Lion
 from tests.support.identical import assert_identical
+from tests.support.own_rules import RowsAndColumns
 
 from .runs import SHAPE, normal, reference, small_model, stream, traced, train, variables_for
 from .test_identical import COSINE
@@ -53,8 +54,9 @@ def pairs(count):
     [
         (Lamb(weight_decay=0.1), "eager"),
         (AdamW(schedule=COSINE, clip=Clip(global_norm=3)), "graph"),
+        (RowsAndColumns(), "graph"),
     ],
-    ids=["Lamb", "AdamW"],
+    ids=["Lamb", "AdamW", "RowsAndColumns"],
 )
 def test_replicas_match_one_process(strategy, rule, mode):
     steps = pairs(3)

@@ -1,6 +1,7 @@
 """Exact resume, and the refusal of state that does not fit."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import lion_tf
+from tests.support.own_rules import NovoGrad
 
 from . import resume
 from .runs import normal, small_model, train
@@ -23,10 +25,15 @@ def test_resume_in_a_new_process(tmp_path):
     model.save(tmp_path / "model.keras")
     tf.train.Checkpoint(model).write(tmp_path / "checkpoint")
     train(model, resume.STEPS)
+    own = built(lion_tf.from_rule(NovoGrad(betas=(0.5, 0.75))), 1)
+    own.save(tmp_path / "own.keras")
+    train(own, resume.STEPS)
 
     command = [sys.executable, "-m", resume.__name__, tmp_path]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     results = json.loads((tmp_path / "results.json").read_text())
+    assert re.search(r"'tests.NovoGrad'.* its class is not loaded", results.pop("too early"))
+    assert results.pop("own") == resume.everything(own)
     assert results == dict.fromkeys(["keras", "checkpoint"], resume.everything(model))
 
 
@@ -57,7 +64,7 @@ def by_set_weights(source, target, _):
     target.optimizer.set_weights([variable.numpy() for variable in source.optimizer.variables])
 
 
-WAYS = [by_checkpoint, by_weights_file, by_set_weights]
+MOVES = [by_checkpoint, by_weights_file, by_set_weights]
 
 # The optimizer that saves, the one that loads, and the error.
 MISFITS = {
@@ -72,7 +79,7 @@ MISFITS = {
 }
 
 
-@pytest.mark.parametrize("move", WAYS)
+@pytest.mark.parametrize("move", MOVES)
 def test_state_that_fits_is_loaded(move, tmp_path):
     source, target = built(lion_tf.Adam(), 1), built(lion_tf.Adam(), 2)
     move(source, target, tmp_path)
@@ -90,7 +97,7 @@ def test_a_saved_model_takes_steps(tmp_path):
     assert loaded.w.numpy().tolist() == [0.75, 0.75]
 
 
-@pytest.mark.parametrize("move", WAYS)
+@pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("misfit", MISFITS)
 def test_state_that_does_not_fit_changes_nothing(misfit, move, tmp_path):
     saver, loader, message = MISFITS[misfit]
@@ -101,7 +108,7 @@ def test_state_that_does_not_fit_changes_nothing(misfit, move, tmp_path):
     assert state_of(target.optimizer) == before
 
 
-@pytest.mark.parametrize("move", WAYS)
+@pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize(
     ("amsgrad", "size", "message"),
     [
@@ -154,13 +161,13 @@ def test_pretrained_weights_load_into_a_freshly_compiled_model(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Skipping the state")
 @pytest.mark.parametrize("is_built", [False, True])
-@pytest.mark.parametrize("way", ["var_list", "var_names", "no_decay"])
-def test_exclusions_survive_a_keras_file(way, is_built, tmp_path):
-    no_decay = ["dense/bias"] if way == "no_decay" else None
+@pytest.mark.parametrize("by", ["var_list", "var_names", "no_decay"])
+def test_exclusions_survive_a_keras_file(by, is_built, tmp_path):
+    no_decay = ["dense/bias"] if by == "no_decay" else None
     model = small_model(lion_tf.Lion(0.5, weight_decay=1, no_decay=no_decay))
-    if way != "no_decay":
-        chosen = [model.layers[0].bias] if way == "var_list" else ["bias"]
-        model.optimizer.exclude_from_weight_decay(**{way: chosen})
+    if by != "no_decay":
+        chosen = [model.layers[0].bias] if by == "var_list" else ["bias"]
+        model.optimizer.exclude_from_weight_decay(**{by: chosen})
     if is_built:
         model.optimizer.build(model.trainable_variables)
     model.save(tmp_path / "model.keras")

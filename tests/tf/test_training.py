@@ -39,12 +39,13 @@ class Probe(keras.layers.Layer):
         return keras.ops.sum(x * self.w, axis=(1, 2))
 
 
-def fit(optimizer, gradients, callbacks=(), **options):
+def fit(optimizer, gradients, prepare=lambda model: None, **options):
     probe = Probe()
     model = keras.Sequential([keras.Input(SHAPE), probe])
     model.compile(optimizer, lambda _, output: output, **options)
+    prepare(model)
     x = np.stack([grads["w"] for grads in gradients])
-    model.fit(x, np.zeros(len(x)), batch_size=1, shuffle=False, verbose=0, callbacks=callbacks)
+    model.fit(x, np.zeros(len(x)), batch_size=1, shuffle=False, verbose=0)
     return held(optimizer, {"w": probe.w})
 
 
