@@ -1,6 +1,7 @@
 """A functional optimizer's work around the dense step: from trees to jobs, and back to trees."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from .._define.definition import Definition
 from .._define.mismatch import check_shape, check_slot_dtype, check_slot_names, check_slot_shape
 from .._define.slot import slot_shape
-from .._ir.dtypes import COMPLEX, check_gradient, check_parameter, real, to_numpy
+from .._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 from .._ir.ops import Ops
 from .._util.nest import Keys, Leaves, Trees
 from .dense import Job, tensor_rules
@@ -17,6 +18,7 @@ from .tracing import program_for, stored_slots
 
 Shape = tuple[int, ...]
 Results = Sequence[Mapping[str, Any]]
+_name = cache(name_of)  # NumPy works out a dtype's name anew each time.
 
 
 class Tensor(NamedTuple):
@@ -49,11 +51,11 @@ class Driver(Trees):
 
     def parameter(self, path: str, leaf: Any) -> tuple[str, Shape, str]:
         """The path, shape and dtype of a parameter that a rule can update."""
-        check_parameter(path, self.dtype_of(leaf))
-        return path, np.shape(leaf), self.dtype_of(leaf)
+        check_parameter(path, dtype := self.dtype_of(leaf))
+        return path, np.shape(leaf), dtype
 
     def dtype_of(self, leaf: Any) -> str:
-        return np.asarray(leaf).dtype.name
+        return _name(np.asarray(leaf).dtype)
 
     def array(self, leaf: Any, shape: Shape) -> Any:
         """A leaf as an operand, which is yet to be checked for that shape."""
@@ -66,7 +68,7 @@ class Driver(Trees):
 
     def as_reals(self, array: Any) -> Any:
         """The array in one dimension, with a complex number as two reals. A view if contiguous."""
-        dtype = array.dtype.name
+        dtype = _name(array.dtype)
         flat = np.ascontiguousarray(array, to_numpy(dtype)).reshape(-1)
         return flat.view(real(dtype)) if dtype in COMPLEX else flat
 
@@ -118,9 +120,9 @@ class Driver(Trees):
     def _job(self, tensor: Tensor, param: Any, grad: Any, held: Mapping[str, Leaves]) -> Job:
         keys, path, shape, dtype, rule = tensor
         param, grad = self.array(param, shape), self.array(grad, shape)
-        check_gradient(path, self.dtype_of(grad), dtype)
+        check_gradient(path, grad_dtype := self.dtype_of(grad), dtype)
         check_shape("the gradient", path, np.shape(grad), shape)
-        program = program_for(rule, dtype, self.dtype_of(grad))
+        program = program_for(rule, dtype, grad_dtype)
         operands = {"param": self.as_reals(param), "grad": self.as_reals(grad)}
         for name, stored in program.slots.items():
             if held[name][keys] is None:

@@ -54,8 +54,8 @@ class TreeDriver(Driver):
 
     def as_reals(self, array: Any) -> Any:
         """The array itself, or a complex one with its two parts along a new last axis."""
-        array = jnp.asarray(array)
-        return jnp.stack([array.real, array.imag], -1) if array.dtype.name in COMPLEX else array
+        array = array if isinstance(array, jax.Array) else jnp.asarray(array)
+        return jnp.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
     def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         return jax.lax.complex(reals[..., 0], reals[..., 1]) if dtype in COMPLEX else reals
@@ -85,7 +85,7 @@ def placed_like(array: Any, other: Any, axes: tuple[int, ...] | None = None) -> 
         return jnp.asarray(array)
     sharding = other.sharding
     if axes is not None and isinstance(sharding, NamedSharding):
-        spec = [*sharding.spec, *[None] * other.ndim][: other.ndim]
+        spec: list[Any] = [*sharding.spec, *[None] * other.ndim][: other.ndim]
         sharding = sharding.update(spec=PartitionSpec(*slot_shape(axes, spec)))
     return jax.device_put(array, sharding)
 

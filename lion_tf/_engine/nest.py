@@ -12,8 +12,8 @@ from .tensors import as_reals, describe, from_reals
 
 
 class NestDriver(Driver):
-    parameter = staticmethod(describe)
-    as_reals = staticmethod(as_reals)
+    parameter: Any = staticmethod(describe)
+    as_reals: Any = staticmethod(as_reals)
 
     def children(self, tree: Any) -> Mapping[Any, Any] | None:
         """In the order of `tf.nest.flatten`."""

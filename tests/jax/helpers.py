@@ -55,7 +55,7 @@ def reference(rule, params, stream, lrs=None):
 
 
 def uneven_run(rule, params, stream):
-    """Slots whose elements all differ, as if set from outside, and the reference's run from them."""
+    """Uneven slots, as if set from outside, and the reference's run from them."""
 
     def uneven(x):
         return (x + np.arange(1, x.size + 1).reshape(x.shape) / 32).astype(x.dtype)

@@ -1,10 +1,9 @@
 """What the functional form adds to the shared properties: nests, and state that a loop changes."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -44,10 +43,13 @@ def test_any_nest_from_specs_with_none_for_a_branch():
         assert_identical(tf.nest.flatten(actual[key]), tf.nest.flatten(expected[key]))
 
 
-@attrs.define
+@dataclass
 class Attributes:
     z: Any
     a: Any
+
+
+Attributes.__attrs_attrs__ = fields(Attributes)  # By this, tf.nest knows a class of attrs.
 
 
 @dataclass
