@@ -10,7 +10,7 @@ def _each(update, params, grads, state):
     return new, (count + 1, slots)
 
 
-def adam(params, grads, state, lr=0.0137, l2=0.0, decoupled=0.0, limit=None, sign=1):
+def adam(params, grads, state, lr=0.0137, l2=0.0, decoupled=0.0, limit=None, sign=1, power=0.5):
     """With eps inside the root, and a clip by the global norm."""
     norm = np.sqrt(sum(np.sum(np.square(g, dtype=np.float64)) for g in grads.values()))
     scale = sign * (1 if limit is None or norm <= limit else limit / norm)
@@ -19,7 +19,7 @@ def adam(params, grads, state, lr=0.0137, l2=0.0, decoupled=0.0, limit=None, sig
         g = scale * g + l2 * p
         m = slots["m"] = 0.83 * slots.get("m", 0) + (1 - 0.83) * g
         v = slots["v"] = 0.9713 * slots.get("v", 0) + (1 - 0.9713) * g**2
-        direction = m / (1 - 0.83**t) / np.sqrt(v / (1 - 0.9713**t) + 3.3e-5)
+        direction = m / (1 - 0.83**t) / (v / (1 - 0.9713**t) + 3.3e-5) ** power
         return p * (1 - lr * decoupled) - lr * direction
 
     return _each(update, params, grads, state)

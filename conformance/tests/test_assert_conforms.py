@@ -10,6 +10,7 @@ from lion_conformance import assert_conforms
 from lion_conformance._common.targets.target import Target
 from lion_conformance._harness.vectors.streams import random
 from lion_core import SGD, Clip, Lion
+from tests.support.own_rules import OWN_RULES, Everything, NovoGrad
 
 
 def sgd(params, grads, state, lr=0.5):
@@ -27,6 +28,37 @@ def test_a_close_optimizer_gets_a_report_with_its_flips():
     assert not report.identical
     assert report.flips > 0
     assert "near-ties: close, within 0.0e+00 of the distance travelled, with" in str(report)
+
+
+def in_float64(rule):
+    """Another implementation of the rule, which rounds nothing as the reference does."""
+
+    def step(params, grads, state, lr):
+        params, grads = ({n: np.array(x, float) for n, x in xs.items()} for xs in (params, grads))
+        params, state = rule.step(params, grads, state or rule.init(params), lr)
+        return {name: np.array(x, np.float32) for name, x in params.items()}, state
+
+    return step
+
+
+@pytest.mark.parametrize("rule", OWN_RULES, ids=repr)
+def test_a_users_rule_is_close_in_another_precision(rule):
+    assert "not run" not in str(assert_conforms(in_float64(rule), rule))
+
+
+@pytest.mark.parametrize(
+    "mistaken", [NovoGrad(betas=(0.9, 0.251)), Everything(out=0.601)], ids=repr
+)
+def test_a_small_mistake_in_a_users_rule_fails(mistaken):
+    with pytest.raises(AssertionError, match="does not conform"):
+        assert_conforms(in_float64(mistaken), type(mistaken)())
+
+
+def test_a_users_options_are_passed_by_name():
+    def step(params, grads, state, lr, out, warmup, centered, decay=0.5): ...
+
+    expected = {"lr": 0.01, "out": 0.6, "warmup": 3, "centered": True}
+    assert Target(step, Everything(warmup=3)).arguments == expected
 
 
 def test_identical_also_asks_for_the_flush_of_subnormals():

@@ -72,6 +72,14 @@ def test_an_operation_has_the_worst_case_of_its_operands_and_its_own_rounding(
     assert result.error - own == pytest.approx(inherited, rel=1e-12)
 
 
+@pytest.mark.parametrize(("op", "exact"), [("exp", np.exp), ("log", np.log), ("mean", np.mean)])
+def test_a_function_covers_its_operands_error_and_little_more(op, exact):
+    x = Bounded(np.float32([0.5, 3, 20]), np.array([0.25, 1e-3, 2]))
+    result = getattr(RoundingOps(flips=False), f"{op}_of")(Bounded(exact(x.value)), x)
+    worst = np.maximum(*(abs(exact(x.value + sign * x.error) - result.value) for sign in (-1, 1)))
+    assert np.all((worst < result.error) & (result.error < 1.01 * worst))
+
+
 def test_an_unbounded_error_outlasts_any_factor_but_zero():
     unbounded = Bounded(np.float32([1, 1]), np.array([np.inf, np.inf]))
     with np.errstate(invalid="ignore"):

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from conformance.tests.traces import RULE, cli, recording, run
-from lion_core import SGD, Adam, Lamb, Lion, Schedule
+from lion_core import SGD, Adam, Lamb, Lion, NAdam, Schedule
+from lion_core import extend as ex
+from tests.support.own_rules import OWN_RULES, Drift, Everything, NovoGrad, RowsAndColumns, Signum
+
+
+class RowsOnly(ex.Rule):
+    slots = {"rows": ex.Slot(1.0, axes=(0,))}
+
+    def update(self, p, g, s):
+        s.rows *= 0.5
+        return -self.lr * g * s.rows
 
 
 @pytest.fixture
@@ -54,8 +64,50 @@ def test_the_setting_is_named_at_the_step_where_it_shows(diff, a, b, step, setti
     assert found(diff({"rule": a}, {"rule": b}, "--json")) == ("formula", step, [setting])
 
 
+@pytest.mark.parametrize("rule", [*OWN_RULES, NAdam()], ids=repr)
+def test_any_rule_explains_its_own_run(diff, rule):
+    code, report = diff({"rule": rule}, {"rule": rule, "start": 3}, "--json")
+    assert (code, report["verdict"], report["notes"][1:]) == (0, "identical", [])
+
+
+@pytest.mark.parametrize("stated", [True, False], ids=["stated", "fitted"])
+@pytest.mark.parametrize(
+    ("rule", "setting", "value"),
+    [
+        (Signum(), "beta", 0.5),
+        (NovoGrad(), "betas", (0.9, 0.5)),
+        (Everything(), "out", 0.7),
+        (Everything(), "warmup", 3),
+        (Everything(), "centered", False),
+        (RowsAndColumns(), "weight_decay", 0.1),
+        (Drift(), "weight_decay", 0.1),
+    ],
+    ids=str,
+)
+def test_a_setting_of_a_users_rule_is_named(diff, rule, setting, value, stated):
+    sides = {"shapes": {"w": (30, 20), "b": (20,)}, "steps": 8}
+    other = {"rule": rule._with(**{setting: value}), "stated": stated, **sides}
+    verdict, _, settings = found(diff({"rule": rule, **sides}, other, "--json"))
+    assert (verdict, settings) == ("formula", [setting])
+
+
+@pytest.mark.parametrize(("rule", "slot"), [(NovoGrad(), "v"), (RowsAndColumns(), "rows")])
+def test_a_resume_that_lost_a_small_slot(diff, rule, slot):
+    def alter(step, grads, state):
+        state.slots[slot]["w"][...] *= step != 4
+
+    result = diff({"rule": rule}, {"rule": rule, "alter": alter, "start": 4}, "--json")
+    assert found(result) == ("state", 4, [])
+
+
+def test_small_slots_of_a_tensor_that_is_replayed_in_parts(diff):
+    for rule in (NAdam(), RowsOnly()):
+        sides = {"rule": rule, "shapes": {"w": (300, 120)}, "steps": 2}
+        assert diff(sides, sides, "--json")[1]["notes"] == []
+
+
 @pytest.mark.parametrize("start", [1, 3])
-def test_a_switch_counts_only_once_it_has_an_effect(diff, start):
+def test_an_option_counts_only_once_it_has_an_effect(diff, start):
     def sides(schedule):
         rules = (SGD(momentum=0.9, lr_in_buffer=x, schedule=schedule) for x in (False, True))
         return [{"rule": rule, "start": start} for rule in rules]
@@ -81,7 +133,7 @@ def test_a_fault_at_the_end_of_a_large_tensor_is_seen(diff):
 def test_gradients_of_another_scale(diff):
     code, text = diff({}, {"alter": scaled(4, range(3, 7))})
     assert code == 1
-    assert "part at step 3" in text
+    assert "diverge at step 3" in text
     assert "B's is 4 times A's" in text
 
 
@@ -109,7 +161,7 @@ def test_a_resume_that_lost_its_slots(diff):
     assert found(diff({}, {"alter": alter, "start": 4}, "--json")) == ("state", 4, [])
 
 
-def test_runs_that_parted_before_their_windows(diff):
+def test_runs_that_diverged_before_their_windows(diff):
     sides = {"rule": SGD(0.1), "last": 2}
     result = diff(sides, {**sides, "alter": scaled(-1, [2])}, "--json")
     assert found(result) == ("earlier", 5, [])

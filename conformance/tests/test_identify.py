@@ -9,7 +9,7 @@ import optax
 import pytest
 import torch
 
-from conformance.tests import homemade
+from conformance.tests import homemade, stock
 from lion_conformance import identify
 from lion_conformance._cli import main
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule
@@ -21,22 +21,24 @@ ODD_EPS = {**ODD, "eps": 3.3e-5, "eps_in_root": True}
 HOMEMADE = homemade.__name__
 
 
-@pytest.mark.parametrize(
-    ("target", "rule"),
-    [
-        (partial(torch.optim.AdamW, amsgrad=True), AdamW(amsgrad=True, like="torch")),
-        (partial(torch.optim.Adagrad, lr_decay=0.01), Adagrad(lr_decay=0.01, like="torch")),
-        (
-            partial(torch.optim.SGD, momentum=0.9, dampening=0.1, weight_decay=5e-4),
-            SGD(momentum=0.9, dampening=0.1, weight_decay=5e-4, like="torch"),
-        ),
-        (timm_optim.load("lamb").Lamb, Lamb(like="timm")),
-        (timm_optim.load("rmsprop_tf").RMSpropTF, RMSprop(like="timm")),
-        (keras.optimizers.AdamW, AdamW(like="keras")),
-        (optax.adagrad(0.02), Adagrad(0.02, like="optax")),
-    ],
-    ids=lambda value: repr(value) if isinstance(value, Rule) else "",
-)
+STOCK = [
+    (partial(torch.optim.AdamW, amsgrad=True), AdamW(amsgrad=True, like="torch")),
+    (partial(torch.optim.Adagrad, lr_decay=0.01), Adagrad(lr_decay=0.01, like="torch")),
+    (
+        partial(torch.optim.SGD, momentum=0.9, dampening=0.1, weight_decay=5e-4),
+        SGD(momentum=0.9, dampening=0.1, weight_decay=5e-4, like="torch"),
+    ),
+    (timm_optim.load("lamb").Lamb, Lamb(like="timm")),
+    (timm_optim.load("rmsprop_tf").RMSpropTF, RMSprop(like="timm")),
+    (keras.optimizers.AdamW, AdamW(like="keras")),
+    (optax.adagrad(0.02), Adagrad(0.02, like="optax")),
+]
+for each in stock.ALL:
+    if each.like == "torch" and each.kind not in {type(rule) for _, rule in STOCK}:
+        STOCK.append((each.load(), each.kind(like="torch")))
+
+
+@pytest.mark.parametrize(("target", "rule"), STOCK, ids=[repr(rule) for _, rule in STOCK])
 def test_a_stock_optimizer_gets_its_dialect(target, rule):
     found = identify(target)
     assert (found.rule, found.rule.like, found.dialects[0]) == (rule, rule.like, rule.like)
@@ -58,7 +60,7 @@ def test_a_stock_optimizer_gets_its_dialect(target, rule):
     ],
     ids=lambda value: repr(value) if isinstance(value, Rule) else "",
 )
-def test_a_home_made_optimizer_gets_clean_numbers(target, rule):
+def test_a_home_made_optimizer_gets_clean_values(target, rule):
     found = identify(target)
     assert differences(found.rule, rule, "float64") == ()
     assert type(found.rule) is type(rule)
@@ -77,7 +79,8 @@ def test_what_cannot_be_told_apart_is_said():
 
 
 @pytest.mark.parametrize(
-    ("target", "nearest"), [(torch.optim.Adamax, Adam), (partial(homemade.lion, inside=0.1), Lion)]
+    ("target", "nearest"),
+    [(partial(homemade.adam, power=0.45), Adam), (partial(homemade.lion, inside=0.1), Lion)],
 )
 def test_an_outsider_has_no_rule(target, nearest):
     found = identify(target)
@@ -137,7 +140,7 @@ def test_the_command_as_json(capsys):
     assert (report["version"], report["exit_code"]) == (1, 0)
     assert differences(Rule.from_json(json.dumps(report["rule"])), SGD(0.25)) == ()
 
-    assert main(["identify", "torch.optim:Adadelta", "--json"]) == 1
+    assert main(["identify", "torch.optim:Rprop", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["rule"] is None
     assert report["error"] > 0.01

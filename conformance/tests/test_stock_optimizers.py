@@ -11,12 +11,16 @@ import torch
 import lion_jax
 import lion_tf
 import lion_torch
+from conformance.tests import stock
 from lion_conformance import assert_conforms
 from lion_conformance._common.targets.target import Target
 from lion_conformance._harness.check.judge import judge
 from lion_conformance._harness.check.probes import probes
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lion, RMSprop, Schedule, Yogi
+from lion_core._define.spelling import stock_settings
+from lion_core._porting.differences import differences
 from tests.support import timm_optim
+from tests.support.own_rules import NovoGrad
 
 STOCK = [
     (lion_pytorch.Lion, Lion(like="lion-pytorch", weight_decay=0.1)),
@@ -54,6 +58,26 @@ def test_a_stock_optimizer_is_close_to_its_dialect(target, rule):
 def test_it_fails_another_dialect_even_with_its_arguments_matched(target, rule, vector):
     (probe,) = (each for each in probes(rule) if each.name == vector)
     assert judge(Target(target, rule).start, probe, close=True).status == "differs"
+
+
+@pytest.mark.parametrize("each", stock.ALL, ids=str)
+def test_each_stock_optimizer_follows_its_dialect_and_no_other(each):
+    def outcomes(rule, *names):
+        start = Target(each.load(), rule).start
+        return (judge(start, x, close=True) for x in probes(rule) if x.name in names)
+
+    assert next(outcomes(each.kind(like=each.like), "tiny-gradients")).passed
+    for like in each.kind.dialects:
+        rule = each.kind(like=like)
+        matched = {name: getattr(rule, name) for name in stock_settings(*each)}
+        if any(found.switch for found in differences(rule, each.kind(like=each.like, **matched))):
+            found = outcomes(rule, "tiny-gradients", "zeros", "sign-changes")
+            assert any(outcome.status == "differs" for outcome in found), like
+            break
+
+
+def test_a_stock_optimizer_conforms_to_a_users_rule():
+    assert_conforms(optax.novograd, NovoGrad())
 
 
 def test_close_is_not_identical():

@@ -11,24 +11,35 @@ import optax
 import pytest
 import torch
 
-import lion_jax
 import lion_tf
-import lion_torch
+from conformance.tests import stock
 from lion_conformance import translate
 from lion_conformance._cli import main
 from lion_conformance._common.drivers import jax as jax_driver
 from lion_conformance._common.drivers import keras as keras_driver
 from lion_conformance._common.drivers import torch as torch_driver
 from lion_conformance._common.drivers.reference import Reference
-from lion_conformance._common.targets.spelling import parameters
 from lion_conformance._common.targets.target import Target
 from lion_conformance._harness.vectors import streams
-from lion_conformance._porting.translate.code import spelled
-from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._define.registry import BUILT_IN
+from lion_core import (
+    SGD,
+    Adadelta,
+    Adam,
+    AdamW,
+    Clip,
+    Lamb,
+    Lion,
+    NAdam,
+    NoDecay,
+    RMSprop,
+    Schedule,
+    Yogi,
+)
+from lion_core._porting.differences import differences
 from lion_tf._porting.stock import rule_of
 from lion_torch._porting.stock import rules_of
 from tests.support import timm_optim
+from tests.support.own_rules import Signum
 
 FRAMEWORKS = ("torch", "keras", "jax")
 #: Gradients from 1e-7 to 8: an eps shows in some, and a clip at 1 acts.
@@ -40,8 +51,7 @@ SAME, DIFFERENT = 2e-4, 2e-3
 
 @pytest.fixture(autouse=True)
 def importable_timm(monkeypatch):
-    modules = {"Lion": "lion", "Lamb": "lamb", "RMSpropTF": "rmsprop_tf"}
-    classes = {name: getattr(timm_optim.load(module), name) for name, module in modules.items()}
+    classes = {x.load().__name__: x.load() for x in stock.ALL if x.like == "timm"}
     monkeypatch.setitem(sys.modules, "timm.optim", SimpleNamespace(**classes))
     monkeypatch.setitem(sys.modules, "timm", SimpleNamespace(optim=sys.modules["timm.optim"]))
 
@@ -72,14 +82,12 @@ def path(driver):
     return np.array([np.concatenate([row[name].ravel() for name in STREAM.params]) for row in rows])
 
 
-def through_the_reference(code, framework):
+def rule_built_by(code, framework):
     """The rule of the optimizer that our code builds. Stepping that itself would compile it."""
     optimizer = execute(code, model=torch.nn.ParameterDict(TORCH_PARAMS))
     if framework == "torch":
-        (rule,) = rules_of(optimizer)
-    else:
-        rule = rule_of(optimizer) if framework == "keras" else optimizer.update.__self__.rule
-    return Reference(rule, STREAM.params)
+        return rules_of(optimizer)[0]
+    return rule_of(optimizer) if framework == "keras" else optimizer.update.__self__.rule
 
 
 def gap(expected, driver):
@@ -91,7 +99,7 @@ def gap(expected, driver):
 
 def check(found, expected, framework):
     """Ours is the same. The stock one is the same exactly if it is said to lack nothing."""
-    assert gap(expected, through_the_reference(found.code, framework)) < SAME
+    assert gap(expected, Reference(rule_built_by(found.code, framework), STREAM.params)) < SAME
     if found.stock_code is not None:
         apart = gap(expected, start(found.stock_code, framework))
         # Under a constant lr, it makes no difference where the lr meets the momentum.
@@ -160,6 +168,8 @@ BY_RANK = NoDecay(max_rank=1)
         (Lion(0.03, weight_decay=0.01, decay_scale="relative"), "torch", ""),
         (Lion(0.03, weight_decay=0.5, decay_scale="squared", caution=True), "torch", ""),
         (Lamb(0.1, bias_correction="none", trust_clip=True, like="optax"), "torch", ""),
+        (Adadelta(weight_decay=0.5, decay="decoupled", no_decay=BY_RANK), "jax", "decay"),
+        (NAdam(0.03, weight_decay=0.5, like="keras"), "torch", ""),
         (Yogi(0.1, slot_dtype={"exp_avg": "bfloat16"}, like="optax"), "jax", "slot_dtype"),
     ],
     ids=str,
@@ -171,19 +181,24 @@ def test_the_code_follows_a_rule(rule, framework, lacks):
     check(found, path(Reference(rule, STREAM.params)), framework)
 
 
-@pytest.mark.parametrize("kind", BUILT_IN.values())
-def test_every_setting_is_spelled_as_the_adapters_do(kind):
-    rule = kind()
-    settings = {name: getattr(rule, name) for name in rule._settings()}
-    adapters = {
-        "torch": getattr(lion_torch, rule._name),
-        "keras": getattr(lion_tf, rule._name),
-        "jax": getattr(lion_jax, rule._name.lower()),
-    }
-    for framework, adapter in adapters.items():
-        names = spelled(settings, rule, framework)
-        assert len(names) >= len(settings)
-        assert set(names) <= set(parameters(adapter))
+@pytest.mark.parametrize("each", stock.ALL, ids=str)
+def test_each_stock_optimizer_is_read_and_written(each):
+    rule = each.kind(like=each.like)
+    found = translate(f"{each}()" if each.like == "optax" else each.load(), each.framework)
+    assert (found.rule, found.rule.like, found.lacks) == (rule, each.like, {})
+    assert not any("probing" in note for note in found.notes)
+    start(found.stock_code, each.framework)
+    for framework in FRAMEWORKS:
+        ours = rule_built_by(translate(rule._with(like=None), framework).code, framework)
+        assert not differences(ours, rule)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_users_rule_is_written_with_from_rule(framework):
+    rule = Signum(lr=0.25, beta=0.5, clip=Clip(norm=1))
+    found = translate(rule, framework)
+    assert "from_rule(" in found.code
+    assert (rule_built_by(found.code, framework), found.stock_code) == (rule, None)
 
 
 ADAMW = AdamW(3e-4, weight_decay=0.1, like="torch")
@@ -198,6 +213,7 @@ ADAMW = AdamW(3e-4, weight_decay=0.1, like="torch")
         ("torch.optim:SGD", SGD(like="torch")),
         ("tf.keras.optimizers.SGD(0.1, 0.9)", SGD(0.1, 0.9, like="keras")),
         ("optax.rmsprop(0.1, 0.8, momentum=None)", RMSprop(0.1, 0.8, like="optax")),
+        ("optax.adam(0.1, nesterov=True)", NAdam(0.1, like="optax")),
         ("optax:adamw", AdamW(like="optax")),
         ("lion_torch.Lion(clip=lion_core.Clip(norm=2))", Lion(clip=Clip(norm=2))),
         ("lion_core.Yogi(0.5)", Yogi(0.5)),
@@ -273,7 +289,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="to must be one of"):
         translate(Lion(), "mxnet")
     with pytest.raises(TypeError, match="formula is known"):
-        translate(torch.optim.Adamax([torch.zeros(1, requires_grad=True)]), "jax")
+        translate(torch.optim.Rprop([torch.zeros(1, requires_grad=True)]), "jax")
     with pytest.raises(TypeError, match="got a int"):
         translate(3, "jax")
 
@@ -296,7 +312,7 @@ def test_the_command_as_json(capsys):
 
 
 def test_the_command_fails_in_one_message(capsys):
-    assert main(["translate", "torch.optim.Adadelta()", "--to", "jax"]) == 1
+    assert main(["translate", "torch.optim.Rprop()", "--to", "jax"]) == 1
     assert "none of our rules" in capsys.readouterr().err
     assert main(["translate", "nowhere:Adam", "--to", "jax"]) == 2
     printed = capsys.readouterr()

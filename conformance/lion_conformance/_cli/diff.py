@@ -1,4 +1,4 @@
-"""Find the first step and tensor where two recorded runs part, and the cause."""
+"""Find the first step and tensor where two recorded runs diverge, and the cause."""
 
 import argparse
 import math
@@ -87,12 +87,12 @@ def _headline(report: Report) -> str:
         outcome = "differ only by rounding" if report.first_difference else "are identical"
         return f"The runs {outcome} in {span}."
     if finding.cause == "earlier":
-        return f"The runs part before step {finding.step}."
+        return f"The runs diverge before step {finding.step}."
     cause = _CAUSES[finding.cause]
     if (finding.cause, finding.step) == ("weights", 1):
         cause = "the initial weights"
     side = f", in {finding.side}" if finding.side else ""
-    return f"The runs part at step {finding.step}, in {finding.tensor!r}. Cause: {cause}{side}."
+    return f"The runs diverge at step {finding.step}, in {finding.tensor!r}. Cause: {cause}{side}."
 
 
 def _print(report: Report, a: Trace, b: Trace) -> None:

@@ -27,18 +27,7 @@ def run(args: argparse.Namespace) -> int:
         found = examine(optimizer_from(args.target), progress)
     code = DIFFERS if found.rule is None else AGREES
     if args.json:
-        print_json(
-            code,
-            {
-                "target": args.target,
-                "rule": found.rule,
-                "nearest": found.nearest,
-                "error": found.error,
-                "dialects": found.dialects,
-                "undetermined": found.undetermined,
-                "notes": found.notes,
-            },
-        )
+        print_json(code, {"target": args.target, **vars(found)})
     else:
         print(found)
     return code

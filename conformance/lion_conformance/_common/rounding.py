@@ -1,6 +1,6 @@
 """Running error analysis: a backend whose every value carries a bound on its rounding error.
 
-It runs a rule's own program, so the bound follows from the formula, for any rule and any numbers.
+It runs a rule's own program, so the bound follows from the formula, for any rule and settings.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,9 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.program import Program
 from lion_core._ir.dtypes import FORMATS, to_numpy
 from lion_core._ir.graph import Function
 from lion_core._ir.ops import Ops
+from lion_core._reference import as_reals, spread
 
 from .arrays import same, wide
 
@@ -23,6 +25,8 @@ _ROUNDING = {
     np.dtype(name): np.float64(ROUNDINGS * 2.0 ** -(layout.fraction_bits + 1))
     for name, layout in FORMATS.items()
 }
+#: The 1.5 ulps of `exp` and `log`, in roundings.
+_SERIES = 3
 
 
 class Bounded(NamedTuple):
@@ -57,6 +61,17 @@ def beyond(expected: Bounded, actual: np.ndarray) -> np.ndarray:
     return ~(same(actual, value) | (np.isfinite(apart) & (apart <= expected.error)))
 
 
+def operands(
+    program: Program, param: np.ndarray, grad: np.ndarray, slots: Mapping[str, Bounded]
+) -> dict[str, Bounded]:
+    """What `Program.dense` reads of one tensor. The slots are flat, and the others are not."""
+    found = {"param": Bounded(as_reals(param)), "grad": Bounded(as_reals(grad)), **slots}
+    for name, key in program.spread.items():
+        both = np.broadcast_arrays(*slots[name])
+        found[key] = Bounded(*(spread(program, name, x, param) for x in both))
+    return found
+
+
 def _any(condition: Any) -> bool:
     """Most of a small tensor's step is scalars, for which NumPy's reductions are slow."""
     return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
@@ -66,11 +81,11 @@ def _zero_where(condition: Any, error: Any) -> Any:
     return np.where(condition, 0.0, error) if _any(condition) else error
 
 
-def _rounded(value: Any, inherited: Any) -> Bounded:
+def _rounded(value: Any, inherited: Any, times: int = 1) -> Bounded:
     if value.dtype.kind != "f":
         return Bounded(value, inherited)
     error = np.abs(value, dtype=np.float64)
-    error *= _ROUNDING[value.dtype]
+    error *= times * _ROUNDING[value.dtype]
     error += inherited
     return Bounded(value, _zero_where(~np.isfinite(value), error))
 
@@ -94,7 +109,7 @@ class RoundingOps(Ops):
         doubts: Where the signs of the latest `call` had such an argument.
     """
 
-    guarded = True  # For `norm_of` and `rounded_from`, which say what their bit fiddling means.
+    guarded = True  # For `norm_of` and the like, which say what their bit fiddling means.
 
     def __init__(self, flips: bool) -> None:
         self.flips = flips
@@ -188,6 +203,24 @@ class RoundingOps(Ops):
         inherited = np.hypot.reduce(errors, initial=0.0) + np.where(norm.value > 0, summation, 0.0)
         return _rounded(norm.value, inherited)
 
+    def mean_of(self, mean: Bounded, x: Bounded) -> Bounded:
+        """Added one by one, each term costs a rounding of a sum that nothing has cancelled yet."""
+        summation = x.size.sum() * _ROUNDING[mean.value.dtype] / ROUNDINGS
+        return _rounded(mean.value, self.reduce_sum(x).error / max(x.value.size, 1) + summation)
+
+    def exp_of(self, exp: Bounded, x: Bounded) -> Bounded:
+        """From the largest result, which need not underflow where ours does."""
+        largest = np.exp(np.add(x.value, x.error, dtype=np.float64))
+        flushed = np.where(exp.value == 0, largest, 0.0)
+        return _rounded(exp.value, largest * -np.expm1(-x.error) + flushed, _SERIES)
+
+    def log_of(self, log: Bounded, x: Bounded) -> Bounded:
+        """An inexact 0 gets a finite logarithm, since an infinite value could carry no error."""
+        inherited = _zero_where(x.error == 0, -np.log1p(-np.minimum(x.error / x.size, 1)))
+        finite = np.log(np.finfo(log.value.dtype).tiny)
+        value = NUMPY.where((x.value == 0) & (x.error > 0), finite, log.value)
+        return _rounded(value, inherited, _SERIES)
+
     def rounded_from(self, x: Bounded, source: Bounded) -> Bounded:
         """Numbers that differ at all may round to neighbours in 16 bits, of either format."""
         gap = np.maximum(spacing(x.value, "bfloat16"), spacing(0, "float16"))
@@ -196,7 +229,7 @@ class RoundingOps(Ops):
     def fold_bits(self, count: Bounded, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         return NUMPY.fold_bits(count.value, start, lambda x, bit: body(x, Bounded(bit)))
 
-    # What is made from bits ends in `norm_of` or `rounded_from`, which give it its error.
+    # What is made from bits ends in `norm_of` or the like, which gives it its error.
 
     def bitcast(self, x: Bounded, dtype: str) -> Bounded:
         return Bounded(NUMPY.bitcast(x.value, dtype))

@@ -8,22 +8,14 @@ from typing import Any
 
 from lion_core import Rule
 from lion_core._clip import kind_and_limit
+from lion_core._define.registry import BUILT_IN
+from lion_core._define.settings import hyperparameters
+from lion_core._define.spelling import KERAS_CLIPS, USUAL, argument_names
 from lion_core._util.checks import DEFAULT
 
-#: What other libraries call a setting, beside our own name for it.
-SPELLINGS = {
-    "lr": ("learning_rate",),
-    "beta1": ("beta_1", "b1"),
-    "beta2": ("beta_2", "b2"),
-    "eps": ("epsilon",),
-    "alpha": ("rho", "decay"),
-    "eps_in_root": ("eps_in_sqrt",),
-    "initial_accumulator_value": ("initial_scale",),
-    "lr_in_buffer": ("lr_in_momentum",),
-    "caution_factor": ("cautious_factor",),
-    "cautious_decay": ("cautious_wd",),
-}
-KERAS_CLIPS = {"value": "clipvalue", "norm": "clipnorm", "global_norm": "global_clipnorm"}
+#: The libraries with optimizers for each framework. Our adapter spells settings as the first does.
+LIBRARIES = {"torch": ("torch", "timm", "lion-pytorch"), "keras": ("keras",), "jax": ("optax",)}
+
 _TIMM_CLIPS = {"global_norm": "max_grad_norm"}
 _NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
@@ -54,26 +46,33 @@ def _signatures(target: Any) -> Iterator[list[Parameter]]:
             yield [x for x in inherited if x.default is not Parameter.empty or x.kind not in _NAMED]
 
 
-def name_for(setting: str, taken: dict[str, Parameter]) -> str | None:
-    """The argument that stands for a setting, if there is one."""
-    return next((name for name in (setting, *SPELLINGS.get(setting, ())) if name in taken), None)
+def lr_name(taken: dict[str, Parameter]) -> str | None:
+    """The argument that stands for the lr, if there is one."""
+    names = ["lr", *(usual["lr"][0] for usual in USUAL.values())]
+    return next((name for name in names if name in taken), None)
 
 
-def arguments(rule: Rule, taken: dict[str, Parameter]) -> dict[str, tuple[str, Any]]:
-    """For each of the rule's settings that has an argument in `taken`, its name and value."""
-    values = {setting: getattr(rule, setting) for setting in rule._settings()}
-    if "betas" not in taken and "betas" in values:
-        values["beta1"], values["beta2"] = values.pop("betas")
-    found = {}
-    for setting, value in values.items():
-        name = name_for(setting, taken)
-        # Our named values and records mean nothing to others, even under the same name.
-        portable = isinstance(value, bool | float) or setting == "betas"
-        if name is not None and (portable or taken[name].default is DEFAULT):
-            found[setting] = name, value
-    if rule.clip and "clip" not in found:
+def arguments(rule: Rule, taken: dict[str, Parameter]) -> Iterator[tuple[str, str, Any]]:
+    """Each setting that has an argument in `taken`, with that argument's name and value."""
+    free = dict(taken)
+    # Our named values and records mean nothing to others, even under the same name.
+    ours = (rule if rule._name in BUILT_IN else Rule)._settings()
+    spellings = [argument_names(type(rule), library) for library in (*USUAL, *rule.dialects)]
+    for setting in rule._settings():
+        value = getattr(rule, setting)
+        hypers = hyperparameters(setting, value)
+        portable = hypers or isinstance(value, bool) or setting not in ours
+        for names in [(setting,), tuple(hypers), *(each[setting] for each in spellings)]:
+            given = zip(names, value if names[1:] else [value], strict=False)
+            usable = [(n, x) for n, x in given if n in free and (portable or _is_ours(free[n]))]
+            yield from ((setting, free.pop(name).name, x) for name, x in usable)
+            if usable:
+                break
+    if rule.clip and not ("clip" in taken and _is_ours(taken["clip"])):
         kind, limit = kind_and_limit(rule.clip)
-        spellings = [clips[kind] for clips in (KERAS_CLIPS, _TIMM_CLIPS) if kind in clips]
-        if names := [name for name in spellings if name in taken]:
-            found["clip"] = names[0], limit
-    return found
+        clips = [each[kind] for each in (KERAS_CLIPS, _TIMM_CLIPS) if each.get(kind) in free]
+        yield from (("clip", name, limit) for name in clips[:1])
+
+
+def _is_ours(argument: Parameter) -> bool:
+    return argument.default is DEFAULT

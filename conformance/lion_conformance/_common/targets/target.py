@@ -38,15 +38,18 @@ class Target:
         """Raises TypeError for what is none of the known kinds. Builds nothing yet."""
         if not callable(target):
             raise TypeError(f"the target must be {_KINDS}; got a {type(target).__name__} instance")
-        self.name = _name(target)
+        function = unbound(target)
+        self.name = one_line(getattr(function, "__name__", type(function).__name__))
         self._target = target
         taken = spelling.parameters(target)
-        self._lr_name = spelling.name_for("lr", taken)
-        spelled = spelling.arguments(rule, taken) if rule else {}
-        self.settings = list(spelled)
-        self.arguments = dict(spelled.values())
+        self._lr_name = spelling.lr_name(taken)
+        spelled = list(spelling.arguments(rule, taken)) if rule else []
+        self.settings = [setting for setting, _, _ in spelled]
+        self.arguments = {name: value for _, name, value in spelled}
         required = [name for name, about in taken.items() if about.default is Parameter.empty]
-        if self._lr_name in required:
+        # In optax, an lr of None leaves out the step against the gradient.
+        unset = (Parameter.empty, None) if is_from_optax(target) else (Parameter.empty,)
+        if self._lr_name and any(taken[self._lr_name].default is x for x in unset):
             self.arguments.setdefault(self._lr_name, _FALLBACK_LR)
 
         # What is left to fill tells the kinds apart.
@@ -122,7 +125,10 @@ def without_exits() -> Iterator[None]:
         raise TypeError(f"the optimizer's code exits the program: {describe(error)}") from error
 
 
-def _name(target: Any) -> str:
-    while isinstance(target, functools.partial):
-        target = target.func
-    return one_line(getattr(target, "__name__", type(target).__name__))
+def unbound(target: Any) -> Any:
+    """What is inside any number of `partial`s."""
+    return unbound(target.func) if isinstance(target, functools.partial) else target
+
+
+def is_from_optax(target: Any) -> bool:
+    return str(getattr(unbound(target), "__module__", "")).startswith("optax.")

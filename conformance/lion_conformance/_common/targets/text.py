@@ -14,7 +14,7 @@ from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
 
-from .target import is_subclass, without_exits
+from .target import is_subclass, unbound, without_exits
 
 #: How scripts often start a name, and the module that they mean.
 _ALIASES = {
@@ -123,11 +123,12 @@ def _callee(node: ast.expr) -> Any:
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise ValueError(f"give the optimizer's full name, such as torch.optim.AdamW; got {name}")
     found = _find(name)
+    function = unbound(found)  # Some of optax's factories are a `partial` of another.
     is_optimizer = (
         is_subclass(found, "torch.optim", "Optimizer")
         or is_subclass(found, "keras", "Optimizer")
         or (isinstance(found, type) and issubclass(found, (Rule, *_RECORDS)))
-        or (inspect.isfunction(found) and found.__module__.split(".")[0] in _OPTAX_PACKAGES)
+        or (inspect.isfunction(function) and function.__module__.split(".")[0] in _OPTAX_PACKAGES)
     )
     if not is_optimizer:
         raise ValueError(

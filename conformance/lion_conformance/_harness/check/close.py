@@ -17,7 +17,7 @@ from lion_core._reference import as_reals
 from ..._common.arrays import Tensors, Values, wide
 from ..._common.drivers.base import Driver
 from ..._common.drivers.reference import Reference
-from ..._common.rounding import Bounded, RoundingOps, beyond, spacing
+from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing
 from ..vectors.streams import Stream
 from .identical import read
 from .outcome import Difference, Differs
@@ -56,7 +56,7 @@ class _Tensor:
 
     def __init__(self, name: str, program: Program, start: Values) -> None:
         self.name, self.program = name, program
-        self.param = as_reals(start["param", name])
+        self.param = start["param", name]
         self.slots = {slot: Bounded(as_reals(start[slot, name])) for slot in program.slots}
         # In place of a carry: where the sum of all updates puts the parameter.
         self.carry = self.slots.pop("carry", None)
@@ -69,9 +69,8 @@ class _Tensor:
         return self.errors / self.distance if self.distance else 0.0
 
     def job(self, grads: Tensors) -> Job:
-        operands = {"param": Bounded(self.param), "grad": Bounded(as_reals(grads[self.name]))}
-        carry = {} if self.carry is None else {"carry": self.carry}
-        return Job(self.program, {**operands, **self.slots, **carry})
+        slots = self.slots if self.carry is None else {**self.slots, "carry": self.carry}
+        return Job(self.program, operands(self.program, self.param, grads[self.name], slots))
 
     def follow(self, step: int, inputs: dict[str, Bounded], actual: Values) -> None:
         """Check one step of the optimizer, and move on to where it went."""
@@ -83,7 +82,7 @@ class _Tensor:
             if (part, self.name) in actual:
                 self._check(step, part, lenient[part], actual[part, self.name])
 
-        before, self.param = wide(self.param), as_reals(actual["param", self.name])
+        before, self.param = wide(self.param), actual["param", self.name]
         after, expected = wide(self.param), wide(strict["param"].value)
         excused = beyond(strict["param"], after)
         self.flips += int(np.sum(excused & ops.doubts))

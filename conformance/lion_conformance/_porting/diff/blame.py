@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.tracing import program_for
 from lion_core._porting.differences import Difference
 from lion_core._porting.trace import Trace
 
@@ -101,16 +102,19 @@ class Blame:
         lent = self._optimizers.lent[side]
         names = [name for name, entry in lent.items() if entry[:2] == lent[miss.tensor][:2]]
         near = other._with(schedule=None)
-        # With the other's lr first: an lr that is free at each step can hide a switch.
-        for lrs_of, start, varying in (
-            (1 - side, near, False),
-            (side, near, True),
-            (side, None, True),
-        ):
-            found = self._fit(side, names, lrs_of, start, varying)
-            if found and found.explains:
-                return _firm_differences(found, near)
-        return ()
+        # With the other's lr first: an lr that is free at each step can hide an option.
+        tries = [
+            (names, 1 - side, near, False),
+            (names, side, near, True),
+            (names, side, None, True),
+        ]
+        if len(program_for(near, "float64").passes) > 1:
+            # A fit reads only part of a large tensor, which does not tell its mean or its norm.
+            sizes = {name: x.size for name, x in self._traces[side].step(1).before.items()}
+            smallest = min(names, key=lambda name: (sizes.get(name, 0) <= 1, sizes.get(name, 0)))
+            tries.insert(1, ([smallest], 1 - side, near, False))
+        fits = (self._fit(side, *each) for each in tries)
+        return next((_firm_differences(fit, near) for fit in fits if fit and fit.explains), ())
 
     def _is_fresh(self, side: int) -> bool:
         trace = self._traces[side]
@@ -141,7 +145,7 @@ class Blame:
         )
         try:
             return _fit.fit([run], near=near, varying_lr=varying)
-        except ValueError:  # There is nothing to fit.
+        except (TypeError, ValueError):  # Nothing to fit, or a user's rule refuses what is tried.
             return None
 
     def _direct(self, pair: Pair, tolerance: float) -> Finding | None:

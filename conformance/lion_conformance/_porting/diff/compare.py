@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from lion_core import Rule
 from lion_core._compile.tracing import program_for
 from lion_core._porting.differences import Difference
 from lion_core._porting.trace import Loaded, Trace
@@ -16,7 +19,7 @@ from .optimizers import Optimizers, Pair, formula_differences
 from .pairing import pair
 from .report import SIDES, Curves, Finding, Report
 
-#: Weights that are further apart than this when the common steps begin have parted before.
+#: Weights that are further apart than this when the common steps begin have diverged before.
 _DRIFTED = 1e-2
 #: A change between steps is the same on both sides if it widens their gap no more than this.
 _WIDENING = 10
@@ -34,6 +37,12 @@ def compare(
         spans = (f"{t.folder} holds {t.numbers[0]} to {t.numbers[-1]}" for t in (a, b))
         raise ValueError(f"the traces have no step in common: {', and '.join(spans)}")
     return _Comparison((a, b), steps, mapping or {}, tolerance).run()
+
+
+def _counts(rule: Rule) -> bool:
+    """Whether the formula reads the count, and every library keeps one for it."""
+    kept = all(dialect.counts for dialect in rule.dialects.values())
+    return kept and program_for(rule, "float32").reads("count")
 
 
 class _Comparison:
@@ -138,8 +147,7 @@ class _Comparison:
                 continue
             if not formula_differences(ours.rule, theirs.rule):
                 alike.append(name)
-            counts = program_for(ours.rule, "float32").reads("count") and ours.rule._name != "SGD"
-            if counts and ours.updates != theirs.updates:
+            if _counts(ours.rule) and ours.updates != theirs.updates:
                 message = (
                     f"A counts {ours.updates} earlier updates of {name!r}, B {theirs.updates}."
                 )
@@ -156,15 +164,18 @@ class _Comparison:
         return None
 
     def _slots(self, side: int, loaded: Loaded) -> Mapping[str, Arrays]:
-        """As stored, or else as the replay of the earlier steps has them."""
+        """As stored or else as replayed, and spread to each weight's shape to take its layout."""
         replay = self.optimizers.own[side]
-        if loaded.step.whole or replay.miss:
-            return loaded.step.slots
+        replay.load(loaded)
         found: dict[str, dict[str, Any]] = {}
-        for name, weight in loaded.after.items():
-            for slot, (value, _) in replay.slots.get(name, {}).items():
-                array = value.view(weight.dtype) if weight.dtype.kind == "c" else value
-                found.setdefault(slot, {})[name] = array.reshape(weight.shape)
+        for name, weight in loaded.after.items() if loaded.step.whole or not replay.miss else ():
+            rule = loaded.step.entries[name].rule
+            for slot, (value, _) in replay.slots.get(name, {}).items() if rule else ():
+                shape = rule._slot_shape(slot, weight.shape, keepdims=True)
+                array = value.view(weight.dtype) if value.size > np.prod(shape) else value
+                found.setdefault(slot, {})[name] = np.broadcast_to(
+                    array.reshape(shape), weight.shape
+                )
         return found
 
     def _changed(self, pair: Pair, before: Gaps) -> Finding | None:

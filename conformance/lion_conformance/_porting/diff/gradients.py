@@ -5,14 +5,11 @@ with them, so a gap is a fault only if it is far larger than the gap between the
 """
 
 import math
-from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
-from lion_core import SGD
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.dense import Job, run
-from lion_core._compile.tracing import program_for
+from lion_core import SGD, Rule
 from lion_core._porting.trace import Loaded
 from lion_core._reference import as_reals
 from lion_core._util.lists import listed
@@ -36,6 +33,7 @@ _GROWTH = 10
 _KINKS = 3
 _STEPS_IN_A_ROW = 3
 _GROSS = 0.5
+_PLAIN = SGD()
 
 
 class Gradients:
@@ -58,7 +56,7 @@ class Gradients:
     def measure(self, a: Loaded, b: Loaded) -> dict[str, float]:
         """One loop may clip before the optimizer, and the other in it. The nearer pair counts."""
         self.gaps, self.prepared = Gaps(a.grads, self._pairing.as_a(b.grads)), False
-        if self.gaps.overall.apart and _preparations(a) != _preparations(b):
+        if self.gaps.overall.apart and {*_preparations(a).values()} != {*_preparations(b).values()}:
             gaps = Gaps(_prepared(a), self._pairing.as_a(_prepared(b)))
             if gaps.overall.relative() < self.gaps.overall.relative():
                 self.gaps, self.prepared = gaps, True
@@ -142,41 +140,22 @@ class Gradients:
         return Finding("gradients", a.step.number, name, message)
 
 
-def _preparations(loaded: Loaded) -> set[SGD]:
-    return set(_preparation_of(loaded).values())
-
-
-def _preparation_of(loaded: Loaded) -> Mapping[str, SGD]:
+def _preparations(loaded: Loaded) -> dict[str, SGD]:
     """For each tensor, the rule whose update is the gradient as its own rule sees it."""
-    rules = {name: loaded.step.entries[name].rule for name in loaded.grads}
-    plain = {
-        rule: SGD(
-            1.0,
-            maximize=not rule.maximize,
-            clip=rule.clip,
-            clip_eps=rule.clip_eps * bool(rule.clip),
-        )
-        if rule
-        else SGD(1.0, maximize=True)
-        for rule in set(rules.values())
-    }
-    return {name: plain[rule] for name, rule in rules.items()}
+    return {name: _preparation(loaded.step.entries[name].rule or _PLAIN) for name in loaded.grads}
+
+
+@lru_cache(maxsize=64)
+def _preparation(rule: Rule) -> SGD:
+    clip_eps = rule.clip_eps * bool(rule.clip)
+    return SGD(1.0, maximize=not rule.maximize, clip=rule.clip, clip_eps=clip_eps)
 
 
 def _prepared(loaded: Loaded) -> Arrays:
-    rules, prepared = _preparation_of(loaded), {}
+    rules, prepared = _preparations(loaded), {}
     for rule in set(rules.values()):
         grads = {name: loaded.grads[name] for name, own in rules.items() if own == rule}
-        widened = {
-            n: g.astype(np.complex128 if g.dtype.kind == "c" else np.float64)
-            for n, g in grads.items()
-        }
-        program = program_for(rule, "float64")
-        jobs = [
-            Job(program, {"param": np.float64(0), "grad": as_reals(g)}) for g in widened.values()
-        ]
-        for (name, grad), result in zip(
-            widened.items(), run(NUMPY, jobs, rule._hypers, 0), strict=True
-        ):
-            prepared[name] = result["update"].view(grad.dtype).reshape(grad.shape)
+        grads = {n: g.astype(complex if g.dtype.kind == "c" else float) for n, g in grads.items()}
+        zeros = {name: np.zeros_like(grad) for name, grad in grads.items()}
+        prepared |= rule.step(zeros, grads, rule.init(zeros))[0]
     return {name: prepared[name] for name in loaded.grads}

@@ -64,7 +64,7 @@ def draw(report: Report, title: list[str], path: Path) -> None:
         grid[1, 0].set_yticks(range(len(rows)), [_short(curves.names[row]) for row in rows])
         grid[1, 0].invert_yaxis()
         if len(rows) < len(curves.names):
-            grid[1, 0].set_ylabel(f"the {len(rows)} of {len(curves.names)} tensors that part most")
+            grid[1, 0].set_ylabel(f"the {len(rows)} of {len(curves.names)} tensors furthest apart")
         bar = figure.colorbar(mesh, ax=grid[1, :], extend="min", format="%.0e", pad=0.01)
         bar.set_label("relative gap\n(white: identical)")
         # matplotlib's own wrapping would read the title as mathematics after all.

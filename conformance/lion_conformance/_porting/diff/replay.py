@@ -3,6 +3,7 @@
 As in `check_close`, each step starts from the run's own weights. Only slots are the reference's.
 """
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,12 +15,12 @@ from lion_core._backends.numpy_ops import NUMPY
 from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import HALF, real, to_numpy
+from lion_core._ir.dtypes import COMPLEX, HALF, real, to_numpy
 from lion_core._porting.trace import Entry, Loaded
 from lion_core._reference import as_reals
 
 from ..._common.arrays import wide
-from ..._common.rounding import Bounded, RoundingOps, beyond, spacing
+from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing
 
 #: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.
 _HALF_ROUNDINGS = 8
@@ -70,21 +71,19 @@ class Replay:
             name: program_for(rule, loaded.after[name].dtype.name, loaded.grads[name].dtype.name)
             for name, rule in rules.items()
         }
-        grads = {name: Bounded(as_reals(loaded.grads[name])) for name in programs}
         clipped = [
-            (grads[n], p.grad_dtype, p.work) for n, p in programs.items() if p.reads("grad_norm")
+            (Bounded(as_reals(loaded.grads[name])), program.grad_dtype, program.work)
+            for name, program in programs.items()
+            if program.reads("grad_norm")
         ]
         ops = RoundingOps(flips=True)
         norms = global_norm(ops, clipped)
         predicted = {}
         for name, program in programs.items():
-            entry, hypers = entries[name], rules[name]._hypers
-            inputs: dict[str, Any] = {
-                "param": Bounded(as_reals(loaded.before[name])),
-                "grad": grads[name],
-            }
-            inputs |= self._slots_for(name, program, hypers, inputs["param"].value.size)
-            inputs |= {**_scalars(program, entry), "grad_norm": norms.get(program.work)}
+            param = loaded.before[name]
+            slots = self._slots_for(name, program, rules[name], param)
+            inputs: dict[str, Any] = operands(program, param, loaded.grads[name], slots)
+            inputs |= {**_scalars(program, entries[name]), "grad_norm": norms.get(program.work)}
             result = _run(ops, program, inputs)
             self.slots[name] = {slot: result[slot] for slot in program.slots}
             predicted[name] = _with_half_roundings(result, loaded.after[name].dtype.name)
@@ -94,15 +93,19 @@ class Replay:
         with np.errstate(all="ignore"):
             self.miss = _first_miss(loaded, predicted)
 
-    def _slots_for(self, name: str, program: Program, hypers: Any, size: int) -> dict[str, Bounded]:
+    def _slots_for(
+        self, name: str, program: Program, rule: Rule, param: np.ndarray
+    ) -> dict[str, Bounded]:
+        """Another rule's slot serves if it has the same name and size."""
         held, slots = self.slots.get(name, {}), {}
-        for slot, dtype in program.slots.items():
-            if slot in held:
-                value = held[slot].value.astype(to_numpy(real(dtype)), copy=False)
-                slots[slot] = held[slot]._replace(value=value)
+        for slot, kind in program.slots.items():
+            size = math.prod(rule._slot_shape(slot, param.shape)) * (2 if kind in COMPLEX else 1)
+            dtype = to_numpy(real(kind))
+            if slot in held and held[slot].value.size == size:
+                slots[slot] = held[slot]._replace(value=held[slot].value.astype(dtype, copy=False))
             else:
-                start = program.initial_values(NUMPY, hypers)[slot]
-                slots[slot] = Bounded(np.full(size, start, to_numpy(real(dtype))))
+                start = program.initial_values(NUMPY, rule._hypers)[slot]
+                slots[slot] = Bounded(np.full(size, start, dtype))
         return slots
 
 
@@ -123,17 +126,16 @@ def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[
     function, size = program.dense(ops.guarded), inputs["param"].value.size
     if size <= _PART or len(program.passes) > 1:  # A norm needs the whole tensor.
         return ops.call(function, inputs)
-    whole: dict[str, Bounded] = {}
+    joined: dict[str, Bounded] = {}
+    sliced = {"param", "grad", *program.slots, *program.spread.values()} - program.axes.keys()
     for part in (slice(at, at + _PART) for at in range(0, size, _PART)):
-        operands = {
-            name: Bounded(*(x[part] if np.ndim(x) else x for x in inputs[name]))
-            for name in ("param", "grad", *program.slots)
-        }
-        for name, (value, error) in ops.call(function, {**inputs, **operands}).items():
-            if name not in whole:
-                whole[name] = Bounded(np.empty(size, value.dtype), np.empty(size))
-            whole[name].value[part], whole[name].error[part] = value, error
-    return whole
+        parts = {n: Bounded(*(x[part] if np.ndim(x) else x for x in inputs[n])) for n in sliced}
+        result = ops.call(function, {**inputs, **parts})
+        for name in result.keys() - program.axes.keys():
+            if name not in joined:
+                joined[name] = Bounded(np.empty(size, result[name].value.dtype), np.empty(size))
+            joined[name].value[part], joined[name].error[part] = result[name]
+    return result | joined
 
 
 def _with_half_roundings(result: Mapping[str, Bounded], dtype: str) -> Bounded:
@@ -164,11 +166,8 @@ def _common_factor(loaded: Loaded, predicted: Mapping[str, Bounded]) -> float | 
     def moves(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         before, error = wide(loaded.before[name]), predicted[name].error
         ours, theirs = wide(predicted[name].value) - before, wide(loaded.after[name]) - before
-        return (
-            ours,
-            theirs,
-            error + spacing(wide(loaded.after[name]), predicted[name].value.dtype.name),
-        )
+        dtype = predicted[name].value.dtype.name
+        return ours, theirs, error + spacing(wide(loaded.after[name]), dtype)
 
     product = square = 0.0
     for ours, theirs, error in map(moves, predicted):

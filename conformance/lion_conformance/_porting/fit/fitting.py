@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lion_core import Adam, AdamW, Rule
+from lion_core import Rule
 from lion_core._porting.differences import differences
 
+from ..relatives import relatives
 from . import search
+from .candidates import REDUNDANT, changed, variants
 from .model import Model
-from .numbers import RATES, Point, free_names, point, solve
 from .sample import Run, Sample, sample
+from .solving import Point, point, solve
 from .tidy import allowance, shortened, tidy
 
 
@@ -21,7 +23,7 @@ class Fit:
     """The rule that came nearest to some runs.
 
     Attributes:
-        rule: With the shortest numbers that fit, and no `like`. If every step's lr was known, its
+        rule: With the shortest values that fit, and no `like`. If every step's lr was known, its
             `lr` is the largest of them.
         explains: Whether rounding explains all its errors, on the elements that were looked at.
         error: The root mean square of those errors, as a share of each element's usual step.
@@ -51,7 +53,7 @@ def fit(
     near: Rule | None = None,
     varying_lr: bool = False,
 ) -> Fit:
-    """Search all rules, switches and numbers for those that reproduce the runs.
+    """Search all rules and settings for those that reproduce the runs.
 
     It reads the first `STEPS` steps of each run once, and keeps a few hundred elements. So confirm
     the rule on the rest.
@@ -73,14 +75,14 @@ def fit(
     else:
         best = search.climb(_point(near, data), known or {})
     allowed = allowance(best.loss)
-    best, numbers = tidy(_simplest(best, allowed), allowed)
+    best, hypers = tidy(_simplest(best, allowed), allowed)
 
     lrs = None
     if varying_lr:
-        factors = best.model.step_factors(best.model.updates(best.numbers))
-        lrs = tuple(shortened(lr, 5) for lr in factors.ravel() * best.numbers["lr"])
-        numbers["lr"] = max(lrs)
-    rule = _usual_form(best.model.with_numbers(numbers))
+        factors = best.model.step_factors(best.model.updates(best.hypers))
+        lrs = tuple(shortened(lr, 5) for lr in factors.ravel() * best.hypers["lr"])
+        hypers["lr"] = max(lrs)
+    rule = _usual_form(best.model.rule_with(hypers))
     undetermined = tuple(dict.fromkeys(_undetermined(best, allowed)))
     return Fit(rule, search.explains(best), best.loss, undetermined, lrs, data, allowed)
 
@@ -95,36 +97,35 @@ def _point(rule: Rule, data: Sample) -> Point:
 
 
 def _simplest(best: Point, allowed: float) -> Point:
-    """Without the switches that the search took on its way, and that the end does not need."""
-    plain = type(best.model.rule)()
-    for name in plain._settings():
-        rule, default = best.model.rule, getattr(plain, name)
-        is_switch = not isinstance(default, float | tuple)
-        if is_switch and name not in ("trust_ratio", "decay") and getattr(rule, name) != default:
-            found = solve(search.moved(best, rule._with(**{name: default})), rounds=1)
-            best = found if found.loss <= allowed else best
+    """Without the options that the search took on its way, and that the end does not need."""
+    for name, default in best.model.rule._defaults().items():
+        rule = best.model.rule
+        is_option = name != "decay" and not isinstance(default, float | tuple)
+        if is_option and getattr(rule, name) != default and (name, default) not in REDUNDANT:
+            for other in changed(rule, name, default):
+                found = solve(search.moved(best, other), rounds=1)
+                best = found if found.loss <= allowed else best
     return best
 
 
 def _usual_form(rule: Rule) -> Rule:
     """The same computation, as people write it."""
     settings = {name: getattr(rule, name) for name in rule._settings()}
-    if settings.get("eps_root") and not settings["eps"]:
+    if settings.get("eps_root") and settings.get("eps") == 0 and "eps_in_root" in settings:
         settings |= {"eps": settings["eps_root"], "eps_root": 0.0, "eps_in_root": True}
-    if not settings["weight_decay"]:
-        settings["decay"] = type(rule)().decay
-    elif isinstance(rule, Adam) and rule.decay == "decoupled":
-        return AdamW(**settings)
-    return type(rule)(**settings)
+    if not rule.weight_decay:
+        settings["decay"] = rule._defaults()["decay"]
+    kinds = (kind for kind in relatives(rule) if kind._defaults()["decay"] == settings["decay"])
+    return next(kinds, type(rule))(**settings)
 
 
 def _undetermined(best: Point, allowed: float) -> Iterator[str]:
-    found = best.model.with_numbers(best.numbers)
-    for name, rule in search.switched(found):
+    found = best.model.rule_with(best.hypers)
+    for name, rule in variants(found):
         if differences(found, rule) and _point(rule, best.model.sample).loss <= allowed:
             yield name
-    for name in free_names(best.model):
-        value = best.numbers[name]
-        others = [value * 0.8] if name not in RATES else [value * 0.8, 1 - (1 - value) * 0.8]
-        if value and np.min(best.model.losses({**best.numbers, name: others})) <= allowed:
-            yield {"beta1": "betas", "beta2": "betas", "clip_limit": "clip"}.get(name, name)
+    for name in best.model.free:
+        value = best.hypers[name]
+        others = [value * 0.8, *([1 - (1 - value) * 0.8] if name in best.model.rates else [])]
+        if value and np.min(best.model.losses({**best.hypers, name: others})) <= allowed:
+            yield best.model.owners[name]

@@ -58,7 +58,7 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Arrays have the axes (step, 1, element), of which the second is for batches of numbers.
+    """Arrays have the axes (step, 1, element), of which the second is for batches of values.
 
     Attributes:
         owner: The index of each element's tensor. Every run has tensors of its own.

@@ -1,81 +1,60 @@
-"""The search over rules and their switches: from each rule's usual form, one switch at a time."""
+"""The search over rules and their options: from each rule's usual form, one option at a time."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lion_core import SGD, Adagrad, Adam, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
+from lion_core import Clip, NoDecay, Rule
 from lion_core._clip import kind_and_limit
-from lion_core._util.checks import OneOf, flag
 
+from .candidates import families, own_settings, variants
 from .model import Model
-from .numbers import EXACT, Point, best_of, free_names, point, solve
 from .sample import TOLERANCE, Sample
+from .solving import EXACT, LOSS, Point, best_of, point, solve
 
-#: Where searches start. Simplest first, which is the one to report when two compute the same.
-_FAMILIES: tuple[Rule, ...] = (
-    SGD(),
-    Lion(),
-    Adagrad(initial_accumulator_value=0, eps=1e-10, eps_in_root=False),
-    RMSprop(),
-    RMSprop(alpha=0.9, eps_in_root=True, initial_accumulator_value=1.0),
-    Adam(),
-    Adam(bias_correction="lr"),
-    Yogi(),
-    Lamb(trust_ratio="always"),
-    Lamb(trust_ratio="always", trust_clip=True),
-)
-#: Values that compute what another value does, with other numbers or as another rule.
-_REDUNDANT = {"decay_scale": ("relative",), "trust_ratio": ("unless_no_decay", "never")}
 _CLIPS = (None, Clip(value=1), Clip(norm=1), Clip(global_norm=1))
-_EXPLORED = 4  # The families whose switches are tried before giving up.
+_EXPLORED = 4  # The families whose options are tried before giving up.
 _PROMISING = 0.3  # Beyond this loss, the family itself is wrong.
-_TANGLED = ("beta2", "alpha", "eps", "eps_root", "initial_accumulator_value")
 
 
 def search(sample: Sample, known: Mapping[str, Any]) -> Point:
     """The best point that the search finds. `known` settings are not searched for."""
     settings = {"maximize": _ascends(sample), **known}
-    starts = []
-    for family in _FAMILIES:
-        start = _first_fit(family._with(**settings), sample)
-        # Most rules turn into SGD with some absurd numbers, so that must be ruled out first.
-        starts.append(climb(start, known) if isinstance(family, SGD) else start)
+    starts: list[Point] = []
+    for family in families():
+        start = _first_fit([rule._with(**settings) for rule in family], sample)
+        # Most rules turn into the simplest with absurd hyperparameters, so rule that out first.
+        starts.append(start if starts else climb(start, known))
         if explains(starts[-1]):
             return climb(starts[-1], known)
 
-    leaders: dict[type, Point] = {}
-    for start in sorted(starts, key=lambda x: x.loss):
-        leaders.setdefault(type(start.model.rule), start)
-    best = None
-    for start in list(leaders.values())[:_EXPLORED]:
-        found = climb(start, known)
-        if best is None or _beats(found, best):
-            best = found
-        if explains(best):
-            break
-    assert best is not None
-    return _restarted(best, known)
+    ends = []
+    for start in sorted(starts, key=LOSS)[:_EXPLORED]:
+        ends.append(climb(start, known))
+        if explains(ends[-1]):
+            return ends[-1]
+    for end in sorted(ends, key=LOSS):
+        for start in _restarts(end) if end.loss < _PROMISING else ():
+            if (found := solve(start, rounds=3, rates_first=True)).loss < end.loss / 2:
+                ends.append(end := climb(found, known))
+                if explains(end):
+                    return end
+    return min(ends, key=LOSS)
 
 
-def _restarted(best: Point, known: Mapping[str, Any]) -> Point:
-    """Numbers that make up for a wrong switch lead away from the right one, so begin afresh."""
-    if explains(best):
-        return best
-    rule = best.model.rule
-    fresh = {name: value for name, value in type(rule)()._hypers.items() if name in _TANGLED}
-    for name, other in switched(rule) if best.loss < _PROMISING else ():
-        if name in ("bias_correction", "eps_in_root", "centered"):
-            found = solve(moved(best, other, **fresh), rounds=3, rates_first=True)
-            if found.loss < best.loss / 2:
-                return climb(found, known)
-    return best
+def _restarts(end: Point) -> Iterator[Point]:
+    """Values that make up for a wrong option lead away from the right one, so begin afresh."""
+    rule = end.model.rule
+    own = own_settings(rule)
+    fresh = {name: x for name, x in type(rule)()._hypers.items() if end.model.owners[name] in own}
+    others = (other for name, other in variants(rule) if name in own)
+    return (moved(end, other, **fresh) for other in (rule, *others))
 
 
 def climb(start: Point, known: Mapping[str, Any]) -> Point:
-    """Change the switch that helps most, until none does."""
+    """Change the option that helps most, until none does."""
     best = solve(start, rounds=3)
     while best.loss > EXACT:
         leader = best
@@ -94,7 +73,7 @@ def climb(start: Point, known: Mapping[str, Any]) -> Point:
 
 def explains(found: Point) -> bool:
     """Whether rounding explains every error."""
-    return bool(np.max(np.abs(found.model.errors(found.numbers))) <= TOLERANCE)
+    return bool(np.max(np.abs(found.model.errors(found.hypers))) <= TOLERANCE)
 
 
 def _beats(found: Point, best: Point) -> bool:
@@ -108,34 +87,37 @@ def _ascends(sample: Sample) -> bool:
     return bool(next((vote > 0 for vote in votes if vote), False))
 
 
-def _first_fit(rule: Rule, sample: Sample) -> Point:
+def _first_fit(family: Sequence[Rule], sample: Sample) -> Point:
+    """From the form that is nearest as it stands."""
+    best = solve(min((_with_lr(rule, sample) for rule in family), key=LOSS), rounds=1)
+    # The wrong kind of decay can hide the right family.
+    if best.loss > EXACT:
+        rule = best.model.rule
+        other = rule._with(decay="decoupled" if rule.decay == "l2" else "l2")
+        best = min(best, solve(moved(best, other), rounds=1), key=LOSS)
+    return best
+
+
+def _with_lr(rule: Rule, sample: Sample) -> Point:
     model = Model(rule, sample)
-    numbers = dict(rule._hypers)
+    hypers = dict(rule._hypers)
     own = np.isnan(sample.lrs)
     if own.any():
         # Every update is about proportional to the lr.
         with np.errstate(all="ignore"):
-            ratios = np.abs(sample.updates / model.updates(numbers))[own]
+            ratios = np.abs(sample.updates / model.updates(hypers))[own]
         ratios = ratios[np.isfinite(ratios) & (ratios > 0)]
-        numbers["lr"] *= float(np.median(ratios)) if ratios.size else 0.0
+        hypers["lr"] *= float(np.median(ratios)) if ratios.size else 0.0
     else:
-        numbers["lr"] = float(sample.lrs.max())
-    best = solve(point(model, numbers), rounds=1)
-    # The wrong kind of decay can hide the right family.
-    if best.loss > EXACT:
-        other = rule._with(decay="decoupled" if rule.decay == "l2" else "l2")
-        best = min(best, solve(moved(best, other), rounds=1), key=lambda x: x.loss)
-    return best
+        hypers["lr"] = float(sample.lrs.max())
+    return point(model, hypers)
 
 
 def moved(start: Point, rule: Rule, **resets: float) -> Point:
-    """The point's numbers under other switches."""
-    model, kept = Model(rule, start.model.sample), start.numbers | resets
-    numbers = {name: kept.get(name, value) for name, value in rule._hypers.items()}
-    free = free_names(model)
-    for name in {"clip_eps", "eps_root", "eps", "caution_factor"}.intersection(numbers):
-        numbers[name] *= name in free
-    found = point(model, numbers)
+    """The point's hyperparameters under other options."""
+    model, kept = Model(rule, start.model.sample), start.hypers | resets
+    hypers = rule._hypers | {name: kept[name] for name in ("lr", *model.free) if name in kept}
+    found = point(model, hypers | dict.fromkeys(model.summed, 0.0))
     if rule.clip and rule.clip != start.model.rule.clip:
         limits = _limits(rule.clip, model.sample)
         found = best_of(found._replace(loss=np.inf), {"clip_limit": limits})
@@ -153,24 +135,10 @@ def _limits(clip: Clip, sample: Sample) -> np.ndarray:
     return np.maximum([*limits, limits[0] / 3, limits[0] / 10], 1e-30)
 
 
-def switched(rule: Rule) -> Iterator[tuple[str, Rule]]:
-    """Each switch of the formula, with the rule at each of its other values."""
-    for name, about in rule._settings().items():
-        check = about.check
-        values = (False, True) if check is flag else ()
-        for value in check.choices if isinstance(check, OneOf) else values:
-            if name == "kahan" or value in (getattr(rule, name), *_REDUNDANT.get(name, ())):
-                continue
-            try:
-                yield name, rule._with(**{name: value})
-            except ValueError:  # The switch does not go with the others.
-                continue
-
-
 def _moves(best: Point, known: Mapping[str, Any]) -> Iterator[Rule]:
     rule = best.model.rule
-    yield from (other for name, other in switched(rule) if name not in (*known, "maximize"))
-    if "no_decay" not in known and best.numbers["weight_decay"]:
+    yield from (other for name, other in variants(rule) if name not in (*known, "maximize"))
+    if "no_decay" not in known and best.hypers["weight_decay"]:
         choices = dict.fromkeys([None, NoDecay(max_rank=1), _undecayed(best)])
         yield from (rule._with(no_decay=x) for x in choices if x != rule.no_decay)
     if "clip" not in known:
@@ -181,7 +149,7 @@ def _undecayed(best: Point) -> NoDecay | None:
     """The tensors that are explained better without weight decay."""
     sample = best.model.sample
     model = Model(best.model.rule._with(no_decay=None), sample)
-    errors = model.errors({**best.numbers, "weight_decay": [best.numbers["weight_decay"], 0]})
+    errors = model.errors({**best.hypers, "weight_decay": [best.hypers["weight_decay"], 0]})
     losses = sample.by_tensor(np.sum(errors**2, axis=0))
     gains = dict.fromkeys((tensor.name for tensor in sample.tensors), 0.0)
     for tensor, gain in zip(sample.tensors, losses[0] - losses[-1], strict=True):

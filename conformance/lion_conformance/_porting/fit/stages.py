@@ -7,15 +7,18 @@ from typing import NamedTuple
 from lion_core._compile.program import Program
 from lion_core._ir.graph import Function, Instruction, Node, operands_of, ordered
 
+#: Each has an exact result as its first operand. That is slow, and a fit has no need of it.
+_MARKERS = ("norm_of", "mean_of", "exp_of", "log_of")
+
 
 class Stages(NamedTuple):
     """Each function may read the program's inputs and the outputs of those before it.
 
     Attributes:
-        common: All that no slot enters. It reads the gradient's own norm as "tensor_norm".
+        common: All that no slot enters. It reads the gradient's own norm as "_tensor_norm".
         slots: The new slots.
         update: The "update", from the old slots and the new, which are named "new ...". If the
-            update is a sign, then also the "first" and "second" term under it.
+            update is the sign of a sum, then also its "first" and "second" term.
         reduces: Whether an element's update depends on the rest of its tensor.
     """
 
@@ -26,34 +29,40 @@ class Stages(NamedTuple):
 
 
 @cache
-def stages(program: Program, signed: bool) -> Stages:
+def stages(program: Program) -> Stages:
     slots = {name: program.outputs[name] for name in program.slots}
     results = {"update": program.outputs["update"]}
     nodes = ordered([*slots.values(), *results.values()], guarded=True)
-    if signed:
-        argument = next(node for node in nodes if node.op == "sign").args[0]
-        results["first"], results["second"] = argument.args[0].args  # Behind the sum's flush.
+    signs = (node for node in ordered(results.values(), {*slots.values()}) if node.op == "sign")
+    if (sign := next(signs, None)) and (argument := _behind(sign.args[0], "flush")).op == "add":
+        results["first"], results["second"] = argument.args
 
     given = {}
-    for norm in (node for node in nodes if node.op == "norm_of"):
-        exact, tensor = norm.args
-        given[exact] = "unused"  # The order-free sum is slow, and `norm_of` has no need of it.
-        if _inputs(tensor) == {"grad"}:
-            given[norm] = "tensor_norm"
+    for marker in (node for node in nodes if node.op in _MARKERS):
+        exact, argument = marker.args
+        given[exact] = "_unused"
+        of_gradient = _behind(argument, "flush", "negative").attrs == ("grad",)
+        if marker.op == "norm_of" and of_gradient:
+            given[marker] = "_tensor_norm"
 
     ends = [*slots.values(), *results.values()]
     nodes = ordered(ends, given, guarded=True)
-    stateful = {node for node in nodes if node not in given and _inputs(node) & slots.keys()}
+    state = {*slots, *program.spread.values()}
+    stateful = {node for node in nodes if node not in given and _inputs(node) & state}
     read = [*ends, *(x for node in nodes if node in stateful for x in operands_of(node, True))]
-    common = {node: f"c{at}" for at, node in enumerate(read) if node not in stateful}
+    common = {node: f"_c{at}" for at, node in enumerate(read) if node not in stateful}
     new = {node: f"new {name}" for name, node in slots.items()}
-    update = _cut(results, common | new)
+    update = _cut(results, given | common | new)
     return Stages(
         _cut({name: node for node, name in common.items()}, given),
-        _cut(slots, common),
+        _cut(slots, given | common),
         update,
-        any(step.op in ("reduce_sum", "norm_of") for step in update.code),
+        any(step.op in ("reduce_sum", "norm_of", "mean_of") for step in update.code),
     )
+
+
+def _behind(node: Node, *ops: str) -> Node:
+    return _behind(node.args[0], *ops) if node.op in ops else node
 
 
 @cache

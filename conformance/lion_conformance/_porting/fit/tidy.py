@@ -1,13 +1,11 @@
-"""From fitted numbers to the ones that someone wrote: the shortest that fit as well."""
+"""From fitted values to the ones that someone wrote: the shortest that fit as well."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from lion_core import Adagrad
-
-from .numbers import EXACT, RATES, Point, descend, free_names
 from .sample import TOLERANCE
+from .solving import EXACT, Point, descend
 
 _FLOAT32_GAP = 2.0**-23
 _FLOAT32_TRACE = 1e-10  # No fit to numbers that went through float32 has a smaller loss.
@@ -29,14 +27,14 @@ def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
 
     The two differ where the optimizer holds a number in float32.
     """
-    names = free_names(best.model)
-    summed = isinstance(best.model.rule, Adagrad) and best.model.rule.eps_in_root
+    names = best.model.free
+    summed = "eps" in best.model.summed
     if summed:
         best = _split_sum(best)
     for name in reversed(names):
-        if name not in ("lr", "clip_limit", "eps") and best.numbers[name]:
+        if name not in ("lr", "clip_limit", "eps") and best.hypers[name]:
             best = _fixed(best, name, 0.0, names, allowed) or best
-    if "eps" in best.numbers:
+    if summed or "eps" in names:
         # Unlike a weight decay, an eps that does not show is likelier to be a default than 0.
         others = [] if summed else names
         tried = (_fixed(best, "eps", x, others, allowed) for x in [*_defaults(best, "eps"), 0.0])
@@ -44,11 +42,11 @@ def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
         best, names = usual or best, [name for name in names if name != "eps"]
         names += [] if usual else ["eps"]
 
-    written = dict(best.numbers)
+    written = dict(best.hypers)
     left = sorted((name for name in names if written[name]), key=lambda x: -_weight(best, x))
     while left:
         name = left.pop(0)
-        value = written[name] = best.numbers[name]
+        value = written[name] = best.hypers[name]
         for short in _shorter(best, name):
             if abs(short - value) <= _FLOAT32_GAP * value:
                 written[name] = short
@@ -61,6 +59,8 @@ def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
 
 def _fixed(best: Point, name: str, value: float, free: list[str], allowed: float) -> Point | None:
     """The point with one number set, if the free ones can make up for that."""
+    if not value and name in best.model.scales and best.model.scales[name].grid[0]:
+        return None  # It must be positive.
     moved = best.at(**{name: value})
     if allowed < moved.loss < 1e3 * allowed:
         moved = descend(moved, [other for other in free if other != name])
@@ -69,27 +69,26 @@ def _fixed(best: Point, name: str, value: float, free: list[str], allowed: float
 
 def _weight(best: Point, name: str) -> float:
     """How sharply the runs determine a number."""
-    return best.at(**{name: best.numbers[name] * 0.99}).loss
+    return best.at(**{name: best.hypers[name] * 0.99}).loss
 
 
 def _defaults(best: Point, name: str) -> list[float]:
     """The libraries' defaults for a number, nearest first."""
     rule = best.model.rule
     found = {type(rule)(like=like)._hypers.get(name, 0.0) for like in [None, *rule.dialects]}
-    value = best.numbers[name] or 1e-30
-    return sorted(found - {0.0}, key=lambda default: abs(np.log(default / value)))
+    value = best.hypers[name] or 1e-30
+    return sorted((x for x in found if x * value > 0), key=lambda x: abs(np.log(x / value)))
 
 
 def _shorter(best: Point, name: str) -> Iterator[float]:
     """The defaults, and then the number with more and more digits."""
     yield from _defaults(best, name)
-    value = best.numbers[name]
+    value = best.hypers[name]
     for digits in _DIGITS:
-        if name in RATES and value > 0.5:
-            short = round(1 - shortened(1 - value, digits), 12)
+        if name in best.model.rates and value > 0.5:
+            yield round(1 - shortened(1 - value, digits), 12)
         else:
-            short = shortened(value, digits)
-        yield short
+            yield shortened(value, digits)
 
 
 def shortened(value: float, digits: int) -> float:
@@ -98,7 +97,7 @@ def shortened(value: float, digits: int) -> float:
 
 def _split_sum(best: Point) -> Point:
     """Inside Adagrad's root, eps and the accumulator's start only count as their sum."""
-    total = best.numbers["initial_accumulator_value"] + best.numbers["eps"]
+    total = best.hypers["initial_accumulator_value"] + best.hypers["eps"]
     start = shortened(total, 3) if total > 1e-5 else 0.0
     if start and not 0 <= total - start < 1e-2 * total:
         start = total

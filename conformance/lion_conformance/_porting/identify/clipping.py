@@ -9,7 +9,7 @@ from lion_core import Clip
 
 from ..._common.arrays import Tensors
 from ..._harness.vectors.streams import Noise
-from .probed import Box
+from .probed import Probed
 
 # Exponents of two. Squares of gradients must fit into float32.
 _HUGE, _TINY = 40, -36
@@ -17,15 +17,15 @@ _STEPS = 4
 _ALIKE = 1e-3
 
 
-def find_clip(box: Box) -> Clip | None:
+def find_clip(probed: Probed) -> Clip | None:
     """The kind of clip, with a limit that is only roughly right."""
-    stream = box.stream("clip", steps=_STEPS, param_exponents=(-12, -8), grad_exponents=(0, 0))
+    stream = probed.stream("clip", steps=_STEPS, param_exponents=(-12, -8), grad_exponents=(0, 0))
     for grads in stream.grads.values():
         grads += np.sign(grads)  # Of one size, so that all reach a limit together.
 
     def travel(scale: Callable[[np.ndarray], np.ndarray]) -> Tensors:
         grads = {name: (x * scale(x)).astype(x.dtype) for name, x in stream.grads.items()}
-        steps = list(box.run(replace(stream, grads=grads)).steps)
+        steps = list(probed.run(replace(stream, grads=grads)).steps)
         return {
             name: np.stack([step.weights[name] - start for step in steps])
             for name, start in stream.params.items()

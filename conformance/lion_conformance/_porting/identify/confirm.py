@@ -11,7 +11,7 @@ from ..._harness.check.close import check_close
 from ..._harness.check.outcome import Differs
 from ..._harness.vectors.streams import Stream
 from .. import fit
-from .probed import Box
+from .probed import Probed
 from .probes import general_runs
 
 #: Of the longest run.
@@ -22,29 +22,29 @@ _LATER = [4**n for n in range(3, 16)]
 _LATER_ERROR = 1e-3
 
 
-def objection(box: Box, rule: Rule) -> str | None:
+def objection(probed: Probed, rule: Rule) -> str | None:
     """Where the target departs from the rule, or None if it never does."""
-    if (step := _later_departure(box, rule)) is not None:
+    if (step := _later_departure(probed, rule)) is not None:
         return f"at step {step:,}: it follows a schedule"
-    for name, stream in _streams(box):
+    for name, stream in _streams(probed):
         try:
-            check_close(box.start(stream.params), rule, stream)
+            check_close(probed.start(stream.params), rule, stream)
         except Differs as differs:
             return f"on {name}, at {differs}"
     # In float32, a small weight decay is lost in the rounding of the weights.
-    if not fit.explains(rule, general_runs(box, rule.clip, "confirm")):
-        return f"on fresh streams in {box.dtype}"
+    if not fit.explains(rule, general_runs(probed, rule.clip, "confirm")):
+        return f"on fresh streams in {probed.dtype}"
     return None
 
 
-def _later_departure(box: Box, rule: Rule) -> int | None:
+def _later_departure(probed: Probed, rule: Rule) -> int | None:
     """A late step that is wrong, although the same one is right at a run's start."""
-    stream = box.stream("confirm later", steps=1, param_exponents=(0, 10))
+    stream = probed.stream("confirm later", steps=1, param_exponents=(0, 10))
     ((_, grads, _),) = stream
     start = stream.params
 
     def departs(count: int) -> bool:
-        driver = box.start(start)
+        driver = probed.start(start)
         if not driver.skip(count):
             return False
         actual = driver.observe(grads, None).weights
@@ -58,9 +58,9 @@ def _later_departure(box: Box, rule: Rule) -> int | None:
     return None if departs(0) else next((n + 1 for n in _LATER if departs(n)), None)
 
 
-def _streams(box: Box) -> Iterator[tuple[str, Stream]]:
-    yield f"a run of {STEPS} steps", box.stream("confirm long", dtype="float32", steps=STEPS)
-    large = box.stream(
+def _streams(probed: Probed) -> Iterator[tuple[str, Stream]]:
+    yield f"a run of {STEPS} steps", probed.stream("confirm long", dtype="float32", steps=STEPS)
+    large = probed.stream(
         "confirm large", dtype="float32", steps=8, param_exponents=(0, 10), grad_exponents=(5, 30)
     )
-    yield "large gradients", box.with_changing_lr(large, 0.1)
+    yield "large gradients", probed.with_changing_lr(large, 0.1)

@@ -11,7 +11,7 @@ from ..fit import Fit, Run, fit
 from . import confirm
 from .clipping import find_clip
 from .labels import labelled
-from .probed import SHAPES, Box
+from .probed import SHAPES, Probed
 from .probes import general_runs, near_tie_run
 
 _NEAR_TIE_ROUNDS = 8
@@ -54,7 +54,7 @@ class Identification:
 
 
 def identify(target: Any) -> Identification:
-    """Find the rule, switches and numbers that reproduce an optimizer, from its steps alone.
+    """Find the rule and the settings that reproduce an optimizer, from its steps alone.
 
     Args:
         target: A `torch.optim.Optimizer` class or a function from parameters to one; a Keras
@@ -79,42 +79,35 @@ def identify(target: Any) -> Identification:
 def examine(
     target: Any, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Identification:
-    box = Box(target)
-    known = {"clip": find_clip(box)}
-    runs = general_runs(box, known["clip"], "probe")
+    probed = Probed(target)
+    known = {"clip": find_clip(probed)}
+    runs = general_runs(probed, known["clip"], "probe")
     if not any(map(_moves, runs)):
-        raise ValueError(f"{box.name} moved no weight in any probe: is its lr 0?")
+        raise ValueError(f"{probed.name} moved no weight in any probe: is its lr 0?")
     progress(1, _STAGES)
-    found = _sharpened(fit(runs, known=known), box, runs, known)
+    found = _sharpened(fit(runs, known=known), probed, runs, known)
     progress(2, _STAGES)
 
-    if found.explains:
-        rules = labelled(found, box.framework)
-        rule = rules[0] if rules else found.rule
-        objection = confirm.objection(box, rule)
-        if objection is None:
-            dialects = tuple(str(x.like) for x in rules)
-            limits = dict(_limits(box, rule))
-            undetermined = dict.fromkeys([*found.undetermined, *filter(None, limits.values())])
-            return Identification(
-                rule=rule,
-                nearest=rule,
-                error=found.error,
-                dialects=dialects,
-                undetermined=tuple(undetermined),
-                notes=tuple(limits),
-            )
-        note = f"That fits the probes, but it is wrong {objection}."
-    else:
-        found, note = _nearest(found, runs, known)
+    if not found.explains:
+        return _unexplained(*_nearest(found, runs, known))
+    rules = labelled(found, probed.framework)
+    rule = rules[0] if rules else found.rule
+    if objection := confirm.objection(probed, rule):
+        return _unexplained(found, f"That fits the probes, but it is wrong {objection}.")
+    limits = dict(_limits(probed, rule))
     return Identification(
-        rule=None,
-        nearest=found.rule,
+        rule=rule,
+        nearest=rule,
         error=found.error,
-        dialects=(),
-        undetermined=(),
-        notes=(note,),
+        dialects=tuple(str(x.like) for x in rules),
+        undetermined=tuple(dict.fromkeys([*found.undetermined, *filter(None, limits.values())])),
+        notes=tuple(limits),
     )
+
+
+def _unexplained(found: Fit, note: str) -> Identification:
+    nothing: dict[str, Any] = {"rule": None, "dialects": (), "undetermined": ()}
+    return Identification(nearest=found.rule, error=found.error, notes=(note,), **nothing)
 
 
 def _moves(run: Run) -> bool:
@@ -122,13 +115,13 @@ def _moves(run: Run) -> bool:
     return any((steps[-1].weights[name] != start).any() for name, start in run.start.items())
 
 
-def _sharpened(found: Fit, box: Box, runs: list[Run], known: dict[str, Any]) -> Fit:
-    """Lion's numbers, narrowed down until a run of fresh near-ties agrees with them."""
+def _sharpened(found: Fit, probed: Probed, runs: list[Run], known: dict[str, Any]) -> Fit:
+    """Lion's betas, narrowed down until a run of fresh near-ties agrees with them."""
     for turn in range(_NEAR_TIE_ROUNDS):
         guess = found.rule
         if not isinstance(guess, Lion) or found.error > _NEAR_ENOUGH:
             break
-        runs = [*runs, near_tie_run(box, guess, f"ties {turn}")]
+        runs = [*runs, near_tie_run(probed, guess, f"ties {turn}")]
         found = fit(runs, known=known, near=guess)
         if found.rule == guess or (turn > 3 and not found.explains):
             break
@@ -141,18 +134,16 @@ def _nearest(found: Fit, runs: list[Run], known: dict[str, Any]) -> tuple[Fit, s
     scheduled = fit(own_lr, known=known, varying_lr=True)
     if scheduled.explains and scheduled.lrs and len(set(scheduled.lrs)) > 1:
         lrs = ", ".join(f"{lr:.6g}" for lr in scheduled.lrs)
-        return (
-            scheduled,
-            f"That fits under a schedule, whose lr changes from step to step: {lrs}, ...",
-        )
+        note = f"That fits under a schedule, whose lr changes from step to step: {lrs}, ..."
+        return scheduled, note
     return found, f"Its steps are off by {found.error:.2g} of their size."
 
 
-def _limits(box: Box, rule: Rule) -> Iterator[tuple[str, str | None]]:
+def _limits(probed: Probed, rule: Rule) -> Iterator[tuple[str, str | None]]:
     """What probes cannot show: each as a sentence, with the setting that it leaves open."""
-    if box.given_lr is not None:
-        yield f"It has no lr of its own, so it was given {box.given_lr}.", None
-    if not box.takes_lr:
+    if probed.given_lr is not None:
+        yield f"It has no lr of its own, so it was given {probed.given_lr}.", None
+    if not probed.takes_lr:
         yield "Its lr cannot be set from outside, so a changing lr was not tried.", None
     if isinstance(rule, Adagrad) and rule.eps_in_root:
         yield "Inside the root, eps and initial_accumulator_value act only as their sum.", "eps"

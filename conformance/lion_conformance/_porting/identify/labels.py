@@ -1,35 +1,35 @@
 """Which libraries' dialects have the formula that was found."""
 
-from typing import Any
-
 from lion_core import Clip, Rule
+from lion_core._define.spelling import stock_settings
 from lion_core._porting.differences import differences
 
+from ..._common.targets.spelling import LIBRARIES
 from ..fit import Fit
-
-_LIBRARIES = {"torch": ("torch", "timm", "lion-pytorch"), "keras": ("keras",), "jax": ("optax",)}
 
 
 def labelled(found: Fit, framework: str) -> list[Rule]:
-    """The found rule under each dialect whose switches fit, the likeliest first.
+    """The found rule under each dialect whose options fit, the likeliest first.
 
     That is one of the target's own framework, and then the one whose defaults it changes least.
     """
     rule = found.rule
-    dialects = {like: rule._preset(like) for like in rule.dialects}
-    # Numbers and options, such as amsgrad, are the user's choice in any library.
-    formula = {"decay", "eps_in_root"} | {
-        name
-        for preset in dialects.values()
-        for name, value in preset.items()
-        if not isinstance(value, float | Clip) or name in ("clip_eps", "caution_floor")
-    }
-    settings: dict[str, Any] = {name: getattr(rule, name) for name in rule._settings()}
-    chosen = {name: value for name, value in settings.items() if name not in formula}
-    candidates = [_defaulted(type(rule)(like=like, **chosen), found) for like in dialects]
+    candidates = [_defaulted(_under(like, rule), found) for like in rule.dialects]
     fitting = [x for x in candidates if not differences(x, rule) or found.allows(x)]
-    own = _LIBRARIES.get(framework, ())
+    own = LIBRARIES.get(framework, ())
     return sorted(fitting, key=lambda x: (x.like not in own, _departures(x), x != rule))
+
+
+def _under(like: str, rule: Rule) -> Rule:
+    """With the dialect's formula. Other settings, such as amsgrad, are the user's choice."""
+    presets = [rule._preset(other).items() for other in rule.dialects]
+    fixed = {name for preset in presets for name, x in preset if not isinstance(x, float | Clip)}
+    fixed |= {"decay", "eps_in_root", "clip_eps"}
+    if rule.dialects[like].optimizer:
+        fixed |= rule._preset(like).keys() - {"clip", *stock_settings(type(rule), like)}
+    fixed -= {name for name, x in rule.dialects[like].options if getattr(rule, name) == x}
+    chosen = {name: getattr(rule, name) for name in rule._settings() if name not in fixed}
+    return type(rule)(like=like, **chosen)
 
 
 def _defaulted(rule: Rule, found: Fit) -> Rule:

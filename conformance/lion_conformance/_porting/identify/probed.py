@@ -17,7 +17,7 @@ from ..fit import Run, Step
 SHAPES: Shapes = {**streams.SHAPES, "scale": streams.SHAPES["bias"]}
 
 
-class Box:
+class Probed:
     """A target that is known to run.
 
     Attributes:
@@ -125,7 +125,7 @@ def _unbind_lr(target: Any) -> tuple[Any, dict[str, float]]:
     """Take a number for the lr out of a `partial`, so that the probes can change it."""
     if not isinstance(target, functools.partial):
         return target, {}
-    name = spelling.name_for("lr", spelling.parameters(target.func))
+    name = spelling.lr_name(spelling.parameters(target.func))
     if name is None or not isinstance(target.keywords.get(name), float | int):
         return target, {}
     rest = {key: value for key, value in target.keywords.items() if key != name}

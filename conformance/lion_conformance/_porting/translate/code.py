@@ -4,26 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
+from lion_core._define.registry import BUILT_IN
+from lion_core._define.spelling import to_arguments
+
+from ..._common.targets.spelling import LIBRARIES
 
 _WIDTH = 88
-
-#: Each framework's names for the settings that it spells differently, and for the two betas.
-_SPELLINGS: dict[str, dict[str, Any]] = {
-    "torch": {},
-    "keras": {
-        "lr": "learning_rate",
-        "betas": ("beta_1", "beta_2"),
-        "eps": "epsilon",
-        "alpha": "rho",
-    },
-    "jax": {"lr": "learning_rate", "betas": ("b1", "b2")},
-}
-_OPTAX_RMSPROP = {
-    "alpha": "decay",
-    "decay": "weight_decay_mode",
-    "eps_in_root": "eps_in_sqrt",
-    "initial_accumulator_value": "initial_scale",
-}
 _PACKAGES = {"torch": "lion_torch", "keras": "lion_tf", "jax": "lion_jax"}
 
 
@@ -32,27 +18,20 @@ def ours(rule: Rule, framework: str) -> str:
     package, settings = _PACKAGES[framework], rule._arguments()
     if isinstance(rule.slot_dtype, tuple):
         settings["slot_dtype"] = dict(rule.slot_dtype)
-    arguments = written(spelled(settings, rule, framework))
-    if framework == "torch":
-        named = rule.no_decay and rule.no_decay.names
-        arguments.insert(0, "model.named_parameters()" if named else "model.parameters()")
-    name = rule._name.lower() if framework == "jax" else rule._name
-    records = ["lion_core"] if any(map(_is_record, settings.values())) else []
-    return script([*records, package], f"{package}.{name}", arguments)
-
-
-def spelled(settings: Mapping[str, Any], rule: Rule, framework: str) -> dict[str, Any]:
-    """Some of a rule's settings under a framework's names."""
-    names = _SPELLINGS[framework]
-    if (framework, rule._name) == ("jax", "RMSprop"):
-        names = names | _OPTAX_RMSPROP
-    arguments: dict[str, Any] = {}
-    for setting, value in settings.items():
-        name = names.get(setting, setting)
-        arguments |= (
-            dict(zip(name, value, strict=True)) if isinstance(name, tuple) else {name: value}
-        )
-    return arguments
+    modules = ["lion_core", package] if any(map(_is_record, settings.values())) else [package]
+    named = rule.no_decay and rule.no_decay.names
+    params = [f"model.{'named_' if named else ''}parameters()"] if framework == "torch" else []
+    if rule._name in BUILT_IN:
+        name = rule._name.lower() if framework == "jax" else rule._name
+        arguments = written(to_arguments(type(rule), LIBRARIES[framework][0], settings))
+        return script(modules, f"{package}.{name}", [*params, *arguments])
+    module, name = type(rule).__module__, type(rule).__qualname__
+    if module == "__main__" or "<locals>" in name:  # No import reaches it.
+        name = type(rule).__name__
+    else:
+        modules, name = [*modules, module], f"{module}.{name}"
+    built = f"{name}({', '.join(written(settings))})"
+    return script(modules, f"{package}.from_rule", [built, *params])
 
 
 def written(arguments: Mapping[str, Any]) -> list[str]:

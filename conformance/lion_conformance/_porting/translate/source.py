@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pkgutil
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,14 +10,14 @@ import numpy as np
 
 from lion_core import NoDecay, Rule
 from lion_core._define.registry import BUILT_IN
+from lion_core._define.spelling import argument_names, stock_settings, to_settings
 from lion_core._porting.differences import differences
 
-from ..._common.targets import spelling
-from ..._common.targets.target import describe, is_subclass, without_exits
+from ..._common.targets.target import describe, is_from_optax, is_subclass, unbound, without_exits
 from ..._common.targets.text import optimizer_from
 from ..identify import identify
 from ..identify.confirm import STEPS
-from ..identify.probed import Box
+from ..identify.probed import Probed
 
 _KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
 _LIBRARIES = ("torch", "timm", "lion_pytorch", "lion_torch", "keras", "lion_tf")
@@ -38,7 +39,7 @@ class Source(NamedTuple):
 def read(source: Any) -> Source:
     if isinstance(source, str):
         source = optimizer_from(source)
-    function = source.func if isinstance(source, functools.partial) else source
+    function = unbound(source)
     if isinstance(function, type) and issubclass(function, Rule):
         source = source()
     if isinstance(source, Rule):
@@ -51,10 +52,10 @@ def read(source: Any) -> Source:
         return _read_built(source, _build(source, [torch.zeros(1, 1, requires_grad=True)]))
     if is_subclass(function, "keras", "Optimizer"):
         return _read_built(source, _build(source))
-    if found := _read_optax(source, function):
+    if is_from_optax(source) and (found := _read_optax(source)):
         return found
-    box = Box(source)
-    return _read_built(source, box.optimizer, box.given_lr)
+    probed = Probed(source)
+    return _read_built(source, probed.optimizer, probed.given_lr)
 
 
 def _build(factory: Any, *inputs: Any) -> Any:
@@ -139,7 +140,7 @@ def _read_torch(optimizer: Any) -> Rule:
 
     groups = optimizer.param_groups
     rules = rules_of(optimizer)
-    rule = max(rules, key=lambda x: x._hypers["weight_decay"])
+    rule = max(rules, key=lambda x: x.weight_decay)
     # The usual two groups, of which one holds the biases and norm scales, are one rule.
     exempt = rule._with(weight_decay=0.0)
     by_rank = all(
@@ -186,27 +187,33 @@ def _has_exclusions(optimizer: Any) -> bool:
     return any(getattr(optimizer, name, None) for name in stock)
 
 
-def _read_optax(source: Any, function: Any) -> Source | None:
+def _read_optax(source: Any) -> Source | None:
     """From the arguments of one of optax's own factories, if each is a number or a flag of ours."""
-    kinds = {name.lower(): kind for name, kind in BUILT_IN.items() if "optax" in kind.dialects}
-    if not str(getattr(function, "__module__", "")).startswith("optax."):
-        return None
-    if (kind := kinds.get(getattr(function, "__name__", ""))) is None:
-        return None
-    taken = spelling.parameters(function)
-    given = {}
-    if source is not function:
-        given = inspect.signature(function).bind_partial(*source.args, **source.keywords).arguments
-    rule = kind(like="optax")
-    ours = {name: setting for setting, (name, _) in spelling.arguments(rule, taken).items()}
-    changed = {name: value for name, value in given.items() if value is not taken[name].default}
-    if not all(name in ours and _is_plain(value) for name, value in changed.items()):
-        return None
-    settings = {ours[name]: value for name, value in changed.items()}
-    if "betas" in rule._settings():
-        settings["betas"] = [settings.pop(x, rule._hypers[x]) for x in ("beta1", "beta2")]
-    notes = () if "lr" in settings else (f"optax has no default lr: {rule.lr} is ours.",)
-    return Source(kind(like="optax", **settings), notes)
+    given = _bound(source)
+    for kind in BUILT_IN.values():
+        path = "optax" in kind.dialects and kind.dialects["optax"].optimizer
+        if not path or unbound(stock := pkgutil.resolve_name(path)) is not unbound(source):
+            continue
+        fixed = _bound(stock)  # optax.nadam is optax.adam with an argument bound.
+        rest = {name: value for name, value in given.items() if name not in fixed}
+        spelled = argument_names(kind, "optax")
+        ours = [name for setting in stock_settings(kind, "optax") for name in spelled[setting]]
+        plain = all(name in ours and _is_plain(value) for name, value in rest.items())
+        if plain and all(given.get(name) is value for name, value in fixed.items()):
+            settings = to_settings(kind, "optax", {**rest, "like": "optax"})
+            rule = kind(**settings)
+            notes = () if "lr" in settings else (f"optax has no default lr: {rule.lr} is ours.",)
+            return Source(rule, notes)
+    return None
+
+
+def _bound(factory: Any) -> dict[str, Any]:
+    """By name, the arguments that `partial`s have set to something else than their default."""
+    if not isinstance(factory, functools.partial):
+        return {}
+    own = inspect.signature(factory.func).bind_partial(*factory.args, **factory.keywords).arguments
+    taken = inspect.signature(unbound(factory)).parameters
+    return {k: v for k, v in (_bound(factory.func) | own).items() if v is not taken[k].default}
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,111 +1,16 @@
 """The stock optimizers of each framework, and how near each can come to a rule."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lion_core import Clip, NoDecay, Rule
 from lion_core._clip import kind_and_limit
-from lion_core._define.registry import BUILT_IN
+from lion_core._define.spelling import KERAS_CLIPS, stock_settings, to_arguments
 from lion_core._porting.differences import Difference, differences
 
-from ..._common.targets.spelling import KERAS_CLIPS
+from ..._common.targets.spelling import LIBRARIES
+from ..relatives import relatives
 from . import code
-
-
-@dataclass(frozen=True)
-class _Stock:
-    """A class or factory, which computes its dialect unless an argument says otherwise.
-
-    Attributes:
-        takes: The settings that it has an argument for, beside the lr.
-        options: By a setting and one value of it, the arguments that ask for that value.
-    """
-
-    path: str
-    rule: str
-    like: str
-    takes: str
-    options: dict[tuple[str, Any], dict[str, Any]] = field(default_factory=dict)
-
-
-_ADAM = "betas eps weight_decay"
-_DECOUPLED = {("decay", "decoupled"): {"decoupled_decay": True}}
-_TORCH = [
-    _Stock("torch.optim.SGD", "SGD", "torch", "momentum dampening weight_decay nesterov maximize"),
-    _Stock(
-        "torch.optim.Adagrad",
-        "Adagrad",
-        "torch",
-        "lr_decay weight_decay initial_accumulator_value eps maximize",
-    ),
-    _Stock("torch.optim.Adam", "Adam", "torch", f"{_ADAM} amsgrad maximize"),
-    _Stock("torch.optim.AdamW", "AdamW", "torch", f"{_ADAM} amsgrad maximize"),
-    _Stock(
-        "torch.optim.RMSprop",
-        "RMSprop",
-        "torch",
-        "alpha eps weight_decay momentum centered maximize",
-    ),
-    _Stock(
-        "timm.optim.RMSpropTF",
-        "RMSprop",
-        "timm",
-        "alpha eps weight_decay momentum centered",
-        {**_DECOUPLED, ("lr_in_buffer", False): {"lr_in_momentum": False}},
-    ),
-    _Stock(
-        "timm.optim.Lion",
-        "Lion",
-        "timm",
-        "betas weight_decay caution maximize",
-        {("decay_scale", "squared"): {"corrected_weight_decay": True}},
-    ),
-    _Stock(
-        "lion_pytorch.Lion",
-        "Lion",
-        "lion-pytorch",
-        "betas weight_decay",
-        {("decay_scale", "relative"): {"decoupled_weight_decay": True}},
-    ),
-    _Stock(
-        "timm.optim.Lamb",
-        "Lamb",
-        "timm",
-        f"{_ADAM} trust_clip",
-        {
-            **_DECOUPLED,
-            ("bias_correction", "none"): {"bias_correction": False},
-            ("trust_ratio", "always"): {"always_adapt": True},
-            ("trust_ratio", "unless_no_decay"): {"always_adapt": True},
-        },
-    ),
-]
-_KERAS = [
-    _Stock(f"keras.optimizers.{rule}", rule, "keras", f"{takes} weight_decay")
-    for rule, takes in {
-        "SGD": "momentum nesterov",
-        "Adagrad": "initial_accumulator_value eps",
-        "Adam": "betas eps amsgrad",
-        "AdamW": "betas eps amsgrad",
-        "RMSprop": "alpha momentum eps centered",
-        "Lion": "betas",
-        "Lamb": "betas eps",
-    }.items()
-]
-_OPTAX = [
-    _Stock(f"optax.{rule.lower()}", rule, "optax", takes)
-    for rule, takes in {
-        "SGD": "momentum nesterov",
-        "Adagrad": "initial_accumulator_value eps",
-        "Adam": "betas eps eps_root",
-        "AdamW": f"{_ADAM} eps_root",
-        "RMSprop": "alpha eps initial_accumulator_value eps_in_root centered momentum",
-        "Lion": "betas weight_decay",
-        "Lamb": f"{_ADAM} eps_root",
-        "Yogi": "betas eps",
-    }.items()
-]
 
 _BY_RANK = NoDecay(max_rank=1)
 _MASK = "mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)"
@@ -119,39 +24,61 @@ class Nearest(NamedTuple):
     lacks: tuple[Difference, ...]
 
 
+class _Stock(NamedTuple):
+    """A library's class or factory, which computes its dialect unless arguments say otherwise."""
+
+    kind: type[Rule]
+    like: str
+
+    @property
+    def path(self) -> str:
+        return str(self.kind.dialects[self.like].optimizer)
+
+    def takes(self, setting: str) -> bool:
+        return setting in stock_settings(self.kind, self.like)
+
+    def options_for(self, rule: Rule) -> dict[str, Mapping[str, Any]]:
+        """By setting, the arguments that ask for the rule's value of it."""
+        options = self.kind.dialects[self.like].options.items()
+        return {name: asked for (name, value), asked in options if getattr(rule, name) == value}
+
+
 def nearest(rule: Rule, framework: str) -> Nearest | None:
     """None if the framework has no optimizer of the rule's kind."""
-    write, stocks = _FRAMEWORKS[framework]
-    found = []
-    for stock in sorted(stocks, key=lambda x: x.rule != rule._name):
-        if stock.rule.removesuffix("W") == rule._name.removesuffix("W"):
-            text, computed = write(stock, rule)
-            found.append(Nearest(text, differences(rule, computed)))
+    write = {"torch": _torch, "keras": _keras, "jax": _optax}[framework]
+    stocks = [
+        _Stock(kind, like)
+        for kind in relatives(rule)
+        for like in LIBRARIES[framework]
+        if like in kind.dialects and kind.dialects[like].optimizer
+    ]
+    stocks.sort(key=lambda stock: len(stock.options_for(rule)))  # AdamW, not Adam with an option.
+    written = (write(stock, rule) for stock in stocks)
+    found = (Nearest(text, differences(rule, computed)) for text, computed in written)
     return min(found, key=_distance, default=None)
 
 
 def _distance(found: Nearest) -> tuple[int, int]:
-    """To lose a number altogether is worse than to use it in another way."""
+    """To lose a hyperparameter altogether is worse than to use it in another way."""
     return sum(not difference.switch for difference in found.lacks), len(found.lacks)
 
 
-def _closest(stock: _Stock, rule: Rule, framework: str) -> tuple[dict[str, Any], Rule]:
+def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
     """The arguments that bring a stock optimizer nearest to a rule, and what it then computes."""
-    default = BUILT_IN[stock.rule](like=stock.like)
-    settings = {name: getattr(rule, name) for name in ("lr", *stock.takes.split())}
+    default = stock.kind(like=stock.like)
+    settings = {name: getattr(rule, name) for name in rule._settings() if stock.takes(name)}
     if settings.get("nesterov") and (not settings["momentum"] or settings.get("dampening")):
         settings["nesterov"] = False  # torch refuses these.
     given = {k: v for k, v in settings.items() if k == "lr" or v != getattr(default, k)}
-    arguments = code.spelled(given, rule, framework)
-    for (name, value), asked in stock.options.items():
-        if getattr(rule, name) == value:
-            arguments |= asked
-            settings[name] = value
-    return arguments, type(default)(like=stock.like, **settings)
+    arguments = to_arguments(stock.kind, stock.like, given)
+    for name, asked in stock.options_for(rule).items():
+        arguments |= asked
+        settings[name] = getattr(rule, name)
+    return arguments, default._with(**settings)
 
 
 def _torch(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
-    arguments, computed = _closest(stock, rule, "torch")
+    arguments, computed = _closest(stock, rule)
     if computed.clip:  # timm's Lamb, which clips unless told not to.
         limit = rule.clip.global_norm if rule.clip else None
         arguments["max_grad_norm"] = limit
@@ -167,7 +94,7 @@ def _torch(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
 
 
 def _keras(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
-    arguments, computed = _closest(stock, rule, "keras")
+    arguments, computed = _closest(stock, rule)
     if rule.clip:
         kind, limit = kind_and_limit(rule.clip)
         arguments[KERAS_CLIPS[kind]] = limit
@@ -176,14 +103,15 @@ def _keras(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
 
 
 def _optax(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
-    if "eps_root" in stock.takes and getattr(rule, "eps_in_root", False):
+    if stock.takes("eps_root") and getattr(rule, "eps_in_root", False):
         inside = rule._hypers["eps"] + rule._hypers["eps_root"]
         rule = rule._with(eps=0.0, eps_root=inside, eps_in_root=False)
-    decay = rule._hypers["weight_decay"]
-    l2 = bool(decay) and rule.decay == "l2"
-    arguments, computed = _closest(stock, rule._with(weight_decay=0.0) if l2 else rule, "jax")
+    # A factory's own L2 decay is the same transformation, but its mask has another name.
+    own = stock.kind(like=stock.like).decay if stock.takes("weight_decay") else None
+    l2 = bool(rule.weight_decay) and "l2" in (rule.decay, own)
+    arguments, computed = _closest(stock, rule._with(weight_decay=0.0) if l2 else rule)
     written = code.written(arguments)
-    masked = rule.no_decay == _BY_RANK and (l2 or bool(computed._hypers["weight_decay"]))
+    masked = rule.no_decay == _BY_RANK and (l2 or bool(computed.weight_decay))
     mask = [_MASK] if masked else []
     if masked:
         computed = computed._with(no_decay=_BY_RANK)
@@ -210,12 +138,5 @@ def _optax_gradient_steps(rule: Rule, l2: bool, mask: list[str]) -> Iterator[tup
         if kind in _OPTAX_CLIPS:
             yield "clip", f"{_OPTAX_CLIPS[kind]}({limit!r})"
     if l2:
-        arguments = ", ".join([repr(rule._hypers["weight_decay"]), *mask])
+        arguments = ", ".join([repr(rule.weight_decay), *mask])
         yield "weight_decay", f"optax.add_decayed_weights({arguments})"
-
-
-_FRAMEWORKS: dict[str, tuple[Callable[[_Stock, Rule], tuple[str, Rule]], list[_Stock]]] = {
-    "torch": (_torch, _TORCH),
-    "keras": (_keras, _KERAS),
-    "jax": (_optax, _OPTAX),
-}

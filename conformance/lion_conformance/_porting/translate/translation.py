@@ -6,10 +6,11 @@ from typing import Any
 
 from lion_core import Rule
 
+from ..._common.targets.spelling import LIBRARIES
 from . import code, stock
 from .source import Source, read
 
-FRAMEWORKS = ("torch", "keras", "jax")
+FRAMEWORKS = tuple(LIBRARIES)
 
 
 @dataclass(frozen=True, kw_only=True)

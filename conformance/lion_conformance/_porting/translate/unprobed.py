@@ -34,7 +34,7 @@ def parts_beyond(transformation: Any, rule: Rule) -> Iterator[str]:
     params = _ones()
     state = transformation.init(params)
     masked = "MaskedState" in str(jax.tree.structure(state))
-    if masked and rule._hypers["weight_decay"] and not rule.no_decay:
+    if masked and rule.weight_decay and not rule.no_decay:
         yield "a mask that leaves out none of the probes' tensors"
     program = program_for(rule, "float32")
     if len(program.passes) == 1 and not program.reads("grad_norm"):
