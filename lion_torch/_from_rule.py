@@ -32,8 +32,9 @@ def from_rule(
             runs on CPU tensors. On CUDA, true chooses the Triton kernel.
         capturable: With `fused=True`, keep the step counts on the device, for CUDA graphs.
     """
-    ours = check_rule(rule)._name in _optimizers.__all__
-    optimizer = getattr(_optimizers, rule._name) if ours else _class_for(type(rule))
+    kind: Any = type(check_rule(rule))
+    ours = kind._name in _optimizers.__all__
+    optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind)
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
     return optimizer(params, **rule._arguments(), **how)
 
@@ -56,11 +57,11 @@ class _OwnRuleOptimizer(RuleOptimizer):
 
 
 @cache
-def _class_for(kind: type[lion_core.Rule]) -> Any:
+def _class_for(kind: Any) -> Any:
     check_names(kind)
     return type(kind.__name__, (_OwnRuleOptimizer,), {"_kind": kind, "__module__": __name__})
 
 
-def _blank(kind: type[lion_core.Rule]) -> RuleOptimizer:
+def _blank(kind: Any) -> RuleOptimizer:
     """Pickles name this function."""
     return object.__new__(_class_for(kind))

@@ -23,7 +23,7 @@ def named_in_groups(
     optimizer: Any, names: Mapping[Tensor, str] | None
 ) -> dict[str, tuple[Tensor, Group]]:
     """The optimizer's parameters, by the model's names or else its own."""
-    found = {}
+    found: dict[str, tuple[Tensor, Group]] = {}
     for number, group in enumerate(optimizer.param_groups):
         for param, path in zip(group["params"], paths_of(group, number), strict=True):
             if names is not None and param not in names:

@@ -60,6 +60,23 @@ def test_axes_are_the_parameters_whatever_its_strides(mode):
     twin.run(2)
 
 
+class Waits(ex.Rule, name="tests.torch.Waits"):
+    slots = {"m": ex.Slot()}
+
+    def update(self, p, g, s):
+        s.m = ex.where(s.step == 1, 0.5, g)
+        return -ex.norm(s.m) * s.m
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_a_scalar_that_is_chosen_for_a_tensor_counts_for_each_element(mode):
+    params = [torch.zeros(size, requires_grad=True) for size in (4, 16)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    lion_torch.from_rule(Waits(), params, **mode).step()
+    assert [param.tolist() for param in params] == [[-0.5] * 4, [-1.0] * 16]
+
+
 def rebuilt(twin):
     old = twin.optimizer
     twin.optimizer = type(old)(twin.params.items(), **old.defaults)
