@@ -26,8 +26,8 @@ class Yogi(Moments, name="Yogi"):
     Zaheer et al., "Adaptive Methods for Nonconvex Optimization", NeurIPS 2018.
     """
 
-    lr = 1e-2
-    eps = 1e-3
+    lr: float = 1e-2
+    eps: float = 1e-3
     _: KW_ONLY
     decay = "decoupled"
     bias_correction = "lr"
