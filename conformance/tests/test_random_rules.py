@@ -52,7 +52,7 @@ class Random(ex.Rule, name="tests.Random"):
     def update(self, p, g, s):
         choose = random.Random(self.seed).choice
         scalars = [self.beta, s.one, s.step, self.beta**s.step, 1 - self.beta**s.step]
-        tensors = [p, g, s.a, s.b, g * s.rows]
+        tensors = [p, g, s.a, s.b, g * s.rows, ex.where(s.step == 1, 0.5, g)]
         for _ in range(4):
             tensors.append(
                 choose(BINARY)(choose(UNARY)(choose(tensors)), choose(tensors + scalars))

@@ -15,7 +15,7 @@ class NumpyOps(Ops):
         return np.dtype(dtype).type(value)
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
-        if isinstance(condition, np.ndarray):
+        if isinstance(condition, np.ndarray) or getattr(a, "shape", ()) != getattr(b, "shape", ()):
             return np.where(condition, a, b)
         return a if condition else b
 

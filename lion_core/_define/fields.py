@@ -50,7 +50,8 @@ class Fields:
         if earlier:
             taken = type(new.default) is not type(earlier.default)
         else:
-            taken = name in RESERVED or any(hasattr(base, name) for base in cls.__bases__)
+            taken = name in (*RESERVED, "rule", "version")  # The last two are keys of its JSON.
+            taken |= any(hasattr(base, name) for base in cls.__bases__)
         if taken or name.startswith(("_", "schedule_")):
             raise TypeError(f"{name!r} has another meaning in every rule: rename the setting")
         known = {key for k, x in cls._declared.items() for key in hyperparameters(k, x.default)}

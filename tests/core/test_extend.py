@@ -145,6 +145,17 @@ def test_fields_are_checked_by_their_types():
             Typed(**{name: value})
 
 
+def test_a_number_that_is_chosen_over_a_tensor_stands_for_each_element():
+    class Chosen(ex.Rule):
+        slots = {"m": ex.Slot(), "one": ex.Slot(0.5, axes=())}
+
+        def update(self, p, g, s):
+            s.m = ex.where(s.step == 1, 0.5, g)
+            return ex.norm(s.m) + ex.norm(ex.where(s.step == 1, s.one, g))
+
+    assert after(Chosen(), [0] * 16, [1] * 16).tolist() == [4] * 16
+
+
 def test_a_long_loop_and_functions_of_a_slot_with_axes():
     class Deep(ex.Rule):
         slots = {"rows": ex.Slot(3.0, axes=(0,))}

@@ -86,6 +86,7 @@ def test_a_mistake_in_slots(slots, message):
         ({"decay": float}, {"decay": 0.9}, "'decay' has another meaning in every rule"),
         ({"clip": float}, {"clip": 1.0}, "'clip' has another meaning in every rule"),
         ({"init": float}, {"init": 0.1}, "'init' has another meaning in every rule"),
+        ({"version": int}, {"version": 2}, "'version' has another meaning in every rule"),
         ({"count": int}, {"count": 1}, "'count' has another meaning in every rule"),
         ({"betas": tuple[float, float], "beta1": float}, {"betas": (1, 2), "beta1": 3}, "beta1"),
         ({}, {"update": ex.Rule.update}, "needs a method update"),
