@@ -4,14 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_shape
-from lion_core._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
+from lion_core._ir.dtypes import check_gradient, check_parameter, name_of, real
 
 from .._tf_private import in_xla
 
@@ -33,6 +29,11 @@ def path_of(variable: Any) -> str:
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
+def is_updated(variable: Any) -> bool:
+    """Whether a rule applies: float8 layers overwrite some variables with their gradient."""
+    return not getattr(variable, "overwrite_with_gradient", False)
+
+
 def describe(path: str, tensor: Any) -> Parameter:
     """The checked description of anything that has a shape and a dtype."""
     if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
@@ -42,18 +43,6 @@ def describe(path: str, tensor: Any) -> Parameter:
     if not shape.is_fully_defined():
         raise ValueError(f"parameter {path!r} must have a known shape, got {shape}")
     return Parameter(path, tuple(shape), name_of(tensor.dtype))
-
-
-def initial_slots(rule: Rule, parameter: Parameter) -> dict[str, np.ndarray]:
-    """The scalar that fills each slot before the first step, in stored order."""
-    program = program_for(rule, parameter.dtype)
-    values = program.initial_values(NUMPY, rule._hypers)
-    return {
-        name: np.array(
-            values[name] * (1 + 1j) if dtype in COMPLEX else values[name], to_numpy(dtype)
-        )
-        for name, dtype in program.slots.items()
-    }
 
 
 def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:
@@ -68,12 +57,6 @@ def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> li
     )
     present = dict(zip(present, checked, strict=True))
     return [present.get(at) for at in range(len(found))]
-
-
-def check_static_shape(what: str, shape: tf.TensorShape, parameter: Parameter) -> None:
-    """Refuse a shape whose known part is not the parameter's."""
-    if not shape.is_compatible_with(parameter.shape):
-        check_shape(what, parameter.path, shape, parameter.shape)
 
 
 def require(condition: Any, message: str) -> None:
@@ -108,7 +91,8 @@ def dense(grad: Any, parameter: Parameter) -> Any:
         values = _sum_rows(values, grad, parameter)
     elif isinstance(grad, tf.SparseTensor):
         values = tf.scatter_nd(grad.indices, values, grad.dense_shape)
-    check_static_shape("the gradient", values.shape, parameter)
+    if not values.shape.is_compatible_with(parameter.shape):
+        check_shape("the gradient", parameter.path, values.shape, parameter.shape)
     return values
 
 

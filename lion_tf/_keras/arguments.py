@@ -1,6 +1,6 @@
 """Between a rule's settings and the arguments of a Keras optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypedDict
 
@@ -27,8 +27,7 @@ class KerasOptions(TypedDict, total=False):
     name: str | None
 
 
-@cache
-def argument_names(kind: type[Rule]) -> dict[str, str]:
+def _argument_names(kind: type[Rule]) -> dict[str, str]:
     """Each argument that describes a rule of this kind, and what `spelling` calls it.
 
     A user's setting with a name that the optimizer needs, such as `iterations`, ends in "_" here.
@@ -43,6 +42,9 @@ def argument_names(kind: type[Rule]) -> dict[str, str]:
             own += "_"
         found[own] = name
     return found | {name: name for name in KERAS_CLIPS.values()}
+
+
+argument_names: Callable[[type[Rule]], dict[str, str]] = cache(_argument_names)
 
 
 def to_arguments(settings: Mapping[str, Any], kind: type[Rule]) -> dict[str, Any]:
@@ -67,7 +69,9 @@ def to_rule(arguments: Mapping[str, Any], kind: type[Rule]) -> Rule:
         rest["weight_decay"] = 0.0
     with spelling.errors_spelled(kind, "keras"):
         settings = spelling.to_settings(kind, "keras", {names[k]: x for k, x in rest.items()})
-        return kind(**settings | ({"clip": Clip(**limits)} if limits else {}))
+        if limits:
+            settings["clip"] = Clip(**limits)
+        return kind(**settings)
 
 
 def rule_lr(live: Any) -> float:

@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from lion_core import Rule
+from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.driver import Tensor
 from lion_core._compile.tracing import program_for
 from lion_core._util.checks import (
     DEFAULT,
@@ -20,7 +22,8 @@ from lion_core._util.checks import (
 )
 
 from .._engine.in_place import Update, apply_updates
-from .._engine.tensors import Parameter, dense_gradients, describe, initial_slots, path_of
+from .._engine.nest import NEST
+from .._engine.tensors import Parameter, dense_gradients, describe, is_updated, path_of
 from .._tf_private import GuardedOptimizer
 from . import replicas, saved_state
 from .arguments import KerasOptions, argument_names, from_older_lion, rule_lr, to_arguments, to_rule
@@ -62,7 +65,7 @@ class RuleOptimizer(GuardedOptimizer):
         # Given a number, Keras would make a float32 variable, too coarse for float64 parameters.
         super().__init__(learning_rate=lr_function or (lambda: rule.lr), **options)
         if lr_function is None:
-            self._learning_rate = self._add_filled(
+            self._learning_rate = self._add_holding(
                 "learning_rate", np.array(rule.lr), "only_first_replica"
             )
         for name, value in to_arguments(vars(rule), kind).items():
@@ -115,11 +118,8 @@ class RuleOptimizer(GuardedOptimizer):
             self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
         exclusions = self._located_exclusions(variables)
         rules = decayed_rules(self._rule(), built.parameters, exclusions.of(variables))
-        starts = [
-            {} if getattr(variable, "overwrite_with_gradient", False) else _starts(own, p)
-            for variable, own, p in zip(variables, rules, built.parameters, strict=True)
-        ]
-        layout, paths = self._layout(built.parameters, starts)
+        tensors = [Tensor((), *p, own) for p, own in zip(built.parameters, rules, strict=True)]
+        layout, paths = self._layout(variables, tensors)
 
         first = len(self._variables)
         with tf.init_scope():
@@ -129,7 +129,7 @@ class RuleOptimizer(GuardedOptimizer):
                 super().build(variables)
             finally:
                 self._is_building = False
-            built.slots.extend(map(self._add_slots, variables, starts))
+            built.slots.extend(map(self._add_slots, variables, tensors))
             self._guard.state.made.extend(self._variables[first:])
             with keras.name_scope(self.name, caller=self):
                 self._track_variable(saved_state.Stamp(rule, layout))
@@ -258,38 +258,34 @@ class RuleOptimizer(GuardedOptimizer):
             return replace(self._exclusions, listed=listed)
         return self._exclusions.located([path_of(variable) for variable in variables])
 
-    def _layout(
-        self, parameters: list[Parameter], starts: list[dict[str, np.ndarray]]
-    ) -> tuple[list[str], list[str]]:
+    def _layout(self, variables: list[Any], tensors: list[Tensor]) -> tuple[list[str], list[str]]:
         """A line for each variable that `build` makes, and the path of its parameter."""
         options = {"average": self.use_ema, "accumulator": self.gradient_accumulation_steps}
         layout, paths = [], []
-        for p, start in zip(parameters, starts, strict=True):
-            layout += [f"{name} {p.dtype}{p.shape}" for name, used in options.items() if used]
-            layout += [f"{name} {value.dtype.name}{value.shape}" for name, value in start.items()]
-            paths += [p.path] * (len(layout) - len(paths))
+        for variable, t in zip(variables, tensors, strict=True):
+            made = [(name, t.dtype, t.shape) for name, used in options.items() if used]
+            made += [(name, *t.slot(name)) for name in t.program.slots if is_updated(variable)]
+            layout += [f"{name} {dtype}{shape}" for name, dtype, shape in made]
+            paths += [t.path] * len(made)
         return layout, paths
 
-    def _add_slots(self, variable: Any, start: dict[str, np.ndarray]) -> dict[str, Any]:
-        prefix = path_of(variable).replace("/", "_")
+    def _add_slots(self, variable: Any, tensor: Tensor) -> dict[str, Any]:
+        starts = tensor.program.initial_values(NUMPY, tensor.rule._hypers)
+        prefix, slots = tensor.path.replace("/", "_"), {}
         with self._distribution_strategy.extended.colocate_vars_with(replicas.native(variable)):
-            return {name: self._add_filled(f"{prefix}_{name}", x) for name, x in start.items()}
+            for name in tensor.program.slots if is_updated(variable) else ():
+                start = NEST.full(tensor, name, starts[name], None)
+                slots[name] = self._add_holding(f"{prefix}_{name}", start)
+        return slots
 
-    def _add_filled(self, name: str, value: np.ndarray, aggregation: str = "none") -> Any:
-        def fill(shape: tuple[int, ...], dtype: str) -> Any:
-            return tf.fill(shape, np.array(value.flat[0] if value.size else 0, value.dtype))
-
-        return super().add_variable(value.shape, fill, value.dtype.name, aggregation, name=name)
+    def _add_holding(self, name: str, value: Any, aggregation: str = "none") -> Any:
+        return super().add_variable(
+            value.shape, lambda shape, dtype: value, value.dtype.name, aggregation, name=name
+        )
 
 
 def _storage(rule: Rule) -> tuple[Any, ...]:
     return {name: slot.axes for name, slot in rule.slots.items()}, rule.slot_dtype, rule.kahan
-
-
-def _starts(rule: Rule, parameter: Parameter) -> dict[str, np.ndarray]:
-    """Each slot before the first step, as a view of one scalar."""
-    scalars, shape = initial_slots(rule, parameter), parameter.shape
-    return {name: np.broadcast_to(x, rule._slot_shape(name, shape)) for name, x in scalars.items()}
 
 
 def _rule_without_lr(given: Mapping[str, Any], kind: type[Rule]) -> Rule:

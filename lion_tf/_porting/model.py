@@ -10,23 +10,33 @@ import tensorflow as tf
 from lion_core import Rule
 from lion_core._ir.dtypes import check_parameter, name_of
 
-from .._engine.tensors import Parameter, path_of
+from .._engine.tensors import Parameter, is_updated, path_of
 from .._keras.exclusions import decayed_rules
 from .._keras.optimizer import RuleOptimizer
 
 Model: TypeAlias = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
 
 
+def named_variables(model: Any) -> dict[str, Any]:
+    """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
+    if isinstance(model, Mapping):
+        return dict(model)
+    if not isinstance(model, keras.layers.Layer | tf.Module | list | tuple):
+        raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
+    seen: Counter[str] = Counter()
+    named = {}
+    for variable in model if isinstance(model, list | tuple) else model.variables:
+        path = path_of(variable)
+        seen[path] += 1
+        named[path if seen[path] == 1 else f"{path}#{seen[path]}"] = variable
+    return named
+
+
 def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
     """The variables that the optimizer trains or will be built for, in its order and by name."""
-    if isinstance(model, keras.layers.Layer | tf.Module):
-        trainable = list(model.trainable_variables)
-        named = _by_path(list(model.variables))
-    elif isinstance(model, Mapping | list | tuple):
-        named = dict(model) if isinstance(model, Mapping) else _by_path(model)
-        trainable = list(named.values())
-    else:
-        raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
+    named = named_variables(model)
+    is_model = isinstance(model, keras.layers.Layer | tf.Module)
+    trainable = model.trainable_variables if is_model else named.values()
     if not named:
         raise ValueError("the model has no variables: build it first")
     names = {optimizer._var_key(variable): name for name, variable in named.items()}
@@ -41,23 +51,12 @@ def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
 
 
 def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
-    """The rule of each variable that has one: float8 layers overwrite some with their gradient."""
+    """The rule of each variable that has one."""
     listed = list(variables.values())
     parameters = [Parameter(path_of(v), tuple(v.shape), name_of(v.dtype)) for v in listed]
     rules = decayed_rules(rule, parameters, _excluded(optimizer, listed))
     named = zip(variables.items(), rules, strict=True)
-    return {n: own for (n, v), own in named if not getattr(v, "overwrite_with_gradient", False)}
-
-
-def _by_path(variables: Sequence[Any]) -> dict[str, Any]:
-    """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for variable in variables:
-        path = path_of(variable)
-        seen[path] += 1
-        named[path if seen[path] == 1 else f"{path}#{seen[path]}"] = variable
-    return named
+    return {n: own for (n, v), own in named if is_updated(v)}
 
 
 def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:

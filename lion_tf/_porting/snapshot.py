@@ -28,7 +28,7 @@ from .._keras import replicas
 from .._keras.arguments import rule_lr
 from .._keras.optimizer import RuleOptimizer
 from . import stock
-from .model import Model, _by_path, trained_variables, variable_rules
+from .model import Model, named_variables, trained_variables, variable_rules
 
 
 def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
@@ -148,9 +148,7 @@ def _forecast(optimizer: Any, count: int) -> Forecast | None:
 
 def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, bool]:
     """The weights that the optimizer does not train, and whether each is trainable."""
-    is_model = isinstance(model, keras.layers.Layer | tf.Module)
-    variables = list(model.variables) if is_model else model
-    named = variables if isinstance(variables, Mapping) else _by_path(variables)
+    named = named_variables(model)
     weights = set(map(id, getattr(model, "weights", named.values())))  # No metrics or seeds.
     return {n: v.trainable for n, v in named.items() if n not in trained and id(v) in weights}
 

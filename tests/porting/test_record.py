@@ -21,6 +21,7 @@ from lion_conformance._porting.diff.replay import Replay
 from lion_core._porting.trace import Trace
 
 from . import ports
+from .test_stock import stock_optimizers
 
 DATA = ports.batches(4)
 GRADS = np.float32(np.random.default_rng(0).normal(size=(6, 5)))
@@ -67,6 +68,28 @@ def test_torch_runs_as_before(tmp_path, make):
     assert numbers(steps) == [3, 4]
     assert list(steps[-1].after) == [name for name, _ in model.named_parameters()]
     assert_same(steps[-1].after.values(), expected)
+
+
+@pytest.mark.parametrize("library", ["torch", "keras", "optax"])
+def test_every_stock_optimizer_is_explained_by_its_rule(tmp_path, library):
+    """From the second step on, so that the trace has to start with the slots."""
+    for kind, stock in stock_optimizers(library).items():
+        folder, start = tmp_path / kind._name, np.linspace(-1, 1, 5, dtype=np.float32)
+        if library == "torch":
+            w = torch.tensor(start, requires_grad=True)
+            lion_torch.record(optimizer := stock([w], lr=0.1), folder, {"w": w}, start=2)
+            for grad in GRADS[:3]:
+                w.grad = torch.tensor(grad)
+                optimizer.step()
+        elif library == "keras":
+            w = keras.Variable(start, name="w")
+            lion_tf.record(optimizer := stock(0.1), folder, start=2)
+            for grad in GRADS[:3]:
+                optimizer.apply([tf.constant(grad)], [w])
+        else:
+            recorded = lion_jax.record(stock(0.1), folder, kind(0.1, like="optax"), start=2)
+            take_steps(recorded, {"w": jnp.asarray(start)}, GRADS[:3])
+        assert [type(loaded.step.entries["w"].rule) for loaded in replayed(folder)] == [kind] * 2
 
 
 def test_torch_closures_schedulers_and_closing(tmp_path):
@@ -224,6 +247,40 @@ def test_keras_fit_runs_as_before(tmp_path, jit_compile):
     assert_same([steps[-1].after[variable.path] for variable in model.weights], expected)
     model.save(tmp_path / "model.keras")
     assert_same(keras.saving.load_model(tmp_path / "model.keras").get_weights(), expected)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_keras_closing_during_fit_leaves_nothing_behind(tmp_path, jit_compile):
+    model, optimizer = keras.Sequential([keras.Input((5,)), keras.layers.Dense(1)]), lion_tf.SGD()
+    model.compile(optimizer, "mse", jit_compile=jit_compile)
+    recording = lion_tf.record(optimizer, tmp_path, model)
+    close = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: recording.close())
+    model.fit(GRADS, GRADS[:, 0], epochs=2, verbose=0, callbacks=[close])
+    assert (numbers(replayed(tmp_path)), int(optimizer.iterations)) == ([1], 2)
+    held = [*vars(model).values(), *vars(optimizer).values()]
+    assert not [value for value in held if isinstance(value, partial)]
+
+
+def test_keras_closing_one_recording_leaves_a_later_one(tmp_path):
+    w, optimizer = tf.Variable(tf.ones(5), name="w"), keras.optimizers.SGD()
+    first = lion_tf.record(optimizer, tmp_path / "first")
+    lion_tf.record(optimizer, tmp_path / "second")
+    optimizer.apply([w * 1], [w])
+    first.close()
+    optimizer.apply([w * 1], [w])
+    assert [numbers(replayed(tmp_path / name)) for name in ("first", "second")] == [[1], [1, 2]]
+
+
+def test_keras_s_nadam_in_16_bits_has_a_scalar_slot_in_32(tmp_path):
+    w, optimizer = keras.Variable(np.ones(5), dtype="bfloat16", name="w"), keras.optimizers.Nadam()
+    lion_tf.record(optimizer, tmp_path, start=2)
+    for grad in GRADS[:2]:
+        optimizer.apply([tf.cast(grad, w.dtype)], [w])
+    assert numbers(replayed(tmp_path)) == [2]
+    snap = lion_tf.snapshot(optimizer, [w])
+    assert snap._slot("mu_product")["w"].dtype == np.float32
+    lion_tf.restore(snap, again := keras.optimizers.Nadam(), [w])
+    assert again._u_product.numpy() == optimizer._u_product.numpy() != 1
 
 
 @pytest.mark.parametrize("compiled", [lambda f: f, tf.function])

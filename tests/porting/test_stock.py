@@ -1,6 +1,7 @@
 """Each stock optimizer hands its run to ours and takes it back, with every buffer and counter."""
 
 from functools import partial
+from pkgutil import resolve_name
 
 import jax
 import keras
@@ -13,7 +14,18 @@ from lion_pytorch import cautious_lion
 
 import lion_jax
 import lion_tf
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
+from lion_core import (
+    SGD,
+    Adam,
+    AdamW,
+    Clip,
+    Lion,
+    NAdam,
+    NoDecay,
+    RMSprop,
+    Schedule,
+)
+from lion_core._define.registry import BUILT_IN
 from lion_torch._porting.stock import rules_of
 from tests.support import timm_optim
 
@@ -37,12 +49,18 @@ def check_there_and_back(stock, rule=None):
     assert distance(back.weights, home.train(3, 9).weights) < CLOSE
 
 
+def stock_optimizers(library):
+    """Each rule that the library has, with its class or factory there."""
+    dialects = {kind: kind.dialects.get(library) for kind in BUILT_IN.values()}
+    return {kind: resolve_name(x.optimizer) for kind, x in dialects.items() if x and x.optimizer}
+
+
 def from_timm(module, name, **options):
     return partial(getattr(timm_optim.load(module), name), **options)
 
 
 TORCH = {
-    "SGD": partial(torch.optim.SGD),
+    **{kind._name: stock for kind, stock in stock_optimizers("torch").items()},
     "SGD dampening": partial(torch.optim.SGD, momentum=0.9, dampening=0.5, maximize=True),
     "Adagrad": partial(torch.optim.Adagrad, lr_decay=0.1),
     "Adam amsgrad": partial(torch.optim.Adam, betas=(0.8, 0.5), amsgrad=True),
@@ -64,22 +82,22 @@ def test_torch(name):
     check_there_and_back(partial(TorchRun, make))
 
 
+# The other rules take their defaults.
 KERAS = {
-    "Lion": {},
-    "Lamb": {},
     "SGD": {"momentum": 0.9, "nesterov": True, "global_clipnorm": 2.0},
-    "Adagrad": {},
     "Adam": {"amsgrad": True, "beta_2": 0.5},
     "AdamW": {"beta_2": 0.875},
     "RMSprop": {"momentum": 0.9, "centered": True},
 }
 
 
-@pytest.mark.parametrize("name", KERAS)
-def test_keras(name):
+@pytest.mark.parametrize("kind", stock_optimizers("keras"), ids=lambda kind: kind._name)
+def test_keras(kind):
+    make = partial(stock_optimizers("keras")[kind], **KERAS.get(kind._name, {}))
+
     def stock(weights):
         lr = keras.optimizers.schedules.PolynomialDecay(0.05, 16, 0.0)
-        optimizer = getattr(keras.optimizers, name)(lr, weight_decay=0.1, **KERAS[name])
+        optimizer = make(lr, weight_decay=0.1)
         optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
         return KerasRun(optimizer, weights)
 
@@ -96,13 +114,12 @@ def everything(params):
 
 
 OPTAX = {
-    "lion": (optax.lion(falling), Lion, {}),
-    "lamb": (optax.lamb(falling), Lamb, {}),
-    "sgd": (optax.sgd(falling, 0.9, nesterov=True), SGD, {"momentum": 0.9, "nesterov": True}),
-    "sgd without slots": (optax.sgd(falling), SGD, {}),
-    "yogi": (optax.yogi(falling), Yogi, {}),
-    "adagrad": (optax.adagrad(falling), Adagrad, {}),
-    "rmsprop": (optax.rmsprop(falling), RMSprop, {}),
+    **{kind._name: (stock(falling), kind, {}) for kind, stock in stock_optimizers("optax").items()},
+    "sgd with momentum": (
+        optax.sgd(falling, 0.9, nesterov=True),
+        SGD,
+        {"momentum": 0.9, "nesterov": True},
+    ),
     "rmsprop with a negated buffer": (
         optax.rmsprop(falling, centered=True, momentum=0.9),
         RMSprop,
@@ -218,6 +235,20 @@ def test_a_keras_optimizer_that_is_not_built_has_its_starting_slots():
     assert [set(slot.flat) for slot in snap._slot("sum").values()] == [{0.25}] * len(SHAPES)
 
 
+def test_keras_s_nadam_takes_one_product_for_all_tensors():
+    rule, w = (
+        NAdam(like="keras"),
+        {name: keras.Variable([1.0 + at]) for at, name in enumerate("abc")},
+    )
+    ours, stock = lion_tf.from_rule(rule), keras.optimizers.Nadam()
+    ours.build(w.values())
+    ours.apply([keras.ops.ones(1)], [w["b"]])
+    with pytest.warns(UserWarning, match="the tensors differ in 'mu_product', but Keras keeps one"):
+        lion_tf.restore(lion_tf.snapshot(ours, w), stock, w)
+    products = lion_tf.snapshot(stock, w)._slot("mu_product")
+    assert [float(x) for x in products.values()] == pytest.approx([0.9 * (1 - 0.96 / 2)] * 3)
+
+
 def test_loss_scale_optimizer_is_looked_through():
     rule = AdamW(0.05)
     home = TorchRun.ours(rule).train(0, 3)
@@ -232,15 +263,15 @@ def test_unknown_optimizers_and_options_are_refused_by_name():
         pass
 
     params = [torch.zeros(1)]
-    for optimizer in (torch.optim.NAdam(params), Custom(params)):
+    for optimizer in (torch.optim.LBFGS(params), Custom(params)):
         with pytest.raises(
             TypeError, match=f"{type(optimizer).__name__} is not an optimizer whose"
         ):
             rules_of(optimizer)
     with pytest.raises(ValueError, match="does not support grad_averaging=False"):
         rules_of(TORCH["timm Lamb"](params, grad_averaging=False))
-    with pytest.raises(TypeError, match="Nadam is not an optimizer whose formula is known"):
-        KerasRun(keras.optimizers.Nadam()).snapshot()
+    with pytest.raises(TypeError, match="Ftrl is not an optimizer whose formula is known"):
+        KerasRun(keras.optimizers.Ftrl()).snapshot()
 
 
 def test_an_optax_state_must_fit_the_rule_that_describes_it():
