@@ -44,7 +44,7 @@ def _argument_names(kind: type[Rule]) -> dict[str, str]:
     return found | {name: name for name in KERAS_CLIPS.values()}
 
 
-argument_names: Callable[[type[Rule]], dict[str, str]] = cache(_argument_names)
+argument_names: Callable[..., dict[str, str]] = cache(_argument_names)
 
 
 def to_arguments(settings: Mapping[str, Any], kind: type[Rule]) -> dict[str, Any]:
