@@ -9,7 +9,7 @@ from conformance.tests import wrong
 from lion_conformance import assert_conforms
 from lion_conformance._common.targets.target import Target
 from lion_conformance._harness.vectors.streams import random
-from lion_core import SGD, Clip, Lion
+from lion_core import SGD, Clip, Lion, NAdam
 from tests.support.own_rules import OWN_RULES, Everything, NovoGrad
 
 
@@ -47,9 +47,11 @@ def test_a_users_rule_is_close_in_another_precision(rule):
 
 
 @pytest.mark.parametrize(
-    "mistaken", [NovoGrad(betas=(0.9, 0.251)), Everything(out=0.601)], ids=repr
+    "mistaken",
+    [NovoGrad(betas=(0.9, 0.251)), Everything(out=0.601), NAdam(momentum_decay=0.1)],
+    ids=repr,
 )
-def test_a_small_mistake_in_a_users_rule_fails(mistaken):
+def test_a_small_mistake_fails_beside_a_norm_a_mean_or_an_exp(mistaken):
     with pytest.raises(AssertionError, match="does not conform"):
         assert_conforms(in_float64(mistaken), type(mistaken)())
 

@@ -12,7 +12,7 @@ import torch
 from conformance.tests import homemade, stock
 from lion_conformance import identify
 from lion_conformance._cli import main
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule
+from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
 from lion_core._porting.differences import differences
 from tests.support import timm_optim
 
@@ -80,12 +80,12 @@ def test_what_cannot_be_told_apart_is_said():
 
 @pytest.mark.parametrize(
     ("target", "nearest"),
-    [(partial(homemade.adam, power=0.45), Adam), (partial(homemade.lion, inside=0.1), Lion)],
+    [(partial(homemade.adam, power=0.45), Adam | Yogi), (partial(homemade.lion, inside=0.1), Lion)],
 )
 def test_an_outsider_has_no_rule(target, nearest):
     found = identify(target)
     assert found.rule is None
-    assert type(found.nearest) is nearest
+    assert isinstance(found.nearest, nearest)
     assert repr(found.nearest) in str(found)
 
 

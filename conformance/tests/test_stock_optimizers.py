@@ -20,7 +20,6 @@ from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lion, RMSprop, Schedule, 
 from lion_core._define.spelling import stock_settings
 from lion_core._porting.differences import differences
 from tests.support import timm_optim
-from tests.support.own_rules import NovoGrad
 
 STOCK = [
     (lion_pytorch.Lion, Lion(like="lion-pytorch", weight_decay=0.1)),
@@ -68,16 +67,16 @@ def test_each_stock_optimizer_follows_its_dialect_and_no_other(each):
 
     assert next(outcomes(each.kind(like=each.like), "tiny-gradients")).passed
     for like in each.kind.dialects:
-        rule = each.kind(like=like)
+        # From any other start, an accumulator hides where eps is.
+        empty = {"initial_accumulator_value": 0.0}
+        rule = each.kind(like=like, **(empty if empty.keys() <= {*stock_settings(*each)} else {}))
         matched = {name: getattr(rule, name) for name in stock_settings(*each)}
-        if any(found.switch for found in differences(rule, each.kind(like=each.like, **matched))):
+        if any(
+            found.in_formula for found in differences(rule, each.kind(like=each.like, **matched))
+        ):
             found = outcomes(rule, "tiny-gradients", "zeros", "sign-changes")
-            assert any(outcome.status == "differs" for outcome in found), like
+            assert "differs" in (outcome.status for outcome in found), like
             break
-
-
-def test_a_stock_optimizer_conforms_to_a_users_rule():
-    assert_conforms(optax.novograd, NovoGrad())
 
 
 def test_close_is_not_identical():

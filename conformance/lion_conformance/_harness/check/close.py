@@ -4,12 +4,13 @@ The reference takes each step from the optimizer's own parameters, with slots of
 error is seen at the step that makes it, and a flipped sign is counted once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.dense import Job, shared_inputs, tensor_rules
+from lion_core._compile.dense import tensor_rules
+from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
 from lion_core._reference import as_reals
@@ -17,7 +18,7 @@ from lion_core._reference import as_reals
 from ..._common.arrays import Tensors, Values, wide
 from ..._common.drivers.base import Driver
 from ..._common.drivers.reference import Reference
-from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing
+from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing, step_scalars
 from ..vectors.streams import Stream
 from .identical import read
 from .outcome import Difference, Differs
@@ -37,11 +38,19 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
         _Tensor(name, program_for(own, stream.params[name].dtype.name), start)
         for name, own in zip(stream.params, rules, strict=True)
     ]
+    programs = [tensor.program for tensor in tensors]
     for step, grads, lr in stream:
         hypers = rule._hypers if lr is None else {**rule._hypers, "lr": lr}
-        jobs = [tensor.job(grads) for tensor in tensors]
-        shared = shared_inputs(RoundingOps(flips=False), jobs, hypers, step - 1)
-        inputs = [{**shared[job.program], **job.operands} for job in jobs]
+        inputs = [tensor.operands(grads) for tensor in tensors]
+        clipped = [
+            (given["grad"], program.grad_dtype, program.work)
+            for given, program in zip(inputs, programs, strict=True)
+            if program.reads("grad_norm")
+        ]
+        norms = global_norm(RoundingOps(flips=False), clipped)
+        scalars = {program: step_scalars(program, hypers, step - 1) for program in set(programs)}
+        for given, program in zip(inputs, programs, strict=True):
+            given |= {**scalars[program], "grad_norm": norms.get(program.work)}
         driver.step(grads, lr)
         actual = read(driver, step, start)
         with np.errstate(all="ignore"):
@@ -68,9 +77,9 @@ class _Tensor:
     def relative_error(self) -> float:
         return self.errors / self.distance if self.distance else 0.0
 
-    def job(self, grads: Tensors) -> Job:
+    def operands(self, grads: Tensors) -> dict[str, Any]:
         slots = self.slots if self.carry is None else {**self.slots, "carry": self.carry}
-        return Job(self.program, operands(self.program, self.param, grads[self.name], slots))
+        return operands(self.program, self.param, grads[self.name], slots)
 
     def follow(self, step: int, inputs: dict[str, Bounded], actual: Values) -> None:
         """Check one step of the optimizer, and move on to where it went."""

@@ -20,7 +20,7 @@ from lion_core._porting.trace import Entry, Loaded
 from lion_core._reference import as_reals
 
 from ..._common.arrays import wide
-from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing
+from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing, step_scalars
 
 #: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.
 _HALF_ROUNDINGS = 8
@@ -118,8 +118,7 @@ def _unscheduled(rule: Rule) -> Rule:
 def _scalars(program: Program, entry: Entry) -> dict[str, Bounded]:
     """Tensors share them, and so do two runs with one rule."""
     assert entry.rule is not None
-    live = {**entry.rule._hypers, "lr": entry.lr}
-    return program.step_scalars(RoundingOps(flips=True), live, entry.updates, 0)
+    return step_scalars(program, {**entry.rule._hypers, "lr": entry.lr}, entry.updates)
 
 
 def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[str, Bounded]:

@@ -27,7 +27,8 @@ def _under(like: str, rule: Rule) -> Rule:
     fixed |= {"decay", "eps_in_root", "clip_eps"}
     if rule.dialects[like].optimizer:
         fixed |= rule._preset(like).keys() - {"clip", *stock_settings(type(rule), like)}
-    fixed -= {name for name, x in rule.dialects[like].options if getattr(rule, name) == x}
+    if ("decay", rule.decay) in rule.dialects[like].options:
+        fixed.remove("decay")
     chosen = {name: getattr(rule, name) for name in rule._settings() if name not in fixed}
     return type(rule)(like=like, **chosen)
 

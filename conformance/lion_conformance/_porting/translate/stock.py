@@ -60,7 +60,7 @@ def nearest(rule: Rule, framework: str) -> Nearest | None:
 
 def _distance(found: Nearest) -> tuple[int, int]:
     """To lose a hyperparameter altogether is worse than to use it in another way."""
-    return sum(not difference.switch for difference in found.lacks), len(found.lacks)
+    return sum(not difference.in_formula for difference in found.lacks), len(found.lacks)
 
 
 def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
