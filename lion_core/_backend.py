@@ -1,9 +1,112 @@
-"""All of the core that an adapter may import."""
+"""All of the core that an adapter may import. It is private: users extend `lion_core.extend`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from . import _rules as rules
+from ._backends.numpy_ops import NUMPY
+from ._backends.triton_source import (
+    BLOCK,
+    OPTIONS,
+    Source,
+    pass_source,
+    scalar_source,
+    upload_source,
+)
 from ._clip import Clip
-from ._no_decay import NoDecay
+from ._compile.dense import Job, run, shared_inputs, tensor_rules
+from ._compile.driver import Driver, Tensor, apply_no_decay
+from ._compile.global_norm import join_precisions
+from ._compile.layout import Layout, chunks
+from ._compile.passes import Pass
+from ._compile.program import Program, norm_program
+from ._compile.tracing import program_for
+from ._define import spelling
+from ._define.dialect import Dialect
+from ._define.mismatch import (
+    check_rule_id,
+    check_shape,
+    check_slot_dtype,
+    check_slot_names,
+    check_slot_shape,
+)
+from ._define.registry import BUILT_IN, id_for, named
+from ._define.settings import hyperparameters
+from ._define.slot import slot_shape
+from ._define.spelling import (
+    KERAS_CLIPS,
+    OPTAX_SLOT_DTYPES,
+    USUAL,
+    argument_names,
+    errors_spelled,
+    stock_settings,
+    to_settings,
+)
+from ._ir.dtypes import (
+    COMPLEX,
+    FORMATS,
+    HALF,
+    SUPPORTED,
+    check_gradient,
+    check_parameter,
+    name_of,
+    real,
+    to_numpy,
+    working,
+)
+from ._ir.graph import REDUCTIONS, Function, Instruction, call_on_scalars, ordered
+from ._ir.ops import COUNT_BITS, Ops
+from ._no_decay import NoDecay, exclusions, is_excluded
+from ._porting.codec import StrPath
+from ._porting.snapshot import (
+    Forecast,
+    Plan,
+    Reading,
+    Snapshot,
+    Target,
+    build_snapshot,
+    check_snapshot,
+    forecast,
+    warn,
+)
+from ._porting.trace import Observed, Recording, as_stock
+from ._rule import Rule, check_rule
+from ._rules import SGD, Adam, AdamW, Lamb, Lion
 from ._schedule import Schedule
-from ._util.checks import DEFAULT
+from ._util.checks import (
+    DEFAULT,
+    MAX_COUNT,
+    Optional,
+    Several,
+    finite,
+    flag,
+    fraction,
+    non_negative,
+    positive,
+    refuse_unknown,
+    regular_expression,
+    slot_dtypes,
+    whole_number,
+)
+from ._util.extras import require
+from ._util.lists import listed
+from ._util.nest import Keys, Leaves
+from ._util.progress import progress
 
-__all__ = ["DEFAULT", "Clip", "NoDecay", "Schedule", "rules"]
+if TYPE_CHECKING:
+    from ._backends.cpu.compiler import obstacle
+    from ._backends.cpu.scalars import compute_scalars
+    from ._backends.cpu.speculative_norm import SpeculativeLauncher
+
+#: Only these need llvmlite, so their modules load when an adapter first asks for them.
+_COMPILED = {
+    "obstacle": "compiler",
+    "compute_scalars": "scalars",
+    "SpeculativeLauncher": "speculative_norm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _COMPILED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"._backends.cpu.{_COMPILED[name]}", __package__), name)

@@ -12,7 +12,8 @@ from ._define import registry
 from ._define.definition import Definition
 from ._ir.dtypes import check_parameter, name_of
 from ._reference import State
-from ._util.checks import refuse_unknown, without_repeats
+from ._util import strict_json
+from ._util.checks import refuse_unknown
 
 _JSON_VERSION = 1
 
@@ -70,11 +71,8 @@ class Rule(Definition):
 
         A missing setting takes the rule's own default, with a warning if its `like` has another.
         """
-        try:
-            text = text.removeprefix("\ufeff") if isinstance(text, str) else text
-            data = json.loads(text, object_pairs_hook=without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"the rule is not valid JSON: {error}") from None
+        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        data = strict_json.loads(text, "the rule")
         rule = cls._from_dict(data)
         preset = rule._preset(rule.like)
         if left_out := [n for n in preset if n not in data and getattr(rule, n) != preset[n]]:

@@ -9,7 +9,7 @@
 [0.75, 1.25]
 """
 
-from lion_core._util.extras import require as _require
+from lion_core._backend import require as _require
 
 _require("lion_jax", "jax", "jax", "optax")
 

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lion_core import Rule
-from lion_core._define.mismatch import check_rule_id
-from lion_core._define.registry import id_for
+from lion_core._backend import Rule, check_rule_id, id_for
 
 from ._engine.trees import TREES
 

@@ -4,9 +4,7 @@ from typing import Any, Unpack
 
 import keras
 
-from lion_core import Rule
-from lion_core._define.registry import BUILT_IN, named
-from lion_core._rule import check_rule
+from lion_core._backend import BUILT_IN, Rule, check_rule, named
 
 from . import _classes
 from ._keras.arguments import KerasOptions, to_arguments

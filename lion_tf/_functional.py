@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.dense import run
-from lion_core._compile.driver import Tensor, apply_no_decay
-from lion_core._define.mismatch import check_rule_id
-from lion_core._rule import check_rule
-from lion_core._util.checks import MAX_COUNT, whole_number
+from lion_core._backend import (
+    MAX_COUNT,
+    NUMPY,
+    Rule,
+    Tensor,
+    apply_no_decay,
+    check_rule,
+    check_rule_id,
+    run,
+    whole_number,
+)
 
 from ._engine.hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
 from ._engine.nest import NEST

@@ -1,6 +1,6 @@
 """lion-suite's optimizers for PyTorch."""
 
-from lion_core._util.extras import require as _require
+from lion_core._backend import require as _require
 
 _require("lion_torch", "torch", "torch")
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-import lion_core
-from lion_core._rule import check_rule
+from lion_core._backend import Rule, check_rule
 
 from . import _optimizers
 from ._optim.base import RuleOptimizer
@@ -15,7 +14,7 @@ from ._optim.groups import check_names
 
 
 def from_rule(
-    rule: lion_core.Rule,
+    rule: Rule,
     params: ParamsT,
     *,
     foreach: bool | None = None,

@@ -37,7 +37,7 @@ def test_the_core_set_has_every_rule_and_no_idle_pattern():
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_dialect_and_every_value_of_every_switch_has_a_vector(name):
+def test_every_dialect_and_every_value_of_every_option_has_a_vector(name):
     own = [vector for vector in VECTORS.values() if vector.rule._name == name]
     assert {vector.rule.like for vector in own} == {None, *BUILT_IN[name].dialects}
     assert max(vector.stream.steps for vector in own) == 1000

@@ -25,10 +25,9 @@ def argument_names(kind: type[Definition], library: str) -> dict[str, tuple[str,
     settings, own = kind._settings(), kind.dialects.get(library, Dialect()).names
     names: dict[str, tuple[str, ...]] = {name: (own.get(name, name),) for name in settings}
     for name, usual in USUAL.get(library, {}).items():
-        if name in settings and name not in own and settings.keys().isdisjoint(usual):
-            default = settings[name].default
-            if len(usual) == (len(default) if isinstance(default, tuple) else 1):
-                names[name] = usual
+        free = name in settings and name not in own and settings.keys().isdisjoint(usual)
+        if free and len(usual) == getattr(settings[name].check, "length", 1):
+            names[name] = usual
     return names
 
 

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from .._ir.dtypes import COMPLEX, to_numpy
-from .._util.checks import without_repeats
+from .._util import strict_json
 from .._util.lazy import Lazy
 from .._util.lists import one_line
 
@@ -27,9 +27,9 @@ StrPath = str | os.PathLike[str]
 #: The newest version of each kind of file. Every older one must stay readable.
 VERSIONS = {"vector": 1, "snapshot": 1, "trace": 1}
 MAX_HEADER_BYTES = 32 * 2**20
-MAX_DEPTH = 16
 
 _KEY = "lion-suite"
+_DAMAGED = "is damaged: its header"
 _WORKSPACE = ".lion-suite.partial"
 
 
@@ -115,7 +115,7 @@ class File(Lazy):
                 file = safe_open(self.path, framework="numpy")
             except SafetensorError as error:
                 raise ValueError(f"is truncated or damaged: {error}") from None
-            _loads(raw)  # safetensors lets the last of two keys win.
+            strict_json.loads(raw, _DAMAGED)  # safetensors lets the last of two keys win.
             self.header = _parse_header((file.metadata() or {}).get(_KEY))
             if kind is not None and self.header["kind"] != kind:
                 raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
@@ -167,23 +167,10 @@ def _raw_header(path: Path) -> bytes:
         return file.read(length)
 
 
-def _loads(text: str | bytes) -> Any:
-    too_deep = ValueError(f"has metadata nested more than {MAX_DEPTH} levels deep")
-    try:
-        found = json.loads(text, object_pairs_hook=without_repeats)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ValueError(f"is damaged: its header is not JSON ({error})") from None
-    if _is_too_deep(found):
-        raise too_deep
-    return found
-
-
 def _parse_header(text: str | None) -> dict[str, Any]:
     if text is None:
         raise ValueError("is a safetensors file, but not one of lion-suite's")
-    header = _loads(text)
+    header = strict_json.loads(text, _DAMAGED)
     fields = header if isinstance(header, dict) else {}
     kind, version, pairs = (fields.get(name) for name in ("kind", "version", "complex"))
     if not isinstance(kind, str) or type(version) is not int or version < 1:
@@ -196,11 +183,3 @@ def _parse_header(text: str | None) -> dict[str, Any]:
     if not isinstance(pairs, list) or not all(isinstance(name, str) for name in pairs):
         raise ValueError("is damaged: its header does not list the complex tensors")
     return fields
-
-
-def _is_too_deep(header: Any) -> bool:
-    level = [header]
-    for _ in range(MAX_DEPTH):
-        nests = [x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)]
-        level = [child for nest in nests for child in nest]
-    return any(type(x) in (dict, list) for x in level)

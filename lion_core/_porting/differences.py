@@ -18,14 +18,14 @@ class Difference(NamedTuple):
     """A setting, or "rule" for the kind of rule, with its value on each side.
 
     Attributes:
-        switch: Whether the formula itself differs, and not just a number, a schedule, a clip or
-            the storage. A number counts if it decides which slots there are.
+        in_formula: Whether the formula itself differs, and not just a number, a schedule, a clip
+            or the storage. A number counts if it decides which slots there are.
     """
 
     setting: str
     a: Any
     b: Any
-    switch: bool
+    in_formula: bool
 
     def __str__(self) -> str:
         return f"{self.setting}: {self.a!r} against {self.b!r}"

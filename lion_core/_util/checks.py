@@ -188,16 +188,6 @@ def refuse_unknown(owner: str, given: Any, known: Sequence[str]) -> None:
         )
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON readers disagree about which of two equal keys wins."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"it has {key!r} twice")
-        found[key] = value
-    return found
-
-
 def brief(instance: Any) -> str:
     """The call that builds a dataclass, without the arguments that have their default."""
     values = {field: getattr(instance, field.name) for field in dataclasses.fields(instance)}

@@ -7,17 +7,21 @@ import jax
 import numpy as np
 import optax
 
-from lion_core import Rule
-from lion_core._define.settings import hyperparameters
-from lion_core._define.spelling import (
+from lion_core._backend import (
+    COMPLEX,
+    DEFAULT,
+    HALF,
     OPTAX_SLOT_DTYPES,
+    Rule,
     argument_names,
+    check_rule,
     errors_spelled,
+    finite,
+    hyperparameters,
+    non_negative,
+    slot_dtypes,
     to_settings,
 )
-from lion_core._ir.dtypes import COMPLEX, HALF
-from lion_core._rule import check_rule
-from lion_core._util.checks import DEFAULT, finite, non_negative, slot_dtypes
 
 from .transformation import Transformation
 from .trees import TREES

@@ -12,10 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lion_core._compile.dense import Job
-from lion_core._compile.program import Program
-from lion_core._ir.dtypes import FORMATS
-from lion_core._ir.graph import REDUCTIONS, Function, Instruction, ordered
+from lion_core._backend import FORMATS, REDUCTIONS, Function, Instruction, Job, Program, ordered
 
 
 def arranged(function: Function) -> Function:

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lion_core._ir.dtypes import FORMATS
-from lion_core._ir.graph import Function
-from lion_core._ir.ops import COUNT_BITS, Ops
+from lion_core._backend import COUNT_BITS, FORMATS, Function, Ops
 
 from .fusion import arranged
 

@@ -7,11 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lion_core import Rule
-from lion_core._compile.dense import Job, shared_inputs
-from lion_core._compile.driver import Tensor
-from lion_core._ir.dtypes import FORMATS
-from lion_core._util.checks import MAX_COUNT
+from lion_core._backend import FORMATS, MAX_COUNT, Job, Rule, Tensor, shared_inputs
 
 from .._state import State, claimed
 from . import fusion

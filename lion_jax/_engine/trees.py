@@ -9,11 +9,17 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from lion_core._compile.driver import Driver, Tensor, apply_no_decay
-from lion_core._define.slot import slot_shape
-from lion_core._ir.dtypes import COMPLEX, SUPPORTED
-from lion_core._util.checks import flag
-from lion_core._util.nest import Keys, Leaves
+from lion_core._backend import (
+    COMPLEX,
+    SUPPORTED,
+    Driver,
+    Keys,
+    Leaves,
+    Tensor,
+    apply_no_decay,
+    flag,
+    slot_shape,
+)
 
 
 class TreeDriver(Driver):

@@ -9,11 +9,7 @@ import numpy as np
 import optax
 from jax.experimental import io_callback
 
-from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
-from lion_core._porting.codec import StrPath
-from lion_core._porting.trace import Observed, Recording, as_stock
-from lion_core._rule import check_rule
+from lion_core._backend import BUILT_IN, Observed, Recording, Rule, StrPath, as_stock, check_rule
 
 from .._engine.arguments import ScalarOrSchedule
 from .._engine.transformation import Transformation

@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lion_core import SGD, Rule
-from lion_core._compile.driver import Tensor
-from lion_core._define.mismatch import check_rule_id, check_slot_names, check_slot_shape
-from lion_core._ir.dtypes import COMPLEX
-from lion_core._porting.snapshot import Reading
-from lion_core._rule import check_rule
-from lion_core._util.checks import finite
+from lion_core._backend import (
+    COMPLEX,
+    SGD,
+    Reading,
+    Rule,
+    Tensor,
+    check_rule,
+    check_rule_id,
+    check_slot_names,
+    check_slot_shape,
+    finite,
+)
 
 from .._engine.trees import TREES, exclude, inexact_paths
 from . import stock

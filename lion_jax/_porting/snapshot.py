@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from lion_core import Rule, Snapshot
-from lion_core._porting.snapshot import (
+from lion_core._backend import (
     Forecast,
     Plan,
+    Rule,
+    Snapshot,
     Target,
+    build_snapshot,
     check_snapshot,
     forecast,
-    taken,
     warn,
 )
 
@@ -58,7 +59,9 @@ def snapshot(
     readers = {name: partial(reading_of, each, count) for name, each in trained.items()}
     ahead = _forecast(learning_rate, count or 0)
     forecasts = None if ahead is None else dict.fromkeys(trained, ahead)
-    return taken("jax", base, count, readers, scheduled=run.is_scheduled, forecasts=forecasts)
+    return build_snapshot(
+        "jax", base, count, readers, scheduled=run.is_scheduled, forecasts=forecasts
+    )
 
 
 def restore(

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.settings import hyperparameters
+from lion_core._backend import BUILT_IN, Rule, hyperparameters
 
 from .._engine.arguments import hyperparameter_names
 from .._state import State

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.settings import hyperparameters
-from lion_core._util.checks import finite, positive
+from lion_core._backend import BUILT_IN, Rule, finite, hyperparameters, positive
 
 from .ops import TF
 from .tensors import require

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._compile.dense import Job, shared_inputs
-from lion_core._compile.program import Program
-from lion_core._ir.graph import Function, ordered
+from lion_core._backend import Function, Job, Program, ordered, shared_inputs
 
 from .._tf_private import in_xla
 from .ops import TF, compile_once

@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lion_core._compile.driver import Driver, Tensor
-from lion_core._define.slot import slot_shape
+from lion_core._backend import Driver, Tensor, slot_shape
 
 from .tensors import as_reals, describe, from_reals
 

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lion_core._ir.dtypes import FORMATS
-from lion_core._ir.graph import Function
-from lion_core._ir.ops import COUNT_BITS, Ops
+from lion_core._backend import COUNT_BITS, FORMATS, Function, Ops
 
 from .._tf_private import call_flat
 

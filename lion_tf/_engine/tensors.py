@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from lion_core._define.mismatch import check_shape
-from lion_core._ir.dtypes import check_gradient, check_parameter, name_of, real
+from lion_core._backend import check_gradient, check_parameter, check_shape, name_of, real
 
 from .._tf_private import in_xla
 

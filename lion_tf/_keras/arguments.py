@@ -7,10 +7,7 @@ from typing import Any, TypedDict
 import keras
 import tensorflow as tf
 
-from lion_core import Clip, Rule
-from lion_core._define import spelling
-from lion_core._define.spelling import KERAS_CLIPS
-from lion_core._util.checks import DEFAULT, Several, fraction
+from lion_core._backend import DEFAULT, KERAS_CLIPS, Clip, Rule, Several, fraction, spelling
 
 
 class KerasOptions(TypedDict, total=False):

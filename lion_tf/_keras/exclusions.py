@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from lion_core import NoDecay, Rule
-from lion_core._compile.dense import tensor_rules
-from lion_core._util.lists import listed
+from lion_core._backend import NoDecay, Rule, listed, tensor_rules
 
 from .._engine.tensors import Parameter
 

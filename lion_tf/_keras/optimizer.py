@@ -8,15 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.driver import Tensor
-from lion_core._compile.tracing import program_for
-from lion_core._util.checks import (
+from lion_core._backend import (
     DEFAULT,
     MAX_COUNT,
+    NUMPY,
+    Rule,
     Several,
+    Tensor,
     finite,
+    program_for,
     refuse_unknown,
     regular_expression,
 )

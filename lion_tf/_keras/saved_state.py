@@ -11,9 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._define.mismatch import check_rule_id
-from lion_core._ir.dtypes import name_of
+from lion_core._backend import Rule, check_rule_id, name_of
 
 from .._tf_private import drop, release
 

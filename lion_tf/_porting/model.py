@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._ir.dtypes import check_parameter, name_of
+from lion_core._backend import Rule, check_parameter, name_of
 
 from .._engine.tensors import Parameter, is_updated, path_of
 from .._keras.exclusions import decayed_rules

@@ -8,10 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lion_core import Rule
-from lion_core._ir.dtypes import name_of
-from lion_core._porting.codec import StrPath
-from lion_core._porting.trace import Observed, Recording, as_stock
+from lion_core._backend import Observed, Recording, Rule, StrPath, as_stock, name_of
 
 from .._engine.tensors import SPARSE, dense, describe
 from .._keras.optimizer import RuleOptimizer

@@ -9,18 +9,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from lion_core import Rule, Snapshot
-from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_slot_names
-from lion_core._ir.dtypes import name_of
-from lion_core._porting.snapshot import (
+from lion_core._backend import (
     Forecast,
     Plan,
     Reading,
+    Rule,
+    Snapshot,
     Target,
+    build_snapshot,
+    check_slot_names,
     check_snapshot,
     forecast,
-    taken,
+    name_of,
+    program_for,
     warn,
 )
 
@@ -53,7 +54,9 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
     readers = {name: partial(_read, inner, variables[name], rules[name], count) for name in rules}
     ahead = _forecast(inner, count)
     forecasts = None if ahead is None else dict.fromkeys(rules, ahead)
-    return taken("keras", rule, count, readers, scheduled=_is_scheduled(inner), forecasts=forecasts)
+    return build_snapshot(
+        "keras", rule, count, readers, scheduled=_is_scheduled(inner), forecasts=forecasts
+    )
 
 
 def restore(

@@ -6,9 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
-from lion_core._ir.dtypes import working
+from lion_core._backend import BUILT_IN, Rule, working
 
 from .._keras.arguments import argument_names, rule_lr, to_rule
 from .._keras.optimizer import RuleOptimizer

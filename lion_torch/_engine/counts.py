@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._util.checks import MAX_COUNT
+from lion_core._backend import MAX_COUNT
 
 from .._torch_private import version
 from . import capture

@@ -6,9 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, Self
 
-from lion_core._compile.program import Program
-from lion_core._ir.dtypes import name_of
-from lion_core._util.checks import Optional, flag
+from lion_core._backend import Optional, Program, flag, name_of
 
 from .._runners.addresses import has_memory
 from .._runners.runner import Mode
@@ -89,7 +87,7 @@ def _has_triton() -> bool:
 @cache
 def _compiler_obstacle(program: Program) -> str | None:
     try:
-        from lion_core._backends.cpu.compiler import obstacle
+        from lion_core._backend import obstacle
     except (ImportError, OSError) as error:
         return f"it needs llvmlite, from lion-suite's 'torch' extra ({error})"
     return obstacle(program.passes)

@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core import Rule
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_shape, check_slot_dtype, check_slot_shape
-from lion_core._ir.dtypes import check_gradient, check_parameter, name_of
+from lion_core._backend import (
+    Program,
+    Rule,
+    check_gradient,
+    check_parameter,
+    check_shape,
+    check_slot_dtype,
+    check_slot_shape,
+    name_of,
+    program_for,
+)
 
 from .._runners.addresses import AddressWatch, Operands, check_storage, overlap_turns
 from .._runners.runner import Mode, Runner, runner_for

@@ -6,11 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core import Rule
-from lion_core._backends.triton_source import BLOCK
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import to_numpy
+from lion_core._backend import BLOCK, Program, Rule, program_for, to_numpy
 
 from .._porting.arrays import to_tensor
 from .plan import Entry, plan

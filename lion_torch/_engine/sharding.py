@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core import Rule
-from lion_core._compile.program import Program
+from lion_core._backend import Program, Rule
 
 from .._torch_private import is_flat_parameter, is_flattened
 

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._compile.program import Program
-from lion_core._define.slot import slot_shape
-from lion_core._ir.graph import call_on_scalars
+from lion_core._backend import Program, call_on_scalars, slot_shape
 
 from .._runners.addresses import Operands
 from .._runners.ops import TorchOps

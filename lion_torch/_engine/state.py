@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core import SGD, Rule
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_slot_shape
-from lion_core._ir.dtypes import check_parameter, name_of
-from lion_core._util.checks import whole_number
+from lion_core._backend import (
+    NUMPY,
+    SGD,
+    Program,
+    Rule,
+    check_parameter,
+    check_slot_shape,
+    name_of,
+    program_for,
+    whole_number,
+)
 
 from .._runners.addresses import check_storage
 from .counts import count_tensor

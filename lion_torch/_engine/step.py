@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._compile.global_norm import join_precisions
-from lion_core._compile.passes import Pass
-from lion_core._compile.program import norm_program
+from lion_core._backend import Pass, join_precisions, norm_program
 
 from .._runners.addresses import Operands
 from .._runners.ops import TorchOps, compute, reduced

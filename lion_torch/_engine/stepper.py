@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lion_core import Rule
-from lion_core._util.checks import whole_number
+from lion_core._backend import Rule, whole_number
 
 from .._optim import groups
 from .._optim.groups import Group

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lion_core import Rule
-from lion_core._ir.dtypes import check_parameter, name_of, working
-from lion_core._util.checks import DEFAULT
+from lion_core._backend import DEFAULT, Rule, check_parameter, name_of, working
 
 from .._engine import capture, sharding
 from .._engine.modes import Choice

@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lion_core import Adam, AdamW, Clip, Lamb, Lion, Rule
-from lion_core._define.dialect import Dialect
-from lion_core._define.spelling import USUAL
-from lion_core._util.checks import flag
+from lion_core._backend import USUAL, Adam, AdamW, Clip, Dialect, Lamb, Lion, Rule, flag
 
 # Options that we have no formula for, each with the value at which it does nothing.
 _UNSUPPORTED = {

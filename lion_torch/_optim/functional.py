@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import lion_core
-from lion_core._ir.dtypes import HALF, name_of
+from lion_core._backend import HALF, name_of, rules
 
 from .._engine.modes import Choice
 from .._engine.plan import Entry, plan
@@ -46,7 +45,7 @@ def lion(
     if is_tracing():
         refuse_real(params)
     lr = checked_lr(lr)
-    rule = lion_core.Lion(
+    rule = rules.Lion(
         abs(lr),
         (beta1, beta2),
         weight_decay,

@@ -10,10 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lion_core import Rule
-from lion_core._define.mismatch import check_rule_id
-from lion_core._no_decay import exclusions, is_excluded
-from lion_core._util.checks import finite, non_negative
+from lion_core._backend import Rule, check_rule_id, exclusions, finite, is_excluded, non_negative
 
 Group = dict[str, Any]
 

@@ -6,11 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lion_core import Rule
-from lion_core._define.mismatch import check_rule_id
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.spelling import stock_settings
-from lion_core._util.checks import whole_number
+from lion_core._backend import BUILT_IN, Rule, check_rule_id, stock_settings, whole_number
 
 from .._engine import state as _state
 from .._engine.plan import State

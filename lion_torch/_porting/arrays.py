@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._ir.dtypes import name_of, to_numpy
+from lion_core._backend import name_of, to_numpy
 
 from .._engine.sharding import placement
 from .._runners.addresses import check_storage

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lion_core._ir.dtypes import check_parameter, name_of
+from lion_core._backend import check_parameter, name_of
 
 from .._optim.groups import Group, paths_of
 from .._runners.addresses import check_storage

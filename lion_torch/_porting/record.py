@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lion_core import Rule
-from lion_core._ir.dtypes import name_of
-from lion_core._porting.codec import StrPath
-from lion_core._porting.trace import Observed, Recording, as_stock
+from lion_core._backend import Observed, Recording, Rule, StrPath, as_stock, name_of
 
 from .._optim import groups
 from .._optim.base import RuleOptimizer

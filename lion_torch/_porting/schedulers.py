@@ -11,9 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
 
-from lion_core import Snapshot
-from lion_core._porting.snapshot import Forecast, forecast
-from lion_core._util.progress import progress
+from lion_core._backend import Forecast, Snapshot, forecast, progress
 
 from .stock import unwrapped
 

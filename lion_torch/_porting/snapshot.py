@@ -10,10 +10,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lion_core import Rule, Snapshot
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import name_of
-from lion_core._porting.snapshot import Forecast, Plan, Reading, Target, check_snapshot, taken, warn
+from lion_core._backend import (
+    Forecast,
+    Plan,
+    Reading,
+    Rule,
+    Snapshot,
+    Target,
+    build_snapshot,
+    check_snapshot,
+    name_of,
+    program_for,
+    warn,
+)
 
 from .._engine.counts import count_tensor
 from .._engine.sharding import placed_like
@@ -48,7 +57,7 @@ def snapshot(optimizer: Optimizer, model: Model, scheduler: LRScheduler | None =
     counters = None if scheduler is None else schedulers.counters(scheduler)
     count = _count(optimizer, stock, counters)
     ahead = schedulers.forecasts(scheduler)
-    return taken(
+    return build_snapshot(
         "torch",
         rules_of(optimizer)[0],
         count,

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lion_core import AdamW, Rule
-from lion_core._define.registry import BUILT_IN
+from lion_core._backend import BUILT_IN, AdamW, Rule
 
 from .._optim import foreign, groups
 from .._optim.base import RuleOptimizer

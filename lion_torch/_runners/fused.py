@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backends.cpu import scalars
-from lion_core._backends.cpu.speculative_norm import SpeculativeLauncher
-from lion_core._compile.passes import Pass
-from lion_core._ir.graph import Function
+from lion_core._backend import Function, Pass, SpeculativeLauncher, compute_scalars
 
 from .addresses import Addresses, Operands, addresses_of
 from .ops import compute
@@ -27,7 +24,7 @@ class FusedRunner:
     def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         if "int64" in function.inputs.values():  # A norm's totals, which float64 cannot hold.
             return compute(function, values)
-        return scalars.compute(function, values)
+        return compute_scalars(function, values)
 
     def locate(self, operands: Operands, addresses: Addresses | None = None) -> Addresses:
         return addresses or {name: addresses_of(tensors) for name, tensors in operands.items()}

@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._ir.dtypes import FORMATS
-from lion_core._ir.graph import Function, call_on_scalars
-from lion_core._ir.ops import Ops
+from lion_core._backend import FORMATS, NUMPY, Function, Ops, call_on_scalars
 
 
 class TorchOps(Ops):

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._compile.layout import chunks
-from lion_core._compile.passes import Pass
-from lion_core._ir.graph import call_on_scalars
+from lion_core._backend import Pass, call_on_scalars, chunks
 
 from .addresses import Addresses, Operands
 from .ops import TorchOps, compute, reduced

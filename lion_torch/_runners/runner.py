@@ -6,8 +6,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from lion_core._compile.passes import Pass
-from lion_core._ir.graph import Function
+from lion_core._backend import Function, Pass
 
 from .addresses import Addresses, Operands
 

@@ -12,18 +12,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lion_core._backends import triton_source
-from lion_core._backends.triton_source import Source
-from lion_core._compile.layout import Layout, chunks
-from lion_core._compile.passes import Pass
-from lion_core._ir.graph import Function
+from lion_core._backend import (
+    BLOCK,
+    OPTIONS,
+    Function,
+    Layout,
+    Pass,
+    Source,
+    chunks,
+    pass_source,
+    scalar_source,
+    upload_source,
+)
 
 from .._engine.capture import is_capturing
 from .addresses import Addresses, Operands
 
-_pass_source = cache(triton_source.pass_source)
-_scalar_source = cache(triton_source.scalar_source)
-_upload_source = cache(triton_source.upload_source)
+_pass_source = cache(pass_source)
+_scalar_source = cache(scalar_source)
+_upload_source = cache(upload_source)
 
 # A captured graph reads a runner's chunks for as long as it is replayed.
 _captured: set["TritonRunner"] = set()
@@ -34,7 +41,7 @@ class TritonRunner:
 
     def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
         self._tensors, self._device = len(sizes), device
-        rows = torch.from_numpy(chunks(sizes, triton_source.BLOCK))
+        rows = torch.from_numpy(chunks(sizes, BLOCK))
         self._chunks = (rows.pin_memory() if device.type == "cuda" else rows).to(
             device, non_blocking=True
         )
@@ -93,7 +100,7 @@ class TritonRunner:
         on_gpu = self._device.type == "cuda"  # Otherwise it is Triton's interpreter, in NumPy.
         with torch.cuda.device(self._device) if on_gpu else np.errstate(all="ignore"):
             values = [arguments[name] for name in source.arguments]
-            jit(source)[(programs,)](*values, **triton_source.OPTIONS)
+            jit(source)[(programs,)](*values, **OPTIONS)
 
 
 @cache

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file, save_file
 
 from lion_core._ir.dtypes import SUPPORTED, to_numpy
 from lion_core._porting import codec
-from lion_core._porting.codec import MAX_DEPTH, MAX_HEADER_BYTES, VERSIONS, File, write
+from lion_core._porting.codec import MAX_HEADER_BYTES, VERSIONS, File, write
+from lion_core._util.strict_json import MAX_DEPTH
 
 ONES = {"x": np.ones(3, np.float32)}
 HEADER = {"kind": "trace", "version": 1, "complex": []}
@@ -154,7 +155,7 @@ def test_a_foreign_or_oversized_file_is_refused(path, data, message):
     ("header", "message"),
     [
         (None, "not one of lion-suite's"),
-        ("{", "header is not JSON"),
+        ("{", "header is not valid JSON"),
         ("[]", "no kind and version"),
         (HEADER | {"version": True}, "no kind and version"),
         (HEADER | {"version": VERSIONS["trace"] + 1}, "newer than .* upgrade"),

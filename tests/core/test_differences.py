@@ -60,10 +60,10 @@ def test_rules_that_take_the_same_steps_have_no_difference(a, b):
     np.testing.assert_allclose(travelled(a), travelled(b), atol=1e-6 * a.lr)
 
 
-@pytest.mark.parametrize(("a", "b", "setting", "switch"), UNLIKE)
-def test_the_one_setting_that_changes_the_steps_is_named(a, b, setting, switch):
+@pytest.mark.parametrize(("a", "b", "setting", "in_formula"), UNLIKE)
+def test_the_one_setting_that_changes_the_steps_is_named(a, b, setting, in_formula):
     for pair in ((a, b), (b, a)):
-        assert [(d.setting, d.switch) for d in differences(*pair)] == [(setting, switch)]
+        assert [(d.setting, d.in_formula) for d in differences(*pair)] == [(setting, in_formula)]
     assert not np.array_equal(travelled(a), travelled(b))
 
 

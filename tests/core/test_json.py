@@ -76,7 +76,7 @@ def test_a_missing_field_of_a_part_has_its_default():
         ("", "not valid JSON"),
         ('{"rule": "Lion"', "not valid JSON"),
         (b'{"rule": "\xff"}', "not valid JSON"),
-        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+        pytest.param("[" * 100_000, "nested more than 16 levels deep", id="deep"),
         ("[]", "an object with a name"),
         ('{"lr": 1}', "an object with a name"),
         ('{"rule": "Tiger"}', "unknown rule 'Tiger'; the known ones are .*Lion"),

@@ -89,7 +89,7 @@ def test_every_number_refuses_what_is_out_of_range_or_no_number(kind, name):
 
 
 @pytest.mark.parametrize(("kind", "name"), SETTINGS)
-def test_every_switch_takes_its_values_and_no_others(kind, name):
+def test_every_option_takes_its_values_and_no_others(kind, name):
     check, default = kind._settings()[name].check, getattr(kind(), name)
     if isinstance(check, OneOf):
         assert all(getattr(kind(**{name: value}), name) == value for value in check.choices)

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 from lion_core import AdamW, Clip, Schedule, Snapshot
 from lion_core._porting import codec
-from lion_core._porting.snapshot import Reading, taken
+from lion_core._porting.snapshot import Reading, build_snapshot
 from lion_core._util import progress
 from tests.support.identical import assert_identical
 
@@ -55,7 +55,7 @@ TENSORS = {
 
 def fresh():
     readers = {name: lambda reading=reading: reading for name, reading in TENSORS.items()}
-    return taken("torch", RULE, 7, readers, scheduled=True, scheduler=SCHEDULER)
+    return build_snapshot("torch", RULE, 7, readers, scheduled=True, scheduler=SCHEDULER)
 
 
 def assert_holds_everything(snap):
@@ -107,7 +107,7 @@ def test_a_precision_that_cannot_hold_the_slots_is_refused_or_warned_of(tmp_path
     with pytest.raises(TypeError, match="slot_dtype must be"):
         fresh().save(tmp_path / "run", slot_dtype="int8")
     assert not list(tmp_path.iterdir())
-    snap = taken("jax", RULE, 7, {"w": lambda: TENSORS["fc.weight"]}, scheduled=False)
+    snap = build_snapshot("jax", RULE, 7, {"w": lambda: TENSORS["fc.weight"]}, scheduled=False)
     with pytest.warns(UserWarning, match="rounds values in 'slots/exp_avg_sq/w' to 0"):
         snap.save(tmp_path / "run", slot_dtype="float16")
 
@@ -191,7 +191,7 @@ def test_a_refusal_is_one_short_line_of_text(message, tmp_path):
 
 
 def test_a_snapshot_shows_as_short_text_whatever_its_file_says(tmp_path):
-    snap = taken(ODD, RULE, 7, {ODD: lambda: TENSORS["phase"]}, scheduled=False)
+    snap = build_snapshot(ODD, RULE, 7, {ODD: lambda: TENSORS["phase"]}, scheduled=False)
     for shown in (repr(snap), repr(snap.weights)):
         assert shown.isprintable()
         assert len(shown) < 1000

@@ -85,7 +85,7 @@ def test_use_triton_and_strides(launches):
 
 def test_a_kernel_that_fails_its_check_is_not_used(launches, monkeypatch):
     def wrong(sweep):
-        source = triton.triton_source.pass_source(sweep)
+        source = triton.pass_source(sweep)
         return source._replace(text=source.text.replace("row + 2)", "row + 2) - 1"))
 
     monkeypatch.setattr(triton, "_pass_source", wrong)

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lion_core import Rule
-from lion_core._porting import codec
-from lion_core._util.checks import without_repeats
+from lion_core._util import strict_json
 
 #: In MiB, by kind of file.
 _LIMITS = {
@@ -34,17 +33,7 @@ def decoded(data: bytes, errors: str = "strict") -> str:
 
 
 def read_json(path: Path, kind: str) -> Any:
-    data = read_bytes(path, kind)
-    too_deep = ValueError(f"{path} is nested more than {codec.MAX_DEPTH} levels deep")
-    try:
-        found = json.loads(data, object_pairs_hook=without_repeats)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if codec._is_too_deep(found):
-        raise too_deep
-    return found
+    return strict_json.loads(read_bytes(path, kind), str(path))
 
 
 def read_rule(path: Path) -> Rule:

@@ -12,7 +12,7 @@ from .vector_ops import TYPES, Vector, VectorOps
 _DOUBLE = TYPES["float64"]
 
 
-def compute(function: Function, values: Mapping[str, Any]) -> dict[str, float]:
+def compute_scalars(function: Function, values: Mapping[str, Any]) -> dict[str, float]:
     """Numbers go in and out as float64, so integers must be below 2**53."""
     inputs = (ctypes.c_double * len(function.inputs))(*map(values.__getitem__, function.inputs))
     outputs = (ctypes.c_double * len(function.outputs))()

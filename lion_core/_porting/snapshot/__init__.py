@@ -1,10 +1,10 @@
 """Snapshots: what they hold, their file, and all that a restore checks and converts.
 
-An adapter only reads and writes its framework's objects. It builds a snapshot with `taken`, and
-asks a `Plan` for the values to put back.
+An adapter only reads and writes its framework's objects. It calls `build_snapshot`, and asks
+a `Plan` for the values to put back.
 """
 
-from .contents import Reading, Snapshot, check_snapshot, taken
+from .contents import Reading, Snapshot, build_snapshot, check_snapshot
 from .forecast import Forecast, forecast
 from .restoring import Plan, Target, warn
 
@@ -14,8 +14,8 @@ __all__ = [
     "Reading",
     "Snapshot",
     "Target",
+    "build_snapshot",
     "check_snapshot",
     "forecast",
-    "taken",
     "warn",
 ]

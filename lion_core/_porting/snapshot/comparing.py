@@ -39,7 +39,7 @@ class Side(NamedTuple):
 
 def refused_options(old: Rule, new: Rule, dtype: str, accept: Collection[str]) -> list[Difference]:
     """The changes of formula that stop a restore."""
-    options = [found for found in differences(old, new, dtype) if found.switch]
+    options = [found for found in differences(old, new, dtype) if found.in_formula]
     return [d for d in options if d.setting not in accept or not can_accept(old, d)]
 
 
@@ -57,7 +57,7 @@ def can_accept(old: Rule, option: Difference) -> bool:
 def other_hyperparameters(old: Side, new: Side, dtype: str, count: int) -> tuple[str, ...]:
     """What to report. Where a framework moves the lr, its values stand in for the schedule."""
     found = differences(old.rule, new.rule, dtype)
-    numbers = [d for d in found if not d.switch and d.setting not in _BY_OUTCOME]
+    numbers = [d for d in found if not d.in_formula and d.setting not in _BY_OUTCOME]
     if not (old.scheduled or new.scheduled):
         return tuple(map(described, numbers))
     others = [described(d) for d in numbers if d.setting not in ("lr", "schedule")]

@@ -89,7 +89,7 @@ class Reading(NamedTuple):
     slots: dict[str, np.ndarray]
 
 
-def taken(
+def build_snapshot(
     framework: str,
     rule: Rule,
     count: int | None,

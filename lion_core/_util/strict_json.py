@@ -1,0 +1,32 @@
+"""JSON that every reader takes the same way: no key twice, and a limit on nesting."""
+
+import json
+from typing import Any
+
+MAX_DEPTH = 16
+
+
+def loads(text: str | bytes, what: str) -> Any:
+    """Raises a ValueError that starts with `what`."""
+    try:
+        found = json.loads(text, object_pairs_hook=_without_repeats)
+        level = [found]
+        for _ in range(MAX_DEPTH):
+            nests = [x for x in level if type(x) in (dict, list)]
+            level = [child for x in nests for child in (x.values() if type(x) is dict else x)]
+        if not any(type(x) in (dict, list) for x in level):
+            return found
+    except RecursionError:
+        pass
+    except ValueError as error:
+        raise ValueError(f"{what} is not valid JSON: {error}") from None
+    raise ValueError(f"{what} is nested more than {MAX_DEPTH} levels deep")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"it has {key!r} twice")
+        found[key] = value
+    return found
