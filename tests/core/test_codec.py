@@ -204,7 +204,7 @@ def test_a_link_to_itself_is_refused(path):
 
 KILLED = """
 import resource, signal, sys, numpy
-from lion_core import _codec
+from lion_core._porting import codec
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
