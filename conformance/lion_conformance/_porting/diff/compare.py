@@ -169,8 +169,9 @@ class _Comparison:
         replay.load(loaded)
         found: dict[str, dict[str, Any]] = {}
         for name, weight in loaded.after.items() if loaded.step.whole or not replay.miss else ():
-            rule = loaded.step.entries[name].rule
-            for slot, (value, _) in replay.slots.get(name, {}).items() if rule else ():
+            if (rule := loaded.step.entries[name].rule) is None:
+                continue
+            for slot, (value, _) in replay.slots.get(name, {}).items():
                 shape = rule._slot_shape(slot, weight.shape, keepdims=True)
                 array = value.view(weight.dtype) if value.size > np.prod(shape) else value
                 found.setdefault(slot, {})[name] = np.broadcast_to(

@@ -152,7 +152,8 @@ def _preparation(rule: Rule) -> SGD:
 
 
 def _prepared(loaded: Loaded) -> Arrays:
-    rules, prepared = _preparations(loaded), {}
+    rules = _preparations(loaded)
+    prepared: dict[str, np.ndarray] = {}
     for rule in set(rules.values()):
         grads = {name: loaded.grads[name] for name, own in rules.items() if own == rule}
         grads = {n: g.astype(complex if g.dtype.kind == "c" else float) for n, g in grads.items()}

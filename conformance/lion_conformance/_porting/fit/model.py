@@ -101,7 +101,10 @@ class Model:
         read = (x for x in rule._hypers if program.reads(x) or x in program.initial.inputs)
         self.free = [name for name in read if name not in held]
         scaled = (name for name in self.free if name not in ("lr", "clip_limit"))
-        self.scales = {name: scale(type(rule), self.owners[name]) for name in scaled}
+        settings = rule._settings()
+        self.scales = {
+            name: scale(self.owners[name], settings[self.owners[name]]) for name in scaled
+        }
         self.rates = {name for name, about in self.scales.items() if about.rate}
         self._ops = _BatchOps(sample)
         excluded = [is_excluded(rule.no_decay, x.name, x.rank) for x in sample.tensors]

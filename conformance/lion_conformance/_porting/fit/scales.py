@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lion_core import Rule
-from lion_core._define.settings import hyperparameters
+from lion_core._define.settings import Setting, hyperparameters
 from lion_core._util import checks
 
 _RATES = [0, 0.01, 0.2, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999]
@@ -28,8 +27,8 @@ class Scale(NamedTuple):
 
 
 @cache
-def scale(kind: type[Rule], setting: str) -> Scale:
-    default, check, _ = kind._settings()[setting]
+def scale(setting: str, about: Setting) -> Scale:
+    default, check, _ = about
     while isinstance(check, checks.Several | checks.Optional):
         check = check.each if isinstance(check, checks.Several) else check.given
     if check in (checks.fraction, checks.decay_rate):
