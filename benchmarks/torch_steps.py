@@ -57,8 +57,8 @@ def _memory_limit(params: list[torch.Tensor]) -> Step:
     p, g, m = (symbol(name, "float32", Level.ELEMENT) for name in ("param", "grad", "exp_avg"))
     body = Function.cut({"param": p.raw("add", g).node, "exp_avg": m.raw("add", g).node})
     sweep = Pass(Function.cut({}), body, ())
-    way = "fused" if params[0].is_cpu else "triton"
-    runner = runner_for(way, [param.numel() for param in params], params[0].device)
+    mode = "fused" if params[0].is_cpu else "triton"
+    runner = runner_for(mode, [param.numel() for param in params], params[0].device)
     operands = {
         "param": params,
         "grad": [param.grad for param in params],

@@ -44,9 +44,10 @@ class Program:
         """What is computed once per step: from hyperparameters and counts to working floats.
 
         The int32 "count" of a tensor's earlier updates corrects bias, and the "index" of the
-        optimizer's earlier updates drives the schedule.
+        optimizer's earlier updates drives the schedule. It is guarded for every backend, which
+        among scalars only marks each `exp` and `log`, for derivatives and error bounds.
         """
-        return Function.cut({name: node for node, name in self._scalars.items()})
+        return Function.cut({name: node for node, name in self._scalars.items()}, guarded=True)
 
     @cached_property
     def passes(self) -> tuple[Pass, ...]:

@@ -1,4 +1,4 @@
-"""The hyper-parameters in a functional state, which a loop may change."""
+"""The hyperparameters in a functional state, which a loop may change."""
 
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -39,7 +39,7 @@ def refilled(rule: Rule, hyperparams: Mapping[str, Any], was_reset: Any) -> dict
 
 
 def check_hyperparams(rule: Rule, hyperparams: Mapping[str, Any]) -> dict[str, Any]:
-    """The hyper-parameters as float64 scalars. Those known before the graph runs are checked."""
+    """The hyperparameters as float64 scalars. Those known before the graph runs are checked."""
     if sorted(hyperparams) != sorted(hyperparams_of(rule)):
         raise ValueError(
             f"the state has the hyperparams {sorted(hyperparams)}, "

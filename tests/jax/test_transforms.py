@@ -10,6 +10,7 @@ import pytest
 
 import lion_jax
 from lion_core import Clip, Lamb
+from lion_core import extend as ex
 
 from .helpers import assert_same_run, problem, reference, step, train
 
@@ -81,6 +82,24 @@ def test_derivatives_at_a_gradient_of_zero(optimizer, dtype, slope):
         return train(optimizer, jnp.ones(2, dtype), [grads])[0].sum()
 
     assert jax.jit(jax.grad(moved))(jnp.zeros(2, dtype)).tolist() == [slope, slope]
+
+
+class Curved(ex.Rule, name="tests.jax.Curved"):
+    lr: float = 0.5
+
+    def update(self, p, g, s):
+        return ex.exp(self.lr) * ex.log(g) + ex.log(self.lr) * ex.exp(g) + ex.mean(g) ** self.lr
+
+
+def test_exp_log_and_mean_have_derivatives_for_elements_and_for_hyperparameters():
+    def ours(lr, g):
+        return train(lion_jax.from_rule(Curved(), learning_rate=lr), jnp.ones(2), [g])[0].sum()
+
+    def plain(lr, g):
+        return jnp.sum(jnp.exp(lr) * jnp.log(g) + jnp.log(lr) * jnp.exp(g) + g.mean() ** lr)
+
+    found, wanted = (jax.jit(jax.grad(f, (0, 1)))(0.3, jnp.array([0.7, 3])) for f in (ours, plain))
+    np.testing.assert_allclose(np.hstack(found), np.hstack(wanted), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ It runs a rule's own program, so the bound follows from the formula, for any rul
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -13,7 +12,7 @@ import numpy as np
 from lion_core._backends.numpy_ops import NUMPY
 from lion_core._compile.program import Program
 from lion_core._ir.dtypes import FORMATS, to_numpy
-from lion_core._ir.graph import Function, call_on_scalars
+from lion_core._ir.graph import Function
 from lion_core._ir.ops import Ops
 from lion_core._reference import as_reals, spread
 
@@ -74,14 +73,7 @@ def operands(
 
 
 def step_scalars(program: Program, hypers: Mapping[str, Any], count: int) -> dict[str, Bounded]:
-    """As `Program.step_scalars`, but guarded: an `exp` among them needs its marker too."""
-    values = {**hypers, "count": count, "index": count}
-    return call_on_scalars(RoundingOps(flips=True), _guarded_scalars(program), values)
-
-
-@cache
-def _guarded_scalars(program: Program) -> Function:
-    return Function.cut({name: node for node, name in program._scalars.items()}, guarded=True)
+    return program.step_scalars(RoundingOps(flips=True), hypers, count, count)
 
 
 def _any(condition: Any) -> bool:

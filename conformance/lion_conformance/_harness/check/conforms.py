@@ -116,24 +116,24 @@ def examine(
     known_failures: Source,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
-    box = Target(target, check_rule(rule))
+    probed = Target(target, check_rule(rule))
     vectors = probes(rule)
     known = KnownFailures(known_failures, [vector.name for vector in vectors])
     try:
-        takes_lr = box.start(vectors[0].stream.params).takes_lr
+        takes_lr = probed.start(vectors[0].stream.params).takes_lr
     except Exception as error:
-        raise TypeError(f"cannot build {box}: {describe(error)}") from error
+        raise TypeError(f"cannot build {probed}: {describe(error)}") from error
 
     due = [vector for vector in vectors if identical or vector.name not in ACCIDENTS]
     outcomes = []
     for vector in due:
         if vector.stream.lrs is None or takes_lr:
-            outcomes.append(judge(box.start, vector, close=not identical))
+            outcomes.append(judge(probed.start, vector, close=not identical))
         else:
             reason = "not run, since the target's lr cannot be set"
             outcomes.append(Outcome(vector.name, vector.catches, "not run", reason))
         progress(len(outcomes), len(due))
-    report = Report(box, rule, tuple(known.mark(outcomes)), tuple(known.stale({"": outcomes})))
+    report = Report(probed, rule, tuple(known.mark(outcomes)), tuple(known.stale({"": outcomes})))
     if report._agrees and not any(outcome.passed for outcome in outcomes):
-        raise ValueError(f"nothing agreed: every vector that {box.name} ran is a known failure")
+        raise ValueError(f"nothing agreed: every vector that {probed.name} ran is a known failure")
     return report
