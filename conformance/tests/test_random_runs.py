@@ -55,7 +55,7 @@ def random_vector(name, dtype):
 @pytest.mark.parametrize(
     ("name", "dtype"), [(name, DTYPES[at % len(DTYPES)]) for at, name in enumerate(BUILT_IN)]
 )
-def test_all_ways_agree(name, dtype):
+def test_all_modes_agree(name, dtype):
     vector = random_vector(name, dtype)
     outcomes = {mode.label: mode.run(vector) for mode in MODES.values() if "cpu" in mode.devices}
     assert {label: str(x) for label, x in outcomes.items() if not x.passed} == {}

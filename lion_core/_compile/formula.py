@@ -98,7 +98,9 @@ def _explained(rule: Definition) -> Iterator[None]:
         yield
     except Exception as error:
         message = str(error) if isinstance(error, TypeError) else f"{type(error).__name__}: {error}"
-        if "Symbol" in message:
+        if "'Slots' object" in message:
+            message += ". A slot is an attribute, such as s.m"
+        elif Symbol.__name__ in message or Count.__name__ in message:
             message += f". Inside update, use Python's operators and {_FUNCTIONS}"
         file = type(rule).update.__code__.co_filename
         own = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == file]

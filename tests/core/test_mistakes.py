@@ -24,6 +24,8 @@ def step(update, slots=None):
         (lambda self, p, g, s: np.sqrt(g), "use Python's operators and ex.sqrt"),
         (lambda self, p, g, s: np.where(g > 0, g, p), "use Python's operators and ex.sqrt"),
         (lambda self, p, g, s: math.sqrt(self.lr), "use Python's operators and ex.sqrt"),
+        (lambda self, p, g, s: math.sqrt(s.step), "use Python's operators and ex.sqrt"),
+        (lambda self, p, g, s: s["m"], "an attribute, such as s.m"),
         (lambda self, p, g, s: g.sign(), "use Python's operators and ex.sqrt"),
         (lambda self, p, g, s: g[0], "use Python's operators and ex.sqrt"),
         (lambda self, p, g, s: g * np.ones(2), "a Python number, got ndarray"),

@@ -38,7 +38,7 @@ class Awkward(ex.Rule, name="tests.tf.Awkward"):
     iterations: int = 2
     name: str = "twice"
     built: bool = True
-    rule: tuple[float, float] = (1.0, 2.0)
+    variables: tuple[float, float] = (1.0, 2.0)
     use_ema: bool = True
 
     @property
@@ -47,7 +47,7 @@ class Awkward(ex.Rule, name="tests.tf.Awkward"):
 
     def update(self, p, g, s):
         for _ in range(self.iterations * (self.name == "twice")):
-            s.average = self.learning_rate * s.average + self.rule[self.built] * g
+            s.average = self.learning_rate * s.average + self.variables[self.built] * g
         if self.weight_decay:
             s.old = p
         return -self.lr * s.average
