@@ -15,5 +15,6 @@ def test_the_public_surface_is_as_pinned():
 @pytest.mark.parametrize("package", surface.PACKAGES)
 def test_nothing_else_is_public(package):
     module = importlib.import_module(package)
-    names = [*vars(module), *(found.name for found in pkgutil.iter_modules(module.__path__))]
+    inside = pkgutil.iter_modules(getattr(module, "__path__", []))
+    names = [*vars(module), *(found.name for found in inside)]
     assert {name for name in names if not name.startswith("_")} == set(module.__all__)

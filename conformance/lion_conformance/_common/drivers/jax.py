@@ -31,6 +31,7 @@ class Transformation(Driver):
         self.takes_lr = takes_lr
         self._device = device
         self._wide = any(working(param.dtype.name) == "float64" for param in params.values())
+        factory = lru_cache(maxsize=1)(factory)  # A new closure in `lax.cond` is compiled anew.
         self._update: Callable[..., Any] = partial(_update, factory)
         self._names = list(params)
         with self._context():
