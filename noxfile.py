@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent
 SHARED = ROOT / ".nox" / "shared"
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 PYTHON = str(SHARED / SCRIPTS / "python")
+NO_TEST_SELECTED = 5  # An exit status of pytest.
 
 # Packages are installed without bytecode. Compiling them anew would double every import's time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -56,19 +57,30 @@ def tests(session: nox.Session) -> None:
     if session.posargs:
         run_shared(session, "pytest", *session.posargs)
         return
+    run_folders(session)
+
+
+@nox.session(python=False)
+def slow(session: nox.Session) -> None:
+    """Run the sweeps that `tests` only samples."""
+    run_folders(session, "-m", "slow")
+
+
+def run_folders(session: nox.Session, *options: str) -> None:
+    """A process for each folder: frameworks fix their devices and compilers when first imported."""
     prepare_shared(session)
-    # A process for each folder: frameworks fix their devices and compilers when first imported.
     folders = {path.parent for path in Path("tests").glob("*/test_*.py")} | {Path("conformance")}
     largest_first = sorted(folders, key=lambda f: -sum(p.stat().st_size for p in f.rglob("*.py")))
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        passed = dict(zip(largest_first, pool.map(passes, largest_first), strict=True))
-    if failed := [str(folder) for folder, ok in passed.items() if not ok]:
+        codes = list(pool.map(lambda folder: run_folder(folder, options), largest_first))
+    fine = {0, NO_TEST_SELECTED} if options else {0}
+    if failed := [str(f) for f, code in zip(largest_first, codes, strict=True) if code not in fine]:
         session.error(f"tests failed in {', '.join(failed)}")
 
 
-def passes(folder: Path) -> bool:
+def run_folder(folder: Path, options: tuple[str, ...]) -> int:
     result = subprocess.run(
-        [PYTHON, "-m", "pytest", "-q", "--durations=3", folder],
+        [PYTHON, "-m", "pytest", "-q", "--durations=3", *options, folder],
         env={**os.environ, "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -76,7 +88,7 @@ def passes(folder: Path) -> bool:
         check=False,
     )
     print(f"\n{folder}\n{result.stdout}", end="", flush=True)
-    return result.returncode == 0
+    return result.returncode
 
 
 @nox.session(python=False)
