@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from lion_core._backend import (
     COMPLEX,
+    HALF,
     SUPPORTED,
     Driver,
     Keys,
@@ -20,6 +21,8 @@ from lion_core._backend import (
     flag,
     slot_shape,
 )
+
+from . import callers
 
 
 class TreeDriver(Driver):
@@ -71,6 +74,40 @@ class TreeDriver(Driver):
         slot = jnp.reshape(slot, (*upright, 1) if jnp.iscomplexobj(param) else upright)
         return jnp.where(jnp.ones_like(self.as_reals(param), bool), slot, 0)  # Sharded alike.
 
+    def describe(self, rule: Any, params: Any, among: Any = None) -> list[Tensor]:
+        """By default all but the frozen leaves."""
+        if among is None:
+            among = {keys for keys, leaf in self.leaves(params).items() if not is_frozen(leaf)}
+        return super().describe(rule, params, among)
+
+    def initial_slots(
+        self, ops: Any, rule: Any, tensors: list[Tensor], params: Any, hypers: Any, gap: Any = None
+    ) -> dict[str, Any]:
+        leaves = self.leaves(params)
+        thawed = self.replaced(params, {k: gap for k, x in leaves.items() if is_frozen(x)})
+        slots = super().initial_slots(ops, rule, tensors, thawed, hypers, gap)
+        if not leaves and callers.mapped_state_has_carry(rule):
+            slots["carry"] = params
+        return slots
+
+    def jobs(
+        self, rule: Any, tensors: list[Tensor], params: Leaves, grads: Leaves, slots: dict[str, Any]
+    ) -> Any:
+        carries = self.leaves(slots.get("carry"))
+        for tensor in tensors:
+            if carries.get(tensor.keys) is None:
+                continue
+            if tensor.dtype not in HALF:
+                raise ValueError(
+                    f"{tensor.path!r} has dtype {tensor.dtype}, but its state has the carry of a "
+                    "16-bit parameter. Adding the float32 update widens it, as eqx.apply_updates "
+                    "does: call optax.apply_updates, or pass kahan=False"
+                )
+        moving, jobs = super().jobs(rule, tensors, params, grads, slots)
+        if any("carry" in program.slots and program.grad_dtype in HALF for program, _ in jobs):
+            callers.check_updates_may_widen()
+        return moving, jobs
+
 
 TREES = TreeDriver()
 
@@ -78,6 +115,50 @@ TREES = TreeDriver()
 def is_inexact_array(leaf: Any) -> bool:
     """Whether a leaf is an array that a rule can update."""
     return isinstance(leaf, jax.Array | np.ndarray) and TREES.dtype_of(leaf) in SUPPORTED
+
+
+def is_frozen(leaf: Any) -> bool:
+    """Whether a leaf is an array that a model may hold and no rule updates: integers, float8."""
+    if not hasattr(leaf, "dtype") or not hasattr(leaf, "shape"):
+        return False
+    return TREES.dtype_of(leaf) not in SUPPORTED
+
+
+def is_no_gradient(grad: Any) -> bool:
+    """`jax.grad` gives float0 for an integer."""
+    return grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0
+
+
+def trained_keys(arrays: Leaves, grads: Leaves) -> set[Keys]:
+    """An equinox model holds functions too, whose gradient is None."""
+    found = set()
+    for keys, leaf in arrays.items():
+        grad = grads.get(keys)
+        if not is_frozen(leaf):
+            found |= {keys} if grad is not None or is_inexact_array(leaf) else set()
+        elif not _may_be_zeros(grad):
+            raise TypeError(
+                f"parameter {TREES.path(keys)!r} has dtype {TREES.dtype_of(leaf)} and a gradient, "
+                f"but only {', '.join(SUPPORTED)} can be trained: make its gradient None, or "
+                "leave it out with optax.partition"
+            )
+    return found
+
+
+def resting_updates(model: Any, arrays: Leaves, grads: Leaves) -> Leaves:
+    """For what has no gradient. `optax.apply_updates` wants an array for each array."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())  # Its own takes None.
+    filtered = any(
+        isinstance(node, module) for node in jax.tree.leaves(model, lambda x: isinstance(x, module))
+    )
+
+    def at_rest(leaf: Any, grad: Any) -> Any:
+        if is_frozen(leaf):
+            is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            return None if is_key or (filtered and grad is None) else jnp.zeros_like(leaf)
+        return jnp.zeros_like(leaf) if grad is None and is_inexact_array(leaf) else None
+
+    return {keys: at_rest(x, grads[keys]) for keys, x in arrays.items() if x is not None}
 
 
 def inexact_paths(params: Any) -> dict[Keys, str]:
@@ -112,6 +193,15 @@ def exclude(rule: Any, tensors: list[Tensor], mask: Any, params: Any) -> list[Te
 def _decays(tensor: Tensor, leaf: Any) -> bool:
     concrete = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
     return flag(f"the mask of {tensor.path!r}", np.asarray(leaf)[()] if concrete else leaf)
+
+
+def _may_be_zeros(grad: Any) -> bool:
+    """The values of a traced gradient are unknown, but no derivative is an integer."""
+    if is_no_gradient(grad):
+        return True
+    if isinstance(grad, jax.core.Tracer):
+        return not jnp.issubdtype(grad.dtype, jnp.inexact)
+    return not np.any(grad)
 
 
 def _is_hole(leaf: Any) -> bool:

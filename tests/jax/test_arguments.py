@@ -93,7 +93,7 @@ def test_arguments_resolve(optimizer, rule):
             ValueError,
             "learning_rate must",
         ),
-        (lambda: lion_jax.sgd().init({"n": jnp.arange(2)}), TypeError, "'n' has dtype int32"),
+        (lambda: train(lion_jax.sgd(), {"n": 1}, [{"n": 1.0}]), TypeError, "'n' has dtype int32"),
         (lambda: lion_jax.sgd().init({"f": print}), TypeError, "parameter 'f'"),
         (lambda: lion_jax.sgd(no_decay=["gain"]).init(draw(0)), ValueError, "matches none"),
         (lambda: lion_jax.sgd(no_decay=["b"]).init(1.0), ValueError, "parameters have none"),
