@@ -18,6 +18,7 @@ from ._compile.dense import Job, run, shared_inputs, tensor_rules
 from ._compile.driver import Driver, Tensor, apply_no_decay
 from ._compile.global_norm import join_precisions
 from ._compile.layout import Layout, chunks
+from ._compile.locality import is_row_local
 from ._compile.passes import Pass
 from ._compile.program import Program, norm_program
 from ._compile.tracing import program_for
