@@ -1,7 +1,7 @@
 """What another library makes of a rule: its formula and defaults, and its stock optimizer."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -20,6 +20,8 @@ class Dialect:
             "-" in front if they have the opposite sign; in optax, a field of one of its `states`.
         states: The names of optax's state classes.
         counts: Where a torch optimizer keeps its "step": in each tensor's state, or each group.
+        variants: The library's other optimizers that compute this rule, such as optax's adamaxw.
+            Each gives only what it adds to this dialect's settings, options, slots and states.
     """
 
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -31,3 +33,20 @@ class Dialect:
     slots: Mapping[str, str] = field(default_factory=dict)
     states: str = ""
     counts: Literal["state", "group", None] = "state"
+    variants: Sequence["Dialect"] = ()
+
+    def _family(self) -> list["Dialect"]:
+        """This dialect, and each variant with all that it inherits."""
+        return [self, *map(self._with, self.variants)]
+
+    def _with(self, variant: "Dialect") -> "Dialect":
+        return replace(
+            self,
+            settings={**self.settings, **variant.settings},
+            optimizer=variant.optimizer,
+            arguments=variant.arguments or self.arguments,
+            options={**self.options, **variant.options},
+            slots={**self.slots, **variant.slots},
+            states=f"{self.states} {variant.states}",
+            variants=(),
+        )

@@ -49,6 +49,13 @@ class Adamax(ex.Rule, name="Adamax"):
             "lr betas eps",
             states="ScaleByAdamState",
             slots={"exp_avg": "mu", "exp_inf": "nu"},
+            variants=[
+                Dialect(
+                    {"weight_decay": 1e-4, "decay": "decoupled"},
+                    "optax.adamaxw",
+                    "lr betas eps weight_decay",
+                )
+            ],
         ),
         "keras": Dialect(
             KERAS | {"eps": 1e-7, "eps_in_max": False},

@@ -72,6 +72,13 @@ class NAdam(ex.Rule, name="NAdam"):
             "optax.nadam",
             "lr betas eps eps_root mu_dtype",
             **OPTAX_MOMENTS,
+            variants=[
+                Dialect(
+                    {"weight_decay": 1e-4, "decay": "decoupled"},
+                    "optax.nadamw",
+                    "lr betas eps eps_root mu_dtype weight_decay",
+                )
+            ],
         ),
         "keras": Dialect(
             KERAS | {"eps": 1e-7, "momentum_decay": 1.0},

@@ -57,11 +57,11 @@ class Part(NamedTuple):
         """Where one of optax's states has each slot. Rules share states, so its own comes first."""
         own = self.rule.get(self.label) if isinstance(self.rule, Mapping) else self.rule
         for rule in (own, *BUILT_IN.values()):
-            dialect = getattr(rule, "dialects", {}).get("optax")
-            if dialect and self.kind in dialect.states.split():
-                return {
-                    ours: its for ours, its in dialect.slots.items() if hasattr(self.state, its)
-                }
+            main = getattr(rule, "dialects", {}).get("optax")
+            for dialect in main._family() if main else ():
+                if self.kind in dialect.states.split():
+                    slots = dialect.slots.items()
+                    return {ours: its for ours, its in slots if hasattr(self.state, its)}
         return {}
 
     @property
