@@ -63,7 +63,7 @@ class Rule(Definition):
 
     def to_json(self) -> str:
         """The rule's name and every resolved setting."""
-        return json.dumps(self._to_dict(), sort_keys=True)
+        return json.dumps(self._to_saved(), sort_keys=True)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -82,6 +82,12 @@ class Rule(Definition):
                 stacklevel=2,
             )
         return rule
+
+    def _to_saved(self) -> dict[str, Any]:
+        """A rule that uses no `Added` setting is written as it was before there was one."""
+        settings = self._settings().items()
+        idle = {name for name, x in settings if x.added and getattr(self, name) == x.default}
+        return {name: value for name, value in self._to_dict().items() if name not in idle}
 
     def _to_dict(self) -> dict[str, Any]:
         """The JSON form, as plain Python values."""

@@ -21,6 +21,8 @@ _CONTEXTS: tuple[dict[str, Any], ...] = (
     {"no_decay": NoDecay(max_rank=1)},
     {"weight_decay": 0.0},
 )
+# Some are refused without another setting.
+_NEEDS: dict[str, dict[str, Any]] = {"amsgrad_correction": {"amsgrad": True}}
 
 
 def busy(kind: type[Rule], **settings: Any) -> Rule:
@@ -67,7 +69,7 @@ def _options(rule: Rule) -> Iterator[Vector]:
     for name, setting, value in _alternatives(rule):
         catches = f"{setting}={value!r} is ignored, or computed in another way."
         for context in _CONTEXTS:
-            plain = rule._with(**context)
+            plain = rule._with(**context, **_NEEDS.get(setting, {}))
             vector = record(plain._with(**{setting: value}), name, catches, stream)
             if _parameters_differ(vector, record(plain, name, catches, stream)):
                 yield vector

@@ -74,7 +74,7 @@ def test_a_rule_is_known_by_its_content(tmp_path, capsys):
     rule = Lion(schedule=Schedule("cosine", 10))
     (tmp_path / "rule").write_text(rule.to_json())
     assert repr(rule) in cli(capsys, "inspect", tmp_path / "rule")[1]
-    assert cli(capsys, "inspect", tmp_path / "rule", "--json")[1]["rules"] == [rule._to_dict()]
+    assert cli(capsys, "inspect", tmp_path / "rule", "--json")[1]["rules"] == [rule._to_saved()]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from .._util import checks
 from .._util.checks import Check
 
 _T = TypeVar("_T")
-_TERM = object()
+_TERM, _ADDED = object(), object()
 
 #: A float of at least 0.
 NonNegative = Annotated[float, checks.non_negative]
@@ -19,6 +19,8 @@ Fraction = Annotated[float, checks.fraction]
 DecayRate = Annotated[float, checks.decay_rate]
 #: `Term[float]` is a float that `if` may test: at 0, its part of the formula is left out.
 Term = Annotated[_T, _TERM]
+#: `Added[bool]` is newer than the rule's saved files. At its default, JSON leaves it out.
+Added = Annotated[_T, _ADDED]
 
 _PLAIN: dict[Any, Check] = {
     float: checks.finite,
@@ -34,6 +36,7 @@ class Setting(NamedTuple):
     default: Any
     check: Check
     term: bool = False
+    added: bool = False
 
     @property
     def choices(self) -> tuple[Any, ...]:
@@ -48,7 +51,8 @@ def setting_for(name: str, hint: Any, default: Any, inherited: Setting | None) -
     if inherited and hint is type(inherited.default):
         return inherited._replace(default=inherited.check(name, default))
     check = _check_for(name, hint)
-    return Setting(check(name, default), check, _TERM in getattr(hint, "__metadata__", ()))
+    marks = getattr(hint, "__metadata__", ())
+    return Setting(check(name, default), check, _TERM in marks, _ADDED in marks)
 
 
 def hyperparameters(name: str, value: Any) -> dict[str, float]:

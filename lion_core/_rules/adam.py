@@ -1,6 +1,7 @@
 """Adam and AdamW."""
 
 from dataclasses import KW_ONLY
+from typing import Literal
 
 from .. import extend as ex
 from ..extend import Dialect, Slots, Symbol
@@ -10,11 +11,22 @@ from .terms import average, descend
 
 _EPS_BEFORE_CORRECTION = {"bias_correction": "lr", "eps": 1e-7}
 _KERAS_SLOTS = KERAS_MOMENTS | {"max_exp_avg_sq": "_velocity_hats"}
+_OPTAX_AMSGRAD = Dialect(
+    {"amsgrad": True, "amsgrad_correction": "before"},
+    "optax.amsgrad",
+    options={
+        ("bias_correction", "none"): {"bias_correction_mu": False},
+        ("amsgrad_correction", "none"): {"bias_correction_nu": False},
+    },
+    states="ScaleByAmsgradState",
+    slots={"max_exp_avg_sq": "nu_max"},
+)
 
 
 class _Adam(Moments):
     _: KW_ONLY
     amsgrad: bool = False
+    amsgrad_correction: ex.Added[Literal["after", "before", "none"]] = "after"
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
@@ -26,9 +38,17 @@ class _Adam(Moments):
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         m = s.exp_avg = average(s.exp_avg, g, self.betas[0])
         v = s.exp_avg_sq = average(s.exp_avg_sq, g * g, self.betas[1])
+        if self.amsgrad_correction == "before":
+            v = v * (1 / (1 - self.betas[1] ** s.step))
         if self.amsgrad:
             v = s.max_exp_avg_sq = ex.maximum(v, s.max_exp_avg_sq)
-        return descend(self, self.lr, self._direction(m, v, s.step), p)
+        direction = self._direction(m, v, s.step, raw_v=self.amsgrad_correction != "after")
+        return descend(self, self.lr, direction, p)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.amsgrad_correction != "after" and not self.amsgrad:
+            raise ValueError("amsgrad_correction needs amsgrad=True")
 
 
 class Adam(_Adam, name="Adam"):
@@ -44,6 +64,9 @@ class Adam(_Adam, name="Adam"):
         eps: See also `eps_in_root`, `eps_root` and `bias_correction`.
         weight_decay: Added to the gradient, unless `decay="decoupled"`.
         amsgrad: Divide by the largest `v` so far.
+        amsgrad_correction: With `amsgrad`, "after" leaves the bias of the largest `v` to
+            `bias_correction`; "before" keeps the largest corrected `v`, as optax does; "none"
+            corrects no `v`.
 
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv:1412.6980.
     """
@@ -55,7 +78,13 @@ class Adam(_Adam, name="Adam"):
             "lr betas eps weight_decay amsgrad maximize",
             options=TORCH_DECOUPLED,
         ),
-        "optax": Dialect({}, "optax.adam", "lr betas eps eps_root mu_dtype", **OPTAX_MOMENTS),
+        "optax": Dialect(
+            {},
+            "optax.adam",
+            "lr betas eps eps_root mu_dtype",
+            **OPTAX_MOMENTS,
+            variants=[_OPTAX_AMSGRAD],
+        ),
         "keras": Dialect(
             KERAS | _EPS_BEFORE_CORRECTION,
             "keras.optimizers.Adam",

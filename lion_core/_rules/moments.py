@@ -33,9 +33,11 @@ class Moments(ex.Rule):
     def slots(self) -> dict[str, ex.Slot]:
         return {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot()}
 
-    def _direction(self, m: Symbol, v: Symbol, step: Symbol) -> Symbol:
+    def _direction(self, m: Symbol, v: Symbol, step: Symbol, raw_v: bool = False) -> Symbol:
         k1, k2 = (1 - beta**step for beta in self.betas)
-        if self.bias_correction == "moments":
+        if raw_v and self.bias_correction != "none":
+            m = m * (1 / k1)
+        elif self.bias_correction == "moments":
             m, v = m * (1 / k1), v * (1 / k2)
         elif self.bias_correction == "lr":
             m = m * (ex.sqrt(k2) / k1)

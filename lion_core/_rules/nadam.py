@@ -6,7 +6,7 @@ from typing import Literal
 from .. import extend as ex
 from ..extend import Dialect, Slots, Symbol
 from .libraries import KERAS, KERAS_MOMENTS, OPTAX_MOMENTS, TORCH, TORCH_DECOUPLED
-from .terms import average
+from .terms import average, looking_ahead
 
 
 class NAdam(ex.Rule, name="NAdam"):
@@ -52,13 +52,14 @@ class NAdam(ex.Rule, name="NAdam"):
         s.exp_avg = average(s.exp_avg, g, b1)
         s.exp_avg_sq = average(s.exp_avg_sq, g * g, b2)
         if self.momentum_schedule == "rising":
-            mu, mu_next = (b1 * (1 - 0.96 ** (n * self.momentum_decay) / 2) for n in (t, t + 1))
+            mu, mu_next = (b1 * (1 - 0.96 ** (i * self.momentum_decay) / 2) for i in (t, t + 1))
             s.mu_product *= mu
             of_m, of_g = mu_next / (1 - s.mu_product * mu_next), (1 - mu) / (1 - s.mu_product)
+            n = of_m * s.exp_avg + of_g * g
         else:
-            of_m, of_g = b1 / (1 - b1 ** (t + 1)), (1 - b1) / (1 - b1**t)
+            n = looking_ahead(s.exp_avg, g, b1, t)
         scale = ex.sqrt(s.exp_avg_sq * (1 / (1 - b2**t)) + self.eps_root) + self.eps
-        return -self.lr * ((of_m * s.exp_avg + of_g * g) / scale)
+        return -self.lr * (n / scale)
 
     dialects = {
         "torch": Dialect(

@@ -6,7 +6,7 @@ from .. import extend as ex
 from ..extend import Dialect, Slots, Symbol
 from .libraries import OPTAX_MOMENTS, TORCH, TORCH_DECOUPLED
 from .moments import Moments
-from .terms import average
+from .terms import average, looking_ahead
 
 
 class RAdam(Moments, name="RAdam"):
@@ -24,6 +24,7 @@ class RAdam(Moments, name="RAdam"):
         eps: See also `eps_in_root`, `eps_root` and `bias_correction`.
         weight_decay: Added to the gradient, unless `decay="decoupled"`.
         threshold: The `rho` above which steps are rectified. Below 4, `r` is not real.
+        nesterov: Use NAdam's `n`, with a constant momentum, in place of `m/(1-b1**t)`.
 
     Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", arXiv:1908.03265.
     """
@@ -31,11 +32,14 @@ class RAdam(Moments, name="RAdam"):
     _: KW_ONLY
     bias_correction = "lr"
     threshold: ex.NonNegative = 5.0
+    nesterov: ex.Added[bool] = False
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         (b1, b2), t = self.betas, s.step
         m = s.exp_avg = average(s.exp_avg, g, b1)
         v = s.exp_avg_sq = average(s.exp_avg_sq, g * g, b2)
+        if self.nesterov:
+            m = looking_ahead(m, g, b1, t) * (1 - b1**t)  # With m's bias, which goes below.
         limit, k2 = 2 / (1 - b2) - 1, 1 - b2**t
         rho = limit - 2 * t * (1 - k2) / k2
         # rho is below t, but for a b2 near 1 only by less than its rounding error.
@@ -54,7 +58,7 @@ class RAdam(Moments, name="RAdam"):
         "optax": Dialect(
             {"bias_correction": "moments"},
             "optax.radam",
-            "lr betas eps eps_root threshold",
+            "lr betas eps eps_root threshold * nesterov",
             **OPTAX_MOMENTS,
         ),
     }

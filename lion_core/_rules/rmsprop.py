@@ -26,6 +26,8 @@ class RMSprop(ex.Rule, name="RMSprop"):
         eps_in_root: Use `sqrt(v + eps)`.
         initial_accumulator_value: Where `v` starts.
         lr_in_buffer: The lr scales what enters the momentum buffer, not what leaves it.
+        nesterov: With `momentum`, look one step of it ahead.
+        bias_correction: Divide `v`, and the running mean, by `1 - alpha**t`.
 
     Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
     """
@@ -41,6 +43,8 @@ class RMSprop(ex.Rule, name="RMSprop"):
     eps_in_root: bool = False
     initial_accumulator_value: ex.NonNegative = 0.0
     lr_in_buffer: bool = False
+    nesterov: ex.Added[bool] = False
+    bias_correction: ex.Added[bool] = False
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
@@ -52,16 +56,22 @@ class RMSprop(ex.Rule, name="RMSprop"):
         return slots
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
-        v = s.square_avg = average(s.square_avg, g * g, self.alpha)
+        s.square_avg = average(s.square_avg, g * g, self.alpha)
+        v = self._corrected(s.square_avg, s.step)
         if self.centered:
             s.grad_avg = average(s.grad_avg, g, self.alpha)
-            v = v - s.grad_avg * s.grad_avg
+            mean = self._corrected(s.grad_avg, s.step)
+            v = v - mean * mean
         d = g / root(v, self.eps, self.eps_in_root)
         if self.lr_in_buffer:
             d = self.lr * d
         if self.momentum:
-            d = s.momentum_buffer = self.momentum * s.momentum_buffer + d
+            b = s.momentum_buffer = self.momentum * s.momentum_buffer + d
+            d = d + self.momentum * b if self.nesterov else b
         return -d if self.lr_in_buffer else descend(self, self.lr, d, p)
+
+    def _corrected(self, x: Symbol, step: Symbol) -> Symbol:
+        return x * (1 / (1 - self.alpha**step)) if self.bias_correction else x
 
     dialects = {
         "torch": Dialect(
@@ -70,14 +80,16 @@ class RMSprop(ex.Rule, name="RMSprop"):
         "optax": Dialect(
             _TENSORFLOW_1,
             "optax.rmsprop",
-            "lr alpha eps initial_accumulator_value eps_in_root centered momentum",
+            "lr alpha eps initial_accumulator_value eps_in_root centered momentum "
+            "* nesterov bias_correction",
             names={
                 "alpha": "decay",
                 "decay": "weight_decay_mode",  # In our factory, since optax has taken the name.
                 "eps_in_root": "eps_in_sqrt",
                 "initial_accumulator_value": "initial_scale",
             },
-            states="ScaleByRmsState ScaleByRStdDevState TraceState",
+            states="ScaleByRmsState ScaleByRStdDevState TraceState "
+            "ScaleByRmsWithCountState ScaleByRStdDevWithCountState",
             slots={"square_avg": "nu", "momentum_buffer": "trace", "grad_avg": "mu"},
         ),
         "keras": Dialect(

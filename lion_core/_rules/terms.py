@@ -9,6 +9,11 @@ def average(old: Symbol, new: Symbol, beta: float) -> Symbol:
     return beta * old + (1 - beta) * new
 
 
+def looking_ahead(m: Symbol, g: Symbol, b1: float, t: Symbol) -> Symbol:
+    """Nesterov's momentum from an average, with each part corrected for its own bias."""
+    return b1 / (1 - b1 ** (t + 1)) * m + (1 - b1) / (1 - b1**t) * g
+
+
 def root(v: Symbol, eps: float, eps_in_root: bool) -> Symbol:
     """The denominator of an adaptive rule."""
     return ex.sqrt(v + eps) if eps_in_root else ex.sqrt(v) + eps

@@ -26,7 +26,14 @@ def test_a_round_trip_keeps_everything(rule):
     text = rule.to_json()
     loaded = Rule.from_json(text)
     assert (loaded, loaded.like, loaded.to_json()) == (rule, rule.like, text)
-    assert json.loads(text).keys() == {"rule", "version", "like", *rule._settings()}
+    first = [name for name, about in rule._settings().items() if not about.added]
+    assert json.loads(text).keys() == {"rule", "version", "like", *first}
+
+
+def test_an_added_setting_is_written_once_it_is_used():
+    rule = Adam(amsgrad=True, amsgrad_correction="before")
+    assert Rule.from_json(rule.to_json()) == rule
+    assert "amsgrad_correction" not in Adam(amsgrad=True).to_json()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -92,7 +92,8 @@ def test_every_number_refuses_what_is_out_of_range_or_no_number(kind, name):
 def test_every_option_takes_its_values_and_no_others(kind, name):
     check, default = kind._settings()[name].check, getattr(kind(), name)
     if isinstance(check, OneOf):
-        assert all(getattr(kind(**{name: value}), name) == value for value in check.choices)
+        needs = {"amsgrad": True} if name == "amsgrad_correction" else {}
+        assert all(getattr(kind(**{name: x}, **needs), name) == x for x in check.choices)
         with pytest.raises(ValueError, match=f"^{name} must be one of '{check.choices[0]}'"):
             kind(**{name: "other"})
     elif isinstance(default, bool):

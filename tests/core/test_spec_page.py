@@ -51,7 +51,7 @@ def defaults(rows):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_tables_give_every_setting_with_its_default(name):
     documented = defaults(table(section("Settings")) + table(section(name, RULES_PAGE)))
-    assert {"rule": name, "version": 1, **documented} == json.loads(BUILT_IN[name]().to_json())
+    assert {"rule": name, "version": 1, **documented} == BUILT_IN[name]()._to_dict()
 
 
 def test_the_id_of_a_rule_that_is_not_among_the_first():

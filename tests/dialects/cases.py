@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import product
+from itertools import combinations, product
 from pkgutil import resolve_name
 
 import keras
@@ -67,12 +67,23 @@ def _every_stock_optimizer():
             yield _stock_case(kind, like, numbers, {name: value}, asked)
         if like == "torch":
             yield from _clipped_by_torch(kind, like, resolve_name(kind.dialects[like].optimizer))
+        for variant in kind.dialects[like]._family()[1:]:
+            yield from _variant_cases(kind, like, variant, numbers)
 
 
-def _stock_case(kind, like, both, ours=None, theirs=None):
-    rule = kind(like=like, **both, **(ours or {}))
+def _variant_cases(kind, like, variant, numbers):
+    """With every combination of its options."""
+    for size in range(len(variant.options) + 1):
+        for chosen in combinations(variant.options, size):
+            theirs = {k: v for option in chosen for k, v in variant.options[option].items()}
+            ours = {**variant.settings, **dict(chosen)}
+            yield _stock_case(kind, like, numbers, ours, theirs, variant.optimizer)
+
+
+def _stock_case(kind, like, both, ours=None, theirs=None, path=None):
+    rule = kind(like=like, **{**(ours or {}), **both})
     arguments = spelling.to_arguments(kind, like, both) | (theirs or {})
-    stock = resolve_name(kind.dialects[like].optimizer)
+    stock = resolve_name(path or kind.dialects[like].optimizer)
     if like == "optax":
         arguments.pop("learning_rate", None)
         return Case(rule, partial(run_optax, stock, rule.lr, **arguments))
@@ -190,6 +201,7 @@ def _optax_cases():
     yield case(Adagrad, initial_accumulator_value=0.0, eps=1e-4)
     yield case(RMSprop, {"alpha": 0.8}, {"decay": 0.8}, momentum=0.9)
     yield case(RMSprop, centered=True, momentum=0.5)
+    yield case(RMSprop, centered=True, bias_correction=True, eps=1.0)  # v - mean**2 starts at 0.
     yield case(RMSprop, {"eps_in_root": False}, {"eps_in_sqrt": False}, eps=1e-4)
     yield case(RMSprop, {"initial_accumulator_value": 0.5}, {"initial_scale": 0.5})
     yield case(SGD, {"clip": Clip(global_norm=0.5)}, {"clip": optax.clip_by_global_norm(0.5)})

@@ -73,4 +73,4 @@ def as_in_a_rule(setting: str, value: Any) -> Any:
 
 
 def _record(value: Any) -> dict[str, Any]:
-    return value._to_dict() if isinstance(value, Rule) else dataclasses.asdict(value)
+    return value._to_saved() if isinstance(value, Rule) else dataclasses.asdict(value)

@@ -92,7 +92,7 @@ def save(vector: Vector, folder: Path) -> Path:
         "name": vector.name,
         "catches": vector.catches,
         "core": vector.core,
-        "rule": vector.rule._to_dict(),
+        "rule": vector.rule._to_saved(),
         "tensors": list(vector.stream.params),
         "slots": [part for part in parts if part != "param"],
         "steps": vector.stream.steps,

@@ -28,7 +28,7 @@ class Scale(NamedTuple):
 
 @cache
 def scale(setting: str, about: Setting) -> Scale:
-    default, check, _ = about
+    default, check = about.default, about.check
     while isinstance(check, checks.Several | checks.Optional):
         check = check.each if isinstance(check, checks.Several) else check.given
     if check in (checks.fraction, checks.decay_rate):

@@ -67,7 +67,7 @@ def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
     """The arguments that bring a stock optimizer nearest to a rule, and what it then computes."""
     default = stock.kind(like=stock.like)
     settings = {name: getattr(rule, name) for name in rule._settings() if stock.takes(name)}
-    if settings.get("nesterov") and (not settings["momentum"] or settings.get("dampening")):
+    if settings.get("nesterov") and (settings.get("momentum") == 0 or settings.get("dampening")):
         settings["nesterov"] = False  # torch refuses these.
     given = {k: v for k, v in settings.items() if k == "lr" or v != getattr(default, k)}
     arguments = to_arguments(stock.kind, stock.like, given)
