@@ -127,7 +127,7 @@ def _is_monotonic(step: Instruction, args: list[_Interval]) -> bool:
     if step.op == "divide" and args[1].low <= 0 <= args[1].high:
         return False
     if step.dtype.startswith("int"):  # Integers wrap around, but the count's next one does not.
-        ends = [sum(int(x[end]) for x in args) for end in (0, 1)]
+        ends = sum(int(x.low) for x in args), sum(int(x.high) for x in args)
         return step.op == "add" and all(abs(end) < 2**31 for end in ends)
     if step.op == "cast":
         return step.dtype.startswith("float")
