@@ -12,7 +12,7 @@ from lion_core._backend import FORMATS, MAX_COUNT, Job, Rule, Tensor, shared_inp
 from .._state import State, claimed
 from . import fusion
 from .ops import JAX
-from .trees import TREES, exclude, is_inexact_array
+from .trees import TREES, exclude, resting_updates, trained_keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +42,7 @@ class Transformation:
         model = updates if params is None else params
         arrays = TREES.leaves(model)
         grads = TREES.matching(arrays, updates, "the gradients")
-        # An equinox model holds integers and functions too, whose gradient is None.
-        trained = {k for k, x in arrays.items() if grads.get(k) is not None or is_inexact_array(x)}
-        tensors = TREES.describe(self.rule, model, trained)
+        tensors = TREES.describe(self.rule, model, trained_keys(arrays, grads))
         if params is None:
             self._check_params_are_unread(tensors, state)
         else:
@@ -55,10 +53,7 @@ class Transformation:
             if tensor.dtype in FORMATS and params is not None:
                 result |= fusion.written_last(job, result, state.count)
 
-        # optax.apply_updates wants an array for every array.
-        steps: dict[Any, Any] = {keys: None for keys in arrays if arrays[keys] is not None}
-        steps |= {t.keys: jnp.zeros_like(arrays[t.keys]) for t in tensors if grads[t.keys] is None}
-        steps |= TREES.outputs("update", moving, results)
+        steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)
         return TREES.replaced(model, steps), state._replace(
             count=jnp.minimum(state.count + 1, MAX_COUNT),
             slots=TREES.new_slots(state.slots, moving, results),
