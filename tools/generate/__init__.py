@@ -16,5 +16,6 @@ def texts() -> dict[Path, str]:
     for module in pkgutil.iter_modules(_rules.__path__):  # A new rule is not exported yet.
         importlib.import_module(f"{_rules.__name__}.{module.name}")
     found = signatures.sources()
-    found |= {"docs/differences.md": differences.page(), "docs/rules.md": rules_page.page()}
+    found["docs/differences.md"] = differences.page()
+    found["docs/rules.md"] = signatures.ruff(["format"], "docs/rules.md", rules_page.page())
     return {ROOT / name: text for name, text in found.items()}

@@ -202,7 +202,11 @@ def _docstring(kind: type[Rule], library: str, more: Iterable[str] = ()) -> str:
 
 
 def _tidied(path: str, text: str) -> str:
-    for command in (["check", "--fix-only", "--select=I,RUF022", "--unsafe-fixes"], ["format"]):
-        ruff = [sys.executable, "-m", "ruff", *command, "--quiet", "--stdin-filename", path]
-        text = subprocess.check_output(ruff, input=text, encoding="utf-8")
-    return text
+    text = ruff(["check", "--fix-only", "--select=I,RUF022", "--unsafe-fixes"], path, text)
+    return ruff(["format"], path, text)
+
+
+def ruff(command: list[str], path: str, text: str) -> str:
+    """What the command makes of a file's text."""
+    line = [sys.executable, "-m", "ruff", *command, "--quiet", "--stdin-filename", path]
+    return subprocess.check_output(line, input=text, encoding="utf-8")
