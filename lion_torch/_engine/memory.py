@@ -33,6 +33,11 @@ def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
     rows: Operands = {name: [] for name in operands}
     copies = []
     for at, param in enumerate(operands["param"]):
+        plain = [tensors[at] for tensors in operands.values()]
+        if all(_is_plain(x) and x.shape == param.shape for x in plain):
+            for row, tensor in zip(rows.values(), plain, strict=True):
+                row.append(tensor.detach().view(-1))
+            continue
         order = _axes_by_stride(local(param))
         for name, tensors in operands.items():
             tensor = tensors[at]
@@ -50,6 +55,11 @@ def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
                 copies.append((view, dense))
             rows[name].append((torch.view_as_real(dense) if dense.is_complex() else dense).view(-1))
     return rows, copies
+
+
+def _is_plain(x: Tensor) -> bool:
+    is_real = type(x) in (Tensor, torch.nn.Parameter) and not (x.is_complex() or x.is_neg())
+    return is_real and x.layout == torch.strided and x.is_contiguous()
 
 
 def _axes_by_stride(tensor: Tensor) -> list[int]:

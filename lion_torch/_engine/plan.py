@@ -76,7 +76,7 @@ class Batch:
         self, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]
     ) -> Operands | None:
         """The batch's operands, or None if they are no longer as they were checked."""
-        if len(self.places) < len(params):
+        if len(self.places) < len(params) or self.kind.mode == "foreach":
             params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
         try:
             operands = _operands(self.kind.program, params, grads, states)
@@ -141,6 +141,8 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
 def _batch(
     kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runner]
 ) -> tuple[Batch, Operands]:
+    if kind.mode == "foreach":  # Equal sizes together, in an order that all ranks agree on.
+        places = sorted(places, key=lambda at: -entries[at].param.numel())
     _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
     operands = _operands(kind.program, params, grads, states)
     sizes = tuple(map(size_in_reals, params))

@@ -28,6 +28,7 @@ def for_passes(program: Program, operands: Operands) -> Operands:
 def update(program: Program, operands: Operands, inputs: Mapping[str, Any]) -> None:
     """Write the new values, for all tensors at once. `inputs` has the totals and old scalars."""
     for axes, function in program.small.items():
+        ops = TorchOps()
         slots = operands[next(iter(function.outputs))]
         values = dict(inputs)
         if axes:
@@ -37,8 +38,8 @@ def update(program: Program, operands: Operands, inputs: Mapping[str, Any]) -> N
                     values[name] = torch.cat([slot.reshape(-1) for slot in operands[name]])
                 elif isinstance(x := inputs[name], Tensor) and x.ndim:
                     values[name] = torch.cat([v.expand(n) for v, n in zip(x, sizes, strict=True)])
-        for name, new in call_on_scalars(TorchOps(), function, values).items():
-            new = new if new.ndim else slots[0].new_empty(()).fill_(new)  # It may be on the host.
+        for name, new in call_on_scalars(ops, function, values).items():
+            new = ops.placed(new, slots[0].device)
             if axes:
                 pieces = zip(new.expand(sum(sizes)).split(sizes), slots, strict=True)
                 torch._foreach_copy_(operands[name], [x.view_as(slot) for x, slot in pieces])

@@ -56,7 +56,8 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
     clipped = [work for work in works if work.program.reads("grad_norm")]
     norms = _global_norm(clipped, peers)
     for work in clipped:
-        work.inputs["grad_norm"] = norms[work.program.work].to(work.kind.device)
+        norm, device = norms[work.program.work], work.kind.device
+        work.inputs["grad_norm"] = TorchOps().placed(norm, device).to(device)
 
     # Sharded batches share their collectives. The rest go in turn, as they may share memory.
     _update([work for work in works if work.kind.groups])

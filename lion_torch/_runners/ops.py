@@ -1,6 +1,6 @@
 """The primitives in plain torch operations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -19,16 +19,30 @@ class TorchOps(Ops):
 
     def __init__(self) -> None:
         self._constant = lru_cache(maxsize=64)(_constant)
+        self._placed: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
     def constant(self, value: Any, dtype: str) -> Tensor:
         if isinstance(value, Tensor):
             return self.cast(value, dtype)
-        return self._constant(value.item() if isinstance(value, np.generic) else value, dtype)
+        number = value.item() if isinstance(value, np.generic) else value
+        is_negative_zero = not number and np.signbit(number)  # To a cache, that is 0.
+        return (_constant if is_negative_zero else self._constant)(number, dtype)
+
+    def placed(self, x: Tensor, device: torch.device) -> Tensor:
+        """A scalar of the host's is filled in on the device, since a copy would wait for it."""
+        if device.type == "cpu" or not is_number(x):
+            return x
+        if (key := (id(x), device)) not in self._placed:
+            self._placed[key] = x, torch.full((), x.item(), dtype=x.dtype, device=device)
+        return self._placed[key][1]
+
+    def divide(self, a: Tensor, b: Tensor) -> Tensor:
+        return a / self.placed(b, a.device)  # CUDA multiplies by a host scalar's reciprocal.
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        if condition.ndim == 0 and _is_readable(condition):
+        if is_number(condition):
             return a if condition else b
-        return torch.where(condition, a, b)
+        return torch.where(condition, *(self.placed(x, condition.device) for x in (a, b)))
 
     def sqrt(self, x: Tensor) -> Tensor:
         if _is_readable(x):  # torch's own is not correctly rounded there.
@@ -43,6 +57,8 @@ class TorchOps(Ops):
         return x.view(getattr(torch, dtype))
 
     def flush(self, x: Tensor, dtype: str, inclusive: bool) -> Tensor:
+        if _lacks_hardshrink(x):
+            return super().flush(x, dtype, inclusive)
         # One operation that keeps NaN, and many times faster than `where`.
         layout = FORMATS[dtype]
         largest_subnormal = layout.tiny * (1 - 2.0**-layout.fraction_bits)
@@ -51,6 +67,20 @@ class TorchOps(Ops):
     def sign(self, x: Tensor, dtype: str) -> Tensor:
         # Takes every normal number to 1 or beyond. `torch.sign` would turn NaN into 0.
         return (x * 2.0 ** FORMATS[dtype].bias).clamp_(-1, 1)
+
+    def fold_bits(self, count: Tensor, start: Tensor, body: Callable[[Any, Any], Any]) -> Tensor:
+        if not is_number(count):
+            return super().fold_bits(count, start, body)
+        return NUMPY.fold_bits(count, start, lambda x, bit: body(x, self.constant(bit, "bool")))
+
+
+def is_number(x: Tensor) -> bool:
+    """Whether it is a scalar that Python can have at once."""
+    return not x.ndim and _is_readable(x)
+
+
+def _lacks_hardshrink(x: Tensor) -> bool:
+    return x.is_mps and torch.__version__ < "2.8"
 
 
 def _is_readable(x: Tensor) -> bool:
