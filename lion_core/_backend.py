@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from . import _rules as rules
 from ._backends.numpy_ops import NUMPY
 from ._backends.triton_source import (
-    BLOCK,
-    OPTIONS,
+    CHUNK,
     Source,
+    launch_options,
     pass_source,
     scalar_source,
     upload_source,

@@ -1,22 +1,29 @@
 """Triton source code for a program's passes and scalar functions.
 
-Every argument of a kernel is a pointer, so that nothing it reads has to be on the host. Launch with
-`OPTIONS`. A kernel's own names start with an underscore, as those of slots and settings never do.
+A pass reads all its inputs through pointers, so that none has to be on the host. A kernel's own
+names start with an underscore, as those of slots and settings never do.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .._compile.layout import Layout
 from .._compile.passes import Pass
+from .._ir.dtypes import to_numpy
 from .._ir.graph import Function
 from .._ir.ops import Ops
 
-#: The elements that one program of a launch covers.
-BLOCK = 4096
-OPTIONS = {"enable_fp_fusion": False, "num_warps": 8}
+#: The most elements that one program of a launch covers. It adds to each total once.
+CHUNK = 8192
+_THREADS = 256
+_VECTOR_BYTES = 16
+# For each kind of total: along an axis, of two parts, and into memory.
+_REDUCTIONS = {
+    "reduce_sum": ("tl.sum", "{} + {}", "tl.atomic_add"),
+    "reduce_max": ("tl.max", "tl.maximum({}, {})", "tl.atomic_max"),
+}
 
 
 class Source(NamedTuple):
@@ -26,53 +33,101 @@ class Source(NamedTuple):
     text: str
 
 
+def launch_options(warp_size: int) -> dict[str, Any]:
+    """What every kernel must be compiled with."""
+    return {"enable_fp_fusion": False, "num_warps": _THREADS // warp_size}
+
+
 def pass_source(sweep: Pass) -> Source:
     """A kernel with one program for each row of "_chunks". Its other arguments are the layout's.
 
-    Each of the layout's columns is an int64 array of its own, with an entry for each tensor.
+    Each of the layout's columns is an int64 array of its own, with an entry for each tensor. Where
+    all operands are aligned, a thread moves 128 bits of the widest at a time. A second loop takes
+    the chunk's end, or all of an unaligned one, element by element.
     """
-    layout, ops = Layout.of(sweep), _TextOps()
+    layout, ops, kinds = Layout.of(sweep), _TextOps(), dict(sweep.totals)
+    dtypes = {name: (sweep.operands | sweep.body.outputs)[name] for name in layout.operands}
+    sizes = {name: to_numpy(dtype).itemsize for name, dtype in dtypes.items()}
+    # By the narrowest operand, threads would trade the others' elements through shared memory.
+    lanes = _VECTOR_BYTES // max(sizes.values())
+
     ops.line("_row = _chunks + 3 * tl.program_id(0).to(tl.int64)")
-    ops.line("_tensor = tl.load(_row)")
-    ops.line(f"_index = tl.load(_row + 1) + tl.arange(0, {BLOCK})")
-    ops.line("_inside = _index < tl.load(_row + 2)")
+    ops.line("_tensor, _start = tl.load(_row), tl.load(_row + 1)")
+    ops.line("_size = (tl.load(_row + 2) - _start).to(tl.int32)")
     inputs = {
         name: ops.read(f"{name} + _tensor" if name in layout.earlier else name, dtype)
         for name, dtype in sweep.setup.inputs.items()
     }
-    values = sweep.setup(ops, inputs)
+    shared = sweep.setup(ops, inputs)
+    first = {
+        name: ops.assign(f"tl.load({name} + _tensor) + _start * {size}", "int64")
+        for name, size in sizes.items()
+    }
+    running = {  # One for each thread. A maximum needs no more bits than its terms.
+        name: ops.assign(f"tl.zeros(({_THREADS},), {_type(dtype)})", dtype)
+        for name, kind in kinds.items()
+        for dtype in ["int64" if kind == "reduce_sum" else sweep.body.outputs[name]]
+    }
 
-    def place(name: str, dtype: str) -> str:
-        return f"tl.load({name} + _tensor).to(tl.pointer_type({_type(dtype)})) + _index"
+    def loop(start: str, stop: str, lanes: int, pointers: Mapping[str, _Variable]) -> None:
+        with ops.block(f"for _at{lanes} in range({start}, {stop}, {_THREADS * lanes})"):
+            index = ops.assign(f"_at{lanes} + tl.arange(0, {_THREADS * lanes})", "int32")
+            inside = ops.assign(f"{index} < {stop}", "bool")
+            values = {
+                name: ops.assign(f"tl.load({pointers[name]} + {index}, {inside}, 0)", dtype)
+                for name, dtype in sweep.operands.items()
+            }
+            for name, result in sweep.body(ops, shared | values).items():
+                if name in kinds:
+                    total, (reduce, join, _) = running[name], _REDUCTIONS[kinds[name]]
+                    terms = f"tl.where({inside}, {result}, 0).to({_type(total.dtype)})"
+                    part = f"{reduce}(tl.reshape({terms}, ({_THREADS}, {lanes})), 1)"
+                    ops.line(f"{total} = {join.format(total, part)}")
+                else:
+                    ops.line(f"tl.store({pointers[name]} + {index}, {result}, {inside})")
 
-    for name, dtype in sweep.operands.items():
-        values[name] = ops.assign(f"tl.load({place(name, dtype)}, _inside, 0)", dtype)
-    kinds = dict(sweep.totals)
-    for name, result in sweep.body(ops, values).items():
-        if name in kinds:
-            reduce, merge = ("sum", "add") if kinds[name] == "reduce_sum" else ("max", "max")
-            part = f"tl.{reduce}(tl.where(_inside, {result}, 0).to(tl.int64), 0)"
-            ops.line(f'tl.atomic_{merge}({name} + _tensor, {part}, sem="relaxed")')
-        else:
-            ops.line(f"tl.store({place(name, result.dtype)}, {result}, _inside)")
+    def typed(template: str) -> dict[str, _Variable]:
+        return {
+            name: ops.assign(template.format(first[name], f"tl.pointer_type({_type(dtype)})"), "")
+            for name, dtype in dtypes.items()
+        }
+
+    # A compiler may take a hint as true everywhere. So each is about a value that was rounded.
+    ops.line(f"_aligned = (({' | '.join(map(str, first.values()))}) & {_VECTOR_BYTES - 1}) == 0")
+    ops.line(f"_wide = tl.multiple_of(tl.where(_aligned, _size, 0) & -{_THREADS}, {_THREADS})")
+    aligned = typed(f"tl.multiple_of(({{}} & -{_VECTOR_BYTES}).to({{}}), {_VECTOR_BYTES})")
+    loop("0", "_wide", lanes, aligned)
+    loop("_wide", "_size", 1, typed("{}.to({})"))
+    for name, kind in kinds.items():
+        reduce, _, atomic = _REDUCTIONS[kind]
+        part = f"{reduce}({running[name]}, 0).to(tl.int64)"
+        ops.line(f'{atomic}({name} + _tensor, {part}, sem="relaxed")')
     return ops.finish(["_chunks", *layout.columns, *layout.scalars])
 
 
-def scalar_source(function: Function) -> Source:
-    """A kernel of one program, which writes the function's outputs to the float64 array "_out"."""
+def scalar_source(function: Function, numbers: tuple[str, ...]) -> Source:
+    """A kernel of one program, which writes the function's outputs to the float64 array "_out".
+
+    Inputs among the `numbers` are passed as the bits of a float64, and the others as pointers.
+    """
     ops = _TextOps()
-    inputs = {name: ops.read(name, dtype) for name, dtype in function.inputs.items()}
+    inputs = {
+        name: ops.cast(ops.bitcast(ops.assign(f"{name}.to(tl.int64)", "int64"), "float64"), dtype)
+        if name in numbers
+        else ops.read(name, dtype)
+        for name, dtype in function.inputs.items()
+    }
     for at, result in enumerate(function(ops, inputs).values()):
         ops.line(f"tl.store(_out + {at}, {result}.to(tl.float64))")
-    return ops.finish(["_out", *function.inputs])
+    return ops.finish(["_out", *function.inputs], numbers)
 
 
 def upload_source(words: int) -> Source:
-    """A kernel of one program, which writes its int64 arguments to the array "out"."""
-    names = [f"word{at}" for at in range(words)]
-    header = f"def kernel(out, {', '.join(f'{name}: tl.int64' for name in names)}):\n"
-    stores = [f"    tl.store(out + {at}, {name})\n" for at, name in enumerate(names)]
-    return Source(("out", *names), header + "".join(stores))
+    """A kernel of one program, which writes its int64 arguments to the array "_out"."""
+    ops, names = _TextOps(), [f"word{at}" for at in range(words)]
+    for at, name in enumerate(names):
+        ops.line(f"tl.store(_out + {at}, {name})")
+    return ops.finish(["_out", *names], names)
 
 
 def _type(dtype: str) -> str:
@@ -110,14 +165,22 @@ class _TextOps(Ops):
     def read(self, pointer: str, dtype: str) -> _Variable:
         return self.assign(f"tl.load({pointer}).to({_type(dtype)})", dtype)
 
-    def finish(self, arguments: Iterable[str]) -> Source:
-        names = tuple(arguments)
-        return Source(names, f"def kernel({', '.join(names)}):\n" + "".join(self._lines))
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self._indent += 1
+        yield
+        self._indent -= 1
+
+    def finish(self, arguments: Sequence[str], integers: Container[str] = ()) -> Source:
+        """Undeclared, an integer's type would depend on its value, and each type be compiled."""
+        declared = [f"{name}: tl.int64" if name in integers else name for name in arguments]
+        text = f"def kernel({', '.join(declared)}):\n" + "".join(self._lines)
+        return Source(tuple(arguments), text)
 
     add = _operator("{} + {}")
     subtract = _operator("{} - {}")
     multiply = _operator("{} * {}")
-    negative = _operator("-{}")
     absolute = _operator("tl.abs({})")
     bitwise_and = _operator("{} & {}")
     shift_right = _operator("{} >> {}")
@@ -129,6 +192,10 @@ class _TextOps(Ops):
     def constant(self, value: Any, dtype: str) -> _Variable:
         literal = repr(value) if math.isfinite(value) else f'float("{value}")'
         return self.assign(f"tl.full((), {literal}, {_type(dtype)})", dtype)
+
+    def negative(self, x: _Variable) -> _Variable:
+        """Older Tritons compute `0 - x`, whose zero has another sign."""
+        return self.multiply(x, self.constant(-1, x.dtype))
 
     # In float32, Triton's `/` and `sqrt` are approximate.
 
@@ -152,17 +219,10 @@ class _TextOps(Ops):
 
     def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> _Variable:
         place, x = self.constant(0, "int32"), self.assign(str(start), start.dtype)
-        with self._while(f"({count} >> {place}) > 0"):
+        with self.block(f"while ({count} >> {place}) > 0"):
             self.line(f"{place} += 1")
-        with self._while(f"{place} > 0"):
+        with self.block(f"while {place} > 0"):
             self.line(f"{place} -= 1")
             result = body(x, self.assign(f"(({count} >> {place}) & 1) == 1", "bool"))
             self.line(f"{x} = {result}")
         return x
-
-    @contextmanager
-    def _while(self, condition: str) -> Iterator[None]:
-        self.line(f"while {condition}:")
-        self._indent += 1
-        yield
-        self._indent -= 1

@@ -59,18 +59,42 @@ class HostCounts:
 
 
 class DeviceCounts:
-    """Tensors that a CUDA graph can advance. Reading them would wait, so versions show edits."""
+    """Tensors that a CUDA graph can advance. Reading them would wait, so versions show edits.
+
+    A count that is on its device stays the same tensor, since a graph may hold it. New ones are
+    the elements of one array, which is advanced as a whole for as long as all of them are stepping.
+    """
 
     def __init__(self) -> None:
         self._tensors: list[Tensor] = []
+        self._arrays: list[tuple[Tensor, Sequence[Tensor]]] = []
+        self._advanced: list[Tensor] = []
         self._left: list[tuple[int, Any]] = []
 
     def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        lacking: dict[torch.device, list[State]] = {}
         with torch.inference_mode(False):  # Its tensors have no version.
             for state, before, device in zip(states, old, devices, strict=True):
-                count = capture.on_device((before or {}).get("step", 0), device)
-                state["step"] = count.fill_(state["step"])
+                count = (before or {}).get("step")
+                if isinstance(count, Tensor) and (count.dtype, count.device) == (
+                    torch.long,
+                    device,
+                ):
+                    state["step"] = count.fill_(state["step"])
+                else:
+                    lacking.setdefault(device, []).append(state)
+            for device, own in lacking.items():
+                array = torch.tensor(
+                    [state["step"] for state in own], dtype=torch.long, device=device
+                )
+                self._arrays.append((array, array.unbind()))
+                for state, count in zip(own, self._arrays[-1][1], strict=True):
+                    state["step"] = count
         self._tensors = [state["step"] for state in states]
+        used = set(self._tensors)
+        self._arrays = [(array, xs) for array, xs in self._arrays if not used.isdisjoint(xs)]
+        whole = {x: array for array, xs in self._arrays if used.issuperset(xs) for x in xs}
+        self._advanced = list(dict.fromkeys(whole.get(x, x) for x in self._tensors))
         self._left = _versions(self._tensors)
 
     def are_in(self, states: Sequence[Any]) -> bool:
@@ -83,7 +107,7 @@ class DeviceCounts:
         return self._tensors[place]
 
     def advance(self) -> None:
-        capture.advance_tensors(self._tensors)
+        capture.advance_tensors(self._advanced)
         self._left = _versions(self._tensors)
 
 

@@ -10,17 +10,17 @@ from lion_core._backend import Optional, Program, flag, name_of
 
 from .._runners.addresses import has_memory
 from .._runners.runner import Mode
-from . import self_check
+from . import capture, self_check
 from .plan import Entry
 from .sharding import local
 
-#: Where `fused=True` means Triton. Tests add "cpu", for Triton's interpreter.
+#: Where the kernel is Triton's. To torch, ROCm is "cuda". Tests add "cpu", for the interpreter.
 TRITON_DEVICES = {"cuda"}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """How the user wants steps to run. With nothing given, fused on a CPU and else foreach."""
+    """How the user wants steps to run. With nothing given, fused wherever that can be."""
 
     foreach: bool | None = None
     fused: bool | None = None
@@ -31,8 +31,7 @@ class Choice:
         Optional(flag)("fused", self.fused)
         if self.foreach and self.fused:
             raise ValueError("foreach and fused cannot both be True")
-        if flag("capturable", self.capturable) and not self.fused:
-            raise ValueError("capturable=True needs fused=True")
+        flag("capturable", self.capturable)
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -40,14 +39,20 @@ class Choice:
 
     def mode(self, entry: Entry, program: Program) -> Mode:
         memory = local(entry.param)
-        if self.fused and memory.device.type in TRITON_DEVICES:
-            _require(entry.path, _triton_obstacle(entry, program))
+        is_open = self.fused is None and self.foreach is None
+        if memory.device.type in TRITON_DEVICES and (self.fused or is_open):
+            if self.fused:
+                _require(entry.path, _triton_obstacle(entry, program))
+            # A function plans on every call. Within a capture, it can neither check nor upload.
+            if _opaque(entry, program) or capture.is_capturing():
+                return "foreach"
             dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
-            return "triton" if self_check.passes(entry.rule, *dtypes, memory.device) else "foreach"
+            passes = self_check.passes(entry.rule, *dtypes, memory.device, self.capturable)
+            return "triton" if passes else "foreach"
         if self.fused:
             _require(entry.path, _cpu_obstacle(entry, program))
             return "fused"
-        if self.fused is None and self.foreach is None and not _cpu_obstacle(entry, program):
+        if is_open and not _cpu_obstacle(entry, program):
             return "fused"
         foreach = not memory.is_cpu if self.foreach is None else self.foreach
         return "foreach" if foreach else "per tensor"

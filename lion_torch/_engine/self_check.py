@@ -6,60 +6,86 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK, Program, Rule, program_for, to_numpy
+from lion_core._backend import CHUNK, FORMATS, Program, Rule, program_for, to_numpy, working
 
 from .._porting.arrays import to_tensor
+from . import capture
 from .plan import Entry, plan
 from .state import completed
 from .step import Work, take_step
 
-_SIZES = (BLOCK + 37, 5)
+# Sizes, and offsets from an aligned address: two programs with both loops, and the narrow loop.
+_TENSORS = ((CHUNK + 256 + 37, 0), (261, 1))
 _STEPS = 3
-_verdicts: dict[tuple[Program, torch.device], bool] = {}
+_verdicts: dict[tuple[Program, torch.device, bool], bool] = {}
 
 
-def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device) -> bool:
-    """Whether the kernel is right for this formula on this device. Warns once if it is not."""
-    key = (program_for(rule, dtype, grad_dtype), device)
+def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, capturable: bool) -> bool:
+    """Whether the kernel is right for this formula on this device. Warns once for each device."""
+    key = (program_for(rule, dtype, grad_dtype), device, capturable)
     if key not in _verdicts:
         try:
-            _check(rule._with(lr=0.01, no_decay=None), dtype, grad_dtype, device)
+            _check(rule._with(lr=0.01, no_decay=None), dtype, grad_dtype, device, capturable)
             _verdicts[key] = True
         except Exception as error:  # A driver, compiler or cache can fail in any way.
+            is_first = all(passed for (_, on, _), passed in _verdicts.items() if on == device)
             _verdicts[key] = False
-            warnings.warn(
-                f"the Triton kernel for {rule._name} in {dtype} failed its check on {device}, "
-                f"so plain operations run instead: {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            if is_first:
+                warnings.warn(
+                    f"the Triton kernel for {rule._name} in {dtype} failed its check on {device}. "
+                    "It and any other that fails give way to plain operations, which are slower, "
+                    f"and which foreach=True takes at once. {type(error).__name__}: {error}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
     return _verdicts[key]
 
 
-def _check(rule: Rule, dtype: str, grad_dtype: str, device: torch.device) -> None:
+def _check(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, capturable: bool) -> None:
+    from .._runners import triton
+
+    if capturable:  # Only a capture launches this, and nothing should be compiled within one.
+        words = np.array([0, 16, 2**47 + 16])
+        torch.testing.assert_close(triton.written(words, device).cpu().numpy(), words)
     random = np.random.default_rng(0)
 
-    def moved(array: np.ndarray) -> Tensor:
-        return to_tensor(array).to(device, copy=True)
+    def placed(arrays: list[np.ndarray]) -> list[Tensor]:
+        return [
+            to_tensor(np.concatenate([x[:offset], x])).to(device, copy=True)[offset:]
+            for x, (_, offset) in zip(arrays, _TENSORS, strict=True)
+        ]
 
-    def scratch(kind: str) -> list[np.ndarray]:
-        spread = [random.normal(size=n) * 10.0 ** random.integers(-3, 1, n) for n in _SIZES]
-        return [(x * (1 + 2j) if "complex" in kind else x).astype(to_numpy(kind)) for x in spread]
-
-    expected = scratch(dtype)
+    expected = _scratch(random, dtype, [])
     state = rule.init(expected)
-    params = [moved(array) for array in expected]
+    params = placed(expected)
     states = [completed("scratch", param, rule, {}) for param in params]
+    tiny = FORMATS[working(grad_dtype)].tiny
     for step in range(_STEPS):
-        grads = scratch(grad_dtype)
+        edges = [0, tiny / 2, tiny, -3 * tiny, tiny**0.5]  # NaN comes last, as a norm spreads it.
+        grads = _scratch(random, grad_dtype, [np.inf, np.nan] if step == _STEPS - 1 else edges)
         expected, state = rule.step(expected, grads, state)
         entries = [
-            Entry("scratch", rule, param, moved(grad), its_state)
-            for param, grad, its_state in zip(params, grads, states, strict=True)
+            Entry("scratch", rule, param, grad, its_state)
+            for param, grad, its_state in zip(params, placed(grads), states, strict=True)
         ]
         planned = plan(entries, lambda *_: "triton")
-        take_step([Work(batch, operands, rule._hypers, step, step) for batch, operands in planned])
+        count = capture.on_device(step, device) if capturable else step
+        take_step([Work(batch, x, rule._hypers, count, count) for batch, x in planned])
 
-    found = {"param": params} | {name: [s[name] for s in states] for name in state.slots}
-    wanted = {name: list(map(moved, x)) for name, x in {"param": expected, **state.slots}.items()}
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+        found = {"param": params} | {name: [s[name] for s in states] for name in state.slots}
+        wanted = {"param": expected, **state.slots}
+        torch.testing.assert_close(
+            {name: [x.cpu() for x in tensors] for name, tensors in found.items()},
+            {name: list(map(to_tensor, arrays)) for name, arrays in wanted.items()},
+            rtol=0,
+            atol=0,
+            equal_nan=True,
+        )
+
+
+def _scratch(random: np.random.Generator, dtype: str, edges: list[float]) -> list[np.ndarray]:
+    """Numbers of many sizes. The first array begins with the `edges`."""
+    arrays = [random.normal(size=n) * 10.0 ** random.integers(-3, 1, n) for n, _ in _TENSORS]
+    arrays[0][: len(edges)] = edges
+    with np.errstate(all="ignore"):
+        return [(x * (1 + 2j) if "complex" in dtype else x).astype(to_numpy(dtype)) for x in arrays]

@@ -38,8 +38,7 @@ class Stepper:
         self, group: Group, number: int, state: Mapping[Tensor, State]
     ) -> tuple[list[Work], Counts, dict[Tensor, State]]:
         """The work, the counts that it advances, and the states that are new."""
-        self._read_settings(group)
-        rule, choice = self._rule, self._choice
+        rule, choice, hypers = self.read_settings(group)
         params = group["params"]
         grads = [param.grad for param in params]
         moving: Sequence[int] = range(len(params))
@@ -70,7 +69,7 @@ class Stepper:
             self._key = key
 
         lr, index = self._lr_and_index(group, choice)
-        hypers = {**self._hypers, "lr": lr}
+        hypers = {**hypers, "lr": lr}
         works = [
             Work(batch, operands, hypers, self._counts.value(batch.places[0]), index)
             for batch, operands in planned
@@ -89,14 +88,14 @@ class Stepper:
             group["updates"] = capture.on_device(group["updates"], devices[-1])
 
     def _lr_and_index(self, group: Group, choice: Choice) -> tuple[Any, Any]:
-        """Checked, unless Triton reads them on the device: a check would have to wait for it."""
-        triton = all(batch.kind.mode == "triton" for batch in self._batches)
-        if not (triton and choice.capturable):
-            capture.refuse_capture("with fused=True and capturable=True, on the Triton kernel")
+        """Checked, unless they are read on a device: a check would have to wait for it."""
+        kinds = [batch.kind for batch in self._batches]
+        on_device = all(kind.mode == "triton" or kind.device.type != "cpu" for kind in kinds)
+        if not (on_device and choice.capturable):
+            capture.refuse_capture("with capturable=True, and no parameter on the CPU")
         lr, index = group["lr"], group["updates"]
-        if not (triton and isinstance(lr, Tensor) and not lr.is_cpu):
-            lr = groups.checked_lr(lr)
-        if not (triton and isinstance(index, Tensor)):
+        lr = lr.reshape(()) if on_device and _is_device_scalar(lr) else groups.checked_lr(lr)
+        if not (on_device and isinstance(index, Tensor)):
             index = whole_number("updates", index)
         return lr, index
 
@@ -117,12 +116,19 @@ class Stepper:
                 return None
         return planned
 
-    def _read_settings(self, group: Group) -> None:
+    def read_settings(self, group: Group) -> tuple[Rule, Choice, dict[str, float]]:
         """Schedulers and users may rewrite any setting between steps."""
         settings = list(map(group.get, self._names))
         if settings != self._settings:
+            if self._settings is not None and _is_device_scalar(group["lr"]):
+                group = {**group, "lr": self._rule.lr}  # To read it again would wait.
             self._settings = None
             self._rule, self._choice = groups.rule_of(self._kind, group), Choice.of(group)
             signed = {name: float(group[name]) for name in groups.below_zero(self._kind, group)}
             self._hypers = self._rule._hypers | signed
             self._settings = copy.deepcopy(settings)
+        return self._rule, self._choice, self._hypers
+
+
+def _is_device_scalar(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_cpu and x.numel() == 1 and x.is_floating_point()

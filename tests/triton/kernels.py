@@ -4,20 +4,25 @@ The interpreter checks indexing and logic. It cannot show how a GPU rounds.
 """
 
 import os
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lion_core
 import lion_torch
 from lion_conformance._harness import vectors
 from lion_conformance._harness.modes import MODES
-from lion_torch._engine import capture, modes, self_check
+from lion_core._backend import CHUNK
+from lion_torch._engine import capture, modes, self_check, stepper
 from lion_torch._runners import triton
 from tests.support.own_rules import OWN_RULES
-from tests.torch.support import LAMB, RECIPE, Twin, frozen
+from tests.torch.devices import watched
+from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, frozen
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+EVERYTHING = os.environ.get("LION_SUITE_ALL_VECTORS") == "1"
 LION = lion_core.Lion(lr=0.01)
 
 # A failed self-check would fall back on plain operations, and so pass.
@@ -27,25 +32,29 @@ pytestmark = pytest.mark.filterwarnings("error:the Triton kernel")
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     monkeypatch.setattr(modes, "TRITON_DEVICES", {DEVICE})
-    seen, launch = [], triton.TritonRunner._launch
+    seen, launch = [], triton.launch
 
-    def spy(runner, source, *arguments):
+    def spy(source, *arguments):
         seen.append(source.arguments[0])
-        launch(runner, source, *arguments)
+        launch(source, *arguments)
 
-    monkeypatch.setattr(triton.TritonRunner, "_launch", spy)
+    monkeypatch.setattr(triton, "launch", spy)
     return seen
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Spares the interpreter the self-check, where a test compares the values itself."""
+    monkeypatch.setattr(self_check, "passes", lambda *_: True)
 
 
 def chosen_vectors():
     """By default the core set's short runs, since an interpreted step takes up to a second."""
-    everything = os.environ.get("LION_SUITE_ALL_VECTORS") == "1"
-    return [v for v in vectors.shipped() if everything or (v.core and v.stream.steps <= 50)]
+    return [v for v in vectors.shipped() if EVERYTHING or (v.core and v.stream.steps <= 50)]
 
 
 @pytest.mark.parametrize("vector", chosen_vectors(), ids=lambda vector: vector.name)
-def test_vector(vector, launches, monkeypatch):
-    monkeypatch.setattr(self_check, "passes", lambda *_: True)
+def test_vector(vector, launches, unchecked):
     outcome = MODES["torch/triton"].run(vector, DEVICE, identical=True)
     assert outcome.status == "identical", outcome
     assert "_chunks" in launches
@@ -56,7 +65,7 @@ def test_vector(vector, launches, monkeypatch):
     list(zip(OWN_RULES, ["float16", "bfloat16", "float32", "complex64", "float64"], strict=True)),
     ids=lambda x: x if isinstance(x, str) else x._name,
 )
-def test_own_rules(rule, dtype, launches):
+def test_own_rules(rule, dtype, launches, unchecked):
     twin = Twin(rule, dtype, {"weight": (3, 5), "bias": (4,)}, device=DEVICE, fused=True)
     twin.run()
     twin.scramble_small_slots()
@@ -65,13 +74,47 @@ def test_own_rules(rule, dtype, launches):
     assert "_chunks" in launches
 
 
-def test_one_launch_covers_many_tensors(launches):
-    shapes = {str(at): (at,) for at in range(140)} | {"large": (3, 3001)}
-    twin = Twin(LION, shapes=shapes, device=DEVICE, fused=True)
+def test_one_launch_covers_many_tensors_by_default(launches):
+    sizes = [0, 1, 255, 256, 257, 1024, 1281, 2 * CHUNK + 1]
+    twin = Twin(LION, shapes={str(n): (n,) for n in sizes}, device=DEVICE)
     twin.run()
     launches.clear()
     twin.run()
-    assert launches.count("_chunks") == 1
+    assert launches == ["_out", "_chunks"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [
+        (LION._with(caution=True), "bfloat16"),
+        (LION._with(slot_dtype="float16"), "float16"),
+        (lion_core.SGD(momentum=0.9, clip=lion_core.Clip(norm=1.0)), "complex128"),
+    ],
+)
+def test_any_operand_may_be_unaligned_and_its_neighbours_stay(rule, dtype, unchecked):
+    twin = Twin(rule, dtype, dict.fromkeys("abcd", (300,)), device=DEVICE)
+    twin.run()
+    twin.feed()
+    a, b, c, _ = twin.params.values()
+    moved = [a, b.grad, twin.optimizer.state[c][next(iter(rule.slots))]]
+    memories = [x.new_full((len(x) + 2,), 7) for x in moved]
+    for tensor, memory in zip(moved, memories, strict=True):
+        tensor.data = memory[1:-1].copy_(tensor.detach())
+    twin.optimizer.step()
+    twin.check()
+    assert [memory[[0, -1]].tolist() for memory in memories] == [[7, 7]] * 3
+
+
+def test_the_self_check_passes_with_norms_counts_and_16_bits():
+    rule = lion_core.AdamW(clip=RECIPE["clip"])
+    assert self_check.passes(rule, "bfloat16", "bfloat16", torch.empty(0).to(DEVICE).device, True)
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="a sweep")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "complex128"])
+@pytest.mark.parametrize("rule", [*RULES, *OWN_RULES], ids=lambda rule: rule._name)
+def test_the_self_check_passes(rule, dtype):
+    assert self_check.passes(rule, dtype, dtype, torch.empty(0).to(DEVICE).device, False)
 
 
 def test_use_triton_and_strides(launches):
@@ -83,23 +126,35 @@ def test_use_triton_and_strides(launches):
     assert launches
 
 
-def test_a_kernel_that_fails_its_check_is_not_used(launches, monkeypatch):
-    def wrong(sweep):
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("range(0, _wide", "range(1024, _wide"),
+        ("range(_wide, _size", "range(_wide + 1, _size"),
+        ("& 15) == 0", "& 3) == 0"),
+        ("1.1754943508222875e-38", "0.0"),
+        ("tl.load", "tl.gone"),
+    ],
+    ids=["wide loop", "narrow loop", "alignment", "subnormals", "compiler"],
+)
+def test_kernels_that_fail_their_check_give_one_warning(right, wrong, launches, monkeypatch):
+    def source_of(sweep):
         source = triton.pass_source(sweep)
-        return source._replace(text=source.text.replace("row + 2)", "row + 2) - 1"))
+        return source._replace(text=source.text.replace(right, wrong))
 
-    monkeypatch.setattr(triton, "_pass_source", wrong)
+    monkeypatch.setattr(triton, "_pass_source", source_of)
     monkeypatch.setattr(self_check, "_verdicts", {})
-    twin = Twin(LION, device=DEVICE, fused=True)
-    with pytest.warns(RuntimeWarning, match="failed its check"):
+    twin = Twin(LION._with(weight_decay=0.1, no_decay=["bias"]), device=DEVICE)
+    with pytest.warns(RuntimeWarning, match="failed its check") as warned:
         twin.run()
+    assert len(warned) == 1
     launches.clear()
     twin.run()
     assert not launches
 
 
-def test_capturable_counts_are_tensors_that_survive_a_load():
-    twin = Twin(LAMB, device=DEVICE, fused=True, capturable=True)
+def test_capturable_counts_are_tensors_that_survive_a_load(unchecked):
+    twin = Twin(LAMB, device=DEVICE, capturable=True)
     twin.run(2)
     twin.optimizer.load_state_dict(twin.optimizer.state_dict())
     twin.run()
@@ -107,37 +162,77 @@ def test_capturable_counts_are_tensors_that_survive_a_load():
     assert torch.stack([*counts, twin.optimizer.param_groups[0]["updates"]]).tolist() == [3] * 5
 
 
-def test_replaying_a_steps_launches_takes_further_steps(monkeypatch):
-    """What a CUDA graph does: the same launches with the same arguments, and no Python."""
-    twin = Twin(
-        lion_core.AdamW(schedule=RECIPE["schedule"]), device=DEVICE, fused=True, capturable=True
-    )
-    twin.run()
-    recorded = []
-    with monkeypatch.context() as patch:
-        for module in (capture, triton):
-            patch.setattr(module, "is_capturing", lambda: True)
-        for owner, name in [(triton.TritonRunner, "_launch"), (torch, "_foreach_add_")]:
-            real = getattr(owner, name)
-            patch.setattr(owner, name, lambda *args, real=real: recorded.append((real, args)))
-        twin.optimizer.step()
-    grads = {name: param.grad for name, param in twin.params.items()}
-    for _ in range(3):
-        twin.feed()
-        for name, grad in grads.items():
-            grad.copy_(twin.params[name].grad)
-        for function, arguments in recorded:
-            function(*arguments)
+class Graph(TorchDispatchMode):
+    """What a CUDA graph does: it runs nothing at first, and later the same kernels on the same
+    memory, with no Python."""
+
+    def __init__(self, step, monkeypatch):
+        super().__init__()
+        self.calls, launch = [], triton.launch
+        with monkeypatch.context() as patch, self:
+            patch.setattr(capture, "is_capturing", lambda: True)
+            patch.setattr(triton, "launch", lambda *x: self.calls.append(partial(launch, *x)))
+            step()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait"
+        call = partial(operator, *args, **kwargs or {})
+        if operator._schema.is_mutable:
+            self.calls.append(call)
+            return args[0] if operator._schema.returns else None
+        result = call()
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.calls.append(lambda: result.copy_(call()))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for call in self.calls:
+            call()
+
+
+def feed_in_place(twin, grads, lr=None):
+    twin.feed(lr=lr)
+    for name, param in twin.params.items():
+        param.grad = grads[name].copy_(param.grad)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")
+@pytest.mark.parametrize("rule", [LAMB, NADAM], ids=["Lamb", "NAdam"])
+def test_replays_and_ordinary_steps_take_turns(rule, monkeypatch, unchecked):
+    twin = Twin(rule, shapes={"weight": (7, 5), "bias": (3,), "other": (2,)}, capturable=True)
+    watched(twin.run)  # Under a dispatch mode, as the capture is.
+    grads = {name: torch.zeros_like(param) for name, param in twin.params.items()}
+    for name, param in twin.params.items():  # As after `zero_grad`, they have moved.
+        param.grad = grads[name]
+    graph = Graph(twin.optimizer.step, monkeypatch)
+    twin.check()
+    for ordinary in (True, False):
+        feed_in_place(twin, grads)
+        graph.replay()
         twin.check()
+        if ordinary:  # An edit has it planned anew.
+            twin.optimizer.state[twin.params["bias"]]["step"].add_(0)
+            twin.run()
+    assert [int(state["step"]) for state in twin.optimizer.state.values()] == [4] * 3
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")
+def test_a_replay_reads_a_tensor_lr(monkeypatch, unchecked):
+    monkeypatch.setattr(stepper, "_is_device_scalar", torch.is_tensor)
+    twin = Twin(LION, capturable=True)
+    watched(twin.run)
+    lr = twin.optimizer.param_groups[0]["lr"] = torch.tensor(0.5)
+    grads = {name: param.grad for name, param in twin.params.items()}
+    graph = Graph(twin.optimizer.step, monkeypatch)
+    feed_in_place(twin, grads, lr.fill_(0.125).item())
+    graph.replay()
+    twin.check()
 
 
 @pytest.mark.parametrize(
     ("how", "steps", "message"),
-    [
-        ({"fused": True}, 1, "capturable=True"),
-        ({"foreach": True}, 1, "on the Triton kernel"),
-        ({"fused": True, "capturable": True}, 0, "after an ordinary step"),
-    ],
+    [({}, 1, "capturable=True"), ({"capturable": True}, 0, "after an ordinary step")],
 )
 def test_a_capture_that_would_freeze_the_counts_is_refused(how, steps, message, monkeypatch):
     twin = Twin(LION, device=DEVICE, **how)
@@ -150,9 +245,18 @@ def test_a_capture_that_would_freeze_the_counts_is_refused(how, steps, message, 
     assert frozen(twin.optimizer) == before
 
 
+@pytest.mark.parametrize("capturing", [False, True])
+def test_the_function_takes_triton_but_within_a_capture(capturing, launches, monkeypatch):
+    monkeypatch.setattr(capture, "is_capturing", lambda: capturing)
+    p, g, m = torch.ones(3, 2, device=DEVICE)
+    lion_torch.lion([p], [g], [m], beta1=0.9, beta2=0.99, lr=0.25, weight_decay=0.0)
+    assert (p.tolist(), bool(launches)) == ([0.75, 0.75], not capturing)
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_a_cuda_graph_without_waiting_for_the_device():
-    twin = Twin(LAMB, device=DEVICE, fused=True, capturable=True)
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_cuda_graph_without_waiting_for_the_device(fused):
+    twin = Twin(LAMB, device=DEVICE, fused=fused, capturable=True)
     twin.run(2)
     twin.feed()
     torch.cuda.set_sync_debug_mode("error")
@@ -160,12 +264,12 @@ def test_a_cuda_graph_without_waiting_for_the_device():
         twin.optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    for param in twin.params.values():
+        param.grad = param.grad.clone()
     grads = {name: param.grad for name, param in twin.params.items()}
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         twin.optimizer.step()
     for _ in range(3):
-        twin.feed()
-        for name, grad in grads.items():
-            grad.copy_(twin.params[name].grad)
+        feed_in_place(twin, grads)
         graph.replay()
         twin.check()

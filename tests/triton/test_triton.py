@@ -1,4 +1,4 @@
-"""The Triton kernel: its values, and the PTX that it compiles to for an H100."""
+"""The Triton kernel: its values, its launches, and the code that it compiles to for GPUs."""
 
 import os
 import re
@@ -6,25 +6,40 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import lion_core
-from lion_core._backends import triton_source
-from lion_core._compile.layout import Layout
-from lion_core._compile.program import norm_program
-from lion_core._compile.tracing import program_for
-from lion_core._define.registry import BUILT_IN
+from lion_core._backend import BUILT_IN, Function, Pass
+from lion_core._ir.graph import Level
+from lion_core._ir.value import symbol
 from tests.support.own_rules import Everything, NovoGrad
-from tests.torch.support import RECIPE
+from tests.torch.devices import warm_optimizer, watched
+from tests.torch.support import LAMB, RECIPE
 
-triton = pytest.importorskip("triton", reason="Triton has no build for this platform")
+pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
+from lion_torch._runners.triton import TritonRunner, written
 
-from lion_torch._runners.triton import jit  # noqa: E402
+from .compiling import TARGETS, launches
 
-INEXACT = re.compile(r"\bfma\.|\.approx|div\.full|\b(add|sub|mul)\.f(32|64)")
+LION, ADAMW = lion_core.Lion(weight_decay=0.1), lion_core.AdamW(weight_decay=0.1)
+SWEEP = [
+    *((kind(weight_decay=0.1), "float32") for kind in BUILT_IN.values()),
+    (lion_core.Lion(caution=True), "bfloat16"),
+    (lion_core.AdamW(slot_dtype="bfloat16"), "bfloat16"),
+    (lion_core.SGD(clip=RECIPE["clip"], kahan=False), "float16"),
+    (lion_core.Lamb(), "float64"),
+    (NovoGrad(), "float32"),
+    (Everything(), "float32"),
+]
+INEXACT_PTX = re.compile(r"\bfma\.|\.approx|div\.full|\.ftz|\b(add|sub|mul)\.f(32|64)")
+INEXACT_LLVM = re.compile(
+    r"\b(fast|contract|afn|arcp|reassoc)\b|fmuladd|llvm\.fma|amdgcn\.(sqrt|rcp|rsq|fdiv)|!fpmath"
+)
+WIDE_LOAD = re.compile(r"ld\.global\.v(?:4\.b32|2\.b64)|global_load_dwordx4")
+WIDE_STORE = re.compile(r"st\.global\.v(?:4\.b32|2\.b64)|global_store_dwordx4")
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -41,52 +56,115 @@ def test_values(interpret):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def ptx(source, types, **options):
-    signature = {name: types.get(name, "*i64") for name in source.arguments}
-    compiled = triton.compile(
-        triton.compiler.ASTSource(jit(source), signature),
-        target=GPUTarget("cuda", 90, 32),
-        options={**triton_source.OPTIONS, **options},
-    )
-    return compiled.asm["ptx"]
+def compiled(rule, dtype, target, mode=None, **options):
+    """All that a step launches."""
+    with launches(target, **options) as seen:
+        warm_optimizer(rule, [(3, 5)], getattr(torch, dtype), **mode or {})
+    return seen
 
 
-def pass_ptx(sweep, **options):
-    scalars = dict.fromkeys(Layout.of(sweep).scalars, "*fp64")
-    return ptx(triton_source.pass_source(sweep), scalars, **options)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def scalar_ptx(function):
-    source = triton_source.scalar_source(function)
-    return ptx(source, dict.fromkeys(source.arguments, "*fp64"))
+def name(x):
+    return x if isinstance(x, str) else type(x).__name__
+
+
+def assert_exact_and_wide(kernels):
+    for kernel in kernels:
+        if "ptx" in kernel.asm:
+            assert not INEXACT_PTX.search(kernel.code)
+        else:  # There, exact division is spelled out in fused and approximate instructions.
+            assert not INEXACT_LLVM.search(kernel.asm["llir"])
+            roots = re.findall(r"v_sqrt_f32", kernel.code)  # Each is corrected by two of these:
+            assert len(re.findall(r"v_fma_f32 \w+, -", kernel.code)) >= 2 * len(roots)
+            assert kernel.code.count("v_rcp_f") == kernel.code.count("v_div_fixup_f")
+        assert kernel.resources()[1] == 0
+    passes = [kernel for kernel in kernels if kernel.is_pass]
+    assert all(WIDE_LOAD.search(kernel.code) for kernel in passes)
+    assert WIDE_STORE.search(passes[-1].code)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", slow("float16")])
+@pytest.mark.parametrize(("rule", "slots"), [(LION, 1), (ADAMW, 2)], ids=["Lion", "AdamW"])
+def test_lion_and_adamw_are_exact_wide_and_small(rule, slots, dtype, target):
+    _, kernel = kernels = compiled(rule, dtype, target)
+    assert_exact_and_wide(kernels)
+    assert kernel.resources()[0] <= 64
+    wide = [len(access.findall(kernel.code)) for access in (WIDE_LOAD, WIDE_STORE)]
+    assert wide == ([slots + 2, slots + 1] if dtype == "float32" else [slots, slots])
+    assert not re.search(r"bar\.sync|s_barrier", kernel.code)
+    assert rule is ADAMW or not re.search(r"v_(pk_)?(fma|mad|mac)\w*_f", kernel.code)
 
 
 @pytest.mark.parametrize(
-    ("rule", "dtype"),
+    ("rule", "dtype", "target"),
     [
-        *((kind(weight_decay=0.1), "float32") for kind in BUILT_IN.values()),
-        (lion_core.Lion(caution=True), "bfloat16"),
-        (lion_core.SGD(**RECIPE), "float16"),
-        (lion_core.Lamb(), "float64"),
-        (NovoGrad(), "float32"),
-        (Everything(), "float32"),
+        (LAMB._with(no_decay=None), "float32", "sm_90"),
+        (lion_core.SGD(clip=RECIPE["clip"]), "float64", "gfx942"),
+        *(slow(rule, dtype, target) for rule, dtype in SWEEP for target in TARGETS),
     ],
-    ids=lambda x: x if isinstance(x, str) else type(x).__name__,
+    ids=name,
 )
-def test_ptx_rounds_every_operation_once(rule, dtype):
-    program = program_for(rule, dtype)
-    for code in [scalar_ptx(program.scalars), *map(pass_ptx, program.passes)]:
-        assert not INEXACT.search(code)
+def test_other_kernels_are_exact_and_wide(rule, dtype, target):
+    assert_exact_and_wide(compiled(rule, dtype, target, {"capturable": True}))
 
 
-def test_the_global_norm_and_the_upload_compile():
-    program = norm_program("float32", "float32")
-    for code in [scalar_ptx(program.finish), *map(pass_ptx, program.passes)]:
-        assert not INEXACT.search(code)
-    upload = triton_source.upload_source(16)
-    assert "st.global" in ptx(upload, dict.fromkeys(upload.arguments[1:], "i64"))
+@pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("gfx942")])
+def test_a_captures_upload_compiles_once_for_any_addresses(target):
+    with launches(target) as seen:
+        for word in (0, 1, 16, 2**31, 2**47):
+            written(np.full(3, word), torch.device("meta"))
+    assert [id(kernel.asm) for kernel in seen] == [id(seen[0].asm)] * 5
 
 
-def test_the_ptx_check_can_fail():
-    sweep = program_for(lion_core.Adagrad(), "float32").passes[0]
-    assert INEXACT.search(pass_ptx(sweep, enable_fp_fusion=True))
+@pytest.mark.parametrize(
+    ("target", "pattern"), [("sm_90", INEXACT_PTX), ("gfx942", r"v_(pk_)?fma")], ids=["PTX", "AMD"]
+)
+def test_the_checks_can_fail(target, pattern):
+    sweep = Pass(Function.cut({}), Function.cut({"param": _unguarded_product()}), ())
+    with launches(target, enable_fp_fusion=True) as seen:
+        runner = TritonRunner([5], torch.device("meta"))
+        runner.run(sweep, runner.locate({"param": [torch.empty(5, device="meta")]}), {})
+    assert re.search(pattern, seen[0].code)
+
+
+def _unguarded_product():
+    x = symbol("param", "float32", Level.ELEMENT)
+    return x.raw("multiply", x).raw("add", x).node
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "kernels"),
+    [(LION, 2), (ADAMW._with(clip=RECIPE["clip"]), 5), (lion_core.Lamb(), 4)],
+    ids=name,
+)
+def test_a_step_never_waits_and_more_tensors_take_no_more_launches(rule, kernels, capturable):
+    work = []
+    for tensors in (2, 140):
+        with launches() as seen:
+            optimizer = warm_optimizer(rule, [(n,) for n in range(tensors)], capturable=capturable)
+            optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
+            seen.clear()
+            watch = watched(optimizer.step)
+        assert len(seen) == kernels
+        assert not watch.faults
+        work.append([(call.name, len(call.inputs)) for call in watch.calls])
+    assert work[0] == work[1]
+
+
+def test_new_gradients_take_one_copy_and_no_launch():
+    with launches() as seen:
+        runner = TritonRunner([1] * 300, torch.device("meta"))
+        same, old, new = (np.arange(300) + start for start in range(3))
+        runner.locate({}, {"param": same, "grad": old})
+        watch = watched(lambda: runner.locate({}, {"param": same, "grad": new}))
+    assert ([call.name for call in watch.calls], seen) == (["_to_copy"], [])
+
+
+@pytest.mark.parametrize("mode", [{"fused": False}, {"foreach": True}, {"foreach": False}], ids=str)
+def test_plain_operations_can_be_asked_for(mode):
+    assert not compiled(LION, "float32", None, mode)
