@@ -22,7 +22,7 @@ from ._compile.locality import is_row_local
 from ._compile.passes import Pass
 from ._compile.program import Program, norm_program
 from ._compile.tracing import program_for
-from ._define import spelling
+from ._define import foreign, spelling
 from ._define.dialect import Dialect
 from ._define.mismatch import (
     check_rule_id,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import DEFAULT, Rule, check_parameter, name_of, working
+from lion_core._backend import DEFAULT, Rule, check_parameter, foreign, name_of, working
 
 from .._engine import capture, sharding
 from .._engine.modes import Choice
@@ -16,8 +16,8 @@ from .._engine.plan import State
 from .._engine.step import take_step
 from .._engine.stepper import Stepper
 from .._runners.addresses import is_tracing
-from . import foreign, loading
 from . import groups as _groups
+from . import loading
 from .groups import Group
 
 

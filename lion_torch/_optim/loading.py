@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lion_core._backend import BUILT_IN, Rule, check_rule_id, stock_settings, whole_number
+from lion_core._backend import BUILT_IN, Rule, check_rule_id, foreign, stock_settings, whole_number
 
 from .._engine import state as _state
 from .._engine.plan import State
-from . import foreign
 from . import groups as _groups
 from .groups import Group
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lion_core._backend import BUILT_IN, AdamW, Rule
+from lion_core._backend import BUILT_IN, AdamW, Rule, foreign
 
-from .._optim import foreign, groups
+from .._optim import groups
 from .._optim.base import RuleOptimizer
 from .arrays import copy_of
 

@@ -3,7 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lion_core._backend import USUAL, Adam, AdamW, Clip, Dialect, Lamb, Lion, Rule, flag
+from .._clip import Clip
+from .._rule import Rule
+from .._rules import Adam, AdamW, Lamb, Lion
+from .._util.checks import flag
+from .dialect import Dialect
+from .spelling import USUAL
 
 # Options that we have no formula for, each with the value at which it does nothing.
 _UNSUPPORTED = {
