@@ -25,6 +25,13 @@ SCALED_MODELS = ("gpt2", "resnet50", "gpt2-12m", "small", "small-10k")
 
 TORCH_RULES = ("Lamb", "Yogi", "AdamW", "SGD", "Adagrad")
 JAX_RULES = (*TORCH_RULES, "Adam", "RMSprop")
+#: `lion_jax.step`, and its wanted speed against optax's.
+JAX_STEPS = {
+    Case("jax-step"): 3,
+    Case("jax-step", "AdamW"): 1.2,
+    Case("jax-step", "Lamb"): 2,
+    Case("jax-step", dtype="bfloat16"): 1.5,
+}
 #: A user's own rules, against the built-in ones with the same slots.
 OWN_CASES = [Case(s, r) for s in ("torch", "jax", "keras-xla") for r in ("Signum", "AdaBelief")]
 
@@ -51,6 +58,8 @@ CASES = list(
             Case("jax", model="resnet50-hwio"),
             Case("jax", model="resnet50"),
             Case("jax", model="small"),
+            *JAX_STEPS,
+            Case("jax-step", model="small"),
             Case("keras-graph"),
             Case("keras-xla"),
             Case("keras-graph", model="resnet50-hwio"),
@@ -90,6 +99,7 @@ TARGETS = [
     _named(Case("torch", dtype="bfloat16"), "optimi", 4),
     _named(Case("jax"), "optax", 2.5),
     *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
+    *(_named(case, "optax", speed) for case, speed in JAX_STEPS.items()),
     _named(Case("keras-graph"), "Keras", 2),
     _named(Case("keras-xla"), "Keras", 0.9),
     *(_named(case, BUILT_IN, 1 / 1.15) for case in OWN_CASES),

@@ -1,4 +1,4 @@
-"""The contenders in JAX: `update` and `apply_updates` under one `jit`, with buffers donated."""
+"""The contenders in JAX: a step under one `jit`, with the parameters and state donated."""
 
 from functools import partial
 from typing import Any
@@ -23,9 +23,11 @@ _ARGUMENTS: dict[str, dict[str, float]] = {
 
 
 class _Run:
-    def __init__(self, optimizer: Any, params: Any, grads: Any) -> None:
+    def __init__(self, optimizer: Any, params: Any, grads: Any, in_place: bool) -> None:
         @partial(jax.jit, donate_argnums=(0, 1))
         def step(params: Any, state: Any, grads: Any) -> Any:
+            if in_place:
+                return lion_jax.step(optimizer, grads, state, params)
             updates, state = optimizer.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
@@ -46,4 +48,7 @@ def optimizer_steps(case: Case) -> dict[str, Step]:
         OURS: getattr(lion_jax, name)(1e-4, **arguments, like="optax"),
         "optax": getattr(optax, name)(1e-4, **arguments),
     }
-    return {label: _Run(optimizer, tensors(0.02), grads) for label, optimizer in optimizers.items()}
+    return {
+        label: _Run(optimizer, tensors(0.02), grads, case.suite == "jax-step" and label != "optax")
+        for label, optimizer in optimizers.items()
+    }

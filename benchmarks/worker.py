@@ -13,7 +13,7 @@ from .measure import compare, resident_growth
 def measure(case: Case, device: str) -> dict[str, dict[str, object]]:
     if hasattr(os, "sched_setaffinity"):  # JAX and TensorFlow start a thread for each core.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: case.threads])
-    if case.suite == "jax":
+    if case.suite.startswith("jax"):
         from . import jax_steps
 
         return compare(jax_steps.optimizer_steps(case), resident_growth)

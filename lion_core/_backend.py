@@ -16,7 +16,7 @@ from ._backends.triton_source import (
 from ._clip import Clip
 from ._compile.dense import Job, run, shared_inputs, tensor_rules
 from ._compile.driver import Driver, Tensor, apply_no_decay
-from ._compile.global_norm import join_precisions
+from ._compile.global_norm import Gradient, join_precisions, norm_in
 from ._compile.layout import Layout, chunks
 from ._compile.locality import is_row_local
 from ._compile.passes import Pass
@@ -98,12 +98,15 @@ if TYPE_CHECKING:
     from ._backends.cpu.compiler import obstacle
     from ._backends.cpu.scalars import compute_scalars
     from ._backends.cpu.speculative_norm import SpeculativeLauncher
+    from ._backends.cpu.xla import agenda, handler
 
 #: Only these need llvmlite, so their modules load when an adapter first asks for them.
 _COMPILED = {
     "obstacle": "compiler",
     "compute_scalars": "scalars",
     "SpeculativeLauncher": "speculative_norm",
+    "agenda": "xla",
+    "handler": "xla",
 }
 
 

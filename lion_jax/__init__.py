@@ -19,6 +19,7 @@ from ._factories import *
 from ._porting.record import record
 from ._porting.snapshot import restore, snapshot
 from ._state import State
+from ._step import step
 
-__all__ = ["State", "from_rule", "record", "restore", "snapshot"]
+__all__ = ["State", "from_rule", "record", "restore", "snapshot", "step"]
 __all__ += _factories.__all__

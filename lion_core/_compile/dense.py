@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._define.definition import Definition
 from .._ir.ops import Ops
 from .._no_decay import exclusions
-from .global_norm import global_norm
+from .global_norm import Measure, global_norm, norm_in
 from .program import Program
 
 _Rule = TypeVar("_Rule", bound=Definition)
@@ -27,7 +27,7 @@ def tensor_rules(rule: _Rule, paths: Sequence[str | None], ranks: Sequence[int])
 
 
 def shared_inputs(
-    ops: Ops, jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any
+    ops: Ops, jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any, measure: Measure = norm_in
 ) -> dict[Program, dict[str, Any]]:
     """For each program among the jobs, all that `Program.dense` reads beside the operands."""
     gradients = [
@@ -35,7 +35,7 @@ def shared_inputs(
         for program, operands in jobs
         if program.reads("grad_norm")
     ]
-    norms = global_norm(ops, gradients)
+    norms = global_norm(ops, gradients, measure)
     shared = {}
     for program in dict.fromkeys(job.program for job in jobs):
         shared[program] = program.step_scalars(ops, hypers, count, count)

@@ -1,6 +1,6 @@
 """The norm over all gradients, for clipping by the global norm."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -12,15 +12,30 @@ from .program import norm_program
 
 #: A real gradient, its dtype, and the working precision of its parameter.
 Gradient = tuple[Any, str, str]
+#: `norm_in`, or a backend's own way to its value.
+Measure = Callable[[Ops, Sequence[Gradient], str], Any]
 
 
-def global_norm(ops: Ops, gradients: Sequence[Gradient]) -> dict[str, Any]:
+def norm_in(ops: Ops, gradients: Sequence[Gradient], work: str) -> Any:
+    """The norm of the gradients of one working precision."""
+    program = norm_program(work, work)
+    totals: dict[str, Any] = {}
+    for stage, sweep in enumerate(program.passes):
+        parts = [
+            ops.call(_measure(dtype, work, stage, ops.guarded), {**totals, "grad": grad})
+            for grad, dtype, _ in gradients
+        ]
+        for name, kind in sweep.totals:
+            totals[name] = reduce(partial(combine, ops, kind), [part[name] for part in parts])
+    return ops.norm_of(ops.call(program.finish, totals)["norm"], *(x[0] for x in gradients))
+
+
+def global_norm(
+    ops: Ops, gradients: Sequence[Gradient], measure: Measure = norm_in
+) -> dict[str, Any]:
     """The norm over whole tensors, in each working precision that occurs among them."""
-    norms = {}
-    for work in dict.fromkeys(work for _, _, work in gradients):
-        chosen = [(grad, dtype) for grad, dtype, its_work in gradients if its_work == work]
-        norm = _norm(ops, chosen, work)
-        norms[work] = ops.norm_of(norm, *(grad for grad, _ in chosen))
+    precisions = dict.fromkeys(work for _, _, work in gradients)
+    norms = {x: measure(ops, [each for each in gradients if each[2] == x], x) for x in precisions}
     return join_precisions(ops, norms)
 
 
@@ -32,19 +47,6 @@ def join_precisions(ops: Ops, norms: Mapping[str, Any]) -> dict[str, Any]:
 def combine(ops: Ops, kind: str, a: Any, b: Any) -> Any:
     """Two parts of a reduction as one."""
     return ops.add(a, b) if kind == "reduce_sum" else ops.where(ops.less(a, b), b, a)
-
-
-def _norm(ops: Ops, gradients: list[tuple[Any, str]], work: str) -> Any:
-    program = norm_program(work, work)
-    totals: dict[str, Any] = {}
-    for stage, sweep in enumerate(program.passes):
-        parts = [
-            ops.call(_measure(dtype, work, stage, ops.guarded), {**totals, "grad": grad})
-            for grad, dtype in gradients
-        ]
-        for name, kind in sweep.totals:
-            totals[name] = reduce(partial(combine, ops, kind), [part[name] for part in parts])
-    return ops.call(program.finish, totals)["norm"]
 
 
 @cache

@@ -7,10 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lion_core._backend import FORMATS, MAX_COUNT, Job, Rule, Tensor, shared_inputs
+from lion_core._backend import (
+    FORMATS,
+    MAX_COUNT,
+    Job,
+    Leaves,
+    Program,
+    Rule,
+    Tensor,
+    norm_in,
+    shared_inputs,
+)
 
 from .._state import State, claimed
-from . import fusion
+from . import fusion, in_place
 from .ops import JAX
 from .trees import TREES, exclude, resting_updates, trained_keys
 
@@ -42,37 +52,52 @@ class Transformation:
         model = updates if params is None else params
         arrays = TREES.leaves(model)
         grads = TREES.matching(arrays, updates, "the gradients")
-        tensors = TREES.describe(self.rule, model, trained_keys(arrays, grads))
-        if params is None:
-            self._check_params_are_unread(tensors, state)
-        else:
-            tensors = exclude(self.rule, tensors, self.mask, params)
-        moving, jobs = TREES.jobs(self.rule, tensors, arrays, grads, state.slots)
-        results = self._run(jobs, state)
+        moving, jobs = self._jobs(model, arrays, grads, state, params)
+        shared = self._shared(jobs, state, norm_in)
+        with jax.enable_x64(True):
+            results = [
+                JAX.call(program.dense(JAX.guarded), shared[program] | operands)
+                for program, operands in jobs
+            ]
         for tensor, job, result in zip(moving, jobs, results, strict=True):
             if tensor.dtype in FORMATS and params is not None:
                 result |= fusion.written_last(job, result, state.count)
 
         steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)
-        return TREES.replaced(model, steps), state._replace(
-            count=jnp.minimum(state.count + 1, MAX_COUNT),
-            slots=TREES.new_slots(state.slots, moving, results),
-        )
+        return TREES.replaced(model, steps), _advanced(state, moving, results)
 
-    def _run(self, jobs: list[Job], state: State) -> list[dict[str, Any]]:
+    def step(self, updates: Any, state: State, params: Any) -> tuple[Any, State]:
+        """The new parameters, where `update` gives what to add to them."""
+        state, arrays = claimed(self.rule, state), TREES.leaves(params)
+        grads = TREES.matching(arrays, updates, "the gradients")
+        moving, jobs = self._jobs(params, arrays, grads, state, params)
+        shared = self._shared(jobs, state, in_place.norm)
+        with jax.enable_x64(True):
+            results = in_place.step(jobs, shared, state.count)
+        params = TREES.replaced(params, TREES.outputs("param", moving, results))
+        return params, _advanced(state, moving, results)
+
+    def _jobs(
+        self, model: Any, arrays: Leaves, grads: Leaves, state: State, params: Any
+    ) -> tuple[list[Tensor], list[Job]]:
+        tensors = TREES.describe(self.rule, model, trained_keys(arrays, grads))
+        if params is None:
+            self._check_params_are_unread(tensors, state)
+        else:
+            tensors = exclude(self.rule, tensors, self.mask, params)
+        return TREES.jobs(self.rule, tensors, arrays, grads, state.slots)
+
+    def _shared(self, jobs: list[Job], state: State, measure: Any) -> dict[Program, dict[str, Any]]:
         hypers = self._hypers(state.count)
         # A compiled step cannot raise, so there another rule's state makes the lr NaN. Dividing
         # also has XLA compute a schedule once, and not again in each tensor's loop.
         one_or_nan = jnp.where(state.rule_id == self.rule._id, 1.0, jnp.nan)
         with jax.enable_x64(True):
-            shared = shared_inputs(JAX, jobs, hypers, state.count)
+            shared = shared_inputs(JAX, jobs, hypers, state.count, measure)
             for program, scalars in shared.items():
                 for name in fusion.outputs_reading(program.scalars, "lr"):
                     scalars[name] /= one_or_nan.astype(program.work)
-            return [
-                JAX.call(program.dense(JAX.guarded), shared[program] | operands)
-                for program, operands in jobs
-            ]
+        return shared
 
     def _hypers(self, count: Any) -> dict[str, Any]:
         return self.rule._hypers | {name: at(count) for name, at in self.live.items()}
@@ -83,3 +108,8 @@ class Transformation:
                 f"this {self.rule._name} reads the parameters, as weight decay, a trust ratio and "
                 "16-bit parameters do: call update(gradients, state, params)"
             )
+
+
+def _advanced(state: State, moving: list[Tensor], results: list[dict[str, Any]]) -> State:
+    count = jnp.minimum(state.count + 1, MAX_COUNT)
+    return state._replace(count=count, slots=TREES.new_slots(state.slots, moving, results))

@@ -56,6 +56,7 @@ class TreeDriver(Driver):
 
     def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
         (dtype, shape), axes = tensor.slot(name), tensor.program.axes.get(name)
+        start = start if shape else jnp.copy(start)  # No two leaves may be donated as one buffer.
         if axes is not None:
             return placed_like(jnp.full(shape, start, dtype), param, axes)
         start = jax.lax.complex(start, start) if dtype in COMPLEX else start

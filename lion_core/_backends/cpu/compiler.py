@@ -24,7 +24,11 @@ _lock = threading.Lock()
 @cache
 def compiled(emit: Callable[..., None], subject: Hashable) -> Kernel:
     """The kernel whose body `emit(builder, subject, *addresses)` writes."""
-    text = source(emit, subject)
+    return _PROTOTYPE(load(source(emit, subject)))
+
+
+def load(text: str) -> int:
+    """The address of a module's function "kernel"."""
 
     def build() -> bytes:
         machine = target_machine()
@@ -36,7 +40,7 @@ def compiled(emit: Callable[..., None], subject: Hashable) -> Kernel:
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
-        return _PROTOTYPE(engine.get_function_address("kernel"))
+        return engine.get_function_address("kernel")
 
 
 def obstacle(passes: Sequence[Pass]) -> str | None:
@@ -52,13 +56,17 @@ def obstacle(passes: Sequence[Pass]) -> str | None:
 
 
 def source(emit: Callable[..., None], subject: Hashable) -> str:
-    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * _ARGUMENTS)
-    function = ir.Function(ir.Module(), signature, "kernel")
-    function.attributes.add("nounwind")
-    builder = ir.IRBuilder(function.append_basic_block())
-    emit(builder, subject, *function.args)
+    builder = define(ir.Module(), "kernel", ir.VoidType(), _ARGUMENTS)
+    emit(builder, subject, *builder.function.args)
     builder.ret_void()
-    return str(function.module)
+    return str(builder.module)
+
+
+def define(module: Any, name: str, result: Any, addresses: int) -> Any:
+    """The builder of a new function that takes so many addresses."""
+    function = ir.Function(module, ir.FunctionType(result, [ir.IntType(64)] * addresses), name)
+    function.attributes.add("nounwind")
+    return ir.IRBuilder(function.append_basic_block())
 
 
 def optimised(text: str, machine: Any) -> Any:

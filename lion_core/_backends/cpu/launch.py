@@ -22,8 +22,8 @@ Addresses = Mapping[str, np.ndarray]
 #: By name, with an int64 for each tensor.
 Totals = dict[str, np.ndarray]
 
-_CHUNK = 2**16
-_LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
+CHUNK = 2**16
+LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
 
 
 def kernel_for(sweep: Pass) -> Kernel:
@@ -35,8 +35,8 @@ class Launcher:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._tensors = len(sizes)
-        self._useful_threads = sum(sizes) // _LEAST_PER_THREAD
-        self._chunks = chunks(sizes, _CHUNK)
+        self._useful_threads = sum(sizes) // LEAST_PER_THREAD
+        self._chunks = chunks(sizes, CHUNK)
 
     def run(
         self,
