@@ -28,8 +28,8 @@ def from_rule(
         params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer.
         foreach: Use plain operations: on small tensors joined if true, else on one at a time.
         fused: Require the fused kernel if true, and avoid it if false. With neither argument it
-            runs on CPU tensors. On CUDA, true chooses the Triton kernel.
-        capturable: With `fused=True`, keep the step counts on the device, for CUDA graphs.
+            runs wherever it can: on a CPU, and with Triton on CUDA and ROCm.
+        capturable: Keep the step counts on the device, for CUDA graphs.
     """
     kind: Any = type(check_rule(rule))
     ours = kind._name in _optimizers.__all__

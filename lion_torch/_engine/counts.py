@@ -58,6 +58,39 @@ class HostCounts:
         self._left = b"" if outgrown else self._values.tobytes()
 
 
+class KeptCounts:
+    """As in torch.optim, a count stays the tensor that it was, for all who hold or share it."""
+
+    def __init__(self) -> None:
+        self._values: list[int] = []
+        self._views: list[np.ndarray] = []
+        self._addresses: list[int] | None = []
+
+    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        self._values = [state["step"] for state in states]
+        for state, before in zip(states, old, strict=True):
+            kept, step = (before or {}).get("step"), state["step"]
+            if not _can_count_on(kept, step):
+                dtype = scalar_dtype() if step < _EXACT_IN_FLOAT32 else torch.float64
+                kept = torch.tensor(step, dtype=dtype, device="cpu")
+            state["step"] = kept
+        self._views = [state["step"].numpy() for state in states]
+        self._addresses = _addresses(states)
+
+    def are_in(self, states: Sequence[Any]) -> bool:
+        if _addresses(states) != self._addresses or _EXACT_IN_FLOAT32 in self._values:
+            return False
+        return list(map(np.ndarray.item, self._views)) == self._values
+
+    def value(self, place: int) -> int:
+        return self._values[place]
+
+    def advance(self) -> None:
+        self._values = [value + (value < MAX_COUNT) for value in self._values]
+        for view, value in zip(self._views, self._values, strict=True):
+            view.fill(value)
+
+
 class DeviceCounts:
     """Tensors that a CUDA graph can advance. Reading them would wait, so versions show edits.
 
@@ -128,12 +161,24 @@ class TracedCounts:
 
 
 #: The counts of the parameters that a group is stepping.
-Counts = HostCounts | DeviceCounts | TracedCounts
+Counts = HostCounts | KeptCounts | DeviceCounts | TracedCounts
 
 
 def count_tensor(step: int) -> Tensor:
     """A count as it lies in a state until the next step."""
     return torch.from_numpy(np.array(step, _dtype(step)))
+
+
+def scalar_dtype() -> torch.dtype:
+    """In which torch.optim keeps counts and other scalars."""
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)
+
+
+def _can_count_on(x: Any, step: int) -> bool:
+    if type(x) is not Tensor or not x.is_cpu or x.requires_grad:
+        return False
+    is_wide = x.dtype in (torch.float64, torch.int64)
+    return (is_wide or (x.dtype == torch.float32 and step < _EXACT_IN_FLOAT32)) and x.item() == step
 
 
 def _dtype(step: int) -> type[np.floating]:

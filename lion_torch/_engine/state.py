@@ -27,7 +27,7 @@ from .sharding import placed_like, placement
 
 def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
     """A copy of the state, with what it lacks at its starting value."""
-    program = _program(path, param, rule)
+    program = program_of(path, param, rule)
     result = {**state, "step": whole_number(f"the step of {path!r}", state.get("step", 0))}
     if missing := [name for name in program.slots if state.get(name) is None]:
         initial = program.initial_values(NUMPY, rule._hypers)
@@ -51,7 +51,7 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
 
 def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> State:
     """Saved state, checked and copied to the parameter's device. Slots get the rule's dtypes."""
-    program = _program(path, param, rule)
+    program = program_of(path, param, rule)
     slots = {name: saved[name] for name in program.slots if saved.get(name) is not None}
     # A carry that this parameter has no use for is in the units of a 16-bit one.
     ours = {*program.slots, "step", "carry"}
@@ -88,6 +88,6 @@ def _copied(value: Any, param: Tensor) -> Any:
     return copy.deepcopy(value)
 
 
-def _program(path: str, param: Tensor, rule: Rule) -> Program:
+def program_of(path: str, param: Tensor, rule: Rule) -> Program:
     check_parameter(path, name_of(param.dtype))
     return program_for(rule, name_of(param.dtype))

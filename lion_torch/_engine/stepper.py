@@ -14,7 +14,7 @@ from .._optim.groups import Group
 from .._runners.addresses import Operands, overlap_turns, refuse_real
 from . import capture
 from . import state as _state
-from .counts import Counts, DeviceCounts, HostCounts, TracedCounts
+from .counts import Counts, DeviceCounts, HostCounts, KeptCounts, TracedCounts
 from .modes import Choice
 from .plan import Batch, Entry, State, plan
 from .step import Work
@@ -79,7 +79,7 @@ class Stepper:
     def _adopt_counts(
         self, group: Group, choice: Choice, fresh: dict[Tensor, State], old: list[Any]
     ) -> None:
-        kind = TracedCounts if self._traced else DeviceCounts if choice.capturable else HostCounts
+        kind = TracedCounts if self._traced else counts_for(group, choice)
         if not isinstance(self._counts, kind):
             self._counts = kind()
         devices = [param.device for param in fresh]
@@ -128,6 +128,11 @@ class Stepper:
             self._hypers = self._rule._hypers | signed
             self._settings = copy.deepcopy(settings)
         return self._rule, self._choice, self._hypers
+
+
+def counts_for(group: Group, choice: Choice) -> type[Counts]:
+    on_host = KeptCounts if groups.STOCK_STORAGE in group else HostCounts
+    return DeviceCounts if choice.capturable else on_host
 
 
 def _is_device_scalar(x: Any) -> bool:

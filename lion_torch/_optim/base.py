@@ -1,31 +1,25 @@
 """The torch.optim.Optimizer that runs any rule."""
 
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import DEFAULT, Rule, check_parameter, foreign, name_of, working
+from lion_core._backend import DEFAULT, check_parameter, foreign, name_of
 
-from .._engine import capture, sharding
+from .._engine import capture
 from .._engine.modes import Choice
-from .._engine.plan import State
-from .._engine.step import take_step
-from .._engine.stepper import Stepper
 from .._runners.addresses import is_tracing
 from . import groups as _groups
 from . import loading
 from .groups import Group
+from .stepping import Stepping
 
 
-class RuleOptimizer(torch.optim.Optimizer):
+class RuleOptimizer(Stepping):
     """Subclasses name their rule, and spell out its arguments."""
-
-    _kind: ClassVar[type[Rule]]
-    _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         """`arguments` is a constructor's `locals()`."""
@@ -36,14 +30,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         del settings["rule_id"]  # Tools build a twin with `type(optimizer)(params, **defaults)`.
         super().__init__(params, {**settings, **vars(Choice.of(given))})
         _groups.check_patterns(self._kind, self.param_groups)
-        self._steppers: dict[int, Stepper] = {}
-        if (zero := sharding.enclosing_zero()) is not None:
-            self._zero = weakref.ref(zero)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and we take no such argument.
-        self._steppers = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which may override any setting but `like`. A bad group is not added."""
@@ -129,11 +119,16 @@ class RuleOptimizer(torch.optim.Optimizer):
                     raise ValueError("some parameters appear in more than one parameter group")
                 group |= self._completed(group)
 
+    def _engine_groups(self) -> list[Group]:
+        self._adopt_groups()
+        return self.param_groups
+
     def _check_parameters(self, group: Group) -> None:
         seen: set[Tensor] = set()
         paths = _groups.paths_of(group, len(self.param_groups))
         for path, param in zip(paths, group["params"], strict=True):
-            check_parameter(path, name_of(param.dtype))
+            if not _groups.is_inert(param):
+                check_parameter(path, name_of(param.dtype))
             if param in seen:
                 raise ValueError(f"parameter {path!r} appears twice in its group")
             seen.add(param)
@@ -144,46 +139,16 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         self._adopt_groups()
         traced = is_tracing()
-        steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
-        works, counts = [], []
-        fresh: dict[Tensor, State] = {}
-        for number, group in enumerate(self.param_groups):
-            if number not in steppers:
-                steppers[number] = Stepper(self._kind, traced)
-            prepared = steppers[number].prepare(group, number, self.state)
-            works += prepared[0]
-            counts.append(prepared[1])
-            fresh |= prepared[2]
-
+        prepared = self._prepare(self.param_groups, self.state, traced)
         if traced or not self._is_dummy_step():
-            take_step(works, self._peers())
-            for each in counts:
-                each.advance()
+            self._take(prepared, self.param_groups)
             capture.advance(self.param_groups, "updates")
-        for param, state in fresh.items():
+        for param, state in prepared.fresh.items():
             self.state.setdefault(param, {}).update(state)
 
     def _is_dummy_step(self) -> bool:
-        """Trainers create state with a first step at lr 0 on zeros. It must not shift the run."""
+        """Trainers create state with a first step that moves nothing. It must not shift the run."""
         begun = any(isinstance(state, dict) and "step" in state for state in self.state.values())
-        if begun or any(group["lr"] or group["updates"] for group in self.param_groups):
+        if begun or any(group["updates"] for group in self.param_groups):
             return False
-        groups = (self._zero() or self).param_groups
-        moving = [param for group in groups for param in group["params"] if param.grad is not None]
-        return sharding.gradients_are_zero(moving)
-
-    def _peers(self) -> sharding.Peers | None:
-        """Under ZeroRedundancyOptimizer, the ranks that hold the rest of the global norm."""
-        zero = self._zero()
-        if zero is None:
-            return None
-        clips = [_groups.rule_of(self._kind, group).clip for group in self.param_groups]
-        clipped = [
-            param
-            for group, clip in zip(zero.param_groups, clips, strict=True)
-            if clip and clip.global_norm
-            for param in group["params"]
-            if param.grad is not None
-        ]
-        devices = {working(name_of(param.dtype)): param.device for param in clipped}
-        return sharding.Peers(zero.process_group, devices)
+        return self._moves_nothing()

@@ -5,14 +5,27 @@ its rule, the "rule_id", the "updates" so far, and "foreach", "fused" and "captu
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from lion_core._backend import Rule, check_rule_id, exclusions, finite, is_excluded, non_negative
+from lion_core._backend import (
+    HALF,
+    SUPPORTED,
+    Rule,
+    check_rule_id,
+    exclusions,
+    finite,
+    is_excluded,
+    name_of,
+    non_negative,
+)
 
 Group = dict[str, Any]
+#: The key of a group whose slots have their parameter's dtype, unless `slot_dtype` names another.
+STOCK_STORAGE = "_stock_storage"
 
 # A scheduler may take these past 0, by rounding or by a step too many. torch.optim steps on.
 _SCHEDULED = ("lr", "weight_decay", "momentum")
@@ -108,10 +121,27 @@ def paths_of(group: Mapping[str, Any], number: int) -> list[str]:
 def tensor_rules(rule: Rule, group: Mapping[str, Any]) -> list[Rule]:
     """The rule of each of a group's parameters, with `no_decay` applied."""
     without = rule.excluded_from_decay() if rule.no_decay else rule
-    return [
+    rules = [
         without if is_excluded(rule.no_decay, name, param.ndim) else rule
         for name, param in zip(names_of(group), group["params"], strict=True)
     ]
+    if STOCK_STORAGE not in group:
+        return rules
+    return list(map(cache(_stored_as), rules, (name_of(p.dtype) for p in group["params"])))
+
+
+def _stored_as(rule: Rule, dtype: str) -> Rule:
+    if dtype not in HALF or isinstance(rule.slot_dtype, str):
+        return rule
+    if rule.slot_dtype is None:
+        return rule._with(slot_dtype=dtype)
+    full = [name for name, slot in rule.slots.items() if slot.axes is None]
+    return rule._with(slot_dtype=dict.fromkeys(full, dtype) | dict(rule.slot_dtype))
+
+
+def is_inert(param: Tensor) -> bool:
+    """Whether it is frozen in a dtype that no rule updates, as a quantised weight is."""
+    return not param.requires_grad and param.grad is None and name_of(param.dtype) not in SUPPORTED
 
 
 def check_patterns(kind: type[Rule], groups: Sequence[Group]) -> None:

@@ -49,7 +49,8 @@ def read(
         for param, key, path, own in zip(
             group["params"], saved["params"], paths, rules, strict=True
         ):
-            if its_state := state_dict["state"].get(key):
+            # torch's Adagrad has a state for every parameter, even for one that it cannot update.
+            if (its_state := state_dict["state"].get(key)) and not _groups.is_inert(param):
                 its_state = (
                     _from_stock(path, own, saved, its_state) if _is_stock(saved) else its_state
                 )

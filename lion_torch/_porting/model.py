@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lion_core._backend import check_parameter, name_of
 
-from .._optim.groups import Group, paths_of
+from .._optim.groups import Group, is_inert, paths_of
 from .._runners.addresses import check_storage
 from .._torch_private import is_flattened
 
@@ -22,10 +22,12 @@ def parameter_names(model: Any) -> dict[Tensor, str]:
 def named_in_groups(
     optimizer: Any, names: Mapping[Tensor, str] | None
 ) -> dict[str, tuple[Tensor, Group]]:
-    """The optimizer's parameters, by the model's names or else its own."""
+    """The optimizer's parameters that can be trained, by the model's names or else its own."""
     found: dict[str, tuple[Tensor, Group]] = {}
     for number, group in enumerate(optimizer.param_groups):
         for param, path in zip(group["params"], paths_of(group, number), strict=True):
+            if is_inert(param):
+                continue
             if names is not None and param not in names:
                 raise ValueError(f"the optimizer's {path!r} is not a parameter of the model")
             name = path if names is None else names[param]

@@ -24,7 +24,6 @@ def named():
         ({"foreach": True, "fused": True}, ValueError, "cannot both be True"),
         ({"no_decay": ["bais"]}, ValueError, "'bais' matches none of 'weight'"),
         ({"slot_dtype": torch.int8}, TypeError, "slot_dtype"),
-        ({"capturable": True}, ValueError, "needs fused=True"),
         ({"differentiable": True}, TypeError, "differentiable"),
         ({"corrected_weight_decay": True, "lr": 0}, ValueError, "greater than 0"),
     ],
@@ -45,12 +44,13 @@ def test_from_rule_needs_a_rule():
 
 
 TWICE = torch.ones(1, requires_grad=True)
+FLOAT8 = torch.ones(1, dtype=torch.float8_e4m3fn, requires_grad=True)
 
 
 @pytest.mark.parametrize(
     ("group", "error", "message"),
     [
-        ({"params": [("ids", torch.arange(3))]}, TypeError, "'ids' has dtype int64"),
+        ({"params": [("w", FLOAT8)]}, TypeError, "'w' has dtype float8_e4m3fn"),
         ({"params": [("a", TWICE), ("b", TWICE)]}, ValueError, "'b' appears twice"),
         ({"params": named(), "eps": -1}, ValueError, "eps must be"),
         ({"params": named(), "like": "keras"}, ValueError, "like applies to the whole"),

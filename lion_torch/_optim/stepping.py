@@ -1,0 +1,117 @@
+"""What all of our torch optimizers share: a step, from groups that hold a rule's settings."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lion_core._backend import Rule, name_of, working
+
+from .._engine import sharding
+from .._engine.counts import Counts
+from .._engine.plan import State
+from .._engine.rows import RowStepper, Write
+from .._engine.step import Work, take_step
+from .._engine.stepper import Stepper
+from .groups import Group, rule_of
+
+
+class Prepared(NamedTuple):
+    """A step that is checked, and has changed nothing yet. `fresh` has the states that are new."""
+
+    works: list[Work]
+    counts: list[Counts]
+    rows: list[Write]
+    fresh: dict[Tensor, State]
+
+
+class Stepping(torch.optim.Optimizer):
+    _kind: ClassVar[type[Rule]]
+    _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._forget()
+        if (zero := sharding.enclosing_zero()) is not None:
+            self._zero = weakref.ref(zero)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget()
+
+    def _engine_groups(self) -> list[Group]:
+        """The groups as they are now, with the rule's settings under its names, and "updates"."""
+        raise NotImplementedError
+
+    def _forget(self) -> None:
+        """Drop what earlier steps have learnt of the groups and the state."""
+        self._steppers: dict[int, Stepper] = {}
+        self._rows: dict[int, RowStepper] = {}
+        self._dense: set[int] = set()  # The groups whose last step found nothing new or sparse.
+
+    def _stepper(self, number: int, traced: bool) -> Stepper:
+        steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
+        if number not in steppers:
+            steppers[number] = Stepper(self._kind, traced)
+        return steppers[number]
+
+    def _prepare(
+        self, groups: Sequence[Group], state: Mapping[Tensor, State], traced: bool
+    ) -> Prepared:
+        prepared = Prepared([], [], [], {})
+        for number, group in enumerate(groups):
+            stepper = self._stepper(number, traced)
+            if not traced and number not in self._dense:
+                rows = self._rows.get(number) or self._rows.setdefault(number, RowStepper())
+                rest, writes, fresh = rows.prepare(
+                    groups, number, state, stepper.read_settings(group)
+                )
+                prepared.rows.extend(writes)
+                prepared.fresh.update(fresh)
+                if rest is None:
+                    continue
+                group = rest
+            works, counts, fresh = stepper.prepare(group, number, state)
+            prepared.works.extend(works)
+            prepared.counts.append(counts)
+            prepared.fresh.update(fresh)
+            if fresh:  # As with any sparse gradient that the dense step gets.
+                self._dense.discard(number)
+            elif number in self._rows and not self._rows[number].has_seen_any:
+                self._dense.add(number)
+        return prepared
+
+    def _take(self, prepared: Prepared, groups: Sequence[Group]) -> None:
+        peers = self._peers(groups)
+        if prepared.works or peers:
+            take_step(prepared.works, peers)
+        for write in prepared.rows:
+            write()
+        for counts in prepared.counts:
+            counts.advance()
+
+    def _moves_nothing(self) -> bool:
+        """Whether this is a step at lr 0 on zeros, with which trainers have the state created."""
+        if any(group["lr"] for group in self.param_groups):
+            return False
+        groups = (self._zero() or self).param_groups
+        moving = [param for group in groups for param in group["params"] if param.grad is not None]
+        return sharding.gradients_are_zero(moving)
+
+    def _peers(self, groups: Sequence[Group]) -> sharding.Peers | None:
+        """Under ZeroRedundancyOptimizer, the ranks that hold the rest of the global norm."""
+        zero = self._zero()
+        if zero is None:
+            return None
+        clips = [rule_of(self._kind, group).clip for group in groups]
+        clipped = [
+            param
+            for group, clip in zip(zero.param_groups, clips, strict=True)
+            if clip and clip.global_norm
+            for param in group["params"]
+            if param.grad is not None
+        ]
+        devices = {working(name_of(param.dtype)): param.device for param in clipped}
+        return sharding.Peers(zero.process_group, devices)
