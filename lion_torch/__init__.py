@@ -5,6 +5,7 @@ from lion_core._backend import require as _require
 _require("lion_torch", "torch", "torch")
 
 from . import _optimizers
+from . import optim as optim  # Not in `__all__`, where it would hide a script's `torch.optim`.
 from ._from_rule import from_rule
 from ._optim.functional import lion
 from ._optimizers import *

@@ -37,3 +37,29 @@ def is_flat_parameter(param: Tensor) -> bool:
 def is_flattened(param: Tensor) -> bool:
     """Whether it is a flat parameter, or FSDP1 has cut it out of one."""
     return is_flat_parameter(param) or getattr(param, "_fsdp_flattened", False)
+
+
+def is_recording_a_graph() -> bool:
+    """Whether `make_fx` is following torch's operations. It would not see a kernel of ours."""
+    try:
+        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    except AttributeError:
+        return False
+
+
+def step_without_hooks(stock: Any) -> Any:
+    """A class's `step` as it was before its first instance had that wrapped."""
+    step = stock.step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    return step
+
+
+def gathers_otherwise(kind: type, stock: type) -> bool:
+    """Whether a subclass has replaced the method with which torch's step collects its tensors."""
+    return getattr(kind, "_init_group", None) is not getattr(stock, "_init_group", None)
+
+
+def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
+    """With `fused=True`, torch tells a GradScaler that the step unscales the gradients."""
+    vars(optimizer).pop("_step_supports_amp_scaling", None)

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from lion_core._backend import Observed, Recording, Rule, StrPath, as_stock, name_of
 
 from .._optim import groups
-from .._optim.base import RuleOptimizer
+from .._optim.stepping import Stepping
 from .arrays import copy_of, to_array
 from .model import Model, named_in_groups, parameter_names
-from .stock import slots_of, step_of, tensor_rules_of, unwrapped, updates_of
+from .stock import counts_updates, slots_of, step_of, tensor_rules_of, unwrapped, updates_of
 
 _closed: WeakSet[Any] = WeakSet()  # The wrappers of `step` whose recording has ended.
 
@@ -108,7 +108,7 @@ class _Watch:
     @torch.compiler.disable
     def observe(self) -> None:
         optimizer = self._optimizer
-        if isinstance(optimizer, RuleOptimizer):
+        if counts_updates(optimizer):
             self._recording._seek(updates_of(optimizer))
         if self._seen or self._recording._skips():
             return
@@ -132,7 +132,7 @@ class _Watch:
             return
         if not self._seen:
             self._recording._pass()
-        elif not isinstance(optimizer, RuleOptimizer) or updates_of(optimizer) != self._count:
+        elif not counts_updates(optimizer) or updates_of(optimizer) != self._count:
             found = _parameters(optimizer, self._names)
             after = {name: to_array(param) for name, (param, _) in found.items()}
             self._recording._add(self._count, self._seen, after)
@@ -157,5 +157,5 @@ def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
         rules = tensor_rules_of(optimizer)
     except (TypeError, ValueError):
         return {}
-    ours = isinstance(optimizer, RuleOptimizer)
+    ours = isinstance(optimizer, Stepping)
     return rules if ours else {p: as_stock(rule, name_of(p.dtype)) for p, rule in rules.items()}

@@ -125,7 +125,7 @@ def restore(
             with torch.no_grad():
                 param.copy_(placed_like(to_tensor(plan.weight(name)), param))
     for group in optimizer.param_groups:
-        if stock is None:
+        if _stock.counts_updates(optimizer):
             group["updates"] = snap.count
         elif shared is not None:
             group["step"] = torch.tensor(float(shared))
@@ -138,7 +138,7 @@ def _trained(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, _Trained]
 
 
 def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
-    if stock is None or stock.counts is not None:
+    if stock is None or stock.counts is not None or _stock.counts_updates(optimizer):
         return updates_of(optimizer)
     return None if counters is None or "plateau" in counters else counters["steps"]
 
@@ -154,7 +154,7 @@ def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -
     dtype = name_of(param.dtype)
     program = program_for(rule, dtype)
     in_stock = {name: program.work if name in program.axes else dtype for name in rule.slots}
-    slots = in_stock if stock else program.slots
+    slots = in_stock if stock and not stock.is_ours else program.slots
     return Target(rule, dtype, slots, partial(to_array, param), forecast)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from lion_core._backend import BUILT_IN, AdamW, Rule, foreign
 
+from .._drop_in.optimizer import DropIn
 from .._optim import groups
 from .._optim.base import RuleOptimizer
 from .arrays import copy_of
@@ -17,11 +18,13 @@ class Stock(NamedTuple):
 
     Attributes:
         counts: Where it keeps its "step": in each tensor's "state", in each "group", or nowhere.
+        is_ours: It is the subclass in `lion_torch.optim`, whose rules say how slots are stored.
     """
 
     kind: type[Rule]
     like: str
     counts: str | None
+    is_ours: bool = False
 
 
 # By package and class name: a package may have several classes of one name and formula.
@@ -48,6 +51,8 @@ def stock_of(optimizer: Any) -> Stock | None:
     """None for ours. A subclass of a stock optimizer is unknown: its step may be anything."""
     if isinstance(optimizer, RuleOptimizer):
         return None
+    if isinstance(optimizer, DropIn):
+        return Stock(optimizer._kind, "torch", optimizer._spelling.dialect.counts, is_ours=True)
     kind = type(optimizer)
     key = (kind.__module__.split(".")[0], kind.__name__)
     if not isinstance(optimizer, torch.optim.Optimizer) or key not in _STOCK:
@@ -63,26 +68,31 @@ def rules_of(optimizer: Any) -> list[Rule]:
     """The rule of each group as it is now, with its live lr."""
     optimizer = unwrapped(optimizer)
     stock = stock_of(optimizer)
-    if stock is None:
-        optimizer._adopt_groups()
-        return [groups.rule_of(optimizer._kind, group) for group in optimizer.param_groups]
+    if stock is None or isinstance(optimizer, DropIn):
+        return [groups.rule_of(optimizer._kind, group) for group in optimizer._engine_groups()]
     return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
 
 
 def tensor_rules_of(optimizer: Any) -> dict[torch.Tensor, Rule]:
+    every = optimizer._engine_groups() if isinstance(optimizer, DropIn) else optimizer.param_groups
     return {
         param: own
-        for group, rule in zip(optimizer.param_groups, rules_of(optimizer), strict=True)
+        for group, rule in zip(every, rules_of(optimizer), strict=True)
         for param, own in zip(group["params"], groups.tensor_rules(rule, group), strict=True)
     }
 
 
 def updates_of(optimizer: Any) -> int:
     """The updates so far, or 0 if the optimizer keeps no count."""
-    if isinstance(optimizer, RuleOptimizer):
-        optimizer._adopt_groups()
-        return int(optimizer.param_groups[0]["updates"])
+    if counts_updates(optimizer):
+        return int(optimizer._engine_groups()[0]["updates"])
     return groups.most_steps(optimizer.param_groups, optimizer.state)
+
+
+def counts_updates(optimizer: Any) -> bool:
+    """Whether its groups hold the "updates" that index our schedule."""
+    is_scheduled = isinstance(optimizer, DropIn) and "schedule" in optimizer._own
+    return is_scheduled or isinstance(optimizer, RuleOptimizer)
 
 
 def step_of(state: dict[str, Any], group: groups.Group, count: int | None) -> int:

@@ -1,0 +1,1 @@
+"""The classes of `lion_torch.optim`: those of torch.optim, with our step."""

@@ -1,0 +1,195 @@
+"""The step that a class of torch.optim gets from us. Its constructor, groups and state stay."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar, overload
+
+import torch
+
+from lion_core._backend import Clip, NoDecay, Rule, Schedule
+
+from .._optim import groups as _groups
+from .._optim.groups import Group
+from .._optim.stepping import Stepping
+from .._runners.addresses import check_storage, is_tracing
+from .._torch_private import leave_unscaling_to_the_scaler
+from . import stock_step
+from .spelling import Spelling
+from .storage import Storage
+
+
+class DropIn(Stepping):
+    """It comes before torch's class among the bases."""
+
+    _spelling: ClassVar[Spelling]
+    _own: Group  # Those of our settings that the constructor got. Only they are keys of a group.
+    _warned = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        own = {name: kwargs.pop(name) for name in self._spelling.own if name in kwargs}
+        self._own = dict.fromkeys(own)
+        super().__init__(*args, **kwargs)
+        leave_unscaling_to_the_scaler(self)
+        if own:
+            self._own = self._plain({**self.defaults, **own, "params": []})
+            self.defaults.update(self._own)
+            self._complete_groups()
+            _groups.check_patterns(self._kind, self._engine_groups())
+        if own.get("slot_dtype") or own.get("kahan"):
+            self.state.clear()  # Adagrad's, which torch has made in its own storage.
+        try:
+            self._rules(self._checked(), is_tracing())
+        except (TypeError, ValueError) as obstacle:
+            self._give_way(obstacle, stacklevel=4)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_own": self._own}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_keys(param_group)
+            if self._own.keys() & self.defaults.keys():  # Else the constructor is yet to do that.
+                self._complete_groups()
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not self._stepped():
+            stock_step.take(self, self._spelling.stock)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        self._complete_groups()  # A user may have assigned a Clip.
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        seen: list[dict[str, Any]] = []  # As the user's hooks leave it.
+
+        def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            seen.append(self._with_own(saved))
+            return seen[0]
+
+        with (
+            self.register_load_state_dict_pre_hook(before),
+            self.register_load_state_dict_post_hook(lambda _: self._mend(*seen), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _with_own(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Where a saved group lacks a setting of ours, it keeps this optimizer's."""
+        if not self._own or len(saved["param_groups"]) != len(self.param_groups):
+            return saved
+        self._complete_groups()
+        merged = [
+            {name: group[name] for name in self._own} | its
+            for group, its in zip(self.param_groups, saved["param_groups"], strict=True)
+        ]
+        if "schedule" in self._own:  # torch's class hands "updates" on, but does not advance them.
+            steps = _groups.most_steps(merged, saved["state"])
+            merged = [{**its, "updates": max(its.get("updates", 0), steps)} for its in merged]
+        return {**saved, "param_groups": merged}
+
+    def _mend(self, saved: dict[str, Any]) -> None:
+        for group, its in zip(self._engine_groups(), saved["param_groups"], strict=True):
+            with suppress(TypeError, ValueError):  # Then the next step gives way, and says why.
+                before = [saved["state"].get(key) for key in its["params"]]
+                self._storage.mend(self.state, group, _groups.rule_of(self._kind, group), before)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._storage = Storage(self._spelling.dialect, self._own.keys() - Rule._settings().keys())
+
+    def _engine_groups(self) -> list[Group]:
+        return [self._spelling.translated(group, self._own) for group in self.param_groups]
+
+    def _checked(self) -> list[Group]:
+        """The translated groups, unless the optimizer asks for what only torch's step does."""
+        stock_step.check_replaceable(self, self._spelling.stock)
+        for group in self.param_groups:
+            self._spelling.check(group)
+        return self._engine_groups()
+
+    def _rules(self, groups: list[Group], traced: bool) -> list[Rule]:
+        return [self._stepper(n, traced).read_settings(group)[0] for n, group in enumerate(groups)]
+
+    def _plain(self, group: Group) -> Group:
+        """Our settings in a group, checked, as `torch.load(weights_only=True)` opens them."""
+        ours = self._spelling.translated(group, self._own)
+        settings = _groups.settings_of(_groups.rule_of(self._kind, ours), ours)
+        return {name: settings[name] for name in self._own}
+
+    def _complete_groups(self) -> None:
+        for group in self.param_groups if self._own else ():
+            _groups.check_labels(self._kind, self._spelling.translated(group, self._own), self._own)
+            group |= self._plain(group)
+            if "schedule" in self._own and "updates" not in group:
+                known = (g["updates"] for g in self.param_groups if "updates" in g)
+                group["updates"] = next(known, _groups.most_steps(self.param_groups, self.state))
+
+    def _check_keys(self, group: Group) -> None:
+        """torch lets a script keep anything in a group, but these can only be meant for us."""
+        for name in self._spelling.own.keys() - self._own.keys():
+            if isinstance(group.get(name), Clip | NoDecay | Schedule):
+                raise ValueError(
+                    f"a group sets {name!r}, so the optimizer must too: pass {name}=None to it"
+                )
+
+    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
+    @torch.no_grad()
+    def _stepped(self) -> bool:
+        """Take the step, or change nothing and leave it to torch."""
+        traced = is_tracing()
+        if traced and not self._own:
+            return False  # There are no values to differ.
+        try:
+            groups = self._checked()
+            lent = self._storage.lend(self.state, groups, self._rules(groups, traced))
+            prepared = self._prepare(groups, lent, traced)
+        except (TypeError, ValueError) as obstacle:
+            self._check_memory()
+            self._give_way(obstacle, stacklevel=1)
+            return False
+        # Without a state, each distributed checkpoint takes a step to create one.
+        counts = "schedule" in self._own and (traced or self.state or not self._moves_nothing())
+        self._take(prepared, groups)
+        self._storage.take_back(self.state, prepared.fresh)
+        for group in self.param_groups if counts else ():
+            group["updates"] = group.get("updates", 0) + 1
+        return True
+
+    def _check_memory(self) -> None:
+        """torch's step would crash on a tensor whose storage was freed."""
+        for number, group in enumerate(self.param_groups):
+            for path, param in zip(_groups.paths_of(group, number), group["params"], strict=True):
+                tensors = {"data": param, "gradient": param.grad, **self.state.get(param, {})}
+                for name, x in tensors.items() if param.grad is not None else ():
+                    if isinstance(x, torch.Tensor):
+                        check_storage(f"the {name} of {path!r}", x)
+
+    def _give_way(self, obstacle: Exception, stacklevel: int) -> None:
+        """Announce torch's step, if that can do all that was asked for."""
+        stock = f"torch.optim.{self._spelling.stock.__name__}"
+        if self._own:
+            raise type(obstacle)(
+                f"{obstacle}. {stock} cannot take the step either, as it has no {min(self._own)}"
+            ) from None
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{stock} takes this optimizer's steps, and not lion-suite: {obstacle}",
+                stacklevel=stacklevel,
+            )

@@ -1,0 +1,125 @@
+"""Between the state as a class of torch.optim keeps it, and as our engine does.
+
+Mostly the two are one. But torch may have no "step", and its small slots have another shape and
+dtype than ours.
+"""
+
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lion_core._backend import Dialect, Rule
+
+from .._engine.counts import scalar_dtype
+from .._engine.plan import State
+from .._engine.state import program_of
+from .._optim.groups import Group, is_inert, tensor_rules
+
+States = MutableMapping[Tensor, State]
+
+
+class _Small(NamedTuple):
+    """A slot that lacks axes. torch keeps it as a scalar, or else with a length of 1 in those."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stock_shape: tuple[int, ...]
+
+
+class Storage:
+    """Lends an optimizer's state to the engine for a step, and takes it back.
+
+    Args:
+        departures: The settings of the formula that torch lacks. They may need a saved count.
+    """
+
+    def __init__(self, dialect: Dialect, departures: Collection[str]) -> None:
+        self._names = dialect.slots
+        self._counted = dialect.counts == "state" or bool(departures)
+        self._counts: dict[Tensor, Any] = {}  # Those that torch has no place for.
+        self._small: dict[Any, dict[str, _Small]] = {}  # By formula, dtype and shape.
+        self._lent: dict[Tensor, dict[str, _Small]] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def lend(self, states: States, groups: list[Group], rules: list[Rule]) -> States:
+        self._lent, self._copies = {}, []
+        for group, rule in zip(groups, rules, strict=True):
+            if any(slot.axes is not None for slot in rule.slots.values()):
+                moving = (param for param in group["params"] if param.grad is not None)
+                self._lent.update((param, self._small_slots(param, rule)) for param in moving)
+        if self._counted and not (self._names or self._lent):
+            return states
+        moving = (p for group in groups for p in group["params"] if p.grad is not None)
+        return {param: self._as_ours(param, states.get(param) or {}) for param in moving}
+
+    def take_back(self, states: States, fresh: Mapping[Tensor, State]) -> None:
+        for slot, copy in self._copies:
+            slot.copy_(copy)
+        for param, state in fresh.items():
+            if not self._counted:
+                self._counts[param] = state["step"]
+            if theirs := self._as_theirs(param, state, states.get(param) or {}):
+                states.setdefault(param, {}).update(theirs)
+        self._lent, self._copies = {}, []
+
+    def mend(self, states: States, group: Group, rule: Rule, saved: Sequence[Any]) -> None:
+        """Undo what torch's `load_state_dict` loses, by casting all to the parameter's dtype."""
+        for param, own, old in zip(group["params"], tensor_rules(rule, group), saved, strict=True):
+            if not old or is_inert(param):
+                continue
+            state, program = states[param], program_of("", param, own)
+            # A carry that torch has cast is stale: the weight has since moved without it.
+            if "carry" not in program.slots or getattr(old.get("carry"), "dtype", 0) != torch.int16:
+                state.pop("carry", None)
+            for name, dtype in program.slots.items():
+                key, axes = self._names.get(name, name), program.axes.get(name)
+                if key in state and isinstance(slot := old.get(key), Tensor) and not axes:
+                    slot = slot.to_dense() if slot.is_sparse else slot  # As SGD's momentum may be.
+                    wanted = getattr(torch, dtype) if axes is None else slot.dtype
+                    if state[key].is_sparse or state[key].dtype != wanted:
+                        state[key] = slot.to(param.device, wanted)
+
+    def _small_slots(self, param: Tensor, rule: Rule) -> dict[str, _Small]:
+        key = rule._structure, param.dtype, param.shape
+        if (found := self._small.get(key)) is None:
+            program = program_of("a parameter", param, rule)
+            found = self._small[key] = {
+                name: _Small(
+                    getattr(torch, program.slots[name]),
+                    rule._slot_shape(name, param.shape),
+                    rule._slot_shape(name, param.shape, keepdims=True) if axes else (),
+                )
+                for name, axes in program.axes.items()
+            }
+        return found
+
+    def _as_ours(self, param: Tensor, theirs: State) -> State:
+        state = dict(theirs)
+        for name, key in self._names.items():
+            if key in theirs:
+                state[name] = state.pop(key)
+        if not self._counted:  # A buffer shows that the first step is over.
+            state["step"] = self._counts.get(param, int(bool(theirs)))
+        elif theirs:
+            state.setdefault("step", 1)
+        for name, small in self._lent[param].items() if self._lent and param in self._lent else ():
+            if isinstance(slot := state.get(name), Tensor) and slot.shape == small.stock_shape:
+                working = slot.to(param.device, small.dtype).contiguous()
+                if working is not slot:
+                    self._copies.append((slot, working))
+                state[name] = working.view(small.shape) if small.stock_shape else working
+        return state
+
+    def _as_theirs(self, param: Tensor, state: State, old: State) -> State:
+        """What the engine has added or replaced."""
+        small, theirs = self._lent.get(param, {}), {}
+        for name, value in state.items():
+            key = self._names.get(name, name)
+            if name in small and old.get(key) is None:
+                shape = small[name].stock_shape
+                theirs[key] = value.reshape(shape).to(param.dtype if shape else scalar_dtype())
+            elif name not in small and (self._counted or name != "step"):
+                theirs[key] = value
+        return theirs
