@@ -117,7 +117,7 @@ class _Table:
         """Whether all is as it was checked."""
         if not (state and self._guard and self._counts.are_in([state])):
             return False
-        tensors = [param, *map(state.get, self._names[1:])]
+        tensors: list[Any] = [param, *map(state.get, self._names[1:])]
         return (
             list(map(id, tensors)) == list(map(id, self._tensors))
             and self._guard(*tensors)
@@ -185,7 +185,7 @@ def _merged(path: str, grad: Tensor) -> tuple[Any, Tensor]:
     check_storage(f"the gradient of {path!r}", values)
     if grad.is_cpu:
         every = indices.numpy()[0]
-        rows = np.sort(every)
+        rows: Any = np.sort(every)
         repeats = rows[1:] == rows[:-1]
     else:
         rows, repeats = indices[0].unique(), np.True_
