@@ -25,7 +25,7 @@ class HostCounts:
     """Tensors over the elements of one array, which is compared and advanced as a whole."""
 
     def __init__(self) -> None:
-        self._values = np.zeros(0)
+        self._values, self._highest = np.zeros(0), 0
         self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
         self._left = b""
@@ -33,7 +33,8 @@ class HostCounts:
     def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
         """Take over the checked int in each of `states`, which are copies of the `old` ones."""
         steps = [state["step"] for state in states]
-        dtype = _dtype(max(steps, default=0))
+        self._highest = max(steps, default=0)
+        dtype = _dtype(self._highest)
         if _addresses(old) != self._addresses or dtype != self._values.dtype:
             values = np.array(steps, dtype)  # Anew, so that a state put aside keeps its count.
             tensors = [torch.from_numpy(values[at, ...]) for at in range(len(steps))]
@@ -53,8 +54,11 @@ class HostCounts:
         return int(self._values[place])
 
     def advance(self) -> None:
-        np.minimum(self._values + 1, MAX_COUNT, out=self._values)
-        outgrown = self._values.dtype == np.float32 and _EXACT_IN_FLOAT32 in self._values
+        self._values += 1
+        self._highest += 1
+        if self._highest > MAX_COUNT:
+            np.minimum(self._values, MAX_COUNT, out=self._values)
+        outgrown = self._highest == _EXACT_IN_FLOAT32
         self._left = b"" if outgrown else self._values.tobytes()
 
 

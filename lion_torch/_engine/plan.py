@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -69,11 +68,11 @@ class Batch:
     places: list[int]
     sizes: tuple[int, ...]
     runner: Runner
-    guard: Any
+    guards: dict[str, Any]
     watch: AddressWatch
 
     def select(
-        self, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[Any]
+        self, params: list[Tensor], grads: list[Tensor], states: list[Any]
     ) -> Operands | None:
         """The batch's operands, or None if they are no longer as they were checked."""
         if len(self.places) < len(params) or self.kind.mode == "foreach":
@@ -82,9 +81,11 @@ class Batch:
             operands = _operands(self.kind.program, params, grads, states)
         except (KeyError, TypeError):
             return None
-        if self.guard is None or not self.guard(*chain(*operands.values())):
-            return None
-        return operands if self.watch.follow(operands) else None
+        for name, tensors in operands.items():  # One by one, while its tensors are in the cache.
+            guard = self.guards[name]
+            if not (guard and guard(*tensors) and self.watch.follow(name, tensors)):
+                return None
+        return operands
 
 
 def plan(
@@ -144,21 +145,21 @@ def _batch(
     if kind.mode == "foreach":  # Equal sizes together, in an order that all ranks agree on.
         places = sorted(places, key=lambda at: -entries[at].param.numel())
     _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
-    operands = _operands(kind.program, params, grads, states)
+    operands = _operands(kind.program, list(params), list(grads), states)
     sizes = tuple(map(size_in_reals, params))
     runner = spare.pop((kind._replace(step=None), sizes), None)
     runner = runner or runner_for(kind.mode, sizes, kind.device)
     for sweep in kind.program.passes:
         runner.prepare(sweep)
-    guard = _guard(list(chain(*operands.values())))
-    return Batch(kind, places, sizes, runner, guard, AddressWatch(operands)), operands
+    guards = {name: _guard(tensors) for name, tensors in operands.items()}
+    return Batch(kind, places, sizes, runner, guards, AddressWatch(operands)), operands
 
 
 def _operands(
-    program: Program, params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State]
+    program: Program, params: list[Tensor], grads: list[Tensor], states: Sequence[State]
 ) -> Operands:
     slots = {name: list(map(itemgetter(name), states)) for name in program.slots}
-    return {"param": list(params), "grad": list(grads), **slots}
+    return {"param": params, "grad": grads, **slots}
 
 
 def _guard(tensors: list[Tensor]) -> Any:

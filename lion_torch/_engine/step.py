@@ -40,15 +40,15 @@ class Work:
             copy.copy_(tensor)
 
     def write(self) -> None:
+        for name, tensors in self.operands.items():
+            if name != "grad" and name in self.rows:  # Autograd does not see these writes.
+                torch.autograd.graph.increment_version(tensors)
+                if not self.kind.direct:
+                    torch.autograd.graph.increment_version(self.rows[name])
         self.runner.run(self.program.passes[-1], self.located, self.inputs)
         small_slots.update(self.program, self.operands, self.inputs)
         for tensor, copy in self.copies:
             tensor.copy_(copy)
-        for name, tensors in self.operands.items():
-            if name != "grad" and name in self.rows:  # Autograd has not seen these writes.
-                torch.autograd.graph.increment_version(tensors)
-                if not self.kind.direct:
-                    torch.autograd.graph.increment_version(self.rows[name])
 
 
 def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from operator import is_
 from types import NoneType
 from typing import Any
 
@@ -39,7 +40,7 @@ class Stepper:
     ) -> tuple[list[Work], Counts, dict[Tensor, State]]:
         """The work, the counts that it advances, and the states that are new."""
         rule, choice, hypers = self.read_settings(group)
-        params = group["params"]
+        params = list(group["params"])
         grads = [param.grad for param in params]
         moving: Sequence[int] = range(len(params))
         if NoneType in map(type, grads):
@@ -47,13 +48,14 @@ class Stepper:
             params, grads = [params[at] for at in moving], [grads[at] for at in moving]
         if self._traced:
             refuse_real(params)
-        states: list[Any] = list(map(state.get, params))
+        states = _states_of(params, state)
 
         names = rule.no_decay and (rule.no_decay, list(groups.names_of(group)))
         key = (rule._structure, names, choice, moving)
         planned = self._reuse(params, grads, states) if key == self._key else None
         fresh = {}
         if planned is None:
+            self._key = None  # Until the batches and counts fit each other again.
             capture.refuse_capture("after an ordinary step with the same tensors")
             paths, rules = groups.paths_of(group, number), groups.tensor_rules(rule, group)
             entries = []
@@ -62,7 +64,6 @@ class Stepper:
                     raise ValueError(f"parameter {paths[at]!r} appears twice in its group")
                 fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
                 entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
-            self._key = None  # Until the batches and counts fit each other again.
             planned = plan(entries, choice.mode, self._batches)
             self._batches = [batch for batch, _ in planned]
             self._adopt_counts(group, choice, fresh, states)
@@ -133,6 +134,12 @@ class Stepper:
 def counts_for(group: Group, choice: Choice) -> type[Counts]:
     on_host = KeptCounts if groups.STOCK_STORAGE in group else HostCounts
     return DeviceCounts if choice.capturable else on_host
+
+
+def _states_of(params: list[Tensor], state: Mapping[Tensor, State]) -> list[Any]:
+    if len(params) == len(state) and all(map(is_, params, state)):
+        return list(state.values())  # A tensor's hash is a slow call into Python.
+    return list(map(state.get, params))
 
 
 def _is_device_scalar(x: Any) -> bool:

@@ -79,13 +79,16 @@ class AddressWatch:
         self.moved: set[str] = set()
         self._spans: dict[str, np.ndarray] = {}
 
-    def follow(self, operands: Operands) -> bool:
-        """Look again. False if a tensor has lost its memory."""
-        now = {name: addresses_of(operands[name]) for name in self.addresses}
-        moved = {name for name in now if now[name].tobytes() != self.addresses[name].tobytes()}
-        if not all(self._are_whole(name, operands[name]) for name in moved):
-            return False
-        self.addresses, self.moved = now, moved
+    def follow(self, name: str, tensors: list[Tensor]) -> bool:
+        """Look at one operand again. False if a tensor has lost its memory."""
+        self.moved.discard(name)
+        if not self.addresses:
+            return True
+        if (now := addresses_of(tensors)).tobytes() != self.addresses[name].tobytes():
+            if not self._are_whole(name, tensors):
+                return False
+            self.addresses = {**self.addresses, name: now}
+            self.moved.add(name)
         return True
 
     def _are_whole(self, name: str, tensors: list[Tensor]) -> bool:

@@ -22,12 +22,18 @@ Addresses = Mapping[str, np.ndarray]
 #: By name, with an int64 for each tensor.
 Totals = dict[str, np.ndarray]
 
-CHUNK = 2**16
+_SHORT_CHUNK, _LONG_CHUNK, _ENOUGH_CHUNKS = 2**16, 2**18, 128
 LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
 
 
 def kernel_for(sweep: Pass) -> Kernel:
     return compiled(loop.emit, sweep)
+
+
+def chunks_of(sizes: Sequence[int]) -> np.ndarray:
+    """Memory streams faster in long ones, but threads need enough of them to end together."""
+    is_large = sum(sizes) >= _ENOUGH_CHUNKS * _LONG_CHUNK
+    return chunks(sizes, _LONG_CHUNK if is_large else _SHORT_CHUNK)
 
 
 class Launcher:
@@ -36,7 +42,7 @@ class Launcher:
     def __init__(self, sizes: Sequence[int]) -> None:
         self._tensors = len(sizes)
         self._useful_threads = sum(sizes) // LEAST_PER_THREAD
-        self._chunks = chunks(sizes, CHUNK)
+        self._chunks = chunks_of(sizes)
 
     def run(
         self,

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..._compile.layout import Layout, chunks
+from ..._compile.layout import Layout
 from ..._compile.passes import Pass
 from . import loop
 from .building import INDEX, counting, element, variable
 from .compiler import define, load
-from .launch import CHUNK, LEAST_PER_THREAD
+from .launch import LEAST_PER_THREAD, chunks_of
 
 _INT = ir.IntType(32)
 
@@ -51,7 +51,7 @@ class Handler(NamedTuple):
 
 def agenda(sizes: Sequence[int]) -> np.ndarray:
     """What the threads of one call share, for tensors of these sizes."""
-    head, rows = np.zeros(_QUEUE + 2, np.int64), chunks(sizes, CHUNK)
+    head, rows = np.zeros(_QUEUE + 2, np.int64), chunks_of(sizes)
     head[[_TENSORS, _THREADS, _QUEUE + 1]] = len(sizes), sum(sizes) // LEAST_PER_THREAD, len(rows)
     return np.concatenate([head, rows.ravel()])
 
