@@ -55,8 +55,10 @@ from ._ir.dtypes import (
     to_numpy,
     working,
 )
-from ._ir.graph import REDUCTIONS, Function, Instruction, call_on_scalars, ordered
+from ._ir.graph import REDUCTIONS, Function, Instruction, Level, call_on_scalars, ordered
 from ._ir.ops import COUNT_BITS, Ops
+from ._ir.storage import load, store
+from ._ir.value import Value, symbol, where
 from ._no_decay import NoDecay, exclusions, is_excluded
 from ._porting.codec import StrPath
 from ._porting.snapshot import (

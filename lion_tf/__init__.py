@@ -1,22 +1,46 @@
-"""The rules of lion_core as Keras 3 optimizers on TensorFlow, and in a form without variables.
+"""The rules of lion_core as Keras 3 optimizers, and for TensorFlow in a form without variables.
 
->>> import tensorflow as tf
->>> w = tf.Variable([1.0, 1.0])
->>> Lion(learning_rate=0.25).apply([tf.constant([3.0, -3.0])], [w])
+>>> import keras
+>>> w = keras.Variable([1.0, 1.0])
+>>> Lion(learning_rate=0.25).apply([keras.ops.array([3.0, -3.0])], [w])
 >>> w.numpy().tolist()
 [0.75, 1.25]
 """
 
+import sys as _sys
+import typing as _typing
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+
 from lion_core._backend import require as _require
 
-_require("lion_tf", "tensorflow", "tensorflow", "keras")
+_require("lion_tf", "keras", "keras")
+try:
+    _import_module("keras")
+except ModuleNotFoundError as _error:
+    if (_error.name or "").partition(".")[0] != "tensorflow":
+        raise
+    _require("lion_tf, unless KERAS_BACKEND is jax or torch,", "tensorflow", "tensorflow")
+    raise
 
-from . import _classes
+from . import _classes, optimizers
 from ._classes import *
 from ._from_rule import from_rule
-from ._functional import State, functional
 from ._porting.record import record
 from ._porting.snapshot import restore, snapshot
 
-__all__ = ["State", "from_rule", "functional", "record", "restore", "snapshot"]
+if _typing.TYPE_CHECKING or _sys.modules.get("tensorflow"):
+    from ._functional import State, functional
+
+__all__ = ["from_rule", "optimizers", "record", "restore", "snapshot"]
 __all__ += _classes.__all__
+if _find_spec("tensorflow"):
+    __all__ += ["State", "functional"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Only these need TensorFlow whatever Keras's backend is."""
+    if name not in ("State", "functional"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _require(f"lion_tf.{name}", "tensorflow", "tensorflow")
+    return getattr(_import_module("._functional", __name__), name)

@@ -20,7 +20,7 @@ from lion_core._backend import (
 from ._engine.hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
 from ._engine.nest import NEST
 from ._engine.ops import TF
-from ._engine.tensors import Parameter, dense_gradients, require
+from ._engine.tensors import Parameter, checked_gradients, require
 
 
 class State(NamedTuple):
@@ -65,7 +65,8 @@ class Functional:
         grads = NEST.matching(leaves, gradients, "the gradients")
         arrays = {t.keys: tf.convert_to_tensor(leaves[t.keys]) for t in tensors}
         parameters = [Parameter(t.path, t.shape, t.dtype) for t in tensors]
-        grads |= zip(arrays, dense_gradients([grads[k] for k in arrays], parameters), strict=True)
+        checked = checked_gradients([grads[k] for k in arrays], parameters)
+        grads |= zip(arrays, checked, strict=True)
         moving, jobs = NEST.jobs(self._rule, tensors, leaves | arrays, grads, state.slots)
         results = run(TF, jobs, self._rule._hypers | state.hyperparams, state.count)
         weights = NEST.replaced(weights, arrays | NEST.outputs("param", moving, results))

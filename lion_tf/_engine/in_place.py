@@ -8,17 +8,11 @@ import tensorflow as tf
 
 from lion_core._backend import Function, Job, Program, ordered, shared_inputs
 
+from .._backends.base import Update
 from .._tf_private import in_xla
 from .ops import TF, compile_once
+from .rows import Rows
 from .tensors import as_reals, from_reals
-
-
-class Update(NamedTuple):
-    """One tensor's program and gradient, with the `tf.Variable` of its "param" and each slot."""
-
-    program: Program
-    grad: Any
-    variables: dict[str, Any]
 
 
 class _Kernel(NamedTuple):
@@ -26,58 +20,104 @@ class _Kernel(NamedTuple):
 
     Attributes:
         stored: The name and dtype of each variable.
+        negated: The slots that are stored with the opposite sign.
+        small: The name and dtype of each slot that comes and goes as a value.
         late: The slots whose old value the new parameter needs, as Lion's needs its momentum.
         spread: For each slot that is read along some axes: its name, its operand and those axes.
     """
 
     function: Function
     stored: tuple[tuple[str, str], ...]
+    negated: tuple[str, ...]
+    small: tuple[tuple[str, str], ...]
     late: tuple[str, ...]
     spread: tuple[tuple[str, str, tuple[int, ...]], ...]
 
 
-def apply_updates(updates: Sequence[Update], hypers: Mapping[str, Any], count: Any) -> None:
-    """Take the step after `count` earlier ones. A replica changes its own copy of each variable."""
-    jobs = [Job(update.program, {"grad": as_reals(update.grad)}) for update in updates]
+def apply_updates(
+    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
+) -> list[dict[str, Any]]:
+    """As `Backend.apply_updates`, on `tf.Variable`s. A replica changes its own copy of each."""
+    jobs = [
+        Job(x.program, {} if isinstance(x.grad, tf.IndexedSlices) else {"grad": as_reals(x.grad)})
+        for x in updates
+    ]
     shared = shared_inputs(TF, jobs, hypers, count)
-    inside_xla = in_xla()
-    for (program, _, variables), job in zip(updates, jobs, strict=True):
-        kernel = _kernel(program, variables["param"].dtype.name)
-        handles = {name: variable.handle for name, variable in variables.items()}
-        values = {**shared[program], **job.operands, **handles}
+    inside_xla, results = in_xla(), []
+    for (program, grad, variables, negated, small), job in zip(updates, jobs, strict=True):
+        kernel = _kernel(program, variables["param"].dtype.name, negated)
+        values, step = (
+            {**shared[program], **job.operands, **small},
+            partial(TF.call, kernel.function),
+        )
+        if isinstance(grad, tf.IndexedSlices):
+            results.append(_update_rows(kernel, step, values, Rows(grad), variables))
+            continue
+        values |= {name: variable.handle for name, variable in variables.items()}
         if inside_xla:  # Calls on values all share one copy of the function.
-            _update(kernel, partial(TF.call, kernel.function), values)
+            results.append(_update(kernel, step, values))
         else:
-            _compiled(kernel)(values)
+            results.append(_compiled(kernel, TF.platform)(values))
+    return results
 
 
 @cache
-def _kernel(program: Program, dtype: str) -> _Kernel:
+def _kernel(program: Program, dtype: str, negated: tuple[str, ...]) -> _Kernel:
     before_param = set(ordered([program.outputs["param"]]))
-    floats = [name for name in program.slots if name != "carry" and name not in program.axes]
-    late = tuple(name for name in floats if program.outputs[name] not in before_param)
-    stored = (("param", dtype), *program.slots.items())
-    spread = tuple((name, key, program.axes[name]) for name, key in program.spread.items())
-    return _Kernel(program.dense(TF.guarded), stored, late, spread)
+    full = {name: x for name, x in program.slots.items() if name not in program.axes}
+    return _Kernel(
+        program.dense(TF.guarded),
+        stored=(("param", dtype), *full.items()),
+        negated=negated,
+        small=tuple((name, program.slots[name]) for name in program.axes),
+        late=tuple(x for x in full if x != "carry" and program.outputs[x] not in before_param),
+        spread=tuple((name, key, program.axes[name]) for name, key in program.spread.items()),
+    )
 
 
 @cache
-def _compiled(kernel: _Kernel) -> Callable:
-    dtypes = {**kernel.function.inputs, **{name: "resource" for name, _ in kernel.stored}}
+def _compiled(kernel: _Kernel, platform: str | None) -> Callable:
+    dtypes = kernel.function.inputs | dict(kernel.small)
+    dtypes |= {name: "resource" for name, _ in kernel.stored}
     for _, key, _ in kernel.spread:
         del dtypes[key]
     return compile_once(partial(_update, kernel, partial(kernel.function, TF)), dtypes)
 
 
-def _update(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> None:
-    """Replace the contents of the handles among `values` with what `step` makes of them."""
-    read = {k: tf.raw_ops.ReadVariableOp(resource=values[k], dtype=x) for k, x in kernel.stored}
-    old = {name: as_reals(tensor) for name, tensor in read.items()}
-    old |= {key: _spread(read[name], axes, read["param"]) for name, key, axes in kernel.spread}
-    new = step({**values, **old})
+def _update(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the contents of the handles among `values`. Returns the new small slots."""
+    old = {k: tf.raw_ops.ReadVariableOp(resource=values[k], dtype=x) for k, x in kernel.stored}
+    new = _stepped(kernel, step, {**values, **old})
+    for name, _ in kernel.stored:
+        tf.raw_ops.AssignVariableOp(resource=values[name], value=new[name])
+    return {name: new[name] for name, _ in kernel.small}
+
+
+def _update_rows(
+    kernel: _Kernel,
+    step: Callable,
+    values: Mapping[str, Any],
+    rows: Rows,
+    variables: Mapping[str, Any],
+) -> dict[str, Any]:
+    """A rule that leaves the other rows alone has no small slots, and needs no order of writes."""
+    old = {name: rows.read(variable) for name, variable in variables.items()}
+    new = _stepped(kernel._replace(late=()), step, {**values, **old, "grad": as_reals(rows.grad)})
+    for name, variable in variables.items():
+        rows.write(variable, new[name])
+    return {}
+
+
+def _stepped(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> dict[str, Any]:
+    """From the parameter and slots as they are stored to their new values, in the same form."""
+    old = {k: as_reals(-values[k] if k in kernel.negated else values[k]) for k, _ in kernel.stored}
+    old |= {key: _spread(values[name], axes, values["param"]) for name, key, axes in kernel.spread}
+    reals = step({**values, **old})
+    new = {name: reals[name] for name, _ in kernel.small}
     for name, dtype in kernel.stored:
-        value = _after(new["param"], new[name]) if name in kernel.late else new[name]
-        tf.raw_ops.AssignVariableOp(resource=values[name], value=from_reals(value, dtype))
+        value = _after(reals["param"], reals[name]) if name in kernel.late else reals[name]
+        new[name] = from_reals(-value if name in kernel.negated else value, dtype)
+    return new
 
 
 def _spread(slot: Any, axes: tuple[int, ...], param: Any) -> Any:

@@ -1,19 +1,27 @@
 """The primitives in TensorFlow. Each function of a program is traced once and run by XLA."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from lion_core._backend import COUNT_BITS, FORMATS, Function, Ops
+from lion_core._backend import COUNT_BITS, FORMATS, Function
 
+from .._backends.xla import XlaOps
 from .._tf_private import call_flat
 
 
-class TensorFlowOps(Ops):
-    guarded = True
+class TensorFlowOps(XlaOps):
+    @cached_property
+    def platform(self) -> str | None:
+        """A GPU that TensorFlow was not built for is a plugin's, such as Apple's, without XLA."""
+        if not tf.test.is_built_with_xla():
+            return None
+        if not tf.config.get_visible_devices("GPU"):
+            return "cpu"
+        return "gpu" if tf.test.is_built_with_gpu_support() else None
 
     def constant(self, value: Any, dtype: str) -> Any:
         if tf.is_tensor(value):
@@ -26,7 +34,7 @@ class TensorFlowOps(Ops):
     def equal(self, a: Any, b: Any) -> Any:
         return tf.equal(a, b)  # Inside a `tf.Graph`, `==` compares the objects.
 
-    def sqrt(self, x: Any) -> Any:
+    def root(self, x: Any) -> Any:
         return tf.sqrt(x)
 
     def cast(self, x: Any, dtype: str) -> Any:
@@ -47,7 +55,7 @@ class TensorFlowOps(Ops):
     def shift_right(self, a: Any, b: Any) -> Any:
         return tf.bitwise.right_shift(a, b)
 
-    def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+    def loop_over_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         def take_bit(place: Any, x: Any) -> tuple[Any, Any]:
             return place - 1, tf.reshape(body(x, self.bit(count, place)), ())
 
@@ -60,7 +68,7 @@ class TensorFlowOps(Ops):
         return tf.reduce_sum(tf.cast(x, tf.int64))
 
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-        return _compiled(function)(values)
+        return _compiled(function, self.platform)(values)
 
 
 TF = TensorFlowOps()
@@ -71,7 +79,7 @@ def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str
 
     Outside XLA, TensorFlow would run each primitive as its own pass over memory, and Grappler would
     rewrite the arithmetic. Shapes are left open so that Python traces the body only once; XLA
-    compiles it for each shape that it meets.
+    compiles it for each shape that it meets. Where there is no XLA, the selects hold Grappler back.
     """
 
     def lion_step(*tensors: Any) -> Any:
@@ -79,11 +87,11 @@ def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str
 
     specs = [tf.TensorSpec(None, dtype) for dtype in dtypes.values()]
     with tf.init_scope(), tf.device(None):  # The first caller's graph and device must not stick.
-        traced = tf.function(lion_step, jit_compile=True, autograph=False)
+        traced = tf.function(lion_step, jit_compile=TF.platform is not None, autograph=False)
         concrete = traced.get_concrete_function(*specs)
     return lambda values: call_flat(concrete, [values[name] for name in dtypes])
 
 
 @cache
-def _compiled(function: Function) -> Callable:
+def _compiled(function: Function, platform: str | None) -> Callable:
     return compile_once(lambda values: function(TF, values), function.inputs)

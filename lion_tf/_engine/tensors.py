@@ -1,36 +1,16 @@
 """From what TensorFlow calls a gradient or a slot to the dense, real tensors that programs take."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import keras
 import tensorflow as tf
 
 from lion_core._backend import check_gradient, check_parameter, check_shape, name_of, real
 
+from .._backends.base import Parameter
 from .._tf_private import in_xla
 
 SPARSE = (tf.IndexedSlices, tf.SparseTensor)
-
-
-class Parameter(NamedTuple):
-    """What is known of a parameter without reading it."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def path_of(variable: Any) -> str:
-    """A variable's name in errors and for `no_decay`, such as "dense/kernel"."""
-    if not isinstance(variable, keras.Variable | tf.Variable):
-        raise TypeError(f"an optimizer updates variables, got {type(variable).__name__}")
-    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
-
-
-def is_updated(variable: Any) -> bool:
-    """Whether a rule applies: float8 layers overwrite some variables with their gradient."""
-    return not getattr(variable, "overwrite_with_gradient", False)
 
 
 def describe(path: str, tensor: Any) -> Parameter:
@@ -44,10 +24,13 @@ def describe(path: str, tensor: Any) -> Parameter:
     return Parameter(path, tuple(shape), name_of(tensor.dtype))
 
 
-def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:
-    """The checked gradients as dense tensors, with repeated indices summed. None stays None."""
-    found = [None if g is None else dense(g, p) for g, p in zip(grads, parameters, strict=True)]
-    present = {at: grad for at, grad in enumerate(found) if grad is not None}
+def checked_gradients(
+    grads: Sequence[Any], parameters: Sequence[Parameter], keep_rows: bool = False
+) -> list[Any]:
+    """As dense tensors, with repeated indices summed, unless `keep_rows`. None stays None."""
+    convert = _rows_or_dense if keep_rows else dense
+    found = [None if g is None else convert(g, p) for g, p in zip(grads, parameters, strict=True)]
+    present = {at: grad for at, grad in enumerate(found) if isinstance(grad, tf.Tensor)}
     if all(grad.shape.is_fully_defined() for grad in present.values()):
         return found
     # Some shapes are known only when the graph runs. No update may start before all have passed.
@@ -55,7 +38,7 @@ def dense_gradients(grads: Sequence[Any], parameters: Sequence[Parameter]) -> li
         [tf.ensure_shape(grad, parameters[at].shape) for at, grad in present.items()]
     )
     present = dict(zip(present, checked, strict=True))
-    return [present.get(at) for at in range(len(found))]
+    return [present.get(at, grad) for at, grad in enumerate(found)]
 
 
 def require(condition: Any, message: str) -> None:
@@ -82,12 +65,9 @@ def from_reals(tensor: Any, dtype: str) -> Any:
 
 def dense(grad: Any, parameter: Parameter) -> Any:
     """One gradient as a dense tensor, checked as far as its shape is known."""
-    values = grad.values if isinstance(grad, SPARSE) else grad
-    hint = None if hasattr(values, "dtype") else parameter.dtype  # For Python numbers.
-    values = tf.convert_to_tensor(values, dtype_hint=hint)
-    check_gradient(parameter.path, values.dtype.name, parameter.dtype)
+    values = _values(grad, parameter)
     if isinstance(grad, tf.IndexedSlices):
-        values = _sum_rows(values, grad, parameter)
+        values = tf.math.unsorted_segment_sum(values, _indices(grad, parameter), parameter.shape[0])
     elif isinstance(grad, tf.SparseTensor):
         values = tf.scatter_nd(grad.indices, values, grad.dense_shape)
     if not values.shape.is_compatible_with(parameter.shape):
@@ -95,7 +75,25 @@ def dense(grad: Any, parameter: Parameter) -> Any:
     return values
 
 
-def _sum_rows(rows: Any, grad: tf.IndexedSlices, parameter: Parameter) -> Any:
+def _rows_or_dense(grad: Any, parameter: Parameter) -> Any:
+    """`IndexedSlices` stay such if their rows are known to have the right shape."""
+    if isinstance(grad, tf.IndexedSlices):
+        values, indices = _values(grad, parameter), _indices(grad, parameter)
+        has_rows = values.shape.rank and values.shape[1:] == parameter.shape[1:]
+        if has_rows and indices.shape.is_compatible_with(values.shape[:1]) and indices.shape.rank:
+            return tf.IndexedSlices(values, indices, tf.constant(parameter.shape, tf.int64))
+    return dense(grad, parameter)
+
+
+def _values(grad: Any, parameter: Parameter) -> Any:
+    values = grad.values if isinstance(grad, SPARSE) else grad
+    hint = None if hasattr(values, "dtype") else parameter.dtype  # For Python numbers.
+    values = tf.convert_to_tensor(values, dtype_hint=hint)
+    check_gradient(parameter.path, values.dtype.name, parameter.dtype)
+    return values
+
+
+def _indices(grad: tf.IndexedSlices, parameter: Parameter) -> Any:
     """`IndexedSlices` keeps its parts as they were given, which may be lists or tuples."""
     if not parameter.shape:
         raise ValueError(f"the gradient of {parameter.path!r} has rows, but that is a scalar")
@@ -104,4 +102,9 @@ def _sum_rows(rows: Any, grad: tf.IndexedSlices, parameter: Parameter) -> Any:
         if declared is not None:
             check_shape("the gradient", parameter.path, declared.tolist(), parameter.shape)
     indices = tf.convert_to_tensor(grad.indices, dtype_hint=tf.int64)
-    return tf.math.unsorted_segment_sum(rows, indices, parameter.shape[0])
+    known, rows = tf.get_static_value(indices), parameter.shape[0]
+    if known is not None and (known >= rows).any():
+        raise ValueError(
+            f"the gradient of {parameter.path!r} has row {known.max()}, but there are only {rows}"
+        )
+    return indices

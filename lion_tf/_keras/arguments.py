@@ -5,9 +5,11 @@ from functools import cache
 from typing import Any, TypedDict
 
 import keras
-import tensorflow as tf
 
 from lion_core._backend import DEFAULT, KERAS_CLIPS, Clip, Rule, Several, fraction, spelling
+
+from .._backends import BACKEND
+from .variables import is_variable
 
 
 class KerasOptions(TypedDict, total=False):
@@ -55,7 +57,7 @@ def to_arguments(settings: Mapping[str, Any], kind: type[Rule]) -> dict[str, Any
 def to_rule(arguments: Mapping[str, Any], kind: type[Rule]) -> Rule:
     """The rule that the arguments describe. An error names the argument as Keras spells it."""
     for name, value in arguments.items():
-        if isinstance(value, tf.Variable | keras.Variable):
+        if is_variable(value):
             raise TypeError(f"{name} must be a number: a variable would be read only once")
     rest, names = dict(arguments), argument_names(kind)
     limits = {k: rest.pop(name, None) for k, name in KERAS_CLIPS.items()}
@@ -73,13 +75,13 @@ def to_rule(arguments: Mapping[str, Any], kind: type[Rule]) -> Rule:
 
 def rule_lr(live: Any) -> float:
     """An optimizer's present lr as a rule holds it: 0 if a schedule has rounded it below that."""
-    return max(float(tf.convert_to_tensor(live)), 0.0)
+    return max(float(BACKEND.known(live)), 0.0)
 
 
 def from_older_lion(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Lion's arguments, with `lr` and `betas` moved to their Keras names."""
     if arguments["use_triton"]:
-        raise ValueError("use_triton=True is for lion_torch; in TensorFlow, XLA compiles the step")
+        raise ValueError("use_triton=True is for lion_torch; Keras has no Triton kernel")
     moved = dict(arguments)
     for old in (name for name in ("lr", "betas") if arguments[name] is not DEFAULT):
         value = Several(fraction, 2)(old, arguments[old]) if old == "betas" else [arguments[old]]

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from lion_core._backend import NoDecay, Rule, listed, tensor_rules
 
-from .._engine.tensors import Parameter
+from .._backends.base import Parameter
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What our Keras optimizers share: the hooks of Keras's base class, tied to a rule."""
+"""What the classes at the top of lion_tf share: a rule's own arguments, slots and saved state."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -6,28 +6,25 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from lion_core._backend import (
     DEFAULT,
-    MAX_COUNT,
-    NUMPY,
     Rule,
     Several,
     Tensor,
     finite,
-    program_for,
     refuse_unknown,
     regular_expression,
 )
 
-from .._engine.in_place import Update, apply_updates
-from .._engine.nest import NEST
-from .._engine.tensors import Parameter, dense_gradients, describe, is_updated, path_of
-from .._tf_private import GuardedOptimizer
-from . import replicas, saved_state
-from .arguments import KerasOptions, argument_names, from_older_lion, rule_lr, to_arguments, to_rule
+from .._backends import BACKEND, check_backend
+from .._backends.base import Parameter
+from . import saved_state
+from .arguments import KerasOptions, argument_names, from_older_lion, to_arguments, to_rule
 from .exclusions import Exclusions, decayed_rules, without_unmatched
+from .misfit import OtherVariablesError, warn_of_skipping
+from .step import RuleStep, slots_changed
+from .variables import add_holding, add_slot, describe, is_updated, path_of
 
 
 class _Built:
@@ -38,20 +35,19 @@ class _Built:
         self.slots: list[dict[str, Any]] = []
 
 
-class RuleOptimizer(GuardedOptimizer):
+class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
     """A Keras optimizer whose decay, clipping and update are those of a rule of lion_core.
 
     As in Keras, every argument is also an attribute, which is read whenever a step is traced.
     """
 
-    _kind: type[Rule]
-
     def __init__(self, arguments: Mapping[str, Any], kind: type[Rule] | None = None) -> None:
         """Takes the `locals()` of a subclass's `__init__`, and a kind if the class has none."""
-        if (backend := keras.backend.backend()) != "tensorflow":
-            raise RuntimeError(
-                f"lion_tf's optimizers need Keras's TensorFlow backend, not {backend}: "
-                "set KERAS_BACKEND=tensorflow, or write the loop with lion_torch or lion_jax"
+        check_backend()
+        if type(self).update_step is not RuleOptimizer.update_step:
+            raise TypeError(
+                f"{type(self).__name__} has its own update_step, which would never be called. "
+                "Subclass one of lion_tf.optimizers, or write a rule with lion_core.extend"
             )
         if "use_triton" in arguments:
             arguments = from_older_lion(arguments)
@@ -65,13 +61,14 @@ class RuleOptimizer(GuardedOptimizer):
         # Given a number, Keras would make a float32 variable, too coarse for float64 parameters.
         super().__init__(learning_rate=lr_function or (lambda: rule.lr), **options)
         if lr_function is None:
-            self._learning_rate = self._add_holding(
-                "learning_rate", np.array(rule.lr), "only_first_replica"
+            lr = np.array(rule.lr, BACKEND.storable("float64"))
+            self._learning_rate = add_holding(
+                self, "learning_rate", lr, aggregation="only_first_replica"
             )
         for name, value in to_arguments(vars(rule), kind).items():
             setattr(self, "_first_lr" if name == "learning_rate" else name, value)
         self._kind, self._exclusions = kind, Exclusions()
-        self._guard = saved_state.CheckpointGuard(rule, self)
+        self._guard = BACKEND.guard(rule, self)
         self._is_building, self._is_from_config = False, False
 
     @property
@@ -81,7 +78,7 @@ class RuleOptimizer(GuardedOptimizer):
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        if not callable(value) and (known := tf.get_static_value(value)) is not None:
+        if not callable(value) and (known := BACKEND.known(value)) is not None:
             value = finite("learning_rate", known)
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 
@@ -94,7 +91,7 @@ class RuleOptimizer(GuardedOptimizer):
         """As in Keras. What a subclass adds is saved in every format."""
         variable = super().add_variable(*args, **kwargs)
         if not self._is_building:
-            with tf.init_scope():
+            with BACKEND.once():
                 self._guard.state.added.append(variable)
         return variable
 
@@ -113,7 +110,7 @@ class RuleOptimizer(GuardedOptimizer):
         if self.built:
             return
         variables, rule = list(variables), self._rule()
-        built = _Built([describe(path_of(variable), variable) for variable in variables], rule)
+        built = _Built([describe(variable) for variable in variables], rule)
         if self._is_from_config:  # A saved model must open, even if a pattern's layer is frozen.
             self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
         exclusions = self._located_exclusions(variables)
@@ -122,7 +119,7 @@ class RuleOptimizer(GuardedOptimizer):
         layout, paths = self._layout(variables, tensors)
 
         first = len(self._variables)
-        with tf.init_scope():
+        with BACKEND.once():
             self._guard.build(layout, paths)
             self._is_building = True  # Keras makes the EMA and the accumulators by `add_variable`.
             try:
@@ -134,24 +131,6 @@ class RuleOptimizer(GuardedOptimizer):
             with keras.name_scope(self.name, caller=self):
                 self._track_variable(saved_state.Stamp(rule, layout))
         self._built, self._exclusions = built, exclusions
-
-    @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
-        """Take one step. Every gradient is checked before any variable changes."""
-        grads = list(grads)
-        if trainable_variables is None and self.built:
-            trainable_variables = self._trainable_variables
-        if grads and trainable_variables is not None:
-            trainable_variables = list(trainable_variables)
-            if len(grads) != len(trainable_variables):
-                raise ValueError(
-                    f"got {len(grads)} gradients for {len(trainable_variables)} variables"
-                )
-            replicas.check_variables(trainable_variables)
-            grads = dense_gradients(grads, [describe(path_of(v), v) for v in trainable_variables])
-        # In a graph, the count must wait too for the shapes that are checked only when it runs.
-        with tf.control_dependencies([grad for grad in grads if tf.is_tensor(grad)][-1:]):
-            super().apply(grads, trainable_variables)
 
     def get_config(self) -> dict[str, Any]:
         """Every resolved argument as plain values, with the exclusions from weight decay."""
@@ -191,32 +170,33 @@ class RuleOptimizer(GuardedOptimizer):
         if self.built and not never_stepped:
             try:
                 saved_state.load(self.variables, values)
-            except saved_state.OtherVariablesError as error:
-                saved_state.warn_of_skipping(error)
+            except OtherVariablesError as error:
+                warn_of_skipping(error)
         elif self.built or not never_stepped:
             reason = "the saved one took no step itself" if self.built else "it is not built yet"
-            saved_state.warn_of_skipping(reason)
+            warn_of_skipping(reason)
 
-    # What the rest of the suite asks of an optimizer.
+    # What the step asks for.
 
     def _slots_of(self, variable: Any) -> dict[str, Any]:
         return self._built.slots[self._get_variable_index(variable)]
 
-    def _current_rule(self) -> Rule:
-        return self._rule()._with(lr=rule_lr(self.learning_rate))
+    def _tensor_rules(self, rule: Rule) -> list[Rule]:
+        if _storage(rule) != self._built.storage:
+            raise slots_changed(self._built.storage[0])
+        excluded = self._exclusions.of(self._trainable_variables)
+        return decayed_rules(rule, self._built.parameters, excluded)
 
-    # The hooks that Keras gives its backends.
+    def _goes_straight_to_rule(self) -> bool:
+        hooks = ("_backend_apply_gradients", "_clip_gradients", "_backend_update_step")
+        plain = all(getattr(type(self), x) is getattr(RuleOptimizer, x) for x in hooks)
+        return plain and super()._goes_straight_to_rule()
 
-    def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
-        # Summing here, ahead of the branch on accumulation, leaves each replica to itself below.
-        grads = replicas.summed(grads)
-        if self.gradient_accumulation_steps:
-            grads = [tf.cast(g, v.dtype) for g, v in zip(grads, trainable_variables, strict=True)]
-        super()._backend_apply_gradients(grads, trainable_variables)
-
-    def _backend_increment_gradient_accumulators(self, grads: Any, acc_grads: Any) -> None:
-        for grad, accumulator in zip(grads, acc_grads, strict=True):
-            accumulator.assign_add(grad)
+    def _update(self, grads: list[Any], variables: list[Any]) -> None:
+        """Through the hooks that Keras gives its backends, which a subclass may extend."""
+        grads = self._clip_gradients(grads)
+        self._apply_weight_decay(variables)
+        self._backend_update_step(grads, variables, self.learning_rate)
 
     def _clip_gradients(self, grads: list[Any]) -> list[Any]:
         """Clipping is part of the rule."""
@@ -228,29 +208,15 @@ class RuleOptimizer(GuardedOptimizer):
     def _backend_update_step(
         self, grads: list[Any], trainable_variables: list[Any], learning_rate: Any
     ) -> None:
-        rule, built = self._rule(), self._built
-        if _storage(rule) != built.storage:
-            raise ValueError(
-                f"the optimizer was built with the slots {list(built.storage[0])}; "
-                "a setting that adds, removes or converts a slot cannot change after that"
-            )
-        excluded = self._exclusions.of(self._trainable_variables)
-        rules, updates = decayed_rules(rule, built.parameters, excluded), []
-        for grad, variable in zip(grads, trainable_variables, strict=True):
-            at = self._get_variable_index(variable)
-            program = program_for(rules[at], built.parameters[at].dtype, grad.dtype.name)
-            held = {"param": variable, **built.slots[at]}
-            updates.append(Update(program, grad, {k: replicas.native(v) for k, v in held.items()}))
-        count = tf.minimum(self.iterations, MAX_COUNT)
-        apply_updates(updates, {**rule._hypers, "lr": learning_rate}, count)
-
-    # Helpers.
+        self._run_rule(grads, trainable_variables, learning_rate)
 
     def _rule(self) -> Rule:
         """The rule that the attributes describe, with the lr that it was made with."""
         names = argument_names(self._kind).keys() - {"learning_rate"}
         arguments = {name: getattr(self, name) for name in names}
         return to_rule({**arguments, "learning_rate": self._first_lr}, self._kind)
+
+    # Helpers.
 
     def _located_exclusions(self, variables: list[Any]) -> Exclusions:
         if keys := getattr(self, "_listed_keys", None):
@@ -264,24 +230,15 @@ class RuleOptimizer(GuardedOptimizer):
         layout, paths = [], []
         for variable, t in zip(variables, tensors, strict=True):
             made = [(name, t.dtype, t.shape) for name, used in options.items() if used]
-            made += [(name, *t.slot(name)) for name in t.program.slots if is_updated(variable)]
+            if is_updated(variable):
+                made += [(name, *t.slot(name)) for name in t.program.slots]
             layout += [f"{name} {dtype}{shape}" for name, dtype, shape in made]
             paths += [t.path] * len(made)
         return layout, paths
 
     def _add_slots(self, variable: Any, tensor: Tensor) -> dict[str, Any]:
-        starts = tensor.program.initial_values(NUMPY, tensor.rule._hypers)
-        prefix, slots = tensor.path.replace("/", "_"), {}
-        with self._distribution_strategy.extended.colocate_vars_with(replicas.native(variable)):
-            for name in tensor.program.slots if is_updated(variable) else ():
-                start = NEST.full(tensor, name, starts[name], None)
-                slots[name] = self._add_holding(f"{prefix}_{name}", start)
-        return slots
-
-    def _add_holding(self, name: str, value: Any, aggregation: str = "none") -> Any:
-        return super().add_variable(
-            value.shape, lambda shape, dtype: value, value.dtype.name, aggregation, name=name
-        )
+        names = tensor.program.slots if is_updated(variable) else ()
+        return {name: add_slot(self, variable, tensor, name, name) for name in names}
 
 
 def _storage(rule: Rule) -> tuple[Any, ...]:

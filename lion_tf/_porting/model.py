@@ -2,25 +2,30 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import keras
-import tensorflow as tf
+from lion_core._backend import Rule
 
-from lion_core._backend import Rule, check_parameter, name_of
-
-from .._engine.tensors import Parameter, is_updated, path_of
 from .._keras.exclusions import decayed_rules
 from .._keras.optimizer import RuleOptimizer
+from .._keras.variables import describe, is_updated, path_of
 
-Model: TypeAlias = keras.layers.Layer | tf.Module | Mapping[str, Any] | Sequence[Any]
+
+class Module(Protocol):
+    """A Keras model or layer, or a `tf.Module`."""
+
+    @property
+    def trainable_variables(self) -> Sequence[Any]: ...
+
+
+Model: TypeAlias = Module | Mapping[str, Any] | Sequence[Any]
 
 
 def named_variables(model: Any) -> dict[str, Any]:
     """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
     if isinstance(model, Mapping):
         return dict(model)
-    if not isinstance(model, keras.layers.Layer | tf.Module | list | tuple):
+    if not (_is_module(model) or isinstance(model, list | tuple)):
         raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
     seen: Counter[str] = Counter()
     named = {}
@@ -34,8 +39,7 @@ def named_variables(model: Any) -> dict[str, Any]:
 def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
     """The variables that the optimizer trains or will be built for, in its order and by name."""
     named = named_variables(model)
-    is_model = isinstance(model, keras.layers.Layer | tf.Module)
-    trainable = model.trainable_variables if is_model else named.values()
+    trainable = model.trainable_variables if _is_module(model) else named.values()
     if not named:
         raise ValueError("the model has no variables: build it first")
     names = {optimizer._var_key(variable): name for name, variable in named.items()}
@@ -44,7 +48,6 @@ def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
         path = path_of(variable)
         if optimizer._var_key(variable) not in names:
             raise ValueError(f"the optimizer's variable {path!r} is not one of the model's")
-        check_parameter(path, name_of(variable.dtype))
         found[names[optimizer._var_key(variable)]] = variable
     return found
 
@@ -52,10 +55,13 @@ def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
 def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
     """The rule of each variable that has one."""
     listed = list(variables.values())
-    parameters = [Parameter(path_of(v), tuple(v.shape), name_of(v.dtype)) for v in listed]
-    rules = decayed_rules(rule, parameters, _excluded(optimizer, listed))
+    rules = decayed_rules(rule, list(map(describe, listed)), _excluded(optimizer, listed))
     named = zip(variables.items(), rules, strict=True)
     return {n: own for (n, v), own in named if is_updated(v)}
+
+
+def _is_module(model: Any) -> bool:
+    return hasattr(type(model), "trainable_variables")
 
 
 def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:

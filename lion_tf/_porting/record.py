@@ -1,4 +1,4 @@
-"""`record`, for any Keras optimizer on TensorFlow."""
+"""`record`, for any Keras optimizer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from lion_core._backend import Observed, Recording, Rule, StrPath, as_stock, name_of
+from lion_core._backend import Observed, Recording, Rule, StrPath
 
-from .._engine.tensors import SPARSE, dense, describe
-from .._keras.optimizer import RuleOptimizer
-from .._keras.replicas import native
-from .._tf_private import in_xla
+from .._backends import BACKEND, check_backend
+from .._keras import averages
+from .._keras.variables import describe, dtype_of, is_variable
 from . import stock
 from .model import Model, trained_variables, variable_rules
 
@@ -47,9 +45,8 @@ def record(
     optimizer = stock.unwrapped(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"optimizer must be a Keras optimizer, got {type(optimizer).__name__}")
-    if (backend := keras.backend.backend()) != "tensorflow":
-        raise RuntimeError(f"record needs Keras's TensorFlow backend, not {backend}")
-    if optimizer._distribution_strategy.num_replicas_in_sync > 1:
+    check_backend()
+    if BACKEND.replicas(optimizer) > 1:
         raise ValueError("record cannot follow several replicas: record a run on one device")
     if model is not None and getattr(model, "built", True):
         trained_variables(optimizer, model)
@@ -97,25 +94,23 @@ class _Hook:
         self._in_fit = False
         self._left: tuple[dict[str, _Tensor], Any] | None = None
 
-    @tf.autograph.experimental.do_not_convert
+    @BACKEND.untranslated
     def apply(self, original: Callable[..., None], grads: list[Any], variables: list[Any]) -> None:
         if self._recording._closed:
             return original(grads, variables)
-        with tf.init_scope():
+        with BACKEND.once():
             tensors = self._tensors()
         values = self._inputs(tensors, grads, variables)
         original(grads, variables)
-        values["after"] = {name: tf.identity(native(t.variable)) for name, t in tensors.items()}
+        values["after"] = {name: BACKEND.copy(t.variable) for name, t in tensors.items()}
 
         def write(*flat: Any) -> None:
-            self._write(tensors, tf.nest.pack_sequence_as(values, list(flat)))
+            self._write(tensors, keras.tree.pack_sequence_as(values, list(flat)))
 
-        if tf.executing_eagerly():
-            write(*(tensor.numpy() for tensor in tf.nest.flatten(values)))
-        elif in_xla(if_unknown=self._in_fit and self._model.jit_compile):
-            self._leave(tensors, values)
+        if BACKEND.can_call_python(if_unknown=not (self._in_fit and self._model.jit_compile)):
+            BACKEND.call_python(write, keras.tree.flatten(values))
         else:
-            tf.numpy_function(write, tf.nest.flatten(values), [], stateful=True)
+            self._leave(tensors, values)
         return None
 
     def make_train_function(self, original: Callable[..., Any], force: bool = False) -> None:
@@ -132,7 +127,7 @@ class _Hook:
             self._in_fit = False
         if self._left is not None and self._left[1]["due"].numpy():
             tensors, held = self._left
-            self._write(tensors, tf.nest.map_structure(lambda x: x.numpy(), held))
+            self._write(tensors, keras.tree.map_structure(BACKEND.known, held))
             held["due"].assign(False)
         return logs
 
@@ -143,9 +138,9 @@ class _Hook:
                 "was given, with steps_per_execution=1. Otherwise use jit_compile=False"
             )
         if self._left is None:
-            with tf.init_scope():
-                self._left = tensors, tf.nest.map_structure(_holder, values)
-        tf.nest.map_structure(lambda held, value: held.assign(value), self._left[1], values)
+            with BACKEND.once():
+                self._left = tensors, keras.tree.map_structure(_holder, values)
+        keras.tree.map_structure(lambda held, value: held.assign(value), self._left[1], values)
 
     def _tensors(self) -> dict[str, _Tensor]:
         optimizer = self._optimizer
@@ -155,8 +150,7 @@ class _Hook:
             rules = variable_rules(optimizer, stock.rule_of(optimizer), variables)
         except (TypeError, ValueError):  # The formula is not known.
             return {name: _Tensor(variable, None, {}) for name, variable in variables.items()}
-        if not isinstance(optimizer, RuleOptimizer):
-            rules = {n: as_stock(rule, name_of(variables[n].dtype)) for n, rule in rules.items()}
+        rules = {n: stock.as_stored(optimizer, x, dtype_of(variables[n])) for n, x in rules.items()}
         return {
             name: _Tensor(variables[name], rule, stock.slots_of(optimizer, variables[name]))
             for name, rule in rules.items()
@@ -174,22 +168,22 @@ class _Hook:
             name = names[optimizer._var_key(variable)]
             if name in found:
                 raise ValueError(f"{name!r} is listed twice, but a trace has one gradient for it")
-            if isinstance(grad, SPARSE):
-                grad = dense(grad, describe(name, variable))
-            grad = tf.convert_to_tensor(grad)
+            grad = BACKEND.dense(grad, describe(variable))
             if per_update > 1:
                 held = optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
-                grad = (tf.cast(grad, held.dtype) + native(held)) / per_update
+                grad = averages.mean(averages.accumulated(held, grad), per_update)
             found[name] = grad
-        calls = tf.identity(native(optimizer._iterations))
+        calls = BACKEND.copy(optimizer._iterations)
+        lr = optimizer.learning_rate
+        lr = BACKEND.copy(lr) if is_variable(lr) else lr
         return {
-            "due": tf.equal((calls + 1) % per_update, 0),
+            "due": keras.ops.equal((calls + 1) % per_update, 0),
             "count": calls // per_update,
-            "lr": tf.identity(native(optimizer.learning_rate)),
+            "lr": BACKEND.ops.constant(lr, BACKEND.storable("float64")),
             "grads": found,
-            "before": {name: tf.identity(native(t.variable)) for name, t in tensors.items()},
+            "before": {name: BACKEND.copy(t.variable) for name, t in tensors.items()},
             "slots": {
-                name: {slot: tf.identity(native(held)) for slot, held in tensor.slots.items()}
+                name: {slot: BACKEND.copy(held) for slot, held in tensor.slots.items()}
                 for name, tensor in tensors.items()
             },
         }
@@ -201,7 +195,7 @@ class _Hook:
         if self._recording._skips():
             self._recording._pass()
             return
-        values = tf.nest.map_structure(np.asarray, values)
+        values = keras.tree.map_structure(np.asarray, values)
         count, lr = int(values["count"]), float(values["lr"])
         rules = {t.rule for t in tensors.values() if t.rule and 0 <= lr < np.inf}
         live: dict[Rule | None, Rule] = {rule: rule._with(lr=lr) for rule in rules}
@@ -216,4 +210,4 @@ class _Hook:
 
 
 def _holder(value: Any) -> Any:
-    return tf.Variable(tf.zeros(value.shape, value.dtype), trainable=False)
+    return keras.Variable("zeros", tuple(value.shape), dtype_of(value), trainable=False)

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from lion_core._backend import (
     Forecast,
@@ -20,14 +19,14 @@ from lion_core._backend import (
     check_slot_names,
     check_snapshot,
     forecast,
-    name_of,
     program_for,
     warn,
 )
 
-from .._keras import replicas
+from .._backends import BACKEND
 from .._keras.arguments import rule_lr
 from .._keras.optimizer import RuleOptimizer
+from .._keras.variables import dtype_of
 from . import stock
 from .model import Model, named_variables, trained_variables, variable_rules
 
@@ -106,18 +105,18 @@ def restore(
     shared, notes = _shared_scalars(inner, rule, plan)
     warn(plan, _left_out(inner) + notes)
 
-    with inner._distribution_strategy.scope():
+    with BACKEND.scope(inner):
         if not optimizer.built:
             optimizer.build(list(variables.values()))
         for name in plan.names():
-            arrays = stock.converted(inner, rule, name_of(variables[name].dtype), plan.slots(name))
+            arrays = stock.converted(inner, rule, dtype_of(variables[name]), plan.slots(name))
             for slot, held in stock.slots_of(inner, variables[name]).items():
                 held.assign(shared.get(slot, arrays[slot]))
             if weights:
                 variables[name].assign(plan.weight(name))
         inner._iterations.assign(step * per_update)
         for accumulator in getattr(inner, "_accumulated_gradients", ()):
-            accumulator.assign(tf.zeros(accumulator.shape, accumulator.dtype))
+            accumulator.assign(keras.ops.zeros(accumulator.shape, accumulator.dtype))
 
 
 def _shared_scalars(optimizer: Any, rule: Rule, plan: Plan) -> tuple[dict[str, Any], list[str]]:
@@ -146,7 +145,8 @@ def _forecast(optimizer: Any, count: int) -> Forecast | None:
     schedule, per_update = optimizer._learning_rate, optimizer.gradient_accumulation_steps or 1
     if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         return None
-    return forecast(lambda steps: schedule(tf.constant((count + steps) * per_update, tf.int64)))
+    dtype = optimizer._iterations.dtype
+    return forecast(lambda steps: schedule(keras.ops.array((count + steps) * per_update, dtype)))
 
 
 def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, bool]:
@@ -158,21 +158,19 @@ def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, bool]:
 
 def _to_array(variable: Any) -> np.ndarray:
     """A copy in the stored dtype: under mixed precision a Keras variable may cast its value."""
-    return np.asarray(replicas.native(variable).numpy())
+    return np.array(BACKEND.known(variable))
 
 
 def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
     found = stock.slots_of(optimizer, variable) if optimizer.built else {}
     slots = {slot: _to_array(held) for slot, held in found.items()}
-    slots = stock.converted(optimizer, rule, name_of(variable.dtype), slots)
+    slots = stock.converted(optimizer, rule, dtype_of(variable), slots)
     return Reading(rule, count, _to_array(variable), slots)
 
 
 def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
-    dtype = name_of(variable.dtype)
-    slots, scalars = program_for(rule, dtype).slots, stock.scalar_slots(optimizer, rule)
-    if not isinstance(optimizer, RuleOptimizer):
-        slots = {name: slots[name] if name in scalars else dtype for name in rule.slots}
+    dtype = dtype_of(variable)
+    slots = program_for(stock.as_stored(optimizer, rule, dtype), dtype).slots
     if optimizer.built:
         check_slot_names(rule, stock.slots_of(optimizer, variable), slots)
     return Target(rule, dtype, slots, partial(_to_array, variable), ahead)

@@ -21,6 +21,7 @@ REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs"}
 ALLOWED = {
     "lion_core": {"llvmlite"},
     **{adapter: {"lion_core", *framework} for adapter, framework in ADAPTERS.items()},
+    "lion_tf": {"lion_core", "keras", "tensorflow", "jax", "torch"},  # Keras's backends.
     "conformance/lion_conformance": {"lion_core", "matplotlib", *ADAPTERS, *FRAMEWORKS},
 }
 #: Each source file, by the name of its module.

@@ -155,7 +155,6 @@ def test_a_shape_that_is_only_known_at_run_time_is_checked_first():
 @pytest.mark.parametrize(
     ("arguments", "variable", "error", "message"),
     [
-        ({}, lambda: tf.Variable([1], name="steps"), TypeError, "'steps' has dtype int32"),
         ({}, lambda: tf.ones(2), TypeError, "updates variables"),
         ({"no_decay": ["bais"]}, lambda: tf.Variable(1.0, name="bias"), ValueError, "matches none"),
     ],

@@ -15,7 +15,7 @@ def python(code, **environment):
 
 def test_a_missing_tensorflow_names_the_extra():
     result = python("import sys; sys.modules['tensorflow'] = None; import lion_tf")
-    assert "lion_tf needs tensorflow, which is not installed" in result.stderr
+    assert "unless KERAS_BACKEND is jax or torch, needs tensorflow, which is not" in result.stderr
     assert 'pip install ".[tensorflow]"' in result.stderr
 
 
@@ -59,4 +59,4 @@ def test_it_adds_no_framework_and_names_the_keras_backend_that_it_needs():
     result = python(ON_ANOTHER_BACKEND, KERAS_BACKEND="numpy")
     added = "['lion_core', 'lion_tf', 'safetensors']"
     assert result.stdout.splitlines() == [added, "0.75"], result.stderr
-    assert "need Keras's TensorFlow backend, not numpy" in result.stderr
+    assert "do not run on Keras's numpy backend" in result.stderr

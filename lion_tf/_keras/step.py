@@ -1,0 +1,164 @@
+"""A Keras optimizer's step as a rule takes it: from `apply` to the moving average."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import keras
+
+from lion_core._backend import (
+    MAX_COUNT,
+    Rule,
+    check_parameter,
+    is_row_local,
+    name_of,
+    program_for,
+)
+
+from .._backends import BACKEND
+from .._backends.base import Update
+from . import averages
+from .arguments import rule_lr
+from .variables import describe, dtype_of, is_updated, is_variable
+
+
+class RuleStep(keras.optimizers.Optimizer):
+    """Takes the place of Keras's clipping, decay and update. A subclass keeps the state."""
+
+    _kind: type[Rule]
+    #: The slots that are stored with the opposite sign.
+    _negated: tuple[str, ...] = ()
+
+    def _rule(self) -> Rule:
+        """The rule that the attributes describe. Its lr is not the live one."""
+        raise NotImplementedError
+
+    def _tensor_rules(self, rule: Rule) -> list[Rule]:
+        """The rule of each variable that the optimizer was built for."""
+        raise NotImplementedError
+
+    def _slots_of(self, variable: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _current_rule(self) -> Rule:
+        return self._rule()._with(lr=rule_lr(self.learning_rate))
+
+    def _stands_aside(self, variables: list[Any]) -> bool:
+        """Whether to leave this step to the next class."""
+        return False
+
+    @BACKEND.untranslated
+    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
+        """Take one step. Every gradient is checked before any variable changes."""
+        grads = list(grads)
+        if trainable_variables is None and self.built:
+            trainable_variables = self._trainable_variables
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+            if grads and not self._stands_aside(trainable_variables):
+                grads = self._checked(grads, trainable_variables)
+        # In a graph, the count must wait too for the shapes that are checked only when it runs.
+        with BACKEND.after(grads):
+            super().apply(grads, trainable_variables)
+
+    def _checked(self, grads: list[Any], variables: list[Any]) -> list[Any]:
+        if len(grads) != len(variables):
+            raise ValueError(f"got {len(grads)} gradients for {len(variables)} variables")
+        parameters = [describe(variable) for variable in variables]
+        BACKEND.check_variables(variables)
+        for grad, parameter in zip(grads, parameters, strict=True):
+            if grad is not None:
+                check_parameter(parameter.path, parameter.dtype)
+        return BACKEND.gradients(grads, parameters, keep_rows=self._goes_straight_to_rule())
+
+    def _goes_straight_to_rule(self) -> bool:
+        """Repeated rows are summed first, so all that precedes the rule needs the dense form."""
+        changed = self.gradient_accumulation_steps or self.loss_scale_factor
+        return not changed and BACKEND.replicas() == 1
+
+    def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
+        """Keras calls this after unscaling, and before the constraints."""
+        if self._stands_aside(trainable_variables):
+            return super()._backend_apply_gradients(grads, trainable_variables)
+        # Summing here, ahead of every branch, leaves each replica to itself below.
+        grads = BACKEND.summed(grads)
+        if self.gradient_accumulation_steps:
+            self._accumulate(grads, trainable_variables)
+        else:
+            self._update(grads, trainable_variables)
+        if self.use_ema:
+            self._move_averages()
+        return None
+
+    def _accumulate(self, grads: list[Any], variables: list[Any]) -> None:
+        steps = self.gradient_accumulation_steps
+        totals = [self._accumulated_gradients[self._get_variable_index(v)] for v in variables]
+        for total, grad in zip(totals, grads, strict=True):
+            BACKEND.write(total, averages.accumulated(total, grad))
+
+        def update() -> None:
+            self._update([averages.mean(total, steps) for total in totals], variables)
+            self._backend_reset_gradient_accumulators()
+
+        BACKEND.when((self._iterations + 1) % steps == 0, update, [*variables, *self.variables])
+
+    def _move_averages(self) -> None:
+        both = zip(self._trainable_variables, self._model_variables_moving_average, strict=True)
+        pairs = [(variable, average) for variable, average in both if average is not None]
+        for variable, average in pairs:
+            if is_updated(variable):
+                moved = averages.moved(average, variable, self.ema_momentum, self.iterations)
+                BACKEND.write(average, moved)
+            else:  # Keras ends `fit` by assigning the averages, which must leave this one alone.
+                BACKEND.write(average, BACKEND.copy(variable))
+        if every := self.ema_overwrite_frequency:
+            due = (self.iterations + 1) % every == 0
+            BACKEND.when(due, partial(_overwrite, pairs), self._trainable_variables)
+
+    def _update(self, grads: list[Any], variables: list[Any]) -> None:
+        self._run_rule(grads, variables, self.learning_rate)
+
+    def _run_rule(self, grads: list[Any], variables: list[Any], lr: Any) -> None:
+        rule = self._rule()
+        rules, updates, small = self._tensor_rules(rule), [], []
+        for grad, variable in zip(grads, variables, strict=True):
+            own, parameter = rules[self._get_variable_index(variable)], describe(variable)
+            program = program_for(own, parameter.dtype, name_of(grad.dtype))
+            if BACKEND.is_rows(grad) and not is_row_local(own, parameter.dtype):
+                grad = BACKEND.dense(grad, parameter)
+            slots = self._slots_for(program, variable)
+            # Stock keeps small slots in a dtype of its own, and may share one between tensors.
+            small.append({k: slots.pop(k) for k in program.axes})
+            values = {k: _cast(BACKEND.read(x), program.slots[k]) for k, x in small[-1].items()}
+            held = {"param": variable, **slots}
+            updates.append(Update(program, grad, held, self._negated, values))
+        lr = BACKEND.read(lr) if is_variable(lr) else lr
+        count = keras.ops.minimum(self.iterations, MAX_COUNT)
+        results = BACKEND.apply_updates(updates, {**rule._hypers, "lr": lr}, count)
+        pairs = zip(small, results, strict=True)
+        new = {id(x): (x, found[k]) for held, found in pairs for k, x in held.items()}
+        for variable, value in new.values():
+            BACKEND.write(variable, _cast(value, dtype_of(variable)))
+
+    def _slots_for(self, program: Any, variable: Any) -> dict[str, Any]:
+        found = self._slots_of(variable)
+        for name, dtype in program.slots.items():
+            if name not in found or (name not in program.axes and dtype_of(found[name]) != dtype):
+                raise slots_changed(found)
+        return {name: found[name] for name in program.slots}
+
+
+def slots_changed(slots: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"the optimizer was built with the slots {list(slots)}; "
+        "a setting that adds, removes or converts a slot cannot change after that"
+    )
+
+
+def _overwrite(pairs: Iterable[tuple[Any, Any]]) -> None:
+    for variable, average in pairs:
+        BACKEND.write(variable, BACKEND.read(average))
+
+
+def _cast(tensor: Any, dtype: str) -> Any:
+    return tensor if name_of(tensor.dtype) == dtype else BACKEND.ops.cast(tensor, dtype)
