@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from .._ir.dtypes import COMPLEX, to_numpy
 from .._util import strict_json
 from .._util.lazy import Lazy
 from .._util.lists import one_line
+from .mapped import Mapped, displace
 
 StrPath = str | os.PathLike[str]
 
@@ -89,7 +90,7 @@ def _save(
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.chmod(stat.S_IMODE(mode))
-        partial.replace(target)
+        displace(target, lambda: partial.replace(target))
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
 
@@ -112,22 +113,22 @@ class File(Lazy):
         with refusing(path):
             raw = _raw_header(self.path)
             try:
-                file = safe_open(self.path, framework="numpy")
+                file = Mapped(self.path)
             except SafetensorError as error:
                 raise ValueError(f"is truncated or damaged: {error}") from None
             strict_json.loads(raw, _DAMAGED)  # safetensors lets the last of two keys win.
-            self.header = _parse_header((file.metadata() or {}).get(_KEY))
+            self.header = _parse_header(file.metadata.get(_KEY))
             if kind is not None and self.header["kind"] != kind:
                 raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
         # Readers that held `self` would keep the file open until the next garbage collection.
-        source, names = (file, self.path, frozenset(self.header["complex"])), file.keys()
-        super().__init__({name: functools.partial(_read, *source, name) for name in names})
+        source = file, self.path, frozenset(self.header["complex"])
+        super().__init__({name: functools.partial(_read, *source, name) for name in file.names})
 
 
-def _read(file: Any, path: Path, complex_names: frozenset[str], name: str) -> np.ndarray:
+def _read(file: Mapped, path: Path, complex_names: frozenset[str], name: str) -> np.ndarray:
     with refusing(path, "is damaged: "):
         try:
-            tensor = file.get_tensor(name)
+            tensor = file.read(name)
         except (AttributeError, SafetensorError):
             raise ValueError(f"{name!r} has a dtype that NumPy lacks") from None
         if name not in complex_names:

@@ -15,6 +15,7 @@ from ..._rule import Rule
 from ..._util.checks import Optional, flag, whole_number
 from ..._util.lists import one_line
 from ..codec import StrPath, checksum
+from ..mapped import remove
 from . import files
 from .files import START, Arrays, Entry
 
@@ -126,7 +127,7 @@ class Recording:
             self.close()
             raise
         if self._last is not None and number > self._last:
-            files.step_path(self._folder, number - self._last).unlink(missing_ok=True)
+            remove(files.step_path(self._folder, number - self._last))
 
     def _give_up(self, reason: str) -> None:
         self.close()
@@ -194,4 +195,4 @@ def _clear(folder: Path, overwrite: bool) -> None:
             f"{folder} already holds a trace: choose another folder, or pass overwrite=True"
         )
     for number in numbers:
-        files.step_path(folder, number).unlink()
+        remove(files.step_path(folder, number))
