@@ -1,55 +1,35 @@
 """Run ours and the peers in turns, and print Markdown tables: `python -m benchmarks`."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from . import report
-from .cases import CASES, Case
+from lion_conformance._harness.modes import DEVICES
 
-
-def _measure(case: Case, device: str, folder: Path) -> dict | None:
-    output = folder / f"{case}.json"
-    caches = ("LION_SUITE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    worker = subprocess.run(
-        [sys.executable, "-m", "benchmarks.worker", json.dumps(case), device, output],
-        env={**os.environ, **{name: str(folder / name) for name in caches}},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if worker.returncode:
-        print(f"{worker.stderr[-2000:]}\nnot run: {case}", file=sys.stderr)
-        return None
-    return json.loads(output.read_text())
+from . import report, running
+from .cases import ACCELERATOR_CASES, CASES, level_with_peers
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help='run the cases whose name holds one, as "jax Lion"')
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: torch only")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    parser.add_argument("--every-peer", action="store_true", help="show more than the fastest")
     parser.add_argument("--chart", type=Path, help="draw Lion's step times into this image")
     options = parser.parse_args()
 
-    cases = [case for case in CASES if any(part in str(case) for part in options.only or [""])]
-    if options.device == "cuda":
-        cases = [c for c in cases if c.suite.startswith(("torch", "training")) and c.threads > 1]
+    known = CASES if options.device == "cpu" else ACCELERATOR_CASES
+    cases = [case for case in known if any(part in str(case) for part in options.only or [""])]
     if not cases:
-        parser.error("no case matches; they are: " + ", ".join(map(str, CASES)))
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, case in enumerate(cases, 1):
-            print(f"[{number}/{len(cases)}] {case}", file=sys.stderr)
-            if measured := _measure(case, options.device, Path(folder)):
-                results[case] = measured
-    print(report.markdown(results))
+        parser.error("no case matches; they are: " + ", ".join(map(str, known)))
+    results = running.run(cases, options.device)
+    if options.device == "cpu":
+        print(report.markdown(results, every_peer=options.every_peer))
+    else:
+        print(report.markdown(results, level_with_peers(cases), (), options.every_peer))
     if options.chart:
         report.chart(results, options.chart)
-    return 0 if len(results) == len(cases) else 2
+    return 2 if report.not_run(results) else 0
 
 
 if __name__ == "__main__":

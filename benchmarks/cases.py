@@ -1,13 +1,17 @@
 """What is measured, and the targets that it is held to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 OURS, LIMIT, BUILT_IN = "lion-suite", "memory limit", "built-in rule"
 
 
 class Case(NamedTuple):
-    """Contenders that run in turns, in one process, on the same tensors."""
+    """Contenders that run in turns, in one process, on the same tensors.
+
+    Attributes:
+        threads: On an accelerator they are not limited.
+    """
 
     suite: str
     rule: str = "Lion"
@@ -16,7 +20,13 @@ class Case(NamedTuple):
     threads: int = 2
 
     def __str__(self) -> str:
-        return f"{self.suite} {self.rule} {self.model} {self.dtype} x{self.threads}"
+        name = f"{self.suite} {self.rule} {self.model} {self.dtype}"
+        return name if self.threads == 2 else f"{name} x{self.threads}"
+
+    @property
+    def backend(self) -> str:
+        """As `lion-suite check` names it."""
+        return {"jax": "jax", "keras": "tensorflow"}.get(self.suite.partition("-")[0], "torch")
 
 
 #: Ours alone, on these shapes in turns.
@@ -69,38 +79,84 @@ CASES = list(
     )
 )
 
+#: The most telling first, since the time may run out.
+ACCELERATOR_CASES = [
+    Case("torch"),
+    Case("torch", "AdamW"),
+    Case("torch", dtype="bfloat16"),
+    Case("jax"),
+    Case("keras-xla"),
+    Case("torch", model="small"),
+    Case("torch", "SGD"),
+    Case("jax", "AdamW"),
+    Case("torch", "Lamb"),
+]
+
 
 class Target(NamedTuple):
-    """Ours must be `speed` times as fast as the fastest contender that `against` accepts."""
+    """The least `quantity` among the contenders that `against` accepts is `ratio` times ours."""
 
     case: Case
     label: str
     against: Callable[[str], bool]
-    speed: float
+    ratio: float
+    quantity: str = "step"
 
 
-def _named(case: Case, name: str, speed: float) -> Target:
-    return Target(case, name, lambda other: other.startswith(name), speed)
+class Bound(NamedTuple):
+    """Our `quantity` is at `most` so many seconds or bytes."""
+
+    case: Case
+    quantity: str
+    most: float
 
 
-def _eager(name: str) -> bool:
-    return name not in (OURS, LIMIT) and "compiled" not in name
+def _named(case: Case, name: str, ratio: float, quantity: str = "step") -> Target:
+    return Target(case, name, lambda other: other.startswith(name), ratio, quantity)
+
+
+def is_peer(name: str) -> bool:
+    return not name.startswith((OURS, LIMIT))
+
+
+def is_eager_peer(name: str) -> bool:
+    return is_peer(name) and "compiled" not in name
+
+
+def level_with_peers(cases: Iterable[Case]) -> list[Target]:
+    """The targets on an accelerator."""
+    return [Target(case, "fastest peer", is_peer, 1) for case in cases]
 
 
 TARGETS = [
     _named(Case("torch"), LIMIT, 1 / 1.15),
-    Target(Case("torch"), "fastest eager peer", _eager, 3.5),
-    Target(Case("torch"), "timm", lambda name: name.startswith("timm") and _eager(name), 3),
+    Target(Case("torch"), "fastest eager peer", is_eager_peer, 3.5),
+    Target(Case("torch"), "timm", lambda name: name.startswith("timm") and is_eager_peer(name), 3),
     _named(Case("torch"), "timm, compiled", 1.3),
-    Target(Case("torch", model="small"), "fastest peer", _eager, 8),
+    _named(Case("torch", dtype="bfloat16"), "optimi", 4),
+    _named(Case("torch", model="small"), "optimi", 6),
     _named(Case("torch", "Lamb"), "timm", 4),
     _named(Case("torch", "Yogi"), "pytorch_optimizer", 6),
     *(_named(Case("torch", rule), "torch.optim", 1) for rule in ("AdamW", "SGD", "Adagrad")),
-    _named(Case("torch", dtype="bfloat16"), "optimi", 4),
     _named(Case("jax"), "optax", 2.5),
     *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
     *(_named(case, "optax", speed) for case, speed in JAX_STEPS.items()),
     _named(Case("keras-graph"), "Keras", 2),
     _named(Case("keras-xla"), "Keras", 0.9),
     *(_named(case, BUILT_IN, 1 / 1.15) for case in OWN_CASES),
+    _named(Case("jax", model="small"), "optax", 1 / 1.5, "first step"),
+    _named(Case("jax", model="small"), "optax", 1 / 1.5, "first step's memory"),
+    _named(Case("jax"), "optax", 1 / 2, "first step"),
+    _named(Case("keras-xla"), "Keras", 1 / 2, "first step"),
+]
+
+_A_HUNDREDTH_OF_GPT2 = 5e6
+BOUNDS = [
+    Bound(Case("torch"), "first step", 3),
+    Bound(Case("torch-cached"), "first step", 1),
+    *(
+        Bound(Case(suite, rule, dtype=dtype), "extra memory", _A_HUNDREDTH_OF_GPT2)
+        for suite in ("torch", "jax-step")
+        for rule, dtype in [("Lion", "float32"), ("Lion", "bfloat16"), ("Lamb", "float32")]
+    ),
 ]

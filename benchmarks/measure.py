@@ -6,31 +6,64 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-#: Takes one step, and returns when it is complete.
+from lion_core._util.lists import one_line
+
+from .cases import OURS
+
+#: Takes one step.
 Step = Callable[[], object]
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 8.0
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 4.0
 
 
 def compare(
-    steps: Mapping[str, Step], extra_bytes: Callable[[Step], int | None]
-) -> dict[str, dict[str, object]]:
-    """Each contender's first step, later steps (in seconds) and peak extra bytes."""
-    first = {name: _seconds(step) for name, step in steps.items()}
+    steps: Mapping[str, Step],
+    extra_bytes: Callable[[Step], int | None],
+    synchronize: Callable[[], object] = lambda: None,
+) -> dict[str, dict[str, Any] | str]:
+    """Each contender's seconds and peak extra bytes, or why a peer could not take its first step.
+
+    `synchronize` waits until the device has done all that it was given.
+    """
+
+    def seconds(step: Step) -> float:
+        synchronize()
+        start = time.perf_counter()
+        step()
+        synchronize()
+        return time.perf_counter() - start
+
+    def first(step: Step) -> dict[str, Any]:
+        taken = []
+        grown = resident_growth(lambda: taken.append(seconds(step)))
+        return {"first step": taken[0], "first step's memory": grown, "times": []}
+
+    results: dict[str, Any] = {}
+    for name, step in steps.items():
+        try:
+            results[name] = first(step)
+        except Exception as error:
+            if name == OURS:
+                raise
+            results[name] = reason(error)
+    steps = {name: step for name, step in steps.items() if not isinstance(results[name], str)}
     for step in steps.values():
         step()  # Some compile again once their state exists.
-    times: dict[str, list[float]] = {name: [] for name in steps}
     deadline = time.perf_counter() + _SECONDS
     for done in range(_MOST_ROUNDS):
         if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
             break
         for name, step in steps.items():
-            times[name].append(_seconds(step))
-    return {
-        name: {"first": first[name], "times": times[name], "extra": extra_bytes(step)}
-        for name, step in steps.items()
-    }
+            results[name]["times"].append(seconds(step))
+    for name, step in steps.items():
+        results[name]["extra memory"] = extra_bytes(step)
+    return results
+
+
+def reason(error: Exception) -> str:
+    return one_line(f"{type(error).__name__}: {error}")
 
 
 def resident_growth(step: Step) -> int | None:
@@ -40,6 +73,7 @@ def resident_growth(step: Step) -> int | None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # Or freed memory would be used again unseen.
         Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
     except OSError:
+        step()
         return None
     before = _peak_resident()
     step()
@@ -48,9 +82,3 @@ def resident_growth(step: Step) -> int | None:
 
 def _peak_resident() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def _seconds(step: Step) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start

@@ -1,12 +1,10 @@
 """The contenders in PyTorch."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import lion_pytorch
-import lion_pytorch.foreach
-import optimi
-import pytorch_optimizer
 import torch
 
 import lion_torch
@@ -18,38 +16,69 @@ from tests.support import timm_optim
 
 from . import own_rules
 from .cases import LIMIT, OURS, SCALED_MODELS, SCALING, Case
-from .measure import Step, resident_growth
+from .measure import Step
 from .shapes import SHAPES
 
-Factory = Callable[..., torch.optim.Optimizer]
+#: From parameters and hyperparameters to a step.
+Factory = Callable[..., Step]
+
+_TOKENS = 128
 
 
-def _timm(module: str, name: str) -> dict[str, Factory]:
-    kind = getattr(timm_optim.load(module), name)
-    return {"timm": partial(kind, foreach=False), "timm, foreach": partial(kind, foreach=True)}
+def _peer(path: str, **options: Any) -> Factory:
+    """One that cannot be imported or built fails at its first step, and is reported as not run."""
+    module, _, name = path.rpartition(".")
+
+    def build(params: list[torch.Tensor], **arguments: float) -> Step:
+        try:
+            in_timm = module.removeprefix("timm.optim.")
+            found = (
+                timm_optim.load(in_timm) if in_timm != module else importlib.import_module(module)
+            )
+            return getattr(found, name)(params, **arguments, **options).step
+        except Exception as error:
+            return partial(_raise, error)
+
+    return build
 
 
-def _peers(rule: str) -> dict[str, Factory]:
-    if rule == "Lion":
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _timm(path: str, **options: Any) -> dict[str, Factory]:
+    build = partial(_peer, f"timm.optim.{path}", **options)
+    return {"timm": build(foreach=False), "timm, foreach": build(foreach=True)}
+
+
+def _peers(case: Case, device: str) -> dict[str, Factory]:
+    """optimi keeps Kahan sums in 16 bits."""
+    if case.suite == "torch-cached":
+        return {}
+    if case.rule == "Lion" and device == "cuda":
         return {
-            **_timm("lion", "Lion"),
-            "lion-pytorch": lion_pytorch.Lion,
-            "lion-pytorch, foreach": lion_pytorch.foreach.Lion,
-            "optimi": partial(optimi.Lion, foreach=False),  # With Kahan sums in 16 bits.
-            "pytorch_optimizer": pytorch_optimizer.Lion,
+            "lion-pytorch, Triton": _peer("lion_pytorch.Lion", use_triton=True),
+            "lion-pytorch, foreach": _peer("lion_pytorch.foreach.Lion"),
+            "optimi, Triton": _peer("optimi.Lion", triton=True),
         }
-    if rule == "Lamb":  # Like ours, without timm's clipping.
-        return {k: partial(v, max_grad_norm=None) for k, v in _timm("lamb", "Lamb").items()}
-    if rule == "Yogi":
-        return {"pytorch_optimizer": pytorch_optimizer.Yogi}
-    if rule == "NAdam":  # torch has no fused one.
-        return {"torch.optim, foreach": partial(torch.optim.NAdam, foreach=True)}
-    return {"torch.optim, fused": partial(getattr(torch.optim, rule), fused=True)}
+    if case.rule == "Lion":
+        return {
+            **_timm("lion.Lion"),
+            "lion-pytorch": _peer("lion_pytorch.Lion"),
+            "lion-pytorch, foreach": _peer("lion_pytorch.foreach.Lion"),
+            "optimi": _peer("optimi.Lion", foreach=False),
+            "pytorch_optimizer": _peer("pytorch_optimizer.Lion"),
+        }
+    if case.rule == "Lamb":  # Like ours, without timm's clipping.
+        return _timm("lamb.Lamb", max_grad_norm=None)
+    if case.rule == "Yogi":
+        return {"pytorch_optimizer": _peer("pytorch_optimizer.Yogi")}
+    return {"torch.optim, fused": _peer(f"torch.optim.{case.rule}", fused=True)}
 
 
-def _arguments(rule: str) -> dict[str, float]:
+def _arguments(case: Case) -> dict[str, float]:
     own = {"SGD": {"momentum": 0.9}, "Adagrad": {}}
-    return {"lr": 1e-4, **own.get(rule, {"weight_decay": 0.1})}
+    return {"lr": 1e-4, **own.get(case.rule, {"weight_decay": 0.1})}
 
 
 def _memory_limit(params: list[torch.Tensor]) -> Step:
@@ -57,8 +86,7 @@ def _memory_limit(params: list[torch.Tensor]) -> Step:
     p, g, m = (symbol(name, "float32", Level.ELEMENT) for name in ("param", "grad", "exp_avg"))
     body = Function.cut({"param": p.raw("add", g).node, "exp_avg": m.raw("add", g).node})
     sweep = Pass(Function.cut({}), body, ())
-    mode = "fused" if params[0].is_cpu else "triton"
-    runner = runner_for(mode, [param.numel() for param in params], params[0].device)
+    runner = runner_for("fused", [param.numel() for param in params], params[0].device)
     operands = {
         "param": params,
         "grad": [param.grad for param in params],
@@ -67,61 +95,52 @@ def _memory_limit(params: list[torch.Tensor]) -> Step:
     return lambda: runner.run(sweep, runner.locate(operands), {})
 
 
-def _finished(step: Step, device: str) -> Step:
-    return step if device == "cpu" else lambda: (step(), torch.cuda.synchronize())
-
-
-def _ours(rule: str) -> Factory:
-    return partial(getattr(lion_torch, rule), fused=True)
-
-
-def optimizer_steps(case: Case, device: str) -> dict[str, Step]:
-    if case == SCALING:
-        alone = {model: case._replace(model=model) for model in SCALED_MODELS}
-        return {model: optimizer_steps(each, device)[OURS] for model, each in alone.items()}
-    torch.set_num_threads(case.threads)
+def _parameters(case: Case, device: str) -> list[torch.Tensor]:
     torch.manual_seed(0)
     params = []
     for shape in SHAPES[case.model]:
         param = torch.randn(shape, device=device).mul_(0.02).to(getattr(torch, case.dtype))
-        param.requires_grad_().grad = torch.randn_like(param).mul_(1e-3)
-        params.append(param)
+        params.append(param.requires_grad_())
+        param.grad = torch.randn_like(param).mul_(1e-3)
+    return params
 
+
+def optimizer_steps(case: Case, device: str) -> dict[str, Step]:
+    """Ours runs in the mode that it chooses by default."""
+    if case == SCALING:
+        alone = {model: Case("torch-cached", model=model) for model in SCALED_MODELS}
+        return {model: optimizer_steps(each, device)[OURS] for model, each in alone.items()}
+    params, arguments = _parameters(case, device), _arguments(case)
     if rules := own_rules.contenders(case.rule):
-        made = {name: lion_torch.from_rule(x, params, fused=True) for name, x in rules.items()}
-        return {name: _finished(optimizer.step, device) for name, optimizer in made.items()}
-    factories = {OURS: _ours(case.rule), **(_peers(case.rule) if case.suite == "torch" else {})}
-    steps = {name: make(params, **_arguments(case.rule)).step for name, make in factories.items()}
-    if case == Case("torch"):
+        return {name: lion_torch.from_rule(rule, params).step for name, rule in rules.items()}
+    steps = {OURS: getattr(lion_torch, case.rule)(params, **arguments).step}
+    steps |= {name: make(params, **arguments) for name, make in _peers(case, device).items()}
+    if case == Case("torch") and device == "cpu":
         steps[LIMIT] = _memory_limit(params)
-        optimizer = factories["timm"](params, **_arguments(case.rule))
-        steps["timm, compiled"] = torch.compile(optimizer.step)
-    return {name: _finished(step, device) for name, step in steps.items()}
+        steps["timm, compiled"] = torch.compile(_timm("lion.Lion")["timm"](params, **arguments))
+    return steps
 
 
 def training_steps(case: Case, device: str) -> dict[str, Step]:
-    """Forward, backward and update of GPT-2 small, on one sequence of 128 tokens."""
+    """Forward, backward and update of GPT-2 small, on one sequence."""
     import transformers
 
-    torch.set_num_threads(case.threads)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).to(device)
-    tokens = torch.randint(50257, (1, 128), device=device)
+    tokens = torch.randint(50257, (1, _TOKENS), device=device)
 
-    def train(optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()
+    def train(step: Step) -> None:
+        model.zero_grad()
         model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
+        step()
 
-    factories = {OURS: _ours("Lion"), **_timm("lion", "Lion"), "lion-pytorch": lion_pytorch.Lion}
+    params, arguments = list(model.parameters()), _arguments(case)
     return {
-        name: _finished(partial(train, make(model.parameters(), **_arguments("Lion"))), device)
-        for name, make in factories.items()
+        OURS: partial(train, lion_torch.Lion(params, **arguments).step),
+        "timm": partial(train, _timm("lion.Lion")["timm"](params, **arguments)),
     }
 
 
-def extra_bytes(step: Step, device: str) -> int | None:
-    if device == "cpu":
-        return resident_growth(step)
+def cuda_growth(step: Step) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()

@@ -1,4 +1,4 @@
-"""Saving over what is loaded, under Windows's rule that a mapped file is not replaced or removed."""
+"""Saving over what is loaded, where a mapped file cannot be replaced or removed, as on Windows."""
 
 import os
 import sys

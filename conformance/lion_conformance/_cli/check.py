@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=list(BACKENDS),
         help="fail unless these backends run; without names, unless all the chosen ones do",
     )
-    add("--device", choices=DEVICES, help="by default cpu. On cuda, close is enough")
+    add("--device", choices=DEVICES, help="by default cpu. On the others, close is enough")
     add("--timeout", type=float, metavar="SECONDS", help="for one vector; by default 300")
     add("--list", action="store_true", help="show the vectors and what they catch; run nothing")
     add("--save", type=Path, metavar="FOLDER", help="write the vectors there; run nothing")

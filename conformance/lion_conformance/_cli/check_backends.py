@@ -49,14 +49,14 @@ def run(args: argparse.Namespace) -> int:
         result.outcomes = known.mark(result.outcomes, result.mode.label)
     stale = known.stale({result.mode.label: result.outcomes for result in results})
 
-    code, verdict = _verdict(results, required, stale)
+    code, message = verdict(results, required, stale)
     if args.json:
-        fields = {"message": verdict, "device": device}
+        fields = {"message": message, "device": device}
         modes_run = [_to_json(result) for result in results]
         print_json(code, {**fields, "ways": modes_run, "stale_known_failures": stale})
     else:
         _print_results(results)
-        print("", *map(complaint, stale), verdict, sep="\n")
+        print("", *map(complaint, stale), message, sep="\n")
     return code
 
 
@@ -92,7 +92,7 @@ def _required(names: list[str] | None, modes: list[Mode]) -> set[str]:
     return set() if names is None else set(names) or chosen
 
 
-def _verdict(results: list[Results], required: set[str], stale: list[str]) -> tuple[int, str]:
+def verdict(results: list[Results], required: set[str], stale: list[str]) -> tuple[int, str]:
     outcomes = [outcome for result in results for outcome in result.outcomes]
     if failures := sum(outcome.failed and not outcome.known for outcome in outcomes):
         return DIFFERS, f"FAILED: {failures} of {len(outcomes)} runs."
@@ -108,10 +108,10 @@ def _verdict(results: list[Results], required: set[str], stale: list[str]) -> tu
     if not any(outcome.passed for outcome in outcomes):
         return COULD_NOT_RUN, "INCOMPLETE: nothing agreed, since every run is a known failure."
     rest = f" {len(skipped)} of {len(results)} modes were not run." if skipped else ""
-    return AGREES, f"Passed: {_tally(outcomes)}.{rest}"
+    return AGREES, f"Passed: {tally(outcomes)}.{rest}"
 
 
-def _tally(outcomes: list[Outcome]) -> str:
+def tally(outcomes: list[Outcome]) -> str:
     """Such as "31 identical, 2 close (0 sign flips, error 3e-16 of the distance travelled)"."""
     words = {"differs": "FAILED", "error": "FAILED", "crashed": "CRASHED"}
     counts = Counter(
@@ -127,7 +127,7 @@ def _tally(outcomes: list[Outcome]) -> str:
 def _print_results(results: list[Results]) -> None:
     rows = [("Backend", "Version", "Mode", "Result")]
     for result in results:
-        told = f"not run: {result.not_run}" if result.not_run else _tally(result.outcomes)
+        told = f"not run: {result.not_run}" if result.not_run else tally(result.outcomes)
         rows.append((result.mode.backend.name, result.version or "-", result.mode.name, told))
     print_table(rows)
     for result in results:

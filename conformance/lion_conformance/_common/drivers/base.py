@@ -1,7 +1,7 @@
 """What the harness asks of an optimizer, whatever its framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,17 @@ class Driver(ABC):
     def slots(self) -> Values | None:
         """The slots now, or None for someone else's optimizer, whose state is its own affair."""
         return None
+
+    def check_placement(self) -> None:  # noqa: B027
+        """Raises if the last step did not run on the device, and in the mode, that were asked for.
+
+        Frameworks fall back without a word, and right values would then prove nothing.
+        """
+
+
+def check_devices(found: Iterable[str], wanted: str) -> None:
+    if others := set(found) - {wanted}:
+        raise RuntimeError(f"the parameters are on {', '.join(sorted(others))}, not on {wanted}")
 
 
 #: Starts a fresh run from some parameters.

@@ -1,7 +1,7 @@
 """Optimizers in optax."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,10 +14,13 @@ from lion_core import Rule
 from lion_core._ir.dtypes import working
 
 from ..arrays import Tensors, Values
-from .base import Driver, slot_values
+from .base import Driver, check_devices, slot_values
 
 #: From a learning rate, or None for its own, to a gradient transformation.
 Factory = Callable[[Any], Any]
+
+#: What JAX and its plugins call each of our devices.
+_PLATFORMS = {"cpu": ("cpu",), "cuda": ("cuda", "rocm"), "mps": ("mps", "METAL")}
 
 
 class Transformation(Driver):
@@ -29,7 +32,7 @@ class Transformation(Driver):
         self, factory: Factory, params: Tensors, takes_lr: bool = True, device: str = "cpu"
     ) -> None:
         self.takes_lr = takes_lr
-        self._device = device
+        self._device = find_device(device)
         self._wide = any(working(param.dtype.name) == "float64" for param in params.values())
         factory = lru_cache(maxsize=1)(factory)  # A new closure in `lax.cond` is compiled anew.
         self._update: Callable[..., Any] = partial(_update, factory)
@@ -67,7 +70,7 @@ class Transformation(Driver):
         before = jax.config.read("jax_enable_x64")
         jax.config.update("jax_enable_x64", self._wide)
         try:
-            with jax.default_device(jax.devices(self._device)[0]):
+            with jax.default_device(self._device):
                 yield
         finally:
             jax.config.update("jax_enable_x64", before)
@@ -81,6 +84,10 @@ class _Ours(Transformation):
 
     def slots(self) -> Values:
         return slot_values(self._state.slots)
+
+    def check_placement(self) -> None:
+        found = (str(device) for param in self._params.values() for device in param.devices())
+        check_devices(found, str(self._device))
 
 
 def _update(factory: Factory, params: Any, grads: Any, state: Any, lr: Any) -> tuple[Any, Any]:
@@ -104,8 +111,15 @@ def start(rule: Rule, params: Tensors, device: str, jit: bool) -> Driver:
     return _Ours(rule, params, device, jit)
 
 
-def has_device(device: str) -> bool:
+def find_device(device: str) -> Any:
+    for platform in _PLATFORMS[device]:
+        with suppress(RuntimeError):
+            return jax.devices(platform)[0]
+    raise LookupError(f"JAX finds no {device} device")
+
+
+def device_name(device: str) -> str | None:
     try:
-        return bool(jax.devices(device))
-    except RuntimeError:
-        return False
+        return "CPU" if device == "cpu" else find_device(device).device_kind
+    except LookupError:
+        return None

@@ -54,5 +54,5 @@ def start(rule: Rule, params: Tensors, device: str) -> Driver:
     return Reference(rule, params)
 
 
-def has_device(device: str) -> bool:
-    return device == "cpu"
+def device_name(device: str) -> str | None:
+    return "CPU" if device == "cpu" else None

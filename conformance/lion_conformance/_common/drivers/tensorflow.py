@@ -1,6 +1,7 @@
 """Our optimizers in TensorFlow: through Keras, and in the functional form."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,24 +14,24 @@ from lion_core import Rule
 from lion_core._ir.dtypes import HALF, working
 
 from ..arrays import Tensors, Values
-from .base import Driver, slot_values
+from .base import Driver, check_devices, slot_values
 from .keras import Optimizer
 
-_DEVICES = {"cpu": "CPU", "cuda": "GPU"}
+_DEVICES = {"cpu": "CPU", "cuda": "GPU", "mps": "GPU"}
 
 
 class _Keras(Optimizer):
     def __init__(self, rule: Rule, params: Tensors, device: str, jit_compile: bool | None) -> None:
         self._device = device
         wide = any(working(param.dtype.name) == "float64" for param in params.values())
-        with _on(device), _floatx("float64" if wide else "float32"):
+        with on(device), _floatx("float64" if wide else "float32"):
             super().__init__(lion_tf.from_rule(rule), params)
         self._update = super()._apply
         if jit_compile is not None:
             self._update = tf.function(self._update, jit_compile=jit_compile, autograph=False)
 
     def _apply(self, grads: list[Any]) -> None:
-        with _on(self._device):
+        with on(self._device):
             self._update(grads)
 
     def slots(self) -> Values:
@@ -40,18 +41,21 @@ class _Keras(Optimizer):
             for slot, value in self.optimizer._slots_of(variable).items()
         }
 
+    def check_placement(self) -> None:
+        _check_devices((variable.value for variable in self._variables.values()), self._device)
+
 
 class _Functional(Driver):
     def __init__(self, rule: Rule, params: Tensors, device: str) -> None:
         self._device = device
         self._optimizer = lion_tf.functional(rule)
         specs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in params.items()}
-        with _on(device):
+        with on(device):
             self._weights = {name: tf.constant(param) for name, param in params.items()}
             self._state = self._optimizer.initialize(specs)
 
     def step(self, grads: Tensors, lr: float | None) -> None:
-        with _on(self._device):
+        with on(self._device):
             state = self._state
             if lr is not None:
                 live = tf.constant(lr, state.hyperparams["lr"].dtype)
@@ -71,8 +75,16 @@ class _Functional(Driver):
             if value.size or slot != "carry" or self._weights[name].dtype.name in HALF
         }
 
+    def check_placement(self) -> None:
+        _check_devices(self._weights.values(), self._device)
 
-def _on(device: str) -> Any:
+
+def _check_devices(tensors: Iterable[Any], device: str) -> None:
+    found = (tf.DeviceSpec.from_string(tensor.device).device_type for tensor in tensors)
+    check_devices(found, _DEVICES[device])
+
+
+def on(device: str) -> Any:
     return tf.device(f"/{_DEVICES[device]}:0")
 
 
@@ -100,5 +112,10 @@ def start(
     return _Keras(rule, params, device, jit_compile)
 
 
-def has_device(device: str) -> bool:
-    return bool(tf.config.list_physical_devices(_DEVICES[device]))
+def device_name(device: str) -> str | None:
+    if device == "cpu":
+        return "CPU"
+    found = tf.config.list_physical_devices("GPU")
+    if not found or (device == "mps") != (sys.platform == "darwin"):
+        return None
+    return tf.config.experimental.get_device_details(found[0]).get("device_name", "GPU")

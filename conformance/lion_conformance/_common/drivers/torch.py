@@ -11,7 +11,7 @@ from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import to_numpy
 
 from ..arrays import Tensors, Values
-from .base import Driver
+from .base import Driver, check_devices
 
 
 class Optimizer(Driver):
@@ -46,6 +46,7 @@ class _Ours(Optimizer):
             return lion_torch.from_rule(rule, list(named.items()), **options)
 
         super().__init__(build, params, device)
+        self._fused = options.get("fused", False)
         self._slots = {name: program_for(rule, x.dtype.name).slots for name, x in params.items()}
 
     def slots(self) -> Values:
@@ -54,6 +55,13 @@ class _Ours(Optimizer):
             for name, param in self._params.items()
             for slot in self._slots[name]
         }
+
+    def check_placement(self) -> None:
+        check_devices((param.device.type for param in self._params.values()), self._device)
+        steppers = self.optimizer._steppers.values()
+        ran = {batch.kind.mode for stepper in steppers for batch in stepper._batches}
+        if self._fused and ran - {"fused", "triton"}:
+            raise RuntimeError("the kernel failed its self-check, and plain operations ran instead")
 
 
 def _to_torch(array: np.ndarray, device: str) -> torch.Tensor:
@@ -73,5 +81,10 @@ def start(rule: Rule, params: Tensors, device: str, **options: bool) -> Driver:
     return _Ours(rule, params, device, options)
 
 
-def has_device(device: str) -> bool:
-    return device == "cpu" or torch.cuda.is_available()
+def device_name(device: str) -> str | None:
+    if device == "cuda" and torch.cuda.is_available():
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        return f"{torch.cuda.get_device_name()} ({toolkit})"
+    if device == "mps" and torch.backends.mps.is_available():
+        return "Apple GPU"
+    return "CPU" if device == "cpu" else None

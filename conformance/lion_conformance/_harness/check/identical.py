@@ -25,6 +25,7 @@ def check_identical(driver: Driver, vector: Vector) -> None:
 
 def read(driver: Driver, step: int, like: Values) -> Values:
     """The driver's parameters and any slots that it shows, with the shapes and dtypes of `like`."""
+    driver.check_placement()
     slots = driver.slots()
     found = {("param", name): param for name, param in driver.params().items()} | (slots or {})
     due = [place for place in like if place[0] == "param" or slots is not None]

@@ -7,11 +7,14 @@ from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 
+from lion_core._ir.dtypes import working
+
 from ..check.judge import judge
 from ..check.outcome import Outcome
 from ..vectors import Vector
 
-DEVICES = ("cpu", "cuda")
+#: As torch names them, so "cuda" is ROCm too.
+DEVICES = ("cpu", "cuda", "mps")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Backend:
 
     Attributes:
         name: Also the name of the extra that installs it.
-        driver: The module of `drivers` that has its `start` and `has_device`.
+        driver: The module of `drivers` that has its `start` and `device_name`.
         needs: The modules that must be installed. The first is the one whose version is shown.
     """
 
@@ -61,6 +64,9 @@ class Mode:
 
     def run(self, vector: Vector, device: str = "cpu", identical: bool = False) -> Outcome:
         """Close is enough where we promise no more, unless `identical` is asked for."""
+        precisions = {working(param.dtype.name) for param in vector.stream.params.values()}
+        if device == "mps" and "float64" in precisions:
+            return Outcome(vector.name, vector.catches, "not run", "mps has no float64")
         start = partial(self.backend.load().start, vector.rule, device=device, **self.options)
         return judge(start, vector, close=device != "cpu" and not identical)
 
@@ -80,7 +86,7 @@ MODES = {
         Mode(_TORCH, "triton", {"fused": True}, devices=("cuda",), needs=("triton",)),
         Mode(_TENSORFLOW, "eager"),
         Mode(_TENSORFLOW, "graph", {"jit_compile": False}),
-        Mode(_TENSORFLOW, "xla", {"jit_compile": True}),
+        Mode(_TENSORFLOW, "xla", {"jit_compile": True}, devices=("cpu", "cuda")),
         Mode(_TENSORFLOW, "functional", {"functional": True}),
         Mode(_JAX, "eager", {"jit": False}),
         Mode(_JAX, "jit", {"jit": True}),
