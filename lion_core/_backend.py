@@ -61,6 +61,7 @@ from ._ir.storage import load, store
 from ._ir.value import Value, symbol, where
 from ._no_decay import NoDecay, exclusions, is_excluded
 from ._porting.codec import StrPath
+from ._porting.schedules import from_keras, from_lambda, from_optax, from_torch
 from ._porting.snapshot import (
     Forecast,
     Plan,

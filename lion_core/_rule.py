@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-from . import _reference
+from . import _reference, _schedule
 from ._compile.tracing import program_for
 from ._define import registry
 from ._define.definition import Definition
@@ -92,6 +92,7 @@ class Rule(Definition):
     def _to_dict(self) -> dict[str, Any]:
         """The JSON form, as plain Python values."""
         data = dataclasses.asdict(self)
+        data["schedule"] = self.schedule and _schedule.to_dict(self.schedule)
         if isinstance(self.slot_dtype, tuple):
             data["slot_dtype"] = dict(self.slot_dtype)
         return json.loads(json.dumps({"rule": self._name, "version": _JSON_VERSION, **data}))

@@ -1,61 +1,102 @@
-"""Learning-rate schedules, in the spec's arithmetic."""
+"""Learning-rate schedules: what describes one, and its checks."""
 
-from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
+from dataclasses import KW_ONLY, dataclass, fields
 from itertools import pairwise
+from typing import Any
 
-from ._backends.numpy_ops import NUMPY
-from ._ir.graph import Function, Level, call_on_scalars
-from ._ir.powers import polynomial
-from ._ir.value import Value, clamp_min, constant, symbol, where
-from ._util.checks import OneOf, Several, brief, checked, non_negative, whole_number
+from ._util.checks import (
+    MAX_COUNT,
+    OneOf,
+    Several,
+    brief,
+    checked,
+    non_negative,
+    positive,
+    record,
+    whole_number,
+)
 
-# The Taylor series of sin(pi/2 * x). Only x <= 1/2 is needed, where five terms exhaust float32,
-# and nine float64. They are written out because `pow` differs between platforms.
-_SINE = [
-    1.5707963267948966,
-    -0.6459640975062462,
-    0.07969262624616703,
-    -0.004681754135318687,
-    0.00016044118478735975,
-    -3.598843235212084e-06,
-    5.692172921967924e-08,
-    -6.688035109811464e-10,
-    6.066935731106192e-12,
-]
-_SINE_TERMS = {"float32": 5, "float64": 9}
+#: The kinds that reach `end` at `total_steps`, and those that fall without an end in time.
+DECAYS = ("cosine", "linear", "polynomial", "1-sqrt")
+ENDLESS = ("inverse_sqrt", "exponential", "staircase")
+_SINGLE = ("constant", *DECAYS, *ENDLESS, "piecewise")
+_WARMUPS = ("linear", "cosine", "1-sqrt")
+
+#: The kinds in which each field has a meaning.
+_APPLIES = {
+    "total_steps": DECAYS,
+    "warmup_steps": _SINGLE,
+    "end": DECAYS + ENDLESS,
+    "boundaries": ("piecewise", "joined"),
+    "factors": ("piecewise",),
+    "peak": _SINGLE,
+    "stable_steps": DECAYS + ENDLESS,
+    "power": ("polynomial", "cosine"),
+    "cycles": DECAYS,
+    "restart_growth": DECAYS,
+    "rate": (*DECAYS, "exponential", "staircase"),
+    "timescale": ENDLESS,
+    "parts": ("joined",),
+}
+#: JSON has these always, and the others only where they are used.
+_BASIC = ("kind", "total_steps", "warmup_steps", "start", "end", "boundaries", "factors")
 
 
 @dataclass(frozen=True)
 class Schedule:
     """A factor on the learning rate, by the number of updates so far (0 for the first).
 
-    The factor rises in a line from `start` to 1 over `warmup_steps`, and then follows `kind`.
+    The factor rises from `start` to `peak` over `warmup_steps`, stays there for `stable_steps`,
+    and then follows `kind`.
 
     Args:
-        kind: "constant" stays at 1. "cosine" and "linear" fall to `end` and stay there.
-            "piecewise" jumps at each boundary.
-        total_steps: The index at which a cosine or linear decay reaches `end`. It includes the
-            warm-up.
-        warmup_steps: The index at which the factor reaches 1.
+        kind: "constant" stays at `peak`. "cosine", "linear", "polynomial" and "1-sqrt" fall to
+            `end` and stay there. "inverse_sqrt", "exponential" and "staircase" fall for ever, but
+            not below `end`. "piecewise" jumps at each boundary. "joined" runs its `parts` in turn.
+        total_steps: The index at which a decay reaches `end`. It includes the warm-up and the
+            stable steps.
+        warmup_steps: The index at which the factor reaches `peak`. It may lie between two steps.
         start: The factor of the first update, if there is a warm-up.
         end: The factor from `total_steps` on.
-        boundaries: Increasing indices. From `boundaries[i]` on, the factor is `factors[i]`.
+        boundaries: Increasing indices. From `boundaries[i]` on, the factor is `factors[i]`, or
+            that of `parts[i + 1]`, which counts from 0 there.
         factors: One for each boundary. They do not accumulate.
+        warmup: Its shape, which is that decay backwards: "linear", "cosine" or "1-sqrt".
+        peak: The factor between the warm-up and the decay.
+        stable_steps: The steps between the warm-up and the decay.
+        power: The exponent of a polynomial decay, or of a cosine.
+        cycles: The decay runs this many times before `total_steps`, each from `peak`.
+        restart_growth: If not 0, the decay starts again whenever it ends, this many times as long.
+        rate: Multiplies the factor in each `timescale` of an "exponential", after each of a
+            "staircase", and the height above `end` at each restart of `restart_growth`.
+        timescale: A number of steps. "inverse_sqrt" is `sqrt(timescale / (timescale + steps))`,
+            and there it defaults to `warmup_steps`.
+        parts: One more schedule than there are boundaries.
 
     Example:
         >>> cosine = Schedule("cosine", 1000, warmup_steps=100)
+        >>> wsd = Schedule("linear", 1000, warmup_steps=100, stable_steps=700)
         >>> steps = Schedule("piecewise", boundaries=(30, 60), factors=(0.1, 0.01))
+        >>> again = Schedule("joined", parts=(cosine, wsd), boundaries=(1000,))
     """
 
     kind: str = "constant"
     total_steps: int = 0
     _: KW_ONLY
-    warmup_steps: int = 0
+    warmup_steps: float = 0
     start: float = 0.0
     end: float = 0.0
     boundaries: tuple[int, ...] = ()
     factors: tuple[float, ...] = ()
+    warmup: str = "linear"
+    peak: float = 1.0
+    stable_steps: int = 0
+    power: float = 1.0
+    cycles: int = 1
+    restart_growth: int = 0
+    rate: float = 1.0
+    timescale: int = 0
+    parts: tuple["Schedule", ...] = ()
 
     def __repr__(self) -> str:
         return brief(self)
@@ -64,89 +105,105 @@ class Schedule:
         checked(
             self,
             "schedule",
-            kind=OneOf(("constant", "cosine", "linear", "piecewise")),
+            kind=OneOf((*_SINGLE, "joined")),
             total_steps=whole_number,
-            warmup_steps=whole_number,
+            warmup_steps=_steps,
             start=non_negative,
             end=non_negative,
             boundaries=Several(whole_number),
             factors=Several(non_negative),
+            warmup=OneOf(_WARMUPS),
+            peak=non_negative,
+            stable_steps=whole_number,
+            power=positive,
+            cycles=whole_number,
+            restart_growth=whole_number,
+            rate=positive,
+            timescale=whole_number,
+            parts=Several(_part),
         )
-        decays, jumps = self.kind in ("cosine", "linear"), self.kind == "piecewise"
-        applies = {"total_steps": decays, "end": decays, "boundaries": jumps, "factors": jumps}
-        for name, used in applies.items():
-            if getattr(self, name) and not used:
+        used = given(self)
+        for name, kinds in _APPLIES.items():
+            if name in used and self.kind not in kinds:
                 raise ValueError(f"schedule.{name} has no meaning in a {self.kind} schedule")
-        if self.start and not self.warmup_steps:
-            raise ValueError("schedule.start has no meaning without warmup_steps")
-        if decays and self.total_steps <= self.warmup_steps:
-            raise ValueError(
-                f"schedule.total_steps ({self.total_steps}) includes the warm-up, "
-                f"so it must exceed warmup_steps ({self.warmup_steps})"
-            )
-        if jumps and not 0 < len(self.boundaries) == len(self.factors):
-            raise ValueError("a piecewise schedule needs boundaries, and one factor for each")
-        if any(a >= b for a, b in pairwise((self.warmup_steps - 1, *self.boundaries))):
-            raise ValueError(
-                "schedule.boundaries must increase and not lie within the warm-up, "
-                f"got {self.boundaries}"
-            )
+        for name in ("start", "warmup"):
+            if name in used and not self.warmup_steps:
+                raise ValueError(f"schedule.{name} has no meaning without warmup_steps")
+        if self.rate > 1:
+            raise ValueError(f"schedule.rate must be at most 1, got {self.rate}")
+        if self.kind in DECAYS:
+            _check_decay(self)
+        elif self.kind in ENDLESS:
+            _check_endless(self)
+        elif self.kind != "constant":
+            _check_boundaries(self)
 
 
-def numbers(schedule: Schedule | None) -> dict[str, float]:
-    """What `factor` reads at run time, so that another schedule of its form compiles nothing."""
-    if schedule is None:
-        return {}
-    found = {
-        name: getattr(schedule, name) for name in ("total_steps", "warmup_steps", "start", "end")
-    }
-    for at, pair in enumerate(zip(schedule.boundaries, schedule.factors, strict=True)):
-        found[f"boundary{at}"], found[f"factor{at}"] = pair
-    return {f"schedule_{name}": number for name, number in found.items()}
+def given(schedule: Schedule) -> dict[str, Any]:
+    """The fields that do not have their default."""
+    values = {field: getattr(schedule, field.name) for field in fields(schedule)}
+    return {field.name: value for field, value in values.items() if value != field.default}
 
 
-def form(schedule: Schedule) -> tuple[str, bool, int]:
-    """All that decides the graph of `factor`."""
-    return schedule.kind, bool(schedule.warmup_steps), len(schedule.boundaries)
+def to_dict(schedule: Schedule) -> dict[str, Any]:
+    """The JSON form, which `Schedule(**form)` reads."""
+    found = {name: getattr(schedule, name) for name in _BASIC} | given(schedule)
+    return found | ({"parts": list(map(to_dict, schedule.parts))} if schedule.parts else {})
 
 
-def factor(schedule: Schedule, dtype: str) -> Value:
-    """The schedule's factor, from its `numbers` and the int32 "index"."""
-
-    def number(name: str, kind: str = dtype) -> Value:
-        return symbol(f"schedule_{name}", kind, Level.STEP).flushed()
-
-    index = symbol("index", "int32", Level.STEP)
-    total, warmup = number("total_steps", "int32"), number("warmup_steps", "int32")
-    result = constant(1, dtype)
-    for at in range(len(schedule.boundaries)):
-        result = where(index >= number(f"boundary{at}", "int32"), number(f"factor{at}"), result)
-    if schedule.total_steps:
-        length = (total - warmup).cast(dtype)
-        left = clamp_min(total - index, 0).cast(dtype) / length
-        if schedule.kind == "cosine":
-            gone = (index - warmup).cast(dtype) / length
-            left = where(left < gone, _sine_squared(left), 1 - _sine_squared(gone))
-        result = _between(number("end"), left)
-    if schedule.warmup_steps:
-        risen = index.cast(dtype) / warmup.cast(dtype)
-        result = where(index < warmup, _between(number("start"), risen), result)
-    return result
+def _steps(name: str, value: Any) -> float:
+    """torch's one-cycle peaks between two steps."""
+    between = isinstance(value, float) and 0 < value < MAX_COUNT and value % 1
+    return float(value) if between else whole_number(name, value)
 
 
-@lru_cache(maxsize=256)
-def factor_at(schedule: Schedule, index: int) -> float:
-    """The factor as a number, computed in float64."""
-    function = Function.cut({"factor": factor(schedule, "float64").node})
-    return float(call_on_scalars(NUMPY, function, {**numbers(schedule), "index": index})["factor"])
+def _part(name: str, value: Any) -> Schedule:
+    if value is None:
+        raise TypeError(f"{name} must be a lion_core.Schedule, got None")
+    return record(Schedule, 'Schedule("cosine", 1000)')(name, value)
 
 
-def _between(low: Value, x: Value) -> Value:
-    """`low` at 0, and 1 at 1."""
-    return x + low * (1 - x)
+def _check_decay(schedule: Schedule) -> None:
+    begin = schedule.warmup_steps + schedule.stable_steps
+    if schedule.total_steps <= begin:
+        raise ValueError(
+            f"schedule.total_steps ({schedule.total_steps}) includes the warm-up, so it must "
+            f"exceed warmup_steps{' + stable_steps' * bool(schedule.stable_steps)} ({begin})"
+        )
+    if not 0 < schedule.cycles * (schedule.total_steps - begin) <= MAX_COUNT:
+        raise ValueError(
+            f"schedule.cycles must be at least 1, and times the decay's steps at most {MAX_COUNT}, "
+            f"got {schedule.cycles}"
+        )
+    if schedule.restart_growth and schedule.cycles > 1:
+        raise ValueError("a schedule restarts by cycles or by restart_growth, not by both")
+    if begin % 1 and (schedule.restart_growth or schedule.cycles > 1):
+        raise ValueError(
+            "schedule.warmup_steps must be a whole number before a decay that restarts"
+        )
+    if schedule.rate != 1 and not schedule.restart_growth:
+        raise ValueError("schedule.rate has no meaning without restart_growth")
 
 
-def _sine_squared(x: Value) -> Value:
-    """`sin(pi/2 * x)**2` for x in [0, 1/2]."""
-    series = polynomial(x * x, _SINE[: _SINE_TERMS[x.dtype]])
-    return (series * x) * (series * x)
+def _check_endless(schedule: Schedule) -> None:
+    whole_number("schedule.warmup_steps", schedule.warmup_steps)
+    whole_number(
+        "schedule.warmup_steps + stable_steps", schedule.warmup_steps + schedule.stable_steps
+    )
+    if schedule.kind == "inverse_sqrt":
+        if not (schedule.timescale or schedule.warmup_steps):
+            raise ValueError("an inverse_sqrt schedule needs warmup_steps or a timescale")
+    elif not schedule.timescale or schedule.rate == 1:
+        raise ValueError(f"a {schedule.kind} schedule needs a timescale, and a rate below 1")
+
+
+def _check_boundaries(schedule: Schedule) -> None:
+    boundaries = schedule.boundaries
+    if schedule.kind == "piecewise" and not 0 < len(boundaries) == len(schedule.factors):
+        raise ValueError("a piecewise schedule needs boundaries, and one factor for each")
+    if schedule.kind == "joined" and not 0 < len(boundaries) == len(schedule.parts) - 1:
+        raise ValueError("a joined schedule needs boundaries, and one more of parts")
+    if boundaries[0] < schedule.warmup_steps or any(a >= b for a, b in pairwise(boundaries)):
+        raise ValueError(
+            f"schedule.boundaries must increase and not lie within the warm-up, got {boundaries}"
+        )

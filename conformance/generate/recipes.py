@@ -17,7 +17,22 @@ _SCHEDULES = {
     "cosine": Schedule("cosine", 21, warmup_steps=3, end=0.05),
     "linear": Schedule("linear", 19, end=0.1),
     "piecewise": Schedule("piecewise", warmup_steps=2, boundaries=(5, 12), factors=(0.3, 0.01)),
+    "stable": Schedule("1-sqrt", 21, warmup_steps=4, warmup="1-sqrt", stable_steps=6, end=0.1),
+    "inverse-sqrt": Schedule("inverse_sqrt", warmup_steps=3, end=0.4),
+    "polynomial": Schedule("polynomial", 19, power=1.7, peak=1.3, end=0.1),
+    "one-cycle": Schedule("cosine", 22, warmup_steps=5.9, warmup="cosine", start=0.04, end=1e-3),
+    "cycles": Schedule("cosine", 21, warmup_steps=1, cycles=3, power=0.8),
+    "restarts": Schedule("cosine", 5, warmup_steps=2, restart_growth=2, rate=0.7, end=0.1),
 }
+_SCHEDULES["joined"] = Schedule(
+    "joined",
+    parts=(
+        Schedule("staircase", rate=0.6, timescale=3),
+        Schedule("linear", 3, restart_growth=1, peak=0.7),
+        Schedule("exponential", warmup_steps=2, stable_steps=1, rate=0.3, timescale=7),
+    ),
+    boundaries=(8, 15),
+)
 _CLIPS = {"value": Clip(value=0.1), "norm": Clip(norm=0.7), "global-norm": Clip(global_norm=1.5)}
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from contextvars import copy_context
 from typing import Any
 
-from .. import _schedule
 from .._clip import clipped
 from .._define.definition import Definition
 from .._define.slot import Axes
@@ -13,7 +12,7 @@ from .._ir.graph import Function, Level, Node, node, ordered
 from .._ir.storage import add_update, load, store
 from .._ir.symbol import WORK
 from .._ir.value import Value, constant, symbol, where
-from . import formula
+from . import formula, schedule
 from .program import SPREAD, Program
 
 _PROGRAMS: dict[tuple[Any, ...], Program] = {}
@@ -45,7 +44,7 @@ def _trace(rule: Definition, dtype: str, grad_dtype: str) -> Program:
     axes = {name: slot.axes for name, (slot, _) in declared.items() if slot.axes is not None}
     slots = {name: work if name in axes else _slot_dtype(rule, name, dtype) for name in declared}
     if rule.schedule:
-        hypers["lr"] = hypers["lr"] * _schedule.factor(rule.schedule, work)
+        hypers["lr"] = hypers["lr"] * schedule.factor(rule.schedule, work)
 
     p, g = _operand("param", dtype, None), _operand("grad", grad_dtype, None)
     p, g = load(p, work), load(g, work)

@@ -13,8 +13,8 @@ from typing import (
     Self,
 )
 
-from .. import _schedule
 from .._clip import Clip, kind_and_limit
+from .._compile import schedule as _schedule
 from .._ir.symbol import Number, Symbol
 from .._no_decay import NoDecay, check_no_decay
 from .._schedule import Schedule

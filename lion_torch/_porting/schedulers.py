@@ -9,9 +9,17 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from lion_core._backend import Forecast, Snapshot, forecast, progress
+from lion_core._backend import (
+    Forecast,
+    Schedule,
+    Snapshot,
+    forecast,
+    from_lambda,
+    from_torch,
+    progress,
+)
 
 from .stock import unwrapped
 
@@ -47,6 +55,15 @@ def counters(scheduler: Any) -> dict[str, Any]:
         found["plateau"] |= {name: float(getattr(scheduler, name)) for name in _PLATEAU_SETTINGS}
         found["plateau"] |= {"mode": scheduler.mode, "threshold_mode": scheduler.threshold_mode}
     return found
+
+
+def schedule_of(scheduler: Any, group: int = 0) -> tuple[float, Schedule]:
+    """A group's lr and the factor on it, by the scheduler's steps, or a ValueError."""
+    if type(scheduler) is LambdaLR:
+        return from_lambda(scheduler.lr_lambdas[group], float(scheduler.base_lrs[group]))
+    if not isinstance(scheduler, ReduceLROnPlateau) and not _is_foreseeable(scheduler):
+        raise ValueError(f"this {type(scheduler).__name__} is not made of torch's own classes")
+    return from_torch(scheduler.state_dict(), scheduler.optimizer.param_groups[group])
 
 
 def forecasts(scheduler: Any) -> dict[Tensor, Forecast]:

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adam, Clip, Lion, NoDecay, Rule, Schedule
+from lion_core._compile.schedule import _SINE
 from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import to_numpy
-from lion_core._schedule import _SINE
 from tests.support.own_rules import Signum
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -89,7 +89,7 @@ class VectorOps(Ops):
         return self._binary(self.builder.fsub if a.dtype in FORMATS else self.builder.sub, a, b)
 
     def multiply(self, a: Vector, b: Vector) -> Vector:
-        return self._binary(self.builder.fmul, a, b)
+        return self._binary(self.builder.fmul if a.dtype in FORMATS else self.builder.mul, a, b)
 
     def divide(self, a: Vector, b: Vector) -> Vector:
         return self._binary(self.builder.fdiv, a, b)
