@@ -58,19 +58,36 @@ def tests(session: nox.Session) -> None:
     if session.posargs:
         run_shared(session, "pytest", *session.posargs)
         return
-    run_folders(session)
+    run_folders(session, default_folders())
 
 
 @nox.session(python=False)
 def slow(session: nox.Session) -> None:
     """Run the sweeps that `tests` only samples."""
-    run_folders(session, "-m", "slow")
+    run_folders(session, default_folders(), "-m", "slow")
 
 
-def run_folders(session: nox.Session, *options: str) -> None:
+@nox.session(python=False)
+def upstream(session: nox.Session) -> None:
+    """Point the libraries' own tests at our drop-in modules. Add `-- torch` for one library."""
+    known = {folder.name: folder for folder in folders_in("tests/upstream")}
+    if unknown := set(session.posargs) - set(known):
+        session.error(f"there are no tests of {', '.join(unknown)}; there are {', '.join(known)}")
+    run_folders(session, [known[name] for name in session.posargs or known])
+
+
+def folders_in(parent: str) -> list[Path]:
+    return sorted({path.parent for path in (ROOT / parent).glob("*/test_*.py")})
+
+
+def default_folders() -> list[Path]:
+    return [*folders_in("tests"), ROOT / "conformance"]
+
+
+def run_folders(session: nox.Session, folders: list[Path], *options: str) -> None:
     """A process for each folder: frameworks fix their devices and compilers when first imported."""
     prepare_shared(session)
-    folders = {path.parent for path in Path("tests").glob("*/test_*.py")} | {Path("conformance")}
+    folders = [folder.relative_to(ROOT) for folder in folders]
     largest_first = sorted(folders, key=lambda f: -sum(p.stat().st_size for p in f.rglob("*.py")))
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         codes = list(pool.map(lambda folder: run_folder(folder, options), largest_first))
@@ -150,6 +167,14 @@ def gpu(session: nox.Session) -> None:
 def arm(session: nox.Session) -> None:
     """Run the vectors on an emulated Arm processor. Needs qemu-user-static and micromamba."""
     session.run(sys.executable, "tools/arm.py", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("folder", [nox.param(x, id=x.name) for x in folders_in("tests/cuda_ptx")])
+def ptx(session: nox.Session, folder: Path) -> None:
+    """Compile steps for a GPU without one, and read the code. Needs Linux."""
+    session.install("pytest", "-e", ".", "-r", str(folder / "requirements.txt"))
+    session.run("pytest", str(folder), *session.posargs, env={"JAX_PLATFORMS": "cpu"})
 
 
 @nox.session

@@ -73,6 +73,8 @@ def _peers(case: Case, device: str) -> dict[str, Factory]:
         return _timm("lamb.Lamb", max_grad_norm=None)
     if case.rule == "Yogi":
         return {"pytorch_optimizer": _peer("pytorch_optimizer.Yogi")}
+    if case.rule == "NAdam":  # torch has no fused one.
+        return {"torch.optim, foreach": _peer("torch.optim.NAdam", foreach=True)}
     return {"torch.optim, fused": _peer(f"torch.optim.{case.rule}", fused=True)}
 
 
