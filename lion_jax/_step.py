@@ -6,6 +6,7 @@ import optax
 
 from lion_core._backend import Rule
 
+from ._drop_in.transformation import DropIn
 from ._engine.transformation import Transformation
 
 
@@ -39,7 +40,7 @@ def step(
         )
     if params is None:
         raise ValueError("step needs the parameters: call step(tx, grads, state, params)")
-    if isinstance(ours := getattr(tx.update, "__self__", None), Transformation):
+    if isinstance(ours := getattr(tx.update, "__self__", None), Transformation | DropIn):
         return ours.step(grads, state, params)
     updates, state = tx.update(grads, state, params, **extra_args)
     return optax.apply_updates(params, updates), state

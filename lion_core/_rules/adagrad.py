@@ -56,6 +56,7 @@ class Adagrad(ex.Rule, name="Adagrad"):
             "lr initial_accumulator_value eps",
             states="ScaleByRssState",
             slots={"sum": "sum_of_squares"},
+            unless={"eps": 0.0, "initial_accumulator_value": 0.0},  # It takes 0/0 for 0.
         ),
         "keras": Dialect(
             KERAS,

@@ -1,9 +1,11 @@
 """From optax's arguments, which may be traced or scheduled, to a rule and its transformation."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -36,6 +38,17 @@ _SCHEDULED = ("learning_rate", "weight_decay")
 #: not 0, the formula and the slots are the same whatever that number turns out to be.
 _PLACEHOLDER = 0.5
 
+_REMEDY = "With optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
+
+
+class Constant(NamedTuple):
+    """A number that arrives at run time, as a function of the count."""
+
+    value: Any
+
+    def __call__(self, count: Any) -> Any:
+        return self.value
+
 
 def from_rule(
     rule: Rule, *, learning_rate: ScalarOrSchedule | None = None, mask: Any = None
@@ -51,17 +64,22 @@ def from_rule(
     """
     check_rule(rule)
     if learning_rate is None:
-        return _transformation(rule, {}, mask)
-    if _is_live(learning_rate):
+        return _pair(Transformation(rule, {}, mask))
+    if is_live(learning_rate):
         live = _by_count("learning_rate", learning_rate)
         if _is_known(learning_rate):
             finite("learning_rate", learning_rate)
-        return _transformation(rule, {"lr": live}, mask)
-    return _transformation(rule._with(lr=non_negative("learning_rate", learning_rate)), {}, mask)
+        return _pair(Transformation(rule, {"lr": live}, mask))
+    rule = rule._with(lr=non_negative("learning_rate", learning_rate))
+    return _pair(Transformation(rule, {}, mask))
 
 
 def build(kind: type[Rule], arguments: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
     """A factory's transformation."""
+    return _pair(resolve(kind, arguments))
+
+
+def resolve(kind: type[Rule], arguments: Mapping[str, Any]) -> Transformation:
     given = {name: value for name, value in arguments.items() if value is not DEFAULT}
     mask = given.pop("mask")
     one_slot = {name: given.pop(name) for name in OPTAX_SLOT_DTYPES if name in given}
@@ -69,7 +87,11 @@ def build(kind: type[Rule], arguments: Mapping[str, Any]) -> optax.GradientTrans
         given["momentum"] = 0.0
 
     names = hyperparameter_names(kind()) | {"reference_lr": "reference_lr"}
-    live = {name: _by_count(name, x) for name, x in given.items() if name in names and _is_live(x)}
+    rounded = [name for name in given if name in names and _has_16_bits(given[name])]
+    for name in rounded:
+        default = kind(like=given.get("like"))._hypers.get(names[name], 0.0)
+        given[name] = _unrounded(name, given[name], default)
+    live = {name: _by_count(name, x) for name, x in given.items() if name in names and is_live(x)}
     implies_lr = given.get("decay_scale", "lr") != "lr" and given.get("reference_lr") is None
     if "learning_rate" in live and implies_lr:
         raise ValueError("decay_scale needs reference_lr when learning_rate is not a Python number")
@@ -78,12 +100,15 @@ def build(kind: type[Rule], arguments: Mapping[str, Any]) -> optax.GradientTrans
         finite(name, known.pop(name))
     given |= dict.fromkeys(live, _PLACEHOLDER)
     with errors_spelled(kind, "optax"):
-        if known:
-            kind(**to_settings(kind, "optax", given | known))  # Checks them.
+        try:
+            if known:
+                kind(**to_settings(kind, "optax", given | known))  # Checks them.
+        except ValueError as error:
+            raise ValueError(f"{error}. {_REMEDY}") if rounded else error from None
         rule = kind(**to_settings(kind, "optax", given))
     for name, dtype in one_slot.items():
         rule = _with_slot_dtype(rule, name, dtype)
-    return _transformation(rule, {names[name]: at for name, at in live.items()}, mask)
+    return Transformation(rule, {names[name]: at for name, at in live.items()}, mask)
 
 
 def hyperparameter_names(rule: Rule) -> dict[str, str]:
@@ -95,10 +120,7 @@ def hyperparameter_names(rule: Rule) -> dict[str, str]:
     return names
 
 
-def _transformation(
-    rule: Rule, live: Mapping[str, Callable[[Any], Any]], mask: Any
-) -> optax.GradientTransformationExtraArgs:
-    transformation = Transformation(rule, live, mask)
+def _pair(transformation: Transformation) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(transformation.init, transformation.update)
 
 
@@ -111,7 +133,7 @@ def _with_slot_dtype(rule: Rule, name: str, dtype: Any) -> Rule:
     return rule._with(slot_dtype={slot: dtype}) if slot in rule.slots else rule
 
 
-def _is_live(value: Any) -> bool:
+def is_live(value: Any) -> bool:
     """Any array counts: `inject_hyperparams` may give `init` a concrete one, `update` a tracer."""
     return callable(value) or isinstance(value, jax.Array | np.ndarray)
 
@@ -120,22 +142,40 @@ def _is_known(value: Any) -> bool:
     return not callable(value) and not isinstance(value, jax.core.Tracer)
 
 
+def _has_16_bits(value: Any) -> bool:
+    return is_live(value) and not callable(value) and TREES.dtype_of(value) in HALF
+
+
+def _unrounded(name: str, value: Any, default: float) -> Any:
+    """`inject_hyperparams` rounds numbers to the parameters' dtype, where 0.999 may be 1.
+
+    If that leaves nothing of the default, this puts the default back.
+    """
+    rounded = float(np.asarray(default, value.dtype))
+    if rounded not in (0, 1) or rounded == default or (_is_known(value) and value != rounded):
+        return value
+    warnings.warn(
+        f"{name} has dtype {value.dtype}, which rounds its default {default} to {rounded:g}, so "
+        f"{rounded:g} is taken for {default}. {_REMEDY}",
+        stacklevel=2,
+    )
+    if _is_known(value):
+        return np.array(default)
+    return jnp.where(value == rounded, np.float32(default), value.astype(np.float32))
+
+
 def _by_count(name: str, value: Any) -> Callable[[Any], Any]:
     if callable(value):
         return lambda count: _scalar(f"the value of the {name} schedule", value(count))
-    value = _scalar(name, value)
-    return lambda count: value
+    return Constant(_scalar(name, value))
 
 
 def _scalar(name: str, value: Any) -> Any:
     dtype = TREES.dtype_of(value)
-    if dtype in (*HALF, *COMPLEX):
-        raise TypeError(
-            f"{name} has dtype {dtype}, but must have float32 or float64. "
-            "With optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
-        )
-    if not dtype.startswith(("float", "int", "uint")):
+    if dtype in COMPLEX:
+        raise TypeError(f"{name} has dtype {dtype}, but must be real. {_REMEDY}")
+    if not dtype.startswith(("float", "bfloat", "int", "uint")):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if np.shape(value) != ():
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
-    return value
+    return value.astype(np.float32) if dtype in HALF else value

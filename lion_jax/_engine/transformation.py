@@ -40,7 +40,7 @@ class Transformation:
 
     def init(self, params: Any) -> State:
         rule, count = self.rule, jnp.int32(0)
-        tensors = exclude(rule, TREES.describe(rule, params), self.mask, params)
+        tensors = self._as_stored(exclude(rule, TREES.describe(rule, params), self.mask, params))
         slots = TREES.initial_slots(JAX, rule, tensors, params, self._hypers(count))
         return State(count, jnp.int32(rule._id), slots, {rule._name: None})
 
@@ -85,7 +85,11 @@ class Transformation:
             self._check_params_are_unread(tensors, state)
         else:
             tensors = exclude(self.rule, tensors, self.mask, params)
-        return TREES.jobs(self.rule, tensors, arrays, grads, state.slots)
+        return TREES.jobs(self.rule, self._as_stored(tensors), arrays, grads, state.slots)
+
+    def _as_stored(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A subclass may keep each tensor's slots in other dtypes than the rule's."""
+        return tensors
 
     def _shared(self, jobs: list[Job], state: State, measure: Any) -> dict[Program, dict[str, Any]]:
         hypers = self._hypers(state.count)

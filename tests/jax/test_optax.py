@@ -77,15 +77,6 @@ def test_injected_numbers_may_start_at_zero_and_change():
     assert jax.tree.structure(second) == jax.tree.structure(optimizer.init(params))
 
 
-def test_injection_into_16_bits_is_refused_with_the_remedy():
-    params, stream = problem("bfloat16", ONE)
-    with pytest.raises(TypeError, match=r"bfloat16.* hyperparam_dtype=jnp\.float32"):
-        optax.inject_hyperparams(lion_jax.lion)(0.1, weight_decay=0.1).init(params)
-    inject = optax.inject_hyperparams(lion_jax.lion, hyperparam_dtype=jnp.float32)
-    actual, state = train(inject(0.1, weight_decay=0.1), params, stream)
-    assert_same_run((actual, state.inner_state), reference(LION, params, stream))
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_multi_steps_advances_the_schedule_once_per_update(dtype):
     rule = LION._with(schedule=Schedule(warmup_steps=3, start=0.3))

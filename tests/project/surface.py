@@ -9,6 +9,8 @@ from pathlib import Path
 import lion_core
 from lion_conformance import _cli
 from lion_core._define.registry import BUILT_IN
+from lion_core._util.checks import DEFAULT
+from lion_jax._drop_in.factories import factories
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = (
@@ -83,6 +85,13 @@ def _settings(name):
             yield f"{label}.{setting} is one of {choices}"
 
 
+def _optax_options():
+    """What `lion_jax.optax` adds to the installed optax's signatures."""
+    for path, factory in factories(BUILT_IN).items():
+        added = inspect.signature(factory).parameters.values()
+        yield f"lion_jax.{path} adds {', '.join(x.name for x in added if x.default is DEFAULT)}"
+
+
 def _flags(label, command_line):
     for action in command_line._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -116,6 +125,7 @@ def lines():
                 yield f"{package}.{name}"
     for name in sorted(BUILT_IN):
         yield from _settings(name)
+    yield from _optax_options()
     yield from _flags("lion-suite", parser())
 
 

@@ -7,6 +7,9 @@ import pytest
 
 from . import surface
 
+#: In `__all__`, a star import would put them in place of the stock modules.
+DROP_INS = {"lion_torch": ["optim"], "lion_jax": ["optax"]}
+
 
 def test_the_public_surface_is_as_pinned():
     assert list(surface.lines()) == surface.PINNED.read_text().splitlines()
@@ -17,4 +20,5 @@ def test_nothing_else_is_public(package):
     module = importlib.import_module(package)
     inside = pkgutil.iter_modules(getattr(module, "__path__", []))
     names = [*vars(module), *(found.name for found in inside)]
-    assert {name for name in names if not name.startswith("_")} == set(module.__all__)
+    public = {*module.__all__, *DROP_INS.get(package, ())}
+    assert {name for name in names if not name.startswith("_")} == public
