@@ -59,6 +59,11 @@ class Kind(NamedTuple):
     step: int | None
     turn: int
 
+    @property
+    def by_size(self) -> bool:
+        """Plain operations want equal sizes together. Ranks must agree, whatever their modes."""
+        return self.mode == "foreach" or bool(self.groups)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -75,7 +80,7 @@ class Batch:
         self, params: list[Tensor], grads: list[Tensor], states: list[Any]
     ) -> Operands | None:
         """The batch's operands, or None if they are no longer as they were checked."""
-        if len(self.places) < len(params) or self.kind.mode == "foreach":
+        if len(self.places) < len(params) or self.kind.by_size:
             params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
         try:
             operands = _operands(self.kind.program, params, grads, states)
@@ -142,7 +147,7 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
 def _batch(
     kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runner]
 ) -> tuple[Batch, Operands]:
-    if kind.mode == "foreach":  # Equal sizes together, in an order that all ranks agree on.
+    if kind.by_size:
         places = sorted(places, key=lambda at: -entries[at].param.numel())
     _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
     operands = _operands(kind.program, list(params), list(grads), states)

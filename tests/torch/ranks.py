@@ -86,6 +86,16 @@ def fsdp2(folder):
         train_beside_one_process(model, optimizer, network(), rule)
 
 
+def unlike_modes(folder):
+    """As when a kernel fails its check on one rank alone."""
+    model, single = fully_shard(network(), mesh=mesh()), network()
+    mode = {"foreach": True} if dist.get_rank() else {"fused": True}
+    for each in (model, single):
+        optimizer = lion_torch.from_rule(LAMB, each.named_parameters(), **mode)
+        step_on_seeded_gradients(each, optimizer, [0, 1])
+    assert_same(model, single)
+
+
 def own_rules(folder):
     """Small slots are whole on every rank, and differ along their axes once they are set."""
     for at, rule in enumerate([*OWN_RULES, lion_core.NAdam()]):
@@ -232,6 +242,7 @@ SCENARIOS = {
         placements,
         norm_of_the_whole_tensor,
         unlike_shards,
+        unlike_modes,
         collectives,
         fsdp1,
         checkpoint,
