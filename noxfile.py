@@ -129,6 +129,7 @@ def benchmark(session: nox.Session) -> None:
         run_shared(session, "benchmarks.snapshots")
         run_shared(session, "benchmarks.snapshots", "--growth")
         run_shared(session, "benchmarks.traces")
+        run_shared(session, "benchmarks.sparse")
 
 
 @nox.session(python=False)

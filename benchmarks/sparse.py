@@ -5,7 +5,6 @@ It exits with 1 if one of ours takes more than three times as long as torch.opti
 
 import statistics
 import sys
-from functools import partial
 from itertools import cycle, product
 
 import torch
@@ -16,7 +15,7 @@ from lion_torch import optim
 from .measure import Step, compare
 
 _ROWS, _WIDTH, _BATCHES, _TARGET = 1_000_000, 64, 50, 3.0
-_LOOKUPS = (256, 4096)
+_LOOKUPS = (16, 256, 4096)
 
 
 def _gradients(lookups: int, skewed: bool) -> list[torch.Tensor]:
@@ -29,9 +28,8 @@ def _gradients(lookups: int, skewed: bool) -> list[torch.Tensor]:
     return [torch.sparse_coo_tensor(ids, values, shape, check_invariants=True) for ids in batches]
 
 
-def _stepping(build: type, gradients: list[torch.Tensor]) -> Step:
-    table = torch.ones(_ROWS, _WIDTH, requires_grad=True)
-    optimizer, coming = build([table], lr=0.01), cycle(gradients)
+def _stepping(optimizer: torch.optim.Optimizer, gradients: list[torch.Tensor]) -> Step:
+    (table,), coming = optimizer.param_groups[0]["params"], cycle(gradients)
 
     def step() -> None:
         table.grad = next(coming)
@@ -45,15 +43,17 @@ def main() -> int:
     print(f"A table of {_ROWS:,} x {_WIDTH}, {torch.get_num_threads()} threads; median ms a step\n")
     print("| Rule | Lookups | Ids | torch.optim | lion_torch.optim | lion_torch | Worst ratio |")
     print("|---|---|---|---|---|---|---|")
-    worst = 0.0
-    for name, lookups, skewed in product(("SGD", "Adagrad"), _LOOKUPS, (False, True)):
-        stepping = partial(_stepping, gradients=_gradients(lookups, skewed))
-        steps = {x.__name__: stepping(getattr(x, name)) for x in (torch.optim, optim, lion_torch)}
-        measured = compare(steps, lambda _: None).values()
-        stock, *ours = (1e3 * statistics.median(each["times"]) for each in measured)
-        worst = max(worst, ratio := max(ours) / stock)
-        times = " | ".join(f"{ms:.3f}" for ms in (stock, *ours))
-        print(f"| {name} | {lookups} | {'Zipf' if skewed else 'uniform'} | {times} | {ratio:.1f} |")
+    worst, modules = 0.0, (torch.optim, optim, lion_torch)
+    for name in ("SGD", "Adagrad"):
+        built = {x.__name__: getattr(x, name)([torch.ones(_ROWS, _WIDTH)]) for x in modules}
+        for lookups, ids in product(_LOOKUPS, ("uniform", "Zipf")):
+            gradients = _gradients(lookups, ids == "Zipf")
+            steps = {label: _stepping(optimizer, gradients) for label, optimizer in built.items()}
+            measured = compare(steps, lambda _: None).values()
+            stock, *ours = (1e3 * statistics.median(each["times"]) for each in measured)
+            worst = max(worst, ratio := max(ours) / stock)
+            times = " | ".join(f"{ms:.3f}" for ms in (stock, *ours))
+            print(f"| {name} | {lookups} | {ids} | {times} | {ratio:.1f} |")
     return int(worst > _TARGET)
 
 

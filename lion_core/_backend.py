@@ -99,6 +99,7 @@ from ._util.progress import progress
 
 if TYPE_CHECKING:
     from ._backends.cpu.compiler import obstacle
+    from ._backends.cpu.rows import RowLauncher
     from ._backends.cpu.scalars import compute_scalars
     from ._backends.cpu.speculative_norm import SpeculativeLauncher
     from ._backends.cpu.xla import agenda, handler
@@ -106,6 +107,7 @@ if TYPE_CHECKING:
 #: Only these need llvmlite, so their modules load when an adapter first asks for them.
 _COMPILED = {
     "obstacle": "compiler",
+    "RowLauncher": "rows",
     "compute_scalars": "scalars",
     "SpeculativeLauncher": "speculative_norm",
     "agenda": "xla",

@@ -42,11 +42,12 @@ class Storage:
         self._small: dict[Any, dict[str, _Small]] = {}  # By formula, dtype and shape.
         self._lent: dict[Tensor, dict[str, _Small]] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
+        self._last: tuple[Rule | None, bool] = None, False
 
     def lend(self, states: States, groups: list[Group], rules: list[Rule]) -> States:
         self._lent, self._copies = {}, []
         for group, rule in zip(groups, rules, strict=True):
-            if any(slot.axes is not None for slot in rule.slots.values()):
+            if self._has_small_slots(rule):
                 moving = (param for param in group["params"] if param.grad is not None)
                 self._lent.update((param, self._small_slots(param, rule)) for param in moving)
         if self._counted and not (self._names or self._lent):
@@ -80,6 +81,11 @@ class Storage:
                     wanted = getattr(torch, dtype) if axes is None else slot.dtype
                     if state[key].is_sparse or state[key].dtype != wanted:
                         state[key] = slot.to(param.device, wanted)
+
+    def _has_small_slots(self, rule: Rule) -> bool:
+        if rule is not self._last[0]:
+            self._last = rule, any(slot.axes is not None for slot in rule.slots.values())
+        return self._last[1]
 
     def _small_slots(self, param: Tensor, rule: Rule) -> dict[str, _Small]:
         key = rule._structure, param.dtype, param.shape

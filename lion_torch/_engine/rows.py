@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import Rule, is_row_local, name_of, whole_number
+from lion_core._backend import Rule, is_row_local, name_of, real, whole_number
 
 from .._optim import groups
 from .._optim.groups import Group
 from .._runners.addresses import check_storage, overlap_turns
-from .._runners.runner import Runner, runner_for
 from .._torch_private import guard_for
 from . import state as _state
 from .counts import Counts
@@ -58,7 +57,9 @@ class RowStepper:
             if grad.is_sparse and grad.sparse_dim():
                 self.has_seen_any = True
                 table = self._tables.get(at)
-                if at not in self._tables or (table and not table.fits(param, state.get(param))):
+                if at not in self._tables or (
+                    table and not table.fits(param, grad, state.get(param))
+                ):
                     entry = self._entry(every, number, at, state, rule, choice)
                     table = None
                     if entry:
@@ -98,49 +99,80 @@ class RowStepper:
 
 
 class _Table:
-    """A checked parameter with its slots."""
+    """A checked parameter with its slots. The CPU kernel steps rows in place, and others a copy."""
 
     def __init__(self, entry: Entry, choice: Choice, counts: Counts) -> None:
         ((batch, _),) = plan([entry], choice.mode)
         self._path, self._rule, self._choice = entry.path, entry.rule, choice
-        self._program, self._grad_dtype = batch.kind.program, entry.grad.dtype
-        self._names = ["param", *self._program.slots]
-        self._tensors = [entry.param, *(entry.state[name] for name in self._program.slots)]
+        self._program, self._compute, self._counts = (
+            batch.kind.program,
+            batch.runner.compute,
+            counts,
+        )
+        self._grad = entry.grad.dtype, entry.grad.shape, entry.grad.device
+        self._slots, self._what = list(self._program.slots), f"the gradient of {entry.path!r}"
+        self._tensors = [entry.param, *(entry.state[name] for name in self._slots)]
         self._guard = guard_for(self._tensors)
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._counts = counts
-        self._kernel = None
+        self._launcher = None
         if batch.kind.mode == "fused" and all(map(_is_flat, self._tensors)):
-            self._kernel = _RowKernel(self._names, self._tensors)
+            from lion_core._backend import RowLauncher
 
-    def fits(self, param: Any, state: State | None) -> bool:
+            places = [(x.data_ptr(), x[0].nbytes) for x in self._tensors]
+            operands = dict(zip(["param", *self._slots], places, strict=True))
+            shape = len(entry.param), size_in_reals(entry.param[0])
+            dtype = real(name_of(entry.grad.dtype))
+            self._launcher = RowLauncher(self._program.passes[0], shape, dtype, operands)
+
+    def fits(self, param: Tensor, grad: Tensor, state: State | None) -> bool:
         """Whether all is as it was checked."""
         if not (state and self._guard and self._counts.are_in([state])):
             return False
-        tensors: list[Any] = [param, *map(state.get, self._names[1:])]
+        tensors: list[Any] = [param, *map(state.get, self._slots)]
         return (
-            list(map(id, tensors)) == list(map(id, self._tensors))
+            all(map(is_, tensors, self._tensors))
             and self._guard(*tensors)
             and list(map(Tensor.data_ptr, tensors)) == self._addresses
-            and (param.grad.dtype, param.grad.shape) == (self._grad_dtype, param.shape)
+            and (grad.dtype, grad.shape, grad.device) == self._grad
         )
 
     def prepare(self, grad: Tensor, hypers: dict[str, float], index: int) -> Write:
-        rows, sums = _merged(self._path, grad)
-        count = self._counts.value(0)
-        if self._kernel:
-            values = {**hypers, "count": count, "index": index}
-            return partial(self._write_in_place, rows, sums, values)
-        places = torch.as_tensor(rows, device=sums.device)
-        copies = [tensor.index_select(0, places) for tensor in self._tensors]
-        state = dict(zip(self._names, copies, strict=True), step=count)
-        planned = plan([Entry(self._path, self._rule, copies[0], sums, state)], self._choice.mode)
+        indices, values, count = grad._indices(), grad._values(), self._counts.value(0)
+        check_storage(self._what, indices)
+        check_storage(self._what, values)
+        if not (self._launcher and grad.sparse_dim() == 1 and _is_flat(values)):
+            indices, values = self._merged(indices, values)
+        if self._launcher:
+            ids = indices.contiguous()
+            self._check_range(self._launcher.merge(ids.numel(), ids.data_ptr(), values.data_ptr()))
+            scalars = self._compute(self._program.scalars, dict(hypers, count=count, index=index))
+            return partial(self._write_in_place, self._launcher, scalars, values)
+        copies = [tensor.index_select(0, indices) for tensor in self._tensors]
+        state = dict(zip(self._slots, copies[1:], strict=True), step=count)
+        planned = plan([Entry(self._path, self._rule, copies[0], values, state)], self._choice.mode)
         works = [Work(batch, operands, hypers, count, index) for batch, operands in planned]
-        return partial(self._write_copies, works, places, copies)
+        return partial(self._write_copies, works, indices, copies)
 
-    def _write_in_place(self, rows: np.ndarray, sums: Tensor, values: dict[str, Any]) -> None:
-        assert self._kernel
-        self._kernel.run(self._program, rows, sums, values)
+    def _merged(self, indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row that a gradient has, once, and those rows of its dense form."""
+        rows, places = indices[0].unique(return_inverse=True)
+        height, *rest = self._tensors[0].shape
+        bounds = torch.tensor([height, *rest][: len(indices)], device=indices.device)[:, None]
+        self._check_range(bool(((indices >= 0) & (indices < bounds)).all()))
+        places, shape = torch.cat([places[None], indices[1:]]), (len(rows), *rest)
+        return rows, torch.sparse_coo_tensor(
+            places, values, shape, check_invariants=False
+        ).to_dense()
+
+    def _check_range(self, is_within: bool) -> None:
+        if not is_within:
+            raise ValueError(
+                f"{self._what} has an index outside of {tuple(self._tensors[0].shape)}"
+            )
+
+    def _write_in_place(self, launcher: Any, scalars: dict[str, Any], values: Tensor) -> None:
+        """The launcher has the address of `values`."""
+        launcher.run(scalars)
         torch.autograd.graph.increment_version(self._tensors)
         self._counts.advance()
 
@@ -149,58 +181,6 @@ class _Table:
         for tensor, copy in zip(self._tensors, copies, strict=True):
             tensor.index_copy_(0, places, copy)
         self._counts.advance()
-
-
-class _RowKernel:
-    """The CPU kernel, to which each row is a tensor of its own. Nothing is copied."""
-
-    def __init__(self, names: list[str], tensors: list[Tensor]) -> None:
-        self._width = size_in_reals(tensors[0][0])
-        self._layout = {n: (x.data_ptr(), x[0].nbytes) for n, x in zip(names, tensors, strict=True)}
-        self._runners: dict[int, tuple[Runner, dict[str, np.ndarray]]] = {}
-        self._idle = {name: np.zeros(self._width) for name in ("grad", *names)}
-
-    def run(self, program: Any, rows: np.ndarray, sums: Tensor, values: dict[str, Any]) -> None:
-        if not (count := len(rows)):
-            return
-        # A runner is for a fixed number of tensors. Those that are not needed get an idle row.
-        unit = 1 << max(count.bit_length() - 4, 0)
-        room = -(-count // unit) * unit
-        if room not in self._runners:
-            runner = runner_for("fused", [self._width] * room, sums.device)
-            self._runners[room] = runner, {x: np.empty(room, np.int64) for x in self._idle}
-        runner, addresses = self._runners[room]
-        start, step = sums.data_ptr(), sums.nbytes // count
-        addresses["grad"][:count] = np.arange(start, start + count * step, step)
-        for name, (start, step) in self._layout.items():
-            addresses[name][:count] = rows * step + start
-        for name, idle in self._idle.items() if count < room else ():
-            addresses[name][count:] = idle.ctypes.data
-        runner.run(program.passes[0], addresses, runner.compute(program.scalars, values))
-
-
-def _merged(path: str, grad: Tensor) -> tuple[Any, Tensor]:
-    """Each row that a gradient has, once, and those rows of its dense form."""
-    indices, values = grad._indices(), grad._values()
-    check_storage(f"the gradient of {path!r}", values)
-    if grad.is_cpu:
-        every = indices.numpy()[0]
-        rows: Any = np.sort(every)
-        repeats = rows[1:] == rows[:-1]
-    else:
-        rows, repeats = indices[0].unique(), np.True_
-    if len(rows) and not 0 <= rows[0] <= rows[-1] < len(grad):
-        raise ValueError(f"the gradient of {path!r} has an index outside of its {len(grad)} rows")
-    if len(indices) == 1 and not repeats.any() and _is_flat(values):
-        return every, values
-    if grad.is_cpu:
-        rows = np.delete(rows, repeats.nonzero()[0])
-        places = torch.from_numpy(rows.searchsorted(every)[None])
-    else:
-        places = torch.searchsorted(rows, indices[:1].contiguous())
-    places = torch.cat([places, indices[1:]]) if len(indices) > 1 else places
-    shape = (len(rows), *grad.shape[1:])  # The same sums, in the same order, as `grad.to_dense()`.
-    return rows, torch.sparse_coo_tensor(places, values, shape, check_invariants=False).to_dense()
 
 
 def _is_flat(tensor: Tensor) -> bool:

@@ -29,7 +29,7 @@ def _loaded_class(module: str, name: str) -> Any:
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
-    return isinstance(tensor, _loaded_class("tensor", "DTensor"))
+    return type(tensor) is not Tensor and isinstance(tensor, _loaded_class("tensor", "DTensor"))
 
 
 def local(tensor: Any) -> Tensor:

@@ -77,6 +77,8 @@ def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
 
 
 def checked_lr(lr: Any) -> float:
+    if type(lr) is float and 0 < lr < 1:  # As nearly always, and the checks take a while.
+        return lr
     return -non_negative("lr", -lr) if _is_negative(lr) else non_negative("lr", lr)
 
 

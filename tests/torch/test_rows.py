@@ -1,6 +1,7 @@
 """A sparse gradient costs only its rows, where that gives the values of its dense form."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from lion_torch import optim
 
 from .support import MODES, frozen
 
-ROWS, WIDTH = 300, 5
+ROWS, WIDTH = 300, 11
 SCHEDULE = lion_core.Schedule("cosine", 9, warmup_steps=2, start=0.5)
 LOCAL = [
     lion_core.SGD(lr=0.1, maximize=True),
@@ -35,7 +36,7 @@ def sparse(ids, dtype=torch.float32, shape=(ROWS, WIDTH)):
 
 
 def gradients(dtype):
-    """Repeats, none, 17 rows for a runner of 18, single elements, and a dense one in between."""
+    """Repeats, none, no repeats, single elements, and a dense one in between."""
     torch.manual_seed(0)
     yield sparse([7, 2, 7, 7, 299], dtype)
     yield sparse(torch.randperm(ROWS)[:17], dtype)
@@ -66,6 +67,23 @@ def compare_with_dense(build, dtype=torch.float32, table=None):
 @pytest.mark.parametrize("mode", ["fused", "foreach"])
 def test_the_values_are_those_of_the_dense_gradient(rule, dtype, mode):
     compare_with_dense(lambda params: lion_torch.from_rule(rule, params, **MODES[mode]), dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str
+)
+@pytest.mark.parametrize("shape", [(ROWS,), (ROWS, 3, 4)], ids=str)
+def test_the_kernel_sums_repeats_as_torch_does(dtype, shape):
+    """Enough entries for torch to take threads, of every size, with some that are not finite."""
+    torch.manual_seed(0)
+    grad = sparse(torch.randint(ROWS, (40_000,)), dtype, shape)
+    values = grad._values().view(-1)
+    values *= torch.tensor(2.0) ** torch.randint(-26, 9, values.shape)
+    values[:3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    table = torch.zeros(shape, dtype=dtype)
+    table.grad = grad
+    optim.SGD([table], lr=1, maximize=True).step()
+    torch.testing.assert_close(table, grad.to_dense(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rule", OTHERS)
@@ -113,14 +131,15 @@ def test_nothing_of_the_tables_size_is_made(build, is_local):
     assert (largest.size < ROWS) == is_local
 
 
-@pytest.mark.parametrize("row", [-1, ROWS])
-def test_an_index_outside_the_table_changes_nothing(row):
+@pytest.mark.parametrize("ids", [[1, -1], [1, ROWS], [[1], [WIDTH]]])
+@pytest.mark.parametrize("mode", ["fused", "foreach"])
+def test_an_index_outside_the_table_changes_nothing(ids, mode):
     params = [torch.ones(2), torch.ones(ROWS, WIDTH)]
-    optimizer = lion_torch.Adagrad(params)
+    optimizer = lion_torch.Adagrad(params, **MODES[mode])
     params[0].grad, params[1].grad = torch.ones(2), sparse([1])
     optimizer.step()
-    params[1].grad, before = sparse([1, row]), frozen(optimizer)
-    with pytest.raises(ValueError, match="has an index outside of its 300 rows"):
+    params[1].grad, before = sparse(ids), frozen(optimizer)
+    with pytest.raises(ValueError, match=r"has an index outside of \(300, 11\)"):
         optimizer.step()
     assert frozen(optimizer) == before
 
@@ -161,3 +180,12 @@ def test_autograd_sees_the_write():
     optim.SGD([table]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_table_steps_on_any_thread():
+    table = torch.zeros(ROWS, WIDTH)
+    table.grad, optimizer = torch.ones(ROWS, WIDTH).to_sparse(1), optim.SGD([table], lr=1)
+    optimizer.step()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(optimizer.step).result()
+    assert table.eq(-2).all()
