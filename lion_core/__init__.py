@@ -11,11 +11,22 @@
 from . import _moved, _rules, extend  # noqa: F401
 from ._clip import Clip
 from ._no_decay import NoDecay
+from ._partition import Part, Partition
 from ._porting.snapshot import Snapshot
 from ._reference import State
 from ._rule import Rule
 from ._rules import *
 from ._schedule import Schedule
 
-__all__ = ["Clip", "NoDecay", "Rule", "Schedule", "Snapshot", "State", "extend"]
+__all__ = [
+    "Clip",
+    "NoDecay",
+    "Part",
+    "Partition",
+    "Rule",
+    "Schedule",
+    "Snapshot",
+    "State",
+    "extend",
+]
 __all__ += _rules.__all__

@@ -15,13 +15,14 @@ from ._backends.triton_source import (
 )
 from ._clip import Clip
 from ._compile.dense import Job, run, shared_inputs, tensor_rules
-from ._compile.driver import Driver, Tensor, apply_no_decay
+from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, join_precisions, norm_in
 from ._compile.layout import Layout, chunks
 from ._compile.locality import is_row_local
+from ._compile.loops import cut_loops
 from ._compile.passes import Pass
 from ._compile.program import Program, norm_program
-from ._compile.tracing import program_for
+from ._compile.tracing import program_for, reads_shapes
 from ._define import foreign, spelling
 from ._define.dialect import Dialect
 from ._define.mismatch import (
@@ -55,8 +56,10 @@ from ._ir.dtypes import (
     to_numpy,
     working,
 )
-from ._ir.graph import REDUCTIONS, Function, Instruction, Level, call_on_scalars, ordered
+from ._ir.graph import REDUCTIONS, Function, Instruction, Level, Node, call_on_scalars, ordered
+from ._ir.matrices import in_digits
 from ._ir.ops import COUNT_BITS, Ops
+from ._ir.shapes import Form
 from ._ir.storage import load, store
 from ._ir.value import Value, symbol, where
 from ._no_decay import NoDecay, exclusions, is_excluded
@@ -99,6 +102,7 @@ from ._util.progress import progress
 
 if TYPE_CHECKING:
     from ._backends.cpu.compiler import obstacle
+    from ._backends.cpu.nest import NestLauncher
     from ._backends.cpu.rows import RowLauncher
     from ._backends.cpu.scalars import compute_scalars
     from ._backends.cpu.speculative_norm import SpeculativeLauncher
@@ -108,6 +112,7 @@ if TYPE_CHECKING:
 _COMPILED = {
     "obstacle": "compiler",
     "RowLauncher": "rows",
+    "NestLauncher": "nest",
     "compute_scalars": "scalars",
     "SpeculativeLauncher": "speculative_norm",
     "agenda": "xla",

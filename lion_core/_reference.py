@@ -11,7 +11,7 @@ from ._define.mismatch import check_rule_id
 from ._util.checks import MAX_COUNT, finite, whole_number
 
 _DRIVER = Driver()
-as_reals, spread = _DRIVER.as_reals, _DRIVER.spread
+as_reals = _DRIVER.as_reals
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from . import _reference, _schedule
@@ -11,6 +11,7 @@ from ._compile.tracing import program_for
 from ._define import registry
 from ._define.definition import Definition
 from ._ir.dtypes import check_parameter, name_of
+from ._ir.shapes import Form
 from ._reference import State
 from ._util import strict_json
 from ._util.checks import refuse_unknown
@@ -56,10 +57,11 @@ class Rule(Definition):
         """
         return _reference.step(self, params, grads, state, lr)
 
-    def graph(self, dtype: Any = "float32") -> str:
+    def graph(self, dtype: Any = "float32", shape: Sequence[int] | None = None) -> str:
         """The primitives that a step of such a parameter consists of, pass by pass, as text."""
         check_parameter("p", name_of(dtype))
-        return str(program_for(self, name_of(dtype)))
+        form = None if shape is None else Form(tuple(shape))
+        return str(program_for(self, name_of(dtype), form=form))
 
     def to_json(self) -> str:
         """The rule's name and every resolved setting."""
@@ -120,5 +122,6 @@ class Rule(Definition):
 def check_rule(rule: Any) -> Rule:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule of lion_core, such as Lion(lr=1e-4), got {rule!r}")
-    program_for(rule, "float32")  # A mistake in its formula shows now, and not in the first step.
+    for each in rule._parts.values() or [rule]:
+        program_for(each, "float32")  # A mistake in a formula shows now, not in the first step.
     return rule

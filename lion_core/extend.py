@@ -18,14 +18,28 @@ Each adapter's `from_rule` takes such a rule. See docs/extending.md.
 
 from ._compile.formula import Slots
 from ._define.dialect import Dialect
-from ._define.settings import Added, DecayRate, Fraction, NonNegative, Positive, Term
+from ._define.settings import Added, Axes, DecayRate, Fraction, NonNegative, Positive, Term
 from ._define.slot import Slot
-from ._ir.functions import abs, exp, log, maximum, mean, minimum, norm, rms, sign, sqrt, where
+from ._ir.functions import (
+    abs,
+    exp,
+    log,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    orthogonalize,
+    rms,
+    sign,
+    sqrt,
+    where,
+)
 from ._ir.symbol import Symbol
 from ._rule import Rule
 
 __all__ = [
     "Added",
+    "Axes",
     "DecayRate",
     "Dialect",
     "Fraction",
@@ -43,6 +57,7 @@ __all__ = [
     "mean",
     "minimum",
     "norm",
+    "orthogonalize",
     "rms",
     "sign",
     "sqrt",

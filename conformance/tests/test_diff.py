@@ -79,7 +79,6 @@ def test_any_rule_explains_its_own_run(diff, rule):
         (Everything(), "out", 0.7),
         (Everything(), "warmup", 3),
         (Everything(), "centered", False),
-        (RowsAndColumns(), "weight_decay", 0.1),
         (Drift(), "weight_decay", 0.1),
     ],
     ids=str,

@@ -40,10 +40,14 @@ def run(folder, rule=RULE, steps=6, *, shapes=SHAPES, stated=True, alter=None, v
             name: Observed(
                 weight,
                 shown[name],
-                rule if stated else None,
+                rule._for_tensor(name, weight.ndim) if stated else None,
                 None,
                 state.count,
-                {slot: nest[name] for slot, nest in slots.items() if stated},
+                {
+                    slot: nest[name]
+                    for slot, nest in slots.items()
+                    if stated and nest[name] is not None
+                },
             )
             for name, weight in view(params).items()
         }

@@ -1,5 +1,6 @@
 """The primitives in NumPy: the reference, and the per-step scalars of the torch adapter."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,6 +38,12 @@ class NumpyOps(Ops):
         for digit in f"{int(count):b}":
             start = body(start, digit == "1")
         return start
+
+    def broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return np.broadcast_to(x, shape).copy()
+
+    def iota(self, shape: tuple[int, ...]) -> Any:
+        return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
 
     def reduce_max(self, x: Any) -> Any:
         return np.max(x, initial=0)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._define.definition import Definition
 from .._ir.ops import Ops
-from .._no_decay import exclusions
 from .global_norm import Measure, global_norm, norm_in
 from .program import Program
 
@@ -13,17 +12,16 @@ _Rule = TypeVar("_Rule", bound=Definition)
 
 
 class Job(NamedTuple):
-    """One tensor's program, with its "param", "grad", slots and `Program.spread` as real arrays."""
+    """One tensor's program, with its "param", "grad" and slots as real arrays."""
 
     program: Program
     operands: dict[str, Any]
 
 
 def tensor_rules(rule: _Rule, paths: Sequence[str | None], ranks: Sequence[int]) -> list[_Rule]:
-    """The rule of each of a model's tensors, with `no_decay` applied."""
-    excluded = exclusions(rule.no_decay, paths, ranks)
-    without = rule.excluded_from_decay() if any(excluded) else rule
-    return [without if out else rule for out in excluded]
+    """The rule of each of a model's tensors, with `no_decay` and any partition applied."""
+    rule._check_patterns(paths, ranks)
+    return list(map(rule._for_tensor, paths, ranks))
 
 
 def shared_inputs(

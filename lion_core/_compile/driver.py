@@ -10,13 +10,14 @@ from .._define.definition import Definition
 from .._define.mismatch import check_shape, check_slot_dtype, check_slot_names, check_slot_shape
 from .._define.slot import slot_shape
 from .._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
+from .._ir.graph import Shape
 from .._ir.ops import Ops
+from .._ir.shapes import Form
 from .._util.nest import Keys, Leaves, Trees
 from .dense import Job, tensor_rules
 from .program import Program
 from .tracing import program_for, stored_slots
 
-Shape = tuple[int, ...]
 Results = Sequence[Mapping[str, Any]]
 _name = cache(name_of)  # NumPy works out a dtype's name anew each time.
 
@@ -29,10 +30,15 @@ class Tensor(NamedTuple):
     shape: Shape
     dtype: str
     rule: Any
+    output_axis: int = 0
+
+    @property
+    def form(self) -> Form:
+        return Form(self.shape, self.output_axis, self.path)
 
     @property
     def program(self) -> Program:
-        return program_for(self.rule, self.dtype)
+        return program_for(self.rule, self.dtype, form=self.form)
 
     def slot(self, name: str) -> tuple[str, Shape]:
         """The dtype and shape of a slot. For any other name, the parameter's."""
@@ -46,8 +52,14 @@ def apply_no_decay(rule: Definition, tensors: list[Tensor]) -> list[Tensor]:
     return [tensor._replace(rule=own) for tensor, own in zip(tensors, rules, strict=True)]
 
 
+def filled(shape: Shape, dtype: str, start: Any) -> np.ndarray:
+    return np.full(shape, complex(start, start) if dtype in COMPLEX else start, to_numpy(dtype))
+
+
 class Driver(Trees):
     """Over NumPy's arrays. A framework overrides the operations on them, which come first."""
+
+    output_axis = 0
 
     def parameter(self, path: str, leaf: Any) -> tuple[str, Shape, str]:
         """The path, shape and dtype of a parameter that a rule can update."""
@@ -64,7 +76,7 @@ class Driver(Trees):
     def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
         """A new slot, all of whose reals are `start`."""
         dtype, shape = tensor.slot(name)
-        return np.full(shape, complex(start, start) if dtype in COMPLEX else start, to_numpy(dtype))
+        return filled(shape, dtype, start)
 
     def as_reals(self, array: Any) -> Any:
         """The array in one dimension, with a complex number as two reals. A view if contiguous."""
@@ -75,24 +87,20 @@ class Driver(Trees):
     def from_reals(self, reals: Any, dtype: str, shape: Shape) -> Any:
         return np.asarray(reals).view(to_numpy(dtype)).reshape(shape)
 
-    def spread(self, program: Program, name: str, slot: Any, param: Any) -> Any:
-        """A slot with some axes, repeated for each of `as_reals(param)`."""
-        upright = slot.reshape(slot_shape(program.axes[name], param.shape, keepdims=True))
-        return np.broadcast_to(upright, param.shape).repeat(2 if param.dtype.name in COMPLEX else 1)
-
     # What all frameworks share.
 
     def describe(self, rule: Any, params: Any, among: Container | None = None) -> list[Tensor]:
         """The checked parameters of a tree, or those `among` some keys. They may be abstract."""
         leaves = self.leaves(params)
         paths = {k: path for k, path in self.paths(params).items() if among is None or k in among}
-        return [Tensor(k, *self.parameter(path, leaves[k]), rule) for k, path in paths.items()]
+        described = ((k, self.parameter(path, leaves[k])) for k, path in paths.items())
+        return [Tensor(k, *about, rule, self.output_axis) for k, about in described]
 
     def initial_slots(
         self, ops: Ops, rule: Any, tensors: list[Tensor], params: Any, hypers: Any, gap: Any = None
     ) -> dict[str, Any]:
         """By name, a tree like the parameters, with `gap` where a tensor has no such slot."""
-        leaves, names = self.leaves(params), stored_slots(rule, (t.dtype for t in tensors))
+        leaves, names = self.leaves(params), stored_slots(rule, (t.program for t in tensors))
         starts = {own: own.initial_values(ops, hypers) for own in {t.program for t in tensors}}
         slots = {name: {tensor.keys: gap for tensor in tensors} for name in names}
         for tensor in tensors:
@@ -104,7 +112,7 @@ class Driver(Trees):
         self, rule: Any, tensors: list[Tensor], params: Leaves, grads: Leaves, slots: dict[str, Any]
     ) -> tuple[list[Tensor], list[Job]]:
         """The tensors that have a gradient, and their jobs. Refuses what does not fit."""
-        check_slot_names(rule, slots, stored_slots(rule, (tensor.dtype for tensor in tensors)))
+        check_slot_names(rule, slots, stored_slots(rule, (t.program for t in tensors)))
         held = {name: self.matching(params, tree, f"slot {name!r}") for name, tree in slots.items()}
         moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
         return moving, [self._job(t, params[t.keys], grads[t.keys], held) for t in moving]
@@ -118,11 +126,11 @@ class Driver(Trees):
         return {name: self.replaced(old[name], self.outputs(name, moving, results)) for name in old}
 
     def _job(self, tensor: Tensor, param: Any, grad: Any, held: Mapping[str, Leaves]) -> Job:
-        keys, path, shape, dtype, rule = tensor
+        keys, path, shape, dtype, rule, _ = tensor
         param, grad = self.array(param, shape), self.array(grad, shape)
         check_gradient(path, grad_dtype := self.dtype_of(grad), dtype)
         check_shape("the gradient", path, np.shape(grad), shape)
-        program = program_for(rule, dtype, grad_dtype)
+        program = program_for(rule, dtype, grad_dtype, tensor.form)
         operands = {"param": self.as_reals(param), "grad": self.as_reals(grad)}
         for name, stored in program.slots.items():
             if held[name][keys] is None:
@@ -131,6 +139,4 @@ class Driver(Trees):
             check_slot_shape(rule, name, path, np.shape(slot), shape)
             check_slot_dtype(name, path, self.dtype_of(slot), stored)
             operands[name] = self.as_reals(slot)
-            if name in program.spread:
-                operands[program.spread[name]] = self.spread(program, name, slot, param)
         return Job(program, operands)

@@ -9,6 +9,7 @@ from .._define.definition import Definition
 from .._define.fields import RESERVED
 from .._define.settings import hyperparameters
 from .._define.slot import Slot
+from .._ir.shapes import FORM, ShapeNeeded
 from .._ir.symbol import Count, Symbol, TermSymbol, as_number
 from .._ir.value import Value
 
@@ -68,6 +69,8 @@ def declared_slots(rule: Definition, formula: Any) -> dict[str, tuple[Slot, Valu
         for name in slots:
             if not str(name).isidentifier() or name[0] == "_" or name in (*RESERVED, *rule._hypers):
                 raise TypeError(f"a slot cannot be called {name!r}: choose another name")
+            if (twin := slots[name].twin) is not None and twin not in slots:
+                raise TypeError(f"the twin of the slot {name!r}, {twin!r}, is no slot")
         return {name: (slot, as_number(slot.initial)) for name, slot in slots.items()}
 
 
@@ -96,7 +99,14 @@ def _explained(rule: Definition) -> Iterator[None]:
     """Frameworks trim tracebacks, so the message itself holds the line."""
     try:
         yield
+    except ShapeNeeded:
+        raise
     except Exception as error:
+        if isinstance(error, ValueError) and (form := FORM.get()):  # It refuses this shape.
+            tensor = repr(form.path) if form.path else "a tensor"
+            raise ValueError(
+                f"{rule._name} cannot update {tensor}, of shape {form.shape}: {error}"
+            ) from error
         message = str(error) if isinstance(error, TypeError) else f"{type(error).__name__}: {error}"
         if "'Slots' object" in message:
             message += ". A slot is an attribute, such as s.m"

@@ -51,14 +51,14 @@ def is_row_local(rule: Definition, dtype: str) -> bool:
     It holds for any count, any lr up to 2**64 in size, and any weights and slots that steps can
     lead to, NaN apart. Subnormals are zero, as everywhere. Of `rule`, `no_decay` is not read.
     """
-    plain = rule._with(lr=1.0, schedule=None, no_decay=None, slot_dtype=None)
+    plain = rule._alone()._with(lr=1.0, schedule=None, no_decay=None, slot_dtype=None)
     return _is_row_local(plain, working(dtype))  # Storing what was loaded changes nothing.
 
 
 @lru_cache(maxsize=256)
 def _is_row_local(rule: Definition, work: str) -> bool:
     program = program_for(rule, work)
-    if len(program.passes) > 1 or program.axes or program.reads("grad_norm"):
+    if not program.is_elementwise or program.axes or program.reads("grad_norm"):
         return False
     step = Function.cut(program.outputs)
     inputs = {name: (x, x) for name, x in rule._hypers.items()}

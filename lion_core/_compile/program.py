@@ -7,16 +7,22 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from .._ir.dtypes import FORMATS, real
-from .._ir.graph import Function, Level, Node, call_on_scalars, ordered
+from .._ir.graph import (
+    Function,
+    Level,
+    Node,
+    Shape,
+    call_on_scalars,
+    input_node,
+    ordered,
+    rewritten,
+)
 from .._ir.listing import listing
 from .._ir.ops import Ops
 from .._ir.reductions import norm
 from .._ir.storage import load
 from .._ir.value import symbol
 from .passes import SCALAR, Pass, cut_passes, name_totals
-
-#: In front of the name of a slot with some axes: the operand that repeats it for every element.
-SPREAD = "_each_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +36,8 @@ class Program:
         axes: For the small slots, which lack some of the parameter's axes, those that they have.
         initial: From hyperparameters to each slot's (real) starting value.
         outputs: The graph of the new "param", the new slots, and the "update".
+        shape: The parameter's, if the graph works along axes. Then it has shapes, takes operands
+            in any, and has no `passes`. Otherwise it serves any tensor.
     """
 
     work: str
@@ -38,6 +46,7 @@ class Program:
     axes: dict[str, tuple[int, ...]]
     initial: Function
     outputs: dict[str, Node]
+    shape: Shape | None = None
 
     @cached_property
     def scalars(self) -> Function:
@@ -52,35 +61,42 @@ class Program:
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
         """The step as sweeps between reductions, for kernels and for tensors held in parts."""
-        stored = {name: node for name, node in self.outputs.items() if name != "update"}
+        if self.shape:
+            return ()
+        stored = self.stored
         full = {name: node for name, node in stored.items() if name not in self.axes}
         early = {n for n in self.slots if n in full and _can_be_stored_early(n, stored, self.work)}
         return cut_passes(full, self._totals, self._scalars, early)
 
     @cached_property
-    def small(self) -> dict[tuple[int, ...], Function]:
-        """What `passes` leave out: by their axes, the new values of the small slots.
+    def small(self) -> Function:
+        """What `passes` leave out: the new scalar slots.
 
-        They read the step's scalars, "grad_norm", all totals, and the old slots as stored: those
-        with the same axes, and those with none.
+        They read the step's scalars, "grad_norm", all totals, and the old scalar slots.
         """
-        return {
-            axes: Function.cut(
-                {name: self.outputs[name] for name, own in self.axes.items() if own == axes},
-                self._scalars | self._totals,
-            )
-            for axes in self.axes.values()
-        }
+        outputs = {name: self.outputs[name] for name in self.axes}
+        return Function.cut(outputs, self._scalars | self._totals)
 
     @cache  # noqa: B019 - Programs are cached for good in any case.
     def dense(self, guarded: bool) -> Function:
         """The step of a whole tensor, from the step's scalars, "grad_norm" and the operands."""
         return Function.cut(self.outputs, self._scalars, guarded)
 
+    @property
+    def stored(self) -> dict[str, Node]:
+        """The outputs that are written back."""
+        return {name: node for name, node in self.outputs.items() if name != "update"}
+
     @cached_property
-    def spread(self) -> dict[str, str]:
-        """The slots that elements read along some axes, each with its name as such an operand."""
-        return {name: SPREAD + name for name in self.axes if self.reads(SPREAD + name)}
+    def graph(self) -> dict[str, Node]:
+        """What is `stored`, without "either", and with the step's scalars as inputs."""
+        inputs = {x: input_node(name, x.dtype, Level.STEP) for x, name in self._scalars.items()}
+        return rewritten(self.stored, given=inputs)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element's step, given any global norm, is independent of the others."""
+        return len(self.passes) == 1
 
     def reads(self, name: str) -> bool:
         """Whether the "update" or a slot depends on an input, such as "param" or "grad_norm"."""
@@ -112,11 +128,13 @@ class Program:
             lines.extend([f"{heading}:", *(f"  {line}" for line in body)] if body else [])
 
         add("once a step", self.scalars, {})
+        if self.shape:
+            add(f"for a tensor of shape {self.shape}", Function.cut(self.stored, self._scalars), {})
+            return "\n".join(lines)
         for at, sweep in enumerate(self.passes, 1):
             add(f"pass {at}, for each tensor", sweep.setup, {})
             add(f"pass {at}, for each element", sweep.body, dict(sweep.totals))
-        for axes, function in self.small.items():
-            add(f"slots with axes={axes}", function, {})
+        add("slots with axes=()", self.small, {})
         return "\n".join(lines)
 
     @cached_property

@@ -1,38 +1,111 @@
 """From a rule to its program: all that happens around the formula, in the order of the spec."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from .._clip import clipped
 from .._define.definition import Definition
-from .._define.slot import Axes
+from .._define.slot import Axes, slot_shape
 from .._ir.dtypes import COMPLEX, HALF, real, working
-from .._ir.graph import Function, Level, Node, node, ordered
+from .._ir.graph import Function, Level, Node, Shape, ordered, rewritten
+from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, reshape
 from .._ir.storage import add_update, load, store
 from .._ir.symbol import WORK
 from .._ir.value import Value, constant, symbol, where
 from . import formula, schedule
-from .program import SPREAD, Program
+from .program import Program
 
-_PROGRAMS: dict[tuple[Any, ...], Program] = {}
+#: None where the formula needs the tensor's form.
+_PROGRAMS: dict[tuple[Any, ...], Program | None] = {}
+#: By their graph, so that shapes which the formula treats alike are updated together.
+_ALIKE: dict[tuple[Any, ...], Program] = {}
+_MOST_AXES = 8
 
 
-def program_for(rule: Definition, dtype: str, grad_dtype: str | None = None) -> Program:
-    """The program of a rule. Rules that differ only in their numbers share one."""
-    key = (rule._structure, dtype, grad_dtype or dtype)
+def program_for(
+    rule: Definition, dtype: str, grad_dtype: str | None = None, form: Form | None = None
+) -> Program:
+    """The program of a rule. Rules that differ only in their numbers share one.
+
+    Without a form, a rule that reads shapes answers for some tensor that it accepts. That tells
+    what the formula reads, but is no program to run.
+    """
+    for prefix, part in rule._parts.items():  # A tensor's own partition has only one.
+        return _as_part(program_for(part, dtype, grad_dtype, form), prefix)
+    key: tuple[Any, ...] = (rule._structure, dtype, grad_dtype or dtype)
     if key not in _PROGRAMS:
-        _PROGRAMS.setdefault(key, copy_context().run(_trace, rule, dtype, grad_dtype or dtype))
-    return _PROGRAMS[key]
+        _PROGRAMS.setdefault(key, _attempt(rule, *key[1:], None, None))
+    if program := _PROGRAMS[key]:
+        return program
+    if form is None:
+        return _for_some_tensor(rule, dtype, grad_dtype)
+    if not (program := _PROGRAMS.get(key + form[:2])):
+        if dtype in COMPLEX:
+            raise TypeError(f"{rule._name} reads shapes, so {form.path!r} cannot be {dtype}")
+        program = _attempt(rule, *key[1:], form, None) or _attempt(rule, *key[1:], form, form.shape)
+        assert program
+        graph = (*program.slots.items(), program.initial, *program.outputs.values())
+        program = _PROGRAMS[key + form[:2]] = _ALIKE.setdefault(key + graph, program)
+    return program
 
 
-def stored_slots(rule: Definition, dtypes: Iterable[str]) -> list[str]:
-    """The slots in a state for parameters of these dtypes: the formula's, and any carry."""
-    programs = [program_for(rule, dtype) for dtype in set(dtypes) or ["float32"]]
+def reads_shapes(rule: Definition) -> bool:
+    """Whether the formula, or its slots, depend on a tensor's shape."""
+    if rule._parts:
+        return any(map(reads_shapes, rule._parts.values()))
+    program_for(rule, "float32")
+    return _PROGRAMS[rule._structure, "float32", "float32"] is None
+
+
+def stored_slots(rule: Definition, programs: Iterable[Program]) -> list[str]:
+    """The slots in a state for tensors with these programs: the formula's, and any carry."""
+    programs = dict.fromkeys(programs) or [program_for(rule, "float32")]
     return list(dict.fromkeys(name for program in programs for name in program.slots))
 
 
-def _trace(rule: Definition, dtype: str, grad_dtype: str) -> Program:
+@cache
+def _as_part(program: Program, prefix: str) -> Program:
+    """With the prefix on each hyperparameter, and its lr multiplied by the partition's."""
+
+    def renamed(old: Node) -> Node:
+        if old.op != "input" or old.level != Level.STEP or old.attrs[0] in ("count", "index"):
+            return old
+        own = symbol(prefix + old.attrs[0], old.dtype, Level.STEP)
+        if old.attrs == ("lr",):
+            own = symbol("lr", old.dtype, Level.STEP).flushed() * own.flushed()
+        return own.node
+
+    code = tuple(
+        step._replace(attrs=(prefix + step.attrs[0],)) if step.op == "input" else step
+        for step in program.initial.code
+    )
+    outputs = rewritten(program.outputs, renamed, plain=False)
+    return replace(program, initial=Function(code, program.initial.results), outputs=outputs)
+
+
+def _for_some_tensor(rule: Definition, dtype: str, grad_dtype: str | None) -> Program:
+    for rank in range(2, _MOST_AXES + 1):
+        with suppress(ValueError):
+            return program_for(rule, dtype, grad_dtype, Form(MATRIX.shape[:1] * rank))
+    return program_for(rule, dtype, grad_dtype, MATRIX)
+
+
+def _attempt(*arguments: Any) -> Program | None:
+    try:
+        return copy_context().run(_trace, *arguments)
+    except ShapeNeeded:
+        return None
+
+
+def _trace(
+    rule: Definition, dtype: str, grad_dtype: str, form: Form | None, shape: Shape | None
+) -> Program:
+    """The formula may read the `form`. The graph has shapes if there is a `shape`."""
+    FORM.set(form)
     WORK.set(work := working(dtype))
     hypers = {
         name: constant(0, work)
@@ -42,15 +115,19 @@ def _trace(rule: Definition, dtype: str, grad_dtype: str) -> Program:
     }
     declared = formula.declared_slots(rule, formula.symbolic(rule, hypers))
     axes = {name: slot.axes for name, (slot, _) in declared.items() if slot.axes is not None}
+    if shape is None and any(axes.values()):
+        raise ShapeNeeded
     slots = {name: work if name in axes else _slot_dtype(rule, name, dtype) for name in declared}
     if rule.schedule:
         hypers["lr"] = hypers["lr"] * schedule.factor(rule.schedule, work)
 
-    p, g = _operand("param", dtype, None), _operand("grad", grad_dtype, None)
-    p, g = load(p, work), load(g, work)
-    old = {name: load(_operand(name, kind, axes.get(name)), work) for name, kind in slots.items()}
+    def operand(name: str, kind: str) -> Value:
+        return _operand(name, kind, axes.get(name), shape)
+
+    p, g = load(operand("param", dtype), work), load(operand("grad", grad_dtype), work)
+    old = {name: load(operand(name, kind), work) for name, kind in slots.items()}
     new = _new_values(rule, hypers, p, g, old)
-    new = {name: _shaped(rule, name, value, g, axes) for name, value in new.items()}
+    new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
 
     outputs = {name: store(new[name], real(kind)) for name, kind in slots.items()}
     initial = {name: store(start, real(slots[name])) for name, (_, start) in declared.items()}
@@ -58,10 +135,12 @@ def _trace(rule: Definition, dtype: str, grad_dtype: str) -> Program:
     if dtype in HALF and rule.kahan:
         slots["carry"] = "int16"
         initial["carry"] = constant(0, "int16")
-        carry = symbol("carry", "int16", Level.ELEMENT)
+        carry = operand("carry", "int16")
     outputs |= add_update(p, new["update"], real(dtype), carry)
+    if shape:
+        outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
     starts = Function.cut(_nodes(initial))
-    return Program(work, real(grad_dtype), slots, axes, starts, _nodes(outputs))
+    return Program(work, real(grad_dtype), slots, axes, starts, _nodes(outputs), shape or None)
 
 
 def _new_values(
@@ -99,35 +178,29 @@ def _slot_dtype(rule: Definition, name: str, dtype: str) -> str:
     return dict(rule.slot_dtype or ()).get(name, working(dtype))
 
 
-def _operand(name: str, dtype: str, axes: Axes) -> Value:
-    if axes:
-        return symbol(SPREAD + name, dtype, Level.AXES)
+def _operand(name: str, dtype: str, axes: Axes, shape: Shape | None) -> Value:
+    if shape:
+        stored = symbol(name, dtype, Level.ELEMENT if axes is None else Level.AXES)
+        return reshape(stored, slot_shape(axes, shape, keepdims=True))
     return symbol(name, real(dtype), Level.ELEMENT if axes is None else Level.TENSOR)
 
 
-def _shaped(rule: Definition, name: str, new: Value, g: Value, axes: Mapping[str, Axes]) -> Value:
+def _fitted(
+    rule: Definition, name: str, new: Value, old: Value, g: Value, axes: Mapping[str, Axes]
+) -> Value:
     """A slot's new value or the update, repeated or refused if its shape is not the right one."""
-    if name not in axes:
+    if g.shape:
+        if all(n in (1, own) for n, own in zip(new.shape, old.shape, strict=False)):
+            return broadcast(new, old.shape)
+    elif name not in axes:
         return new if new.node.level == Level.ELEMENT else where(g == g, new, new)
-    # The same graph, from the slots as they are stored and not as they are spread.
-    stored: dict[Node, Node] = {}
-    uniform = {x for x in ordered([new.node], guarded=True) if x.level < Level.AXES}
-    for current in ordered([new.node], uniform, guarded=True):
-        if current in uniform:
-            stored[current] = current
-        elif current.op != "input":
-            args = tuple(stored[arg] for arg in current.args)
-            stored[current] = node(current.op, current.dtype, args, current.attrs)
-        elif axes.get(source := current.attrs[0].removeprefix(SPREAD)) == axes[name]:
-            stored[current] = symbol(source, current.dtype, Level.AXES).node
-        else:
-            raise formula.mistake(
-                rule,
-                f"the slot {name!r} has axes={axes[name]}, but its new value varies with "
-                f"{source!r}, which has others. ex.mean, ex.rms and ex.norm give one number",
-            )
-    new, old = Value(stored[new.node]), symbol(name, g.dtype, Level.AXES)
-    return where(old == old, new, new) if axes[name] and new.node.level < Level.AXES else new
+    elif new.node.level < Level.AXES or axes[name]:  # With those, the tensor is a scalar.
+        return new
+    raise formula.mistake(
+        rule,
+        f"the slot {name!r} has axes={axes[name]}, but its new value varies along others. "
+        "ex.mean, ex.rms and ex.norm reduce a tensor, or the axes that you give them",
+    )
 
 
 def _nodes(values: Mapping[str, Value]) -> dict[str, Node]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import (
@@ -15,8 +16,9 @@ from typing import (
 
 from .._clip import Clip, kind_and_limit
 from .._compile import schedule as _schedule
+from .._ir.shapes import FORM, MATRIX, VECTOR, Form, current_form
 from .._ir.symbol import Number, Symbol
-from .._no_decay import NoDecay, check_no_decay
+from .._no_decay import NoDecay, check_no_decay, exclusions, is_excluded
 from .._schedule import Schedule
 from .._util.checks import DEFAULT, record, refuse_unknown, slot_dtypes
 from . import registry
@@ -49,6 +51,16 @@ class Definition(Fields):
     def slots(self) -> Mapping[str, Slot]:
         """What the rule keeps for each tensor: a dict, or a property if settings decide it."""
         return {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Inside `slots` and `update`, the parameter's shape. Each shape is then compiled apart."""
+        return current_form().shape
+
+    @property
+    def output_axis(self) -> int:
+        """Likewise, where a kernel has its outputs: 0 in torch and NumPy, -1 in JAX and Keras."""
+        return current_form().output_axis
 
     def update(self, p: Symbol, g: Symbol, s: Any) -> Number:
         """The formula: it assigns the new slots to `s`, and returns what is added to `p`."""
@@ -85,7 +97,7 @@ class Definition(Fields):
                 value = preset.get(name, about.default)
             object.__setattr__(self, name, about.check(name, value))
         if isinstance(self.slot_dtype, tuple):
-            full = [name for name, slot in self.slots.items() if slot.axes is None]
+            full = [name for name, slot in self._all_slots.items() if slot.axes is None]
             refuse_unknown(f"slot_dtype: this {self._name}", dict(self.slot_dtype), full)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,9 +135,45 @@ class Definition(Fields):
         refuse_unknown(f"like={like!r}: {cls._name}", settings, list(cls._declared))
         return {name: cls._declared[name].check(name, value) for name, value in settings.items()}
 
+    def _slots_of(self, shape: Any) -> Mapping[str, Slot]:
+        """Those of a parameter of that shape. Without one, `slots` has a large matrix's."""
+        context = copy_context()
+        context.run(FORM.set, Form(tuple(shape)))
+        return context.run(getattr, self, "slots")
+
+    @property
+    def _all_slots(self) -> dict[str, Slot]:
+        return {**self._slots_of(MATRIX.shape), **self._slots_of(VECTOR.shape)}
+
     def _slot_shape(self, name: str, shape: Any, keepdims: bool = False) -> tuple[int, ...]:
         """For a parameter of that shape. The carry has all of its axes."""
-        return slot_shape(self.slots.get(name, Slot()).axes, shape, keepdims)
+        return slot_shape(self._slots_of(shape).get(name, Slot()).axes, shape, keepdims)
+
+    def _for_tensor(self, path: str | None, rank: int) -> Self:
+        """The rule of one tensor, with `no_decay` applied. Its path is None if it has no name."""
+        return self._undecayed if is_excluded(self.no_decay, path, rank) else self
+
+    def _check_patterns(self, paths: Sequence[str | None], ranks: Sequence[int]) -> None:
+        """Refuse a pattern that matches none of a model's tensors."""
+        exclusions(self.no_decay, paths, ranks)
+
+    def _alone(self) -> Any:
+        """A tensor's rule, as it would be outside any partition."""
+        return self
+
+    @property
+    def _selectors(self) -> Any:
+        """All that `_for_tensor` chooses by. It is false if every tensor gets the same rule."""
+        return self.no_decay
+
+    @property
+    def _parts(self) -> Mapping[str, Any]:
+        """A partition's rules, by the prefix of their hyperparameters."""
+        return {}
+
+    @cached_property
+    def _undecayed(self) -> Self:
+        return self.excluded_from_decay()
 
     def _next_lr(self, count: int) -> float:
         """The lr of the update that follows `count` others."""

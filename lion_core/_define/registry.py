@@ -28,7 +28,7 @@ def register(name: str, kind: type) -> None:
             clash = "is taken" if known == name else f"has the same checksum as {known!r}, taken"
             raise ValueError(f"the name {name!r} {clash} by {origin(other)}: choose another")
     RULES[name] = kind
-    if origin(kind).startswith("lion_core.") and name == kind.__name__:
+    if origin(kind).startswith("lion_core._rules.") and name == kind.__name__:
         BUILT_IN[name] = kind
 
 

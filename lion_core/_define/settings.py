@@ -17,6 +17,8 @@ Positive = Annotated[float, checks.positive]
 Fraction = Annotated[float, checks.fraction]
 #: A float in [0, 1), as a bias correction needs.
 DecayRate = Annotated[float, checks.decay_rate]
+#: One axis of a tensor or several, as a tuple, or None.
+Axes = Annotated[Any, checks.axis_numbers]
 #: `Term[float]` is a float that `if` may test: at 0, its part of the formula is left out.
 Term = Annotated[_T, _TERM]
 #: `Added[bool]` is newer than the rule's saved files. At its default, JSON leaves it out.

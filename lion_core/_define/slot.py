@@ -17,11 +17,13 @@ class Slot:
             scalar, `(0,)` for a number for each row. An axis that a tensor lacks is left out.
             `update` sees it repeated along the other axes. Such a slot is always real, and is
             stored in the working precision whatever `slot_dtype` says.
+        twin: The slot that takes its values where a port transposes, as for rows and columns.
     """
 
     initial: float = 0.0
     _: KW_ONLY
     axes: Axes = None
+    twin: str | None = None
 
     def __post_init__(self) -> None:
         if self.axes is not None:

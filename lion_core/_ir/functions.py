@@ -1,9 +1,14 @@
 """The functions that a rule's `update` may call. Each gives the same bits on every backend."""
 
-from . import powers, reductions, value
+from collections.abc import Sequence
+
+from . import matrices, powers, reductions, value
 from .graph import Level
+from .shapes import FORM, ShapeNeeded, checked_axes, current_form
 from .symbol import WORK, Number, Symbol, as_condition, as_number
 from .value import Value
+
+Axis = int | Sequence[int]
 
 
 def sqrt(x: Number) -> Symbol:
@@ -46,30 +51,74 @@ def maximum(a: Number, b: Number) -> Symbol:
     return _keeping_nan(value.clamp_min(as_number(a), as_number(b)), as_number(b))
 
 
-def norm(x: Symbol) -> Symbol:
-    """The Euclidean norm of a whole tensor, however it is sharded."""
-    return Symbol(reductions.norm(_tensor("norm", x)))
+def norm(x: Symbol, axis: Axis | None = None) -> Symbol:
+    """The Euclidean norm of a whole tensor, however it is sharded, or along some of its axes."""
+    return Symbol(reductions.norm(as_number(x), _reduced_axes("norm", x, axis)))
 
 
-def rms(x: Symbol) -> Symbol:
-    """The root mean square of a whole tensor."""
-    return Symbol(reductions.rms(_tensor("rms", x)))
+def rms(x: Symbol, axis: Axis | None = None) -> Symbol:
+    """The root mean square of a whole tensor, or along some of its axes."""
+    return Symbol(reductions.rms(as_number(x), _reduced_axes("rms", x, axis)))
 
 
-def mean(x: Symbol) -> Symbol:
-    """The mean of a whole tensor. Of a condition, the share of the elements for which it holds."""
-    tensor = _tensor("mean", x)
+def mean(x: Symbol, axis: Axis | None = None) -> Symbol:
+    """The mean of a whole tensor, or along some axes. Of a condition, the share where it holds."""
+    axes = _reduced_axes("mean", x, axis)
     if x._value.dtype == "bool":
-        return Symbol(reductions.share(x._value, WORK.get()))
-    return Symbol(reductions.mean(tensor))
+        return Symbol(reductions.share(x._value, WORK.get(), axes))
+    return Symbol(reductions.mean(as_number(x), axes))
+
+
+def orthogonalize(
+    x: Symbol,
+    coefficients: Sequence[Sequence[Number]] = ((3.4445, -4.775, 2.0315),) * 5,
+    eps: Number = 1e-7,
+    *,
+    eps_in_max: bool = True,
+    out_axes: Axis | None = None,
+    in_axes: Axis | None = None,
+) -> Symbol:
+    """The matrix with its singular values taken close to 1, by Newton-Schulz steps.
+
+    Args:
+        coefficients: `(a, b, c)` for each step `X = a*X + (b*A + c*A@A) @ X`, with `A = X @ X.T`.
+        eps: The first `X` is `x / maximum(norm(x), eps)`.
+        eps_in_max: If false, it is `x / (norm(x) + eps)`.
+        out_axes: The matrix's rows. By default the framework's: the rule's `output_axis`.
+        in_axes: Its columns, by default all other axes. Those that are left count matrices.
+    """
+    tensor = _with_shape("orthogonalize", x)
+    rank = len(tensor.shape)
+    out_axes = current_form().output_axis if out_axes is None else out_axes
+    rows = checked_axes("out_axes", out_axes, rank)
+    rest = [axis for axis in range(rank) if axis not in rows]
+    columns = checked_axes("in_axes", rest if in_axes is None else in_axes, rank)
+    if not rows or not columns or set(rows) & set(columns):
+        raise ValueError(f"a matrix needs two separate sets of axes, got {rows} and {columns}")
+    if any(len(step) != 3 for step in coefficients):
+        raise TypeError("coefficients must hold three numbers for each step")
+    steps = [[as_number(number) for number in step] for step in coefficients]
+    if any(number.shape for step in steps for number in step) or as_number(eps).shape:
+        raise TypeError("the coefficients and eps must be the same for all tensors")
+    return Symbol(matrices.orthogonalized(tensor, rows, columns, steps, as_number(eps), eps_in_max))
 
 
 def _keeping_nan(result: Value, b: Value) -> Symbol:
     return Symbol(value.where(b == b, result, b))
 
 
-def _tensor(function: str, x: Symbol) -> Value:
+def _reduced_axes(function: str, x: Symbol, axis: Axis | None) -> tuple[int, ...] | None:
     tensor = as_number(x)
-    if tensor.node.level != Level.ELEMENT:
-        raise TypeError(f"ex.{function} takes a value with the parameter's shape")
+    if axis is None and not tensor.shape and tensor.node.level == Level.ELEMENT:
+        return None
+    rank = len(_with_shape(function, x).shape)
+    return checked_axes("axis", range(rank) if axis is None else axis, rank)
+
+
+def _with_shape(function: str, x: Symbol) -> Value:
+    tensor = as_number(x)
+    if tensor.node.level < Level.AXES:
+        raise TypeError(f"ex.{function} takes a tensor, not one number")
+    if not tensor.shape and ((form := FORM.get()) is None or form.shape):
+        raise ShapeNeeded
     return tensor

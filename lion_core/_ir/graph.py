@@ -1,14 +1,20 @@
 """Graphs of primitives, and the straight-line functions that are cut out of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .ops import Ops
 
+Shape = tuple[int, ...]
+
 REDUCTIONS = ("reduce_max", "reduce_sum")
+#: Each reduction along axes, with the reduction of a whole tensor that combines as it does.
+ALONG = {"max_along": "reduce_max", "sum_along": "reduce_sum"}
 
 
 class Level(IntEnum):
@@ -23,7 +29,12 @@ class Level(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One primitive and its operands. `stage` counts the reductions that must come before it."""
+    """One primitive and its operands.
+
+    Attributes:
+        stage: The number of reductions of whole tensors that must come before it.
+        shape: Empty for a scalar, and throughout a graph without shapes.
+    """
 
     op: str
     dtype: str
@@ -31,6 +42,7 @@ class Node:
     attrs: tuple[Any, ...]
     level: Level
     stage: int
+    shape: Shape = ()
 
 
 @cache
@@ -50,10 +62,47 @@ def node(op: str, dtype: str, args: tuple[Node, ...], attrs: tuple[Any, ...] = (
     stage = max((arg.stage for arg in operands), default=0)
     if op in REDUCTIONS:
         level, stage = Level.TENSOR, stage + 1
-    return Node(op, dtype, args, attrs, level, stage)
+    shape = _shape(op, [x.shape for x in args], attrs)
+    return Node(op, dtype, args, attrs, max(level, Level.AXES) if shape else level, stage, shape)
 
 
-def ordered(outputs: Any, stop: Any = (), guarded: bool = False) -> list[Node]:
+def _shape(op: str, shapes: list[Shape], attrs: tuple[Any, ...]) -> Shape:
+    if op in ("reshape", "broadcast", "iota"):
+        return attrs[0]
+    if not any(shapes):
+        return ()
+    first = shapes[0]
+    if op == "permute":
+        return tuple(first[axis] for axis in attrs[0])
+    if op == "diagonal":
+        return *first[:2], 1
+    if op in ALONG:
+        return tuple(1 if axis in attrs[0] else n for axis, n in enumerate(first))
+    if op in ("matmul", "digit_matmul"):
+        return first[0], first[2 if attrs[0] else 1], shapes[1][1 if attrs[1] else 2]
+    return first if op in ("norm_along", "mean_along", "iterated") else np.broadcast_shapes(*shapes)
+
+
+def rewritten(
+    outputs: Mapping[str, Node],
+    replace: Callable[[Node], Node] = lambda same: same,
+    plain: bool = True,
+    given: Mapping[Node, Node] | None = None,
+) -> dict[str, Node]:
+    """The graph with each node replaced, once its operands have been. If `plain`, no "either"."""
+    new = dict(given or {})
+    for old in ordered(outputs.values(), given or (), False if plain else None):
+        if old in new:
+            continue
+        args = tuple(new[arg] for arg in operands_of(old, False if plain else None))
+        if plain and old.op == "either":
+            new[old] = args[0]
+        else:
+            new[old] = replace(node(old.op, old.dtype, args, old.attrs) if args else old)
+    return {name: new[output] for name, output in outputs.items()}
+
+
+def ordered(outputs: Any, stop: Any = (), guarded: bool | None = False) -> list[Node]:
     """The nodes behind `outputs`, operands first, without looking behind those in `stop`."""
     seen: dict[Node, None] = {}
     pending = [(output, False) for output in reversed(list(outputs))]
@@ -67,8 +116,10 @@ def ordered(outputs: Any, stop: Any = (), guarded: bool = False) -> list[Node]:
     return list(seen)
 
 
-def operands_of(current: Node, guarded: bool = False) -> tuple[Node, ...]:
-    return (current.args[guarded],) if current.op == "either" else current.args
+def operands_of(current: Node, guarded: bool | None = False) -> tuple[Node, ...]:
+    """Of an "either", the plain one, the guarded one, or both for None."""
+    chooses = current.op == "either" and guarded is not None
+    return (current.args[bool(guarded)],) if chooses else current.args
 
 
 class Instruction(NamedTuple):

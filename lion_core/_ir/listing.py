@@ -24,7 +24,7 @@ def listing(function: Function, numbers: Iterator[int], known: dict[str, str]) -
     """
     lines: list[str] = []
     shown: list[str] = []
-    for op, dtype, places, attrs in function.code:
+    for op, _, places, attrs in function.code:
         args = [shown[place] for place in places]
         if op in ("input", "constant", "flush"):
             shown.append(args[0] if args else known.get(attrs[0], str(attrs[0])))
@@ -32,7 +32,8 @@ def listing(function: Function, numbers: Iterator[int], known: dict[str, str]) -
         if op in _INFIX:
             expression = f" {_INFIX[op]} ".join(args)
         else:
-            expression = f"{op}({', '.join([*args, dtype] if op.endswith('cast') else args)})"
+            args += [str(x) for x in attrs if op.endswith("cast") or isinstance(x, tuple | bool)]
+            expression = f"{op}({', '.join(args)})"
         shown.append(f"%{next(numbers)}")
         lines.append(f"{shown[-1]} = {expression}")
     known |= {name: shown[place] for name, place in function.results}

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .dtypes import FORMATS
+from .dtypes import FORMATS, name_of
 
 COUNT_BITS = 31
 
@@ -109,6 +109,42 @@ class Ops(ABC):
         """The int64 sum of int32 values from 0 to below 2**30. Kernels reduce in their own loop."""
         raise NotImplementedError(f"{type(self).__name__} cannot reduce a whole tensor")
 
+    # Only graphs with shapes have the next. Their operands broadcast along axes of length 1.
+
+    def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return x.reshape(shape)
+
+    def permute(self, x: Any, axes: tuple[int, ...]) -> Any:
+        return x.transpose(axes)
+
+    def broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no shapes")
+
+    def iota(self, shape: tuple[int, ...]) -> Any:
+        """The int32 numbers from 0, in row-major order."""
+        raise NotImplementedError(f"{type(self).__name__} has no shapes")
+
+    def diagonal(self, x: Any) -> Any:
+        """Of a batch of square matrices, each as a column."""
+        return x.diagonal(0, 1, 2)[..., None]
+
+    def max_along(self, x: Any, axes: tuple[int, ...]) -> Any:
+        """`reduce_max` along some axes, which keep a length of 1."""
+        return x.max(axes, keepdims=True, initial=0)
+
+    def sum_along(self, x: Any, axes: tuple[int, ...]) -> Any:
+        """`reduce_sum` along some axes, which keep a length of 1."""
+        return self.cast(x, "int64").sum(axes, keepdims=True)
+
+    def matmul(self, a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
+        """Of two batches of matrices that hold small whole numbers: exact, then rounded once."""
+        x, y = (self.cast(matrices, "float64") for matrices in (a, b))
+        x = self.permute(x, (0, 2, 1)) if transpose_a else x
+        y = self.permute(y, (0, 2, 1)) if transpose_b else y
+        return self.cast(x @ y, name_of(a.dtype))
+
+    # The rest return their first operand. They say what it means, for derivatives and error bounds.
+
     def rounded_from(self, x: Any, source: Any) -> Any:
         """`x`, which has the derivative of `source`."""
         return x
@@ -120,6 +156,16 @@ class Ops(ABC):
     def mean_of(self, mean: Any, x: Any) -> Any:
         """`mean`, which has the derivative of the mean of `x`."""
         return mean
+
+    def norm_along(self, norm: Any, x: Any, axes: tuple[int, ...]) -> Any:
+        return norm
+
+    def mean_along(self, mean: Any, x: Any, axes: tuple[int, ...]) -> Any:
+        return mean
+
+    def iterated(self, result: Any, *inputs_and_function: Any) -> Any:
+        """`result`, which is the "y" of an iteration from "x0", "x1" and so on."""
+        return result
 
     def exp_of(self, exp: Any, x: Any) -> Any:
         """`exp`, which has the derivative of `e**x`."""

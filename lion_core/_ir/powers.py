@@ -30,11 +30,11 @@ def exp(x: Value) -> Value:
     layout = FORMATS[x.dtype]
     limit = (layout.bias + 2) / _LOG2_E
     bounded = where(x == x, clamp_max(clamp_min(x, -limit), limit), 0)
-    k = _nearest_integer(bounded * _LOG2_E)
+    k = nearest_integer(bounded * _LOG2_E)
     r = (bounded - k * _LN2_HIGH) - k * _LN2_LOW
     series = [1 / math.factorial(n + 2) for n in range(_EXP_TERMS[x.dtype])]
     result = 1 + (r + r * r * polynomial(r, series))
-    half = _nearest_integer(k * 0.5)
+    half = nearest_integer(k * 0.5)
     for part in (half, k - half):  # 2**k itself may be out of range.
         bits = (part + layout.bias) * 2.0**layout.fraction_bits
         result = result * bits.cast(layout.integer).bitcast(x.dtype)
@@ -97,6 +97,6 @@ def _one_bit(dtype: str, multiply: Callable[[Value, Value], Value]) -> Function:
     return Function.cut({"x": result.node})
 
 
-def _nearest_integer(x: Value) -> Value:
+def nearest_integer(x: Value) -> Value:
     rounder = 1.5 * 2.0 ** FORMATS[x.dtype].fraction_bits
     return (x + rounder) - rounder

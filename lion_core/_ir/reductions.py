@@ -1,12 +1,15 @@
 """Norms and means that do not depend on the order in which a tensor's elements are visited.
 
 Terms are scaled by the largest magnitude, cut into fixed-point limbs and summed as integers.
+`axes` is None in a graph without shapes. Otherwise the result keeps those axes, with length 1.
 """
 
 import math
 
 from .dtypes import FORMATS
-from .value import Value, clamp_max, clamp_min, either, primitive, sqrt, where
+from .value import Value, clamp_max, clamp_min, constant, either, primitive, sqrt, where
+
+Axes = tuple[int, ...] | None
 
 _LIMBS = {"float32": 2, "float64": 3}
 # A limb lies below 2**30. A scaled element is below 4, and its square below 16.
@@ -15,45 +18,45 @@ _SIGNED_BITS = 27, 29
 _SIGNED_OFFSET = 2**29
 
 
-def norm(x: Value) -> Value:
+def norm(x: Value, axes: Axes = None) -> Value:
     """The Euclidean norm."""
-    top, unit, scaled = _scaled(x)
-    sums = [_sum(limb) for limb in _limbs(scaled * scaled, *_SQUARE_BITS)]
+    top, unit, y = scaled(x, axes)
+    sums = [_sum(limb, axes) for limb in _limbs(y * y, *_SQUARE_BITS)]
     finite = sqrt(_joined(sums, x.dtype, *_SQUARE_BITS)) * unit
     result = where(top < FORMATS[x.dtype].exponent_mask, finite, top.bitcast(x.dtype))
-    return either(result, primitive("norm_of", x.dtype, result, x))
+    return _marked("norm", result, x, axes)
 
 
-def rms(x: Value) -> Value:
+def rms(x: Value, axes: Axes = None) -> Value:
     """The root mean square, or 0 of no element."""
-    return norm(x) / sqrt(_size(x))
+    return norm(x, axes) / sqrt(_size(x, axes))
 
 
-def mean(x: Value) -> Value:
+def mean(x: Value, axes: Axes = None) -> Value:
     """NaN if an element is not finite, and 0 of no element."""
-    top, unit, scaled = _scaled(x)
-    offsets = _sum(_for_each(x, _SIGNED_OFFSET))
-    sums = [_sum(limb + _SIGNED_OFFSET) - offsets for limb in _limbs(scaled, *_SIGNED_BITS)]
-    finite = _joined(sums, x.dtype, *_SIGNED_BITS) / _size(x) * unit
-    result = where(top < FORMATS[x.dtype].exponent_mask, finite, math.nan)
-    return either(result, primitive("mean_of", x.dtype, result, x))
+    top, unit, y = scaled(x, axes)
+    offsets = _offsets(x, axes)
+    sums = [_sum(limb + _SIGNED_OFFSET, axes) - offsets for limb in _limbs(y, *_SIGNED_BITS)]
+    finite = _joined(sums, x.dtype, *_SIGNED_BITS) / _size(x, axes) * unit
+    return _marked("mean", where(top < FORMATS[x.dtype].exponent_mask, finite, math.nan), x, axes)
 
 
-def share(condition: Value, dtype: str) -> Value:
-    """The fraction of a tensor's elements for which the condition holds."""
+def share(condition: Value, dtype: str, axes: Axes = None) -> Value:
+    """The fraction of the elements for which the condition holds."""
     holds = condition.cast("int32")
-    yes, no = (_sum(n).cast(dtype) for n in (holds, 1 - holds))
+    yes, no = (_sum(n, axes).cast(dtype) for n in (holds, 1 - holds))
     return yes / clamp_min(yes + no, 1)
 
 
-def _scaled(x: Value) -> tuple[Value, Value, Value]:
+def scaled(x: Value, axes: Axes) -> tuple[Value, Value, Value]:
     """The bits of the largest magnitude, the power of two below it, and `x` in that unit."""
     layout = FORMATS[x.dtype]
-    top = primitive("reduce_max", layout.integer, x.bitcast(layout.integer) & layout.magnitude_mask)
+    magnitudes = x.bitcast(layout.integer) & layout.magnitude_mask
+    top = _reduced("max", layout.integer, magnitudes, axes)
     unit = clamp_min(top & layout.exponent_mask, layout.power_of_two(1 - layout.bias))
     unit = clamp_max(unit, layout.power_of_two(layout.bias - 1))
-    scaled = x.raw("multiply", (2 * layout.power_of_two(0) - unit).bitcast(x.dtype))
-    return top, unit.bitcast(x.dtype), scaled
+    y = x.raw("multiply", (2 * layout.power_of_two(0) - unit).bitcast(x.dtype))
+    return top, unit.bitcast(x.dtype), y
 
 
 def _limbs(term: Value, first_bits: int, later_bits: int) -> list[Value]:
@@ -71,15 +74,32 @@ def _joined(sums: list[Value], dtype: str, first_bits: int, later_bits: int) -> 
     return result * 2.0**-first_bits
 
 
-def _sum(integers: Value) -> Value:
-    return primitive("reduce_sum", "int64", integers)
+def _sum(integers: Value, axes: Axes) -> Value:
+    return _reduced("sum", "int64", integers, axes)
 
 
-def _size(x: Value) -> Value:
+def _reduced(kind: str, dtype: str, integers: Value, axes: Axes) -> Value:
+    if axes is None:
+        return primitive(f"reduce_{kind}", dtype, integers)
+    return primitive(f"{kind}_along", dtype, integers, attrs=(axes,))
+
+
+def _marked(kind: str, result: Value, x: Value, axes: Axes) -> Value:
+    """Says what the bit fiddling means, for derivatives and error bounds."""
+    if axes is None:
+        return either(result, primitive(f"{kind}_of", x.dtype, result, x))
+    return either(result, primitive(f"{kind}_along", x.dtype, result, x, attrs=(axes,)))
+
+
+def _size(x: Value, axes: Axes) -> Value:
     """The number of elements, but at least 1."""
-    return clamp_min(_sum(_for_each(x, _SIGNED_OFFSET)).cast(x.dtype) / _SIGNED_OFFSET, 1)
+    return clamp_min(_offsets(x, axes).cast(x.dtype) / _SIGNED_OFFSET, 1)
 
 
-def _for_each(x: Value, number: int) -> Value:
-    """An int32 for each element. It waits for the scale, to be summed in the limbs' pass."""
-    return (_scaled(x)[2].bitcast(FORMATS[x.dtype].integer) & 0).cast("int32") + number
+def _offsets(x: Value, axes: Axes) -> Value:
+    """The offset, summed over the elements."""
+    if axes is not None:
+        return constant(_SIGNED_OFFSET * math.prod(x.shape[axis] for axis in axes), "int64")
+    # It waits for the scale, to be summed in the limbs' pass.
+    zeros = (scaled(x, None)[2].bitcast(FORMATS[x.dtype].integer) & 0).cast("int32")
+    return _sum(zeros + _SIGNED_OFFSET, None)

@@ -16,7 +16,7 @@ class Value:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.dtype = node.dtype
+        self.dtype, self.shape = node.dtype, node.shape
 
     @property
     def known(self) -> Any:

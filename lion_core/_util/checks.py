@@ -87,6 +87,16 @@ def whole_number(name: str, value: Any) -> int:
     return int(number)
 
 
+def axis_numbers(name: str, value: Any) -> tuple[int, ...] | None:
+    """None, one axis or several. They may count from the end."""
+    if value is None:
+        return None
+    axes = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in axes):
+        raise TypeError(f"{name} must be an integer, a tuple of integers or None, got {value!r}")
+    return tuple(map(int, axes))
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, got {value!r}")

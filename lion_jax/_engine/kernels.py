@@ -24,13 +24,13 @@ Operands = dict[str, list[Array]]
 
 def serves(program: Program) -> bool:
     """Whether the step can be cut into passes."""
-    return not any(program.axes.values())
+    return not program.shape
 
 
 def are_ready(passes: Sequence[Pass]) -> bool:
     """Compiles the passes. Warns if they cannot run in this process."""
     try:
-        if not (reason := _backend.obstacle(passes)):
+        if not (reason := _backend.obstacle([sweep.body for sweep in passes])):
             return all(map(_target, passes))
     except (ImportError, OSError) as error:
         reason = f"it needs llvmlite, from lion-suite's 'jax' extra ({error})"
@@ -46,8 +46,8 @@ def step(program: Program, shared: Mapping[str, Array], operands: Operands) -> O
     inputs = {**shared, **{name: jnp.stack(operands[name]) for name in program.axes}}
     for sweep in program.passes:
         inputs |= _run(sweep, new, inputs)
-    for function in program.small.values():
-        for name, values in call_on_scalars(JAX, function, inputs).items():
+    if program.axes:
+        for name, values in call_on_scalars(JAX, program.small, inputs).items():
             new[name] = list(jnp.broadcast_to(values, len(operands[name])))
     return {name: new[name] for name in ("param", *program.slots)}
 

@@ -1,5 +1,6 @@
 """The primitives in JAX, with the derivatives of the real arithmetic that they stand for."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -63,6 +64,12 @@ class JaxOps(Ops):
 
         return lax.fori_loop(np.int32(0), np.int32(COUNT_BITS), take_bit, start)
 
+    def broadcast(self, x: Array, shape: tuple[int, ...]) -> Array:
+        return jnp.broadcast_to(x, shape)
+
+    def iota(self, shape: tuple[int, ...]) -> Array:
+        return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
+
     def rounded_from(self, x: Array, source: Array) -> Array:
         return _rounded_from(x, source)
 
@@ -71,6 +78,13 @@ class JaxOps(Ops):
 
     def mean_of(self, mean: Array, x: Array) -> Array:
         return _rounded_from(mean, jnp.sum(x) / float(max(x.size, 1)))
+
+    def norm_along(self, norm: Array, x: Array, axes: tuple[int, ...]) -> Array:
+        slope = lax.stop_gradient(_quotient_or_zero(x, norm))
+        return _rounded_from(norm, jnp.sum(slope * x, axes, keepdims=True))
+
+    def mean_along(self, mean: Array, x: Array, axes: tuple[int, ...]) -> Array:
+        return _rounded_from(mean, jnp.mean(x, axes, keepdims=True))
 
     def exp_of(self, exp: Array, x: Array) -> Array:
         return _rounded_from(exp, lax.exp(x))

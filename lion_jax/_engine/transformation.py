@@ -81,10 +81,10 @@ class Transformation:
         self, model: Any, arrays: Leaves, grads: Leaves, state: State, params: Any
     ) -> tuple[list[Tensor], list[Job]]:
         tensors = TREES.describe(self.rule, model, trained_keys(arrays, grads))
+        if params is not None or self.rule._parts:
+            tensors = exclude(self.rule, tensors, self.mask, model)
         if params is None:
             self._check_params_are_unread(tensors, state)
-        else:
-            tensors = exclude(self.rule, tensors, self.mask, params)
         return TREES.jobs(self.rule, self._as_stored(tensors), arrays, grads, state.slots)
 
     def _as_stored(self, tensors: list[Tensor]) -> list[Tensor]:

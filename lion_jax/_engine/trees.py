@@ -26,6 +26,8 @@ from . import callers
 
 
 class TreeDriver(Driver):
+    output_axis = -1
+
     def leaves(self, tree: Any) -> Leaves:
         found = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_hole)
         return {keys: None if _is_hole(leaf) else leaf for keys, leaf in found}
@@ -69,11 +71,6 @@ class TreeDriver(Driver):
 
     def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         return jax.lax.complex(reals[..., 0], reals[..., 1]) if dtype in COMPLEX else reals
-
-    def spread(self, program: Any, name: str, slot: Any, param: Any) -> Any:
-        upright = slot_shape(program.axes[name], np.shape(param), keepdims=True)
-        slot = jnp.reshape(slot, (*upright, 1) if jnp.iscomplexobj(param) else upright)
-        return jnp.where(jnp.ones_like(self.as_reals(param), bool), slot, 0)  # Sharded alike.
 
     def describe(self, rule: Any, params: Any, among: Any = None) -> list[Tensor]:
         """By default all but the frozen leaves."""

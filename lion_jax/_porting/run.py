@@ -93,9 +93,11 @@ class Run:
             free = {keys for keys, path in paths.items() if path in slots or path not in claimed}
             # A tensor without slots is not trained, unless it needs none, as under plain SGD.
             tensors = [
-                tensor
-                for tensor in TREES.describe(rule, self._params, free)
-                if not slots or tensor.path in slots or not tensor.program.slots
+                t
+                for t in TREES.describe(rule, self._params, free)
+                if not slots
+                or t.path in slots
+                or not t._replace(rule=rule._for_tensor(t.path, len(t.shape))).program.slots
             ]
             for tensor in exclude(rule, tensors, self._mask, self._params):
                 if tensor.path in found:
@@ -169,7 +171,8 @@ def _slots_by_path(parts: list[Part]) -> dict[str, dict[str, tuple[Part, Any]]]:
 
 def _check(trained: Trained, ours: bool) -> None:
     tensor, _, slots = trained
-    check_slot_names(tensor.rule, slots, tensor.program.slots if ours else tensor.rule.slots)
+    needed = tensor.program.slots if ours else tensor.rule._slots_of(tensor.shape)
+    check_slot_names(tensor.rule, slots, needed)
     for slot, (_, leaf) in slots.items():
         check_slot_shape(tensor.rule, slot, tensor.path, leaf.shape, tensor.shape)
     if not ours and tensor.dtype in COMPLEX and not isinstance(tensor.rule, SGD):

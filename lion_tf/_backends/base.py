@@ -19,7 +19,6 @@ from lion_core._backend import (
     check_shape,
     name_of,
     shared_inputs,
-    slot_shape,
 )
 
 
@@ -146,9 +145,6 @@ class Backend:
         program, _, variables, negated, values = update
         stored = {name: self.read(variable) for name, variable in variables.items()}
         old = {k: self.as_reals(-x if k in negated else x) for k, x in stored.items()} | values
-        for name, key in program.spread.items():
-            upright = slot_shape(program.axes[name], stored["param"].shape, keepdims=True)
-            old[key] = keras.ops.broadcast_to(old[name].reshape(upright), old["param"].shape)
         new = self.ops.call(program.dense(self.ops.guarded), {**inputs, **old})
         for name, variable in variables.items():
             value = self.from_reals(new[name], name_of(stored[name].dtype))

@@ -43,6 +43,12 @@ class JaxOps(XlaOps):
     def reduce_sum(self, x: Any) -> Any:
         return jnp.sum(x, dtype=np.int64)
 
+    def broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return jnp.broadcast_to(x, shape)
+
+    def iota(self, shape: tuple[int, ...]) -> Any:
+        return jnp.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         return _compiled(function, self)({name: values[name] for name in function.inputs})
 

@@ -52,6 +52,15 @@ class TorchOps(Ops):
     def reduce_sum(self, x: Any) -> Any:
         return x.sum(dtype=torch.int64)
 
+    permute: Any = staticmethod(torch.permute)
+    broadcast: Any = staticmethod(torch.broadcast_to)
+
+    def iota(self, shape: tuple[int, ...]) -> Any:
+        return keras.ops.arange(int(np.prod(shape)), dtype="int32").reshape(shape)
+
+    def max_along(self, x: Any, axes: tuple[int, ...]) -> Any:
+        return x.amax(axes, keepdim=True) if x.numel() else x.sum(axes, True, dtype=x.dtype)
+
 
 class TorchBackend(Backend):
     ops = TorchOps()

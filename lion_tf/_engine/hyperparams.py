@@ -22,7 +22,7 @@ def with_live_decay(rule: Rule) -> Rule:
 
 def hyperparams_of(rule: Rule) -> dict[str, float]:
     """Those that a state holds. A schedule's numbers stay in the rule."""
-    return {name: x for name, x in rule._hypers.items() if not name.startswith("schedule_")}
+    return {name: x for name, x in rule._hypers.items() if name in _checks(rule)}
 
 
 def refilled(rule: Rule, hyperparams: Mapping[str, Any], was_reset: Any) -> dict[str, Any]:
@@ -65,7 +65,8 @@ def check_hyperparams(rule: Rule, hyperparams: Mapping[str, Any]) -> dict[str, A
 @lru_cache
 def _checks(rule: Rule) -> dict[str, Any]:
     """The check of each hyperparameter's value, which is that of its setting."""
-    checks = {}
+    parts = rule._parts.items()
+    checks = {prefix + name: x for prefix, part in parts for name, x in _checks(part).items()}
     for setting, about in rule._settings().items():
         check = getattr(about.check, "given", about.check)
         for at, name in enumerate(hyperparameters(setting, getattr(rule, setting))):

@@ -23,7 +23,6 @@ class _Kernel(NamedTuple):
         negated: The slots that are stored with the opposite sign.
         small: The name and dtype of each slot that comes and goes as a value.
         late: The slots whose old value the new parameter needs, as Lion's needs its momentum.
-        spread: For each slot that is read along some axes: its name, its operand and those axes.
     """
 
     function: Function
@@ -31,7 +30,6 @@ class _Kernel(NamedTuple):
     negated: tuple[str, ...]
     small: tuple[tuple[str, str], ...]
     late: tuple[str, ...]
-    spread: tuple[tuple[str, str, tuple[int, ...]], ...]
 
 
 def apply_updates(
@@ -71,7 +69,6 @@ def _kernel(program: Program, dtype: str, negated: tuple[str, ...]) -> _Kernel:
         negated=negated,
         small=tuple((name, program.slots[name]) for name in program.axes),
         late=tuple(x for x in full if x != "carry" and program.outputs[x] not in before_param),
-        spread=tuple((name, key, program.axes[name]) for name, key in program.spread.items()),
     )
 
 
@@ -79,8 +76,6 @@ def _kernel(program: Program, dtype: str, negated: tuple[str, ...]) -> _Kernel:
 def _compiled(kernel: _Kernel, platform: str | None) -> Callable:
     dtypes = kernel.function.inputs | dict(kernel.small)
     dtypes |= {name: "resource" for name, _ in kernel.stored}
-    for _, key, _ in kernel.spread:
-        del dtypes[key]
     return compile_once(partial(_update, kernel, partial(kernel.function, TF)), dtypes)
 
 
@@ -111,22 +106,12 @@ def _update_rows(
 def _stepped(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> dict[str, Any]:
     """From the parameter and slots as they are stored to their new values, in the same form."""
     old = {k: as_reals(-values[k] if k in kernel.negated else values[k]) for k, _ in kernel.stored}
-    old |= {key: _spread(values[name], axes, values["param"]) for name, key, axes in kernel.spread}
     reals = step({**values, **old})
     new = {name: reals[name] for name, _ in kernel.small}
     for name, dtype in kernel.stored:
         value = _after(reals["param"], reals[name]) if name in kernel.late else reals[name]
         new[name] = from_reals(-value if name in kernel.negated else value, dtype)
     return new
-
-
-def _spread(slot: Any, axes: tuple[int, ...], param: Any) -> Any:
-    """The slot, repeated for each of the parameter's reals. Only XLA will know the rank."""
-    rank = tf.rank(param)
-    at = tf.range(rank)[:, None]
-    kept = tf.reduce_any(tf.equal(at, axes) | tf.equal(at - rank, axes), axis=1)
-    upright = tf.reshape(slot, tf.where(kept, tf.shape(param), 1))
-    return tf.broadcast_to(upright, tf.shape(as_reals(param)))
 
 
 def _after(first: Any, value: Any) -> Any:

@@ -5,12 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from lion_core._backend import Driver, Tensor, slot_shape
+from lion_core._backend import Driver, Tensor, filled
 
 from .tensors import as_reals, describe, from_reals
 
 
 class NestDriver(Driver):
+    output_axis = -1
     parameter: Any = staticmethod(describe)
     as_reals: Any = staticmethod(as_reals)
 
@@ -38,19 +39,13 @@ class NestDriver(Driver):
         return tf.ensure_shape(tensor, shape) if open_shape else tensor
 
     def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
-        scalar = super().full(tensor._replace(shape=()), name, start, param)
-        return tf.fill(tensor.slot(name)[1], scalar)
+        dtype, shape = tensor.slot(name)
+        return tf.fill(shape, filled((), dtype, start))
 
     def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         tensor = from_reals(reals, dtype)
         tensor.set_shape(shape)
         return tensor
-
-    def spread(self, program: Any, name: str, slot: Any, param: Any) -> Any:
-        upright = tf.reshape(slot, slot_shape(program.axes[name], param.shape, keepdims=True))
-        return tf.broadcast_to(
-            upright, [2, *param.shape] if param.dtype.is_complex else param.shape
-        )
 
 
 NEST = NestDriver()

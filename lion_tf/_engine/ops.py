@@ -67,6 +67,27 @@ class TensorFlowOps(XlaOps):
     def reduce_sum(self, x: Any) -> Any:
         return tf.reduce_sum(tf.cast(x, tf.int64))
 
+    def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return tf.reshape(x, tf.constant(shape, tf.int64))
+
+    def permute(self, x: Any, axes: tuple[int, ...]) -> Any:
+        return tf.transpose(x, axes)
+
+    def broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return tf.broadcast_to(x, shape)
+
+    def iota(self, shape: tuple[int, ...]) -> Any:
+        return tf.reshape(tf.range(np.prod(shape), dtype=tf.int32), shape)
+
+    def diagonal(self, x: Any) -> Any:
+        return tf.linalg.diag_part(x)[..., None]
+
+    def max_along(self, x: Any, axes: tuple[int, ...]) -> Any:
+        return tf.maximum(tf.reduce_max(x, axes, keepdims=True), 0)
+
+    def sum_along(self, x: Any, axes: tuple[int, ...]) -> Any:
+        return tf.reduce_sum(tf.cast(x, tf.int64), axes, keepdims=True)
+
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         return _compiled(function, self.platform)(values)
 

@@ -65,7 +65,9 @@ class DropIn(RuleStep):
             own.options["no_decay"] = without_unmatched(self._rule().no_decay, paths)
         rules = self._rules_for(self._rule(), variables, [False] * len(variables))
         described = zip(variables, parameters, rules, strict=True)
-        tensors = {self._var_key(v): Tensor((), *p, r) for v, p, r in described if is_updated(v)}
+        tensors = {
+            self._var_key(v): Tensor((), *p, r, -1) for v, p, r in described if is_updated(v)
+        }
         own.making = partial(self._make_slot, tensors, self._slot_names())
         try:
             super().build(variables)

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 from lion_core._backend import NoDecay, Rule, listed, tensor_rules
@@ -50,8 +51,8 @@ class Exclusions:
 def decayed_rules(rule: Rule, parameters: Sequence[Parameter], out: Sequence[bool]) -> list[Rule]:
     """Each parameter's rule, after `no_decay`, and without decay for those that are left `out`."""
     rules = tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
-    undecayed = rule._with(weight_decay=0.0) if any(out) else rule
-    return [undecayed if x and own is rule else own for own, x in zip(rules, out, strict=True)]
+    undecayed = cache(lambda own: own._with(weight_decay=0.0))
+    return [undecayed(own) if x else own for own, x in zip(rules, out, strict=True)]
 
 
 def without_unmatched(no_decay: NoDecay | None, paths: Sequence[str]) -> NoDecay | None:

@@ -115,7 +115,7 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
             self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
         exclusions = self._located_exclusions(variables)
         rules = decayed_rules(self._rule(), built.parameters, exclusions.of(variables))
-        tensors = [Tensor((), *p, own) for p, own in zip(built.parameters, rules, strict=True)]
+        tensors = [Tensor((), *p, own, -1) for p, own in zip(built.parameters, rules, strict=True)]
         layout, paths = self._layout(variables, tensors)
 
         first = len(self._variables)

@@ -8,6 +8,7 @@ import keras
 
 from lion_core._backend import (
     MAX_COUNT,
+    Form,
     Rule,
     check_parameter,
     is_row_local,
@@ -123,7 +124,8 @@ class RuleStep(keras.optimizers.Optimizer):
         rules, updates, small = self._tensor_rules(rule), [], []
         for grad, variable in zip(grads, variables, strict=True):
             own, parameter = rules[self._get_variable_index(variable)], describe(variable)
-            program = program_for(own, parameter.dtype, name_of(grad.dtype))
+            form = Form(parameter.shape, -1, parameter.path)
+            program = program_for(own, parameter.dtype, name_of(grad.dtype), form)
             if BACKEND.is_rows(grad) and not is_row_local(own, parameter.dtype):
                 grad = BACKEND.dense(grad, parameter)
             slots = self._slots_for(program, variable)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import (
+    Form,
     Program,
     Rule,
     check_gradient,
@@ -22,6 +23,7 @@ from lion_core._backend import (
 
 from .._runners.addresses import AddressWatch, Operands, check_storage, overlap_turns
 from .._runners.runner import Mode, Runner, runner_for
+from .._runners.shaped import shaped_runner
 from .._torch_private import guard_for
 from . import sharding
 from .memory import is_direct, size_in_reals
@@ -109,6 +111,10 @@ def plan(
     return [_batch(kind, places[kind], entries, spare) for kind in kinds]
 
 
+def form_of(path: str, param: Tensor) -> Form:
+    return Form(tuple(param.shape), 0, path)
+
+
 def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Program) -> None:
     for name, dtype in program.slots.items():
         slot, what = state[name], f"slot {name!r}"
@@ -133,13 +139,13 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     check_shape("the gradient", path, grad.shape, param.shape)
     _check_device("the gradient", path, grad, param)
     check_storage(f"the gradient of {path!r}", grad)
-    program = program_for(rule, dtype, grad_dtype)
+    program = program_for(rule, dtype, grad_dtype, form_of(path, param))
     sharding.check_not_flattened(path, param, rule, program)
     check_slots(path, param, rule, state, program)
 
     mode = choose(entry, program)
     full = [param, grad, *(state[name] for name in program.slots if name not in program.axes)]
-    direct = mode in ("fused", "triton") and not program.spread and is_direct(full)
+    direct = mode in ("fused", "triton") and is_direct(full)
     step = state["step"] if program.reads("count") else None
     return Kind(program, mode, param.device, sharding.groups_of(param), direct, step, turn)
 
@@ -156,6 +162,8 @@ def _batch(
     runner = runner or runner_for(kind.mode, sizes, kind.device)
     for sweep in kind.program.passes:
         runner.prepare(sweep)
+    if kind.program.shape:
+        shaped_runner(kind.program, kind.mode, kind.device)  # Compiling may fail.
     guards = {name: _guard(tensors) for name, tensors in operands.items()}
     return Batch(kind, places, sizes, runner, guards, AddressWatch(operands)), operands
 

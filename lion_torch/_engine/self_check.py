@@ -25,7 +25,9 @@ def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, captur
     key = (program_for(rule, dtype, grad_dtype), device, capturable)
     if key not in _verdicts:
         try:
-            _check(rule._with(lr=0.01, no_decay=None), dtype, grad_dtype, device, capturable)
+            _check(
+                rule._alone()._with(lr=0.01, no_decay=None), dtype, grad_dtype, device, capturable
+            )
             _verdicts[key] = True
         except Exception as error:  # A driver, compiler or cache can fail in any way.
             is_first = all(passed for (_, on, _), passed in _verdicts.items() if on == device)

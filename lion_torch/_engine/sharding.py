@@ -60,6 +60,13 @@ def placed_like(whole: Tensor, param: Any) -> Tensor:
     return torch.empty_like(param, dtype=whole.dtype, requires_grad=False).copy_(whole)
 
 
+def gathered(tensor: Any) -> Tensor:
+    """The whole tensor, dense and contiguous. It is the tensor itself if that is so already."""
+    whole = tensor.full_tensor() if _is_dtensor(tensor) else tensor
+    whole = whole.wait() if hasattr(whole, "wait") else whole
+    return (whole if whole.layout == torch.strided else whole.to_dense()).resolve_neg().contiguous()
+
+
 def groups_of(param: Any) -> Groups:
     if not _is_dtensor(param):
         return ()
@@ -98,10 +105,10 @@ def check_not_flattened(path: str, param: Tensor, rule: Rule, program: Program) 
     """Refuse what depends on whole tensors, where FSDP1 has joined and cut them out of sight."""
     if not is_flattened(param):
         return
-    if len(program.passes) > 1 or program.reads("grad_norm"):
+    if program.shape or rule._parts:
+        need = "each tensor's own name and axes"
+    elif not program.is_elementwise or program.reads("grad_norm"):
         need = "a norm or mean over whole tensors"
-    elif any(program.axes.values()):
-        need = "each tensor's own axes for a slot"
     elif rule.no_decay and (is_flat_parameter(param) or rule.no_decay.max_rank is not None):
         need = "each tensor's own name and rank for no_decay"
     else:

@@ -21,7 +21,7 @@ from lion_core._backend import (
 
 from .._runners.addresses import check_storage
 from .counts import count_tensor
-from .plan import State, check_slots
+from .plan import State, check_slots, form_of
 from .sharding import placed_like, placement
 
 
@@ -39,9 +39,9 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
                 result[name] = torch.full(shape, start, dtype=dtype, device=param.device)
             else:
                 result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
-        if isinstance(rule, SGD) and "momentum_buffer" in missing:
+        if "momentum_buffer" in missing and isinstance(rule._alone(), SGD):
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
-    for name in rule.slots:  # A reset with `zeros_like(param)` has the parameter's dtype.
+    for name in program.slots.keys() - {"carry"}:  # `zeros_like(param)` may have reset it.
         slot, dtype = result[name], getattr(torch, program.slots[name])
         if isinstance(slot, Tensor) and dtype != slot.dtype == param.dtype:
             check_storage(f"slot {name!r} of {path!r}", slot)
@@ -90,4 +90,4 @@ def _copied(value: Any, param: Tensor) -> Any:
 
 def program_of(path: str, param: Tensor, rule: Rule) -> Program:
     check_parameter(path, name_of(param.dtype))
-    return program_for(rule, name_of(param.dtype))
+    return program_for(rule, name_of(param.dtype), form=form_of(path, param))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import Pass, join_precisions, norm_program
+from lion_core._backend import Pass, call_on_scalars, join_precisions, norm_program
 
 from .._runners.addresses import Operands
 from .._runners.ops import TorchOps, compute, reduced
-from . import small_slots
+from .._runners.shaped import shaped_runner
 from .memory import as_rows
 from .plan import Batch
-from .sharding import Groups, Peers, combine_shards
+from .sharding import Groups, Peers, combine_shards, gathered, placed_like
 
 
 class Work:
@@ -24,14 +24,16 @@ class Work:
     ) -> None:
         self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
         self.program = batch.kind.program
-        full = small_slots.for_passes(self.program, operands)
+        full = {name: x for name, x in operands.items() if name not in self.program.axes}
+        if self.program.shape:  # Only the global norm is taken in passes.
+            full = {name: full[name] for name in ("param", "grad")}
         self.rows, self.copies = (full, []) if batch.kind.direct else as_rows(full)
         self.located = self.runner.locate(
             self.rows, batch.watch.addresses if self.kind.direct else None
         )
         counts = {"count": count, "index": index}
         self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
-        scalar_slots = [name for name, axes in self.program.axes.items() if not axes]
+        scalar_slots = () if self.program.shape else self.program.axes
         self.inputs |= {name: torch.stack(operands[name]) for name in scalar_slots}  # Like totals.
 
     def refresh(self) -> None:
@@ -40,15 +42,39 @@ class Work:
             copy.copy_(tensor)
 
     def write(self) -> None:
+        if self.program.shape:
+            self._write_whole()
+            return
         for name, tensors in self.operands.items():
             if name != "grad" and name in self.rows:  # Autograd does not see these writes.
                 torch.autograd.graph.increment_version(tensors)
                 if not self.kind.direct:
                     torch.autograd.graph.increment_version(self.rows[name])
         self.runner.run(self.program.passes[-1], self.located, self.inputs)
-        small_slots.update(self.program, self.operands, self.inputs)
+        if self.program.axes:
+            self._write_scalar_slots()
         for tensor, copy in self.copies:
             tensor.copy_(copy)
+
+    def _write_scalar_slots(self) -> None:
+        """For all tensors at once. Every rank holds and computes them."""
+        ops = TorchOps()
+        for name, new in call_on_scalars(ops, self.program.small, self.inputs).items():
+            slots = self.operands[name]
+            new = ops.placed(new, self.kind.device)
+            torch._foreach_copy_(slots, new.expand(len(slots)).unbind())
+
+    def _write_whole(self) -> None:
+        """One tensor at a time. Every rank gathers it, takes the same step, and keeps its part."""
+        runner = shaped_runner(self.program, self.kind.mode, self.kind.device)
+        for tensors in zip(*self.operands.values(), strict=True):
+            own = dict(zip(self.operands, tensors, strict=True))
+            whole = {name: gathered(tensor) for name, tensor in own.items()}
+            runner.run(whole, self.inputs)
+            for name in self.program.stored:
+                if whole[name] is not own[name]:
+                    own[name].copy_(placed_like(whole[name], own[name]))
+                torch.autograd.graph.increment_version(own[name])
 
 
 def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:

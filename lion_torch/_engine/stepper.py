@@ -50,7 +50,7 @@ class Stepper:
             refuse_real(params)
         states = _states_of(params, state)
 
-        names = rule.no_decay and (rule.no_decay, list(groups.names_of(group)))
+        names = rule._selectors and (rule._selectors, list(groups.names_of(group)))
         key = (rule._structure, names, choice, moving)
         planned = self._reuse(params, grads, states) if key == self._key else None
         fresh = {}

@@ -16,9 +16,7 @@ from lion_core._backend import (
     SUPPORTED,
     Rule,
     check_rule_id,
-    exclusions,
     finite,
-    is_excluded,
     name_of,
     non_negative,
 )
@@ -122,11 +120,7 @@ def paths_of(group: Mapping[str, Any], number: int) -> list[str]:
 
 def tensor_rules(rule: Rule, group: Mapping[str, Any]) -> list[Rule]:
     """The rule of each of a group's parameters, with `no_decay` applied."""
-    without = rule.excluded_from_decay() if rule.no_decay else rule
-    rules = [
-        without if is_excluded(rule.no_decay, name, param.ndim) else rule
-        for name, param in zip(names_of(group), group["params"], strict=True)
-    ]
+    rules = list(map(rule._for_tensor, names_of(group), (param.ndim for param in group["params"])))
     if STOCK_STORAGE not in group:
         return rules
     return list(map(cache(_stored_as), rules, (name_of(p.dtype) for p in group["params"])))
@@ -137,7 +131,7 @@ def _stored_as(rule: Rule, dtype: str) -> Rule:
         return rule
     if rule.slot_dtype is None:
         return rule._with(slot_dtype=dtype)
-    full = [name for name, slot in rule.slots.items() if slot.axes is None]
+    full = [name for name, slot in rule._all_slots.items() if slot.axes is None]
     return rule._with(slot_dtype=dict.fromkeys(full, dtype) | dict(rule.slot_dtype))
 
 
@@ -147,11 +141,12 @@ def is_inert(param: Tensor) -> bool:
 
 
 def check_patterns(kind: type[Rule], groups: Sequence[Group]) -> None:
-    """Refuse a `no_decay` pattern that matches no parameter in any of the groups."""
+    """Refuse a pattern that matches no parameter in any of the groups."""
     names = [name for group in groups for name in names_of(group)]
     ranks = [param.ndim for group in groups for param in group["params"]]
-    for no_decay in {rule_of(kind, group).no_decay for group in groups}:
-        exclusions(no_decay, names, ranks)
+    rules = [rule_of(kind, group) for group in groups]
+    for rule in {repr(rule._selectors): rule for rule in rules}.values():
+        rule._check_patterns(names, ranks)
 
 
 def most_steps(groups: Iterable[Group], state: Mapping[Any, Any]) -> int:

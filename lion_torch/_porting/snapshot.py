@@ -12,7 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lion_core._backend import (
     Forecast,
+    Form,
     Plan,
+    Program,
     Reading,
     Rule,
     Snapshot,
@@ -149,23 +151,28 @@ def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
     return Reading(rule, step_of(state, group, count), copy_of(param), slots_of(state, rule))
 
 
+def _program(trained: _Trained) -> Program:
+    param = trained.param
+    return program_for(trained.rule, name_of(param.dtype), form=Form(tuple(param.shape)))
+
+
 def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -> Target:
     param, _, rule = trained
     dtype = name_of(param.dtype)
-    program = program_for(rule, dtype)
-    in_stock = {name: program.work if name in program.axes else dtype for name in rule.slots}
+    program, names = _program(trained), rule._slots_of(param.shape)
+    in_stock = {name: program.work if name in program.axes else dtype for name in names}
     slots = in_stock if stock and not stock.is_ours else program.slots
     return Target(rule, dtype, slots, partial(to_array, param), forecast)
 
 
 def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:
-    param, group, rule = trained
+    param, group, _ = trained
     step = plan.step(name)
     if stock and stock.counts is None and step == 0:
         return {}  # torch's SGD tells its first step by the lack of a buffer.
     on_device = stock is None or group.get("capturable") or group.get("fused")
     device = param.device if on_device else "cpu"  # torch.optim's place for counts and scalars.
-    small = program_for(rule, name_of(param.dtype)).axes
+    small = _program(trained).axes
     state: dict[str, Any] = {}
     for slot, array in plan.slots(name).items():
         whole = to_tensor(np.asarray(array))

@@ -103,7 +103,7 @@ def step_of(state: dict[str, Any], group: groups.Group, count: int | None) -> in
 
 def slots_of(state: dict[str, Any], rule: Rule) -> dict[str, np.ndarray]:
     """Copies of those of one tensor's slots that exist."""
-    return {s: copy_of(state[s]) for s in (*rule.slots, "carry") if state.get(s) is not None}
+    return {s: copy_of(state[s]) for s in (*rule._all_slots, "carry") if state.get(s) is not None}
 
 
 def _stock_rule(stock: Stock, optimizer: Any, group: groups.Group) -> Rule:

@@ -1,7 +1,8 @@
 """The primitives in plain torch operations."""
 
+import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from lion_core._backend import FORMATS, NUMPY, Function, Ops, call_on_scalars
 
+_EXACT_TERMS = 2**24 // 64**2
+
 
 class TorchOps(Ops):
     """Constants are 0-d CPU tensors, which combine with tensors on any device.
@@ -17,7 +20,9 @@ class TorchOps(Ops):
     There is no global instance: constants that were made under `FakeTensorMode` are fake.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        """The device is that of the arrays that are made from no other."""
+        self._device = torch.device(device)
         self._constant = lru_cache(maxsize=64)(_constant)
         self._placed: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
@@ -42,7 +47,8 @@ class TorchOps(Ops):
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if is_number(condition):
             return a if condition else b
-        return torch.where(condition, *(self.placed(x, condition.device) for x in (a, b)))
+        a, b = (self.placed(x, condition.device) for x in (a, b))
+        return torch.where(condition, a, b)
 
     def sqrt(self, x: Tensor) -> Tensor:
         if _is_readable(x):  # torch's own is not correctly rounded there.
@@ -72,6 +78,25 @@ class TorchOps(Ops):
         if not is_number(count):
             return super().fold_bits(count, start, body)
         return NUMPY.fold_bits(count, start, lambda x, bit: body(x, self.constant(bit, "bool")))
+
+    def permute(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return x.permute(axes)
+
+    def broadcast(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return self.placed(x, self._device).expand(shape)
+
+    def iota(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.arange(math.prod(shape), dtype=torch.int32, device=self._device).view(shape)
+
+    def max_along(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return x.amax(axes, keepdim=True) if x.numel() else x.sum(axes, True, dtype=x.dtype)
+
+    def digit_matmul(self, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, dtype: str) -> Tensor:
+        """Of int8 digits, in slices whose sums float32 holds exactly."""
+        x, y = (a.mT if flip_a else a).float(), (b.mT if flip_b else b).float()
+        with torch.autocast(a.device.type, enabled=False):
+            pairs = zip(x.split(_EXACT_TERMS, 2), y.split(_EXACT_TERMS, 1), strict=True)
+            return reduce(torch.add, (self.cast(u @ v, dtype) for u, v in pairs))
 
 
 def is_number(x: Tensor) -> bool:

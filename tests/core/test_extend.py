@@ -50,14 +50,15 @@ def test_every_operator_and_function_against_numpy():
     assert_allclose(state.slots["t0"], np.full(P.shape, 0.6**4), rtol=1e-14, strict=True)
 
 
-@pytest.mark.parametrize("unit", [1, 1 + 1j])
-def test_slots_with_some_axes_against_numpy(unit):
+def test_slots_with_some_axes_against_numpy():
     rule, rows, columns = RowsAndColumns(), np.array([1.0, 2.0]), np.array([3.0, 4.0, 5.0])
-    state = dataclasses.replace(rule.init(P * unit), slots={"rows": rows, "columns": columns})
-    found, state = rule.step(P * unit, GRADS[0] * unit, state)
+    state = dataclasses.replace(rule.init(P), slots={"rows": rows, "columns": columns})
+    found, state = rule.step(P, GRADS[0], state)
     rows = rows / 2 + np.sqrt(np.mean((GRADS[0] * columns) ** 2))
     assert_allclose(state.slots["rows"], rows, rtol=1e-14, strict=True)
-    assert_allclose(found, (P - 0.075 * GRADS[0] * columns / (1 + rows[:, None])) * unit)
+    assert_allclose(found, P - 0.075 * GRADS[0] * columns / (1 + rows[:, None]))
+    with pytest.raises(TypeError, match="reads shapes, so 'w' cannot be complex128"):
+        rule.init({"w": P * 1j})
 
 
 @pytest.mark.parametrize(

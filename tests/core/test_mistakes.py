@@ -66,8 +66,8 @@ def test_a_numpy_number_is_no_mistake():
         ({"m": ex.Slot(), "step": ex.Slot()}, "cannot be called 'step'"),
         ({"m": ex.Slot(), "lr": ex.Slot()}, "cannot be called 'lr'"),
         ({"m": ex.Slot("zero")}, "a Python number, got str"),
-        ({"m": ex.Slot(axes=())}, r"axes=\(\), but its new value varies with 'grad'"),
-        ({"m": ex.Slot(axes=(0,))}, r"axes=\(0,\), but its new value varies with 'grad'"),
+        ({"m": ex.Slot(axes=())}, r"axes=\(\), but its new value varies along others"),
+        ({"m": ex.Slot(axes=(1,))}, r"axes=\(1,\), but its new value varies along others"),
     ],
 )
 def test_a_mistake_in_slots(slots, message):

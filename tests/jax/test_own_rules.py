@@ -33,7 +33,8 @@ def test_identical_eagerly_and_under_jit(rule):
 @pytest.mark.parametrize("rule", [Everything(), RowsAndColumns()], ids=name_of)
 def test_other_dtypes_with_slots_that_were_set_from_outside(rule):
     def mixed(seed):
-        return {name: draw(seed, name)["kernel"] for name in ("bfloat16", "float64", "complex64")}
+        dtypes = ["bfloat16", "float64"] + ["complex64"] * isinstance(rule, Everything)
+        return {name: draw(seed, name)["kernel"] for name in dtypes}
 
     params, stream = mixed(0), [mixed(1), mixed(2)]
     slots, expected = uneven_run(rule, params, stream)

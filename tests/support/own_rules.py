@@ -1,5 +1,6 @@
 """Rules as users write them. Between them they use all of `lion_core.extend`."""
 
+from lion_core import AdamW, Clip, Part, Partition, Schedule
 from lion_core import extend as ex
 
 
@@ -61,6 +62,22 @@ class RowsAndColumns(ex.Rule, name="tests.RowsAndColumns"):
         return -self.lr * g * s.columns / (1 + s.rows)
 
 
+class AlongAxes(ex.Rule, name="tests.AlongAxes"):
+    """Every reduction along axes, and an orthogonal matrix, for tensors that have the axes."""
+
+    lr: float = 0.1
+    slots = {"m": ex.Slot(), "rows": ex.Slot(axes=(0,))}
+
+    def update(self, p, g, s):
+        s.m = 0.5 * s.m + g
+        if len(self.shape) < 2:
+            return -self.lr * s.m
+        rest = range(1, len(self.shape))
+        d = ex.orthogonalize(s.m - ex.mean(s.m, 0), [(1.5, -0.5, 0.01)], out_axes=0)
+        s.rows = 0.9 * s.rows + ex.rms(d, rest) * ex.mean(g > ex.mean(p, -1), rest)
+        return -self.lr * ex.where(s.rows > 0.1, d, 0) / (1 + s.rows + ex.norm(p, 0) / ex.norm(g))
+
+
 class Drift(ex.Rule, name="tests.Drift"):
     """Reads neither the gradient nor its slot."""
 
@@ -71,4 +88,11 @@ class Drift(ex.Rule, name="tests.Drift"):
         return -self.lr
 
 
-OWN_RULES = [Signum(weight_decay=0.1), NovoGrad(), Everything(), RowsAndColumns(), Drift()]
+#: Its parts have different slots, and one of them works along axes.
+MIXED = Partition(
+    [Part(AlongAxes(weight_decay=0.1), min_rank=2), Part(AdamW(0.01), min_rank=1), NovoGrad()],
+    clip=Clip(global_norm=2.0),
+    schedule=Schedule("cosine", 9),
+)
+WITHOUT_SHAPES = [Signum(weight_decay=0.1), NovoGrad(), Everything(), Drift()]
+OWN_RULES = [*WITHOUT_SHAPES, RowsAndColumns(), AlongAxes(), MIXED]

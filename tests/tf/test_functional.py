@@ -105,7 +105,7 @@ def test_a_traced_loop_that_halves_the_lr(mode):
     ("rule", "dtypes", "mode"),
     [
         *((rule, ["float32"], "eager") for rule in OWN_RULES),
-        (RowsAndColumns(), ["bfloat16", "complex128"], "xla"),
+        (RowsAndColumns(), ["bfloat16", "float64"], "xla"),
         (NovoGrad(), ["complex64"], "graph"),
     ],
     ids=lambda value: getattr(value, "_name", str(value)),

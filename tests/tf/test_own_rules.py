@@ -137,7 +137,7 @@ def with_uneven_slots(rule, params):
 
 UNEVEN = {
     "matrix": normal(0),
-    "complex": normal(1, "complex64", (2, 3, 2)),
+    "kernel": normal(1, "float32", (2, 3, 2)),
     "vector": normal(2, "bfloat16", (3,)),
     "scalar": normal(3, shape=()),
     "empty": normal(4, shape=(0, 3)),

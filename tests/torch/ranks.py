@@ -108,10 +108,12 @@ def own_rules(folder):
             step_on_seeded_gradients(model, optimizer, [0])
             torch.manual_seed(0)
             for state in optimizer.state.values():
-                state.update({name: torch.rand_like(state[name]) for name in small})
+                state.update(
+                    {name: torch.rand_like(state[name]) for name in small if name in state}
+                )
             optimizer.load_state_dict(optimizer.state_dict())
             step_on_seeded_gradients(model, optimizer, [1, 2])
-            found.append([state[name] for state in optimizer.state.values() for name in small])
+            found.append([x[name] for x in optimizer.state.values() for name in small if name in x])
         assert_same(*models)
         assert all(type(slot) is torch.Tensor for slot in found[0])
         torch.testing.assert_close(*found, rtol=0, atol=0)

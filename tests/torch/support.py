@@ -95,6 +95,8 @@ class Twin:
         random = np.random.default_rng(0)
         for slot in (name for name, about in self.rule.slots.items() if about.axes is not None):
             for name, array in self.state.slots[slot].items():
+                if array is None:
+                    continue
                 array[...] = random.uniform(0.1, 0.9, array.shape)
                 self.optimizer.state[self.params[name]][slot] = to_torch(array).to(self.device)
 

@@ -283,7 +283,7 @@ def test_an_interrupted_pass_waits_for_its_threads(while_waiting):
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        launch._in_parallel(work, 2)
+        launch.in_parallel(work, 2)
     signal.signal(signal.SIGUSR1, before)
     assert finished.is_set()
 

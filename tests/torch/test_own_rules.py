@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lion_core
 import lion_torch
 from lion_core import extend as ex
+from lion_core._backend import reads_shapes
 from lion_core._porting.trace.reading import Trace
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns, Signum
 
@@ -49,7 +50,7 @@ def scrambled(rule, dtype="float32", **mode):
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("rule", [*OWN_RULES, Adam(), NovoGrad(**RECIPE)], ids=rule_name)
 def test_values(rule, mode):
-    for dtype in ("float32", "float64", "bfloat16", "complex64"):
+    for dtype in ["float32", "float64", "bfloat16"] + ["complex64"] * (not reads_shapes(rule)):
         scrambled(rule, dtype, **mode).run()
 
 

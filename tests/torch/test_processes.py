@@ -88,7 +88,7 @@ def test_without_executable_memory_the_plain_path_runs():
 
 INTERRUPTED = """
 import faulthandler, itertools, sys, threading
-from lion_core._backends.cpu.launch import _in_parallel
+from lion_core._backends.cpu.launch import in_parallel
 
 faulthandler.dump_traceback_later(120, exit=True)
 
@@ -108,13 +108,13 @@ def interrupt_at(moment):
 for moment in itertools.count():
     try:
         sys.settrace(interrupt_at(moment))
-        _in_parallel(lambda: None, 2)
+        in_parallel(lambda: None, 2)
         break
     except KeyboardInterrupt:
         pass
     finally:
         sys.settrace(None)
-    _in_parallel(threading.Barrier(2, timeout=30).wait, 2)  # Both threads still come.
+    in_parallel(threading.Barrier(2, timeout=30).wait, 2)  # Both threads still come.
 print(moment)
 """
 

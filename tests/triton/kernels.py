@@ -17,7 +17,7 @@ from lion_conformance._harness.modes import MODES
 from lion_core._backend import CHUNK
 from lion_torch._engine import capture, modes, self_check, stepper
 from lion_torch._runners import triton
-from tests.support.own_rules import OWN_RULES
+from tests.support.own_rules import WITHOUT_SHAPES
 from tests.torch.devices import watched
 from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, frozen
 
@@ -62,7 +62,7 @@ def test_vector(vector, launches, unchecked):
 
 @pytest.mark.parametrize(
     ("rule", "dtype"),
-    list(zip(OWN_RULES, ["float16", "bfloat16", "float32", "complex64", "float64"], strict=True)),
+    list(zip(WITHOUT_SHAPES, ["float16", "bfloat16", "complex64", "float64"], strict=True)),
     ids=lambda x: x if isinstance(x, str) else x._name,
 )
 def test_own_rules(rule, dtype, launches, unchecked):
@@ -112,7 +112,7 @@ def test_the_self_check_passes_with_norms_counts_and_16_bits():
 
 @pytest.mark.skipif(not EVERYTHING, reason="a sweep")
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex128"])
-@pytest.mark.parametrize("rule", [*RULES, *OWN_RULES], ids=lambda rule: rule._name)
+@pytest.mark.parametrize("rule", [*RULES, *WITHOUT_SHAPES], ids=lambda rule: rule._name)
 def test_the_self_check_passes(rule, dtype):
     assert self_check.passes(rule, dtype, dtype, torch.empty(0).to(DEVICE).device, False)
 

@@ -14,7 +14,7 @@ from lion_core._compile.program import Program
 from lion_core._ir.dtypes import FORMATS, to_numpy
 from lion_core._ir.graph import Function
 from lion_core._ir.ops import Ops
-from lion_core._reference import as_reals, spread
+from lion_core._reference import as_reals
 
 from .arrays import same, wide
 
@@ -27,6 +27,8 @@ _ROUNDING = {
 }
 #: The 1.5 ulps of `exp` and `log`, in roundings.
 _SERIES = 3
+#: An iteration may be off by this share of its largest element, and this multiple of a disturbance.
+_ITERATED, _DISTURBED = 2.0**-4, 3
 
 
 class Bounded(NamedTuple):
@@ -41,6 +43,10 @@ class Bounded(NamedTuple):
     @property
     def size(self) -> Any:
         return np.abs(self.value, dtype=np.float64)
+
+    @property
+    def errors(self) -> np.ndarray:
+        return np.broadcast_to(self.error, np.shape(self.value))
 
     @property
     def exact(self) -> bool:
@@ -62,14 +68,10 @@ def beyond(expected: Bounded, actual: np.ndarray) -> np.ndarray:
 
 
 def operands(
-    program: Program, param: np.ndarray, grad: np.ndarray, slots: Mapping[str, Bounded]
+    param: np.ndarray, grad: np.ndarray, slots: Mapping[str, Bounded]
 ) -> dict[str, Bounded]:
     """What `Program.dense` reads of one tensor. The slots are flat, and the others are not."""
-    found = {"param": Bounded(as_reals(param)), "grad": Bounded(as_reals(grad)), **slots}
-    for name, key in program.spread.items():
-        both = np.broadcast_arrays(*slots[name])
-        found[key] = Bounded(*(spread(program, name, x, param) for x in both))
-    return found
+    return {"param": Bounded(as_reals(param)), "grad": Bounded(as_reals(grad)), **slots}
 
 
 def step_scalars(program: Program, hypers: Mapping[str, Any], count: int) -> dict[str, Bounded]:
@@ -122,7 +124,8 @@ class RoundingOps(Ops):
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         self.doubts = np.False_
         with np.errstate(all="ignore"):
-            return function(self, values)
+            results = function(self, values)
+        return {k: self.reshape(x, (-1,)) if x.value.ndim > 1 else x for k, x in results.items()}
 
     def constant(self, value: Any, dtype: str) -> Bounded:
         number = NUMPY.constant(value, dtype)
@@ -197,12 +200,23 @@ class RoundingOps(Ops):
         return _rounded(value, x.error) if narrows else Bounded(value, x.error)
 
     def reduce_sum(self, x: Bounded) -> Bounded:
-        errors = np.broadcast_to(x.error, np.shape(x.value))
-        return Bounded(NUMPY.reduce_sum(x.value), np.sum(errors))
+        return Bounded(NUMPY.reduce_sum(x.value), np.sum(x.errors))
+
+    def sum_along(self, x: Bounded, axes: tuple[int, ...]) -> Bounded:
+        return Bounded(NUMPY.sum_along(x.value, axes), np.sum(x.errors, axes, keepdims=True))
+
+    def reshape(self, x: Bounded, shape: tuple[int, ...]) -> Bounded:
+        return Bounded(x.value.reshape(shape), x.errors.reshape(shape))
+
+    def permute(self, x: Bounded, axes: tuple[int, ...]) -> Bounded:
+        return Bounded(x.value.transpose(axes), x.errors.transpose(axes))
+
+    def broadcast(self, x: Bounded, shape: tuple[int, ...]) -> Bounded:
+        return Bounded(NUMPY.broadcast(x.value, shape), x.error)
 
     def norm_of(self, norm: Bounded, *tensors: Bounded) -> Bounded:
         """Others may add up the squares one by one, which costs a rounding for every second."""
-        errors = np.concatenate([np.broadcast_to(x.error, x.value.shape) for x in tensors])
+        errors = np.concatenate([x.errors for x in tensors])
         summation = spacing(norm.value, norm.value.dtype.name) * errors.size / 4
         inherited = np.hypot.reduce(errors, initial=0.0) + np.where(norm.value > 0, summation, 0.0)
         return _rounded(norm.value, inherited)
@@ -211,6 +225,27 @@ class RoundingOps(Ops):
         """Added one by one, each term costs a rounding of a sum that nothing has cancelled yet."""
         summation = x.size.sum() * _ROUNDING[mean.value.dtype] / ROUNDINGS
         return _rounded(mean.value, self.reduce_sum(x).error / max(x.value.size, 1) + summation)
+
+    def norm_along(self, norm: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
+        terms = x.value.size // max(norm.value.size, 1)
+        summation = np.where(norm.value > 0, spacing(norm.value, norm.value.dtype.name), 0)
+        inherited = np.sqrt(np.sum(x.errors**2, axes, keepdims=True))
+        return _rounded(norm.value, inherited + summation * terms / 4)
+
+    def mean_along(self, mean: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
+        terms = max(x.value.size // max(mean.value.size, 1), 1)
+        each = x.errors / terms + x.size * _ROUNDING[mean.value.dtype] / ROUNDINGS
+        return _rounded(mean.value, np.sum(each, axes, keepdims=True))
+
+    def iterated(self, result: Bounded, *inputs_and_function: Any) -> Bounded:
+        """An estimate, from a second run on a disturbed start. Others iterate in bfloat16."""
+        *inputs, function = inputs_and_function
+        start, signs = inputs[0], np.random.default_rng(0).choice([-1, 1], inputs[0].value.shape)
+        moved = start.value + signs * (start.error + spacing(start.value, "bfloat16"))
+        values = {f"x{at}": x.value for at, x in enumerate(inputs)}
+        other = NUMPY.call(function, values | {"x0": moved.astype(start.value.dtype)})["y"]
+        reach = _ITERATED * result.size + _DISTURBED * np.abs(other - result.value)
+        return Bounded(result.value, np.max(reach, (1, 2), keepdims=True, initial=0))
 
     def exp_of(self, exp: Bounded, x: Bounded) -> Bounded:
         """From the largest result, which need not underflow where ours does."""
@@ -246,3 +281,15 @@ class RoundingOps(Ops):
 
     def reduce_max(self, x: Bounded) -> Bounded:
         return Bounded(NUMPY.reduce_max(x.value))
+
+    def max_along(self, x: Bounded, axes: tuple[int, ...]) -> Bounded:
+        return Bounded(NUMPY.max_along(x.value, axes))
+
+    def iota(self, shape: tuple[int, ...]) -> Bounded:
+        return Bounded(NUMPY.iota(shape))
+
+    def diagonal(self, x: Bounded) -> Bounded:
+        return Bounded(NUMPY.diagonal(x.value))
+
+    def matmul(self, a: Bounded, b: Bounded, transpose_a: bool, transpose_b: bool) -> Bounded:
+        return Bounded(NUMPY.matmul(a.value, b.value, transpose_a, transpose_b))

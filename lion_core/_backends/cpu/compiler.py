@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-from ..._compile.passes import Pass
+from ..._ir.graph import Function
 from .disk_cache import cached
 
 #: Takes four addresses, and releases the GIL.
@@ -43,14 +43,14 @@ def load(text: str) -> int:
         return engine.get_function_address("kernel")
 
 
-def obstacle(passes: Sequence[Pass]) -> str | None:
-    """Why these passes cannot run here, if they cannot."""
+def obstacle(functions: Sequence[Function]) -> str | None:
+    """Why these functions cannot run here, if they cannot."""
     try:
         binding.check_jit_execution()
     except OSError as error:
         return f"this process may not run generated code ({error})"
     triple, _, features = _host()
-    uses_float16 = any(step.dtype == "float16" for sweep in passes for step in sweep.body.code)
+    uses_float16 = any(step.dtype == "float16" for each in functions for step in each.code)
     has_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
     return "this processor lacks float16" if uses_float16 and not has_float16 else None
 

@@ -70,11 +70,11 @@ class Launcher:
             arrays = (table, scalars, queue, np.empty(loop.scratch_bytes(sweep), np.uint8))
             kernel(*(array.ctypes.data for array in arrays))
 
-        _in_parallel(work, min(threads, self._useful_threads))
+        in_parallel(work, min(threads, self._useful_threads))
         return {name: table[:, layout.columns.index(name)] for name in layout.totals}
 
 
-def _in_parallel(work: Callable[[], None], threads: int) -> None:
+def in_parallel(work: Callable[[], None], threads: int) -> None:
     """With threads of our own, as OpenMP's would not survive a fork. None works after the end."""
     locks = [threading.RLock() for _ in range(threads - 1)]
 

@@ -16,6 +16,7 @@ from .building import INDEX, counting, intrinsic, variable
 #: The 16-bit floats are held as their bits.
 TYPES = {
     "bool": ir.IntType(1),
+    "int8": ir.IntType(8),
     "int16": ir.IntType(16),
     "int32": ir.IntType(32),
     "int64": ir.IntType(64),

@@ -106,9 +106,10 @@ def build_snapshot(
     for name in progress(readers, "taking a snapshot"):
         own, step, weight, found = readers[name]()
         check_parameter(name, weight.dtype.name)
-        own = own._with(no_decay=None)
-        known = found if found.keys() >= own.slots.keys() else own.init(weight).slots | found
-        slots = {slot: known[slot] for slot in own.slots}
+        own = own._alone()._with(no_decay=None)
+        needed = own._slots_of(weight.shape)
+        known = found if found.keys() >= needed.keys() else own.init(weight).slots | found
+        slots = {slot: known[slot] for slot in needed}
         if "carry" in found:
             slots["carry"] = found["carry"]
         for slot, array in slots.items():

@@ -102,7 +102,8 @@ def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
 def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
     """Small slots keep their precision, as they do in a rule."""
     rules = dict.fromkeys(entry.rule for entry in header.tensors.values())
-    names = {name: None for rule in rules for name, slot in rule.slots.items() if slot.axes is None}
+    slots = (item for rule in rules for item in rule._all_slots.items())
+    names = {name: None for name, slot in slots if slot.axes is None}
     request = slot_dtypes("slot_dtype", slot_dtype)
     by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
     refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))
@@ -188,7 +189,7 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> Non
     for name, entry in progress(header.tensors.items(), "checking the file"):
         weight = checked(weight_key(name))
         check_parameter(name, weight.dtype.name)
-        needed = tuple(entry.rule.slots)
+        needed = tuple(entry.rule._slots_of(weight.shape))
         allowed = (needed, (*needed, "carry")) if weight.dtype.name in HALF else (needed,)
         if entry.slots not in allowed:
             raise ValueError(
@@ -207,5 +208,5 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> Non
 def _possible_dtypes(rule: Rule, slot: str, weight: str) -> list[str]:
     if slot == "carry":
         return ["int16"]
-    is_complex = weight in COMPLEX and rule.slots[slot].axes is None
+    is_complex = weight in COMPLEX and rule._all_slots[slot].axes is None
     return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == is_complex]

@@ -68,6 +68,7 @@ class Plan:
             others: The model's tensors that are no targets, and whether each is trainable.
             scheduler: The counters of the target's torch scheduler.
         """
+        targets = {name: x._replace(rule=x.rule._alone()) for name, x in targets.items()}
         self._snap, self._targets = snap, targets
         self._old_weights = snap.weights
         self._old_slots = {s: snap._slot(s) for s in _slot_names(snap)}
@@ -186,7 +187,7 @@ class Plan:
     ) -> None:
         new, entries = self._targets[name], self._entries(name)
         rules = [new.rule, *(entry.rule for entry in entries)]
-        if not link.whole and any(len(program_for(r, new.dtype).passes) > 1 for r in rules):
+        if not link.whole and not all(program_for(r, new.dtype).is_elementwise for r in rules):
             raise ValueError(
                 f"mapping[{name!r}] splits or joins tensors, but this {new.rule._name} takes a "
                 "norm or a mean over each tensor, which that would change"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._ir.shapes import output_axis_of
 from ..codec import StrPath
 from .files import START, Start, Step, step_numbers, step_path
 
@@ -22,6 +23,7 @@ class Loaded(NamedTuple):
     grads: dict[str, np.ndarray]
     after: dict[str, np.ndarray]
     changed: list[str]
+    output_axis: int
 
 
 class Trace:
@@ -64,7 +66,7 @@ class Trace:
             before = {name: x for name, x in (previous | stored).items() if name in after}
             step.check(before, grads, after)
             previous = after
-            yield Loaded(step, before, grads, after, changed)
+            yield Loaded(step, before, grads, after, changed, output_axis_of(self.start.framework))
 
 
 def _span(folder: Path) -> range:

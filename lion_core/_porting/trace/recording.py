@@ -169,7 +169,8 @@ class Recording:
 
 def _entries(tensors: Mapping[str, Observed], count: int) -> dict[str, Entry]:
     rules = {tensor.rule for tensor in tensors.values() if tensor.rule}
-    own = {rule: (rule._with(no_decay=None), rule._next_lr(count)) for rule in rules}
+    alone = {rule: rule._alone() for rule in rules}
+    own = {rule: (x._with(no_decay=None), x._next_lr(count)) for rule, x in alone.items()}
     entries = {}
     for name, tensor in tensors.items():
         lr = tensor.lr if tensor.lr is not None and math.isfinite(tensor.lr) else None

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from lion_core._ir.shapes import output_axis_of
+
 from ..arrays import Tensors, Values
 
 
@@ -18,6 +20,11 @@ class Driver(ABC):
     framework: str
     #: The framework's own object, if there is one.
     optimizer: Any = None
+
+    @property
+    def output_axis(self) -> int:
+        """Where its framework puts a kernel's outputs."""
+        return output_axis_of(self.framework)
 
     @abstractmethod
     def step(self, grads: Tensors, lr: float | None) -> None:

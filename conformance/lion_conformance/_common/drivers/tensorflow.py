@@ -46,6 +46,8 @@ class _Keras(Optimizer):
 
 
 class _Functional(Driver):
+    framework = "keras"
+
     def __init__(self, rule: Rule, params: Tensors, device: str) -> None:
         self._device = device
         self._optimizer = lion_tf.functional(rule)
@@ -67,12 +69,14 @@ class _Functional(Driver):
         return {name: np.array(weight.numpy()) for name, weight in self._weights.items()}
 
     def slots(self) -> Values:
-        # A nest has no gaps, so a tensor that needs no carry has an empty one beside those that do.
+        # A nest has no gaps, so a tensor that lacks a slot has an empty int16 one.
         found = slot_values(tf.nest.map_structure(lambda x: x.numpy(), self._state.slots))
         return {
             (slot, name): value
             for (slot, name), value in found.items()
-            if value.size or slot != "carry" or self._weights[name].dtype.name in HALF
+            if value.size
+            or value.dtype != np.int16
+            or (slot == "carry" and self._weights[name].dtype.name in HALF)
         }
 
     def check_placement(self) -> None:

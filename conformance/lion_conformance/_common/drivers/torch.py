@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import to_numpy
 
 from ..arrays import Tensors, Values
@@ -47,13 +46,13 @@ class _Ours(Optimizer):
 
         super().__init__(build, params, device)
         self._fused = options.get("fused", False)
-        self._slots = {name: program_for(rule, x.dtype.name).slots for name, x in params.items()}
 
     def slots(self) -> Values:
         return {
-            (slot, name): _to_numpy(self.optimizer.state[param][slot])
+            (slot, name): _to_numpy(value)
             for name, param in self._params.items()
-            for slot in self._slots[name]
+            for slot, value in self.optimizer.state[param].items()
+            if slot != "step"
         }
 
     def check_placement(self) -> None:

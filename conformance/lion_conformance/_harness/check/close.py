@@ -13,6 +13,7 @@ from lion_core._compile.dense import tensor_rules
 from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
+from lion_core._ir.shapes import Form
 from lion_core._reference import as_reals
 
 from ..._common.arrays import Tensors, Values, wide
@@ -35,8 +36,8 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
     ranks = [param.ndim for param in stream.params.values()]
     rules = tensor_rules(rule, list(stream.params), ranks)
     tensors = [
-        _Tensor(name, program_for(own, stream.params[name].dtype.name), start)
-        for name, own in zip(stream.params, rules, strict=True)
+        _Tensor(name, program_for(own, x.dtype.name, form=Form(x.shape, driver.output_axis)), start)
+        for (name, x), own in zip(stream.params.items(), rules, strict=True)
     ]
     programs = [tensor.program for tensor in tensors]
     for step, grads, lr in stream:
@@ -79,7 +80,7 @@ class _Tensor:
 
     def operands(self, grads: Tensors) -> dict[str, Any]:
         slots = self.slots if self.carry is None else {**self.slots, "carry": self.carry}
-        return operands(self.program, self.param, grads[self.name], slots)
+        return operands(self.param, grads[self.name], slots)
 
     def follow(self, step: int, inputs: dict[str, Bounded], actual: Values) -> None:
         """Check one step of the optimizer, and move on to where it went."""

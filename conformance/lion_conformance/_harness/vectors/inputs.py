@@ -108,8 +108,12 @@ def _near_ties(seed: str, rule: Rule) -> Stream:
     params, state = stream.params, rule.init(stream.params)
     for step, grads, _ in stream:
         for name in grads if step % 3 == 0 else ():
-            full = (slot for slot, about in rule.slots.items() if about.axes is None)
-            slots = {slot: state.slots[slot][name].astype(np.float64) for slot in full}
+            held = {slot: nest[name] for slot, nest in state.slots.items()}
+            slots = {
+                slot: x.astype(np.float64)
+                for slot, x in held.items()
+                if x is not None and x.shape == grads[name].shape
+            }
             ties = _cancelling(rule, slots) or [-stream.grads[name][step - 2]]
             chosen = np.choose(noise.integers(0, len(ties), grads[name].shape), ties)
             nudges = 1 + noise.integers(-2, 3, chosen.shape) * 2.0**-24

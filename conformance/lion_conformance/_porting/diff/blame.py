@@ -108,7 +108,7 @@ class Blame:
             (names, side, near, True),
             (names, side, None, True),
         ]
-        if len(program_for(near, "float64").passes) > 1:
+        if not program_for(near, "float64").is_elementwise:
             # A fit reads only part of a large tensor, which does not tell its mean or its norm.
             sizes = {name: x.size for name, x in self._traces[side].step(1).before.items()}
             smallest = min(names, key=lambda name: (sizes.get(name, 0) <= 1, sizes.get(name, 0)))

@@ -16,6 +16,7 @@ from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import COMPLEX, HALF, real, to_numpy
+from lion_core._ir.shapes import Form
 from lion_core._porting.trace import Entry, Loaded
 from lion_core._reference import as_reals
 
@@ -68,8 +69,11 @@ class Replay:
             n: _unscheduled(e.rule) for n, e in entries.items() if e.rule and n in loaded.grads
         }
         programs = {
-            name: program_for(rule, loaded.after[name].dtype.name, loaded.grads[name].dtype.name)
+            name: program_for(
+                rule, x.dtype.name, loaded.grads[name].dtype.name, Form(x.shape, loaded.output_axis)
+            )
             for name, rule in rules.items()
+            for x in [loaded.after[name]]
         }
         clipped = [
             (Bounded(as_reals(loaded.grads[name])), program.grad_dtype, program.work)
@@ -82,7 +86,7 @@ class Replay:
         for name, program in programs.items():
             param = loaded.before[name]
             slots = self._slots_for(name, program, rules[name], param)
-            inputs: dict[str, Any] = operands(program, param, loaded.grads[name], slots)
+            inputs: dict[str, Any] = operands(param, loaded.grads[name], slots)
             inputs |= {**_scalars(program, entries[name]), "grad_norm": norms.get(program.work)}
             result = _run(ops, program, inputs)
             self.slots[name] = {slot: result[slot] for slot in program.slots}
@@ -123,10 +127,10 @@ def _scalars(program: Program, entry: Entry) -> dict[str, Bounded]:
 
 def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[str, Bounded]:
     function, size = program.dense(ops.guarded), inputs["param"].value.size
-    if size <= _PART or len(program.passes) > 1:  # A norm needs the whole tensor.
+    if size <= _PART or not program.is_elementwise:  # A norm needs the whole tensor.
         return ops.call(function, inputs)
     joined: dict[str, Bounded] = {}
-    sliced = {"param", "grad", *program.slots, *program.spread.values()} - program.axes.keys()
+    sliced = {"param", "grad", *program.slots} - program.axes.keys()
     for part in (slice(at, at + _PART) for at in range(0, size, _PART)):
         parts = {n: Bounded(*(x[part] if np.ndim(x) else x for x in inputs[n])) for n in sliced}
         result = ops.call(function, {**inputs, **parts})

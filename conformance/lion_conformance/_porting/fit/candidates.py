@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from lion_core import Rule
+from lion_core._compile.tracing import reads_shapes
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import whole_number
 
@@ -31,7 +32,7 @@ def families() -> list[list[Rule]]:
     The simplest comes first, since that is the one to report when two compute the same.
     """
     found: dict[Any, list[Rule]] = {}
-    for kind in BUILT_IN.values():
+    for kind in (kind for kind in BUILT_IN.values() if not reads_shapes(kind())):
         own = own_settings(kind())
         presets = [kind._preset(like).items() for like in (None, *kind.dialects)]
         rules = [kind(**{name: x for name, x in preset if name in own}) for preset in presets]

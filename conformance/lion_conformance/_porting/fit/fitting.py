@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.tracing import reads_shapes
 from lion_core._porting.differences import differences
 
 from ..relatives import relatives
@@ -69,6 +70,8 @@ def fit(
     Raises:
         ValueError: No tensor has a gradient and finite values at every step.
     """
+    if near and reads_shapes(near):
+        raise ValueError(f"{near._name} works along axes, and a fit reads single elements")
     data = sample(runs, varying_lr)
     if near is None:
         best = search.search(data, known or {})

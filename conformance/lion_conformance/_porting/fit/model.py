@@ -186,13 +186,9 @@ class Model:
         common = self._stages.common(ops, inputs)
         batch = max(np.size(value) for value in hypers.values())
         slots = self._slots(common, start, batch)
-        result = self._stages.update(ops, {"_unused": None, **common, **self._spread(slots)})
+        result = self._stages.update(ops, {"_unused": None, **common, **slots})
         shape = len(count), batch, len(sample.owner)
         return {name: np.broadcast_to(value, shape) for name, value in result.items()}
-
-    def _spread(self, slots: dict[str, Any]) -> dict[str, Any]:
-        """From a fresh state, a slot with some axes is the same along them."""
-        return slots | {key: slots[name] for name, key in self._program.spread.items()}
 
     def _slots(self, common: dict[str, Any], slots: dict[str, Any], batch: int) -> dict[str, Any]:
         """Each slot before every step, and after it."""
@@ -205,7 +201,7 @@ class Model:
                 history[name][at] = value
             if at < steps:
                 now = {name: read[name][at] for name in by_step}
-                slots = self._stages.slots(self._ops, {**read, **now, **self._spread(slots)})
+                slots = self._stages.slots(self._ops, {**read, **now, **slots})
         before = {name: values[:-1] for name, values in history.items()}
         return before | {f"new {name}": values[1:] for name, values in history.items()}
 

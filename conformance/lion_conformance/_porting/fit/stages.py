@@ -47,7 +47,7 @@ def stages(program: Program) -> Stages:
 
     ends = [*slots.values(), *results.values()]
     nodes = ordered(ends, given, guarded=True)
-    state = {*slots, *program.spread.values()}
+    state = set(slots)
     stateful = {node for node in nodes if node not in given and _inputs(node) & state}
     read = [*ends, *(x for node in nodes if node in stateful for x in operands_of(node, True))]
     common = {node: f"_c{at}" for at, node in enumerate(read) if node not in stateful}

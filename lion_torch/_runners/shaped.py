@@ -1,0 +1,83 @@
+"""Running a program with shapes, a whole tensor at a time: in fused loops, or plain operations."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lion_core._backend import Function, Node, Program, call_on_scalars, cut_loops, in_digits
+
+from .._torch_private import int8_product
+from .ops import TorchOps
+from .runner import Mode
+
+
+class PlainShaped:
+    """Apple's GPUs have no float64, so there a product is made of its digits'."""
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self._function = _plain(program, device.type == "mps")
+
+    def run(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
+        ops = TorchOps(operands["param"].device)
+        results = call_on_scalars(ops, self._function, {**scalars, **operands})
+        for name, new in results.items():
+            operands[name].copy_(new)
+
+
+class FusedShaped:
+    """Takes contiguous CPU tensors. Its workspace serves all tensors of a step."""
+
+    def __init__(self, program: Program) -> None:
+        self._launcher = _launcher(program, _has_int8_products())
+        self._workspace: np.ndarray | None = None
+        self._work = program.work
+
+    def run(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
+        if self._workspace is None:
+            self._workspace = np.empty(self._launcher.workspace_bytes, np.uint8)
+        numbers = np.array(list(map(float, scalars.values())), self._work)
+        first, width = numbers.ctypes.data, numbers.itemsize
+        addresses = {name: first + at * width for at, name in enumerate(scalars)}
+        addresses |= {name: tensor.data_ptr() for name, tensor in operands.items()}
+        self._launcher.run(addresses, self._workspace, _compute, torch.get_num_threads())
+
+
+def shaped_runner(program: Program, mode: Mode, device: torch.device) -> PlainShaped | FusedShaped:
+    return FusedShaped(program) if mode == "fused" else PlainShaped(program, device)
+
+
+@cache
+def _plain(program: Program, digits: bool) -> Function:
+    return Function.cut(in_digits(program.graph, "int64") if digits else program.graph)
+
+
+@cache
+def _launcher(program: Program, digits: bool) -> Any:
+    from lion_core._backend import NestLauncher
+
+    return NestLauncher(cut_loops(in_digits(program.graph, "float64") if digits else program.graph))
+
+
+def _compute(node: Node, arrays: Sequence[np.ndarray], result: np.ndarray) -> None:
+    args, out = [torch.from_numpy(x) for x in arrays], torch.from_numpy(result)
+    if node.op == "digit_matmul" and node.dtype == "int32" and all(x.size for x in arrays):
+        a, b = (x.mT if flipped else x for x, flipped in zip(args, node.attrs, strict=False))
+        if min(*a.shape[1:], b.shape[2]) > 1:  # The strides of a lone row mislead oneDNN.
+            for at in range(len(out)):
+                int8_product()(a[at], b[at], out=out[at])
+            return
+    out.copy_(getattr(TorchOps(), node.op)(*args, *node.attrs))
+
+
+@cache
+def _has_int8_products() -> bool:
+    """Whether torch has fast ones, and they are right. float64 gives the same values otherwise."""
+    if (product := int8_product()) is None:
+        return False
+    digits = np.random.default_rng(0).choice([-64, -63, 1, 63, 64], (40, 200))
+    x = torch.from_numpy(digits.astype(np.int8))
+    return all(torch.equal(product(a, b), a.int() @ b.int()) for a, b in ((x, x.T), (x.T, x)))
