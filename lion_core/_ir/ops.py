@@ -50,6 +50,10 @@ class Ops(ABC):
         """True division, never a multiplication by the reciprocal."""
         if self.guarded:  # XLA keeps a division whose divisor depends on the dividend.
             b = self.where(self.equal(a, a), b, a)
+        return self.quotient(a, b)
+
+    def quotient(self, a: Any, b: Any) -> Any:
+        """`divide`, after its guard."""
         return a / b
 
     def negative(self, x: Any) -> Any:

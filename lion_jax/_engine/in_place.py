@@ -18,6 +18,7 @@ from jax.sharding import AxisType
 from lion_core._backend import FORMATS, Gradient, Job, Pass, Program, norm_in, norm_program
 
 from . import fusion, kernels
+from .gpu import jvp
 from .ops import JAX
 
 
@@ -146,12 +147,7 @@ def _lowered(context: Any, *values: Any, task: Any, tree: Any) -> Any:
 
 
 def _differentiated(arrays: Any, tangents: Any, *, task: Any, tree: Any) -> Any:
-    moving = {at: x for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-
-    def plain(given: dict[int, Array]) -> Any:
-        return _flat(task.plain, tree, *(given.get(at, x) for at, x in enumerate(arrays)))
-
-    return jax.jvp(plain, [{at: arrays[at] for at in moving}], [moving])
+    return jvp(partial(_flat, task.plain, tree), arrays, tangents)
 
 
 def _batched(arrays: Any, axes: Any, *, task: Any, tree: Any) -> Any:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lion_core._backend import COUNT_BITS, FORMATS, Function, Ops
+from lion_core._backend import FORMATS, Function, Ops
 
+from . import gpu
 from .fusion import arranged
 
 
@@ -34,6 +35,9 @@ class JaxOps(Ops):
 
     def multiply(self, a: Array, b: Array) -> Array:
         return lax.mul(a, b)  # NumPy would warn about the constant 0 * inf.
+
+    def quotient(self, a: Array, b: Array) -> Array:
+        return gpu.divide(a, b)
 
     def sqrt(self, x: Array) -> Array:
         return _sqrt(x)
@@ -59,10 +63,7 @@ class JaxOps(Ops):
         return lax.sign(x)
 
     def fold_bits(self, count: Array, start: Array, body: Callable[[Array, Array], Array]) -> Array:
-        def take_bit(at: Array, x: Array) -> Array:
-            return body(x, self.bit(count, COUNT_BITS - 1 - at))
-
-        return lax.fori_loop(np.int32(0), np.int32(COUNT_BITS), take_bit, start)
+        return gpu.for_each_bit(lambda place, x: body(x, self.bit(count, place)), start)
 
     def broadcast(self, x: Array, shape: tuple[int, ...]) -> Array:
         return jnp.broadcast_to(x, shape)
@@ -144,7 +145,7 @@ def _rounded_from_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _sqrt(x: Array) -> Array:
-    return lax.sqrt(x)
+    return gpu.sqrt(x)
 
 
 @_sqrt.defjvp

@@ -100,7 +100,7 @@ class Transformation:
             shared = shared_inputs(JAX, jobs, hypers, state.count, measure)
             for program, scalars in shared.items():
                 for name in fusion.outputs_reading(program.scalars, "lr"):
-                    scalars[name] /= one_or_nan.astype(program.work)
+                    scalars[name] = JAX.quotient(scalars[name], one_or_nan.astype(program.work))
         return shared
 
     def _hypers(self, count: Any) -> dict[str, Any]:
