@@ -106,6 +106,7 @@ if TYPE_CHECKING:
     from ._backends.cpu.rows import RowLauncher
     from ._backends.cpu.scalars import compute_scalars
     from ._backends.cpu.speculative_norm import SpeculativeLauncher
+    from ._backends.cpu.threads import Threads
     from ._backends.cpu.xla import agenda, handler
 
 #: Only these need llvmlite, so their modules load when an adapter first asks for them.
@@ -115,6 +116,7 @@ _COMPILED = {
     "NestLauncher": "nest",
     "compute_scalars": "scalars",
     "SpeculativeLauncher": "speculative_norm",
+    "Threads": "threads",
     "agenda": "xla",
     "handler": "xla",
 }

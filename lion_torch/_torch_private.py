@@ -1,5 +1,6 @@
 """All that we use of torch's private side. Each hook is looked up when needed, and may be gone."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,3 +71,13 @@ def gathers_otherwise(kind: type, stock: type) -> bool:
 def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
     """With `fused=True`, torch tells a GradScaler that the step unscales the gradients."""
     vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def openmp_parallel() -> Any:
+    """`GOMP_parallel` of the library that runs torch's own threads, or None if that is another."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2, None
+    return parallel if torch.backends.openmp.is_available() else None

@@ -10,6 +10,7 @@ from lion_core._backend import Function, Pass, SpeculativeLauncher, compute_scal
 
 from .addresses import Addresses, Operands, addresses_of
 from .ops import compute
+from .threads import threads
 
 
 class FusedRunner:
@@ -31,5 +32,5 @@ class FusedRunner:
 
     def run(self, sweep: Pass, operands: Addresses, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         values = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        totals = self._launcher.run(sweep, operands, values, torch.get_num_threads())
+        totals = self._launcher.run(sweep, operands, values, threads())
         return {name: torch.from_numpy(total) for name, total in totals.items()}

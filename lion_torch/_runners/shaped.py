@@ -13,6 +13,7 @@ from lion_core._backend import Function, Node, Program, call_on_scalars, cut_loo
 from .._torch_private import int8_product
 from .ops import TorchOps
 from .runner import Mode
+from .threads import threads
 
 
 class PlainShaped:
@@ -43,7 +44,7 @@ class FusedShaped:
         first, width = numbers.ctypes.data, numbers.itemsize
         addresses = {name: first + at * width for at, name in enumerate(scalars)}
         addresses |= {name: tensor.data_ptr() for name, tensor in operands.items()}
-        self._launcher.run(addresses, self._workspace, _compute, torch.get_num_threads())
+        self._launcher.run(addresses, self._workspace, _compute, threads())
 
 
 def shaped_runner(program: Program, mode: Mode, device: torch.device) -> PlainShaped | FusedShaped:

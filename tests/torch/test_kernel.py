@@ -18,7 +18,7 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_core._backends.cpu import compiler, disk_cache, launch, loop, x86
+from lion_core._backends.cpu import compiler, disk_cache, launch, loop, threads, x86
 from lion_core._compile.tracing import program_for
 
 from .support import MODES, Twin, arrays
@@ -247,6 +247,21 @@ def test_a_fork_after_a_step_can_step():
     assert in_forks(twin.run, 1) == [0]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the threads are our own")
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("count", [2, 5])
+def test_the_threads_are_torchs_even_if_it_has_more_than_are_of_use(count, monkeypatch):
+    monkeypatch.setattr(threads, "_pool", None)
+    torch.set_num_threads(count)
+    Twin(lion_core.Lamb(), shapes=THREADED, fused=True).run(2)
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_without_torchs_threads_ours_run(monkeypatch):
+    monkeypatch.setattr("lion_torch._runners.threads._openmp", lambda process: None)
+    Twin(lion_core.Lamb(), shapes=THREADED, fused=True).run(2)
+
+
 @pytest.mark.usefixtures("two_threads")
 def test_two_threads_with_an_optimizer_each():
     twins = [Twin(rule, shapes=THREADED, fused=True) for rule in (LION, LION._with(lr=0.5))]
@@ -283,7 +298,7 @@ def test_an_interrupted_pass_waits_for_its_threads(while_waiting):
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        launch.in_parallel(work, 2)
+        threads.in_parallel(work, 2)
     signal.signal(signal.SIGUSR1, before)
     assert finished.is_set()
 

@@ -88,7 +88,7 @@ def test_without_executable_memory_the_plain_path_runs():
 
 INTERRUPTED = """
 import faulthandler, itertools, sys, threading
-from lion_core._backends.cpu.launch import in_parallel
+from lion_core._backends.cpu.threads import in_parallel
 
 faulthandler.dump_traceback_later(120, exit=True)
 
@@ -123,6 +123,30 @@ def test_an_interrupt_at_any_instruction_leaves_the_threads_usable():
     result = python("-c", INTERRUPTED)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) > 50
+
+
+FORKED_FIRST = """
+import os, signal, sys, torch
+
+torch.set_num_threads(2)
+torch.ones(10**6).add_(1)  # Starts the threads that the child will lack.
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+signal.alarm(120)
+import lion_torch
+
+params = [torch.ones(10**4) for _ in range(40)]  # Too small for torch's own operations to hang.
+for param in params:
+    param.grad = param.clone()
+lion_torch.SGD(params, lr=1, fused=True).step()
+assert not any(param.any() for param in params)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_process_that_was_forked_before_the_import_can_step():
+    result = python("-c", FORKED_FIRST)
+    assert result.returncode == 0, result.stderr
 
 
 def test_without_torch_the_error_names_the_extra():

@@ -15,8 +15,8 @@ from .disk_cache import cached
 #: Takes four addresses, and releases the GIL.
 Kernel = Callable[[int, int, int, int], None]
 
-_ARGUMENTS = 4
-_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _ARGUMENTS)
+ARGUMENTS = 4
+_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * ARGUMENTS)
 _engines: list[Any] = []  # An engine owns its kernel's memory.
 _lock = threading.Lock()
 
@@ -56,7 +56,7 @@ def obstacle(functions: Sequence[Function]) -> str | None:
 
 
 def source(emit: Callable[..., None], subject: Hashable) -> str:
-    builder = define(ir.Module(), "kernel", ir.VoidType(), _ARGUMENTS)
+    builder = define(ir.Module(), "kernel", ir.VoidType(), ARGUMENTS)
     emit(builder, subject, *builder.function.args)
     builder.ret_void()
     return str(builder.module)

@@ -16,7 +16,7 @@ from . import x86
 from .building import INDEX, element, variable
 from .compiler import compiled
 from .elements import Elements
-from .launch import LEAST_PER_THREAD, in_parallel
+from .threads import Threads
 from .vector_ops import TYPES, Vector, VectorOps
 
 #: Computes a node from its operands, into the last argument.
@@ -34,7 +34,11 @@ class NestLauncher:
         self._kernels = {x.nest: compiled(_emit, x.nest) for x in loops.steps if type(x) is Loop}
 
     def run(
-        self, addresses: Mapping[str, int], workspace: np.ndarray, library: Library, threads: int
+        self,
+        addresses: Mapping[str, int],
+        workspace: np.ndarray,
+        library: Library,
+        threads: Threads,
     ) -> None:
         """`addresses` has each operand and scalar. The workspace's bytes are overwritten."""
         shift = -workspace.ctypes.data % 64
@@ -52,20 +56,20 @@ class NestLauncher:
             else:
                 self._run_loop(step, list(map(address, step.arrays)), view, threads)
 
-    def _run_loop(self, loop: Loop, addresses: list[int], view: Any, threads: int) -> None:
+    def _run_loop(self, loop: Loop, addresses: list[int], view: Any, threads: Threads) -> None:
         kernel, total, row = self._kernels[loop.nest], math.prod(loop.sizes), loop.sizes[-1]
-        threads = max(1, min(threads, total // LEAST_PER_THREAD))
+        useful = threads.useful_for(total)
         kinds, parts = dict(loop.nest.running), []
         for at, (name, _) in enumerate(loop.nest.spans if kinds else ()):
             if name in kinds:
                 result = view(loop.arrays[at]).reshape(-1)
-                own = np.zeros((threads, result.size + 16), result.dtype)  # A cache line apart.
+                own = np.zeros((useful, result.size + 16), result.dtype)  # A cache line apart.
                 parts.append((np.add if kinds[name] == "reduce_sum" else np.maximum, own, result))
                 addresses[at] = own.ctypes.data
                 addresses.append(own.strides[0])
         chunk = _CHUNK - _CHUNK % row if 0 < row < _CHUNK else _CHUNK
-        table, numbers = np.array([0, chunk, total, *loop.sizes, *addresses], np.int64), count()
-        in_parallel(lambda: kernel(table.ctypes.data, next(numbers), 0, 0), threads)
+        table = np.array([0, chunk, total, *loop.sizes, *addresses], np.int64)
+        threads.run(kernel, [(table.ctypes.data, number, 0, 0) for number in range(useful)])
         for operation, own, result in parts:
             operation.reduce(own[:, : result.size], out=result)
 

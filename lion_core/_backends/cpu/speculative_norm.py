@@ -14,6 +14,7 @@ from ..._compile.passes import GUESS, Ahead, Pass
 from ..._ir.graph import call_on_scalars
 from ..numpy_ops import NUMPY
 from .launch import Addresses, Launcher, Totals, kernel_for
+from .threads import Threads
 
 
 class _Guess(NamedTuple):
@@ -40,7 +41,7 @@ class SpeculativeLauncher:
         kernel_for(sweep.ahead.both if sweep.ahead else sweep)
 
     def run(
-        self, sweep: Pass, addresses: Addresses, inputs: Mapping[str, Any], threads: int
+        self, sweep: Pass, addresses: Addresses, inputs: Mapping[str, Any], threads: Threads
     ) -> Totals:
         if ahead := sweep.ahead:
             if ahead.second not in self._guesses:

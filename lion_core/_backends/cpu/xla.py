@@ -19,7 +19,8 @@ from ..._compile.passes import Pass
 from . import loop
 from .building import INDEX, counting, element, variable
 from .compiler import define, load
-from .launch import LEAST_PER_THREAD, chunks_of
+from .launch import chunks_of
+from .threads import LEAST_PER_THREAD
 
 _INT = ir.IntType(32)
 
