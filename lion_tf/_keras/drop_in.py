@@ -25,7 +25,10 @@ KINDS: dict[type, type[Rule]] = {
 }
 
 #: The methods that hold stock's formula. A subclass that overrides one has a formula of its own.
-_FORMULA = ("update_step", "_backend_update_step", "_apply_weight_decay", "_clip_gradients")
+_FORMULA = (
+    *("update_step", "assign", "assign_add", "assign_sub"),
+    *("_backend_update_step", "_apply_weight_decay", "_clip_gradients", "_clip_by_norm"),
+)
 
 
 class _Own:
@@ -156,7 +159,8 @@ class DropIn(RuleStep):
             twin, probe = self._stock(**arguments, name="twin"), keras.Variable([0.0], name="x")
             twin.build([probe])
         slots = stock_slots(twin, self._kind, probe)
-        return {held.name.removeprefix("x_"): slot for slot, held in slots.items()}
+        prefix = f"{probe.path.replace('/', '_')}_"  # A first step builds within its name scope.
+        return {held.name.removeprefix(prefix): slot for slot, held in slots.items()}
 
     def _make_slot(
         self, tensors: dict[Any, Tensor], slots: dict[str, str], variable: Any, name: str

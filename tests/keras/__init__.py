@@ -1,0 +1,1 @@
+"""What holds on each of Keras's backends. Nothing here imports TensorFlow itself."""

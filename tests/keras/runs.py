@@ -1,0 +1,72 @@
+"""Steps and models that need nothing but Keras."""
+
+import keras
+import numpy as np
+
+from lion_core._ir.dtypes import to_numpy
+from tests.support.identical import assert_identical
+
+# XLA compiles once for each formula and shape, so most tests share this one.
+SHAPE = (5, 7)
+
+
+def normal(seed, dtype="float32", shape=SHAPE):
+    real, imaginary = np.random.default_rng(seed).normal(size=(2, *shape))
+    return np.asarray(real + 1j * imaginary if "complex" in dtype else real, to_numpy(dtype))
+
+
+def variable(seed=0, dtype="float32", name="kernel", **options):
+    return keras.Variable(normal(seed, dtype), dtype=dtype, name=name, **options)
+
+
+def stepped(optimizer, variables, steps):
+    """The variables' values after these steps, each of which has its own seeded gradients."""
+    for step in steps:
+        grads = [normal([step, at], v.dtype, v.shape) for at, v in enumerate(variables)]
+        optimizer.apply([keras.ops.convert_to_tensor(g, g.dtype.name) for g in grads], variables)
+    return values(variables)
+
+
+def values(variables):
+    return [np.array(v.numpy()) for v in variables]
+
+
+def assert_all_identical(actual, expected):
+    for at, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        assert_identical(a, b, f"value {at}")
+
+
+def assert_all_close(actual, expected):
+    """Within the rounding of a few float32 steps."""
+    for at, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6, err_msg=f"value {at}")
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Weighted(keras.layers.Layer):
+    """With `total` as the loss, its gradient is its input, however a backend differentiates."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight(SHAPE, lambda *_, **__: normal(0), name="kernel")
+
+    def call(self, x):
+        return x * self.kernel
+
+
+@keras.saving.register_keras_serializable(package="tests")
+def total(_, y):
+    return keras.ops.sum(y)
+
+
+def model_with(optimizer, **options):
+    model = keras.Sequential([keras.Input(SHAPE), Weighted(name="layer")], name="model")
+    model.compile(optimizer, total, **options)
+    return model
+
+
+def fitted(model, steps):
+    """As `stepped`, through `fit`."""
+    x = np.stack([normal([step, 0]) for step in steps])
+    model.fit(x, x, batch_size=1, shuffle=False, verbose=0)
+    return model.get_weights()

@@ -1,0 +1,29 @@
+"""This folder's tests on Keras's other backends, in processes that cannot import TensorFlow."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules.update(dict.fromkeys(["tensorflow", *{"jax", "torch"} - {sys.argv[1]}]))
+import pytest
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_on(backend, marks):
+    here = Path(__file__)
+    options = [here.parent, f"--ignore={here}", "-q", "-m", marks, "-p", "no:jaxtyping"]
+    result = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TENSORFLOW, backend, *options],
+        env=os.environ | {"KERAS_BACKEND": backend},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

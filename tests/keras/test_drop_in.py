@@ -1,0 +1,313 @@
+"""lion_tf.optimizers beside keras.optimizers: each name, argument and method, and the state."""
+
+import copy
+import inspect
+import pickle
+import warnings
+
+import keras
+import numpy as np
+import pytest
+
+import lion_core
+import lion_tf
+from lion_tf import optimizers
+from lion_tf._keras.drop_in import KINDS
+
+from .runs import (
+    assert_all_close,
+    assert_all_identical,
+    fitted,
+    model_with,
+    normal,
+    stepped,
+    values,
+    variable,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:Keras takes the steps", "error:Skipping")
+
+NAMES = [stock.__name__ for stock in KINDS]
+BOTH = (optimizers, keras.optimizers)
+#: For each of stock's arguments, a call in which it changes the result.
+CHANGES = {
+    "learning_rate": {"learning_rate": keras.optimizers.schedules.ExponentialDecay(0.3, 1, 0.5)},
+    "beta_1": {"beta_1": 0.5},
+    "beta_2": {"beta_2": 0.5},
+    "rho": {"rho": 0.5},
+    "epsilon": {"epsilon": 0.5},
+    "amsgrad": {"amsgrad": True, "beta_2": 0.5},
+    "centered": {"centered": True},
+    "momentum": {"momentum": 0.5},
+    "nesterov": {"nesterov": True, "momentum": 0.5},
+    "initial_accumulator_value": {"initial_accumulator_value": 2.0},
+    "weight_decay": {"weight_decay": 0.5},
+    "clipnorm": {"clipnorm": 0.5},
+    "clipvalue": {"clipvalue": 0.5},
+    "global_clipnorm": {"global_clipnorm": 0.5},
+    "use_ema": {"use_ema": True},
+    "ema_momentum": {"use_ema": True, "ema_momentum": 0.5},
+    "ema_overwrite_frequency": {"use_ema": True, "ema_overwrite_frequency": 2},
+    "loss_scale_factor": {"loss_scale_factor": 4.0},
+    "gradient_accumulation_steps": {"gradient_accumulation_steps": 3},
+    "name": {"name": "mine"},
+}
+
+
+def parameters(library, name):
+    return list(inspect.signature(getattr(library, name).__init__).parameters.values())[1:]
+
+
+ARGUMENTS = [(name, x.name) for name in NAMES for x in parameters(keras.optimizers, name)[:-1]]
+
+
+def layout(optimizer):
+    return [(v.name, v.dtype, tuple(v.shape)) for v in optimizer.variables]
+
+
+def assert_as_stock(build, variables_for=lambda: [variable(0), variable(1, name="bias")]):
+    """Weights and state after six steps, and once `fit` would have ended."""
+    runs = []
+    for library in BOTH:
+        variables = variables_for()
+        optimizer = build(library, variables)
+        weights = stepped(optimizer, variables, range(6))
+        optimizer.finalize_variable_values(variables)
+        runs.append((layout(optimizer), weights + values([*variables, *optimizer.variables])))
+    assert runs[0][0] == runs[1][0]
+    assert_all_close(runs[0][1], runs[1][1])
+
+
+def test_every_other_name_is_stocks_own():
+    public = [name for name in dir(keras.optimizers) if not name.startswith("_")]
+    ours = {x for x in public if getattr(optimizers, x) is not getattr(keras.optimizers, x)}
+    rules = {name.lower() for name in lion_core.__all__}
+    assert ours == {name for name in public if name.lower() in rules} >= {"SGD", "Nadam", "Lion"}
+    assert issubclass(optimizers.AdamW, optimizers.Adam)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_signature_is_stocks_and_then_our_keywords(name):
+    ours, stock = (parameters(library, name) for library in BOTH)
+    assert [x for x in ours if x.kind is not x.KEYWORD_ONLY] == stock
+    assert {"schedule", "kahan", "slot_dtype"} <= {x.name for x in ours}
+    configs = [getattr(library, name)(name="it").get_config() for library in BOTH]
+    assert configs[0] == configs[1]
+    assert isinstance(getattr(optimizers, name)(), getattr(keras.optimizers, name))
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(("name", "argument"), ARGUMENTS)
+def test_each_argument(name, argument):
+    arguments = {"learning_rate": 0.1} | CHANGES[argument]
+    assert_as_stock(lambda library, _: getattr(library, name)(**arguments))
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_values_are_those_of_the_rule_with_stocks_storage(name, dtype):
+    stock, w = getattr(keras.optimizers, name), variable(dtype=dtype)
+    storage = {} if dtype == "float32" else {"slot_dtype": dtype, "kahan": False}
+    rule = KINDS[stock](0.125, like="keras", **storage)
+    twin = variable(dtype=dtype)
+    ours, theirs = getattr(optimizers, name)(0.125), stock()
+    expected = stepped(lion_tf.from_rule(rule), [twin], range(3))
+    assert_all_identical(stepped(ours, [w], range(3)), expected)
+    theirs.build([w])
+    assert layout(ours) == layout(theirs)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"learning_rate": 1}, {"momentum": 2.0}, {"clipnorm": 1, "clipvalue": 1}, {"slope": 1}],
+)
+def test_what_stock_refuses_is_refused_in_its_words(arguments):
+    with pytest.raises(ValueError) as stock:  # noqa: PT011
+        keras.optimizers.SGD(**arguments)
+    with pytest.raises(ValueError) as ours:  # noqa: PT011
+        optimizers.SGD(**arguments)
+    assert str(ours.value) == str(stock.value)
+
+
+@pytest.mark.parametrize("by", ["var_list", "var_names"])
+def test_exclude_from_weight_decay(by):
+    def build(library, variables):
+        optimizer = library.SGD(0.1, weight_decay=0.5)
+        optimizer.exclude_from_weight_decay(**{by: variables[1:] if by == "var_list" else ["bias"]})
+        return optimizer
+
+    assert_as_stock(build)
+
+
+def test_constraints_and_variables_that_take_their_gradient():
+    def variables():
+        kept, scale = variable(0), variable(1, name="scale")
+        kept.constraint, scale.overwrite_with_gradient = keras.constraints.NonNeg(), True
+        return [kept, scale]
+
+    assert_as_stock(lambda library, _: library.SGD(0.1, 0.5), variables)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("library", [optimizers, lion_tf])
+def test_inside_a_loss_scale_optimizer(library):
+    scaled = optimizers.LossScaleOptimizer(library.SGD(0.1, 0.5), 4.0)
+    expected = stepped(library.SGD(0.1, 0.5), [variable()], range(3))
+    assert_all_identical(fitted(model_with(scaled), range(3)), expected)
+
+
+def test_inside_a_multi_optimizer():
+    def several(library, _):
+        chosen = library.OptimizerMap(library.SGD(0.1), {"bias": library.SGD(0.1, 0.5)})
+        return library.MultiOptimizer(chosen)
+
+    assert_as_stock(several)
+
+
+def test_the_methods_of_a_custom_loop():
+    found = []
+    for library in BOTH:
+        optimizer, (a, b) = library.SGD(0.1, 0.5, loss_scale_factor=2.0), (variable(), variable(1))
+        g = keras.ops.convert_to_tensor(normal(2))
+        assert float(optimizer.scale_loss(3.0)) == 6
+        optimizer.apply([], [])
+        assert int(optimizer.apply_gradients([(g, a), (g, b)]).numpy()) == 1
+        optimizer.learning_rate, optimizer.momentum = 0.25, 0.75
+        optimizer.apply([g, g])
+        with pytest.warns(UserWarning, match="Gradients do not exist"):
+            optimizer.apply([None, g], [a, b])
+        with pytest.raises(ValueError, match="Unknown variable"):
+            optimizer.apply([g], [variable()])
+        with pytest.raises(ValueError, match="No gradients provided"):
+            optimizer.apply([None], [a])
+        optimizer.update_step(g, a, 0.5)
+        optimizer.set_weights([2 * x for x in values(optimizer.variables)])
+        found.append(stepped(optimizer, [a, b], [0]) + values(optimizer.variables))
+    assert_all_close(*found)
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="Keras refuses it there")
+def test_stateless_apply():
+    found = []
+    for library in BOTH:
+        optimizer, w = library.SGD(0.1, 0.5), variable()
+        optimizer.build([w])
+        before = values([w, *optimizer.variables])
+        weights, state = [w.value], [v.value for v in optimizer.variables]
+        for seed in (1, 2):
+            grads = [keras.ops.convert_to_tensor(normal(seed))]
+            weights, state = optimizer.stateless_apply(state, grads, weights)
+        if library is optimizers:  # On torch, stock's changes its arguments.
+            assert_all_identical(values([w, *optimizer.variables]), before)
+        found.append([np.array(keras.ops.convert_to_numpy(x)) for x in weights + state])
+    assert_all_close(*found)
+
+
+@pytest.mark.parametrize("options", [{}, {"schedule": lion_core.Schedule("linear", 9)}])
+@pytest.mark.parametrize(
+    "clone",
+    [
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+        lambda x: optimizers.get(optimizers.serialize(x)),
+    ],
+    ids=["deepcopy", "pickle", "serialize"],
+)
+def test_copies(clone, options):
+    optimizer = optimizers.Adam(0.25, 0.5, **options)
+    twin = clone(optimizer)
+    assert (type(twin), twin.get_config()) == (optimizers.Adam, optimizer.get_config())
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("file", ["run.keras", "run.weights.h5"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_run_goes_from_stock_to_ours_and_back(name, file, tmp_path):
+    extra = {"SGD": {"momentum": 0.5}, "RMSprop": {"momentum": 0.5, "centered": True}}.get(name, {})
+    path, whole = tmp_path / file, model_with(getattr(keras.optimizers, name)(0.1, **extra))
+    stepped(whole.optimizer, whole.trainable_variables, range(6))
+    for at, library in enumerate([keras.optimizers, optimizers, keras.optimizers]):
+        model = model_with(getattr(library, name)(0.1, **extra))
+        model.optimizer.build(model.trainable_variables)
+        if at:
+            model.load_weights(path)
+        stepped(model.optimizer, model.trainable_variables, [2 * at, 2 * at + 1])
+        (model.save if file == "run.keras" else model.save_weights)(path)
+    assert_all_close(*(values(x.weights + x.optimizer.variables) for x in (model, whole)))
+
+
+def test_load_model_gives_our_class_and_can_give_stocks_without_lion_tf(tmp_path, monkeypatch):
+    path, model = tmp_path / "run.keras", model_with(optimizers.SGD(0.1, 0.5))
+    stepped(model.optimizer, model.trainable_variables, range(2))
+    model.save(path)
+    ours = keras.saving.load_model(path).optimizer
+    monkeypatch.delitem(keras.saving.get_custom_objects(), "lion_tf.optimizers>SGD")
+    stock = keras.saving.load_model(path, {"lion_tf.optimizers>SGD": keras.optimizers.SGD}).optimizer
+    assert (type(ours), type(stock)) == (optimizers.SGD, type(keras.optimizers.SGD()))
+    for loaded in (ours, stock):
+        assert_all_identical(values(loaded.variables), values(model.optimizer.variables))
+
+
+def test_our_options_are_those_of_the_rule_and_are_saved():
+    options = {"kahan": True, "slot_dtype": "float32", "schedule": lion_core.Schedule("linear", 9)}
+    released = lion_tf.SGD(0.125, 0.5, like="keras", **options)
+    optimizer, w = optimizers.SGD(0.125, 0.5, **options), variable(dtype="bfloat16")
+    stepped(optimizer, [w], range(2))
+    assert [v.dtype for v in optimizer.variables[2:]] == ["float32", "int16"]
+    resumed = optimizers.SGD.from_config(optimizer.get_config())
+    resumed.build([w])
+    resumed.set_weights(values(optimizer.variables))
+    expected = stepped(released, [variable(dtype="bfloat16")], range(4))
+    assert_all_identical(stepped(resumed, [w], range(2, 4)), expected)
+
+
+def doubled(base, method):
+    def update_step(self, gradient, variable, learning_rate):
+        base.update_step(self, 2 * gradient, variable, learning_rate)
+
+    def assign_sub(self, variable, value):
+        base.assign_sub(self, variable, 2 * value)
+
+    return type("Doubled", (base,), {method: locals()[method]})
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda library: doubled(library.SGD, "update_step")(0.1), "its own update_step"),
+        (lambda library: doubled(library.SGD, "assign_sub")(0.1), "its own assign_sub"),
+        (lambda library: library.SGD(0.1, weight_decay=-0.5), "weight_decay"),
+    ],
+)
+def test_what_no_rule_computes_is_served_by_stock_with_one_warning(build, reason):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_as_stock(lambda library, _: build(library))
+    (said,) = [str(x.message) for x in caught if "Keras takes" in str(x.message)]
+    assert reason in said
+
+
+def test_an_option_or_a_step_that_would_be_ignored_is_refused():
+    with pytest.raises(TypeError, match="own update_step"):
+        doubled(optimizers.SGD, "update_step")(maximize=True)
+    with pytest.raises(TypeError, match=r"Subclass one of lion_tf\.optimizers"):
+        doubled(lion_tf.SGD, "update_step")()
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float8_e4m3fn"])
+@pytest.mark.parametrize("options", [{}, {"use_ema": True}, {"gradient_accumulation_steps": 2}])
+@pytest.mark.parametrize("library", [optimizers, lion_tf])
+def test_a_frozen_quantised_variable_may_be_in_the_list(library, options, dtype):
+    ones = keras.ops.cast(keras.ops.ones(3), dtype)
+    w, base = variable(), keras.Variable(ones, dtype=dtype, trainable=False, name="base")
+    optimizer, grad = library.SGD(0.1, 0.5, **options), keras.ops.convert_to_tensor(normal([0, 0]))
+    for _ in range(2):
+        optimizer.apply([grad, None], [w, base])
+    expected = stepped(library.SGD(0.1, 0.5, **options), [variable()], [0, 0])
+    with pytest.raises(TypeError, match="base"):
+        optimizer.apply([grad, keras.ops.ones(3)], [w, base])
+    assert_all_identical(values([w]), expected)
+    optimizer.finalize_variable_values([w, base])
+    assert keras.ops.convert_to_numpy(keras.ops.cast(base, "float32")).tolist() == [1, 1, 1]
