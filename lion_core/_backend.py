@@ -13,6 +13,7 @@ from ._backends.triton_source import (
     scalar_source,
     upload_source,
 )
+from ._backends.xla_gpu import wide_quotient, wide_root
 from ._clip import Clip
 from ._compile.dense import Job, run, shared_inputs, tensor_rules
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled

@@ -281,8 +281,8 @@ def test_nothing_of_a_keras_optimizer_is_dropped_silently(kind):
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     with pytest.raises(ValueError, match="exclude_from_weight_decay"):
         translate(optimizer, "torch")
-    with pytest.raises(ValueError, match="is a schedule"):
-        translate(kind(keras.optimizers.schedules.CosineDecay(0.1, 10)), "torch")
+    rule = translate(kind(keras.optimizers.schedules.CosineDecay(0.1, 10)), "torch").rule
+    assert (rule.lr, rule.schedule) == (0.1, Schedule("cosine", 10))
 
 
 def test_bad_arguments():

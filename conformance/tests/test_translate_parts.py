@@ -8,13 +8,15 @@ import keras
 import optax
 import pytest
 import torch
+import transformers
 
 import lion_jax
+import lion_tf
 import lion_torch
 from conformance.tests import homemade
 from lion_conformance import identify, translate
 from lion_conformance._cli import main
-from lion_core import SGD, AdamW, NoDecay, Schedule
+from lion_core import SGD, AdamW, Clip, NoDecay, Schedule
 
 SLOW = Schedule("cosine", 100_000)
 LATE_DROP = "optax.piecewise_constant_schedule(0.1, {50000: 0.1})"
@@ -23,7 +25,8 @@ LATE_DROP = "optax.piecewise_constant_schedule(0.1, {50000: 0.1})"
 @pytest.mark.parametrize(
     ("text", "part"),
     [
-        ("optax.adamw(optax.cosine_decay_schedule(3e-4, 100000))", "schedule"),
+        ("optax.adamw(optax.exponential_decay(3e-4, 100000, 2))", "schedule"),
+        ("keras.optimizers.SGD(keras.optimizers.schedules.InverseTimeDecay(1, 2, 3))", "Inverse"),
         (f"optax.chain(optax.add_decayed_weights({LATE_DROP}), optax.sgd(0.1))", "schedule"),
         ("optax.chain(optax.zero_nans(), optax.sgd(0.1))", "zero_nans"),
         ("optax.chain(optax.adam(1e-3), optax.clip_by_global_norm(1.0))", "clip"),
@@ -86,6 +89,47 @@ def test_what_a_rule_can_hold_is_translated(source, rule):
     assert translate(source, "keras").rule == rule
 
 
+def torch_sgd():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+
+
+def as_the_trainer():
+    layer = torch.nn.Linear(2, 2)
+    groups = [{"params": [layer.weight]}, {"params": [layer.bias], "weight_decay": 0.0}]
+    return transformers.get_scheduler("cosine", torch.optim.AdamW(groups, 3e-4), 100, 9000)
+
+
+WARM = Schedule("cosine", 9000, warmup_steps=100)
+OPTAX_WARM = "optax.warmup_cosine_decay_schedule(0, 3e-4, 100, 9000)"
+KERAS_WARM = "tf.keras.optimizers.schedules.CosineDecay(0, 8900, warmup_target=3e-4, warmup_steps=100)"
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [
+        (lambda: f"optax.adamw({OPTAX_WARM})", {"like": "optax"}),
+        (
+            lambda: f"optax.chain(optax.clip_by_global_norm(1.0), optax.adamw({OPTAX_WARM}))",
+            {"like": "optax", "clip": Clip(global_norm=1.0)},
+        ),
+        (lambda: f"keras.optimizers.AdamW({KERAS_WARM})", {"like": "keras"}),
+        (as_the_trainer, {"like": "torch", "no_decay": NoDecay(max_rank=1)}),
+    ],
+    ids=["optax", "chain", "keras", "transformers"],
+)
+def test_each_librarys_schedule_is_translated(source, settings):
+    found, built = translate(source(), "jax"), {}
+    assert found.rule == AdamW(3e-4, schedule=WARM, **settings)
+    assert "schedule" in found.lacks
+    exec(found.code, built)
+    assert translate(built["optimizer"], "torch").rule == found.rule
+
+
+def test_a_scheduler_that_has_no_equal_is_refused():
+    with pytest.raises(ValueError, match="follows a metric"):
+        translate(torch.optim.lr_scheduler.ReduceLROnPlateau(torch_sgd()), "jax")
+
+
 class KerasSubclass(keras.optimizers.SGD):
     pass
 
@@ -108,7 +152,8 @@ def with_a_group_for_kernels(params):
 @pytest.mark.parametrize(
     ("factory", "part"),
     [
-        (lambda: keras.optimizers.SGD(late_drop()), "is a schedule"),
+        (lambda: keras.optimizers.SGD(lambda: 0.1), "is a schedule"),
+        (lambda: lion_tf.SGD(late_drop(), schedule=SLOW), "the rule has another"),
         (partial(KerasSubclass, use_ema=True), "use_ema"),
         (excluding, "exclude_from_weight_decay"),
         (with_a_group_for_kernels, "groups 0 and 1 differ"),
@@ -124,7 +169,7 @@ def scheduled(params):
 
 
 def hooked():
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    optimizer = torch_sgd()
     optimizer.register_step_pre_hook(lambda *_: None)
     return optimizer
 
@@ -140,6 +185,7 @@ class TorchSubclass(lion_torch.SGD):
     [
         (lambda: scheduled, "scheduler"),
         (lambda: scheduled([torch.zeros(1, requires_grad=True)]), "scheduler"),
+        (lambda: torch.optim.lr_scheduler.OneCycleLR(torch_sgd(), 0.1, 100), "momentum"),
         (hooked, "hooks"),
         (lambda: TorchSubclass([torch.zeros(1, requires_grad=True)], 0.1), "subclass"),
         (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "LossScale"),

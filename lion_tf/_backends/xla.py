@@ -5,15 +5,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from lion_core._backend import Ops, name_of
+from lion_core._backend import Ops, name_of, wide_quotient, wide_root
 
 
 class XlaOps(Ops):
-    """On a GPU, XLA's float32 division and root are approximate.
-
-    Those of float64 are not, and rounding their result again gives the correctly rounded float32.
-    """
-
     guarded = True
 
     @cached_property
@@ -29,18 +24,16 @@ class XlaOps(Ops):
     def loop_over_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         """`fold_bits` as a loop."""
 
-    def divide(self, a: Any, b: Any) -> Any:
-        return self._correctly_rounded(super().divide, a, b)
+    def quotient(self, a: Any, b: Any) -> Any:
+        return wide_quotient(self.cast, a, b) if self._is_approximate(a) else a / b
 
     def sqrt(self, x: Any) -> Any:
-        return self._correctly_rounded(self.root, x)
+        return wide_root(self.cast, self.root, x) if self._is_approximate(x) else self.root(x)
 
     def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         """A loop compiles faster, but on an accelerator each of its turns launches kernels."""
         fold = self.loop_over_bits if self.platform == "cpu" else super().fold_bits
         return fold(count, start, body)
 
-    def _correctly_rounded(self, operation: Callable[..., Any], *operands: Any) -> Any:
-        if self.platform != "gpu" or name_of(operands[0].dtype) != "float32":
-            return operation(*operands)
-        return self.cast(operation(*(self.cast(x, "float64") for x in operands)), "float32")
+    def _is_approximate(self, x: Any) -> bool:
+        return self.platform == "gpu" and name_of(x.dtype) == "float32"

@@ -5,18 +5,10 @@ import numpy as np
 import tensorflow as tf
 
 import lion_tf
-from lion_core._ir.dtypes import to_numpy
+from tests.keras.runs import SHAPE, normal
 from tests.support.identical import assert_identical
 
 MODES = ["eager", "graph", "xla", "functional"]
-
-# XLA compiles once for each formula and shape, so most tests share this one.
-SHAPE = (5, 7)
-
-
-def normal(seed, dtype="float32", shape=SHAPE):
-    real, imaginary = np.random.default_rng(seed).normal(size=(2, *shape))
-    return np.asarray(real + 1j * imaginary if "complex" in dtype else real, to_numpy(dtype))
 
 
 def stream(params, steps):

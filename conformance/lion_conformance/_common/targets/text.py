@@ -74,8 +74,8 @@ def arguments_of(call: ast.Call) -> tuple[list[ast.expr], dict[str, ast.expr]]:
     return list(call.args), named
 
 
-def _bind(call: ast.Call) -> functools.partial:
-    function = _callee(call.func)
+def _bind(call: ast.Call, is_argument: bool = False) -> functools.partial:
+    function = _callee(call.func, is_argument)
     positional, named = arguments_of(call)
     names = _positional_names(function)
     if is_subclass(function, "torch.optim", "Optimizer"):
@@ -106,15 +106,17 @@ def _positional_names(function: Any) -> list[str]:
 
 
 def _value(node: ast.expr) -> Any:
-    if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(("optax.", "lion_core.")):
-        return _bind(node)()
+    called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    is_part = called.startswith(("optax.", "lion_core.")) or ".optimizers.schedules." in called
+    if isinstance(node, ast.Call) and is_part:
+        return _bind(node, is_argument=True)()
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
         raise ValueError(f"arguments must be literals, got {ast.unparse(node)}") from None
 
 
-def _callee(node: ast.expr) -> Any:
+def _callee(node: ast.expr, is_argument: bool) -> Any:
     name = ast.unparse(node)
     for alias, module in _ALIASES.items():
         if name.startswith(alias):
@@ -127,6 +129,7 @@ def _callee(node: ast.expr) -> Any:
     is_optimizer = (
         is_subclass(found, "torch.optim", "Optimizer")
         or is_subclass(found, "keras", "Optimizer")
+        or (is_argument and is_subclass(found, "keras", "LearningRateSchedule"))
         or (isinstance(found, type) and issubclass(found, (Rule, *_RECORDS)))
         or (inspect.isfunction(function) and function.__module__.split(".")[0] in _OPTAX_PACKAGES)
     )

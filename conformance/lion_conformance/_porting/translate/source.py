@@ -3,15 +3,17 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core import NoDecay, Rule
+from lion_core import NoDecay, Rule, Schedule
 from lion_core._define.registry import BUILT_IN
 from lion_core._define.spelling import argument_names, stock_settings, to_settings
 from lion_core._porting.differences import differences
+from lion_core._porting.schedules import from_keras, from_optax
 
 from ..._common.targets.target import describe, is_from_optax, is_subclass, unbound, without_exits
 from ..._common.targets.text import optimizer_from
@@ -44,6 +46,8 @@ def read(source: Any) -> Source:
         source = source()
     if isinstance(source, Rule):
         return Source(source)
+    if is_subclass(type(source), "torch.optim", "LRScheduler"):
+        return _read_scheduler(source)
     if not callable(source) and (rule := _read_instance(source)):
         return Source(rule, (), _around(source) + _alterations(source))
     if is_subclass(function, "torch.optim", "Optimizer"):
@@ -78,10 +82,13 @@ def _read_built(factory: Any, optimizer: Any, given_lr: float | None = None) -> 
 
 
 def _probe(factory: Any, optimizer: Any) -> Source:
+    schedule = None
     if is_optax := hasattr(optimizer, "init"):
-        from . import unprobed
+        from . import chains, unprobed
 
         _refuse(unprobed.parts(optimizer))
+        with _no_equivalent():
+            factory, schedule = chains.without_schedule(optimizer) or (factory, None)
     found = identify(factory)
     if found.rule is None:
         raise NoEquivalent(
@@ -95,7 +102,39 @@ def _probe(factory: Any, optimizer: Any) -> Source:
         notes.append(f"A schedule that hardly acts in the first {STEPS} steps would go unseen.")
     if found.undetermined:
         notes.append(f"Cannot be told from another value: {', '.join(found.undetermined)}.")
-    return Source(found.rule, (*notes, *found.notes))
+    return Source(_scheduled(found.rule, found.rule.lr, schedule), (*notes, *found.notes))
+
+
+def _scheduled(rule: Rule, lr: float, schedule: Schedule | None) -> Rule:
+    if schedule is None or schedule == Schedule():
+        return rule._with(lr=lr)
+    if rule.schedule:
+        raise ValueError("the lr has a schedule, and the rule has another: translate one of them")
+    return rule._with(lr=lr, schedule=schedule)
+
+
+@contextmanager
+def _no_equivalent() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise NoEquivalent(str(error)) from error
+
+
+def _read_scheduler(scheduler: Any) -> Source:
+    from lion_torch._porting.schedulers import schedule_of
+    from lion_torch._porting.stock import rules_of, unwrapped
+
+    optimizer = unwrapped(scheduler.optimizer)
+    rules = rules_of(optimizer)
+    with _no_equivalent():
+        schedules = [schedule_of(scheduler, group) for group in range(len(rules))]
+    rules = [_scheduled(rule, *own) for rule, own in zip(rules, schedules, strict=True)]
+    left_out = _alterations(optimizer)
+    if any("max_momentum" in group for group in optimizer.param_groups):
+        left_out += ("The scheduler also moves the momentum. That is left out: this is it now.",)
+    note = "The schedule counts updates: it is the same if the scheduler steps once after each."
+    return Source(_one_rule(rules, optimizer.param_groups), (note,), left_out)
 
 
 def _refuse(parts: Iterable[str]) -> None:
@@ -106,7 +145,7 @@ def _refuse(parts: Iterable[str]) -> None:
 def _around(optimizer: Any) -> tuple[str, ...]:
     """What drives the optimizer from outside."""
     if any("initial_lr" in group for group in getattr(optimizer, "param_groups", ())):
-        return ("A scheduler drives the lr, and is not translated: this is its lr now.",)
+        return ("A scheduler drives the lr, and this is its lr now: translate the scheduler.",)
     if hasattr(optimizer, "inner_optimizer"):
         return ("The LossScaleOptimizer around it is not translated.",)
     return ()
@@ -138,8 +177,10 @@ def _read_instance(optimizer: Any) -> Rule | None:
 def _read_torch(optimizer: Any) -> Rule:
     from lion_torch._porting.stock import rules_of
 
-    groups = optimizer.param_groups
-    rules = rules_of(optimizer)
+    return _one_rule(rules_of(optimizer), optimizer.param_groups)
+
+
+def _one_rule(rules: list[Rule], groups: list[dict[str, Any]]) -> Rule:
     rule = max(rules, key=lambda x: x.weight_decay)
     # The usual two groups, of which one holds the biases and norm scales, are one rule.
     exempt = rule._with(weight_decay=0.0)
@@ -165,18 +206,26 @@ def _read_keras(optimizer: Any) -> Rule:
     inner = unwrapped(optimizer)
     if used := [name for name in _KERAS_OPTIONS if getattr(inner, name)]:
         raise ValueError(f"{used[0]} is Keras's own, and no part of a rule: translate without it")
-    if callable(inner._learning_rate):
-        raise ValueError(
-            "the learning_rate is a schedule, which is not translated: "
-            "give its peak as a number, and add a lion_core.Schedule to the result"
-        )
+    scheduled = callable(inner._learning_rate) and _keras_schedule(inner._learning_rate)
     if inner.weight_decay and _has_exclusions(inner):
         raise ValueError(
             "exclude_from_weight_decay names Keras's variables, and is not translated: "
             "translate without it, and add no_decay to the result"
         )
     rule = rule_of(optimizer)
-    return rule._with(lr=float(str(np.float32(rule.lr))))  # As it was written.
+    as_written = float(str(np.float32(rule.lr)))
+    return _scheduled(rule, *scheduled or (as_written, None))
+
+
+def _keras_schedule(schedule: Any) -> tuple[float, Schedule]:
+    import keras
+
+    if not type(schedule).__module__.startswith("keras."):
+        raise ValueError(
+            "the learning_rate is a schedule that is not one of Keras's own: "
+            "give its peak as a number, and add a lion_core.Schedule to the result"
+        )
+    return from_keras(keras.optimizers.schedules.serialize(schedule))
 
 
 def _has_exclusions(optimizer: Any) -> bool:
@@ -189,7 +238,10 @@ def _has_exclusions(optimizer: Any) -> bool:
 
 def _read_optax(source: Any) -> Source | None:
     """From the arguments of one of optax's own factories, if each is a number or a flag of ours."""
-    given = _bound(source)
+    given, schedule = _bound(source), None
+    if callable(given.get("learning_rate")):
+        with _no_equivalent():
+            given["learning_rate"], schedule = from_optax(given["learning_rate"])
     for kind in BUILT_IN.values():
         path = "optax" in kind.dialects and kind.dialects["optax"].optimizer
         if not path or unbound(stock := pkgutil.resolve_name(path)) is not unbound(source):
@@ -203,7 +255,7 @@ def _read_optax(source: Any) -> Source | None:
             settings = to_settings(kind, "optax", {**rest, "like": "optax"})
             rule = kind(**settings)
             notes = () if "lr" in settings else (f"optax has no default lr: {rule.lr} is ours.",)
-            return Source(rule, notes)
+            return Source(_scheduled(rule, rule.lr, schedule), notes)
     return None
 
 

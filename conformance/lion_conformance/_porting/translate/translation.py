@@ -56,8 +56,8 @@ def translate(source: Any, to: str) -> Translation:
     That framework need not be installed.
 
     Args:
-        source: A torch or Keras optimizer, an optax transformation, a rule, or whatever `identify`
-            takes. Or text: a `module:name`, or a call with literal arguments, such as
+        source: A torch or Keras optimizer, a torch scheduler, an optax transformation, a rule, or
+            whatever `identify` takes. Or text: a `module:name`, or a call with literals, such as
             "torch.optim.AdamW(lr=3e-4)". One whose formula is not known is probed with `identify`.
         to: "torch", "keras" or "jax".
 
