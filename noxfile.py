@@ -129,7 +129,8 @@ def benchmark(session: nox.Session) -> None:
         run_shared(session, "benchmarks.snapshots")
         run_shared(session, "benchmarks.snapshots", "--growth")
         run_shared(session, "benchmarks.traces")
-        run_shared(session, "benchmarks.sparse")
+        run_shared(session, "benchmarks.sparse", "torch")
+        run_shared(session, "benchmarks.sparse", "keras")
 
 
 @nox.session(python=False)

@@ -101,7 +101,7 @@ def as_the_trainer():
 
 WARM = Schedule("cosine", 9000, warmup_steps=100)
 OPTAX_WARM = "optax.warmup_cosine_decay_schedule(0, 3e-4, 100, 9000)"
-KERAS_WARM = "tf.keras.optimizers.schedules.CosineDecay(0, 8900, warmup_target=3e-4, warmup_steps=100)"
+KERAS_WARM = "tf.optimizers.schedules.CosineDecay(0.0, 8900, warmup_target=3e-4, warmup_steps=100)"
 
 
 @pytest.mark.parametrize(

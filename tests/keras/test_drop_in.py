@@ -243,7 +243,9 @@ def test_load_model_gives_our_class_and_can_give_stocks_without_lion_tf(tmp_path
     model.save(path)
     ours = keras.saving.load_model(path).optimizer
     monkeypatch.delitem(keras.saving.get_custom_objects(), "lion_tf.optimizers>SGD")
-    stock = keras.saving.load_model(path, {"lion_tf.optimizers>SGD": keras.optimizers.SGD}).optimizer
+    stock = keras.saving.load_model(
+        path, {"lion_tf.optimizers>SGD": keras.optimizers.SGD}
+    ).optimizer
     assert (type(ours), type(stock)) == (optimizers.SGD, type(keras.optimizers.SGD()))
     for loaded in (ours, stock):
         assert_all_identical(values(loaded.variables), values(model.optimizer.variables))
@@ -300,6 +302,9 @@ def test_an_option_or_a_step_that_would_be_ignored_is_refused():
 @pytest.mark.parametrize("options", [{}, {"use_ema": True}, {"gradient_accumulation_steps": 2}])
 @pytest.mark.parametrize("library", [optimizers, lion_tf])
 def test_a_frozen_quantised_variable_may_be_in_the_list(library, options, dtype):
+    makes_state = options or library is optimizers
+    if makes_state and "float8" in dtype and keras.backend.backend() == "tensorflow":
+        pytest.skip("Keras cannot make its own state for float8 on TensorFlow")
     ones = keras.ops.cast(keras.ops.ones(3), dtype)
     w, base = variable(), keras.Variable(ones, dtype=dtype, trainable=False, name="base")
     optimizer, grad = library.SGD(0.1, 0.5, **options), keras.ops.convert_to_tensor(normal([0, 0]))

@@ -99,15 +99,13 @@ def test_a_whole_recipe_in_fit_goes_on_after_saving(options, tmp_path):
 @pytest.mark.parametrize("build", [optimizers.Lamb, partial(lion_tf.Lamb, like="keras")])
 def test_accumulation_and_the_moving_average_in_fit(build):
     model = model_with(build(0.125, gradient_accumulation_steps=3, use_ema=True, ema_momentum=0.9))
-    stream, momentum, means = gradients(7), np.float32(0.9), []
+    stream, momentum, means, average = gradients(7), np.float32(0.9), [], normal(0)
     for step in range(7):
         if step % 3 == 2:
             means.append((stream[step - 2] + stream[step - 1] + stream[step]) / np.float32(3))
         (weight,) = reference(Lamb(0.125, like="keras"), means)
-        if step < 3:  # Until the first update is counted, the average is the weight.
-            average = weight
-        else:
-            average = momentum * average + (1 - momentum) * weight
+        kept = momentum * (step >= 3)  # The first update starts the average.
+        average = kept * average + (1 - kept) * weight
     assert_all_identical(fitted(model, range(7)), [average])
 
 
@@ -118,7 +116,9 @@ def test_callbacks_set_the_lr_and_a_snapshot_takes_the_run_elsewhere(build, tmp_
     model.fit(x, x, verbose=0, callbacks=[quarter])
     lion_tf.snapshot(model.optimizer, model).save(tmp_path / "run.safetensors")
     other = model_with(build(0.25, 0.5))
-    lion_tf.restore(Snapshot.load(tmp_path / "run.safetensors"), other.optimizer, other, weights=True)
+    lion_tf.restore(
+        Snapshot.load(tmp_path / "run.safetensors"), other.optimizer, other, weights=True
+    )
     expected = stepped(build(0.25, 0.5), [variable()], range(2))
     assert_all_identical(stepped(other.optimizer, other.trainable_variables, [1]), expected)
 

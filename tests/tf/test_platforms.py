@@ -28,7 +28,10 @@ def step_on(platform, mode, monkeypatch):
     ("rule", "mode"),
     [
         (Adam(0.1), "graph"),
-        *(pytest.param(RECIPE, x, marks=pytest.mark.slow) for x in ("eager", "graph", "functional")),
+        *(
+            pytest.param(RECIPE, x, marks=pytest.mark.slow)
+            for x in ("eager", "graph", "functional")
+        ),
     ],
 )
 def test_the_values_are_the_same(rule, mode, platform, monkeypatch):
@@ -56,7 +59,8 @@ def test_a_device_without_xla_is_not_asked_for_it(platform, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "is_cuda", "platform"), [([], True, "cpu"), (["it"], True, "gpu"), (["it"], False, None)]
+    ("gpus", "is_cuda", "platform"),
+    [([], True, "cpu"), (["it"], True, "gpu"), (["it"], False, None)],
 )
 def test_a_plugins_gpu_counts_as_one_without_xla(gpus, is_cuda, platform, monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus)

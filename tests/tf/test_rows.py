@@ -1,4 +1,4 @@
-"""Sparse gradients: stock's values, the dense form's exactly, and only their rows where they can."""
+"""Sparse gradients: stock's values, exactly the dense form's, and only their rows if possible."""
 
 import keras
 import numpy as np
@@ -62,7 +62,7 @@ def test_only_rows_are_written_unless_the_others_would_change(build, is_sparse):
     step = traced(lambda grad: optimizer.apply([grad], [w]), "graph")
     operations = step.get_concrete_function(rows([1], 0)).graph.get_operations()
     assert ("ResourceScatterUpdate" in {x.type for x in operations}) == is_sparse
-    assert any(SHAPE == y.shape for x in operations for y in x.outputs) != is_sparse
+    assert any(y.shape == SHAPE for x in operations for y in x.outputs) != is_sparse
 
 
 def test_an_embedding_in_fit():

@@ -24,6 +24,7 @@ _ALIASES = {
     "tf.optimizers.": "keras.optimizers.",
 }
 _OPTAX_PACKAGES = ("optax", "lion_jax")
+_KERAS_SCHEDULES = "keras.optimizers.schedules"
 _RECORDS = (Clip, NoDecay, Schedule)
 _EXAMPLE = "torch.optim:AdamW or 'torch.optim.AdamW(lr=3e-4)'"
 
@@ -129,7 +130,7 @@ def _callee(node: ast.expr, is_argument: bool) -> Any:
     is_optimizer = (
         is_subclass(found, "torch.optim", "Optimizer")
         or is_subclass(found, "keras", "Optimizer")
-        or (is_argument and is_subclass(found, "keras", "LearningRateSchedule"))
+        or (is_argument and is_subclass(found, _KERAS_SCHEDULES, "LearningRateSchedule"))
         or (isinstance(found, type) and issubclass(found, (Rule, *_RECORDS)))
         or (inspect.isfunction(function) and function.__module__.split(".")[0] in _OPTAX_PACKAGES)
     )

@@ -46,7 +46,7 @@ def read(source: Any) -> Source:
         source = source()
     if isinstance(source, Rule):
         return Source(source)
-    if is_subclass(type(source), "torch.optim", "LRScheduler"):
+    if is_subclass(type(source), "torch.optim.lr_scheduler", "LRScheduler"):
         return _read_scheduler(source)
     if not callable(source) and (rule := _read_instance(source)):
         return Source(rule, (), _around(source) + _alterations(source))
