@@ -133,14 +133,19 @@ def test_gradients_of_another_scale(diff):
     code, text = diff({}, {"alter": scaled(4, range(3, 7))})
     assert code == 1
     assert "diverge at step 3" in text
-    assert "B's is 4 times A's" in text
+    assert "B's gradients are 4 times A's" in text
 
 
 def test_a_brief_gap_in_some_gradients_is_rounding_but_a_lasting_one_is_not(diff):
+    def kink(step, grads, state):
+        grads["w"][0] *= np.float32(1.05 if step == 2 else 1)
+
     rule = {"rule": Adam(1e-4)}
-    code, report = diff(rule, {**rule, "alter": scaled(1.02, [2], "w")}, "--json")
+    code, report = diff(rule, {**rule, "alter": kink}, "--json")
     assert (code, report["verdict"]) == (0, "rounding")
     assert "At step 2 the gradient of 'w' differed briefly" in report["notes"][0]
+    every_unit = {**rule, "alter": scaled(1.02, [2], "w")}
+    assert found(diff(rule, every_unit, "--json")) == ("gradients", 2, [])
     lasting = {**rule, "alter": scaled(1.02, range(2, 7), "w")}
     assert found(diff(rule, lasting, "--json")) == ("gradients", 2, [])
     assert diff(rule, lasting, "--tolerance", 0.05)[0] == 0

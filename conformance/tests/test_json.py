@@ -7,7 +7,7 @@ import pytest
 from conformance.tests.traces import FIXTURES, TRACE, VECTOR, cli, run
 from lion_core import SGD, Clip, Yogi
 
-OUTCOME = "vector catches status detail difference flips error known"
+OUTCOME = "vector catches status detail difference flips error known hint"
 DIFFERENCE = "step part tensor element expected actual count size allowed"
 FILE = "kind format bytes rules tensors"
 
@@ -58,7 +58,9 @@ def test_diff(report, tmp_path):
     clipped = SGD(clip=Clip(value=0.5))
     found = report("diff", run(tmp_path / "a", SGD()), run(tmp_path / "b", clipped))
     assert_fields(
-        found, "verdict step tensor side message settings first_step last_step drift pairs notes"
+        found,
+        "verdict step tensor layer side summary message settings first_step last_step drift pairs "
+        "notes",
     )
     clip = json.loads(clipped.to_json())["clip"]
     assert found["settings"] == [{"name": "clip", "a": None, "b": clip}]

@@ -64,6 +64,7 @@ def test_the_verdict_outlasts_what_the_module_does_at_exit(tmp_path, sign, code)
 
 def test_known_failures_alone_are_no_agreement():
     names = [probe.name for probe in probes(SGD()) if probe.name not in ACCIDENTS]
+    names += ["large-tensor", "strided"]
     with pytest.raises(ValueError, match="nothing agreed"):
         assert_conforms(lambda params, grads, state, lr: 1 / 0, SGD(), known_failures=names)
 

@@ -16,7 +16,10 @@ Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 def parameter_names(model: Any) -> dict[Tensor, str]:
     """The name of each tensor. One that has several goes by the first."""
-    return {param: name for name, param in reversed(_named(model).items())}
+    names: dict[Tensor, str] = {}
+    for name, param in _named(model).items():
+        names.setdefault(param, name)
+    return names
 
 
 def named_in_groups(

@@ -144,11 +144,12 @@ class _Watch:
 
 
 def _parameters(optimizer: Optimizer, names: dict[Tensor, str] | None) -> dict[str, Any]:
+    """In the model's order, from which `diff` takes that of the layers."""
     every = named_in_groups(optimizer, names).items()
     found = {name: (p, its) for name, (p, its) in every if p.requires_grad or p.grad is not None}
     if not found:
         raise ValueError("there is nothing to record: the optimizer's parameters are all frozen")
-    return found
+    return {name: found[name] for name in (names or {}).values() if name in found} or found
 
 
 def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:

@@ -132,8 +132,8 @@ def test_a_square_layer_that_was_not_transposed(diff, baseline, tmp_path):
     kernels = ports.weights()
     kernels[1] = kernels[1].T
     report = diff(baseline, jax_run(tmp_path, kernels=kernels))
-    assert place(report) == ("gradients", 1)
-    assert "not the square '2.weight'" in report["notes"][0]
+    assert (*place(report), report["tensor"]) == ("weights", 1, "2.weight")
+    assert "transposed" in report["summary"]
 
 
 def test_a_slightly_different_activation(diff, baseline, tmp_path):

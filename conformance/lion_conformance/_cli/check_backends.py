@@ -6,6 +6,7 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
 
+from .._harness.check.hints import with_purposes
 from .._harness.check.known import KnownFailures, complaint
 from .._harness.check.outcome import Outcome
 from .._harness.modes import MODES, Mode, workers
@@ -46,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     with Progress("runs") as progress:
         results = workers.run(modes, vectors, device, args.identical, timeout, progress)
     for result in results:
-        result.outcomes = known.mark(result.outcomes, result.mode.label)
+        rules = [vector.rule._name for vector in vectors][: len(result.outcomes)]
+        result.outcomes = with_purposes(known.mark(result.outcomes, result.mode.label), rules)
     stale = known.stale({result.mode.label: result.outcomes for result in results})
 
     code, message = verdict(results, required, stale)

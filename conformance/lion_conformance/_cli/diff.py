@@ -11,16 +11,10 @@ from lion_core._util.lists import one_line
 
 from .._porting.diff import Report, compare, plot
 from .._porting.diff.gaps import percent
+from .._porting.diff.layers import layer_of
 from .._porting.diff.pairing import read_mapping
+from .._porting.diff.report import shown
 from .common import AGREES, DIFFERS, LONGEST_TEXT, as_in_a_rule, print_json, print_table
-
-_CAUSES = {
-    "weights": "the weights",
-    "gradients": "the gradients, so the model, the loss or the data",
-    "schedule": "the learning rate or its schedule",
-    "formula": "the optimizer's formula or settings",
-    "state": "the optimizer's state",
-}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +61,8 @@ def _fields(report: Report) -> dict[str, Any]:
         "step": step,
         "tensor": tensor,
         "side": found and found.side,
+        "layer": found and found.layer,
+        "summary": found and found.summary,
         "message": found and found.message,
         "settings": [
             {"name": name, "a": as_in_a_rule(name, a), "b": as_in_a_rule(name, b)}
@@ -88,23 +84,22 @@ def _headline(report: Report) -> str:
         return f"The runs {outcome} in {span}."
     if finding.cause == "earlier":
         return f"The runs diverge before step {finding.step}."
-    cause = _CAUSES[finding.cause]
-    if (finding.cause, finding.step) == ("weights", 1):
-        cause = "the initial weights"
-    side = f", in {finding.side}" if finding.side else ""
-    return f"The runs diverge at step {finding.step}, in {finding.tensor!r}. Cause: {cause}{side}."
+    return f"The runs diverge at step {finding.step}. Cause: {finding.summary}."
 
 
 def _print(report: Report, a: Trace, b: Trace) -> None:
+    print(one_line(_headline(report), LONGEST_TEXT), end="\n\n")
     print_table([(side, t.folder, t.start.optimizer) for side, t in (("A:", a), ("B:", b))])
-    print(f"\n{_headline(report)}")
+    print()
     if finding := report.finding:
         print(_wrapped(finding.message))
-        if (partners := report.pairs.get(finding.tensor, ())) not in ((), (finding.tensor,)):
-            print(f"In B, {finding.tensor!r} is {', '.join(map(repr, partners))}.")
+        of_layer = (name for name in report.pairs if layer_of(name) == finding.layer)
+        name = next(of_layer, finding.tensor)
+        if (partners := report.pairs.get(name, ())) not in ((), (name,)):
+            print(_wrapped(f"In B, {name!r} is {', '.join(map(repr, partners))}."))
         if finding.settings:
             print()
-            rows = [(s.setting, _shown(s.a), _shown(s.b)) for s in finding.settings]
+            rows = [(s.setting, shown(s.a), shown(s.b)) for s in finding.settings]
             print_table([("setting", "A", "B"), *rows])
     elif report.first_difference:
         step, tensor = report.first_difference
@@ -113,10 +108,6 @@ def _print(report: Report, a: Trace, b: Trace) -> None:
         print(f"\nAfter step {report.steps[-1]}, the weights differ by {percent(report.drift)}.")
     for note in report.notes:
         print(_wrapped(f"Note: {note}"))
-
-
-def _shown(value: object) -> str:
-    return f"{value:.7g}" if isinstance(value, float) else repr(value)
 
 
 def _wrapped(text: str) -> str:

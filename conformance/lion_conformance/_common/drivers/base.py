@@ -28,7 +28,10 @@ class Driver(ABC):
 
     @abstractmethod
     def step(self, grads: Tensors, lr: float | None) -> None:
-        """Update once. A run gives an `lr` at every step, or at none."""
+        """Update once. A run gives an `lr` at every step, or at none.
+
+        In torch and Keras, a tensor that `grads` lacks has no gradient.
+        """
 
     @abstractmethod
     def params(self) -> Tensors:
@@ -37,6 +40,13 @@ class Driver(ABC):
     def skip(self, steps: int) -> bool:
         """Count that many updates more, before the first. False if the count is out of reach."""
         return False
+
+    def save(self) -> Any:
+        """The state as a checkpoint holds it, for the `load` of a fresh run."""
+        raise NotImplementedError
+
+    def load(self, saved: Any) -> None:
+        raise NotImplementedError
 
     def slots(self) -> Values | None:
         """The slots now, or None for someone else's optimizer, whose state is its own affair."""

@@ -47,6 +47,12 @@ class Transformation(Driver):
             arrays = jax.tree.map(jnp.array, grads)
             self._params, self._state = self._update(self._params, arrays, self._state, lr)
 
+    def save(self) -> Any:
+        return self._state
+
+    def load(self, saved: Any) -> None:
+        self._state = saved
+
     def skip(self, steps: int) -> bool:
         """A count is any whole number in the state that an update raises by one."""
 

@@ -26,14 +26,23 @@ class Optimizer(Driver):
     def step(self, grads: Tensors, lr: float | None) -> None:
         if lr is not None:
             self.optimizer.learning_rate = lr
-        self._apply([tensor(grads[name]) for name in self._variables])
+        self._apply({name: tensor(grads[name]) for name in self._variables if name in grads})
+
+    def save(self) -> Any:
+        store: dict[str, Any] = {}
+        self.optimizer.save_own_variables(store)
+        return {name: np.array(value) for name, value in store.items()}
+
+    def load(self, saved: Any) -> None:
+        self.optimizer.load_own_variables(saved)
 
     def skip(self, steps: int) -> bool:
         self.optimizer.iterations.assign_add(steps)
         return True
 
-    def _apply(self, grads: list[Any]) -> None:
-        self.optimizer.apply(grads, list(self._variables.values()))
+    def _apply(self, grads: dict[str, Any]) -> None:
+        names = [name for name in self._variables if name in grads]
+        self.optimizer.apply([grads[n] for n in names], [self._variables[n] for n in names])
 
     def params(self) -> Tensors:
         return {name: np.array(variable.numpy()) for name, variable in self._variables.items()}

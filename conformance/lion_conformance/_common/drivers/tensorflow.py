@@ -30,7 +30,7 @@ class _Keras(Optimizer):
         if jit_compile is not None:
             self._update = tf.function(self._update, jit_compile=jit_compile, autograph=False)
 
-    def _apply(self, grads: list[Any]) -> None:
+    def _apply(self, grads: dict[str, Any]) -> None:
         with on(self._device):
             self._update(grads)
 

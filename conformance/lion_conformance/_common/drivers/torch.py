@@ -1,5 +1,6 @@
 """Optimizers in PyTorch."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -27,11 +28,17 @@ class Optimizer(Driver):
 
     def step(self, grads: Tensors, lr: float | None) -> None:
         for name, param in self._params.items():
-            param.grad = _to_torch(grads[name], self._device)
+            param.grad = _to_torch(grads[name], self._device) if name in grads else None
         if lr is not None:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
         self.optimizer.step()
+
+    def save(self) -> Any:
+        return copy.deepcopy(self.optimizer.state_dict())
+
+    def load(self, saved: Any) -> None:
+        self.optimizer.load_state_dict(saved)
 
     def params(self) -> Tensors:
         return {name: _to_numpy(param) for name, param in self._params.items()}

@@ -8,15 +8,23 @@ from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any
 
+import numpy as np
+
 from lion_core import Rule
 from lion_core._util.lists import one_line
 
 from ..arrays import Tensors
-from ..drivers.base import Driver
+from ..drivers.base import Driver, Start
 from ..drivers.reference import Function
 from . import spelling
 
 _FALLBACK_LR = 1e-3
+#: The settings that torch's optimizers take for each group, with another value for each.
+_OF_A_GROUP: dict[str, Callable[[float], float]] = {
+    **dict.fromkeys(("lr", "betas", "momentum", "alpha", "rho"), lambda x: x / 2),
+    "eps": lambda x: x + 0.01,
+    "weight_decay": lambda x: x + 0.5,
+}
 _KINDS = (
     "a torch.optim.Optimizer class or a function from parameters to such an optimizer; a Keras "
     "optimizer class or an optax factory; or a NumPy function "
@@ -63,23 +71,54 @@ class Target:
         """A fresh run."""
         return self._start(params)
 
+    def under(self, rule: Rule) -> "Target":
+        return Target(self._target, rule)
+
+    def in_groups(self, driver: Driver) -> Start | None:
+        """Runs in which the first two tensors have groups of their own, around that of the rest.
+
+        Those groups and the defaults get other settings than the `driver`'s only group has. None if
+        the target takes no groups, as a function that sorts parameters into its own does not.
+        """
+        groups = getattr(driver.optimizer, "param_groups", ())
+        if len(groups) != 1:
+            return None
+        own = {name: x for name, x in groups[0].items() if name in _OF_A_GROUP}
+        other = {name: _changed(x, _OF_A_GROUP[name]) for name, x in own.items()}
+        # Some derive a constant from the lr that they are built with.
+        defaults = {name: x for name, x in other.items() if name in self.arguments and name != "lr"}
+
+        def grouped(tensors: list[Any]) -> list[Any]:
+            parts = (tensors[:1], other), (tensors[2:], own), (tensors[1:2], other)
+            return [{"params": part, **settings} for part, settings in parts]
+
+        start = functools.partial(self._start_torch, arrange=grouped, **defaults)
+        if not isinstance(unbound(self._target), type):
+            try:
+                start({"first": np.ones(1), "last": np.ones(1), **driver.params()})
+            except Exception:
+                return None
+        return start
+
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"
 
-    def _call(self, *inputs: Any, lr: float | None = None) -> Any:
-        changed = {} if lr is None or self._lr_name is None else {self._lr_name: lr}
+    def _call(self, *inputs: Any, lr: float | None = None, **changed: Any) -> Any:
+        changed |= {} if lr is None or self._lr_name is None else {self._lr_name: lr}
         return self._target(*inputs, **self.arguments | changed)
 
     def _start_function(self, params: Tensors) -> Driver:
         return Function(self._call, params, takes_lr=self._lr_name is not None)
 
-    def _start_torch(self, params: Tensors) -> Driver:
+    def _start_torch(self, params: Tensors, arrange: Any = list, **changed: Any) -> Driver:
         from ..drivers.torch import Optimizer
 
         def build(named: dict[str, Any]) -> Any:
             # Not every optimizer takes names, so give them only where the rule looks at them.
             pairs = self.arguments.get("no_decay") is not None
-            optimizer = self._call(list(named.items() if pairs else named.values()))
+            optimizer = self._call(
+                arrange([*(named.items() if pairs else named.values())]), **changed
+            )
             if not hasattr(optimizer, "param_groups"):
                 raise self._unknown(optimizer)
             return optimizer
@@ -101,6 +140,12 @@ class Target:
 
     def _unknown(self, built: Any) -> TypeError:
         return TypeError(f"it gave a {type(built).__name__}, but the target must be {_KINDS}")
+
+
+def _changed(setting: Any, change: Callable[[float], float]) -> Any:
+    if isinstance(setting, tuple | list):
+        return tuple(_changed(each, change) for each in setting)
+    return change(setting) if type(setting) in (int, float) else setting
 
 
 def is_subclass(kind: Any, module: str, base: str) -> bool:

@@ -8,10 +8,12 @@ from lion_core import Rule
 from lion_core._rule import check_rule
 
 from ..._common.targets.target import Target, describe, without_exits
+from . import situations
+from .hints import with_hints
 from .judge import judge
 from .known import KnownFailures, Source, complaint
 from .outcome import Outcome
-from .probes import ACCIDENTS, probes
+from .probes import ACCIDENTS, Trial, probes
 
 _SHOWN = 3
 
@@ -62,13 +64,15 @@ class Report:
             lines.append(f"  These fail too: {', '.join(others)}")
         lines += map(complaint, self._stale)
         lines.append(f"It was built as {self._target}")
-        if self._failures and (implied := self._implied()):
+        in_formula = any(x.vector not in situations.CATCHES for x in self._failures)
+        if in_formula and (implied := self._implied()):
             lines.append(f"It has no argument for {implied}, so that must be its own behaviour")
         return "\n".join(lines)
 
     def _implied(self) -> str:
         """The settings that depart from the rule's defaults, and that the target was not given."""
         given = {"betas" if name == "beta1" else name for name in self._target.settings}
+        given |= set() if self._rule.clip else {"clip_eps"}
         departures = self._rule._with(like=None)._arguments().items()
         return ", ".join(f"{name}={value!r}" for name, value in departures if name not in given)
 
@@ -77,6 +81,9 @@ def assert_conforms(
     target: Any, rule: Rule, *, identical: bool = False, known_failures: Source = ()
 ) -> Report:
     """Assert that an optimizer computes what `rule` does, on a dozen streams of hard inputs.
+
+    Where its framework has them, it also meets large, strided and many tensors, missing gradients,
+    several groups, a weight decay, and a save and load in the middle of a run.
 
     The target is built with each of the rule's settings that it has an argument for, under any
     usual name (`lr` or `learning_rate`, `betas` or `b1` and `b2`). Bind others with
@@ -118,22 +125,24 @@ def examine(
 ) -> Report:
     probed = Target(target, check_rule(rule))
     vectors = probes(rule)
-    known = KnownFailures(known_failures, [vector.name for vector in vectors])
+    known = KnownFailures(known_failures, [*(x.name for x in vectors), *situations.CATCHES])
     try:
-        takes_lr = probed.start(vectors[0].stream.params).takes_lr
+        driver = probed.start(vectors[0].stream.params)
     except Exception as error:
         raise TypeError(f"cannot build {probed}: {describe(error)}") from error
 
-    due = [vector for vector in vectors if identical or vector.name not in ACCIDENTS]
+    due = [Trial(x, probed.start) for x in vectors if identical or x.name not in ACCIDENTS]
+    due += situations.situations(probed, rule, driver)
     outcomes = []
-    for vector in due:
-        if vector.stream.lrs is None or takes_lr:
-            outcomes.append(judge(probed.start, vector, close=not identical))
+    for vector, start, *_ in due:
+        if vector.stream.lrs is None or driver.takes_lr:
+            outcomes.append(judge(start, vector, close=not identical))
         else:
             reason = "not run, since the target's lr cannot be set"
             outcomes.append(Outcome(vector.name, vector.catches, "not run", reason))
         progress(len(outcomes), len(due))
-    report = Report(probed, rule, tuple(known.mark(outcomes)), tuple(known.stale({"": outcomes})))
+    outcomes = with_hints(due, known.mark(outcomes), close=not identical)
+    report = Report(probed, rule, tuple(outcomes), tuple(known.stale({"": outcomes})))
     if report._agrees and not any(outcome.passed for outcome in outcomes):
         raise ValueError(f"nothing agreed: every vector that {probed.name} ran is a known failure")
     return report

@@ -70,6 +70,7 @@ class Outcome:
         flips: Under "close", the steps of single elements at which a sign went the other way.
         error: Under "close", the worst tensor's error as a share of the distance it travelled.
         known: Whether this is a failure that the list of known failures expects.
+        hint: What other runs say about the cause of this failure, if anything.
     """
 
     vector: str
@@ -80,6 +81,7 @@ class Outcome:
     flips: int = 0
     error: float = 0.0
     known: bool = False
+    hint: str = ""
 
     @property
     def passed(self) -> bool:
@@ -90,8 +92,8 @@ class Outcome:
         return self.status in ("differs", "error")
 
     def __str__(self) -> str:
-        if self.status == "differs":
-            return f"{self.vector}: {self.detail}\n    It is meant to catch: {self.catches}"
+        if self.hint:
+            return f"{self.vector}: {self.detail}\n    {self.hint}"
         if self.status == "close":
             share = f"{self.error:.1e} of the distance travelled"
             return f"{self.vector}: close, within {share}, with {self.flips} sign flips"

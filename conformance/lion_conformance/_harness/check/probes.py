@@ -1,19 +1,36 @@
 """Vectors for any rule, made on demand, that someone else's optimizer is held to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from lion_core import Rule
 
 from ..._common.arrays import Values
+from ..._common.drivers.base import Start
 from ..._common.drivers.reference import Reference
 from .. import vectors
 from ..vectors import Vector, inputs, streams
 from ..vectors.streams import Stream
+from .outcome import Outcome
 
 #: Where a library's accidents show. A dialect leaves those out, so only "identical" runs them.
 ACCIDENTS = ("subnormals", "non-finite")
 
-_LARGE_LR = 0.1
+LARGE_LR = 0.1
+
+
+class Trial(NamedTuple):
+    """A vector, and how to start the optimizer for it.
+
+    Attributes:
+        control: From a failure, the same trial without the one thing that this one adds.
+        without: That thing, in words.
+    """
+
+    vector: Vector
+    start: Start
+    control: Callable[[Outcome], "Trial"] | None = None
+    without: str = ""
 
 
 def probes(rule: Rule) -> list[Vector]:
@@ -24,7 +41,7 @@ def probes(rule: Rule) -> list[Vector]:
         (
             "large-lr",
             "A weight decay that is too small to show in float32 at the usual lr.",
-            streams.random("large").with_changing_lr(_LARGE_LR),
+            streams.random("large").with_changing_lr(LARGE_LR),
         ),
         (
             "long",
@@ -33,10 +50,11 @@ def probes(rule: Rule) -> list[Vector]:
         ),
         ("digits", digits.catches, digits.stream),
     ]
-    return [
-        Vector(name, catches, True, rule, stream, _OnDemand(rule, stream))
-        for name, catches, stream in named
-    ]
+    return [probe(rule, *each) for each in named]
+
+
+def probe(rule: Rule, name: str, catches: str, stream: Stream) -> Vector:
+    return Vector(name, catches, True, rule, stream, _OnDemand(rule, stream))
 
 
 class _OnDemand(Mapping[int, Values]):

@@ -1,7 +1,9 @@
 """Once no rule explains both runs: saying what differs between their optimizers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +15,14 @@ from lion_core._porting.trace import Trace
 from ..._common.arrays import wide
 from ..._common.rounding import ROUNDINGS, spacing
 from .. import fit as _fit
+from . import schedules
+from .clipping import loop_clips, same_clip
 from .gaps import Gaps, rms
 from .gradients import GAIN
 from .optimizers import STORAGE, Optimizers, Pair, formula_differences
 from .pairing import Pairing
-from .replay import Miss
-from .report import SIDES, Finding
+from .replay import Miss, Replay
+from .report import SIDES, Finding, shown
 
 
 class Blame:
@@ -44,6 +48,8 @@ class Blame:
         for side in (0, 1):
             miss = optimizers.miss(1 - side, side)
             if miss and miss.step == step and follows[1 - side]:
+                if finding := self._unclipped(pair, side, miss):
+                    return finding
                 if all(follows):
                     return self._stated(pair, side, miss)
                 return self._unexplained(pair, side, miss)
@@ -53,47 +59,104 @@ class Blame:
     def _name_in_a(self, side: int, name: str) -> str:
         return self._pairing.partners(1).get(name, name) if side else name
 
+    def _unclipped(self, pair: Pair, side: int, miss: Miss) -> Finding | None:
+        """The other's loop clips, and this side's steps are right but for that."""
+        owed, without = self._optimizers.owed[side], self._optimizers.unclipped[side]
+        rule = pair[side].step.entries[miss.tensor].rule
+        if without and not without.miss:
+            own = next(iter(loop_clips(pair[side].grads)), None)
+        elif owed and rule and self._optimizers.explains(side, side) and rule.clip:
+            own = rule.clip
+        else:
+            return None
+        if owed is None or same_clip(own, owed):
+            return None
+        message = f"{SIDES[1 - side]}'s loop clips before its optimizer. {_moved(side, miss)}"
+        return self._finding(pair, side, miss, message, _by_side(side, "clip", own, owed))
+
     def _stated(self, pair: Pair, side: int, miss: Miss) -> Finding:
         """Each run follows its own rule, so the rules say what differs."""
         name = self._name_in_a(side, miss.tensor)
-        settings = tuple(
-            s for s in self._optimizers.settings(pair, name) if s.setting not in STORAGE
-        )
-        cause = "schedule" if not settings or settings[0].setting == "lr" else "formula"
+        settings = [s for s in self._optimizers.settings(pair, name) if s.setting not in STORAGE]
         message = f"Each run follows its own rule, but not the other's. {_moved(side, miss)}"
         if not settings:
             message += " The rules agree at this step: an earlier difference has come to light."
-        return Finding(cause, miss.step, name, message, None, settings)
+            return Finding("schedule", miss.step, name, "the lr of an earlier step", message)
+        finding = self._finding(pair, side, miss, message, *settings)
+        if [each.setting for each in settings] == ["lr"]:
+            partner = self._pairing.partners(0)[name]
+            found = schedules.relation(
+                1, self._stated_lrs(1, partner, miss.step), self._lr(0, name)
+            )
+            return finding._replace(summary=found[0]) if found else finding
+        return finding
 
     def _unexplained(self, pair: Pair, side: int, miss: Miss) -> Finding:
         """The other side follows its rule. This one has none, or does not follow it."""
         own, lent = pair[side].step.entries[miss.tensor], self._optimizers.lent[side][miss.tensor]
-        name, who = self._name_in_a(side, miss.tensor), SIDES[side]
-        opening = "does not follow the rule in its own trace" if own.rule else "has no rule"
-        message = f"{who}'s optimizer {opening}. {_moved(side, miss)}"
-        cause = "formula"
-        settings: tuple[Difference, ...] = ()
         assert lent.rule is not None
         assert lent.lr is not None
-        if (
-            own.rule is None
-            and own.lr is not None
-            and not self._optimizers.same_lr(own.lr, lent.lr)
-        ):
-            cause, settings = "schedule", (Difference("lr", own.lr, lent.lr, False),)
-        elif fitted := self._fitted(side, miss, lent.rule):
-            settings = fitted
+        who = SIDES[side]
+        message = _moved(side, miss)
+        if own.rule:
+            message = f"{who}'s optimizer does not follow the rule in its own trace. {message}"
+        told = own.rule is None and own.lr is not None
+        if told and not self._optimizers.same_lr(own.lr or 0, lent.lr):
+            lrs = self._stated_lrs(side, miss.tensor, miss.step)
+        else:
+            lrs = {} if told else self._observed_lrs(side, miss)
+        partner = self._pairing.partners(side)[miss.tensor]
+        summary, implied = schedules.relation(side, lrs, self._lr(1 - side, partner)) or ("", {})
+        lr = (implied | lrs).get(miss.step)
+        # An lr of its own at each step would also explain another bias correction.
+        if not (summary or (told and lrs)) and (fitted := self._fitted(side, miss, lent.rule)):
+            settings = [_by_side(side, *each[:3]) for each in fitted]
             message += f" {who}'s settings are fitted to its steps."
-        elif miss.factor is not None and (own.rule or own.lr is None):
-            cause = "schedule"
-            settings = (Difference("lr", float(f"{miss.factor * lent.lr:.5g}"), lent.lr, False),)
-            message += f" All its updates are {miss.factor:.5g} times as large, as from another lr."
-        elif lent.lr == 0 and own.lr is None:
-            cause = "schedule"
-            message += " The other's lr is 0."
-        if side:
-            settings = tuple(s._replace(a=s.b, b=s.a) for s in settings)
-        return Finding(cause, miss.step, name, message, who if own.rule else None, settings)
+        else:
+            settings = [] if lr is None else [_by_side(side, "lr", float(f"{lr:.6g}"), lent.lr)]
+        finding = self._finding(pair, side, miss, message, *settings)
+        if summary or (not settings and lent.lr == 0):
+            summary = summary or f"the lr is 0 in {SIDES[1 - side]} alone"
+            finding = finding._replace(cause="schedule", summary=summary)
+        return finding._replace(side=who if own.rule else None)
+
+    def _finding(
+        self, pair: Pair, side: int, miss: Miss, message: str, *settings: Difference
+    ) -> Finding:
+        return _of_settings(pair, self._name_in_a(side, miss.tensor), message, settings)
+
+    def _lr(self, side: int, name: str) -> Callable[[int], float | None]:
+        """A tensor's lr as its trace states it, by step."""
+        trace = self._traces[side]
+
+        @cache
+        def at(step: int) -> float | None:
+            entry = trace.step(step).entries.get(name) if step in trace.numbers else None
+            return entry.lr if entry else None
+
+        return at
+
+    def _stated_lrs(self, side: int, name: str, step: int) -> dict[int, float]:
+        at, steps = self._lr(side, name), range(step, step + schedules.STEPS + schedules.FARTHEST)
+        return {step: lr for step in steps if (lr := at(step)) is not None}
+
+    def _observed_lrs(self, side: int, miss: Miss) -> dict[int, float]:
+        """From the miss on, while each step is the other rule's with another lr."""
+        trace, other = self._traces[side], self._traces[1 - side]
+        lr = self._optimizers.lent[side][miss.tensor].lr
+        lrs = {miss.step: miss.factor * lr} if lr and miss.factor is not None else {}
+        replay = self._optimizers.borrowed[side] or self._optimizers.own[side]
+        at = trace.numbers.index(miss.step) + 1
+        for loaded in islice(trace, at, at + schedules.STEPS - len(lrs)) if lrs or not lr else ():
+            if (step := loaded.step.number) not in other.numbers:
+                break
+            lent = self._optimizers.lend(side, loaded.step.entries, other.step(step).entries)
+            (replay := Replay(replay.slots)).follow(loaded, lent)
+            factor = replay.miss.factor if replay.miss else 1
+            if factor is None or miss.tensor not in lent or not (lr := lent[miss.tensor].lr):
+                break
+            lrs[step] = factor * lr
+        return lrs
 
     def _fitted(self, side: int, miss: Miss, other: Rule) -> tuple[Difference, ...]:
         """How the side's formula differs from the `other`, if a fit can tell."""
@@ -160,8 +223,7 @@ class Blame:
             message = f"The updates of {name!r} differ by more than its gradients explain."
             if not settings and (settings := self._both_fitted(a.step.number)):
                 message += " The settings of both are fitted to their steps."
-            cause = "schedule" if settings and settings[0].setting == "lr" else "formula"
-            return Finding(cause, a.step.number, name, message, None, settings)
+            return _of_settings(pair, name, message, settings)
         return None
 
     def _both_fitted(self, step: int) -> tuple[Difference, ...]:
@@ -182,6 +244,30 @@ class Blame:
         if not settings and not np.isclose(lrs[0], lrs[1], rtol=1e-3, atol=0):
             settings.append(Difference("lr", lrs[0], lrs[1], False))
         return tuple(settings)
+
+
+def _by_side(side: int, setting: str, own: Any, other: Any) -> Difference:
+    return Difference(setting, *((other, own) if side else (own, other)), False)
+
+
+def _of_settings(pair: Pair, name: str, message: str, settings: Sequence[Difference]) -> Finding:
+    """`name` is A's, of the tensor at which the settings differ."""
+    summary = "; ".join(f"{x.setting} is {shown(x.a)} in A and {shown(x.b)} in B" for x in settings)
+    names = [each.setting for each in settings]
+    if names == ["no_decay"] or (names == ["weight_decay"] and _is_masked(pair, settings[0])):
+        summary = f"the weight decay's mask, which covers {name!r} in only one of them"
+    cause = "schedule" if names[:1] == ["lr"] else "formula"
+    summary = summary or f"the optimizer's formula, settings or state, at {name!r}"
+    return Finding(cause, pair[0].step.number, name, summary, message, None, tuple(settings))
+
+
+def _is_masked(pair: Pair, decay: Difference) -> bool:
+    """Whether the side without decay for a tensor has the other's for some more."""
+    if decay.a and decay.b:
+        return False
+    entries = pair[bool(decay.a)].step.entries.values()
+    decays = {entry.rule.weight_decay for entry in entries if entry.rule}
+    return any(np.isclose(each, decay.a or decay.b, rtol=0.05, atol=0) for each in decays)
 
 
 def _moved(side: int, miss: Miss) -> str:

@@ -51,7 +51,7 @@ class _Comparison:
     ) -> None:
         self.traces, self.steps = traces, steps
         self.pairing = pair(*traces, steps.start, mapping)
-        self.gradients = Gradients(self.pairing, tolerance)
+        self.gradients = Gradients(traces, self.pairing, tolerance)
         self.optimizers = Optimizers(self.pairing)
         self.blame = Blame(traces, self.pairing, self.optimizers)
         pairs = {name: link.sources for name, link in self.pairing.links.items()}
@@ -77,6 +77,8 @@ class _Comparison:
             differing = (name for gaps in (gradients, weights) for name in gaps if gaps[name])
             if not report.first_difference and (name := next(differing, None)) is not None:
                 report.first_difference = step, name
+        if self.pairing.doubt and not report.finding:
+            raise ValueError(self.pairing.doubt)
         if not (compared or report.finding):
             raise ValueError("the common steps hold no weight that both runs train")
         report.drift = self.previous.overall.relative()
@@ -93,16 +95,12 @@ class _Comparison:
     def _judge(self, pair: Pair) -> Finding | None:
         a, b = pair
         first = a.step.number == self.steps.start
-        moved = first or a.changed or b.changed
-        before = Gaps(a.before, self.pairing.as_a(b.before)) if moved else self.previous
-        drift, tolerance = before.overall.relative(), self.gradients.tolerance(a, b)
-        finding = (
-            self._at_first_step(pair, before, tolerance) if first else self._changed(pair, before)
-        )
-        finding = finding or self.gradients.judge(a, b, drift, first and not drift)
+        drift, tolerance = self.gradients.drift(a, b), self.gradients.tolerance(a, b)
+        finding = self._at_first_step(pair, tolerance) if first else self._changed(pair)
+        finding = finding or self.gradients.judge(a, b, drift, first)
         if finding:
             return finding
-        self.optimizers.follow(pair, self.gradients.prepared)
+        self.optimizers.follow(pair, self.gradients.prepared, self.gradients.clips)
         for loaded, paired, trace in zip(pair, self.paired, self.traces, strict=True):
             later = (n for n in loaded.after if n not in paired and n not in trace.start.weights)
             self.unpaired |= dict.fromkeys(later)
@@ -125,16 +123,17 @@ class _Comparison:
             f"Before the first step, the values of {name!r} differ by {percent(wrong[name])}. "
             f"Of {len(gaps)} tensors, those that differ are {listed(list(wrong))}."
         )
-        return Finding("weights", 1, name, message)
+        return Finding("weights", 1, name, f"the initial values of {name!r}", message)
 
-    def _at_first_step(self, pair: Pair, before: Gaps, tolerance: float) -> Finding | None:
+    def _at_first_step(self, pair: Pair, tolerance: float) -> Finding | None:
+        before = Gaps(pair[0].before, self.pairing.as_a(pair[1].before))
         step, drift = self.steps.start, before.overall.relative()
         if drift > max(_DRIFTED, tolerance):
             message = (
                 f"The weights are {percent(drift)} apart before step {step}, the first that both "
                 "traces hold. Record earlier steps to see why."
             )
-            return Finding("earlier", step, worst(before.relative()), message)
+            return Finding("earlier", step, worst(before.relative()), "an earlier step", message)
         return self._state(pair, tolerance + GAIN * drift)
 
     def _state(self, pair: Pair, allowed: float) -> Finding | None:
@@ -151,7 +150,7 @@ class _Comparison:
                 message = (
                     f"A counts {ours.updates} earlier updates of {name!r}, B {theirs.updates}."
                 )
-                return Finding("state", a.number, name, message)
+                return Finding("state", a.number, name, "the optimizer's count of steps", message)
         slots = [self._slots(side, loaded) for side, loaded in enumerate(pair)]
         for slot in (slot for slot in slots[0] if slot in slots[1] and slot != "carry"):
             held = {name: slots[0][slot][name] for name in alike if name in slots[0][slot]}
@@ -160,7 +159,7 @@ class _Comparison:
             if gaps and max(gaps.values()) > max(allowed, 0.1):
                 name = worst(gaps)
                 message = f"Before this step, the slots {slot!r} differ by {percent(gaps[name])}."
-                return Finding("state", a.number, name, message)
+                return Finding("state", a.number, name, f"the optimizer's slot {slot!r}", message)
         return None
 
     def _slots(self, side: int, loaded: Loaded) -> Mapping[str, Arrays]:
@@ -179,7 +178,7 @@ class _Comparison:
                 )
         return found
 
-    def _changed(self, pair: Pair, before: Gaps) -> Finding | None:
+    def _changed(self, pair: Pair) -> Finding | None:
         """Weights that the loop wrote to between two steps, as a constraint does."""
         in_a = self.paired[1]
         changed: list[set[str | None]] = [
@@ -189,16 +188,15 @@ class _Comparison:
         if not any(changed):
             return None
         earlier = self.previous.relative()
+        before = Gaps(pair[0].before, self.pairing.as_a(pair[1].before))
         for name, gap in before.relative().items():
             sides = [side for side, names in zip(SIDES, changed, strict=True) if name in names]
             allowed = _WIDENING * (earlier.get(name, 0) + epsilon(pair[0].before[name]))
             if sides and gap > allowed:
-                message = (
-                    f"Something other than the optimizer changed {name!r} before this step, in "
-                    f"{' and '.join(sides)}. That left the two {percent(gap)} apart."
-                )
+                summary = f"the loop of {' and '.join(sides)} writes to {name!r} between steps"
+                message = f"That left the two {percent(gap)} apart."
                 side = sides[0] if len(sides) == 1 else None
-                return Finding("weights", pair[0].step.number, name, message, side)
+                return Finding("weights", pair[0].step.number, name, summary, message, side)
         return None
 
     def _notes(self) -> list[str]:
@@ -213,6 +211,12 @@ class _Comparison:
         for side, replay in zip(SIDES, optimizers.own, strict=True):
             if replay.miss:
                 notes.append(f"From step {replay.miss.step}, {side} does not follow its own rule.")
+        for side, clip in enumerate(self.gradients.clips):
+            if clip:
+                notes.append(
+                    f"{SIDES[side]}'s loop applies {clip} before its optimizer, and "
+                    f"{SIDES[1 - side]}'s steps fit the same clip inside its optimizer."
+                )
         if self.blame.direct_from:
             notes.append(
                 f"From step {self.blame.direct_from} there was no rule to replay for both runs, so "

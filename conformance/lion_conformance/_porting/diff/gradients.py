@@ -5,18 +5,20 @@ with them, so a gap is a fault only if it is far larger than the gap between the
 """
 
 import math
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 
-from lion_core import SGD, Rule
-from lion_core._porting.trace import Loaded
+from lion_core import SGD, Clip
+from lion_core._porting.trace import Loaded, Trace
 from lion_core._reference import as_reals
 from lion_core._util.lists import listed
 
 from ..._common.arrays import wide
-from .gaps import Arrays, Gaps, epsilon, percent, worst
-from .pairing import Pairing
+from . import clipping, layers
+from .gaps import Arrays, Gaps, epsilon, gap, percent, worst
+from .layers import Moment, Place
+from .pairing import Pairing, weights_before
 from .report import SIDES, Finding
 
 #: The relative gap that rounding alone may leave, unless the dtype is so coarse that a few of its
@@ -29,10 +31,14 @@ GAIN = 100
 _GROWTH = 10
 #: Rounding can tip a ReLU or a maximum the other way. That changes the gradients behind it by about
 #: the root of the weights' gap on average, and now and then by much more. But it is over after a
-#: step, and leaves the layers in front of it alone.
-_KINKS = 3
+#: step, and leaves the layers in front of it alone. Up to a drift of `_CLOSE` it also leaves most
+#: units of its own layer alone, which gives it away.
+_KINKS, _CLOSE = 3, 2e-6
 _STEPS_IN_A_ROW = 3
 _GROSS = 0.5
+#: A gradient below this share of the usual one is rounding, as that of an attention key's bias is.
+_IDLE = 1e-5
+_FLOAT32 = float(np.finfo(np.float32).eps)
 _PLAIN = SGD()
 
 
@@ -42,24 +48,44 @@ class Gradients:
     Attributes:
         gaps: Those of the latest step.
         prepared: Whether they are of the gradients as each rule clips and negates them.
+        clips: By side, the clip that its loop was seen to apply, and the other's loop not.
     """
 
-    def __init__(self, pairing: Pairing, tolerance: float | None) -> None:
-        self._pairing, self._tolerance = pairing, tolerance
+    def __init__(
+        self, traces: tuple[Trace, Trace], pairing: Pairing, tolerance: float | None
+    ) -> None:
+        self._traces, self._pairing, self._tolerance = traces, pairing, tolerance
         self._peak = 0.0  # Near a minimum gradients shrink, but their rounding errors do not.
         self._gain: float = GAIN
-        self._suspects: dict[str, Finding] = {}
-        self._forgiven: Finding | None = None
+        self._has_kinks = False
+        self._suspects: dict[str, tuple[int, float, Gaps, Arrays, Arrays]] = {}
+        self._forgiven: tuple[int, str] | None = None
         self._blind_from: int | None = None
+        self._grads: tuple[Arrays, Arrays] = {}, {}
         self.gaps, self.prepared = Gaps({}, {}), False
+        self.clips: list[Clip | None] = [None, None]
 
     def measure(self, a: Loaded, b: Loaded) -> dict[str, float]:
-        """One loop may clip before the optimizer, and the other in it. The nearer pair counts."""
-        self.gaps, self.prepared = Gaps(a.grads, self._pairing.as_a(b.grads)), False
+        """One loop may clip before the optimizer, and the other in it. The nearest pair counts."""
+
+        def is_nearer(ours: Arrays, theirs: Arrays) -> bool:
+            gaps = Gaps(ours, theirs := self._pairing.as_a(theirs))
+            if nearer := gaps.overall.relative() < self.gaps.overall.relative():
+                self.gaps, self._grads = gaps, (ours, theirs)
+            return nearer
+
+        self._grads = a.grads, self._pairing.as_a(b.grads)
+        self.gaps, self.prepared = Gaps(*self._grads), False
         if self.gaps.overall.apart and {*_preparations(a).values()} != {*_preparations(b).values()}:
-            gaps = Gaps(_prepared(a), self._pairing.as_a(_prepared(b)))
-            if gaps.overall.relative() < self.gaps.overall.relative():
-                self.gaps, self.prepared = gaps, True
+            self.prepared = is_nearer(_prepared(a), _prepared(b))
+        for side, loaded in enumerate((a, b)):
+            if self.gaps.overall.relative() <= self.tolerance(a, b):
+                break
+            known = self.clips[side]
+            for clip in [known] if known else clipping.loop_clips(loaded.grads):
+                by = clipping.preparation(SGD(clip=clip))
+                if is_nearer(*(clipping.prepared(run.grads, by) for run in (a, b))):
+                    self.clips[side], self.prepared = clip, False
         self._peak = max(self._peak, self.gaps.overall.size)
         return self.gaps.relative(self._peak)
 
@@ -68,39 +94,56 @@ class Gradients:
             return self._tolerance
         return max(TOLERANCE, _SPACINGS * epsilon(*a.after.values(), *b.after.values()))
 
+    def drift(self, a: Loaded, b: Loaded) -> float:
+        """The gap between the weights that the loss depends on. Adam turns rounding into steps."""
+        theirs = self._pairing.as_a(b.before)
+        ours = {name: a.before[name] for name in a.before if name in theirs}
+        for name in ours.keys() & self._grads[0].keys():
+            idle = np.abs(self._grads[0][name]) < _IDLE * self.gaps.overall.size
+            theirs[name] = np.where(idle, ours[name], theirs[name]) if idle.any() else theirs[name]
+        return Gaps(ours, theirs).overall.relative()
+
     def judge(self, a: Loaded, b: Loaded, drift: float, first: bool) -> Finding | None:
         """For the step that was measured last. `drift` is the weights' gap before it."""
-        step = a.step.number
+        step, tolerance = a.step.number, self.tolerance(a, b)
         if finding := self._lopsided(a, b):
             return finding
         gaps, telling = self.gaps.relative(self._peak), self.gaps.significant(self._peak)
-        noise = drift + float(np.finfo(np.float32).eps) if not first else drift
-        allowed = self.tolerance(a, b) + self._gain * noise
+        same_weights = first and not drift
+        noise = 0 if same_weights else drift + _FLOAT32
+        allowed = tolerance + self._gain * noise
         if allowed >= 1:
             self._blind_from = self._blind_from or step
+        seen = step, drift, self.gaps, *self._grads
         if len(telling) > 1 and all(gaps[name] > allowed for name in telling):
-            return self._finding(a, b, worst(gaps), drift, "So do those of all others.")
+            return self._finding(*seen)
         if noise and telling:
             self._gain = max(self._gain, _GROWTH * min(gaps[name] for name in telling) / noise)
-        allowed += _KINKS * math.sqrt(drift + np.finfo(np.float32).eps)
+        if drift <= _CLOSE and not self._has_kinks:
+            apart = (name for name in telling if gaps[name] > tolerance / 10)
+            self._has_kinks = any(_is_sparse(*(x[name] for x in self._grads)) for name in apart)
+        smooth = drift <= _CLOSE and not self._has_kinks
+        allowed += 0 if smooth else _KINKS * math.sqrt(drift + _FLOAT32)
         beyond = {name: gap for name, gap in gaps.items() if gap > allowed}
-        extent = f"Of {len(gaps)} tensors, those that differ are {listed(list(beyond))}."
-        if beyond and (first or max(beyond.values()) > _GROSS):
-            return self._finding(a, b, worst(beyond), drift, extent)
+        if beyond and (smooth or same_weights or max(beyond.values()) > _GROSS):
+            return self._finding(*seen)
+        if first and max(gaps.values(), default=0) > tolerance / 10:
+            place = self._place(step, drift, *self._grads)
+            if place and place.is_norm:  # Rounding never looks like that.
+                return self._finding(*seen)
+
         for name in self._suspects.keys() - beyond.keys():
-            self._forgiven = self._forgiven or self._suspects[name]
-        self._suspects = {
-            name: self._suspects.get(name) or self._finding(a, b, name, drift, extent)
-            for name in beyond
-        }
-        lasting = (f for f in self._suspects.values() if step - f.step + 1 >= _STEPS_IN_A_ROW)
-        return next(lasting, None)
+            self._forgiven = self._forgiven or (self._suspects[name][0], name)
+        self._suspects = {name: self._suspects.get(name, seen) for name in beyond}
+        lasting = (x for x in self._suspects.values() if step - x[0] + 1 >= _STEPS_IN_A_ROW)
+        return next((self._finding(*x) for x in lasting), None)
 
     def notes(self) -> list[str]:
         notes = []
-        if kink := self._forgiven or next(iter(self._suspects.values()), None):
+        open_ended = ((seen[0], name) for name, seen in self._suspects.items())
+        if kink := self._forgiven or next(open_ended, None):
             notes.append(
-                f"At step {kink.step} the gradient of {kink.tensor!r} differed briefly, "
+                f"At step {kink[0]} the gradient of {kink[1]!r} differed briefly, "
                 "as it does when rounding tips a ReLU or a maximum the other way."
             )
         if self._blind_from:
@@ -112,43 +155,82 @@ class Gradients:
 
     def _lopsided(self, a: Loaded, b: Loaded) -> Finding | None:
         """A gradient that only one side has. None is as good as zeros."""
-        sides = a.grads, self._pairing.as_a(b.grads)
-        for side, (own, other) in enumerate((sides, sides[::-1])):
+        for side, (own, other) in enumerate((self._grads, self._grads[::-1])):
             for name in self._pairing.links:
                 if name in other and name not in own and np.any(as_reals(other[name])):
-                    message = f"{SIDES[side]} has no gradient for {name!r}, but the other has one."
-                    return Finding("gradients", a.step.number, name, message)
+                    summary = f"{SIDES[side]} has no gradient for {name!r}"
+                    return Finding("gradients", a.step.number, name, summary, "The other has one.")
         return None
 
-    def _finding(self, a: Loaded, b: Loaded, name: str, drift: float, extent: str) -> Finding:
-        found = self.gaps.each[name]
-        ours, theirs = wide(a.grads[name]), wide(self._pairing.links[name].apply(b.grads))
-        finite = [bool(np.isfinite(x).all()) for x in (ours, theirs)]
+    def _finding(self, step: int, drift: float, gaps: Gaps, a: Arrays, b: Arrays) -> Finding:
+        relative = gaps.relative(self._peak)
+        name = worst(relative)
+        finite = [bool(np.isfinite(wide(grads[name])).all()) for grads in (a, b)]
         if finite[0] != finite[1]:
             side = SIDES[finite.index(False)]
-            message = f"The gradient of {name!r} is not finite in {side} alone."
-            return Finding("gradients", a.step.number, name, message, side)
+            summary = f"the gradient of {name!r} is not finite in {side}"
+            return Finding("gradients", step, name, summary, "The other's is finite.", side)
         weights = f"weights that differ by {percent(drift)}" if drift else "the same weights"
         message = (
-            f"The gradients of {name!r} differ by {percent(found.relative())}, from {weights}."
+            f"From {weights}, the gradients differ by {percent(gaps.overall.relative())}, "
+            f"and those of {name!r} by {percent(gaps.each[name].relative())}."
         )
-        message += f" {extent}"
-        if all(finite) and ours.shape == theirs.shape and ours.any():
-            factor = float(ours @ theirs / (ours @ ours))
-            if np.linalg.norm(theirs - factor * ours) <= 0.01 * np.linalg.norm(theirs - ours):
-                message += f" B's is {factor:.5g} times A's: look at the loss's scale, or clipping."
-        return Finding("gradients", a.step.number, name, message)
+        if factor := _common_factor({n: a[n] for n in relative}, b, gaps):
+            summary = f"the loss's scale, as B's gradients are {factor:.5g} times A's"
+            message += " Look at a sum in place of a mean, at accumulation, and at loss scaling."
+            return Finding("gradients", step, name, summary, message)
+        for odd in self._pairing.odd_squares():
+            if relative.get(odd, 0) > _GROSS and gaps.each[odd].relative() > 1:
+                summary = f"{odd!r} is transposed in one of the models"
+                message += f" The square {odd!r} is not laid out like the other matrices."
+                return Finding("weights", step, odd, summary, message, layer=layers.layer_of(odd))
+        if place := self._place(step, drift, a, b):
+            message += f" {place.evidence}"
+            return Finding("gradients", step, name, place.summary, message, layer=place.layer)
+        if len(beyond := [n for n in relative if relative[n] > relative[name] / 10]) < len(
+            relative
+        ):
+            message += f" Of {len(relative)} tensors, the gap is mostly in {listed(beyond)}."
+        if self._pairing.order:
+            message += (
+                " To find the layer, record a batch with fewer rows than the layers are wide."
+            )
+        layer = layers.layer_of(name)
+        summary = f"the model, the loss or the data, with the largest gap in {layer!r}"
+        return Finding("gradients", step, name, summary, message)
+
+    def _place(self, step: int, drift: float, *grads: Arrays) -> Place | None:
+        def moment(side: int, number: int) -> Moment:
+            trace = self._traces[side]
+            as_a = self._pairing.as_a if side else dict
+            own = grads[side] if number == step else as_a(trace.step(number).grads)
+            return Moment(as_a(weights_before(trace, number)), own)
+
+        common = range(step, min(step + 3, *(trace.numbers.stop for trace in self._traces)))
+        steps = [(moment(0, number), moment(1, number)) for number in common]
+        return layers.locate(self._pairing.order, steps, drift)
+
+
+def _is_sparse(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether many elements differ by far less than the tensors do."""
+    limit, a, b = gap(a, b).relative() / 30, wide(a), wide(b)
+    with np.errstate(all="ignore"):
+        return a.size == b.size and bool(np.sum(abs(a - b) < limit * abs(a)) > np.sum(a != 0) / 4)
+
+
+def _common_factor(a: Arrays, b: Arrays, gaps: Gaps) -> float | None:
+    """The multiple of A's gradients that B's are, if they are one."""
+    pairs = [(a[name], b[name]) for name in a if a[name].dtype.kind == b[name].dtype.kind]
+    with np.errstate(all="ignore"):
+        factor = np.sum([wide(x) @ wide(y) for x, y in pairs])
+        factor /= np.sum([wide(x) @ wide(x) for x, _ in pairs])
+        left = Gaps({name: factor * x for name, x in a.items()}, b).overall.relative()
+    return float(factor) if np.isfinite(factor) and left <= gaps.overall.relative() / 100 else None
 
 
 def _preparations(loaded: Loaded) -> dict[str, SGD]:
-    """For each tensor, the rule whose update is the gradient as its own rule sees it."""
-    return {name: _preparation(loaded.step.entries[name].rule or _PLAIN) for name in loaded.grads}
-
-
-@lru_cache(maxsize=64)
-def _preparation(rule: Rule) -> SGD:
-    clip_eps = rule.clip_eps * bool(rule.clip)
-    return SGD(1.0, maximize=not rule.maximize, clip=rule.clip, clip_eps=clip_eps)
+    of = cache(clipping.preparation)
+    return {name: of(loaded.step.entries[name].rule or _PLAIN) for name in loaded.grads}
 
 
 def _prepared(loaded: Loaded) -> Arrays:
@@ -156,7 +238,5 @@ def _prepared(loaded: Loaded) -> Arrays:
     prepared: dict[str, np.ndarray] = {}
     for rule in set(rules.values()):
         grads = {name: loaded.grads[name] for name, own in rules.items() if own == rule}
-        grads = {n: g.astype(complex if g.dtype.kind == "c" else float) for n, g in grads.items()}
-        zeros = {name: np.zeros_like(grad) for name, grad in grads.items()}
-        prepared |= rule.step(zeros, grads, rule.init(zeros))[0]
+        prepared |= clipping.prepared(grads, rule)
     return {name: prepared[name] for name in loaded.grads}

@@ -5,16 +5,18 @@ only that run's own weights and gradients, so drift between the runs does not bl
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from lion_core import Rule
+from lion_core import Clip, Rule
 from lion_core._porting.differences import Difference, differences
 from lion_core._porting.snapshot.comparing import buffer_scale
 from lion_core._porting.trace import Entry, Loaded
 
 from ..._common.rounding import Bounded
+from .clipping import same_clip
 from .pairing import Pairing
 from .replay import Miss, Replay
 
@@ -34,6 +36,8 @@ class Optimizers:
         borrowed: Each side's replay with the other's rule, from when the two first differ.
         stated: Whether the side has a rule.
         lent: What `borrowed` was given at the latest step, by the side's own names.
+        owed: By side, the clip that the other's loop applies, and so its optimizer must.
+        unclipped: By side, a replay like `borrowed` that goes on without that clip.
     """
 
     def __init__(self, pairing: Pairing) -> None:
@@ -42,6 +46,10 @@ class Optimizers:
         self.borrowed: list[Replay | None] = [None, None]
         self.stated = [False, False]
         self.lent: list[dict[str, Entry]] = [{}, {}]
+        self.owed: Sequence[Clip | None] = [None, None]
+        self.unclipped: list[Replay | None] = [None, None]
+        self._prepared = False
+        self._lacks_clip = [False, False]  # Whether its own rule lacks the clip that it owes.
         self._usable = [True, True]  # Whether the other's rule has a state to start from.
         self._peak = 0.0
 
@@ -50,24 +58,26 @@ class Optimizers:
         self.own[side].load(loaded)
         self.own[side].follow(loaded, loaded.step.entries)
 
-    def follow(self, pair: Pair, prepared: bool) -> None:
-        """`prepared`: the gradients agree only once each rule has clipped and negated them."""
+    def follow(self, pair: Pair, prepared: bool, clips: Sequence[Clip | None]) -> None:
+        """`prepared` and `clips` say how the gradients came to agree, as in `Gradients`."""
         entries = [loaded.step.entries for loaded in pair]
         self.stated = [any(entry.rule for entry in each.values()) for each in entries]
+        self.owed, self._prepared = clips[::-1], prepared
         lrs = (abs(entry.lr or 0) for each in entries for entry in each.values())
         self._peak = max(self._peak, *lrs)
         for side, loaded in enumerate(pair):
             self.own[side].load(loaded)
-            self.lent[side] = {
-                name: self._lend(
-                    entry, entries[1 - side].get(self._partners[side].get(name, "")), prepared
-                )
-                for name, entry in entries[side].items()
-            }
-            if self.borrowed[side] is None and self.lent[side] != entries[side]:
+            lent = self.lent[side] = self.lend(side, entries[side], entries[1 - side])
+            if self.borrowed[side] is None and lent != entries[side]:
                 self.borrowed[side] = self._fork(side, loaded)
+            if clip := self.owed[side]:
+                rules = {entry.rule for entry in entries[side].values() if entry.rule}
+                self._lacks_clip[side] = any(not same_clip(rule.clip, clip) for rule in rules)
             if (replay := self.borrowed[side]) and self._usable[side]:
-                replay.follow(loaded, self.lent[side])
+                if clip:
+                    without = self.unclipped[side] = self.unclipped[side] or Replay(replay.slots)
+                    without.follow(loaded, {n: _unclipped(entry) for n, entry in lent.items()})
+                replay.follow(loaded, lent)
             self.own[side].follow(loaded, entries[side])
 
     def explains(self, rule_of: int, side: int) -> bool:
@@ -82,7 +92,8 @@ class Optimizers:
 
     @property
     def agree(self) -> bool:
-        return any(self.explains(rule_of, 0) and self.explains(rule_of, 1) for rule_of in (0, 1))
+        whole = (rule_of for rule_of in (0, 1) if not self._lacks_clip[rule_of])
+        return any(self.explains(rule_of, 0) and self.explains(rule_of, 1) for rule_of in whole)
 
     def same_lr(self, a: float, b: float) -> bool:
         return math.isclose(a, b, rel_tol=_LR_ROUNDING, abs_tol=_PEAK_ROUNDING * self._peak)
@@ -100,13 +111,18 @@ class Optimizers:
             found += formula_differences(ours.rule, theirs.rule, pair[0].after[name].dtype.name)
         return tuple(found)
 
-    def _lend(self, own: Entry, other: Entry | None, prepared: bool) -> Entry:
+    def lend(
+        self, side: int, entries: Mapping[str, Entry], others: Mapping[str, Entry]
+    ) -> dict[str, Entry]:
         """The other's rule and lr, but a side's own wherever the two are as good as equal."""
-        if other is None or other.rule is None or other.lr is None:
-            return own
-        lr = own.lr if own.lr is not None and self.same_lr(own.lr, other.lr) else other.lr
-        rule = _lent_rule(own.rule, other.rule, prepared)
-        return Entry(rule, lr, own.updates if own.rule else other.updates)
+        lent = dict(entries)
+        for name, own in entries.items():
+            other = others.get(self._partners[side].get(name, ""))
+            if other and other.rule and other.lr is not None:
+                lr = own.lr if own.lr is not None and self.same_lr(own.lr, other.lr) else other.lr
+                rule = _lent_rule(own.rule, other.rule, self._prepared, self.owed[side])
+                lent[name] = Entry(rule, lr, own.updates if own.rule else other.updates)
+        return lent
 
     def _fork(self, side: int, loaded: Loaded) -> Replay:
         """The other's rule takes over this side's state."""
@@ -136,9 +152,22 @@ def _without_lr(rule: Rule) -> Rule:
     return rule._with(lr=1.0, schedule=None)
 
 
+def _unclipped(entry: Entry) -> Entry:
+    return entry._replace(rule=entry.rule and _with_clip(entry.rule, None))
+
+
 @lru_cache(maxsize=64)
-def _lent_rule(own: Rule | None, other: Rule, prepared: bool) -> Rule:
-    if prepared:
+def _with_clip(rule: Rule, clip: Clip | None, clip_eps: float = 0.0) -> Rule:
+    return rule._with(clip=clip, clip_eps=clip_eps)
+
+
+@lru_cache(maxsize=64)
+def _lent_rule(own: Rule | None, other: Rule, prepared: bool, owed: Clip | None) -> Rule:
+    if owed and own and same_clip(own.clip, owed):
+        other = _with_clip(other, own.clip, own.clip_eps)
+    elif owed:
+        other = _with_clip(other, owed)
+    elif prepared:
         kept = {"clip": None, "maximize": False} if own is None else vars(own)
         other = other._with(**{k: kept[k] for k in ("clip", "clip_eps", "maximize") if k in kept})
     if own is None:

@@ -1,13 +1,15 @@
 """Which of B's tensors is which of A's, and in what layout."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core._porting.mapping import Link, match
+from lion_core._porting.mapping import Link, Matching, match
 from lion_core._porting.mapping.layouts import Layout, Shape, by_shape
 from lion_core._porting.trace import Trace
 from lion_core._util.checks import refuse_unknown
@@ -15,20 +17,31 @@ from lion_core._util.lists import listed, shortened
 
 from ..._common.arrays import wide
 from ..._common.files import read_json
-from .gaps import Arrays, epsilon, gap
+from .gaps import Arrays, epsilon, gap, rms
+from .layers import layer_of
 from .report import Finding
 from .shortlist import Shortlist, sample
 
 #: Runs that have drifted no further apart than this can still be paired by their values.
 _NEAR = 0.05
+#: The gradients of this many steps decide between those, if one gap is this share of the next.
+_STEPS, _CLEARLY = 3, 0.5
 _OPERATIONS = ("from", "concatenate", "reshape", "transpose")
 
 
 class Pairing(NamedTuple):
-    """`finding` is set if a tensor has no partner because the weights are not the same."""
+    """Tensors go by their names in A.
+
+    Attributes:
+        order: That of the forward pass, as far as a framework keeps it. JAX sorts by name.
+        finding: Set if a tensor has no partner because the weights are not the same.
+        doubt: Why some tensors that do have a partner could not be paired.
+    """
 
     links: dict[str, Link]
+    order: list[str]
     finding: Finding | None
+    doubt: str
     notes: list[str]
 
     def as_a(self, arrays: Arrays) -> dict[str, np.ndarray]:
@@ -41,17 +54,29 @@ class Pairing(NamedTuple):
         pairs = [(name, source) for name, link in self.links.items() for source in link.sources]
         return {pair[side]: pair[1 - side] for pair in pairs}
 
+    def odd_squares(self) -> list[str]:
+        """A square matrix that was copied as it is has the right values, but is the wrong layer."""
+        links = self.links.items()
+        layouts = {n: link.arrange for n, link in links if isinstance(link.arrange, Layout)}
+        shapes = {n: min(x.shape, x.source_shape, key=len) for n, x in layouts.items()}
+        matrices = {n: shape for n, shape in shapes.items() if len(shape) == 2 and min(shape) > 1}
+        squares = [name for name, shape in matrices.items() if shape[0] == shape[1]]
+        others = matrices.keys() - squares or matrices
+        transposed = any(not layouts[name].keeps_order for name in others)
+        return [name for name in squares if layouts[name].keeps_order == transposed]
+
 
 def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
     """Match the earliest weights that both have. `first` is the first step that both hold."""
     together = a.start.updates == b.start.updates
-    ours, theirs = (t.start.weights if together else _before(t, first) for t in (a, b))
+    ours, theirs = (t.start.weights if together else weights_before(t, first) for t in (a, b))
     step = (a.start.updates or 0) + 1 if together else first
     same_framework = a.start.framework == b.start.framework
     found = match(theirs, ours, mapping, verify=False, same_framework=same_framework)
 
-    later = [trace.step(first).weights for trace in (a, b)]
-    links = found.links | _by_nearness(found.problems, found.unused, (ours, theirs), later)
+    steps = range(first, min(first + _STEPS, a.numbers.stop, b.numbers.stop))
+    grads = [(a.step(number).grads, b.step(number).grads) for number in steps]
+    links = found.links | _by_nearness(found, (ours, theirs), grads)
     links = {name: links[name] for name in ours if name in links}
     taken = {source for link in links.values() for source in link.sources}
     free = [name for name in found.unused if name not in taken]
@@ -60,29 +85,39 @@ def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
     strangers = _strangers(problems, free, ours, theirs)
     sizes = sum(ours[name].size for name in problems), sum(theirs[name].size for name in free)
     regrouped = sizes[0] == sizes[1] and _alike(_joined(ours, problems), _joined(theirs, free))
+    doubt = ""
     if problems and (regrouped or not strangers):
         lines = [f"{name!r} {problem.split('. Map ')[0]}" for name, problem in problems.items()]
         advice = f"Left over in B: {listed(free)}. Pair them with --mapping."
         heading = "cannot tell which of B's tensors these of A are:"
-        raise ValueError("\n  ".join([heading, *shortened(lines)]) + f"\n{advice}")
+        doubt = "\n  ".join([heading, *shortened(lines)]) + f"\n{advice}"
+        if strangers or not links:
+            raise ValueError(doubt)
 
-    finding, notes = None, _untransposed(links)
+    finding, notes = None, []
     if strangers:
         cause = "weights" if step == 1 or sizes[0] != sizes[1] else "earlier"
         message = (
             f"No tensor of B has the values that {listed(strangers)} had before step {step}. "
             f"Left over in B: {listed(free) or 'none'}."
         )
-        finding = Finding(cause, step, strangers[0], message)
-    elif free and None not in mapping.values():
-        finding = Finding("weights", step, free[0], f"Only B trains {listed(free)}.")
+        summary = f"the {'initial ' * (step == 1)}values of {strangers[0]!r}"
+        summary = summary if free else f"only A trains {strangers[0]!r}"
+        finding = Finding(cause, step, strangers[0], summary, message)
+    elif free and not doubt and None not in mapping.values():
+        summary = f"only B trains {free[0]!r}"
+        finding = Finding("weights", step, free[0], summary, f"A lacks {listed(free)}.")
     elif free:
         notes.append(f"Not compared, in B: {listed(free)}.")
     if skipped := [name for name in ours if name not in links]:
         notes.append(f"Not compared, in A: {listed(skipped)}.")
     if not links and not finding:
         raise ValueError("the mapping leaves no tensor to compare")
-    return Pairing(links, finding, notes)
+    places = {source: at for at, source in enumerate(theirs)}
+    order = [*links] if a.start.framework != "jax" else []
+    if not order and b.start.framework != "jax":
+        order = sorted(links, key=lambda name: places[links[name].sources[0]])
+    return Pairing(links, order, finding, doubt, notes)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -103,39 +138,72 @@ def _arranged(entry: Mapping[str, Any], *arrays: np.ndarray) -> np.ndarray:
     return array.reshape(entry["reshape"]) if "reshape" in entry else array
 
 
-def _before(trace: Trace, number: int) -> Arrays:
+def weights_before(trace: Trace, number: int) -> Arrays:
     step = trace.step(number)
     previous = {} if step.whole or number == trace.numbers[0] else trace.step(number - 1).weights
     return {**previous, **step.before}
 
 
 def _by_nearness(
-    names: Iterable[str], free: list[str], earlier: tuple[Arrays, Arrays], later: list[Arrays]
+    found: Matching,
+    weights: tuple[Arrays, Arrays],
+    grads: list[tuple[Arrays, Arrays]],
 ) -> dict[str, Link]:
-    """The one tensor and layout that is near at two times. Zeros show a layout only later on."""
-    shapes = _grouped(free, lambda source: earlier[1][source].shape)
+    """Among the tensors and layouts with near weights, the one with clearly the nearest gradients.
+
+    Fresh norms and biases are all equal, and stay so while a warm-up's lr is 0.
+    """
+    shapes = _grouped(found.unused, lambda source: weights[1][source].shape)
+    by_layer = _grouped(found.unused, layer_of)
+    partners = {layer_of(name): layer_of(link.sources[0]) for name, link in found.links.items()}
+
+    @cache
+    def arrays(side: int, name: str) -> list[np.ndarray]:
+        """The weight, and its gradients at a size of 1, since a loop may scale or clip them."""
+        weight = weights[side][name]
+        own = [step[side].get(name, np.zeros_like(weight)) for step in grads]
+        with np.errstate(all="ignore"):
+            return [weight, *(grad / (rms(wide(grad)) or 1) for grad in own)]
 
     @cache
     def shortlist(target: Shape) -> Shortlist[tuple[str, Layout]]:
         options = [
-            (s, x) for shape in shapes for x in by_shape(shape, target) for s in shapes[shape]
+            (s, x) for shape in shapes for x in _layouts(shape, target) for s in shapes[shape]
         ]
-        moved = ([x(b[s]) if s in b else None for _, b in (earlier, later)] for s, x in options)
-        return Shortlist(options, (sample(*arrays) for arrays in moved))
+        return Shortlist(options, (sample(*map(x, arrays(1, s))) for s, x in options))
 
-    links, left = {}, set(free)
-    for name in names:
-        own = [a.get(name) for a, _ in (earlier, later)]
-        fitting = []
-        for source, layout in shortlist(earlier[0][name].shape).nearest(sample(*own)):
-            pairs = zip(own, (earlier[1], later[1]), strict=True)
-            gaps = (gap(x, layout(b[source])) for x, b in pairs if x is not None and source in b)
-            if source in left and all(found.relative() <= _NEAR for found in gaps):
-                fitting.append(Link((source,), layout, True, "values", False))
-        if len(fitting) == 1:
-            links[name] = fitting[0]
-            left.remove(fitting[0].sources[0])
+    def candidates(name: str) -> Iterator[tuple[float, str, Layout]]:
+        own = arrays(0, name)
+        siblings = by_layer.get(partners.get(layer_of(name)), [])
+        options = [(s, x) for s in siblings for x in _layouts(weights[1][s].shape, own[0].shape)]
+        for source, layout in options or shortlist(own[0].shape).nearest(sample(*own)):
+            theirs = [layout(x) for x in arrays(1, source)]
+            if (apart := gap(own[0], theirs[0]).relative()) <= _NEAR:
+                gaps = (gap(*pair).relative() for pair in zip(own[1:], theirs[1:], strict=True))
+                yield apart + sum(gaps), source, layout
+
+    ranked = {name: sorted(candidates(name), key=itemgetter(0)) for name in found.problems}
+    links, left = {}, set(found.unused)
+    for name in sorted(filter(ranked.get, ranked), key=lambda name: ranked[name][0][0]):
+        best, *rest = [each for each in ranked[name] if each[1] in left] or [None]
+        if best and (not rest or best[0] < _CLEARLY * rest[0][0]):
+            links[name] = Link((best[1],), best[2], True, "values", False)
+            left.remove(best[1])
     return links
+
+
+def _layouts(source: Shape, target: Shape) -> list[Layout]:
+    """Orders of whole axes, or else the ways to split or join axes, as for attention heads."""
+    size = math.prod(source)
+    if (
+        (whole := by_shape(source, target))
+        or len(source) == len(target)
+        or size != math.prod(target)
+    ):
+        return whole
+    rows = sorted({math.prod(source[:axis]) for axis in range(1, len(source))} - {0, 1, size})
+    transposed = [Layout(source, (n, size // n), (1, 0), target) for n in rows if len(target) > 1]
+    return [Layout(source, (size,), (0,), target), *transposed]
 
 
 def _strangers(names: Iterable[str], free: list[str], ours: Arrays, theirs: Arrays) -> list[str]:
@@ -169,13 +237,3 @@ def _alike(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _joined(arrays: Arrays, names: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0), *(wide(arrays[name]) for name in names)])
-
-
-def _untransposed(links: Mapping[str, Link]) -> list[str]:
-    """A square matrix that was copied as it is has the right values, but is the wrong layer."""
-    layouts = {n: link.arrange for n, link in links.items() if isinstance(link.arrange, Layout)}
-    matrices = {n: x for n, x in layouts.items() if len(x.shape) == 2 and min(x.shape) > 1}
-    kept = [name for name, x in matrices.items() if x.keeps_order and x.shape[0] == x.shape[1]]
-    if kept and not all(layout.keeps_order for layout in matrices.values()):
-        return [f"B has other matrices transposed, but not the square {listed(kept)}."]
-    return []

@@ -80,6 +80,9 @@ class Replay:
             for name, program in programs.items()
             if program.reads("grad_norm")
         ]
+        # In a run without a rule, a tensor that has no partner counts towards the norm as well.
+        others = [as_reals(grad) for name, grad in loaded.grads.items() if name not in rules]
+        clipped += [(Bounded(x), x.dtype.name, clipped[0][2]) for x in others if clipped]
         ops = RoundingOps(flips=True)
         norms = global_norm(ops, clipped)
         predicted = {}

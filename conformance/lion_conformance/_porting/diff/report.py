@@ -19,16 +19,21 @@ class Finding(NamedTuple):
         cause: "weights", "gradients", "schedule", "formula", "state", or "earlier" than any step
             that both traces hold.
         tensor: By its name in A, unless only B has it.
+        summary: The cause in a few words, to follow "Cause:".
+        message: The evidence.
         side: "A" or "B", if one of them is at fault whatever the other did.
         settings: Those in which the two optimizers differ.
+        layer: Where the model differs, if the gradients show that.
     """
 
     cause: str
     step: int
     tensor: str
+    summary: str
     message: str
     side: str | None = None
     settings: tuple[Difference, ...] = ()
+    layer: str | None = None
 
 
 class Curves:
@@ -73,3 +78,7 @@ class Report:
         if self.finding:
             return self.finding.cause
         return "rounding" if self.first_difference else "identical"
+
+
+def shown(setting: object) -> str:
+    return f"{setting:.7g}" if isinstance(setting, float) else repr(setting)

@@ -26,10 +26,10 @@ class Shortlist(Generic[T]):
             yield from (self._candidates[at] for at in places)
 
 
-def sample(*arrays: np.ndarray | None) -> np.ndarray:
-    """Evenly spaced elements of each array. What is missing or not finite counts as 0."""
+def sample(*arrays: np.ndarray) -> np.ndarray:
+    """Evenly spaced elements of each array. What is not finite counts as 0."""
     rows = np.zeros((len(arrays), _SAMPLE))
     for row, array in zip(rows, arrays, strict=True):
-        if array is not None and array.size:
+        if array.size:
             row[:] = array.flat[np.arange(_SAMPLE) * array.size // _SAMPLE].real
     return np.where(np.isfinite(rows), rows.clip(-1e100, 1e100), 0).reshape(-1)
