@@ -61,12 +61,12 @@ class Program:
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
         """The step as sweeps between reductions, for kernels and for tensors held in parts."""
-        if self.shape:
-            return ()
-        stored = self.stored
-        full = {name: node for name, node in stored.items() if name not in self.axes}
-        early = {n for n in self.slots if n in full and _can_be_stored_early(n, stored, self.work)}
-        return cut_passes(full, self._totals, self._scalars, early)
+        return self._passes(self.stored)
+
+    @cached_property
+    def update_passes(self) -> tuple[Pass, ...]:
+        """As `passes`, but they store the "update" and leave the parameter as it is."""
+        return self._passes({name: node for name, node in self.outputs.items() if name != "param"})
 
     @cached_property
     def small(self) -> Function:
@@ -136,6 +136,13 @@ class Program:
             add(f"pass {at}, for each element", sweep.body, dict(sweep.totals))
         add("slots with axes=()", self.small, {})
         return "\n".join(lines)
+
+    def _passes(self, stored: dict[str, Node]) -> tuple[Pass, ...]:
+        if self.shape:
+            return ()
+        full = {name: node for name, node in stored.items() if name not in self.axes}
+        early = {n for n in self.slots if n in full and _can_be_stored_early(n, stored, self.work)}
+        return cut_passes(full, self._totals, self._scalars, early)
 
     @cached_property
     def _inputs(self) -> frozenset[str]:

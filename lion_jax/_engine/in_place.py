@@ -4,12 +4,16 @@ Only lowering knows the platform and the number of devices, so the choice waits 
 and `grad` replace the primitive with the plain form, which has the same values.
 """
 
+import warnings
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -21,18 +25,36 @@ from . import fusion, kernels
 from .gpu import jvp
 from .ops import JAX
 
+#: XLA compiles each tensor's step on its own. From this many, one kernel for all is ready sooner.
+MANY = 128
+#: The kernel has to store its updates, which XLA adds as it goes. So many elements stay in a cache.
+_MOST_UPDATES = 2**22
 
-def step(
-    jobs: Sequence[Job], shared: Mapping[Program, dict[str, Array]], count: Array
-) -> list[dict[str, Array]]:
+Shared = Mapping[Program, dict[str, Array]]
+#: By the place of a job, its new slots and its new "param" or "update".
+Results = dict[int, dict[str, Array]]
+
+
+def step(jobs: Sequence[Job], shared: Shared, count: Array) -> list[dict[str, Array]]:
     """Each job's new "param" and slots."""
-    results: dict[int, dict[str, Array]] = {}
-    for program, places in _places(job.program for job in jobs).items():
-        arguments = shared[program], [jobs[at].operands for at in places], count
-        task = _Step(program)
-        found = _bind(task, *arguments) if kernels.serves(program) else task.plain(*arguments)
-        results |= zip(places, found, strict=True)
+    results = _run("param", dict(enumerate(jobs)), shared, count)
     return [results[at] for at in range(len(jobs))]
+
+
+def many_small(jobs: Sequence[Job]) -> dict[int, Job]:
+    """By their places, the jobs that a traced `update` had better leave to `updates`."""
+    sizes = {
+        at: job.operands["grad"].size
+        for at, job in enumerate(jobs)
+        if kernels.serves(job.program) and isinstance(job.operands["grad"], jax.core.Tracer)
+    }
+    smallest_first = sorted(sizes, key=sizes.__getitem__)
+    fitting = bisect(list(accumulate(sorted(sizes.values()))), _MOST_UPDATES)
+    return {at: jobs[at] for at in smallest_first[:fitting]} if fitting >= MANY else {}
+
+
+def updates(jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
+    return _run("update", jobs, shared, count)
 
 
 def norm(ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
@@ -40,34 +62,51 @@ def norm(ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
     return _bind(_Norm(work, tuple(x[1] for x in gradients)), [x[0] for x in gradients])
 
 
+def _run(wanted: str, jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
+    results: Results = {}
+    for program, places in _places((at, job.program) for at, job in jobs.items()).items():
+        arguments = shared[program], [jobs[at].operands for at in places], count
+        task = _Step(program, wanted)
+        found = _bind(task, *arguments) if kernels.serves(program) else task.plain(*arguments)
+        results |= zip(places, found, strict=True)
+    return results
+
+
 class _Step(NamedTuple):
+    """Gives the new slots, and what is `wanted`: the new "param" or the "update"."""
+
     program: Program
+    wanted: str
 
     @property
     def passes(self) -> Sequence[Pass]:
-        return self.program.passes
+        return self.program.passes if self.wanted == "param" else self.program.update_passes
 
     def types(self, shared: Any, tensors: list[dict[str, Any]], count: Any) -> Any:
-        stored = ("param", *self.program.slots)
-        return [{name: x[name].update(weak_type=False) for name in stored} for x in tensors]
+        dtype = np.dtype(self.program.outputs[self.wanted].dtype)
+        return [
+            {name: x[name].update(weak_type=False) for name in self.program.slots}
+            | {self.wanted: x["param"].update(dtype=dtype, weak_type=False)}
+            for x in tensors
+        ]
 
     def fused(self, shared: Any, tensors: list[dict[str, Array]], count: Array) -> Any:
         operands = {name: [x[name] for x in tensors] for name in tensors[0]}
-        new = kernels.step(self.program, shared, operands)
-        return [dict(zip(new, arrays, strict=True)) for arrays in zip(*new.values(), strict=True)]
+        new = kernels.step(self.program, self.passes, shared, operands)
+        names = (self.wanted, *self.program.slots)
+        return [{name: new[name][at] for name in names} for at in range(len(tensors))]
 
     def plain(self, shared: Any, tensors: list[dict[str, Array]], count: Array) -> Any:
-        """As `update` and `optax.apply_updates`."""
+        """As `update`, and for the "param" `optax.apply_updates`."""
         results = []
         for operands in tensors:
             result = JAX.call(self.program.dense(JAX.guarded), shared | operands)
-            param = operands["param"]
+            param, update = operands["param"], result["update"]
             if param.dtype.name in FORMATS:
                 result |= fusion.written_last(Job(self.program, operands), result, count)
-            update = result.pop("update")
-            results.append(
-                result | {"param": (param.astype(update.dtype) + update).astype(param.dtype)}
-            )
+            if self.wanted == "param":
+                result["param"] = (param.astype(update.dtype) + update).astype(param.dtype)
+            results.append({name: result[name] for name in (self.wanted, *self.program.slots)})
         return results
 
 
@@ -83,7 +122,7 @@ class _Norm(NamedTuple):
         return jax.core.ShapedArray((), self.work)
 
     def fused(self, grads: list[Array]) -> Array:
-        places = _places(self.dtypes).items()
+        places = _places(enumerate(self.dtypes)).items()
         return kernels.norm(self.work, {x: [grads[at] for at in own] for x, own in places})
 
     def plain(self, grads: list[Array]) -> Array:
@@ -91,9 +130,9 @@ class _Norm(NamedTuple):
         return norm_in(JAX, [(grad, dtype, self.work) for grad, dtype in pairs], self.work)
 
 
-def _places(keys: Iterable[Hashable]) -> dict[Any, list[int]]:
+def _places(keys: Iterable[tuple[int, Hashable]]) -> dict[Any, list[int]]:
     places = defaultdict(list)
-    for at, key in enumerate(keys):
+    for at, key in keys:
         places[key].append(at)
     return places
 
@@ -139,8 +178,12 @@ def _lowered(context: Any, *values: Any, task: Any, tree: Any) -> Any:
         tuple(module.platforms) == ("cpu",)
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export  # Another process lacks the kernel.
-        and kernels.are_ready(task.passes)
     )
+    if fused and (reason := kernels.obstacle(task.passes)):
+        fused = False
+        if isinstance(task, _Step) and task.wanted == "param":  # Only `step` promises a kernel.
+            message = f"lion_jax.step runs without its kernel: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
     with jax.enable_x64(True):
         form = partial(_flat, task.fused if fused else task.plain, tree)
         return mlir.lower_fun(form)(context, *values)

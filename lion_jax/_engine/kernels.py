@@ -3,14 +3,12 @@
 XLA first copies an operand that was not donated, or that something else still reads.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from lion_core import _backend
@@ -27,29 +25,32 @@ def serves(program: Program) -> bool:
     return not program.shape
 
 
-def are_ready(passes: Sequence[Pass]) -> bool:
-    """Compiles the passes. Warns if they cannot run in this process."""
+def obstacle(passes: Sequence[Pass]) -> str | None:
+    """Compiles the passes, or says why they cannot run in this process."""
     try:
-        if not (reason := _backend.obstacle([sweep.body for sweep in passes])):
-            return all(map(_target, passes))
+        if reason := _backend.obstacle([sweep.body for sweep in passes]):
+            return reason
+        for sweep in passes:
+            _target(sweep)
     except (ImportError, OSError) as error:
-        reason = f"it needs llvmlite, from lion-suite's 'jax' extra ({error})"
+        return f"it needs llvmlite, from lion-suite's 'jax' extra ({error})"
     except jax.errors.JaxRuntimeError as error:
-        reason = f"XLA has refused it ({error})"
-    warnings.warn(f"lion_jax.step runs without its kernel: {reason}", RuntimeWarning, stacklevel=1)
-    return False
+        return f"XLA has refused it ({error})"
+    return None
 
 
-def step(program: Program, shared: Mapping[str, Array], operands: Operands) -> Operands:
-    """The new "param" and slots of tensors that share a program."""
+def step(
+    program: Program, passes: Sequence[Pass], shared: Mapping[str, Array], operands: Operands
+) -> Operands:
+    """The operands of tensors that share a program, after its passes."""
     new = dict(operands)
     inputs = {**shared, **{name: jnp.stack(operands[name]) for name in program.axes}}
-    for sweep in program.passes:
+    for sweep in passes:
         inputs |= _run(sweep, new, inputs)
     if program.axes:
         for name, values in call_on_scalars(JAX, program.small, inputs).items():
             new[name] = list(jnp.broadcast_to(values, len(operands[name])))
-    return {name: new[name] for name in ("param", *program.slots)}
+    return new
 
 
 def norm(work: str, gradients: Mapping[str, list[Array]]) -> Array:
@@ -82,16 +83,19 @@ def _run(sweep: Pass, operands: Operands, inputs: Mapping[str, Array]) -> dict[s
 
     table = jnp.stack([column(name) for name in layout.columns], 1)
     scalars = jnp.array([inputs[name].astype("float64") for name in layout.scalars], "float64")
-    arguments, written = [_backend.agenda(sizes), table, scalars], [0, 1]
+    arguments, aliases = [_backend.agenda(sizes), table, scalars], {0: 0, 1: 1}
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments[:2]]
     stored = [name for name in layout.operands if name in sweep.body.outputs]
     for name in layout.operands:
-        written += range(len(arguments), len(arguments) + count) if name in stored else ()
-        arguments += operands[name]
-    _, table, *tensors = jax.ffi.ffi_call(
-        _target(sweep),
-        [jax.ShapeDtypeStruct(np.shape(arguments[at]), arguments[at].dtype) for at in written],
-        input_output_aliases={at: place for place, at in enumerate(written)},
-    )(*arguments)
+        if name in stored and name in sweep.operands:
+            aliases |= {len(arguments) + at: len(results) + at for at in range(count)}
+        if name in stored:
+            dtype = sweep.body.outputs[name]
+            results += [jax.ShapeDtypeStruct(x.shape, dtype) for x in operands["grad"]]
+        if name in sweep.operands:
+            arguments += operands[name]
+    call = jax.ffi.ffi_call(_target(sweep), results, input_output_aliases=aliases)
+    _, table, *tensors = call(*arguments)
     for at, name in enumerate(stored):
         operands[name] = tensors[at * count : (at + 1) * count]
     return {name: table[:, layout.columns.index(name)] for name in layout.totals}

@@ -53,14 +53,16 @@ class Transformation:
         arrays = TREES.leaves(model)
         grads = TREES.matching(arrays, updates, "the gradients")
         moving, jobs = self._jobs(model, arrays, grads, state, params)
-        shared = self._shared(jobs, state, norm_in)
+        small = in_place.many_small(jobs)
+        shared = self._shared(jobs, state, in_place.norm if small else norm_in)
         with jax.enable_x64(True):
+            done = in_place.updates(small, shared, state.count)
             results = [
-                JAX.call(program.dense(JAX.guarded), shared[program] | operands)
-                for program, operands in jobs
+                done.get(at) or JAX.call(program.dense(JAX.guarded), shared[program] | operands)
+                for at, (program, operands) in enumerate(jobs)
             ]
-        for tensor, job, result in zip(moving, jobs, results, strict=True):
-            if tensor.dtype in FORMATS and params is not None:
+        for at, (tensor, job, result) in enumerate(zip(moving, jobs, results, strict=True)):
+            if at not in done and tensor.dtype in FORMATS and params is not None:
                 result |= fusion.written_last(job, result, state.count)
 
         steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)

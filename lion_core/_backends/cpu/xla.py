@@ -1,9 +1,10 @@
 """A pass as a handler of XLA's foreign function interface. It runs without Python.
 
-A call's arguments are the `agenda`, the table and the scalars of `Layout`, and then each operand's
-tensors. It writes to the agenda, the table and the operands that the pass stores, so those must
-alias its results. It fills in the table's addresses itself, and shares the chunks with XLA's own
-threads. No thread waits for another: the last to finish fulfils the call's future.
+A call's arguments are the `agenda`, the table and the scalars of `Layout`, and then the tensors of
+each operand that the pass reads. Its results are the agenda, the table and the tensors of each
+operand that it stores. What is among both must be aliased. It fills in the table's addresses
+itself, and shares the chunks with XLA's own threads. No thread waits for another: the last to
+finish fulfils the call's future.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ _INT = ir.IntType(32)
 
 # XLA's c_api.h, whose structs only grow within a major version. Fields are counted in 64-bit words.
 _MAJOR, _MINOR = 0, 3
-_EXTENSION, _API, _CONTEXT, _ARGUMENTS, _FUTURE = 1, 2, 3, 9, 21  # XLA_FFI_CallFrame
+_EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _FUTURE = 1, 2, 3, 9, 14, 21  # XLA_FFI_CallFrame
 _DATA = 3  # XLA_FFI_Buffer
 _EXTENSION_TYPE, _METADATA, _IS_METADATA = 1, 3, 1  # XLA_FFI_Metadata_Extension
 _VERSION_OF_METADATA, _VERSION_OF_API = 3, 4
@@ -40,7 +41,7 @@ _FUNCTIONS = {  # XLA_FFI_Api
 
 # The agenda's words. `loop.emit`'s queue comes last.
 _TENSORS, _THREADS, _TABLE, _SCALARS, _ITS_API, _ITS_FUTURE, _QUEUE = range(7)
-_FIRST_TENSOR = 3  # Among the arguments.
+_FIRST_READ, _FIRST_STORED = 3, 2  # Where the tensors begin among the arguments and the results.
 
 
 class Handler(NamedTuple):
@@ -65,7 +66,7 @@ def handler(sweep: Pass) -> Handler:
     _emit_share(share, sweep, *share.function.args)
     entry = define(module, "kernel", INDEX, 1)
     _emit_version(entry, *entry.function.args)
-    _emit_call(entry, Layout.of(sweep), share.function, *entry.function.args)
+    _emit_call(entry, sweep, share.function, *entry.function.args)
     text = str(module)
     return Handler(f"lion_suite_{hashlib.sha256(text.encode()).hexdigest()[:16]}", load(text))
 
@@ -85,24 +86,26 @@ def _emit_version(build: Any, frame: Any) -> None:
             build.ret(INDEX(0))
 
 
-def _emit_call(build: Any, layout: Layout, share: Any, frame: Any) -> None:
-    api, context, arguments = (_read(build, frame, at) for at in (_API, _CONTEXT, _ARGUMENTS))
+def _emit_call(build: Any, sweep: Pass, share: Any, frame: Any) -> None:
+    layout, api, context = Layout.of(sweep), *(_read(build, frame, at) for at in (_API, _CONTEXT))
+    stored = [name for name in layout.operands if name in sweep.body.outputs]
 
-    def argument(at: Any) -> Any:
-        return _read(build, _read(build, arguments, at), _DATA)
+    def data(buffers: int, at: Any) -> Any:
+        return _read(build, _read(build, _read(build, frame, buffers), at), _DATA)
 
-    work, table, scalars = map(argument, range(_FIRST_TENSOR))
+    work, table, scalars = (data(_ARGUMENTS, at) for at in range(_FIRST_READ))
     for at, word in {_TABLE: table, _SCALARS: scalars, _ITS_API: api}.items():
         build.store(word, element(build, work, at))
     tensors = _read(build, work, _TENSORS)
     with counting(build, INDEX(0), tensors, 1) as tensor:
-        at, row = (
-            build.add(tensor, INDEX(_FIRST_TENSOR)),
-            build.mul(tensor, INDEX(len(layout.columns))),
-        )
-        for column in range(len(layout.operands)):
-            build.store(argument(at), element(build, table, build.add(row, INDEX(column))))
-            at = build.add(at, tensors)
+        row = build.mul(tensor, INDEX(len(layout.columns)))
+        for column, name in enumerate(layout.operands):
+            if name in stored:
+                buffers, first, place = _RESULTS, _FIRST_STORED, stored.index(name)
+            else:
+                buffers, first, place = _ARGUMENTS, _FIRST_READ, column
+            at = build.add(build.mul(tensors, INDEX(place)), build.add(tensor, INDEX(first)))
+            build.store(data(buffers, at), element(build, table, build.add(row, INDEX(column))))
 
     available = variable(build, INDEX(1))
     _ask(build, api, "ThreadPool_NumThreads", context, build.ptrtoint(available, INDEX))
