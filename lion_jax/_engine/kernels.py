@@ -19,6 +19,9 @@ from .ops import JAX
 #: By name, an array for each tensor.
 Operands = dict[str, list[Array]]
 
+#: XLA's time to compile a call grows faster than the square of its number of tensors.
+_PER_CALL = 64
+
 
 def serves(program: Program) -> bool:
     """Whether the step can be cut into passes."""
@@ -69,9 +72,7 @@ def norm(work: str, gradients: Mapping[str, list[Array]]) -> Array:
 
 def _run(sweep: Pass, operands: Operands, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Replaces the operands that the pass stores, and returns its totals for each tensor."""
-    layout = Layout.of(sweep)
-    sizes = [x.size for x in operands["grad"]]
-    count = len(sizes)
+    layout, count = Layout.of(sweep), len(operands["grad"])
 
     def column(name: str) -> Array:
         if name not in layout.earlier:
@@ -83,22 +84,33 @@ def _run(sweep: Pass, operands: Operands, inputs: Mapping[str, Array]) -> dict[s
 
     table = jnp.stack([column(name) for name in layout.columns], 1)
     scalars = jnp.array([inputs[name].astype("float64") for name in layout.scalars], "float64")
-    arguments, aliases = [_backend.agenda(sizes), table, scalars], {0: 0, 1: 1}
+    parts = [slice(at, at + _PER_CALL) for at in range(0, count, _PER_CALL)]
+    calls = [
+        _call(sweep, table[part], scalars, {name: x[part] for name, x in operands.items()})
+        for part in parts
+    ]
+    for name in calls[0][1]:
+        operands[name] = [x for _, stored in calls for x in stored[name]]
+    table = jnp.concatenate([rows for rows, _ in calls])
+    return {name: table[:, layout.columns.index(name)] for name in layout.totals}
+
+
+def _call(sweep: Pass, table: Array, scalars: Array, operands: Operands) -> tuple[Array, Operands]:
+    """The table with the totals in it, and the operands that the pass stores."""
+    names, grads = Layout.of(sweep).operands, operands["grad"]
+    stored, count = [name for name in names if name in sweep.body.outputs], len(grads)
+    arguments, aliases = [_backend.agenda([x.size for x in grads]), table, scalars], {0: 0, 1: 1}
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments[:2]]
-    stored = [name for name in layout.operands if name in sweep.body.outputs]
-    for name in layout.operands:
+    for name in names:
         if name in stored and name in sweep.operands:
             aliases |= {len(arguments) + at: len(results) + at for at in range(count)}
         if name in stored:
-            dtype = sweep.body.outputs[name]
-            results += [jax.ShapeDtypeStruct(x.shape, dtype) for x in operands["grad"]]
+            results += [jax.ShapeDtypeStruct(x.shape, sweep.body.outputs[name]) for x in grads]
         if name in sweep.operands:
             arguments += operands[name]
     call = jax.ffi.ffi_call(_target(sweep), results, input_output_aliases=aliases)
     _, table, *tensors = call(*arguments)
-    for at, name in enumerate(stored):
-        operands[name] = tensors[at * count : (at + 1) * count]
-    return {name: table[:, layout.columns.index(name)] for name in layout.totals}
+    return table, {name: tensors[at * count : (at + 1) * count] for at, name in enumerate(stored)}
 
 
 @cache

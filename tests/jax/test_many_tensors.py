@@ -10,7 +10,7 @@ import pytest
 import lion_jax
 from lion_core import Lion
 from lion_core._define.registry import BUILT_IN
-from lion_jax._engine import in_place
+from lion_jax._engine import in_place, kernels
 from tests.support.own_rules import OWN_RULES
 
 from .helpers import assert_same_run, assert_same_tree, problem, reference, step, train
@@ -45,8 +45,9 @@ def test_only_many_tensors_whose_updates_take_little_room(count, size, expected)
     assert uses_kernel(lowered(lion_jax.from_rule(LION), params)) == expected
 
 
-def test_small_and_large_tensors_share_a_norm(one_is_many, monkeypatch):
+def test_tensors_in_several_calls_and_those_left_to_xla_share_a_norm(one_is_many, monkeypatch):
     monkeypatch.setattr(in_place, "_MOST_UPDATES", 30)
+    monkeypatch.setattr(kernels, "_PER_CALL", 2)
     check(CLIPPED, *problem(shapes={"a": (3, 7), "b": (40,), "c": (), "d": (0, 2)}, steps=2))
 
 
