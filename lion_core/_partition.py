@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn, Self
 from ._define.slot import Slot
 from ._no_decay import exclusions
 from ._rule import Rule
+from ._rules import AdamW, Muon
 from ._util.checks import (
     Optional,
     Several,
@@ -97,6 +98,27 @@ class Partition(Rule, name="Partition"):
     parts: Annotated[Any, Several(_part)] = ()
     _: KW_ONLY
     lr: float = 1.0
+
+    @classmethod
+    def muon(
+        cls,
+        names: Sequence[str] = (),
+        muon: Rule | None = None,
+        others: Rule | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Muon for hidden matrices, and AdamW for vectors and for the tensors that are named.
+
+        Args:
+            names: Patterns for the embeddings and the heads, such as `["embed", "lm_head"]`.
+            muon: By default with the scale at which AdamW's lr suits it too.
+            others: By default `AdamW()`.
+            settings: The partition's own.
+        """
+        others = others or AdamW()
+        matrices = Part(muon or Muon(adjust_lr_fn="match_rms_adamw"), min_rank=2)
+        named = [Part(others, names)] if names else []
+        return cls([*named, matrices, others], **settings)
 
     def __post_init__(self) -> None:
         super().__post_init__()

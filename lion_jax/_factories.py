@@ -14,12 +14,14 @@ SlotDtype = DTypeLike | Mapping[str, DTypeLike] | None
 
 __all__ = [
     "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",
     "adamw",
     "lamb",
     "lion",
+    "muon",
     "nadam",
     "radam",
     "rmsprop",
@@ -51,6 +53,42 @@ def adadelta(
     computes what `optax.adadelta` does.
     """
     return build(rules.Adadelta, locals())
+
+
+def adafactor(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    min_dim_size_to_factor: int = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    beta2_decay: Scalar = DEFAULT,
+    eps: Scalar | None = DEFAULT,
+    eps2: Scalar = DEFAULT,
+    clipping_threshold: Scalar | None = DEFAULT,
+    momentum: Scalar | None = DEFAULT,
+    relative_step: bool = DEFAULT,
+    warmup_init: bool = DEFAULT,
+    multiply_by_parameter_scale: bool = DEFAULT,
+    eps_in_max: bool = DEFAULT,
+    factor: str = DEFAULT,
+    decay_scale: str = DEFAULT,
+    decay_first: bool = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """A second moment for each row and column only, with torch.optim's formula and defaults.
+
+    `lion_core.Adafactor` describes the arguments and has the defaults. With `like="optax"` it
+    computes what optax does.
+    """
+    return build(rules.Adafactor, locals())
 
 
 def adagrad(
@@ -235,6 +273,41 @@ def lion(
     what `optax.lion` does.
     """
     return build(rules.Lion, locals())
+
+
+def muon(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    ns_coeffs: Sequence[float] | Sequence[Sequence[float]] = DEFAULT,
+    ns_steps: int = DEFAULT,
+    beta: Scalar | None = DEFAULT,
+    eps: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    nesterov: bool = DEFAULT,
+    adjust_lr_fn: str = DEFAULT,
+    target_rms: Scalar = DEFAULT,
+    momentum_form: str = DEFAULT,
+    eps_in_max: bool = DEFAULT,
+    out_axes: int | Sequence[int] | None = DEFAULT,
+    batch_axes: int | Sequence[int] | None = DEFAULT,
+    accumulator_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """Momentum made orthogonal, for matrices, with torch.optim's formula and defaults.
+
+    `lion_core.Muon` describes the arguments and has the defaults. With `like="optax"` it computes
+    what optax does.
+    """
+    return build(rules.Muon, locals())
 
 
 def nadam(

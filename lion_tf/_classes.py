@@ -20,12 +20,14 @@ _serializable = keras.saving.register_keras_serializable(package="lion_tf")
 __all__ = [
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",
@@ -51,6 +53,48 @@ class Adadelta(RuleOptimizer):
         weight_decay: float | None = DEFAULT,
         *,
         like: str | None = None,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class Adafactor(RuleOptimizer):
+    """A second moment for each row and column only, with torch.optim's formula and defaults.
+
+    `lion_core.Adafactor` describes the arguments and has the defaults. With `like="keras"` it
+    computes what keras does.
+    """
+
+    _kind = rules.Adafactor
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_2_decay: float = DEFAULT,
+        epsilon_1: float | None = DEFAULT,
+        epsilon_2: float = DEFAULT,
+        clip_threshold: float | None = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        momentum: float = DEFAULT,
+        relative_step: bool = DEFAULT,
+        warmup_init: bool = DEFAULT,
+        scale_parameter: bool = DEFAULT,
+        eps_in_max: bool = DEFAULT,
+        factor: str = DEFAULT,
+        min_dim_size_to_factor: int = DEFAULT,
+        decay_scale: str = DEFAULT,
+        decay_first: bool = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,
@@ -277,6 +321,46 @@ class Lion(RuleOptimizer):
         lr: LearningRate = DEFAULT,
         betas: tuple[float, float] = DEFAULT,
         use_triton: bool = False,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class Muon(RuleOptimizer):
+    """Momentum made orthogonal, for matrices, with torch.optim's formula and defaults.
+
+    `lion_core.Muon` describes the arguments and has the defaults. With `like="keras"` it computes
+    what keras does.
+    """
+
+    _kind = rules.Muon
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        weight_decay: float | None = DEFAULT,
+        *,
+        like: str | None = None,
+        momentum: float = DEFAULT,
+        nesterov: bool = DEFAULT,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = DEFAULT,
+        eps: float = DEFAULT,
+        ns_steps: int = DEFAULT,
+        adjust_lr_fn: str = DEFAULT,
+        rms_rate: float = DEFAULT,
+        momentum_form: str = DEFAULT,
+        eps_in_max: bool = DEFAULT,
+        out_axes: int | Sequence[int] | None = DEFAULT,
+        batch_axes: int | Sequence[int] | None = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())

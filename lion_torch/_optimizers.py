@@ -15,12 +15,14 @@ SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 __all__ = [
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",
@@ -57,6 +59,51 @@ class Adadelta(RuleOptimizer):
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Adafactor(RuleOptimizer):
+    """A second moment for each row and column only, with torch.optim's formula and defaults.
+
+    `lion_core.Adafactor` describes the arguments and has the defaults. With `like="torch"` it
+    computes what `torch.optim.Adafactor` does.
+    """
+
+    _kind = rules.Adafactor
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        beta2_decay: float = DEFAULT,
+        eps1: float | None = DEFAULT,
+        eps2: float = DEFAULT,
+        d: float | None = DEFAULT,
+        weight_decay: float = DEFAULT,
+        *,
+        like: str | None = None,
+        momentum: float = DEFAULT,
+        relative_step: bool = DEFAULT,
+        warmup_init: bool = DEFAULT,
+        scale_parameter: bool = DEFAULT,
+        eps_in_max: bool = DEFAULT,
+        factor: str = DEFAULT,
+        min_dim_size_to_factor: int = DEFAULT,
+        decay_scale: str = DEFAULT,
+        decay_first: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        eps: tuple[float | None, float] = DEFAULT,
     ) -> None:
         super().__init__(params, locals())
 
@@ -289,6 +336,48 @@ class Lion(RuleOptimizer):
         decoupled_weight_decay: bool = DEFAULT,
         corrected_weight_decay: bool = DEFAULT,
         use_triton: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Muon(RuleOptimizer):
+    """Momentum made orthogonal, for matrices, with torch.optim's formula and defaults.
+
+    `lion_core.Muon` describes the arguments and has the defaults. With `like="torch"` it computes
+    what `torch.optim.Muon` does.
+    """
+
+    _kind = rules.Muon
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = DEFAULT,
+        weight_decay: float = DEFAULT,
+        momentum: float = DEFAULT,
+        nesterov: bool = DEFAULT,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = DEFAULT,
+        eps: float = DEFAULT,
+        ns_steps: int = DEFAULT,
+        adjust_lr_fn: str = DEFAULT,
+        *,
+        like: str | None = None,
+        target_rms: float = DEFAULT,
+        momentum_form: str = DEFAULT,
+        eps_in_max: bool = DEFAULT,
+        out_axes: int | Sequence[int] | None = DEFAULT,
+        batch_axes: int | Sequence[int] | None = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, locals())
 

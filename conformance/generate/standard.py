@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from lion_conformance._harness.vectors import Vector, streams
+from lion_conformance._harness.vectors.layouts import accepts
 from lion_conformance._harness.vectors.making import dtypes, hard_inputs, record
 from lion_conformance._harness.vectors.streams import Stream
-from lion_core import NoDecay, Rule
+from lion_core import NoDecay, Partition, Rule
+from lion_core._compile.tracing import reads_shapes
 from lion_core._util.checks import OneOf, flag
 
 from . import digits
@@ -20,6 +22,7 @@ _CONTEXTS: tuple[dict[str, Any], ...] = (
     {},
     {"no_decay": NoDecay(max_rank=1)},
     {"weight_decay": 0.0},
+    {"lr": 0.5},
 )
 # Some are refused without another setting.
 _NEEDS: dict[str, dict[str, Any]] = {"amsgrad_correction": {"amsgrad": True}}
@@ -31,9 +34,11 @@ def busy(kind: type[Rule], **settings: Any) -> Rule:
     return kind(**{name: x for name, x in usual.items() if name in kind._settings()} | settings)
 
 
-def revealing(seed: str) -> Stream:
+def revealing(seed: str, shapes: streams.Shapes = streams.SHAPES) -> Stream:
     """Formulas diverge on a changing lr, tiny and large gradients, and a tensor of zeros."""
-    stream = streams.random(seed, steps=8, param_exponents=(-4, 3), grad_exponents=(-24, 2))
+    stream = streams.random(
+        seed, steps=8, shapes=shapes, param_exponents=(-4, 3), grad_exponents=(-24, 2)
+    )
     stream.params["bias"][...] = 0
     return stream.with_changing_lr(LR)
 
@@ -60,16 +65,17 @@ def _inputs(rule: Rule) -> Iterator[Vector]:
         rule,
         "digits",
         "A fault that needs real gradients: correlated, sparse, and shrinking as a network learns.",
-        digits.train(rule).stream,
+        digits.train(rule if accepts(rule, "bias", (1,)) else Partition.muon(muon=rule)).stream,
     )
 
 
 def _options(rule: Rule) -> Iterator[Vector]:
-    stream = revealing(rule._name)
+    inputs = revealing(rule._name, _shapes(rule))
     for name, setting, value in _alternatives(rule):
         catches = f"{setting}={value!r} is ignored, or computed in another way."
         for context in _CONTEXTS:
             plain = rule._with(**context, **_NEEDS.get(setting, {}))
+            stream = inputs.with_changing_lr(plain.lr)
             vector = record(plain._with(**{setting: value}), name, catches, stream)
             if _parameters_differ(vector, record(plain, name, catches, stream)):
                 yield vector
@@ -103,4 +109,8 @@ def _dialects(kind: type[Rule]) -> Iterator[Vector]:
     for like, preset in ((like, kind._preset(like)) for like in kind.dialects):
         rule = busy(kind, like=like, weight_decay=preset.get("weight_decay", 0.1))
         catches = f"A formula or default that is not the one of like={like!r}."
-        yield record(rule, f"like-{like}", catches, revealing(kind.__name__))
+        yield record(rule, f"like-{like}", catches, revealing(kind.__name__, _shapes(rule)))
+
+
+def _shapes(rule: Rule) -> streams.Shapes:
+    return {**streams.SHAPES, "kernel": (6, 2, 5, 3)} if reads_shapes(rule) else streams.SHAPES

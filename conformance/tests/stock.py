@@ -4,8 +4,8 @@ import pkgutil
 from typing import NamedTuple
 
 from lion_conformance._common.targets.spelling import LIBRARIES
-from lion_core._define.registry import BUILT_IN
 from tests.support import timm_optim
+from tests.support.rules import SHAPELESS
 
 TIMM = {"Lion": "lion", "Lamb": "lamb", "RMSpropTF": "rmsprop_tf"}
 
@@ -30,7 +30,7 @@ class Stock(NamedTuple):
 
 ALL = [
     Stock(kind, like)
-    for kind in BUILT_IN.values()
+    for kind in SHAPELESS.values()
     for like, dialect in kind.dialects.items()
     if dialect.optimizer
 ]

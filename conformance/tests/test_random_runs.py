@@ -6,8 +6,10 @@ import pytest
 
 from lion_conformance._harness.modes import MODES
 from lion_conformance._harness.vectors import Vector, reference_values, streams
+from lion_conformance._harness.vectors.layouts import suited
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._define.registry import BUILT_IN
+from tests.support.rules import SHAPELESS
 
 # The rules take turns with these, so that each dtype is met.
 DTYPES = ["float32", "bfloat16", "float32", "float64", "float16"]
@@ -46,14 +48,19 @@ def random_vector(name, dtype):
     }
     if not (rule.no_decay or (rule.clip and rule.clip.global_norm)):
         del shapes["small"]  # Nothing links the tensors, and each shape is compiled in each mode.
-    stream = streams.random(name, steps=3, shapes=shapes, dtype=dtype)
+    stream = suited(rule, streams.random(name, steps=3, shapes=shapes, dtype=dtype))
     if rng.random() < 0.5:
         stream = stream.with_changing_lr(rule.lr)
     return Vector(name, repr(rule), False, rule, stream, reference_values(rule, stream, [1, 3]))
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, DTYPES[at % len(DTYPES)]) for at, name in enumerate(BUILT_IN)]
+    ("name", "dtype"),
+    [
+        *((name, DTYPES[at % len(DTYPES)]) for at, name in enumerate(SHAPELESS)),
+        pytest.param("Muon", "float32", marks=pytest.mark.slow),
+        pytest.param("Adafactor", "bfloat16", marks=pytest.mark.slow),
+    ],
 )
 def test_all_modes_agree(name, dtype):
     vector = random_vector(name, dtype)

@@ -45,7 +45,8 @@ def program_for(
         return _for_some_tensor(rule, dtype, grad_dtype)
     if not (program := _PROGRAMS.get(key + form[:2])):
         if dtype in COMPLEX:
-            raise TypeError(f"{rule._name} reads shapes, so {form.path!r} cannot be {dtype}")
+            tensor = repr(form.path) if form.path else "a tensor"
+            raise TypeError(f"{rule._name} works along axes, so {tensor} cannot be {dtype}")
         program = _attempt(rule, *key[1:], form, None) or _attempt(rule, *key[1:], form, form.shape)
         assert program
         graph = (*program.slots.items(), program.initial, *program.outputs.values())

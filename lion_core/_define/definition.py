@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from contextvars import copy_context
 from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import (
@@ -14,10 +13,12 @@ from typing import (
     Self,
 )
 
+import numpy as np
+
 from .._clip import Clip, kind_and_limit
 from .._compile import schedule as _schedule
-from .._ir.shapes import FORM, MATRIX, VECTOR, Form, current_form
-from .._ir.symbol import Number, Symbol
+from .._ir.shapes import MATRIX, VECTOR, Form, asked_of, current_form
+from .._ir.symbol import WORK, Number, Symbol
 from .._no_decay import NoDecay, check_no_decay, exclusions, is_excluded
 from .._schedule import Schedule
 from .._util.checks import DEFAULT, record, refuse_unknown, slot_dtypes
@@ -61,6 +62,11 @@ class Definition(Fields):
     def output_axis(self) -> int:
         """Likewise, where a kernel has its outputs: 0 in torch and NumPy, -1 in JAX and Keras."""
         return current_form().output_axis
+
+    @property
+    def machine_eps(self) -> float:
+        """Inside `update`, the gap between 1 and the next number of the working precision."""
+        return float(np.finfo(WORK.get()).eps)
 
     def update(self, p: Symbol, g: Symbol, s: Any) -> Number:
         """The formula: it assigns the new slots to `s`, and returns what is added to `p`."""
@@ -137,9 +143,7 @@ class Definition(Fields):
 
     def _slots_of(self, shape: Any) -> Mapping[str, Slot]:
         """Those of a parameter of that shape. Without one, `slots` has a large matrix's."""
-        context = copy_context()
-        context.run(FORM.set, Form(tuple(shape)))
-        return context.run(getattr, self, "slots")
+        return asked_of(Form(tuple(shape)), lambda: self.slots)
 
     @property
     def _all_slots(self) -> dict[str, Slot]:

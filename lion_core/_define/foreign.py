@@ -5,8 +5,8 @@ from typing import Any
 
 from .._clip import Clip
 from .._rule import Rule
-from .._rules import Adam, AdamW, Lamb, Lion
-from .._util.checks import flag
+from .._rules import Adafactor, Adam, AdamW, Lamb, Lion
+from .._util.checks import Several, flag
 from .dialect import Dialect
 from .spelling import USUAL
 
@@ -33,6 +33,8 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
     ours = _take_spelled(Adam if issubclass(kind, AdamW) else kind, rest)  # torch's is an Adam.
     if issubclass(kind, Lion):
         ours |= _take_lions(rest, ours)
+    if issubclass(kind, Adafactor) and "eps" in rest:
+        ours["eps1"], ours["eps2"] = Several(lambda _, x: x, 2)("eps", rest.pop("eps"))
     if issubclass(kind, Lamb) and "max_grad_norm" in rest:
         limit = rest.pop("max_grad_norm")
         ours["clip"] = None if limit is None else Clip(global_norm=limit)

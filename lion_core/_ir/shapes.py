@@ -1,12 +1,14 @@
 """Shapes. Most graphs have none, and so serve every tensor. One that works along axes has them."""
 
 import operator
-from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
+from typing import Any, NamedTuple, TypeVar
 
 from .graph import Shape
 from .value import Value, primitive
+
+_T = TypeVar("_T")
 
 
 class Form(NamedTuple):
@@ -41,6 +43,13 @@ def current_form() -> Form:
     if (form := FORM.get()) is None:
         raise ShapeNeeded
     return form
+
+
+def asked_of(form: Form, question: Callable[[], _T]) -> _T:
+    """A rule's answer for that tensor."""
+    context = copy_context()
+    context.run(FORM.set, form)
+    return context.run(question)
 
 
 def checked_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._clip import Clip, kind_and_limit
-from .._compile.tracing import program_for
+from .._compile.tracing import program_for, reads_shapes
 from .._ir.dtypes import working
 from .._rule import Rule
 from .._rules.adam import Adam, AdamW
 from .._rules.lamb import Lamb
 from .._rules.moments import Moments
+from .._util.checks import axis_numbers
 
 
 class Difference(NamedTuple):
@@ -82,6 +83,11 @@ def _rounded(value: Any, dtype: str) -> Any:
 
 def _matters(rule: Rule, name: str, other: Any, dtype: str) -> bool:
     """Whether the rule would compute something else with the `other` value of a setting."""
+    about = rule._settings()[name]
+    if about.check is axis_numbers:  # They change with the layout.
+        return False
+    if reads_shapes(rule) and name not in Rule._settings() and isinstance(other, int | str):
+        return True  # For some tensor.
     try:
         changed = rule._with(**{name: other})
         before, after = _graphs(rule, dtype), _graphs(changed, dtype)

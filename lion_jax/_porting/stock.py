@@ -151,7 +151,8 @@ def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
             numbers[name] = max(float(array), 0.0)
     settings = {}
     for name in rule._settings():
-        if own := [numbers[key] for key in hyperparameters(name, getattr(rule, name))]:
+        keys = hyperparameters(name, getattr(rule, name))
+        if own := [numbers[key] for key in keys if key in numbers]:
             settings[name] = own if isinstance(getattr(rule, name), tuple) else own[0]
     return rule._with(**settings)
 

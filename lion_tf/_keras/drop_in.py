@@ -127,7 +127,7 @@ class DropIn(RuleStep):
         """Slots have their 16-bit parameter's dtype, unless `slot_dtype` gives them another."""
         if dtype not in HALF or isinstance(rule.slot_dtype, str):
             return rule
-        full = {name: dtype for name, slot in rule.slots.items() if slot.axes is None}
+        full = {name: dtype for name, slot in rule._all_slots.items() if slot.axes is None}
         return rule._with(slot_dtype=full | dict(rule.slot_dtype) if rule.slot_dtype else dtype)
 
     def _slots_of(self, variable: Any) -> dict[str, Any]:

@@ -242,7 +242,7 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
 
 
 def _storage(rule: Rule) -> tuple[Any, ...]:
-    return {name: slot.axes for name, slot in rule.slots.items()}, rule.slot_dtype, rule.kahan
+    return {name: slot.axes for name, slot in rule._all_slots.items()}, rule.slot_dtype, rule.kahan
 
 
 def _rule_without_lr(given: Mapping[str, Any], kind: type[Rule]) -> Rule:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lion_core._backend import (
     Forecast,
+    Form,
     Plan,
     Reading,
     Rule,
@@ -170,7 +171,8 @@ def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
 
 def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
     dtype = dtype_of(variable)
-    slots = program_for(stock.as_stored(optimizer, rule, dtype), dtype).slots
+    form = Form(tuple(variable.shape), -1)
+    slots = program_for(stock.as_stored(optimizer, rule, dtype), dtype, form=form).slots
     if optimizer.built:
         check_slot_names(rule, stock.slots_of(optimizer, variable), slots)
     return Target(rule, dtype, slots, partial(_to_array, variable), ahead)

@@ -77,6 +77,16 @@ def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> St
     return {**state, "step": count_tensor(state["step"])}
 
 
+def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
+    """torch.optim gives a slot a length of 1 along the axes that it lacks."""
+    found = dict(state)
+    for name, slot in rule._slots_of(param.shape).items():
+        if slot.axes and isinstance(held := state.get(name), Tensor):
+            upright = held.shape == rule._slot_shape(name, param.shape, keepdims=True)
+            found[name] = held.reshape(rule._slot_shape(name, param.shape)) if upright else held
+    return found
+
+
 def _copied(value: Any, param: Tensor) -> Any:
     """An entry of a wrapper's, or an idle slot, with its tensors on the parameter's device."""
     if isinstance(value, Tensor):

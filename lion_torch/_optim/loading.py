@@ -16,13 +16,13 @@ from .groups import Group
 # These describe this process, not the run that was saved.
 _KEPT = ("params", "foreach", "fused", "capturable")
 # What gives away the state of another optimizer: one that we have too, or Rprop or LBFGS.
-_KNOWN_SLOTS = {"step_size", "old_dirs"}.union(*(kind().slots for kind in BUILT_IN.values()))
+_KNOWN_SLOTS = {"step_size", "old_dirs"}.union(*(kind()._all_slots for kind in BUILT_IN.values()))
 _KNOWN_SETTINGS = {
     name
     for kind in BUILT_IN.values()
     for like in foreign.dialects_of(kind)
     for name in stock_settings(kind, like)
-} - {"rho"}  # Wrappers for sharpness-aware minimization put that into any group.
+} - {"rho", "d"}  # Wrappers for sharpness-aware minimization and D-Adaptation put these anywhere.
 
 
 def read(
@@ -52,7 +52,9 @@ def read(
             # torch's Adagrad has a state for every parameter, even for one that it cannot update.
             if (its_state := state_dict["state"].get(key)) and not _groups.is_inert(param):
                 its_state = (
-                    _from_stock(path, own, saved, its_state) if _is_stock(saved) else its_state
+                    _from_stock(path, param, own, saved, its_state)
+                    if _is_stock(saved)
+                    else its_state
                 )
                 state[param] = _state.loaded(path, param, own, its_state)
     pairs = zip(saved_groups, new_groups, strict=True)
@@ -95,19 +97,23 @@ def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Gr
     return {**merged, **_groups.settings_of(rule, merged), "updates": updates}, rule
 
 
-def _from_stock(path: str, rule: Rule, group: Mapping[str, Any], saved: State) -> State:
+def _from_stock(
+    path: str, param: Tensor, rule: Rule, group: Mapping[str, Any], saved: State
+) -> State:
     """One tensor's state in a stock optimizer, if that was one of the same kind."""
     found = {name for name, value in saved.items() if name != "step" and value is not None}
     # A momentum buffer starts only when the momentum rises from 0.
-    needed = set(rule.slots) - {"momentum_buffer"}
-    if found & (_KNOWN_SLOTS - rule.slots.keys()) or (found and not needed <= found):
+    slots = rule._slots_of(param.shape)
+    needed = set(slots) - {"momentum_buffer"}
+    if found & (_KNOWN_SLOTS - slots.keys()) or (found and not needed <= found):
         raise ValueError(
             f"the saved state of {path!r} has the slots {sorted(found)}, "
-            f"but this {rule._name} needs {sorted(rule.slots)}"
+            f"but this {rule._name} needs {sorted(slots)}"
         )
     shared_count = {"step": group["step"]} if "step" in group else {}  # timm's Lamb
     # A carry is ours, and the stock optimizer has since moved the weight without it.
-    return shared_count | {name: value for name, value in saved.items() if name != "carry"}
+    kept = {name: value for name, value in saved.items() if name != "carry"}
+    return shared_count | _state.without_ones(kept, param, rule)
 
 
 def _check_same_family(kind: type[Rule], saved: Mapping[str, Any]) -> None:

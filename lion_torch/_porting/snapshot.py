@@ -28,6 +28,7 @@ from lion_core._backend import (
 
 from .._engine.counts import count_tensor
 from .._engine.sharding import placed_like
+from .._engine.state import without_ones
 from .._optim import groups as _groups
 from . import schedulers
 from . import stock as _stock
@@ -147,7 +148,7 @@ def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None)
 
 def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
     param, group, rule = trained
-    state = optimizer.state.get(param, {})
+    state = without_ones(optimizer.state.get(param, {}), param, rule)
     return Reading(rule, step_of(state, group, count), copy_of(param), slots_of(state, rule))
 
 
@@ -166,7 +167,7 @@ def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -
 
 
 def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:
-    param, group, _ = trained
+    param, group, rule = trained
     step = plan.step(name)
     if stock and stock.counts is None and step == 0:
         return {}  # torch's SGD tells its first step by the lack of a buffer.
@@ -176,7 +177,13 @@ def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dic
     state: dict[str, Any] = {}
     for slot, array in plan.slots(name).items():
         whole = to_tensor(np.asarray(array))
-        state[slot] = whole.to(device, copy=True) if slot in small else placed_like(whole, param)
+        if slot not in small:
+            state[slot] = placed_like(whole, param)
+        elif stock and small[slot]:
+            upright = rule._slot_shape(slot, param.shape, keepdims=True)
+            state[slot] = whole.to(param.device, param.dtype, copy=True).view(upright)
+        else:
+            state[slot] = whole.to(device, copy=True)
     if stock is None:
         state["step"] = count_tensor(step)
     elif stock.counts == "state":

@@ -4,12 +4,12 @@ import numpy as np
 
 from lion_core import SGD, State
 from lion_core._backends.numpy_ops import NUMPY
-from lion_core._define.registry import BUILT_IN
 from lion_core._ir.graph import Function, Level
 from lion_core._ir.value import symbol
+from tests.support.rules import ANY_SHAPE
 
-#: Every rule with its defaults, and one with the slot that SGD lacks by default.
-EVERY_RULE = [*(kind() for kind in BUILT_IN.values()), SGD(momentum=0.9)]
+#: Every rule that takes any tensor, and one with the slot that SGD lacks by default.
+EVERY_RULE = [*(kind() for kind in ANY_SHAPE.values()), SGD(momentum=0.9)]
 
 
 def train(rule, params, gradients, lrs=None):

@@ -11,6 +11,7 @@ from ml_dtypes import bfloat16
 from lion_core import SGD, Adam, Clip, Lamb, Lion, NoDecay, Yogi
 from lion_core._util.nest import Trees
 from tests.support.identical import assert_identical
+from tests.support.rules import SHAPELESS
 
 from .helpers import EVERY_RULE, train
 
@@ -72,7 +73,7 @@ def test_a_missing_gradient_leaves_its_tensor_and_slots_alone(rule):
             assert_identical(flat({"p": new, **new_state.slots})[path], old, path)
 
 
-@every_rule
+@pytest.mark.parametrize("rule", [x for x in EVERY_RULE if x._name in SHAPELESS], ids=repr)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_complex_tensor_is_its_pairs_of_reals(rule, dtype):
     p, *grads = np.random.default_rng(0).normal(size=(3, 6)).astype(dtype)

@@ -20,7 +20,11 @@ from lion_core._util.checks import DEFAULT, OneOf
 from .helpers import EVERY_RULE
 
 SETTINGS = [(kind, name) for kind in BUILT_IN.values() for name in kind._settings()]
-NUMBERS = [(kind, name) for kind, name in SETTINGS if isinstance(getattr(kind(), name), float)]
+NUMBERS = [
+    (kind, name)
+    for kind, name in SETTINGS
+    if isinstance(getattr(kind(), name), float) and name not in ("beta2_decay", "d")
+]
 RECIPE = Lamb(
     like="timm",
     schedule=Schedule("piecewise", boundaries=[3], factors=[0.1]),

@@ -14,9 +14,9 @@ from lion_pytorch import cautious_lion
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NAdam, RMSprop, Rule, Yogi
 from lion_core._define import spelling
-from lion_core._define.registry import BUILT_IN
 from lion_core._util import checks
 from tests.support import timm_optim
+from tests.support.rules import SHAPELESS
 
 from . import formulas
 from .libraries import run_keras, run_optax, run_torch
@@ -50,7 +50,7 @@ _EXACT_BY_NAME = {"lr": 2**-6, "betas": (0.75, 0.875), "eps": 2**-20, "threshold
 
 def _every_stock_optimizer():
     """With its defaults, with other numbers, and with each option, as its dialect describes it."""
-    for kind, like in product(BUILT_IN.values(), ("torch", "optax", "keras")):
+    for kind, like in product(SHAPELESS.values(), ("torch", "optax", "keras")):
         if like not in kind.dialects:
             continue
         taken = {name: kind._settings()[name] for name in spelling.stock_settings(kind, like)}

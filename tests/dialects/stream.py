@@ -1,11 +1,19 @@
 """The float64 problem that every library is given, and how far two runs diverge."""
 
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 #: What the lr is multiplied by at each step.
 LR_FACTORS = (1.0, 0.5, 2.0, 1.25, 0.25, 1.5, 0.75, 0.125, 1.0, 0.5)
+
+
+@dataclass(eq=False)
+class Problem:
+    start: dict
+    grads: list
+    lr_factors: tuple = LR_FACTORS
 
 
 def _problem():
@@ -35,25 +43,26 @@ def _problem():
 
 
 START, GRADS = _problem()
+VECTORS = Problem(START, GRADS)
 
 
 @cache
-def reference(rule):
+def reference(rule, problem=VECTORS):
     """The parameters after each step of one of our rules."""
-    params, state, path = START, rule.init(START), []
-    for grads, factor in zip(GRADS, LR_FACTORS, strict=True):
+    params, state, path = problem.start, rule.init(problem.start), []
+    for grads, factor in zip(problem.grads, problem.lr_factors, strict=True):
         params, state = rule.step(params, grads, state, lr=rule.lr * factor)
         path.append(params)
     return path
 
 
-def gaps(path, other):
+def gaps(path, other, problem=VECTORS):
     """For each tensor, the largest difference at any step, relative to the distance travelled.
 
     A difference of two ulps of the parameter for each step is rounding, and is not counted.
     """
     result = {}
-    for name, start in START.items():
+    for name, start in problem.start.items():
         a, b = (np.stack([start, *(step[name] for step in run)]) for run in (path, other))
         rounding = 2 * len(path) * np.spacing(abs(a).max(axis=0))
         apart = np.maximum(abs(a - b).max(axis=0) - rounding, 0)

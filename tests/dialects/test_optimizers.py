@@ -6,8 +6,8 @@ from pkgutil import resolve_name
 import pytest
 
 from lion_core._define import spelling
-from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import OneOf
+from tests.support.rules import SHAPELESS
 
 from .cases import CASES
 from .stream import gaps, reference
@@ -15,7 +15,7 @@ from .stream import gaps, reference
 #: Each value of each option, but for one that all of the rule's cases have already.
 FLIPS = [
     (name, option, value)
-    for name, kind in BUILT_IN.items()
+    for name, kind in SHAPELESS.items()
     for option, about in kind._settings().items()
     # The carry exists only for 16-bit parameters, where no library is the standard.
     if option != "kahan" and (isinstance(about.check, OneOf) or type(about.default) is bool)
@@ -24,10 +24,10 @@ FLIPS = [
 ]
 DEPARTURES = [
     (name, like, setting)
-    for name, kind in BUILT_IN.items()
+    for name, kind in SHAPELESS.items()
     for like in kind.dialects
     for setting, value in kind._preset(like).items()
-    if value != getattr(BUILT_IN[name](), setting)
+    if value != getattr(SHAPELESS[name](), setting)
 ]
 
 
@@ -49,14 +49,16 @@ def test_the_rule_follows_the_library(case):
 
 def test_every_dialect_is_compared_with_its_defaults():
     rules = {(case.rule, case.rule.like) for case in CASES}
-    for name, kind in BUILT_IN.items():
+    for name, kind in SHAPELESS.items():
         for like in kind.dialects:
-            assert (BUILT_IN[name](like=like), like) in rules
+            assert (SHAPELESS[name](like=like), like) in rules
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if "keras" in BUILT_IN[name].dialects])
+@pytest.mark.parametrize(
+    "name", [name for name in SHAPELESS if "keras" in SHAPELESS[name].dialects]
+)
 def test_the_defaults_of_keras_as_numbers(name):
-    rule = BUILT_IN[name](like="keras")
+    rule = SHAPELESS[name](like="keras")
     stock = resolve_name(rule.dialects["keras"].optimizer)().get_config()
     stock["weight_decay"] = stock["weight_decay"] or 0
     settings = {key: getattr(rule, key) for key in spelling.stock_settings(type(rule), "keras")}
@@ -73,4 +75,4 @@ def test_flipping_an_option_is_caught(name, option, value):
 @pytest.mark.parametrize(("name", "like", "setting"), DEPARTURES)
 def test_each_setting_of_a_dialect_is_needed(name, like, setting):
     cases = [case for case in CASES if (case.rule._name, case.rule.like) == (name, like)]
-    assert caught(cases, **{setting: getattr(BUILT_IN[name](), setting)})
+    assert caught(cases, **{setting: getattr(SHAPELESS[name](), setting)})

@@ -12,6 +12,7 @@ import lion_jax
 from lion_core import SGD, Adam, Lamb, Lion, RMSprop
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
+from tests.support.rules import SHAPELESS
 
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
 
@@ -28,7 +29,7 @@ def rule_of(optimizer):
     return optimizer.init.__self__.rule
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", SHAPELESS)
 def test_a_factory_takes_every_setting_and_starts_as_optax_does(name):
     factory = getattr(lion_jax, name.lower())
     ours = inspect.signature(factory).parameters

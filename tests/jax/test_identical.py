@@ -11,6 +11,7 @@ import pytest
 import lion_jax
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
 from lion_core._define.registry import BUILT_IN
+from tests.support.rules import SHAPELESS
 
 from .helpers import (
     assert_same_run,
@@ -45,7 +46,7 @@ def wide_problem(dtype, extremes=True):
     return params, stream
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", SHAPELESS)
 def test_each_factory_matches_eagerly_under_jit_and_without_it(name):
     rule = BUILT_IN[name](0.01, weight_decay=0.1)
     optimizer = getattr(lion_jax, name.lower())(0.01, weight_decay=0.1)

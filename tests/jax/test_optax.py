@@ -8,7 +8,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Lion, Schedule
-from lion_core._define.registry import BUILT_IN
+from tests.support.rules import SHAPELESS
 
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, step, train
 
@@ -16,7 +16,7 @@ ONE = {"kernel": (3, 5)}
 LION = Lion(0.1, weight_decay=0.1)
 
 
-@pytest.mark.parametrize("name", [name.lower() for name in BUILT_IN])
+@pytest.mark.parametrize("name", [name.lower() for name in SHAPELESS])
 def test_like_optax_follows_the_stock_optimizer(name):
     params, stream = problem(shapes=ONE)
     schedule = optax.linear_schedule(0.1, 0.01, 3)

@@ -11,6 +11,7 @@ import pytest
 import lion_jax
 from lion_core import SGD, AdamW, Clip, Lamb, Lion, NAdam
 from lion_core._define.registry import BUILT_IN
+from tests.support.rules import SHAPELESS
 
 from . import helpers
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference
@@ -55,7 +56,7 @@ def sampled(names, *quick):
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
-@pytest.mark.parametrize("name", sampled(BUILT_IN, "AdamW"))
+@pytest.mark.parametrize("name", sampled(SHAPELESS, "AdamW"))
 def test_each_rule(name):
     check(BUILT_IN[name](0.01, weight_decay=0.1), *wide_problem("float32", name != "Lamb"))
 

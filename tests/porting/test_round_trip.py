@@ -27,6 +27,7 @@ EVERY_SLOT = {
     "Lamb": {"no_decay": NoDecay(max_rank=1)},
     "SGD": {"momentum": 0.9, "dampening": 0.25, "clip": Clip(global_norm=5.0)},
     "Adam": {"amsgrad": True},
+    "Adafactor": {"momentum": 0.5},
     "Adagrad": {"lr_decay": 0.1},
     "RMSprop": {"momentum": 0.9, "centered": True},
 }
@@ -44,6 +45,10 @@ def travel(run, stations, path):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_rule_ends_identical(name, tmp_path):
     rule = BUILT_IN[name](**RECIPE, **EVERY_SLOT.get(name, {}))
+    if name == "Muon":
+        rule = lion_core.Partition.muon(["tokens|[Ee]mbed"], rule)
+    if name == "Adafactor":  # A convolution's last two axes are others in each framework.
+        rule = lion_core.Partition([lion_core.Part(rule._with(factor="none"), min_rank=3), rule])
     stations = [lambda w, kind=kind: kind.ours(rule, w) for kind in (JaxRun, KerasRun, TorchRun)]
     moved = travel(TorchRun.ours(rule), stations, tmp_path / "run.safetensors")
     assert_same_weights(moved, TorchRun.ours(rule).train(0, 12).weights)

@@ -25,9 +25,9 @@ from lion_core import (
     RMSprop,
     Schedule,
 )
-from lion_core._define.registry import BUILT_IN
 from lion_torch._porting.stock import rules_of
 from tests.support import timm_optim
+from tests.support.rules import ANY_SHAPE
 
 from .network import SHAPES, START, JaxRun, KerasRun, TorchRun, assert_same_weights, distance
 
@@ -51,7 +51,7 @@ def check_there_and_back(stock, rule=None):
 
 def stock_optimizers(library):
     """Each rule that the library has, with its class or factory there."""
-    dialects = {kind: kind.dialects.get(library) for kind in BUILT_IN.values()}
+    dialects = {kind: kind.dialects.get(library) for kind in ANY_SHAPE.values()}
     return {kind: resolve_name(x.optimizer) for kind, x in dialects.items() if x and x.optimizer}
 
 

@@ -16,6 +16,7 @@ from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
 from lion_tf._from_rule import FromRule
 from lion_tf._keras.arguments import KerasOptions, argument_names
+from tests.support.rules import SHAPELESS
 
 from .test_identical import TABLE
 
@@ -27,7 +28,7 @@ def test_every_setting_is_a_real_argument(name):
     assert {key: parameters[key].default for key in settings} == dict.fromkeys(settings, DEFAULT)
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if "keras" in BUILT_IN[name].dialects])
+@pytest.mark.parametrize("name", [name for name in SHAPELESS if "keras" in BUILT_IN[name].dialects])
 def test_positional_arguments_are_in_the_order_of_keras(name):
     ours = inspect.signature(getattr(lion_tf, name)).parameters.values()
     positional = [each.name for each in ours if each.kind == each.POSITIONAL_OR_KEYWORD]

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import SUPPORTED
 from tests.support.own_rules import OWN_RULES, Everything, NovoGrad
+from tests.support.rules import SHAPELESS
 
 from .runs import MODES, SHAPE, assert_follows, assert_same, normal, reference, run, stream
 
@@ -24,8 +24,8 @@ CHOSEN = [
     AdamW(schedule=COSINE, clip=Clip(global_norm=3)),
     RMSprop(momentum=0.9, centered=True, like="optax"),
 ]
-# Every other rule comes with its defaults.
-OTHERS = [kind() for kind in BUILT_IN.values() if kind not in map(type, CHOSEN)]
+# Every other rule without shapes comes with its defaults.
+OTHERS = [kind() for kind in SHAPELESS.values() if kind not in map(type, CHOSEN)]
 TABLE = [*CHOSEN, *OTHERS, *OWN_RULES]
 LRS = [0.1, 0.03, 0.0, 0.007, 0.2, 0.01]
 

@@ -65,7 +65,9 @@ def assert_equal(actual, expected):
 
 
 def assert_close(actual, expected):
-    torch.testing.assert_close(weights(actual), weights(expected))
+    is_rough = type(expected).__name__ == "Muon"  # torch iterates in bfloat16.
+    tolerance = {"atol": 1e-3, "rtol": 0} if is_rough else {}
+    torch.testing.assert_close(weights(actual), weights(expected), **tolerance)
 
 
 def layout(optimizer):

@@ -168,7 +168,8 @@ def test_each_foreign_keyword_changes_a_setting(name):
     kind = getattr(lion_torch, name)
     plain = kind(new_params()).defaults
     for keyword in inspect.signature(kind).parameters.keys() - {"params", *plain}:
-        changed = kind(new_params(), **{keyword: 0.5 if "factor" in keyword else True}).defaults
+        value = {"cautious_factor": 0.5, "eps": (0.5, 0.5)}.get(keyword, True)
+        changed = kind(new_params(), **{keyword: value}).defaults
         assert changed.keys() == plain.keys()
         assert changed != plain, keyword
 

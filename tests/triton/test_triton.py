@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lion_core
-from lion_core._backend import BUILT_IN, Function, Pass
+from lion_core._backend import Function, Pass
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
 from tests.support.own_rules import Everything, NovoGrad
@@ -21,12 +21,13 @@ from tests.torch.support import LAMB, RECIPE
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from lion_torch._runners.triton import TritonRunner, written
+from tests.support.rules import SHAPELESS
 
 from .compiling import TARGETS, launches
 
 LION, ADAMW = lion_core.Lion(weight_decay=0.1), lion_core.AdamW(weight_decay=0.1)
 SWEEP = [
-    *((kind(weight_decay=0.1), "float32") for kind in BUILT_IN.values()),
+    *((kind(weight_decay=0.1), "float32") for kind in SHAPELESS.values()),
     (lion_core.Lion(caution=True), "bfloat16"),
     (lion_core.AdamW(slot_dtype="bfloat16"), "bfloat16"),
     (lion_core.SGD(clip=RECIPE["clip"], kahan=False), "float16"),

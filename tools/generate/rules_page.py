@@ -5,7 +5,7 @@ import inspect
 import json
 from typing import Any
 
-from lion_core import Rule
+from lion_core import Muon, Rule
 from lion_core._define.registry import BUILT_IN
 from lion_core._define.settings import Setting
 from lion_core._rules import terms
@@ -30,6 +30,10 @@ _RANGES: dict[Any, str] = {
     checks.fraction: "in [0, 1]",
     checks.decay_rate: "in [0, 1), also in float32",
     checks.flag: "boolean",
+    checks.finite: "finite",
+    checks.whole_number: "an integer of at least 0",
+    checks.axis_numbers: "a list of axes, or null",
+    Muon._settings()["ns_coefficients"].check: "three numbers, or three for each step",
 }
 
 
@@ -72,7 +76,7 @@ def _section(kind: type[Rule]) -> str:
 def _values(about: Setting) -> str:
     if isinstance(about.check, checks.OneOf):
         return ", ".join(f'`"{choice}"`' for choice in about.choices)
-    if isinstance(about.check, checks.Several):
+    if type(about.check) is checks.Several:
         return f"{about.check.length} numbers {_RANGES[about.check.each]}"
     if isinstance(about.check, checks.Optional):
         return f"{_RANGES[about.check.given]}, or null"

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from lion_core import Rule
 from lion_core._define import spelling
 from lion_core._define.registry import BUILT_IN
+from lion_core._util import checks
 
 _NOTE = "Written by `python -m tools.generate`: do not edit."
 _RECORDS = {
@@ -16,11 +17,15 @@ _RECORDS = {
     "clip": "Clip | None",
     "no_decay": "NoDecay | Sequence[str] | None",
     "slot_dtype": "SlotDtype",
+    "ns_coefficients": "Sequence[float] | Sequence[Sequence[float]]",
 }
 _CORE = "from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules"
 
-#: Arguments that scripts written for other ports of Lion pass, and that stand for no setting.
-_TORCH_EXTRAS = {"Lion": ["use_triton: bool = DEFAULT"]}
+#: Arguments that scripts written for other libraries pass, and that stand for no setting.
+_TORCH_EXTRAS = {
+    "Lion": ["use_triton: bool = DEFAULT"],
+    "Adafactor": ["eps: tuple[float | None, float] = DEFAULT"],
+}
 _KERAS_EXTRAS = {
     "Lion": [
         "lr: LearningRate = DEFAULT",
@@ -178,8 +183,12 @@ def _arguments(
 
 
 def _type(kind: type[Rule], name: str, number: str, paired: bool = True) -> str:
-    default = kind._settings()[name].default
-    if isinstance(default, tuple):
+    default, check, *_ = kind._settings()[name]
+    if check is checks.axis_numbers:
+        return "int | Sequence[int] | None"
+    if isinstance(check, checks.Optional) and isinstance(default, float):
+        return f"{number} | None"
+    if isinstance(default, tuple) and name not in _RECORDS:
         return f"tuple[{', '.join([number] * len(default))}]" if paired else number
     plain = {float: number, type(None): f"{number} | None"}
     return _RECORDS.get(name) or plain.get(type(default), type(default).__name__)
@@ -195,7 +204,8 @@ def _class(kind: type[Rule], doc: str, arguments: list[str], passed: str) -> str
 def _docstring(kind: type[Rule], library: str, more: Iterable[str] = ()) -> str:
     sentences = [f"`lion_core.{kind._name}` describes the arguments and has the defaults."]
     if dialect := kind.dialects.get(library):
-        sentences.append(f'With `like="{library}"` it computes what `{dialect.optimizer}` does.')
+        stock = f"`{dialect.optimizer}`" if dialect.optimizer else library
+        sentences.append(f'With `like="{library}"` it computes what {stock} does.')
     body = textwrap.fill(" ".join([*sentences, *more]), 96, break_on_hyphens=False)
     summary = inspect.cleandoc(kind.__doc__ or "").partition("\n")[0]
     return textwrap.indent(f'"""{summary}\n\n{body}\n"""', "    ")

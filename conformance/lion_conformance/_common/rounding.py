@@ -186,7 +186,8 @@ class RoundingOps(Ops):
         return _either_way(a.value <= b.value, a, b)
 
     def equal(self, a: Bounded, b: Bounded) -> Bounded:
-        return _either_way(a.value == b.value, a, b)
+        holds = a.value == b.value
+        return Bounded(holds) if a is b else _either_way(holds, a, b)  # A test for NaN is sure.
 
     def negative(self, x: Bounded) -> Bounded:
         return Bounded(-x.value, x.error)

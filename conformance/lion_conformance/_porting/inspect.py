@@ -44,7 +44,7 @@ def _is_json(path: Path) -> bool:
 
 def _rule(path: Path) -> Fields:
     rule, size = read_rule(path), path.stat().st_size
-    return {"kind": "rule", "bytes": size, "rules": [rule], "slots": list(rule.slots)}
+    return {"kind": "rule", "bytes": size, "rules": [rule], "slots": list(rule._all_slots)}
 
 
 def _vector(path: Path) -> Fields:

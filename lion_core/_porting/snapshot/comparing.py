@@ -5,7 +5,9 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ..._ir.shapes import Form, asked_of
 from ..._rule import Rule
+from ..._rules import Muon
 from ..._util.checks import MAX_COUNT
 from ..._util.lists import one_line
 from ..differences import Difference, differences
@@ -118,3 +120,17 @@ def buffer_scale(old: Rule, new: Rule, count: int) -> float:
     if lr == 0:
         raise ValueError("lr_in_buffer cannot change while the snapshot's lr is 0")
     return lr if after else 1 / lr
+
+
+def other_matrix(old: Rule, before: Form, new: Rule, after: Form) -> list[str]:
+    """Where Muon would take a tensor for other matrices than it did, or scale them otherwise."""
+    if not isinstance(old, Muon) or not isinstance(new, Muon):
+        return []
+    was, now = asked_of(before, old._sizes), asked_of(after, new._sizes)
+    has_sides = new.adjust_lr_fn in ("original", "rms_to_rms")
+    if was == now or (was == now[::-1] and not has_sides):
+        return []
+    return [
+        f"Muon saw {was[0]} outputs and {was[1]} inputs, and will see {now[0]} and {now[1]}: "
+        "set out_axes or batch_axes"
+    ]

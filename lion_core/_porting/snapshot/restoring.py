@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._compile.tracing import program_for
+from ..._compile.tracing import program_for, reads_shapes
 from ..._define.registry import RULES
+from ..._define.slot import Slot
 from ..._ir.dtypes import cast, check_parameter, to_numpy, working
+from ..._ir.shapes import Form, output_axis_of
 from ..._rule import Rule
 from ..._util.checks import flag, refuse_unknown
 from ..._util.lazy import Lazy
@@ -70,7 +72,7 @@ class Plan:
         """
         targets = {name: x._replace(rule=x.rule._alone()) for name, x in targets.items()}
         self._snap, self._targets = snap, targets
-        self._old_weights = snap.weights
+        self._old_weights, self._output_axis = snap.weights, output_axis_of(framework)
         self._old_slots = {s: snap._slot(s) for s in _slot_names(snap)}
         self.notes: dict[str, list[str]] = {}
         accept = _checked_accept(accept)
@@ -197,6 +199,13 @@ class Plan:
         here = comparing.Side(new.rule, scheduled, new.forecast)
         for source, old in zip(link.sources, entries, strict=True):
             comparing.buffer_scale(old.rule, new.rule, self._snap.count)
+            if reads_shapes(new.rule):
+                before = Form(
+                    self._old_weights[source].shape, output_axis_of(self._snap._header.framework)
+                )
+                after = Form(self._shape(name), self._output_axis)
+                for note in comparing.other_matrix(old.rule, before, new.rule, after):
+                    self._note(note, name)
             there = comparing.Side(old.rule, self._snap._header.scheduled, forecasts.get(source))
             for note in comparing.other_hyperparameters(there, here, new.dtype, self._snap.count):
                 self._note(note, name)
@@ -222,21 +231,47 @@ class Plan:
         link, new = self._links[name], self._targets[name]
         if slot == "carry" and not self._carries(name):
             return np.zeros(link.apply(self._old_weights).shape, np.int16)
+        about = self._declared(name).get(slot, Slot())
+        if lacking := [x for x in link.sources if slot not in self._snap._tensors[x].slots]:
+            raise ValueError(
+                f"{name!r} needs the slot {slot!r}, which {lacking[0]!r} lacks in its own shape"
+            )
+        if about.axes is not None:
+            return self._moved_small(name, slot, about)
         arrays = [self._old_slots[slot][source] for source in link.sources]
         if slot == "momentum_buffer":
             for at, old in enumerate(self._entries(name)):
                 scale = comparing.buffer_scale(old.rule, new.rule, self._snap.count)
                 if scale != 1:
                     arrays[at] = arrays[at] * to_numpy(working(new.dtype)).type(scale)
-        if (axes := program_for(new.rule, new.dtype).axes.get(slot)) is None:
-            return np.asarray(link.arrange(*arrays))
-        weights = [self._old_weights[source] for source in link.sources if axes]
-        if (moved := small_slots.arranged(axes, link.arrange, arrays, weights)) is None:
-            raise ValueError(
-                f"slot {slot!r} of {name!r} has axes={axes}, but its values from "
-                f"{listed(list(link.sources))} would vary along other axes in this layout"
-            )
-        return moved
+        return np.asarray(link.arrange(*arrays))
+
+    def _moved_small(self, name: str, slot: str, about: Slot) -> np.ndarray:
+        link = self._links[name]
+
+        def source(old: str, own: str) -> small_slots.Source:
+            shape = self._old_weights[old].shape
+            axes = self._snap._tensors[old].rule._slots_of(shape)[own].axes
+            return small_slots.Source(self._old_slots[own][old], axes, shape)
+
+        choices = [slot, about.twin] if about.twin else [slot]
+        for own in choices:
+            sources = [source(old, own) for old in link.sources]
+            if about.twin and not small_slots.lands_on(about.axes, link.arrange, sources[0]):
+                continue
+            if (moved := small_slots.arranged(about.axes, link.arrange, sources)) is not None:
+                return moved
+        raise ValueError(
+            f"slot {slot!r} of {name!r} has axes={about.axes}, but its values from "
+            f"{listed(list(link.sources))} would vary along other axes in this layout"
+        )
+
+    def _declared(self, name: str) -> Mapping[str, Slot]:
+        rule = self._targets[name].rule
+        return rule._slots_of(self._shape(name)) if reads_shapes(rule) else rule.slots
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self._links[name].apply(self._old_weights).shape
 
     def _carries(self, name: str) -> bool:
         """The carry's unit depends on the weight's dtype, so it moves only between equal ones."""

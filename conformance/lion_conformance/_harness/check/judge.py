@@ -3,6 +3,7 @@
 from ..._common.drivers.base import Start
 from ..._common.targets.target import describe
 from ..vectors import Vector
+from ..vectors.layouts import with_outputs_last
 from .close import check_close
 from .identical import check_identical
 from .outcome import Differs, Outcome
@@ -13,7 +14,10 @@ def judge(start: Start, vector: Vector, *, close: bool) -> Outcome:
     about = vector.name, vector.catches
     try:
         try:
-            check_identical(start(vector.stream.params), vector)
+            driver = start(vector.stream.params)
+            if driver.output_axis and (turned := with_outputs_last(vector)) is not vector:
+                driver, vector = start(turned.stream.params), turned
+            check_identical(driver, vector)
             return Outcome(*about, "identical")
         except Differs:
             if not close:

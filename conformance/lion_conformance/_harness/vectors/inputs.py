@@ -8,11 +8,16 @@ from lion_core import Rule
 from lion_core._ir.dtypes import FORMATS
 
 from ..._common.arrays import Tensors
+from .layouts import suited
 from .streams import SHAPES, Noise, Stream, random
 
 
 def standard(rule: Rule, seed: str) -> Iterator[tuple[str, str, Stream]]:
     """Each stream with its name and the bug that it catches. All have a "weight" and a "bias"."""
+    return ((name, catches, suited(rule, x)) for name, catches, x in _standard(rule, seed))
+
+
+def _standard(rule: Rule, seed: str) -> Iterator[tuple[str, str, Stream]]:
     yield (
         "sign-changes",
         "Swapped or ignored betas, or weight decay in the wrong place.",
@@ -103,7 +108,7 @@ def non_finite(seed: str, dtype: str = "float32") -> Stream:
 
 def _near_ties(seed: str, rule: Rule) -> Stream:
     """Gradients within two units in the last place of cancelling what the rule remembers."""
-    stream = random(seed)
+    stream = suited(rule, random(seed))
     noise = Noise(f"{seed} nudges")
     params, state = stream.params, rule.init(stream.params)
     for step, grads, _ in stream:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 
 from lion_core import Rule
+from lion_core._compile.tracing import reads_shapes
 from lion_core._ir.dtypes import HALF
 
 from . import inputs, streams
+from .layouts import suited
 from .streams import Stream
 from .vector import Vector, reference_values
 
@@ -15,7 +17,7 @@ _EVERY_STEP_UP_TO = 6
 
 def record(rule: Rule, name: str, catches: str, stream: Stream) -> Vector:
     """Run the reference, keeping its values after each step of a short run, and four of others."""
-    last = stream.steps
+    stream, last = suited(rule, stream), stream.steps
     kept = range(1, last + 1) if last <= _EVERY_STEP_UP_TO else {1, last // 4, last // 2, last}
     full_name = re.sub("[^a-z0-9.]", "-", f"{rule._name}-{name}".lower())
     return Vector(full_name, catches, False, rule, stream, reference_values(rule, stream, kept))
@@ -38,12 +40,13 @@ def dtypes(rule: Rule) -> Iterator[Vector]:
         "A constant, hyper-parameter or slot that passes through float32.",
         changing("float64"),
     )
-    yield record(
-        rule,
-        "complex64",
-        "Complex numbers that are not treated as pairs of reals.",
-        changing("complex64"),
-    )
+    if not reads_shapes(rule):
+        yield record(
+            rule,
+            "complex64",
+            "Complex numbers that are not treated as pairs of reals.",
+            changing("complex64"),
+        )
     for dtype in HALF:
         yield record(
             rule,

@@ -1,0 +1,41 @@
+"""What only rules that work along axes can get wrong, and recipes that mix rules."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lion_conformance._harness.vectors import Vector, streams
+from lion_conformance._harness.vectors.making import record
+from lion_core import Adafactor, AdamW, Clip, Muon, NoDecay, Partition, Schedule
+
+
+def vectors() -> Iterator[Vector]:
+    def stream(**shapes: tuple[int, ...]) -> streams.Stream:
+        return streams.random("matrices", steps=2, shapes=shapes)
+
+    muon = Muon(lr=0.01)
+    catches = "A product of the wrong side, or a scale from the wrong axis."
+    yield record(muon, "tall-and-square", catches, stream(tall=(37, 18), square=(19, 19)))
+    catches = "Stacked layers that are made orthogonal as one matrix."
+    rule = muon._with(out_axes=(2, 3), batch_axes=0)
+    yield record(rule, "stacked", catches, stream(weight=(3, 7, 2, 3)))
+
+    catches = "A product that is summed in float32, which cannot hold these sums."
+    long = stream(weight=(3, 700))
+    long.grads["weight"][...] = 1 - np.abs(long.grads["weight"]) / 8
+    yield record(muon, "long-sums", catches, long)
+
+    catches = "Factoring along the wrong axes, or of a tensor that is too small for it."
+    factored = Adafactor(factor="largest", min_dim_size_to_factor=4)
+    yield record(factored, "least-size", catches, stream(large=(6, 2, 4), small=(3, 9)))
+
+    mixed = Partition.muon(
+        ["embed"],
+        others=AdamW(3e-3),
+        clip=Clip(global_norm=1.0),
+        schedule=Schedule("cosine", 9),
+        no_decay=NoDecay(max_rank=1),
+    )
+    catches = "A tensor in the wrong part, or a norm or count for each part."
+    inputs = streams.random("matrices", shapes={"embed": (5, 7), **streams.SHAPES})
+    yield record(mixed, "muon-with-adamw", catches, inputs)

@@ -1,0 +1,172 @@
+"""Muon."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from .. import extend as ex
+from .._util.checks import Several, finite
+from ..extend import Dialect, Slots, Symbol
+from .libraries import KERAS, TORCH
+from .terms import average, descend, looking_ahead
+
+_QUINTIC = (
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
+_MOST_STEPS = 99  # As in torch.
+
+
+class _Triples(Several):
+    """The check of three numbers or of several rows of three. It gives one flat tuple."""
+
+    def __call__(self, name: str, values: Any) -> tuple[float, ...]:
+        if np.ndim(np.array(values, object)) == 2:
+            values = [x for row in Several(Several(finite, 3))(name, values) for x in row]
+        if not (flat := super().__call__(name, values)) or len(flat) % 3:
+            raise ValueError(f"{name} must hold three numbers, or three for each step: {values!r}")
+        return flat
+
+
+class Muon(ex.Rule, name="Muon"):
+    """Momentum made orthogonal, for matrices, with torch.optim's formula and defaults.
+
+        m = momentum*m + (1-momentum)*g
+        p = p - lr * (scale * orthogonalize(m) + weight_decay * p)
+
+    `Partition.muon` gives a model's other tensors to AdamW.
+
+    Args:
+        lr: With the "original" scale, about the spectral norm of a step.
+        weight_decay: Decoupled, and not multiplied by the scale.
+        momentum: The decay rate of `m`.
+        nesterov: Look one step of momentum ahead.
+        ns_coefficients: `(a, b, c)` of the Newton-Schulz step, or a row for each step. The last row
+            serves the remaining steps.
+        eps: Keeps the norm that the iteration first divides by from zero.
+        ns_steps: The number of Newton-Schulz steps.
+        adjust_lr_fn: The scale: `sqrt(max(1, out/in))` for "original" or None, `sqrt(out/in)` for
+            "rms_to_rms", `target_rms * sqrt(max(in, out))` for "match_rms_adamw", 1 for "none".
+        target_rms: About the root mean square of a step over the lr, under "match_rms_adamw".
+        momentum_form: "sum" adds the whole gradient to `m`. "corrected" removes the bias of `m`.
+        eps_in_max: Divide by `maximum(norm, eps)`, or else by `norm + eps`.
+        out_axes: The axes of a tensor that are its outputs. By default the first in torch and
+            NumPy, and the last in JAX and Keras. All others are inputs, as in a convolution.
+        batch_axes: Axes that are neither, but count separate matrices, as in stacked layers.
+
+    Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+    """
+
+    lr: float = 1e-3
+    weight_decay: float = 0.1
+    momentum: ex.Fraction = 0.95
+    nesterov: bool = True
+    ns_coefficients: Annotated[Any, _Triples(finite)] = (3.4445, -4.775, 2.0315)
+    eps: ex.NonNegative = 1e-7
+    ns_steps: int = 5
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "rms_to_rms", "none"] = "original"
+    _: KW_ONLY
+    target_rms: ex.NonNegative = 0.2
+    momentum_form: Literal["average", "sum", "corrected"] = "average"
+    eps_in_max: bool = True
+    out_axes: ex.Axes = None
+    batch_axes: ex.Axes = None
+
+    slots = {"momentum_buffer": ex.Slot()}
+
+    def __post_init__(self) -> None:
+        if self.adjust_lr_fn is None:
+            object.__setattr__(self, "adjust_lr_fn", "original")
+        super().__post_init__()
+        if self.ns_steps > _MOST_STEPS:
+            raise ValueError(f"ns_steps must be at most {_MOST_STEPS}, got {self.ns_steps}")
+        if self.momentum_form == "corrected" and self.momentum == 1:
+            raise ValueError('momentum must be below 1 with momentum_form="corrected"')
+
+    def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
+        outputs, inputs = self._matrix()
+        flat = self.ns_coefficients
+        rows = [flat[at : at + 3] for at in range(0, len(flat), 3)]
+        steps = [rows[min(at, len(rows) - 1)] for at in range(self.ns_steps)]
+        m = self._momentum(g, s)
+        d = ex.orthogonalize(
+            m, steps, self.eps, eps_in_max=self.eps_in_max, out_axes=outputs, in_axes=inputs
+        )
+        return descend(self, self.lr, self._scale() * d, p)
+
+    def _momentum(self, g: Symbol, s: Slots) -> Symbol:
+        beta = self.momentum
+        if self.momentum_form == "sum":
+            m = s.momentum_buffer = beta * s.momentum_buffer + g
+            return g + beta * m if self.nesterov else m
+        m = s.momentum_buffer = average(s.momentum_buffer, g, beta)
+        if self.momentum_form == "average":
+            return average(m, g, beta) if self.nesterov else m
+        return looking_ahead(m, g, beta, s.step) if self.nesterov else 1 / (1 - beta**s.step) * m
+
+    def _scale(self) -> float:
+        outputs, inputs = (max(1, size) for size in self._sizes())
+        return {
+            "original": math.sqrt(max(1, outputs / inputs)),
+            "match_rms_adamw": self.target_rms * math.sqrt(max(outputs, inputs)),
+            "rms_to_rms": math.sqrt(outputs / inputs),
+            "none": 1.0,
+        }[self.adjust_lr_fn]
+
+    def _sizes(self) -> list[int]:
+        return [math.prod(self.shape[at] for at in axes) for axes in self._matrix()]
+
+    def _matrix(self) -> tuple[list[int], list[int]]:
+        """The axes of the outputs and of the inputs."""
+        rank = len(self.shape)
+        given = [*(self.out_axes or ()), *(self.batch_axes or ())]
+        if all(-rank <= at < rank for at in given):
+            batch = {at % rank for at in self.batch_axes or ()}
+            rest = [at for at in range(rank) if at not in batch]
+            usual = rest[self.output_axis :][:1]
+            outputs = [at % rank for at in self.out_axes] if self.out_axes else usual
+            inputs = [at for at in rest if at not in outputs]
+            if inputs and batch.isdisjoint(outputs):
+                return outputs, inputs
+        axes = f" with out_axes={self.out_axes} and batch_axes={self.batch_axes}" if given else ""
+        raise ValueError(f"it is no matrix{axes}. Partition.muon gives such tensors to AdamW")
+
+    dialects = {
+        "torch": Dialect(
+            TORCH,
+            "torch.optim.Muon",
+            "lr weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
+            counts=None,
+        ),
+        "optax": Dialect(
+            {"weight_decay": 0.0, "eps": 1e-8, "eps_in_max": False, "momentum_form": "corrected"},
+            arguments="lr ns_coefficients ns_steps momentum eps weight_decay * nesterov",
+            names={"ns_coefficients": "ns_coeffs", "momentum": "beta"},
+        ),
+        "keras": Dialect(
+            KERAS
+            | {
+                "weight_decay": 0.004,
+                "eps_in_max": False,
+                "momentum_form": "sum",
+                "adjust_lr_fn": "match_rms_adamw",
+            },
+            arguments="lr weight_decay * momentum ns_steps nesterov target_rms",
+            names={"target_rms": "rms_rate", "eps": "eps"},  # Its `epsilon` is AdamW's.
+        ),
+        "timm": Dialect(
+            TORCH
+            | {
+                "lr": 0.02,
+                "weight_decay": 0.0,
+                "nesterov": False,
+                "ns_coefficients": _QUINTIC,
+                "adjust_lr_fn": "match_rms_adamw",
+            },
+        ),
+    }
