@@ -61,11 +61,13 @@ def _keras(name: str) -> Contenders:
     import lion_tf
 
     def stepping(optimizer: Any, table: Any, ids: np.ndarray, values: np.ndarray) -> Step:
-        @tf.function(autograph=False)
-        def step(ids: Any, values: Any) -> None:
-            optimizer.apply([tf.IndexedSlices(values, ids, tf.constant(table.shape))], [table])
+        optimizer.build([table])
 
-        coming, rows = cycle(map(tf.constant, ids)), tf.constant(values)
+        @tf.function
+        def step(ids: Any, values: Any) -> None:
+            optimizer.apply([tf.IndexedSlices(values, ids, tf.constant([_ROWS, _WIDTH]))], [table])
+
+        coming, rows = cycle([tf.constant(x) for x in ids]), tf.constant(values)
         return lambda: step(next(coming), rows)
 
     return {
@@ -88,6 +90,8 @@ def main() -> int:
             batches = _batches(lookups, ids == "Zipf")
             steps = {label: stepping(*batches) for label, stepping in built.items()}
             measured = compare(steps, lambda _: None).values()
+            if failed := [each for each in measured if isinstance(each, str)]:
+                sys.exit(failed[0])
             stock, *ours = (1e3 * statistics.median(each["times"]) for each in measured)
             worst = max(worst, ratio := max(ours) / stock)
             times = " | ".join(f"{ms:.3f}" for ms in (stock, *ours))
