@@ -8,18 +8,16 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from lion_core._backend import COUNT_BITS
+from lion_core._backend import COUNT_BITS, wide_quotient, wide_root
 
 #: Takes whether it is for a GPU, then arrays.
 Form = Callable[..., Array]
-
-#: Beyond float32's range. Without it, LLVM narrows a widened division again.
-_SCALE = 2.0**128
 
 
 def divide(a: Array, b: Array) -> Array:
@@ -49,17 +47,12 @@ def for_each_bit(body: Callable[[Array, Array], Array], start: Array) -> Array:
     return _by_platform(loop, start, *traced.consts)
 
 
-# float64 has more than twice the digits, so rounding twice gives the nearest float32.
-
-
 def _divide(on_gpu: bool, a: Array, b: Array) -> Array:
-    if not on_gpu or a.dtype == "float64":
-        return a / b
-    return ((a.astype("float64") * _SCALE) / (b.astype("float64") * _SCALE)).astype(a.dtype)
+    return wide_quotient(jnp.astype, a, b) if on_gpu and a.dtype == "float32" else a / b
 
 
 def _sqrt(on_gpu: bool, x: Array) -> Array:
-    return lax.sqrt(x.astype("float64")).astype(x.dtype) if on_gpu else lax.sqrt(x)
+    return wide_root(jnp.astype, lax.sqrt, x) if on_gpu and x.dtype == "float32" else lax.sqrt(x)
 
 
 # `lax.platform_dependent` would leave a conditional in the CPU's program, for each tensor.
