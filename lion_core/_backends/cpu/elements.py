@@ -11,7 +11,7 @@ from ..._ir.dtypes import to_numpy
 from .building import BYTE_POINTER, INDEX, counting, element, intrinsic, variable
 from .vector_ops import TYPES, Vector, VectorOps
 
-_PREFETCH_BYTES = 512  # Long arithmetic keeps the processor from looking this far ahead itself.
+_PREFETCH_BYTES = 384  # Long arithmetic keeps the processor from looking this far ahead itself.
 
 
 class Elements:
