@@ -35,8 +35,8 @@ def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, captur
             if is_first:
                 warnings.warn(
                     f"the Triton kernel for {rule._name} in {dtype} failed its check on {device}. "
-                    "It and any other that fails give way to plain operations, which are slower, "
-                    f"and which foreach=True takes at once. {type(error).__name__}: {error}",
+                    "It and any other that fails give way to plain operations, which are slower. "
+                    f"{type(error).__name__}: {error}",
                     RuntimeWarning,
                     stacklevel=2,
                 )

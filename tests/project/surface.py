@@ -11,6 +11,7 @@ from lion_conformance import _cli
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
 from lion_jax._drop_in.factories import factories
+from lion_torch import optim
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = (
@@ -92,6 +93,13 @@ def _optax_options():
         yield f"lion_jax.{path} adds {', '.join(x.name for x in added if x.default is DEFAULT)}"
 
 
+def _torch_options():
+    """What `lion_torch.optim` adds to the installed torch's signatures."""
+    for name, member in sorted(vars(optim).items()):
+        if _is_ours(member):
+            yield f"lion_torch.optim.{name} adds {member._spelling.own}"
+
+
 def _flags(label, command_line):
     for action in command_line._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -126,6 +134,7 @@ def lines():
     for name in sorted(BUILT_IN):
         yield from _settings(name)
     yield from _optax_options()
+    yield from _torch_options()
     yield from _flags("lion-suite", parser())
 
 

@@ -218,6 +218,21 @@ def test_a_count_advances_in_place():
     assert_close(*pair)
 
 
+def test_edits_of_a_state_without_a_count_are_seen():
+    edits = [
+        lambda states, p, q: states[p].update(momentum_buffer=torch.ones_like(p)),
+        lambda states, p, q: states[p].update(momentum_buffer=None),
+        lambda states, p, q: states[q].update(other=states[q].pop("momentum_buffer")),
+        lambda states, p, q: states.clear(),
+    ]
+    pair = [train(build(x, "SGD", network()), range(3)) for x in (optim, torch.optim)]
+    for edit in edits:
+        for optimizer in pair:
+            edit(optimizer.state, *weights(optimizer))
+            train(optimizer, range(3))
+        assert_close(*pair)
+
+
 def test_a_count_goes_past_what_float32_holds():
     optimizer = train(build(optim, "Adam", network()), [0])
     state = optimizer.state[weights(optimizer)[0]]

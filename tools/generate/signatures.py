@@ -1,10 +1,12 @@
 """Each adapter's typed signatures. They are written out for editors and `inject_hyperparams`."""
 
+import ast
 import inspect
 import subprocess
 import sys
 import textwrap
 from collections.abc import Iterable
+from typing import Any
 
 from lion_core import Rule
 from lion_core._define import spelling
@@ -48,6 +50,18 @@ from ._optim.base import RuleOptimizer
 
 SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 '''
+_TORCH_STUB = f"""# {_NOTE}
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lion_core._backend import Clip, NoDecay, Schedule
+
+from .._optimizers import SlotDtype
+"""
 _KERAS = f'''"""The Keras optimizers. {_NOTE}"""
 
 from collections.abc import Callable, Sequence
@@ -98,6 +112,30 @@ def sources() -> dict[str, str]:
         path: _tidied(path, "\n".join([head, f"__all__ = {exported}\n", *parts]))
         for path, (head, exported, parts) in files.items()
     }
+
+
+def torch_stub() -> dict[str, str]:
+    """The types of `lion_torch.optim`, whose classes are made at import from torch's."""
+    from lion_torch import optim  # Only now, when every rule's file has been imported.
+
+    ours = {name: x for name in optim.__all__ if hasattr(x := getattr(optim, name), "_spelling")}
+    others = [f"from torch.optim import {x} as {x}" for x in optim.__all__ if x not in ours]
+    path = "lion_torch/optim/__init__.pyi"
+    return {path: _tidied(path, "\n".join([_TORCH_STUB, *others, *map(_drop_in, ours.values())]))}
+
+
+def _drop_in(ours: Any) -> str:
+    stock, own = ours._spelling.stock, ours._spelling.own
+    constructor: Any = ast.parse(textwrap.dedent(inspect.getsource(stock.__init__))).body[0]
+    arguments = [
+        ast.unparse(constructor.args),
+        *([] if constructor.args.kwonlyargs else ["*"]),
+        *(f"{name}: {_type(ours._kind, name, 'float')} = {x!r}" for name, x in own.items()),
+    ]
+    return (
+        f"class {stock.__name__}(torch.optim.{stock.__name__}):\n"
+        f"    def __init__({', '.join(arguments)},) -> None: ..."
+    )
 
 
 def _torch(kind: type[Rule]) -> str:

@@ -142,6 +142,42 @@ def test_sparse_gradients(info, given):
     assert_alike(*pair)
 
 
+@cases("tensor lr", plain_inputs)
+def test_an_lr_of_one_element_with_any_number_of_axes(info, given):
+    lr = float(given.get("lr", 0.125))
+    expected = run([optim], info, given | {"lr": torch.tensor(lr).item()})[0]
+    for shape in [(), (1,), (1, 1)]:
+        actual = run([optim], info, given | {"lr": torch.full(shape, lr)})[0]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@cases("idle", plain_inputs)
+def test_gradients_stay_and_so_does_a_parameter_without_one_or_without_an_lr(info, given):
+    params = [torch.ones(2, 3) for _ in range(3)]
+    groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.0}]
+    optimizer = build(optim, info, groups, given)
+    params[0].grad = params[2].grad = grad = torch.full((2, 3), 3.0)
+    for _ in range(3):
+        optimizer.step()
+    assert [param.eq(1).all() for param in params] == [False, True, True]
+    assert grad.eq(3).all()
+
+
+@cases("hooks", lambda info: [("defaults", {})])
+def test_hooks_copies_and_text(info, given):
+    def seen(module):
+        param, calls = torch.ones(2, 3), []
+        param.grad, optimizer = torch.ones(2, 3), build(module, info, [("w", param)], given)
+        for name in (name for name in dir(torch.optim.Optimizer) if name.startswith("register_")):
+            getattr(optimizer, name)(lambda *_, name=name: calls.append(name))
+        optimizer.step(lambda: calls.append("closure"))
+        optimizer.load_state_dict(optimizer.state_dict())
+        twin = copy.deepcopy(optimizer)
+        return calls, repr(twin), {name for name in vars(twin) if not name.startswith("_")}
+
+    assert seen(optim) == seen(torch.optim)
+
+
 def error_inputs(info):
     every = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     return [(x.optimizer_error_input.desc, x) for x in every]
