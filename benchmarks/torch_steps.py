@@ -116,6 +116,8 @@ def optimizer_steps(case: Case, device: str) -> dict[str, Step]:
     if rules := own_rules.contenders(case.rule):
         return {name: lion_torch.from_rule(rule, params).step for name, rule in rules.items()}
     steps = {OURS: getattr(lion_torch, case.rule)(params, **arguments).step}
+    if case.rule in ("AdamW", "SGD"):
+        steps[f"{OURS}, optim"] = getattr(lion_torch.optim, case.rule)(params, **arguments).step
     steps |= {name: make(params, **arguments) for name, make in _peers(case, device).items()}
     if case == Case("torch") and device == "cpu":
         steps[LIMIT] = _memory_limit(params)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import is_
 from typing import Any
 
 import torch
@@ -53,25 +52,23 @@ class RowStepper:
         for at, param in enumerate(rest):
             if (grad := param.grad) is None:
                 continue
-            table = None
+            table, own = None, {}
             if grad.is_sparse and grad.sparse_dim():
                 self.has_seen_any = True
-                table = self._tables.get(at)
-                if at not in self._tables or (
-                    table and not table.fits(param, grad, state.get(param))
-                ):
-                    entry = self._entry(every, number, at, state, rule, choice)
+                table, own = self._tables.get(at), state.get(param) or {}
+                if at not in self._tables or (table and not table.fits(param, grad, own)):
                     table = None
-                    if entry:
+                    if entry := self._entry(every, number, at, state, rule, choice):
                         counts = counts_for(group, choice)()
-                        table, fresh[param] = _Table(entry, choice, counts), entry.state
-                        counts.adopt([entry.state], [state.get(param)], [param.device])
+                        table = _Table(entry, choice, counts)
+                        counts.adopt([entry.state], [own], [param.device])
+                        own = fresh[param] = entry.state
                     self._tables[at] = table
             if table is None:
                 is_left = True
                 continue
             lr, index = groups.checked_lr(group["lr"]), whole_number("updates", group["updates"])
-            writes.append(table.prepare(grad, {**hypers, "lr": lr}, index))
+            writes.append(table.prepare(param, grad, own, {**hypers, "lr": lr}, index))
             rest[at] = _ABSENT
         return ({**group, "params": rest} if is_left else None) if writes else group, writes, fresh
 
@@ -99,44 +96,46 @@ class RowStepper:
 
 
 class _Table:
-    """A checked parameter with its slots. The CPU kernel steps rows in place, and others a copy."""
+    """A checked parameter with its slots. The CPU kernel steps rows in place, and others a copy.
+
+    It holds none of the tensors, so that state which is cleared or offloaded frees its memory.
+    """
 
     def __init__(self, entry: Entry, choice: Choice, counts: Counts) -> None:
         ((batch, _),) = plan([entry], choice.mode)
         self._path, self._rule, self._choice = entry.path, entry.rule, choice
-        self._program, self._compute, self._counts = (
-            batch.kind.program,
-            batch.runner.compute,
-            counts,
-        )
+        self._program, self._compute = batch.kind.program, batch.runner.compute
+        self._counts, self._shape = counts, tuple(entry.param.shape)
         self._grad = entry.grad.dtype, entry.grad.shape, entry.grad.device
         self._slots, self._what = list(self._program.slots), f"the gradient of {entry.path!r}"
-        self._tensors = [entry.param, *(entry.state[name] for name in self._slots)]
-        self._guard = guard_for(self._tensors)
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        tensors = self._tensors(entry.param, entry.state)
+        self._guard = guard_for(tensors)
+        self._addresses = list(map(Tensor.data_ptr, tensors))
         self._launcher = None
-        if batch.kind.mode == "fused" and all(map(_is_flat, self._tensors)):
+        if batch.kind.mode == "fused" and all(map(_is_flat, tensors)):
             from lion_core._backend import RowLauncher
 
-            places = [(x.data_ptr(), x[0].nbytes) for x in self._tensors]
+            places = [(x.data_ptr(), x[0].nbytes) for x in tensors]
             operands = dict(zip(["param", *self._slots], places, strict=True))
             shape = len(entry.param), size_in_reals(entry.param[0])
             dtype = real(name_of(entry.grad.dtype))
             self._launcher = RowLauncher(self._program.passes[0], shape, dtype, operands)
 
-    def fits(self, param: Tensor, grad: Tensor, state: State | None) -> bool:
+    def fits(self, param: Tensor, grad: Tensor, state: State) -> bool:
         """Whether all is as it was checked."""
         if not (state and self._guard and self._counts.are_in([state])):
             return False
-        tensors: list[Any] = [param, *map(state.get, self._slots)]
+        tensors = self._tensors(param, state)
         return (
-            all(map(is_, tensors, self._tensors))
-            and self._guard(*tensors)
+            self._guard(*tensors)
             and list(map(Tensor.data_ptr, tensors)) == self._addresses
             and (grad.dtype, grad.shape, grad.device) == self._grad
         )
 
-    def prepare(self, grad: Tensor, hypers: dict[str, float], index: int) -> Write:
+    def prepare(
+        self, param: Tensor, grad: Tensor, state: State, hypers: dict[str, float], index: int
+    ) -> Write:
+        tensors = self._tensors(param, state)
         indices, values, count = grad._indices(), grad._values(), self._counts.value(0)
         check_storage(self._what, indices)
         check_storage(self._what, values)
@@ -146,17 +145,20 @@ class _Table:
             ids = indices.contiguous()
             self._check_range(self._launcher.merge(ids.numel(), ids.data_ptr(), values.data_ptr()))
             scalars = self._compute(self._program.scalars, dict(hypers, count=count, index=index))
-            return partial(self._write_in_place, self._launcher, scalars, values)
-        copies = [tensor.index_select(0, indices) for tensor in self._tensors]
-        state = dict(zip(self._slots, copies[1:], strict=True), step=count)
-        planned = plan([Entry(self._path, self._rule, copies[0], values, state)], self._choice.mode)
+            return partial(self._write_in_place, self._launcher, scalars, tensors, values)
+        copies = [tensor.index_select(0, indices) for tensor in tensors]
+        rows = dict(zip(self._slots, copies[1:], strict=True), step=count)
+        planned = plan([Entry(self._path, self._rule, copies[0], values, rows)], self._choice.mode)
         works = [Work(batch, operands, hypers, count, index) for batch, operands in planned]
-        return partial(self._write_copies, works, indices, copies)
+        return partial(self._write_copies, works, indices, tensors, copies)
+
+    def _tensors(self, param: Tensor, state: State) -> list[Any]:
+        return [param, *map(state.get, self._slots)]
 
     def _merged(self, indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Each row that a gradient has, once, and those rows of its dense form."""
         rows, places = indices[0].unique(return_inverse=True)
-        height, *rest = self._tensors[0].shape
+        height, *rest = self._shape
         bounds = torch.tensor([height, *rest][: len(indices)], device=indices.device)[:, None]
         self._check_range(bool(((indices >= 0) & (indices < bounds)).all()))
         places, shape = torch.cat([places[None], indices[1:]]), (len(rows), *rest)
@@ -166,19 +168,21 @@ class _Table:
 
     def _check_range(self, is_within: bool) -> None:
         if not is_within:
-            raise ValueError(
-                f"{self._what} has an index outside of {tuple(self._tensors[0].shape)}"
-            )
+            raise ValueError(f"{self._what} has an index outside of {self._shape}")
 
-    def _write_in_place(self, launcher: Any, scalars: dict[str, Any], values: Tensor) -> None:
+    def _write_in_place(
+        self, launcher: Any, scalars: dict[str, Any], tensors: list[Tensor], values: Tensor
+    ) -> None:
         """The launcher has the address of `values`."""
         launcher.run(scalars)
-        torch.autograd.graph.increment_version(self._tensors)
+        torch.autograd.graph.increment_version(tensors)
         self._counts.advance()
 
-    def _write_copies(self, works: list[Work], places: Tensor, copies: list[Tensor]) -> None:
+    def _write_copies(
+        self, works: list[Work], places: Tensor, tensors: list[Tensor], copies: list[Tensor]
+    ) -> None:
         take_step(works)
-        for tensor, copy in zip(self._tensors, copies, strict=True):
+        for tensor, copy in zip(tensors, copies, strict=True):
             tensor.index_copy_(0, places, copy)
         self._counts.advance()
 

@@ -1,6 +1,7 @@
 """What we use of torch's private side may go, and what we patch comes off again."""
 
 import pickle
+import sys
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ def remove(monkeypatch, name):
 def test_this_torch_has_the_hooks():
     x = torch.ones(2)
     assert _torch_private.guard_for([x])(x)
+    assert _torch_private.openmp_parallel() or sys.platform != "linux"
     assert _torch_private.version(x) == _torch_private.version(x)
 
 

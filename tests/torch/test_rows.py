@@ -1,6 +1,7 @@
 """A sparse gradient costs only its rows, where that gives the values of its dense form."""
 
 import copy
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -149,6 +150,7 @@ def test_edits_between_steps_are_seen():
         lambda table, state, group: None,
         lambda table, state, group: setattr(table, "data", table.data * 2),
         lambda table, state, group: state.update(sum=state["sum"] + 1),
+        lambda table, state, group: state.pop("sum"),
         lambda table, state, group: state["step"].fill_(50),
         lambda table, state, group: state.clear(),
         lambda table, state, group: group.update(lr=0.5, eps=0.25),
@@ -163,6 +165,14 @@ def test_edits_between_steps_are_seen():
             edit(table, optimizer.state[table], optimizer.param_groups[0])
             optimizer.step()
         assert torch.equal(*tables)
+
+
+def test_state_that_is_put_away_is_freed():
+    table = torch.ones(ROWS, WIDTH)
+    table.grad, optimizer = sparse([1]), optim.Adagrad([table])
+    optimizer.step()
+    slot = weakref.ref(optimizer.state.pop(table)["sum"])
+    assert slot() is None
 
 
 def test_a_freed_table_is_refused():
