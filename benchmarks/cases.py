@@ -45,6 +45,13 @@ JAX_STEPS = {
 #: A user's own rules, against the built-in ones with the same slots.
 OWN_CASES = [Case(s, r) for s in ("torch", "jax", "keras-xla") for r in ("Signum", "AdaBelief")]
 
+#: On the four matrices of one of GPT-2's blocks.
+MATRIX_CASES = [
+    Case(suite, rule, "block")
+    for suite in ("torch", "jax", "keras-xla")
+    for rule in ("Muon", "Adafactor")
+]
+
 #: In order: the first case compiles the kernel, and the second finds it in the cache.
 CASES = list(
     dict.fromkeys(
@@ -75,6 +82,7 @@ CASES = list(
             Case("keras-graph", model="resnet50-hwio"),
             Case("keras-graph", model="small"),
             *OWN_CASES,
+            *MATRIX_CASES,
         ]
     )
 )
@@ -138,6 +146,8 @@ TARGETS = [
     _named(Case("torch", "Lamb"), "timm", 4),
     _named(Case("torch", "Yogi"), "pytorch_optimizer", 6),
     *(_named(Case("torch", rule), "torch.optim", 1) for rule in ("AdamW", "SGD", "Adagrad")),
+    _named(Case("torch", "Muon", "block"), "torch.optim", 0.4),
+    _named(Case("torch", "Adafactor", "block"), "torch.optim", 2),
     _named(Case("jax"), "optax", 2.5),
     *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
     *(_named(case, "optax", speed) for case, speed in JAX_STEPS.items()),
@@ -152,6 +162,7 @@ TARGETS = [
 
 _A_HUNDREDTH_OF_GPT2 = 5e6
 BOUNDS = [
+    Bound(Case("torch", "Adafactor", "block"), "extra memory", 1e6),
     Bound(Case("torch"), "first step", 3),
     Bound(Case("torch-cached"), "first step", 1),
     *(

@@ -46,7 +46,7 @@ def optimizer_steps(case: Case) -> dict[str, Step]:
     own = {label: lion_jax.from_rule(x) for label, x in own_rules.contenders(case.rule).items()}
     optimizers = own or {
         OURS: getattr(lion_jax, name)(1e-4, **arguments, like="optax"),
-        "optax": getattr(optax, name)(1e-4, **arguments),
+        "optax": getattr(optax.contrib if name == "muon" else optax, name)(1e-4, **arguments),
     }
     return {
         label: _Run(optimizer, tensors(0.02), grads, case.suite == "jax-step" and label != "optax")

@@ -37,6 +37,7 @@ def resnet50(channels_last: bool = False) -> list[Shape]:
 SHAPES: dict[str, list[Shape]] = {
     "gpt2": gpt2(),
     "gpt2-12m": gpt2(layers=6, width=192),
+    "block": [shape for shape in gpt2(layers=1)[2:] if len(shape) == 2],
     "resnet50": resnet50(),
     "resnet50-hwio": resnet50(channels_last=True),
     "small": [(16, 16)] * 1000,

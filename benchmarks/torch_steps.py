@@ -73,6 +73,11 @@ def _peers(case: Case, device: str) -> dict[str, Factory]:
         return _timm("lamb.Lamb", max_grad_norm=None)
     if case.rule == "Yogi":
         return {"pytorch_optimizer": _peer("pytorch_optimizer.Yogi")}
+    if case.rule == "Muon":
+        return {"torch.optim": _peer("torch.optim.Muon")}
+    if case.rule == "Adafactor":
+        build = partial(_peer, "torch.optim.Adafactor")
+        return {"torch.optim": build(), "torch.optim, foreach": build(foreach=True)}
     if case.rule == "NAdam":  # torch has no fused one.
         return {"torch.optim, foreach": _peer("torch.optim.NAdam", foreach=True)}
     return {"torch.optim, fused": _peer(f"torch.optim.{case.rule}", fused=True)}

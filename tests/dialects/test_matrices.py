@@ -206,6 +206,7 @@ def test_the_rule_follows_the_library(rule, stock, on):
     assert gap(rule, stock, on) <= tolerance(rule)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("kind", "like", "setting"),
     [

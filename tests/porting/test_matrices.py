@@ -1,5 +1,8 @@
 """Muon and Adafactor, where a port lays its tensors out in another way."""
 
+import runpy
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -69,3 +72,14 @@ def test_muon_says_when_it_would_see_another_matrix(arrange, axes, sees):
     with pytest.warns(UserWarning, match=f"saw 6 outputs and 4 inputs, and will see {sees}"):
         in_jax(snap, snap.rule, arrange)
     in_jax(snap, Muon(like="torch", out_axes=axes), arrange)
+
+
+@pytest.mark.slow
+def test_the_example_learns_and_ends_alike_in_both_frameworks(capsys):
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/muon_transformer.py"), None, "__main__"
+    )
+    lines = capsys.readouterr().out.splitlines()
+    start, move, stayed, moved = (float(line.split()[-1]) for line in lines)
+    assert stayed < move / 2 < start / 4
+    assert moved == pytest.approx(stayed, rel=1e-2)

@@ -86,6 +86,13 @@ def fsdp2(folder):
         train_beside_one_process(model, optimizer, network(), rule)
 
 
+def matrices(folder):
+    for rule in (lion_core.Partition.muon(["^2"]), lion_core.Adafactor(momentum=0.5)):
+        model = fully_shard(network(), mesh=mesh())
+        optimizer = lion_torch.from_rule(rule, model.named_parameters())
+        train_beside_one_process(model, optimizer, network(), rule)
+
+
 def unlike_modes(folder):
     """As when a kernel fails its check on one rank alone."""
     model, single = fully_shard(network(), mesh=mesh()), network()
@@ -249,10 +256,10 @@ SCENARIOS = {
         fsdp1,
         checkpoint,
     ],
-    3: [fsdp2, own_rules, checkpoint],
+    3: [fsdp2, matrices, own_rules, checkpoint],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.
-UNAVAILABLE = [] if hasattr(torch.cpu.Stream, "record_event") else [fsdp2, collectives]
+UNAVAILABLE = [] if hasattr(torch.cpu.Stream, "record_event") else [fsdp2, matrices, collectives]
 
 
 def main(rank, size, folder):
