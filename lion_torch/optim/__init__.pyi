@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torch.optim import ASGD as ASGD
 from torch.optim import LBFGS as LBFGS
-from torch.optim import Adafactor as Adafactor
-from torch.optim import Muon as Muon
 from torch.optim import Optimizer as Optimizer
 from torch.optim import Rprop as Rprop
 from torch.optim import SparseAdam as SparseAdam
@@ -19,6 +17,36 @@ from torch.optim.optimizer import ParamsT
 from lion_core._backend import Clip, NoDecay, Schedule
 
 from .._optimizers import SlotDtype
+
+class Adafactor(torch.optim.Adafactor):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.01,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 0.001),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        decay: str = "decoupled",
+        schedule: Schedule | None = None,
+        clip: Clip | None = None,
+        clip_eps: float = 1e-06,
+        no_decay: NoDecay | Sequence[str] | None = None,
+        slot_dtype: SlotDtype = None,
+        kahan: bool = False,
+        momentum: float = 0.0,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        scale_parameter: bool = True,
+        eps_in_max: bool = True,
+        factor: str = "last",
+        min_dim_size_to_factor: int = 0,
+        decay_scale: str = "lr",
+        decay_first: bool = False,
+    ) -> None: ...
 
 class Adadelta(torch.optim.Adadelta):
     def __init__(
@@ -143,6 +171,34 @@ class AdamW(torch.optim.AdamW):
         eps_root: float = 0.0,
         bias_correction: str = "moments",
         amsgrad_correction: str = "after",
+    ) -> None: ...
+
+class Muon(torch.optim.Muon):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (DEFAULT_A, DEFAULT_B, DEFAULT_C),
+        eps: float = EPS,
+        ns_steps: int = DEFAULT_NS_STEPS,
+        adjust_lr_fn: str | None = None,
+        *,
+        maximize: bool = False,
+        decay: str = "decoupled",
+        schedule: Schedule | None = None,
+        clip: Clip | None = None,
+        clip_eps: float = 1e-06,
+        no_decay: NoDecay | Sequence[str] | None = None,
+        slot_dtype: SlotDtype = None,
+        kahan: bool = False,
+        target_rms: float = 0.2,
+        momentum_form: str = "average",
+        eps_in_max: bool = True,
+        out_axes: int | Sequence[int] | None = None,
+        batch_axes: int | Sequence[int] | None = None,
     ) -> None: ...
 
 class NAdam(torch.optim.NAdam):
