@@ -103,8 +103,8 @@ class DropIn:
                 f"{[part.kind for part in parts] or type(state).__name__}"
             )
         slots = self._slots(parts)
-        if params is not None and rule.slot_dtype is None:
-            slots |= self._promoted(slots, TREES.leaves(params), TREES.leaves(grads))
+        if rule.slot_dtype is None:
+            slots |= self._promoted(slots, TREES.leaves(grads))
         counts = _schedule_counts(parts)
         live = {
             k: partial(_at, f, counts[k]) if k in counts else f for k, f in self.ours.live.items()
@@ -155,19 +155,18 @@ class DropIn:
         )
         return moves or program.reads("count") or program.reads("index")
 
-    def _promoted(self, slots: dict[str, Any], arrays: Leaves, grads: Leaves) -> dict[str, Any]:
-        """Some of optax's slots take on the dtype of a gradient that is wider than its tensor."""
-        wanted = {
-            keys: self._dtypes_after(TREES.dtype_of(x), TREES.dtype_of(grads[keys]))
-            for keys, x in arrays.items()
-            if _is_wider(grads.get(keys), x)
-        }
-        new = {}
-        for name, tree in slots.items() if wanted else ():
-            old = _present(tree)
-            held = [keys for keys in wanted if name in wanted[keys] and keys in old]
-            new[name] = TREES.replaced(tree, {k: old[k].astype(wanted[k][name]) for k in held})
-        return new
+    def _promoted(self, slots: dict[str, Any], grads: Leaves) -> dict[str, Any]:
+        """Some of optax's slots take on the dtype of a gradient that is wider than they are."""
+
+        def promoted(name: str, slot: Any, grad: Any) -> Any:
+            dtypes = self._dtypes_after(TREES.dtype_of(slot), TREES.dtype_of(grad))
+            return slot.astype(jnp.promote_types(slot.dtype, dtypes.get(name, slot.dtype)))
+
+        def of(name: str, tree: Any) -> Leaves:
+            narrow = {k: x for k, x in _present(tree).items() if _is_wider(grads.get(k), x)}
+            return {keys: promoted(name, slot, grads[keys]) for keys, slot in narrow.items()}
+
+        return {name: TREES.replaced(tree, of(name, tree)) for name, tree in slots.items()}
 
     def _dtypes_after(self, dtype: str, grad_dtype: str) -> Mapping[str, str]:
         if (dtype, grad_dtype) not in self._widened:

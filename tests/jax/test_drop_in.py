@@ -132,6 +132,16 @@ def test_a_wider_gradient_widens_the_slots_that_it_does_in_optax():
     assert (moments.mu["kernel"].dtype, moments.nu["kernel"].dtype) == ("float32", "bfloat16")
 
 
+@pytest.mark.parametrize("arguments", [{}, {"mu_dtype": jnp.bfloat16}])
+def test_it_does_so_without_the_parameters_too(arguments):
+    def after_a_step(optimizer):
+        start = optimizer.init(draw(0, "bfloat16", ONE))
+        return types_of(jax.eval_shape(optimizer.update, draw(1, shapes=ONE), start))
+
+    ours, theirs = map(after_a_step, both("adam", **arguments))
+    assert ours == theirs
+
+
 @pytest.mark.parametrize(
     ("optimizer", "rule", "dtype"),
     [
