@@ -54,7 +54,7 @@ def _factory(path: str, choices: list[Meaning]) -> Factory:
                 raise
             warn_of_stock(name, refusal, stacklevel=2)
             return theirs
-        plain = {k: None if k in MASKS else 0.5 if is_live(x) else x for k, x in arguments.items()}
+        plain = {k: _plain(k, x) for k, x in arguments.items()}
         drop_in = DropIn(name, theirs, partial(stock, **plain), ours, extended=bool(own))
         return optax.GradientTransformationExtraArgs(drop_in.init, drop_in.update)
 
@@ -64,3 +64,8 @@ def _factory(path: str, choices: list[Meaning]) -> Factory:
     factory.__doc__ = f"{summary}\n\n{inspect.getdoc(stock)}"
     factory.__signature__ = signature  # type: ignore[attr-defined]
     return factory
+
+
+def _plain(name: str, value: Any) -> Any:
+    """An argument without its mask, schedule or array. A dtype can be called too."""
+    return None if name in MASKS else 0.5 if is_live(value) and "dtype" not in name else value
