@@ -2,35 +2,23 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from .. import extend as ex
-from .._util.checks import Several, finite
 from ..extend import Dialect, Slots, Symbol
 from .libraries import KERAS, TORCH
 from .terms import average, descend, looking_ahead
 
 _QUINTIC = (
-    (4.0848, -6.8946, 2.9270),
-    (3.9505, -6.3029, 2.6377),
-    (3.7418, -5.5913, 2.3037),
-    (2.8769, -3.1427, 1.2046),
-    (2.8366, -3.0525, 1.2012),
+    *(4.0848, -6.8946, 2.9270),
+    *(3.9505, -6.3029, 2.6377),
+    *(3.7418, -5.5913, 2.3037),
+    *(2.8769, -3.1427, 1.2046),
+    *(2.8366, -3.0525, 1.2012),
 )
 _MOST_STEPS = 99  # As in torch.
-
-
-class _Triples(Several):
-    """The check of three numbers or of several rows of three. It gives one flat tuple."""
-
-    def __call__(self, name: str, values: Any) -> tuple[float, ...]:
-        if np.ndim(np.array(values, object)) == 2:
-            values = [x for row in Several(Several(finite, 3))(name, values) for x in row]
-        if not (flat := super().__call__(name, values)) or len(flat) % 3:
-            raise ValueError(f"{name} must hold three numbers, or three for each step: {values!r}")
-        return flat
 
 
 class Muon(ex.Rule, name="Muon"):
@@ -66,7 +54,7 @@ class Muon(ex.Rule, name="Muon"):
     weight_decay: float = 0.1
     momentum: ex.Fraction = 0.95
     nesterov: bool = True
-    ns_coefficients: Annotated[Any, _Triples(finite)] = (3.4445, -4.775, 2.0315)
+    ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     eps: ex.NonNegative = 1e-7
     ns_steps: int = 5
     adjust_lr_fn: Literal["original", "match_rms_adamw", "rms_to_rms", "none"] = "original"
@@ -82,7 +70,11 @@ class Muon(ex.Rule, name="Muon"):
     def __post_init__(self) -> None:
         if self.adjust_lr_fn is None:
             object.__setattr__(self, "adjust_lr_fn", "original")
+        if (rows := np.array(self.ns_coefficients, object)).shape[1:] == (3,):
+            object.__setattr__(self, "ns_coefficients", tuple(rows.flat))
         super().__post_init__()
+        if not self.ns_coefficients or len(self.ns_coefficients) % 3:
+            raise ValueError("ns_coefficients must hold three numbers, or three for each step")
         if self.ns_steps > _MOST_STEPS:
             raise ValueError(f"ns_steps must be at most {_MOST_STEPS}, got {self.ns_steps}")
         if self.momentum_form == "corrected" and self.momentum == 1:

@@ -209,7 +209,7 @@ def fsdp1(folder):
         model(torch.ones(1, 4)).sum().backward()
         with pytest.raises(ValueError, match="FullyShardedDataParallel has flattened"):
             lion_torch.Lamb(model.parameters()).step()
-        with pytest.raises(ValueError, match="needs each tensor's own axes for a slot"):
+        with pytest.raises(ValueError, match="needs each tensor's own name and axes"):
             lion_torch.from_rule(Rows(), model.parameters()).step()
         lion_torch.Lion(model.parameters()).step()
         lion_torch.NAdam(model.parameters()).step()

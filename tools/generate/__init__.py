@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lion_core import _rules
 
-from . import differences, rules_page, signatures
+from . import differences, reference, rules_page, signatures
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,5 +17,6 @@ def texts() -> dict[Path, str]:
         importlib.import_module(f"{_rules.__name__}.{module.name}")
     found = signatures.sources() | signatures.torch_stub()
     found["docs/differences.md"] = differences.page()
+    found["docs/reference.md"] = reference.page()
     found["docs/rules.md"] = signatures.ruff(["format"], "docs/rules.md", rules_page.page())
     return {ROOT / name: text for name, text in found.items()}

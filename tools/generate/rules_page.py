@@ -5,13 +5,14 @@ import inspect
 import json
 from typing import Any
 
-from lion_core import Muon, Rule
+from lion_core import Rule
 from lion_core._define.registry import BUILT_IN
 from lion_core._define.settings import Setting
 from lion_core._rules import terms
 from lion_core._rules.moments import Moments
 from lion_core._util import checks
 
+from . import docstrings
 from .markdown import table
 
 _HEAD = """# The rules
@@ -33,7 +34,6 @@ _RANGES: dict[Any, str] = {
     checks.finite: "finite",
     checks.whole_number: "an integer of at least 0",
     checks.axis_numbers: "a list of axes, or null",
-    Muon._settings()["ns_coefficients"].check: "three numbers, or three for each step",
 }
 
 
@@ -45,9 +45,11 @@ def page() -> str:
 
 
 def _section(kind: type[Rule]) -> str:
-    common = Rule._settings()
+    common, meanings = Rule._settings(), {}
+    for base in reversed(kind.__mro__[: kind.__mro__.index(Rule)]):
+        meanings |= docstrings.parsed(base).fields
     rows = [
-        [f"`{name}`", _values(about), f"`{json.dumps(about.default)}`"]
+        [f"`{name}`", _values(about), f"`{json.dumps(about.default)}`", meanings.get(name, "")]
         for name, about in kind._settings().items()
         if name not in common or name in ("lr", "decay")
     ]
@@ -66,8 +68,8 @@ def _section(kind: type[Rule]) -> str:
     return "\n\n".join(
         [
             f"## {kind._name}",
-            f"Saved state knows it by the id {kind._id}.",
-            table(["Setting", "Values", "Default"], rows),
+            f"{docstrings.parsed(kind).paragraphs[0]} Its id is {kind._id}.",
+            table(["Setting", "Values", "Default", "Meaning"], rows),
             _code(list(last.values())),
         ]
     )
@@ -76,8 +78,8 @@ def _section(kind: type[Rule]) -> str:
 def _values(about: Setting) -> str:
     if isinstance(about.check, checks.OneOf):
         return ", ".join(f'`"{choice}"`' for choice in about.choices)
-    if type(about.check) is checks.Several:
-        return f"{about.check.length} numbers {_RANGES[about.check.each]}"
+    if isinstance(about.check, checks.Several):
+        return f"{about.check.length or 'some'} numbers {_RANGES[about.check.each]}"
     if isinstance(about.check, checks.Optional):
         return f"{_RANGES[about.check.given]}, or null"
     return _RANGES[about.check]
@@ -94,7 +96,8 @@ def _methods(kind: type) -> list[ast.FunctionDef]:
 def _parts(kind: type) -> list[Any]:
     """The slots and the methods."""
     assigned = [node for node in _parsed(kind).body[0].body if isinstance(node, ast.Assign)]
-    return [node for node in assigned if ast.unparse(node.targets[0]) == "slots"] + _methods(kind)
+    methods = [node for node in _methods(kind) if node.name != "__post_init__"]
+    return [node for node in assigned if ast.unparse(node.targets[0]) == "slots"] + methods
 
 
 def _code(nodes: list[Any]) -> str:
