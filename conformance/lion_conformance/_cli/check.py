@@ -1,23 +1,15 @@
-"""Run the golden vectors on every installed backend, or hold someone's optimizer to a rule."""
+"""Run the golden vectors on our backends or any program, or hold an optimizer to a rule."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .._harness.modes import BACKENDS, DEVICES
-from . import check_backends, check_target
+from . import check_backends, check_program, check_target
 
-_FOR_BACKENDS = (
-    "full",
-    "backend",
-    "mode",
-    "vector",
-    "require",
-    "device",
-    "timeout",
-    "list",
-    "save",
-)
+_FOR_BACKENDS = ("backend", "mode", "device", "list", "save")
+_FOR_VECTORS = ("full", "vector", "require", "timeout")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a name, a call such as \"AdamW(like='keras')\", or a .json file. For MODULE:NAME, by "
         "default the rule with its name. Alone: make vectors of this rule, and run those",
     )
+
+    add = parser.add_argument_group("for an optimizer in any language").add_argument
+    about = "run PROGRAM VECTOR RESULT for each vector, and check what it writes to RESULT"
+    add("--command", dest="program", metavar="PROGRAM", help=about)
+    add("--results", type=Path, metavar="FOLDER", help="check results that were written before")
+    add("--close", action="store_true", help="accept what rounding explains, not only identical")
 
     add = parser.add_argument_group("for our own backends").add_argument
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -52,9 +50,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.target is None:
+    sources = {"MODULE:NAME": args.target, "--command": args.program, "--results": args.results}
+    given = [name for name, value in sources.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"{given[1]} does not go with {given[0]}")
+    if not given:
+        _refuse(args, ["close"], "our own backends")
         return check_backends.run(args)
-    for name in _FOR_BACKENDS:
+    if args.target is not None:
+        _refuse(args, [*_FOR_BACKENDS, *_FOR_VECTORS, "close"], given[0])
+        return check_target.run(args)
+    _refuse(args, _FOR_BACKENDS, given[0])
+    _refuse(args, ["close"] * args.identical, "--identical")
+    return check_program.run(args)
+
+
+def _refuse(args: argparse.Namespace, names: Sequence[str], other: str) -> None:
+    for name in names:
         if (value := getattr(args, name)) is not None and value is not False:
-            raise ValueError(f"--{name} does not go with MODULE:NAME")
-    return check_target.run(args)
+            raise ValueError(f"--{name} does not go with {other}")

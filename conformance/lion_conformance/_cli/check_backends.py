@@ -20,12 +20,9 @@ _FAILURES_SHOWN = 5  # For each mode.
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.rule is None:
-        every = shipped()
-    else:
-        rule = parse_rule(args.rule)
-        every = [*making.hard_inputs(rule), *making.dtypes(rule)]
-    vectors, device = _chosen_vectors(every, args), args.device or "cpu"
+    every, device = every_vector(args), args.device or "cpu"
+    usual = [vector for vector in every if vector.core or args.full or args.rule]
+    vectors = chosen_vectors(every, args.vector) if args.vector else usual
     if args.list:
         _list(vectors, args.json)
         return AGREES
@@ -39,9 +36,7 @@ def run(args: argparse.Namespace) -> int:
     modes = _chosen_modes(args, device)
     required = _required(args.require, modes)
     known = KnownFailures(args.known_failures or (), [x.name for x in every], MODES)
-    timeout = _TIMEOUT if args.timeout is None else args.timeout
-    if not timeout > 0:
-        raise ValueError(f"--timeout must be greater than 0, got {timeout:g}")
+    timeout = timeout_of(args)
 
     print(f"Running {len(vectors)} of {len(every)} vectors on {device}", file=sys.stderr)
     with Progress("runs") as progress:
@@ -62,11 +57,23 @@ def run(args: argparse.Namespace) -> int:
     return code
 
 
-def _chosen_vectors(every: list[Vector], args: argparse.Namespace) -> list[Vector]:
-    if not args.vector:
-        return [vector for vector in every if vector.core or args.full or args.rule]
+def every_vector(args: argparse.Namespace) -> list[Vector]:
+    if args.rule is None:
+        return shipped()
+    rule = parse_rule(args.rule)
+    return [*making.hard_inputs(rule), *making.dtypes(rule)]
+
+
+def timeout_of(args: argparse.Namespace) -> float:
+    timeout = _TIMEOUT if args.timeout is None else args.timeout
+    if not timeout > 0:
+        raise ValueError(f"--timeout must be greater than 0, got {timeout:g}")
+    return timeout
+
+
+def chosen_vectors(every: list[Vector], patterns: list[str]) -> list[Vector]:
     chosen: set[Vector] = set()
-    for pattern in args.vector:
+    for pattern in patterns:
         matches = {vector for vector in every if fnmatchcase(vector.name, pattern.lower())}
         if not matches:
             raise ValueError(f"--vector {pattern!r} matches no vector; --list --full shows them")
@@ -96,21 +103,29 @@ def _required(names: list[str] | None, modes: list[Mode]) -> set[str]:
 
 def verdict(results: list[Results], required: set[str], stale: list[str]) -> tuple[int, str]:
     outcomes = [outcome for result in results for outcome in result.outcomes]
+    skipped = [result.mode for result in results if result.not_run]
+    absent = [mode.label for mode in skipped if mode.backend.name in required]
+    code, message = verdict_on(outcomes, absent, stale)
+    if skipped and code == AGREES:
+        message += f" {len(skipped)} of {len(results)} modes were not run."
+    return code, message
+
+
+def verdict_on(outcomes: list[Outcome], absent: list[str], stale: list[str]) -> tuple[int, str]:
+    """`absent` is what was required, but not run."""
     if failures := sum(outcome.failed and not outcome.known for outcome in outcomes):
         return DIFFERS, f"FAILED: {failures} of {len(outcomes)} runs."
     if stale:
         return DIFFERS, "FAILED: the list of known failures is out of date."
     if any(outcome.status == "crashed" for outcome in outcomes):
-        return COULD_NOT_RUN, "INCOMPLETE: a backend's process was lost."
-    skipped = [result.mode for result in results if result.not_run]
-    if absent := [mode.label for mode in skipped if mode.backend.name in required]:
+        return COULD_NOT_RUN, "INCOMPLETE: a process was lost."
+    if absent:
         return COULD_NOT_RUN, f"INCOMPLETE: required, but not run: {', '.join(absent)}."
-    if not outcomes:
+    if all(outcome.status == "not run" for outcome in outcomes):
         return COULD_NOT_RUN, "INCOMPLETE: nothing was run."
     if not any(outcome.passed for outcome in outcomes):
         return COULD_NOT_RUN, "INCOMPLETE: nothing agreed, since every run is a known failure."
-    rest = f" {len(skipped)} of {len(results)} modes were not run." if skipped else ""
-    return AGREES, f"Passed: {tally(outcomes)}.{rest}"
+    return AGREES, f"Passed: {tally(outcomes)}."
 
 
 def tally(outcomes: list[Outcome]) -> str:
@@ -133,11 +148,15 @@ def _print_results(results: list[Results]) -> None:
         rows.append((result.mode.backend.name, result.version or "-", result.mode.name, told))
     print_table(rows)
     for result in results:
-        bad = [x for x in result.outcomes if (x.failed and not x.known) or x.status == "crashed"]
-        if bad:
-            print(f"\n{result.mode.label}", *bad[:_FAILURES_SHOWN], sep="\n  ")
-        if more := bad[_FAILURES_SHOWN:]:
-            print(f"  These fail too: {', '.join(outcome.vector for outcome in more)}")
+        print_failures(result.outcomes, f"\n{result.mode.label}")
+
+
+def print_failures(outcomes: list[Outcome], heading: str) -> None:
+    bad = [x for x in outcomes if (x.failed and not x.known) or x.status == "crashed"]
+    if bad:
+        print(heading, *bad[:_FAILURES_SHOWN], sep="\n  ")
+    if more := bad[_FAILURES_SHOWN:]:
+        print(f"  These fail too: {', '.join(outcome.vector for outcome in more)}")
 
 
 def _to_json(result: Results) -> dict[str, Any]:

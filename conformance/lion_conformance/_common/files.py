@@ -14,6 +14,7 @@ _LIMITS = {
     "list of checksums": 1,
     "mapping": 16,
     "vector": 64,
+    "result": 64,
 }
 
 

@@ -86,7 +86,7 @@ def read(path: Path, sums: dict[str, str] | None = None) -> Vector:
     return Vector(header["name"], header["catches"], header["core"], rule, stream, expected)
 
 
-def save(vector: Vector, folder: Path) -> Path:
+def save(vector: Vector, folder: Path, expected: bool = True) -> Path:
     parts = dict.fromkeys(part for part, _ in vector.expected[vector.stream.steps])
     header = {
         "name": vector.name,
@@ -98,7 +98,11 @@ def save(vector: Vector, folder: Path) -> Path:
         "steps": vector.stream.steps,
         "checkpoints": list(vector.expected),
     }
-    tensors = {key: _with_canonical_nan(tensor) for key, tensor in _tensors(vector)}
+    tensors = {
+        key: _with_canonical_nan(tensor)
+        for key, tensor in _tensors(vector)
+        if expected or not key.startswith("expected/")
+    }
     codec.write(path := folder / f"{vector.name}{SUFFIX}", "vector", header, tensors)
     return path
 
