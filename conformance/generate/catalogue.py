@@ -9,7 +9,7 @@ from lion_conformance._harness import vectors as _vectors
 from lion_conformance._harness.vectors import Vector
 from lion_core._define.registry import BUILT_IN
 
-from . import cases, matrices, recipes, standard
+from . import cases, fine_print, matrices, recipes, standard
 
 # Compiling takes most of a check's time, once for each formula and shape. So the core set has every
 # rule on one formula, the hardest inputs on the two ends of the range (Lion has a sign, and Lamb
@@ -39,7 +39,13 @@ CORE = (
 
 def vectors() -> Iterator[Vector]:
     made = [vector for kind in BUILT_IN.values() for vector in standard.vectors(kind)]
-    for vector in (*made, *recipes.vectors(), *cases.vectors(), *matrices.vectors()):
+    for vector in (
+        *made,
+        *recipes.vectors(),
+        *fine_print.vectors(),
+        *cases.vectors(),
+        *matrices.vectors(),
+    ):
         yield replace(vector, core=any(fnmatchcase(vector.name, name) for name in CORE))
 
 

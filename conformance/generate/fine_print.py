@@ -8,7 +8,7 @@ import numpy as np
 from lion_conformance._harness.vectors import Vector, streams
 from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Noise, Stream
-from lion_core import SGD, Adam, Clip, Lion, NoDecay, RMSprop, Schedule
+from lion_core import SGD, Adadelta, Adam, Clip, Lion, NoDecay, RMSprop, Schedule
 from lion_core._ir.dtypes import FORMATS, to_numpy
 
 from .standard import LR, busy
@@ -25,7 +25,9 @@ def vectors() -> Iterator[Vector]:
 
 def _settings() -> Iterator[Vector]:
     yield record(
-        busy(Lion, decay_scale="squared", schedule=Schedule("linear", 10, warmup_steps=3, start=0.2)),
+        busy(
+            Lion, decay_scale="squared", schedule=Schedule("linear", 10, warmup_steps=3, start=0.2)
+        ),
         "squared-decay-with-schedule",
         "A squared decay whose second factor is the lr from before the schedule.",
         streams.random("squared", steps=8).with_changing_lr(LR),
@@ -60,10 +62,16 @@ def _arithmetic(dtype: str, tiny: float) -> Iterator[Vector]:
         _in_quarters(tiny, dtype),
     )
     yield record(
-        RMSprop(lr=4, eps=2, weight_decay=1 / 8, decay="decoupled"),
+        Adadelta(eps=1, weight_decay=0.5, decay="decoupled"),
+        f"{dtype}-flush-differences",
+        "A difference that is flushed at another threshold, or not at all.",
+        replace(_in_quarters(tiny, dtype), steps=2),
+    )
+    yield record(
+        RMSprop(lr=4, eps=2),
         f"{dtype}-flush-quotients",
-        "A quotient or difference that is flushed at another threshold, or not at all.",
-        _in_quarters(tiny, dtype),
+        "A quotient that is flushed at another threshold, or not at all.",
+        replace(_in_quarters(tiny, dtype), steps=2),
     )
     huge = np.ldexp(1.0, -30) / tiny
     params, grads = np.array([0, huge], dtype), np.array([[huge, 0]], dtype)
@@ -121,7 +129,7 @@ def _storage() -> Iterator[Vector]:
 
 def _in_quarters(unit: float, dtype: str) -> Stream:
     """Whole quarters, up to 3 units, so that results often land on the unit or just beside it."""
-    noise, steps = Noise("quarters"), 6
+    noise, steps = Noise("quarters"), 3
 
     def drawn(*shape: int) -> np.ndarray:
         return (noise.integers(-12, 13, shape) * (unit / 4)).astype(to_numpy(dtype))

@@ -68,10 +68,14 @@ def as_reals(rank):
 
     def start(rule, params):
         if rule.no_decay:
-            rule = rule._with(no_decay=replace(rule.no_decay, max_rank=rule.no_decay.max_rank + rank))
+            rule = rule._with(
+                no_decay=replace(rule.no_decay, max_rank=rule.no_decay.max_rank + rank)
+            )
 
         def step(params, grads, state, lr=None):
-            pairs = [{n: np.stack([x.real, x.imag], -1) for n, x in xs.items()} for xs in (params, grads)]
+            pairs = [
+                {n: np.stack([x.real, x.imag], -1) for n, x in xs.items()} for xs in (params, grads)
+            ]
             after, state = rule.step(*pairs, state or rule.init(pairs[0]), lr)
             return {n: x.view(params[n].dtype)[..., 0] for n, x in after.items()}, state
 
@@ -88,7 +92,9 @@ def squared_decay(scheduled):
             state, live = state or rule.init(params), rule.lr if lr is None else lr
             now = rule._with(lr=live)._next_lr(state.count)
             decay = rule.weight_decay * (now if scheduled else live) / rule.reference_lr
-            plain = rule._with(schedule=None, decay_scale="lr", reference_lr=None, weight_decay=decay)
+            plain = rule._with(
+                schedule=None, decay_scale="lr", reference_lr=None, weight_decay=decay
+            )
             return plain.step(params, grads, state, now)
 
         return Function(step, params)

@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
     stale = known.stale({"": outcomes})
 
     skipped = sum(x.status == "not run" for x in outcomes)
-    absent = [f"{skipped} of {len(vectors)} vectors"] if skipped and args.require is not None else []
+    absent = (
+        [f"{skipped} of {len(vectors)} vectors"] if skipped and args.require is not None else []
+    )
     code, message = verdict_on(outcomes, absent, stale)
     if args.json:
         results = [outcome.to_json() for outcome in outcomes]
