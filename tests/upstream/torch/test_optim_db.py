@@ -21,7 +21,10 @@ pytestmark = pytest.mark.filterwarnings("error:torch.optim")
 SHARED = [info for info in upstream.optim_db if getattr(optim, info.name) is not info.optim_cls]
 
 #: The cases that fail, by their test and a phrase in their name: how that shows, and why.
-FAILURES = {}
+FAILURES = {
+    (test, "Muon|"): (AssertionError, "rounding: torch orthogonalises in bfloat16, we in 14 bits")
+    for test in ("values", "both ways", "old state", "schedulers")
+}
 
 
 def cases(test, inputs_of):
@@ -94,6 +97,18 @@ def test_values(info, given):
     has_complex = info.supports_complex and not given.get("fused")
     for dtype in [torch.float32, torch.float64, *[torch.complex64] * has_complex]:
         assert_alike(*(run([x], info, given, dtype) for x in (optim, torch.optim)))
+
+
+@cases("rounding", lambda info: plain_inputs(info) * (info.name == "Muon"))
+def test_muon_differs_only_by_torchs_bfloat16(info, given, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    start, _ = run([], info, given)
+    (ours, saved), (stock, stock_saved) = (
+        run([torch.optim, x, torch.optim, x], info, given) for x in (optim, torch.optim)
+    )
+    torch.testing.assert_close(saved["state"], stock_saved["state"])
+    for first, last, wanted in zip(start, ours, stock, strict=True):
+        assert last.dist(wanted) < 0.005 * first.dist(wanted)
 
 
 @cases("16 bits", all_inputs)
