@@ -7,7 +7,7 @@ import copy
 
 import pytest
 import torch
-from torch.testing._internal.common_optimizers import optim_db
+from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import lion_torch
 from lion_core._define.registry import BUILT_IN
@@ -15,7 +15,6 @@ from lion_core._define.registry import BUILT_IN
 from .support import through_a_file
 
 SHARED = [info for info in optim_db if hasattr(lion_torch, info.name)]
-DTYPES = [torch.float32, torch.float64, torch.complex64]
 
 # By a phrase in the case's name: the error that shows the difference, and its reason.
 DIFFERENCES = {
@@ -25,6 +24,11 @@ DIFFERENCES = {
     "lr as Tensor doesn't work": (pytest.fail.Exception, "a tensor lr works in every mode"),
     "betas must be either both": (pytest.fail.Exception, "each beta may be a float or a tensor"),
     "as a Tensor is not supported": (pytest.fail.Exception, "tensor betas work in every mode"),
+    "not support complex parameters|": (TypeError, "refused too, but as a TypeError"),
+    "only support 2D parameters|": (pytest.fail.Exception, "Muon takes convolutions too"),
+    "values|Muon": (AssertionError, "torch orthogonalises in bfloat16, and we in 14 bits"),
+    "state|Muon": (AssertionError, "the same rounding"),
+    "state|Adafactor": (KeyError, "torch cannot step with our eps1, eps2 and flat factors"),
 }
 
 
@@ -38,12 +42,16 @@ def case(*values, name):
     return pytest.param(*values, id=name, marks=marks)
 
 
-RUNS = [
-    case(info, {**each.kwargs, **mode}, name=f"{info.name}|{each.desc}|{','.join(mode)}")
-    for info in SHARED
-    for each in info.optim_inputs_func(device="cpu")
-    for mode in [{}, *({name: True} for name in info.supported_impls)]
-]
+def runs(test):
+    return [
+        case(info, {**each.kwargs, **mode}, name=f"{test}|{info.name}|{each.desc}|{','.join(mode)}")
+        for info in SHARED
+        for each in info.optim_inputs_func(device="cpu")
+        for mode in [{}, *({name: True} for name in info.supported_impls)]
+    ]
+
+
+VALUES, STATES = runs("values"), runs("state")
 ERRORS = [
     case(info, each, name=f"{info.name}|{each.optimizer_error_input.desc}|")
     for info in SHARED
@@ -64,7 +72,7 @@ def stock(info, params, **arguments):
 def trained(info, arguments, dtype, builders):
     """Each optimizer takes three steps from the state of the one before."""
     random = torch.Generator().manual_seed(0)
-    shapes = [(3, 4), (5,), ()]
+    shapes = [(3, 4), (5, 2)] if info.name == "Muon" else [(3, 4), (5,), ()]
     params = [torch.randn(shape, dtype=dtype, generator=random) for shape in shapes]
     saved = None
     for build in builders:
@@ -84,18 +92,20 @@ def test_all_shared_classes_are_found_and_no_difference_is_stale():
     assert {info.name for info in SHARED} == {
         n for n, k in BUILT_IN.items() if "torch" in k.dialects
     }
-    assert all(any(phrase in each.id for each in RUNS + ERRORS) for phrase in DIFFERENCES)
+    assert all(
+        any(phrase in each.id for each in VALUES + STATES + ERRORS) for phrase in DIFFERENCES
+    )
 
 
-@pytest.mark.parametrize(("info", "arguments"), RUNS)
+@pytest.mark.parametrize(("info", "arguments"), VALUES)
 def test_values(info, arguments):
-    for dtype in DTYPES:
+    for dtype in [torch.float32, torch.float64, *[torch.complex64] * info.supports_complex]:
         torch.testing.assert_close(
             trained(info, arguments, dtype, [ours]), trained(info, arguments, dtype, [stock])
         )
 
 
-@pytest.mark.parametrize(("info", "arguments"), RUNS)
+@pytest.mark.parametrize(("info", "arguments"), STATES)
 def test_state_goes_to_stock_and_back(info, arguments):
     torch.testing.assert_close(
         trained(info, arguments, torch.float64, [ours, stock, ours]),
@@ -110,4 +120,6 @@ def test_errors(info, error):
     params = [torch.ones(1, requires_grad=True)] if given.params is None else given.params
     expect = pytest.warns if issubclass(error.error_type, Warning) else pytest.raises
     with expect(error.error_type):
-        ours(info, params, **given.kwargs)
+        optimizer = ours(info, params, **given.kwargs)
+        if error.error_on == OptimizerErrorEnum.STEP_ERROR:
+            optimizer.step()
