@@ -48,10 +48,9 @@ def test_the_example_is_identical_on_what_it_supports(capsys):
     assert code == 0
     assert "1 not run: another dtype than float32" in text
     assert "6 identical" in text
-    assert verdict(capsys, *arguments[:4], "lion-zeros", "lion-float64", "--require") == (
-        2,
-        "INCOMPLETE: required, but not run: 1 of 2 vectors.",
-    )
+    code, text = verdict(capsys, *arguments[:4], "lion-zeros", "lion-float64", "--require")
+    assert code == 2
+    assert "required, but not run: 1 of 2 vectors" in text
 
 
 @needs_node
