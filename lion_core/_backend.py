@@ -64,6 +64,7 @@ from ._ir.shapes import Form
 from ._ir.storage import load, store
 from ._ir.value import Value, symbol, where
 from ._no_decay import NoDecay, exclusions, is_excluded
+from ._partition import Part, Partition
 from ._porting.codec import StrPath
 from ._porting.schedules import from_keras, from_lambda, from_optax, from_torch
 from ._porting.snapshot import (

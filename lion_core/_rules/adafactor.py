@@ -143,13 +143,15 @@ class Adafactor(ex.Rule, name="Adafactor"):
         ),
         "keras": Dialect(
             KERAS | _ADDED | {"decay_first": True},
-            arguments="lr beta2_decay eps1 eps2 d * weight_decay",
+            "keras.optimizers.Adafactor",
+            "lr beta2_decay eps1 eps2 d * weight_decay",
             names={
                 "beta2_decay": "beta_2_decay",
                 "eps1": "epsilon_1",
                 "eps2": "epsilon_2",
                 "d": "clip_threshold",
             },
+            slots={"row_var": "_r", "col_var": "_c", "variance": "_v"},
         ),
         "transformers": Dialect(TORCH | _ADDED | {"decay_scale": "step"}),
     }

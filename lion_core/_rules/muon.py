@@ -148,8 +148,11 @@ class Muon(ex.Rule, name="Muon"):
                 "momentum_form": "sum",
                 "adjust_lr_fn": "match_rms_adamw",
             },
-            arguments="lr weight_decay * momentum ns_steps nesterov target_rms",
+            "keras.optimizers.Muon",
+            "lr weight_decay * momentum ns_steps nesterov target_rms",
             names={"target_rms": "rms_rate", "eps": "eps"},  # Its `epsilon` is AdamW's.
+            options={("adjust_lr_fn", "none"): {"rms_rate": None}},
+            slots={"momentum_buffer": "momentums"},
         ),
         "timm": Dialect(
             TORCH

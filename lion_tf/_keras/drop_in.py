@@ -2,15 +2,16 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import keras
 
-from lion_core._backend import BUILT_IN, DEFAULT, HALF, KERAS_CLIPS, Rule, Tensor
+from lion_core._backend import BUILT_IN, DEFAULT, HALF, KERAS_CLIPS, Clip, Rule, Tensor, rules
 
 from .._backends import BACKEND, check_backend
+from . import muon
 from .arguments import KerasOptions, argument_names, to_arguments, to_rule
 from .exclusions import decayed_rules, without_unmatched
 from .step import RuleStep
@@ -22,13 +23,17 @@ KINDS: dict[type, type[Rule]] = {
     for kind in BUILT_IN.values()
     if "keras" in kind.dialects
     and hasattr(keras.optimizers, name := (kind.dialects["keras"].optimizer or "").split(".")[-1])
+    # Before it had `rms_rate`, Keras's Muon had another formula.
+    and (kind is not rules.Muon or hasattr(keras.optimizers.Muon, "lr_adjust"))
 }
 
-#: The methods that hold stock's formula. A subclass that overrides one has a formula of its own.
+#: With a class's own methods, they hold its formula. A subclass that overrides one has another.
 _FORMULA = (
     *("update_step", "assign", "assign_add", "assign_sub"),
     *("_backend_update_step", "_apply_weight_decay", "_clip_gradients", "_clip_by_norm"),
 )
+#: Settings that stock fixes. It limits Adafactor's lr whatever `relative_step` says.
+_FIXED = {rules.Adafactor: ("relative_step", "factor", "min_dim_size_to_factor")}
 
 
 class _Own:
@@ -66,8 +71,8 @@ class DropIn(RuleStep):
         if own.is_from_config and "no_decay" in own.options:  # A pattern's layer may be frozen.
             paths = [parameter.path for parameter in parameters]
             own.options["no_decay"] = without_unmatched(self._rule().no_decay, paths)
-        rules = self._rules_for(self._rule(), variables, [False] * len(variables))
-        described = zip(variables, parameters, rules, strict=True)
+        each = self._rules_for(self._rule(variables), variables, [False] * len(variables))
+        described = zip(variables, parameters, each, strict=True)
         tensors = {
             self._var_key(v): Tensor((), *p, r, -1) for v, p, r in described if is_updated(v)
         }
@@ -96,7 +101,7 @@ class DropIn(RuleStep):
     def get_config(self) -> dict[str, Any]:
         """Stock's, and those of our options that were given."""
         config, options = super().get_config(), self._own.options
-        plain = to_arguments(self._rule()._to_dict(), self._kind) if options else {}
+        plain = to_arguments((rule := self._rule())._to_dict(), type(rule)) if options else {}
         return config | {name: plain[name] for name in options}
 
     @classmethod
@@ -107,12 +112,12 @@ class DropIn(RuleStep):
 
     # The rule, and its slots among stock's state.
 
-    def _rule(self) -> Rule:
+    def _rule(self, variables: Sequence[Any] = ()) -> Rule:
         """Raises an error that says why, if no rule computes what this optimizer is asked to."""
-        for name in _FORMULA:
+        for name in _formula_methods(self._stock):
             if name in vars(self) or getattr(type(self), name) is not getattr(self._stock, name):
                 raise TypeError(f"it has its own {name}")
-        return stock_rule(self, self._stock, {"kahan": False, **self._own.options})
+        return stock_rule(self, self._stock, {"kahan": False, **self._own.options}, variables)
 
     def _tensor_rules(self, rule: Rule) -> list[Rule]:
         variables = self._trainable_variables
@@ -152,48 +157,73 @@ class DropIn(RuleStep):
             return True
         return False
 
-    def _slot_names(self) -> dict[str, str]:
-        """Our name for each slot, by the one that stock's `build` gives it. A twin shows them."""
-        arguments = {name: getattr(self, name) for name in _formula_arguments(self._stock)}
+    def _slot_names(self) -> list[tuple[str, str]]:
+        """The name that stock's `build` gives a slot, and ours. A twin shows them."""
+        given = _formula_arguments(self._stock).keys() - {"exclude_layers"}
         with BACKEND.once(), BACKEND.scope(self):
-            twin, probe = self._stock(**arguments, name="twin"), keras.Variable([0.0], name="x")
-            twin.build([probe])
-        slots = stock_slots(twin, self._kind, probe)
-        prefix = f"{probe.path.replace('/', '_')}_"  # A first step builds within its name scope.
-        return {held.name.removeprefix(prefix): slot for slot, held in slots.items()}
+            twin = self._stock(**{name: getattr(self, name) for name in given}, name="twin")
+            probes = [keras.Variable(x, name="x") for x in ([0.0], [[0.0]])]
+            twin.build(probes)
+        prefix = f"{probes[0].path.replace('/', '_')}_"  # A first step builds within a name scope.
+        found = (stock_slots(twin, self._kind, probe).items() for probe in probes)
+        return [(held.name.removeprefix(prefix), slot) for slots in found for slot, held in slots]
 
     def _make_slot(
-        self, tensors: dict[Any, Tensor], slots: dict[str, str], variable: Any, name: str
+        self, tensors: dict[Any, Tensor], slots: list[tuple[str, str]], variable: Any, name: str
     ) -> Any:
-        tensor, slot = tensors.get(self._var_key(variable)), slots.get(name)
-        if tensor is None or slot is None or slot not in tensor.program.slots:
-            return None
-        return add_slot(self, variable, tensor, slot, name)
+        tensor = tensors.get(self._var_key(variable))
+        for stocks, slot in slots:
+            if tensor and stocks == name and slot in tensor.program.slots:
+                return add_slot(self, variable, tensor, slot, name)
+        return None
 
 
-def stock_rule(optimizer: Any, stock: type, options: Mapping[str, Any]) -> Rule:
-    """The rule that a stock optimizer's attributes describe, with its default lr."""
+def stock_rule(
+    optimizer: Any, stock: type, options: Mapping[str, Any], variables: Sequence[Any] = ()
+) -> Rule:
+    """The rule that a stock optimizer's attributes describe, with its default lr.
+
+    Muon's depends on the variables, which are by default those that it was built for.
+    """
     kind, arguments = KINDS[stock], {}
+    known = muon.ARGUMENTS if kind is rules.Muon else argument_names(kind)
     for name, default in _formula_arguments(stock).items():
         value = getattr(optimizer, name)
-        if name in argument_names(kind):
-            arguments[name] = value
-        elif value != default and (value or default):
+        if name not in known and value != default and (value or default):
             raise ValueError(f"no rule has {name}={value!r}")
-    for name in KERAS_CLIPS.values():
-        limit = getattr(optimizer, name)
-        is_off = isinstance(limit, int | float) and limit <= 0  # As in Keras.
-        arguments[name] = None if is_off else limit
-    return to_rule({**arguments, **options, "like": "keras"}, kind)
+        if name in known and name not in _FIXED.get(kind, ()):
+            arguments[name] = value
+    limits = {k: getattr(optimizer, name) for k, name in KERAS_CLIPS.items()}
+    limits = {k: x for k, x in limits.items() if not _is_off(x)}
+    if kind is rules.Muon:
+        shared = {"clip": Clip(**limits) if limits else None, **options}
+        return muon.partition_of(optimizer, shared, variables or optimizer._trainable_variables)
+    clips = {name: limits.get(k) for k, name in KERAS_CLIPS.items()}
+    return to_rule({**arguments, **clips, **options, "like": "keras"}, kind)
+
+
+def _is_off(limit: Any) -> bool:
+    return limit is None or (isinstance(limit, int | float) and limit <= 0)  # As in Keras.
 
 
 def stock_slots(optimizer: Any, kind: type[Rule], variable: Any) -> dict[str, Any]:
     """A built stock optimizer's variables for one weight, by our names and with its own signs."""
     found, at = {}, optimizer._get_variable_index(variable)
-    for slot, attribute in kind.dialects["keras"].slots.items():
+    attributes = kind.dialects["keras"].slots
+    if kind is rules.Muon and optimizer.adam_velocities[at] is not None:
+        attributes = muon.ADAMW_SLOTS
+    elif kind is rules.Adafactor:  # Stock makes all three, and reads only these.
+        attributes = {slot: attributes[slot] for slot in kind()._slots_of(variable.shape)}
+    for slot, attribute in attributes.items():
         held = getattr(optimizer, attribute.removeprefix("-"), [])
         found[slot] = held if isinstance(held, keras.Variable) else held[at] if held else None
     return {slot: held for slot, held in found.items() if held is not None}
+
+
+@cache
+def _formula_methods(stock: type) -> set[str]:
+    own = {name for name, member in vars(stock).items() if inspect.isfunction(member)}
+    return {*_FORMULA, *own} - {"__init__", "build", "get_config"}
 
 
 @cache
@@ -210,12 +240,16 @@ def own_options(stock: type) -> dict[str, Any]:
     kind = KINDS[stock]
     defaults = to_arguments(vars(kind(like="keras", kahan=False)), kind)
     taken = {"learning_rate", "like", "clip", *KERAS_CLIPS.values(), *_formula_arguments(stock)}
-    return {name: value for name, value in defaults.items() if name not in taken}
+    names = (
+        muon.OPTIONS if kind is rules.Muon else defaults.keys() - taken - {*_FIXED.get(kind, ())}
+    )
+    return {name: value for name, value in defaults.items() if name in names}
 
 
 def negated_slots(kind: type[Rule]) -> tuple[str, ...]:
     """Those that stock keeps with the opposite sign."""
-    return tuple(name for name, held in kind.dialects["keras"].slots.items() if held[0] == "-")
+    slots = kind.dialects["keras"].slots if "keras" in kind.dialects else {}  # Not a partition's.
+    return tuple(name for name, held in slots.items() if held[0] == "-")
 
 
 @cache
@@ -234,8 +268,7 @@ def drop_in_for(stock: type) -> type[DropIn]:
     members = {
         "__module__": "lion_tf.optimizers",
         "__doc__": f"`keras.optimizers.{stock.__name__}`, with the values of "
-        f'`lion_core.{kind._name}(like="keras")`, which describes the keyword-only arguments.'
-        f"\n\n{inspect.getdoc(stock)}",
+        f'`lion_core.{kind._name}(like="keras")`, which describes the keyword-only arguments.',
         "__init__": __init__,
         "_kind": kind,
         "_stock": stock,

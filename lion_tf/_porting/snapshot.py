@@ -40,8 +40,7 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
         model: A model, or variables in a list or by name.
     """
     inner = stock.unwrapped(optimizer)
-    rule = stock.rule_of(inner)
-    variables = trained_variables(inner, model)
+    rule, variables = _rule_and_variables(inner, model)
     count, pending = divmod(int(inner._iterations.numpy()), inner.gradient_accumulation_steps or 1)
     if pending:
         raise ValueError(
@@ -85,8 +84,8 @@ def restore(
         accept: Options that may differ, such as "bias_correction".
     """
     inner = stock.unwrapped(optimizer)
-    rule, per_update = stock.rule_of(inner), inner.gradient_accumulation_steps or 1
-    variables = trained_variables(inner, model)
+    rule, variables = _rule_and_variables(inner, model)
+    per_update = inner.gradient_accumulation_steps or 1
     count = check_snapshot(snap).count
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
         rule = rule._with(lr=rule_lr(inner._learning_rate(count * per_update)))
@@ -118,6 +117,12 @@ def restore(
         inner._iterations.assign(step * per_update)
         for accumulator in getattr(inner, "_accumulated_gradients", ()):
             accumulator.assign(keras.ops.zeros(accumulator.shape, accumulator.dtype))
+
+
+def _rule_and_variables(optimizer: Any, model: Model) -> tuple[Rule, dict[str, Any]]:
+    stock.rule_of(optimizer)  # What is no known optimizer is refused first.
+    variables = trained_variables(optimizer, model)
+    return stock.rule_of(optimizer, list(variables.values())), variables
 
 
 def _shared_scalars(optimizer: Any, rule: Rule, plan: Plan) -> tuple[dict[str, Any], list[str]]:

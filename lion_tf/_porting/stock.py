@@ -1,6 +1,6 @@
 """Reading the rule and the slots out of a Keras optimizer: ours, or one of Keras's own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -20,12 +20,16 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if wraps else optimizer
 
 
-def rule_of(optimizer: Any) -> Rule:
+def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
     """The rule as it is now, with its live lr, and without `exclude_from_weight_decay`."""
     optimizer = unwrapped(optimizer)
-    if isinstance(optimizer, RuleStep):
+    if isinstance(optimizer, RuleOptimizer):
         return optimizer._current_rule()
-    return stock_rule(optimizer, _stock(optimizer), {})._with(lr=rule_lr(optimizer.learning_rate))
+    if isinstance(optimizer, DropIn):
+        rule = optimizer._rule(variables)
+    else:
+        rule = stock_rule(optimizer, _stock(optimizer), {}, variables)
+    return rule._with(lr=rule_lr(optimizer.learning_rate))
 
 
 def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:
@@ -49,13 +53,13 @@ def scalar_slots(optimizer: Any, rule: Rule) -> list[str]:
 
 
 def converted(optimizer: Any, rule: Rule, dtype: str, slots: Mapping[str, Any]) -> dict[str, Any]:
-    """A weight's arrays with our signs and our dtype for a scalar. It also gives the signs back."""
+    """A weight's arrays with our signs and our dtype for small slots. It also gives signs back."""
     if isinstance(optimizer, RuleOptimizer):
         return dict(slots)
     negated = negated_slots(type(rule))
     found = {slot: np.asarray(-x) if slot in negated else x for slot, x in slots.items()}
-    scalars = found.keys() & scalar_slots(optimizer, rule)
-    return found | {slot: found[slot].real.astype(working(dtype)) for slot in scalars}
+    small = found.keys() & {name for name, slot in rule._all_slots.items() if slot.axes is not None}
+    return found | {slot: found[slot].real.astype(working(dtype)) for slot in small}
 
 
 def _stock(optimizer: Any) -> type:

@@ -91,7 +91,7 @@ def test_a_missing_field_of_a_part_has_its_default():
         ('{"rule": "Lion", "version": true}', "version must be a whole number"),
         ('{"rule": "Lion", "clip": {"norm": 1, "norm": 2}}', "has 'norm' twice"),
         ('{"rule": "Lion", "eps": 1}', "Lion has no 'eps'; it has lr, betas"),
-        ('{"rule": "Lion", "schedule": {"cycles": 2}}', "schedule has no 'cycles'"),
+        ('{"rule": "Lion", "schedule": {"laps": 2}}', "schedule has no 'laps'"),
         ('{"rule": "Lion", "lr": NaN}', "lr must be finite"),
     ],
 )

@@ -36,11 +36,18 @@ def assert_all_identical(actual, expected):
         assert_identical(a, b, f"value {at}")
 
 
-def assert_all_close(actual, expected):
-    """Within the rounding of a few float32 steps."""
+def assert_all_close(actual, expected, optimizer=None):
+    """Within the rounding of a few float32 steps, or of Muon's products of 14-bit numbers."""
+    atol = 2e-3 if type(optimizer).__name__ == "Muon" else 2e-6
     for at, (a, b) in enumerate(zip(actual, expected, strict=True)):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6, err_msg=f"value {at}")
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=atol, err_msg=f"value {at}")
+
+
+def state_of(optimizer):
+    """Without what stock's Adafactor writes for a matrix, and never reads."""
+    unread = {id(v) for v in getattr(optimizer, "_v", ()) if len(v.shape) > 1}
+    return values(v for v in optimizer.variables if id(v) not in unread)
 
 
 @keras.saving.register_keras_serializable(package="tests")

@@ -20,6 +20,7 @@ from .runs import (
     fitted,
     model_with,
     normal,
+    state_of,
     stepped,
     values,
     variable,
@@ -51,6 +52,27 @@ CHANGES = {
     "loss_scale_factor": {"loss_scale_factor": 4.0},
     "gradient_accumulation_steps": {"gradient_accumulation_steps": 3},
     "name": {"name": "mine"},
+    "relative_step": {"relative_step": False, "learning_rate": 0.75},
+    "beta_2_decay": {"beta_2_decay": -0.5},
+    "clip_threshold": {"clip_threshold": 0.5},
+    "epsilon_2": {"epsilon_2": 2.0},
+    "exclude_layers": {"exclude_layers": ["kern", "absent"]},
+    "exclude_embeddings": {"exclude_embeddings": False},
+    "ns_steps": {"ns_steps": 2},
+    "muon_a": {"muon_a": 3.0},
+    "muon_b": {"muon_b": -4.5},
+    "muon_c": {"muon_c": 1.75},
+    "rms_rate": {"rms_rate": None},
+    **{
+        name: {name: 0.5}
+        for name in (
+            "epsilon_1",
+            "adam_beta_1",
+            "adam_beta_2",
+            "adam_weight_decay",
+            "adam_lr_ratio",
+        )
+    },
 }
 
 
@@ -65,6 +87,16 @@ def layout(optimizer):
     return [(v.name, v.dtype, tuple(v.shape)) for v in optimizer.variables]
 
 
+def arguments_for(name, argument):
+    flipped = {"nesterov": False} if (name, argument) == ("Muon", "nesterov") else {}
+    return {"learning_rate": 0.1} | CHANGES[argument] | flipped
+
+
+def of_each_kind():
+    bias = keras.Variable(normal(2, shape=(7,)), name="bias")
+    return [variable(0), variable(1, name="Embeddings"), bias]
+
+
 def assert_as_stock(build, variables_for=lambda: [variable(0), variable(1, name="bias")]):
     """Weights and state after six steps, and once `fit` would have ended."""
     runs = []
@@ -73,9 +105,9 @@ def assert_as_stock(build, variables_for=lambda: [variable(0), variable(1, name=
         optimizer = build(library, variables)
         weights = stepped(optimizer, variables, range(6))
         optimizer.finalize_variable_values(variables)
-        runs.append((layout(optimizer), weights + values([*variables, *optimizer.variables])))
+        runs.append((layout(optimizer), weights + values(variables) + state_of(optimizer)))
     assert runs[0][0] == runs[1][0]
-    assert_all_close(runs[0][1], runs[1][1])
+    assert_all_close(runs[0][1], runs[1][1], optimizer)
 
 
 def test_every_other_name_is_stocks_own():
@@ -99,8 +131,11 @@ def test_the_signature_is_stocks_and_then_our_keywords(name):
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize(("name", "argument"), ARGUMENTS)
 def test_each_argument(name, argument):
-    arguments = {"learning_rate": 0.1} | CHANGES[argument]
-    assert_as_stock(lambda library, _: getattr(library, name)(**arguments))
+    arguments = arguments_for(name, argument)
+    variables = (
+        of_each_kind if name in ("Muon", "Adafactor") else lambda: [variable(0), variable(1)]
+    )
+    assert_as_stock(lambda library, _: getattr(library, name)(**arguments), variables)
 
 
 @pytest.mark.sampled(2)
@@ -108,6 +143,8 @@ def test_each_argument(name, argument):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_values_are_those_of_the_rule_with_stocks_storage(name, dtype):
     stock, w = getattr(keras.optimizers, name), variable(dtype=dtype)
+    if dtype != "float32" and name in ("Nadam", "Adafactor"):
+        pytest.skip("stock keeps a small slot in 16 bits, which no rule does")
     storage = {} if dtype == "float32" else {"slot_dtype": dtype, "kahan": False}
     rule = KINDS[stock](0.125, like="keras", **storage)
     twin = variable(dtype=dtype)
@@ -234,7 +271,8 @@ def test_a_run_goes_from_stock_to_ours_and_back(name, file, tmp_path):
             model.load_weights(path)
         stepped(model.optimizer, model.trainable_variables, [2 * at, 2 * at + 1])
         (model.save if file == "run.keras" else model.save_weights)(path)
-    assert_all_close(*(values(x.weights + x.optimizer.variables) for x in (model, whole)))
+    found = (values(x.weights) + state_of(x.optimizer) for x in (model, whole))
+    assert_all_close(*found, model.optimizer)
 
 
 def test_load_model_gives_our_class_and_can_give_stocks_without_lion_tf(tmp_path, monkeypatch):
@@ -262,6 +300,40 @@ def test_our_options_are_those_of_the_rule_and_are_saved():
     resumed.set_weights(values(optimizer.variables))
     expected = stepped(released, [variable(dtype="bfloat16")], range(4))
     assert_all_identical(stepped(resumed, [w], range(2, 4)), expected)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(("name", "argument"), [("Muon", "exclude_layers"), ("Adafactor", "name")])
+@pytest.mark.parametrize("options", [{"kahan": True}, {"slot_dtype": "float32"}], ids=str)
+def test_our_options_for_the_rules_of_matrices(name, argument, options):
+    def start():
+        bias = keras.Variable(normal(2, shape=(7,)), dtype="bfloat16", name="bias")
+        return [variable(0, "bfloat16", "matrix"), bias]
+
+    optimizer = getattr(optimizers, name)(**arguments_for(name, argument), **options)
+    optimizer, variables = type(optimizer).from_config(optimizer.get_config()), start()
+    found = stepped(optimizer, variables, [0])
+    twin = lion_tf.from_rule(lion_tf.snapshot(optimizer, variables).rule)
+    assert_all_identical(found, stepped(twin, start(), [0]))
+    wanted = "int16" if "kahan" in options else "float32"
+    assert wanted in {v.dtype for v in optimizer._slots_of(variables[1]).values()}
+
+
+@pytest.mark.filterwarnings("error:.*differ")
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+def test_a_snapshot_takes_stocks_run_on_matrices_to_a_rule_and_back(name, tmp_path):
+    stock, variables = getattr(keras.optimizers, name), of_each_kind()
+    expected = stepped(stock(0.125), of_each_kind(), range(6))
+    optimizer = stock(0.125)
+    with lion_tf.record(optimizer, tmp_path, variables):
+        stepped(optimizer, variables, range(2))
+    snap = lion_tf.snapshot(optimizer, variables)
+    assert lion_core.Snapshot.load(tmp_path / "start.safetensors").rule is not None
+    for steps, later in (([2, 3], lion_tf.from_rule(snap.rule)), ([4, 5], stock(0.125))):
+        lion_tf.restore(snap, later, variables)
+        found = stepped(later, variables, steps)
+        snap = lion_tf.snapshot(later, variables)
+    assert_all_close(found, expected, optimizer)
 
 
 def doubled(base, method):

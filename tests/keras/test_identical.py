@@ -40,11 +40,13 @@ def with_64_bits(wanted):
 
 
 def reference(rule, gradients):
-    weight = normal(0)
+    """It has a matrix's outputs first, and Keras last."""
+    turned = np.transpose if rule._name == "Muon" else np.asarray
+    weight = turned(normal(0))
     state = rule.init(weight)
     for grad in gradients:
-        weight, state = rule.step(weight, grad, state)
-    return [weight]
+        weight, state = rule.step(weight, turned(grad), state)
+    return [turned(weight)]
 
 
 def gradients(steps):

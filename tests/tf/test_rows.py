@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import lion_tf
 from lion_tf import optimizers
-from tests.keras.runs import assert_all_close, assert_all_identical, values, variable
-from tests.keras.test_drop_in import ARGUMENTS, CHANGES
+from tests.keras.runs import assert_all_close, assert_all_identical, state_of, values, variable
+from tests.keras.test_drop_in import ARGUMENTS, arguments_for
 
 from .runs import SHAPE, normal, traced
 
@@ -26,15 +26,15 @@ def after(optimizer, batches, mode="eager", form=lambda grad: grad, dtype="float
     step = traced(lambda grad: optimizer.apply([form(grad)], [w]), mode)
     for seed, indices in enumerate(batches):
         step(rows(indices, seed, dtype))
-    return values([w, *optimizer.variables])
+    return values([w]) + state_of(optimizer)
 
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("name", "argument"), ARGUMENTS)
 def test_each_argument_as_in_stock(name, argument):
-    arguments, batches = {"learning_rate": 0.1} | CHANGES[argument], [[3, 0], [1, 3], [4, 2]] * 2
+    arguments, batches = arguments_for(name, argument), [[3, 0], [1, 3], [4, 2]] * 2
     ours, stock = (getattr(x, name)(**arguments) for x in (optimizers, keras.optimizers))
-    assert_all_close(after(ours, batches), after(stock, batches))
+    assert_all_close(after(ours, batches), after(stock, batches), stock)
 
 
 @pytest.mark.sampled(3)
