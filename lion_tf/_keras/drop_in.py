@@ -240,9 +240,8 @@ def own_options(stock: type) -> dict[str, Any]:
     kind = KINDS[stock]
     defaults = to_arguments(vars(kind(like="keras", kahan=False)), kind)
     taken = {"learning_rate", "like", "clip", *KERAS_CLIPS.values(), *_formula_arguments(stock)}
-    names = (
-        muon.OPTIONS if kind is rules.Muon else defaults.keys() - taken - {*_FIXED.get(kind, ())}
-    )
+    taken |= {*_FIXED.get(kind, ())}
+    names = muon.OPTIONS if kind is rules.Muon else defaults.keys() - taken
     return {name: value for name, value in defaults.items() if name in names}
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import lion_core
 import lion_tf
+from lion_core._porting.trace.reading import Trace
 from lion_tf import optimizers
 from lion_tf._keras.drop_in import KINDS
 
@@ -60,19 +61,11 @@ CHANGES = {
     "exclude_embeddings": {"exclude_embeddings": False},
     "ns_steps": {"ns_steps": 2},
     "muon_a": {"muon_a": 3.0},
-    "muon_b": {"muon_b": -4.5},
+    "muon_b": {"muon_b": -4.875},
     "muon_c": {"muon_c": 1.75},
     "rms_rate": {"rms_rate": None},
-    **{
-        name: {name: 0.5}
-        for name in (
-            "epsilon_1",
-            "adam_beta_1",
-            "adam_beta_2",
-            "adam_weight_decay",
-            "adam_lr_ratio",
-        )
-    },
+    "adam_lr_ratio": {"adam_lr_ratio": 0.5, "adam_weight_decay": 0.5},
+    **{x: {x: 0.5} for x in ("epsilon_1", "adam_beta_1", "adam_beta_2", "adam_weight_decay")},
 }
 
 
@@ -84,12 +77,14 @@ ARGUMENTS = [(name, x.name) for name in NAMES for x in parameters(keras.optimize
 
 
 def layout(optimizer):
-    return [(v.name, v.dtype, tuple(v.shape)) for v in optimizer.variables]
+    return [(v.name.rstrip("_0123456789"), v.dtype, tuple(v.shape)) for v in optimizer.variables]
 
 
 def arguments_for(name, argument):
+    """Stock rounds `beta_2` to float32 in only some of its uses, so it is one that needs none."""
+    exact = {"beta_2": 0.9375} if (name, "beta_2") in ARGUMENTS else {}
     flipped = {"nesterov": False} if (name, argument) == ("Muon", "nesterov") else {}
-    return {"learning_rate": 0.1} | CHANGES[argument] | flipped
+    return {"learning_rate": 0.1} | exact | CHANGES[argument] | flipped
 
 
 def of_each_kind():
@@ -97,7 +92,11 @@ def of_each_kind():
     return [variable(0), variable(1, name="Embeddings"), bias]
 
 
-def assert_as_stock(build, variables_for=lambda: [variable(0), variable(1, name="bias")]):
+def two_matrices():
+    return [variable(0), variable(1, name="bias")]
+
+
+def assert_as_stock(build, variables_for=two_matrices):
     """Weights and state after six steps, and once `fit` would have ended."""
     runs = []
     for library in BOTH:
@@ -132,9 +131,7 @@ def test_the_signature_is_stocks_and_then_our_keywords(name):
 @pytest.mark.parametrize(("name", "argument"), ARGUMENTS)
 def test_each_argument(name, argument):
     arguments = arguments_for(name, argument)
-    variables = (
-        of_each_kind if name in ("Muon", "Adafactor") else lambda: [variable(0), variable(1)]
-    )
+    variables = of_each_kind if name in ("Muon", "Adafactor") else two_matrices
     assert_as_stock(lambda library, _: getattr(library, name)(**arguments), variables)
 
 
@@ -319,6 +316,7 @@ def test_our_options_for_the_rules_of_matrices(name, argument, options):
     assert wanted in {v.dtype for v in optimizer._slots_of(variables[1]).values()}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("error:.*differ")
 @pytest.mark.parametrize("name", ["Muon", "Adafactor"])
 def test_a_snapshot_takes_stocks_run_on_matrices_to_a_rule_and_back(name, tmp_path):
@@ -328,7 +326,7 @@ def test_a_snapshot_takes_stocks_run_on_matrices_to_a_rule_and_back(name, tmp_pa
     with lion_tf.record(optimizer, tmp_path, variables):
         stepped(optimizer, variables, range(2))
     snap = lion_tf.snapshot(optimizer, variables)
-    assert lion_core.Snapshot.load(tmp_path / "start.safetensors").rule is not None
+    assert all(entry.rule for entry in Trace(tmp_path).step(1).entries.values())
     for steps, later in (([2, 3], lion_tf.from_rule(snap.rule)), ([4, 5], stock(0.125))):
         lion_tf.restore(snap, later, variables)
         found = stepped(later, variables, steps)

@@ -9,7 +9,7 @@ import pytest
 
 import lion_tf
 from lion_conformance._common.drivers.keras import Optimizer
-from lion_conformance._harness.check.identical import check_identical
+from lion_conformance._harness.check.judge import judge
 from lion_conformance._harness.vectors import shipped
 from lion_core import AdamW, Clip, Lamb, Schedule, Snapshot
 from lion_core._define.registry import BUILT_IN
@@ -66,7 +66,8 @@ def gradients(steps):
 def test_vector(vector):
     params = vector.stream.params
     with with_64_bits(any(p.dtype.name in ("float64", "complex128") for p in params.values())):
-        check_identical(Ours(lion_tf.from_rule(vector.rule), params), vector)
+        found = judge(lambda x: Ours(lion_tf.from_rule(vector.rule), x), vector, close=False)
+    assert found.status == "identical", found.detail
 
 
 @pytest.mark.sampled(2)
