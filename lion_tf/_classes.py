@@ -71,7 +71,7 @@ class Adafactor(RuleOptimizer):
     """A second moment for each row and column only, with torch.optim's formula and defaults.
 
     `lion_core.Adafactor` describes the arguments and has the defaults. With `like="keras"` it
-    computes what keras does.
+    computes what `keras.optimizers.Adafactor` does.
     """
 
     _kind = rules.Adafactor
@@ -331,7 +331,7 @@ class Muon(RuleOptimizer):
     """Momentum made orthogonal, for matrices, with torch.optim's formula and defaults.
 
     `lion_core.Muon` describes the arguments and has the defaults. With `like="keras"` it computes
-    what keras does.
+    what `keras.optimizers.Muon` does.
     """
 
     _kind = rules.Muon

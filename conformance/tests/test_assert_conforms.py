@@ -41,6 +41,7 @@ def in_float64(rule):
     return step
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("rule", OWN_RULES, ids=repr)
 def test_a_users_rule_is_close_in_another_precision(rule):
     assert "not run" not in str(assert_conforms(in_float64(rule), rule))

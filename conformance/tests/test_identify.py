@@ -38,6 +38,7 @@ for each in stock.ALL:
         STOCK.append((each.load(), each.kind(like="torch")))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("target", "rule"), STOCK, ids=[repr(rule) for _, rule in STOCK])
 def test_a_stock_optimizer_gets_its_dialect(target, rule):
     found = identify(target)

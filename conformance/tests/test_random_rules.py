@@ -65,6 +65,7 @@ class Random(ex.Rule, name="tests.Random"):
         return -self.lr * choose(BINARY)(tensors[-1], choose([s.a, s.b, s.one, s.rows]))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LION_SUITE_RANDOM_RULES", 3))))
 def test_a_random_rule_is_identical_everywhere(seed):
     dtype = ("float32", "bfloat16", "float64", "complex64", "float16")[seed % 5]

@@ -54,6 +54,7 @@ def random_vector(name, dtype):
     return Vector(name, repr(rule), False, rule, stream, reference_values(rule, stream, [1, 3]))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

@@ -33,6 +33,7 @@ def each(name, table):
     return pytest.mark.parametrize(name, table.values(), ids=table)
 
 
+@pytest.mark.sampled
 @each("wrap", WRAPPERS)
 @each("optimizer", WITHOUT_CARRY)
 def test_conditional_wrappers(wrap, optimizer):

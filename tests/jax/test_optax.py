@@ -16,6 +16,7 @@ ONE = {"kernel": (3, 5)}
 LION = Lion(0.1, weight_decay=0.1)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", [name.lower() for name in SHAPELESS])
 def test_like_optax_follows_the_stock_optimizer(name):
     params, stream = problem(shapes=ONE)
@@ -49,6 +50,7 @@ def test_a_schedule_for_the_weight_decay():
     assert train(optimizer, 1.0, [0.0] * 3)[0] == (1 - 1 / 8) * (1 - 2 / 8)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "numbers"),
     [

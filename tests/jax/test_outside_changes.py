@@ -18,6 +18,7 @@ OVERSHOOT = -1e-12
 WRAPS = pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
 
 
+@pytest.mark.sampled
 @WRAPS
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_zeroed_state_is_a_fresh_one(dtype, wrap):

@@ -21,6 +21,7 @@ def name_of(rule):
     return rule._name
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("rule", OWN_RULES, ids=name_of)
 def test_identical_eagerly_and_under_jit(rule):
     params, stream = problem(shapes=ONE, steps=3)

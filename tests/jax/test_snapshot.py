@@ -40,6 +40,7 @@ def test_a_masked_tensor_is_left_out(rule):
     assert list(lion_jax.snapshot(state, params, rule).weights) == ["kernel"]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", [n for n, kind in SHAPELESS.items() if "optax" in kind.dialects])
 def test_a_stock_state_gives_its_slots_to_a_trace_and_a_snapshot_and_takes_them(name, tmp_path):
     rule, stock = BUILT_IN[name](0.1, like="optax"), getattr(optax, name.lower())(0.1)

@@ -67,6 +67,7 @@ def test_grad_through_a_scan_keeps_the_values_and_has_the_derivatives_of_optax()
         np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("optimizer", "dtype", "slope"),
     [

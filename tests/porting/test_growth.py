@@ -31,6 +31,7 @@ def restorer(kind, arrays):
     return lambda snap: lion_jax.restore(snap, state, params, RULE)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["torch", "keras", "jax"])
 @pytest.mark.parametrize("scale", [0, 1], ids=["zeros", "distinct"])
 def test_saving_and_restoring_grow_linearly(kind, scale, tmp_path):

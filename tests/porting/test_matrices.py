@@ -30,6 +30,7 @@ def in_jax(snap, rule, arrange):
     return lion_jax.restore(snap, state, params, rule, mapping={"w": ("w", arrange)})[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "make", [lion_torch.Adafactor, torch.optim.Adafactor], ids=["ours", "stock"]
 )

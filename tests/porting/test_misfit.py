@@ -71,6 +71,7 @@ def test_7_of_21_tensors_in_either_direction(source, target):
         target(NAMES[:7], frozen=True)[1](many)
 
 
+@pytest.mark.sampled(4)
 @every_pair
 @pytest.mark.parametrize("frozen", [False, True])
 def test_tensors_outside_the_optimizer_that_keep_their_fresh_weights(source, target, frozen):
@@ -95,6 +96,7 @@ def test_a_part_of_a_tensor_that_goes_nowhere():
         restore(snap, mapping={"q": ("w01", lambda w: w[:1])})
 
 
+@pytest.mark.sampled(4)
 @every_pair
 def test_a_schedule_that_differs_only_later(source, target, tmp_path):
     source(total=64)[0]().save(tmp_path / "run")

@@ -124,6 +124,7 @@ def test_torch_grad_scaler(tmp_path, fused):
     assert_same([loaded.grads["w"] for loaded in replayed(tmp_path)], GRADS[[0, 2]])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("make", [torch.optim.Adam, partial(lion_torch.Adam, fused=False)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64])
 def test_torch_dtypes_and_missing_gradients(tmp_path, make, dtype):

@@ -74,6 +74,7 @@ TORCH = {
 }
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", TORCH)
 def test_torch(name):
     def make(named):
@@ -91,6 +92,7 @@ KERAS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", stock_optimizers("keras"), ids=lambda kind: kind._name)
 def test_keras(kind):
     make = partial(stock_optimizers("keras")[kind], **KERAS.get(kind._name, {}))
@@ -145,6 +147,7 @@ OPTAX = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", OPTAX)
 def test_optax(name):
     transformation, kind, settings = OPTAX[name]

@@ -101,6 +101,7 @@ def test_a_traced_loop_that_halves_the_lr(mode):
     assert_same(actual, reference(LION, params, [grads] * 3, [0.01, 0.005, 0.0025]))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("rule", "dtypes", "mode"),
     [

@@ -37,6 +37,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("rule", "mode"), CASES)
 def test_rule(rule, mode):
     """Beside an ordinary tensor, one whose gradients span float32, subnormals included.
@@ -54,12 +55,14 @@ def test_rule(rule, mode):
     assert_same(run(rule, params, gradients, mode, LRS), expected)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("mode", ["graph", "xla", "functional"])
 def test_every_dtype_in_one_optimizer(mode):
     params = {dtype: normal(0, dtype) for dtype in SUPPORTED}
     assert_follows(Lion(weight_decay=0.1), params, stream(params, len(LRS)), mode, LRS)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("rule", "dtypes"),
     [(Everything(), ["float64", "float16"]), (NovoGrad(), ["bfloat16", "complex128"])],

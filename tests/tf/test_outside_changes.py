@@ -30,6 +30,7 @@ def by_set_weights(optimizer):
     optimizer.set_weights([np.zeros(variable.shape) for variable in optimizer.variables])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("zero", [by_assign, by_tensorflow_variables, by_set_weights])
 def test_a_zeroed_optimizer_is_a_fresh_one_and_can_be_saved(zero, tmp_path):
     model, fresh = small_model(lion_tf.Adam(0.125)), small_model(lion_tf.Adam(0.125))
@@ -46,6 +47,7 @@ def test_a_zeroed_optimizer_is_a_fresh_one_and_can_be_saved(zero, tmp_path):
     assert state_of(loaded.optimizer) == state_of(fresh.optimizer)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("lr", [None, 0.25, 0.0])
 def test_a_zeroed_functional_state_is_a_fresh_one(lr, mode):

@@ -106,6 +106,7 @@ def test_fixed_loss_scale_with_sparse_gradients():
     assert_same(actual, reference(LION, PARAMS, gradients))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("policy", ["mixed_float16", "bfloat16"])
 def test_16_bit_policies_train(policy):
     model = small_model(lion_tf.Lion(0.05, weight_decay=0.1), policy)

@@ -107,6 +107,7 @@ def test_every_other_name_is_torchs():
     assert "optim" not in lion_torch.__all__
 
 
+@pytest.mark.sampled
 @each_class
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_values_are_the_rules_and_the_state_is_torchs(name, dtype):
@@ -132,6 +133,7 @@ def test_a_run_goes_from_torch_to_ours_and_back(name):
     assert layout(optimizer)[1] == layout(stock)[1]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @each_class
 def test_distributed_checkpoints_pass_both_ways(name, tmp_path):
@@ -163,6 +165,7 @@ RESUMPTIONS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["AdamW", "Adagrad", "NAdam", "SGD"])
 @pytest.mark.parametrize("own", [{}, OWN], ids=["plain", "own"])
 @pytest.mark.parametrize("resume", RESUMPTIONS.values(), ids=RESUMPTIONS)
@@ -411,6 +414,7 @@ def test_a_quantised_base_may_be_in_the_list(module, name, dtype, tmp_path):
     torch.testing.assert_close(weights(optimizer)[1:], weights(stock)[1:])
 
 
+@pytest.mark.sampled
 @each_class
 @pytest.mark.parametrize("own", [{}, {"schedule": SCHEDULE}], ids=["plain", "scheduled"])
 def test_a_snapshot_goes_to_the_released_class_and_back(name, own):

@@ -47,6 +47,7 @@ def scrambled(rule, dtype="float32", **mode):
     return twin
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("rule", [*OWN_RULES, Adam(), NovoGrad(**RECIPE)], ids=rule_name)
 def test_values(rule, mode):
@@ -103,6 +104,7 @@ def by_pickle(twin):
     twin.params, twin.optimizer = pickle.loads(pickle.dumps((twin.params, twin.optimizer)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("move", [by_state_dict, by_snapshot, by_deepcopy, by_pickle])
 @pytest.mark.parametrize("rule", [*OWN_RULES, Adam(), NADAM], ids=rule_name)
 def test_a_run_goes_on(rule, move):

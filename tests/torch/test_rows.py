@@ -63,6 +63,7 @@ def compare_with_dense(build, dtype=torch.float32, table=None):
         torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", LOCAL, ids=lambda rule: rule._name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128], ids=str)
 @pytest.mark.parametrize("mode", ["fused", "foreach"])

@@ -22,6 +22,7 @@ from tests.support.own_rules import NovoGrad, RowsAndColumns
 from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name, through_a_file, to_torch
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("rule", RULES, ids=rule_name)
 def test_state_and_settings_come_from_the_file(rule, dtype):

@@ -20,6 +20,7 @@ def test_rules(rule, mode):
     Twin(rule, **mode).run(10)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16", "complex64", "complex128"])
 @pytest.mark.parametrize("rule", [LION, LAMB], ids=rule_name)
 def test_dtypes(rule, dtype, mode):
@@ -31,6 +32,7 @@ def test_mixed_dtypes_in_a_group_share_one_global_norm(mode):
     Twin(LAMB, dtypes, **mode).run(4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("rule", [LION, LION._with(kahan=False), ADAMW], ids=rule_name)
 def test_any_bit_pattern(rule, dtype, mode):
