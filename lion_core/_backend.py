@@ -69,14 +69,20 @@ from ._porting.codec import StrPath
 from ._porting.schedules import from_keras, from_lambda, from_optax, from_torch
 from ._porting.snapshot import (
     Forecast,
+    Other,
     Plan,
     Reading,
+    Scheduled,
     Snapshot,
     Target,
     build_snapshot,
     check_snapshot,
+    check_torch_steps,
+    checked_schedule,
     forecast,
+    is_statistic,
     warn,
+    with_torch_clip,
 )
 from ._porting.trace import Observed, Recording, as_stock
 from ._rule import Rule, check_rule

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence, Set
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ._util.checks import (
     Optional,
@@ -32,6 +32,8 @@ class NoDecay:
     names: Sequence[str] = ()
     _: KW_ONLY
     max_rank: int | None = None
+    #: In a snapshot's recipe, what finds the same tensors under another model's names.
+    _origin: ClassVar[Any] = None
 
     def __repr__(self) -> str:
         return brief(self)

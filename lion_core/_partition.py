@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, ClassVar, NoReturn, Self
 
 from ._define.slot import Slot
 from ._no_decay import exclusions
@@ -41,6 +41,8 @@ class Part:
     _: KW_ONLY
     min_rank: int | None = None
     max_rank: int | None = None
+    #: As in `NoDecay`.
+    _origin: ClassVar[Any] = None
 
     def __post_init__(self) -> None:
         if isinstance(self.rule, Mapping):
@@ -152,6 +154,12 @@ class Partition(Rule, name="Partition"):
         for part, entry in zip(self.parts, data["parts"], strict=True):
             entry["rule"] = part.rule._to_dict()
         return data
+
+    def _for_model(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
+        if not any(part._origin for part in self.parts):
+            return self
+        parts = [x._origin.part(x.rule, shapes) if x._origin else x for x in self.parts]
+        return self._with(parts=parts)
 
     def _for_tensor(self, path: str | None, rank: int) -> Self:
         for part, rule, own in zip(self.parts, self._rules, self._narrowed, strict=True):

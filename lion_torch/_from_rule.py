@@ -1,5 +1,6 @@
 """The optimizer for any rule."""
 
+from collections.abc import Iterator, Set
 from functools import cache
 from typing import Any
 
@@ -24,7 +25,7 @@ def from_rule(
     """The optimizer that follows a rule.
 
     Args:
-        rule: Such as `lion_core.Lion(lr=1e-4)`, or your own: see `lion_core.extend`.
+        rule: Such as `lion_core.Lion(lr=1e-4)` or `snap.recipe`, or one of `lion_core.extend`.
         params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer.
         foreach: Use plain operations: on small tensors joined if true, else on one at a time.
         fused: Require the fused kernel if true, and avoid it if false. With neither argument it
@@ -35,7 +36,26 @@ def from_rule(
     ours = kind._name in _optimizers.__all__
     optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind)
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
+    if rule._selectors and not isinstance(params, torch.Tensor | Set):
+        params = [_listed(x) if isinstance(x, dict) else x for x in params]
+        shapes = _trained_shapes(params)
+        rule = rule._for_model(shapes) if shapes else rule
     return optimizer(params, **rule._arguments(), **how)
+
+
+def _listed(group: dict[str, Any]) -> dict[str, Any]:
+    """An iterator can be read only once."""
+    if isinstance(group.get("params"), Iterator):
+        group["params"] = list(group["params"])
+    return group
+
+
+def _trained_shapes(params: list[Any]) -> dict[str, tuple[int, ...]]:
+    """Of those that come with a name."""
+    lists = (x.get("params") if isinstance(x, dict) else [x] for x in params)
+    pairs = (x for own in lists if isinstance(own, list | tuple) for x in own)
+    named = (x for x in pairs if isinstance(x, tuple) and isinstance(x[-1], torch.Tensor))
+    return {name: tuple(param.shape) for name, param in named if param.requires_grad}
 
 
 vars(_optimizers)["from_rule"] = from_rule  # Where the pickles of version 0.1 look for it.

@@ -48,6 +48,7 @@ class Tensor(NamedTuple):
 
 def apply_no_decay(rule: Definition, tensors: list[Tensor]) -> list[Tensor]:
     """A model's tensors, each with its own rule."""
+    rule = rule._for_model({t.path: t.shape for t in tensors})
     rules = tensor_rules(rule, [t.path or None for t in tensors], [len(t.shape) for t in tensors])
     return [tensor._replace(rule=own) for tensor, own in zip(tensors, rules, strict=True)]
 

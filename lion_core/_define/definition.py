@@ -153,6 +153,11 @@ class Definition(Fields):
         """For a parameter of that shape. The carry has all of its axes."""
         return slot_shape(self._slots_of(shape).get(name, Slot()).axes, shape, keepdims)
 
+    def _for_model(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
+        """A snapshot's recipe, in the names of this model's tensors. Any other rule as it is."""
+        origin = self.no_decay and self.no_decay._origin
+        return self._with(no_decay=origin.no_decay(shapes)) if origin else self
+
     def _for_tensor(self, path: str | None, rank: int) -> Self:
         """The rule of one tensor, with `no_decay` applied. Its path is None if it has no name."""
         return self._undecayed if is_excluded(self.no_decay, path, rank) else self

@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
-from .._ir.dtypes import COMPLEX, to_numpy
+from .._ir.dtypes import COMPLEX, real, to_numpy
 from .._util import strict_json
-from .._util.lazy import Lazy
+from .._util.lazy import Lazy, Stored
 from .._util.lists import one_line
 from .mapped import Mapped, displace
+from .streaming import save_file
 
 StrPath = str | os.PathLike[str]
 
 #: The newest version of each kind of file. Every older one must stay readable.
-VERSIONS = {"vector": 1, "snapshot": 1, "trace": 1}
+VERSIONS = {"vector": 1, "snapshot": 2, "trace": 1}
 MAX_HEADER_BYTES = 32 * 2**20
 
 _KEY = "lion-suite"
@@ -38,21 +38,17 @@ def write(
     path: StrPath,
     kind: str,
     header: Mapping[str, Any],
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, np.ndarray | Stored],
     mode: int | None = None,
+    version: int = 1,
 ) -> None:
     """Write a file in one piece or not at all. Equal contents give equal bytes.
 
     A symbolic link is followed. Without a `mode`, a file that is replaced hands on its own.
     """
-    stored, pairs = {}, []
-    for name, tensor in tensors.items():
-        # safetensors writes an array's memory as it lies, whatever its strides and byte order.
-        stored[name] = np.asarray(tensor, to_numpy(tensor.dtype.name), order="C")
-        if tensor.dtype.name in COMPLEX:
-            stored[name] = stored[name][..., None].view(COMPLEX[tensor.dtype.name])
-            pairs.append(name)
-    full = {**header, "kind": kind, "version": VERSIONS[kind], "complex": sorted(pairs)}
+    stored = {name: _as_reals(tensor) for name, tensor in tensors.items()}
+    pairs = sorted(name for name, tensor in tensors.items() if tensor.dtype.name in COMPLEX)
+    full = {**header, "kind": kind, "version": version, "complex": pairs}
     text = json.dumps(full, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
     target = Path(os.path.realpath(path))
@@ -67,18 +63,23 @@ def write(
             save = functools.partial(_save, target, stored, text, mode)
             try:
                 save(target.with_name(_WORKSPACE))
-            except (OSError, SafetensorError):  # A save beside this one took the workspace over.
+            except OSError:  # A save beside this one took the workspace over.
                 save(target.with_name(f".{uuid.uuid4().hex}.partial"))
     except OSError as error:
         raise type(error)(one_line(f"cannot write {path}: {error.strerror or error}")) from error
-    except SafetensorError as error:
-        raise OSError(one_line(f"cannot write {path}: {error}")) from error
+
+
+def _as_reals(tensor: np.ndarray | Stored) -> Stored:
+    """In this machine's byte order, and a complex one with its two parts along a new last axis."""
+    own, dtype = to_numpy(tensor.dtype.name), to_numpy(real(tensor.dtype.name))
+    shape = (*tensor.shape, 2) if own.name in COMPLEX else tensor.shape
+    return Stored(shape, dtype, lambda: np.ascontiguousarray(tensor, own).view(dtype))
 
 
 def _save(
-    target: Path, tensors: dict[str, np.ndarray], text: str, mode: int | None, workspace: Path
+    target: Path, tensors: dict[str, Stored], text: str, mode: int | None, workspace: Path
 ) -> None:
-    """The workspace is a folder, since safetensors makes a temporary file of its own."""
+    """The workspace is a folder, so that a later save finds what a killed one has left."""
     partial = workspace / uuid.uuid4().hex
     shutil.rmtree(workspace, ignore_errors=True)  # What a killed save has left.
     try:

@@ -1,6 +1,8 @@
 """Arrays that stay where they are, in a file or a framework, until they are needed."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,3 +29,15 @@ class Lazy(Mapping[str, np.ndarray]):
 
     def __repr__(self) -> str:
         return f"<arrays by name: {listed(list(self))}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One array whose shape and dtype are known without reading it. `np.asarray` reads it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)

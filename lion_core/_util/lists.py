@@ -1,5 +1,10 @@
 """Lists and foreign text in messages, cut short where they are long."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
 _LISTED = 12
 _NAME_LENGTH = 200
 
@@ -23,3 +28,11 @@ def one_line(text: object, limit: int = 500) -> str:
         return line if len(line) <= limit else f"{line[: limit // 2]}...{line[3 - limit // 2 :]}"
 
     return cut("".join(c if c.isprintable() else repr(c)[1:-1] for c in cut(str(text))))
+
+
+def sharing(values: Mapping[str, T]) -> list[tuple[T, list[str]]]:
+    """Each value, with the names that have it."""
+    found: dict[T, list[str]] = {}
+    for name, value in values.items():
+        found.setdefault(value, []).append(name)
+    return list(found.items())

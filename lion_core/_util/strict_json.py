@@ -6,12 +6,12 @@ from typing import Any
 MAX_DEPTH = 16
 
 
-def loads(text: str | bytes, what: str) -> Any:
+def loads(text: str | bytes, what: str, depth: int = MAX_DEPTH) -> Any:
     """Raises a ValueError that starts with `what`."""
     try:
         found = json.loads(text, object_pairs_hook=_without_repeats)
         level = [found]
-        for _ in range(MAX_DEPTH):
+        for _ in range(depth):
             nests = [x for x in level if type(x) in (dict, list)]
             level = [child for x in nests for child in (x.values() if type(x) is dict else x)]
         if not any(type(x) in (dict, list) for x in level):
@@ -20,7 +20,7 @@ def loads(text: str | bytes, what: str) -> Any:
         pass
     except ValueError as error:
         raise ValueError(f"{what} is not valid JSON: {error}") from None
-    raise ValueError(f"{what} is nested more than {MAX_DEPTH} levels deep")
+    raise ValueError(f"{what} is nested more than {depth} levels deep")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,18 @@ import numpy as np
 
 from lion_core._backend import (
     Forecast,
+    Other,
     Plan,
     Rule,
+    Scheduled,
     Snapshot,
+    StrPath,
     Target,
     build_snapshot,
     check_snapshot,
+    checked_schedule,
     forecast,
+    from_optax,
     warn,
 )
 
@@ -34,6 +40,7 @@ def snapshot(
     *,
     learning_rate: ScalarOrSchedule | None = None,
     mask: Any = None,
+    batch_stats: Any = None,
 ) -> Snapshot:
     """A copy of the state's counts and slots, of the weights that it trains, and the rule.
 
@@ -44,6 +51,7 @@ def snapshot(
             own it has `like="optax"`. For `optax.partition` it may be a dict by label.
         learning_rate: As in `from_rule`: the number or optax schedule in place of the rule's lr.
         mask: As in `from_rule`: the tensors that get weight decay.
+        batch_stats: A tree of batch-norm statistics, as flax keeps them beside the parameters.
     """
     run = Run(state, params, rule, learning_rate, mask)
     for part in run.parts:
@@ -60,7 +68,14 @@ def snapshot(
     ahead = _forecast(learning_rate, count or 0)
     forecasts = None if ahead is None else dict.fromkeys(trained, ahead)
     return build_snapshot(
-        "jax", base, count, readers, scheduled=run.is_scheduled, forecasts=forecasts
+        "jax",
+        base,
+        count,
+        readers,
+        scheduled=run.is_scheduled,
+        forecasts=forecasts,
+        schedules=_schedules(learning_rate, trained, count or 0),
+        untrained={name: np.array(x) for name, (_, x) in _named(batch_stats).items()},
     )
 
 
@@ -69,13 +84,14 @@ def restore(
     state: Any,
     params: Any,
     rule: Rule | Mapping[Any, Rule],
-    mapping: Mapping[str, Any] | None = None,
+    mapping: Mapping[str, Any] | StrPath | None = None,
     weights: bool = False,
     *,
     accept: Collection[str] = (),
     learning_rate: ScalarOrSchedule | None = None,
     mask: Any = None,
-) -> tuple[Any, Any]:
+    batch_stats: Any = None,
+) -> tuple[Any, ...]:
     """The state with the slots and counts of a snapshot from any framework, and the parameters.
 
     Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
@@ -86,16 +102,19 @@ def restore(
         snap: From any adapter's `snapshot`, or from `Snapshot.load`.
         state: From the transformation's `init`, or a later one.
         params: The parameters. Each slot gets its parameter's sharding, along the axes it has.
-        rule: As in `snapshot`, and so are `learning_rate` and `mask`.
+        rule: As in `snapshot`, and so are `learning_rate` and `mask`. It may be `snap.recipe`.
         mapping: By the parameters' paths, such as "dense/kernel": the snapshot's name;
             `(name, function)` or `(names, function)`, where the function makes this tensor of
-            those NumPy arrays; or None to leave the tensor alone.
+            those NumPy arrays; or None to leave the tensor alone. Names may be patterns, and the
+            dict a JSON file.
         weights: Return the snapshot's weights. Otherwise `params` must hold them already.
         accept: Options that may differ, such as "bias_correction".
+        batch_stats: As in `snapshot`. It is returned third, with the snapshot's if `weights`.
     """
     run = Run(state, params, rule, learning_rate, mask)
     base, trained = run.trained(check_snapshot(snap).count)
-    ahead, paths = _forecast(learning_rate, snap.count), inexact_paths(params).values()
+    ahead, statistics = _forecast(learning_rate, snap.count), _named(batch_stats)
+    others = {name: x for name, x in _named(params).items() if name not in trained} | statistics
     plan = Plan(
         snap,
         "jax",
@@ -104,7 +123,7 @@ def restore(
         weights=weights,
         accept=accept,
         scheduled=run.is_scheduled,
-        others={path: False for path in paths if path not in trained},  # The state freezes them.
+        others={name: _other(array) for name, (_, array) in others.items()},
     )
     has_schedule = run.is_scheduled or base.schedule is not None
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in run.parts))
@@ -124,7 +143,28 @@ def restore(
     def changes(part: Part) -> dict[str, Any]:
         return _fields(part, slots, step, snap.count) if run.covers(part) else {}
 
-    return stock.rebuilt(state, rule, changes), TREES.replaced(params, new_weights)
+    new_statistics: dict[Any, jax.Array] = {}
+    for name, array in plan.untrained():
+        keys, old = others[name]
+        (new_statistics if name in statistics else new_weights)[keys] = placed_like(array, old)
+    restored = stock.rebuilt(state, rule, changes), TREES.replaced(params, new_weights)
+    return (
+        restored
+        if batch_stats is None
+        else (*restored, TREES.replaced(batch_stats, new_statistics))
+    )
+
+
+def _named(tree: Any) -> dict[str, tuple[Any, Any]]:
+    """The keys and the array of each leaf that holds floats."""
+    leaves = TREES.leaves(tree)
+    return {path: (keys, leaves[keys]) for keys, path in inexact_paths(tree).items()}
+
+
+def _other(array: Any) -> Other:
+    """It is not trainable: the state freezes it."""
+    dtype = TREES.dtype_of(array)
+    return Other(False, dtype, partial(np.asarray, array, dtype))
 
 
 def _left_out(run: Run) -> list[str]:
@@ -140,6 +180,18 @@ def _forecast(learning_rate: Any, count: int) -> Forecast | None:
     if not callable(learning_rate):
         return None
     return forecast(lambda steps: learning_rate(count + steps))
+
+
+def _schedules(
+    learning_rate: Any, trained: Mapping[str, Trained], count: int
+) -> dict[str, Scheduled]:
+    """By tensor, our equal of an optax schedule, if there is one."""
+    with suppress(ValueError):
+        scheduled = from_optax(learning_rate)
+        for rule in {each.tensor.rule for each in trained.values()}:
+            checked_schedule(scheduled, rule, count)
+        return dict.fromkeys(trained, scheduled)
+    return {}
 
 
 def _target(trained: Trained, ahead: Forecast | None) -> Target:

@@ -50,6 +50,7 @@ class Exclusions:
 
 def decayed_rules(rule: Rule, parameters: Sequence[Parameter], out: Sequence[bool]) -> list[Rule]:
     """Each parameter's rule, after `no_decay`, and without decay for those that are left `out`."""
+    rule = rule._for_model({p.path: p.shape for p in parameters})
     rules = tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
     undecayed = cache(lambda own: own._with(weight_decay=0.0))
     return [undecayed(own) if x else own for own, x in zip(rules, out, strict=True)]

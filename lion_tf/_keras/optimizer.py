@@ -111,6 +111,10 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
             return
         variables, rule = list(variables), self._rule()
         built = _Built([describe(variable) for variable in variables], rule)
+        own = rule._for_model({p.path: p.shape for p in built.parameters})
+        if own is not rule:  # A recipe is saved with this model's names.
+            for name in own._settings().keys() & {"no_decay", "parts"}:
+                setattr(self, name, getattr(own, name))
         if self._is_from_config:  # A saved model must open, even if a pattern's layer is frozen.
             self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
         exclusions = self._located_exclusions(variables)

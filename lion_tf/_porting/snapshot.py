@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,21 @@ import numpy as np
 from lion_core._backend import (
     Forecast,
     Form,
+    Other,
     Plan,
     Reading,
     Rule,
+    Scheduled,
     Snapshot,
+    StrPath,
     Target,
     build_snapshot,
     check_slot_names,
     check_snapshot,
+    checked_schedule,
     forecast,
+    from_keras,
+    is_statistic,
     program_for,
     warn,
 )
@@ -54,7 +61,16 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
     ahead = _forecast(inner, count)
     forecasts = None if ahead is None else dict.fromkeys(rules, ahead)
     return build_snapshot(
-        "keras", rule, count, readers, scheduled=_is_scheduled(inner), forecasts=forecasts
+        "keras",
+        rule,
+        count,
+        readers,
+        scheduled=_is_scheduled(inner),
+        forecasts=forecasts,
+        schedules=dict.fromkeys(rules, known) if (known := _schedule(inner, rule, count)) else {},
+        untrained={
+            n: _to_array(v) for n, v in _others(model, variables).items() if is_statistic(n)
+        },
     )
 
 
@@ -62,7 +78,7 @@ def restore(
     snap: Snapshot,
     optimizer: keras.optimizers.Optimizer,
     model: Model,
-    mapping: Mapping[str, Any] | None = None,
+    mapping: Mapping[str, Any] | StrPath | None = None,
     weights: bool = False,
     *,
     accept: Collection[str] = (),
@@ -79,8 +95,9 @@ def restore(
         model: A built model, or variables in a list or by name.
         mapping: By the variables' paths: the snapshot's name; `(name, function)` or
             `(names, function)`, where the function makes this tensor of those NumPy arrays; or
-            None to leave the tensor alone.
-        weights: Also set the weights. Otherwise the model must have the snapshot's already.
+            None to leave the tensor alone. Names may be patterns, and the dict a JSON file.
+        weights: Also set the weights, and batch-norm statistics.
+            Otherwise the model must have the snapshot's already.
         accept: Options that may differ, such as "bias_correction".
     """
     inner = stock.unwrapped(optimizer)
@@ -90,7 +107,7 @@ def restore(
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
         rule = rule._with(lr=rule_lr(inner._learning_rate(count * per_update)))
     rules = variable_rules(inner, rule, variables)
-    ahead = _forecast(inner, count)
+    ahead, others = _forecast(inner, count), _others(model, variables)
     plan = Plan(
         snap,
         "keras",
@@ -99,7 +116,9 @@ def restore(
         weights=weights,
         accept=accept,
         scheduled=_is_scheduled(inner),
-        others=_others(model, variables),
+        others={
+            n: Other(v.trainable, dtype_of(v), partial(_to_array, v)) for n, v in others.items()
+        },
     )
     step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
     shared, notes = _shared_scalars(inner, rule, plan)
@@ -114,6 +133,8 @@ def restore(
                 held.assign(shared.get(slot, arrays[slot]))
             if weights:
                 variables[name].assign(plan.weight(name))
+        for name, array in plan.untrained():
+            others[name].assign(array)
         inner._iterations.assign(step * per_update)
         for accumulator in getattr(inner, "_accumulated_gradients", ()):
             accumulator.assign(keras.ops.zeros(accumulator.shape, accumulator.dtype))
@@ -155,11 +176,22 @@ def _forecast(optimizer: Any, count: int) -> Forecast | None:
     return forecast(lambda steps: schedule(keras.ops.array((count + steps) * per_update, dtype)))
 
 
-def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, bool]:
-    """The weights that the optimizer does not train, and whether each is trainable."""
+def _schedule(optimizer: Any, rule: Rule, count: int) -> Scheduled | None:
+    """Our equal of its schedule, if there is one. With accumulation, Keras's counts gradients."""
+    schedule = optimizer._learning_rate
+    is_stock = type(schedule).__module__.startswith("keras.") and hasattr(schedule, "get_config")
+    if is_stock and not optimizer.gradient_accumulation_steps:
+        with suppress(ValueError):
+            saved = {"class_name": type(schedule).__name__, "config": schedule.get_config()}
+            return checked_schedule(from_keras(saved), rule, count)
+    return None
+
+
+def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights that the optimizer does not train."""
     named = named_variables(model)
     weights = set(map(id, getattr(model, "weights", named.values())))  # No metrics or seeds.
-    return {n: v.trainable for n, v in named.items() if n not in trained and id(v) in weights}
+    return {n: v for n, v in named.items() if n not in trained and id(v) in weights}
 
 
 def _to_array(variable: Any) -> np.ndarray:

@@ -22,6 +22,12 @@ def parameter_names(model: Any) -> dict[Tensor, str]:
     return names
 
 
+def buffers(model: Any) -> dict[str, Tensor]:
+    """A module's, without those that have no values."""
+    named = model.named_buffers() if isinstance(model, nn.Module) else ()
+    return {name: x for name, x in named if not x.is_meta and not nn.parameter.is_lazy(x)}
+
+
 def named_in_groups(
     optimizer: Any, names: Mapping[Tensor, str] | None
 ) -> dict[str, tuple[Tensor, Group]]:

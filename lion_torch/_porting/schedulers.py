@@ -14,14 +14,17 @@ from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, LRScheduler, Re
 from lion_core._backend import (
     Forecast,
     Schedule,
+    Scheduled,
     Snapshot,
+    check_torch_steps,
+    checked_schedule,
     forecast,
     from_lambda,
     from_torch,
     progress,
 )
 
-from .stock import unwrapped
+from .stock import rules_of, unwrapped
 
 _PLATEAU_COUNTS = ("num_bad_epochs", "cooldown_counter")
 _PLATEAU_SETTINGS = ("factor", "patience", "threshold", "cooldown")
@@ -64,6 +67,18 @@ def schedule_of(scheduler: Any, group: int = 0) -> tuple[float, Schedule]:
     if not isinstance(scheduler, ReduceLROnPlateau) and not _is_foreseeable(scheduler):
         raise ValueError(f"this {type(scheduler).__name__} is not made of torch's own classes")
     return from_torch(scheduler.state_dict(), scheduler.optimizer.param_groups[group])
+
+
+def schedules(scheduler: Any, count: int | None) -> dict[Tensor, Scheduled]:
+    """For each parameter whose scheduler has an equal that counts updates."""
+    found: dict[Tensor, Scheduled] = {}
+    for at, rule in enumerate(rules_of(scheduler.optimizer) if scheduler else ()):
+        group = scheduler.optimizer.param_groups[at]
+        with suppress(ValueError):
+            check_torch_steps(group, _steps(scheduler), count)
+            own = checked_schedule(schedule_of(scheduler, at), rule, count or 0)
+            found |= dict.fromkeys(group["params"], own)
+    return found
 
 
 def forecasts(scheduler: Any) -> dict[Tensor, Forecast]:

@@ -1,7 +1,7 @@
 """`snapshot` and `restore`, for our optimizers and the stock ones."""
 
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +11,24 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lion_core._backend import (
+    Clip,
     Forecast,
     Form,
+    Other,
     Plan,
     Program,
     Reading,
     Rule,
     Snapshot,
+    StrPath,
     Target,
     build_snapshot,
     check_snapshot,
+    is_statistic,
     name_of,
     program_for,
     warn,
+    with_torch_clip,
 )
 
 from .._engine.counts import count_tensor
@@ -33,7 +38,7 @@ from .._optim import groups as _groups
 from . import schedulers
 from . import stock as _stock
 from .arrays import copy_of, to_array, to_tensor
-from .model import Model, named_in_groups, parameter_names
+from .model import Model, buffers, named_in_groups, parameter_names
 from .stock import Stock, rules_of, slots_of, step_of, stock_of, unwrapped, updates_of
 
 
@@ -43,7 +48,13 @@ class _Trained(NamedTuple):
     rule: Rule
 
 
-def snapshot(optimizer: Optimizer, model: Model, scheduler: LRScheduler | None = None) -> Snapshot:
+def snapshot(
+    optimizer: Optimizer,
+    model: Model,
+    scheduler: LRScheduler | None = None,
+    *,
+    clip: Clip | None = None,
+) -> Snapshot:
     """A copy of the optimizer's rule, counts and slots, and of the weights that it trains.
 
     Sharded tensors are gathered: every rank must call this, and each gets the whole snapshot.
@@ -53,21 +64,25 @@ def snapshot(optimizer: Optimizer, model: Model, scheduler: LRScheduler | None =
         model: A module, or tensors by name. It gives the optimizer's parameters their names.
         scheduler: The lr scheduler, if there is one. Stock SGD and Lion keep no count, so there
             its steps stand for the count of updates.
+        clip: What the loop does before each step, such as `Clip(global_norm=1.0)` for
+            `clip_grad_norm_`. It becomes part of the snapshot's rules.
     """
     optimizer = unwrapped(optimizer)
-    stock, trained = stock_of(optimizer), _trained(optimizer, parameter_names(model))
+    stock, trained = stock_of(optimizer), _trained(optimizer, parameter_names(model), clip)
     scheduler = schedulers.checked(scheduler, optimizer)
     counters = None if scheduler is None else schedulers.counters(scheduler)
     count = _count(optimizer, stock, counters)
-    ahead = schedulers.forecasts(scheduler)
+    ahead, known = schedulers.forecasts(scheduler), schedulers.schedules(scheduler, count)
     return build_snapshot(
         "torch",
-        rules_of(optimizer)[0],
+        with_torch_clip(rules_of(optimizer)[0], clip),
         count,
         {name: partial(_read, optimizer, each, count) for name, each in trained.items()},
         scheduled=schedulers.is_attached(optimizer),
         scheduler=counters,
         forecasts={name: ahead[each.param] for name, each in trained.items() if ahead},
+        schedules={name: known[x.param] for name, x in trained.items() if x.param in known},
+        untrained={n: copy_of(x) for n, x in buffers(model).items() if is_statistic(n)},
     )
 
 
@@ -76,10 +91,11 @@ def restore(
     optimizer: Optimizer,
     model: Model,
     scheduler: LRScheduler | None = None,
-    mapping: Mapping[str, Any] | None = None,
+    mapping: Mapping[str, Any] | StrPath | None = None,
     weights: bool = False,
     *,
     accept: Collection[str] = (),
+    clip: Clip | None = None,
 ) -> None:
     """Give the optimizer the slots and counts of a snapshot from any framework.
 
@@ -94,17 +110,20 @@ def restore(
         scheduler: It is stepped up to where the snapshot's run was.
         mapping: By the model's names: the snapshot's name; `(name, function)` or
             `(names, function)`, where the function makes this tensor of those NumPy arrays; or
-            None to leave the tensor alone.
-        weights: Also set the weights. Otherwise the model must have the snapshot's already.
+            None to leave the tensor alone. Names may be patterns, and the dict a JSON file.
+        weights: Also set the weights, and batch-norm statistics.
+            Otherwise the model must have the snapshot's already.
         accept: Options that may differ, such as "bias_correction".
+        clip: As in `snapshot`.
     """
     optimizer = unwrapped(optimizer)
     stock, scheduler = stock_of(optimizer), schedulers.checked(scheduler, optimizer)
     with schedulers.advanced(scheduler, check_snapshot(snap)):
         names = parameter_names(model)
-        trained, attached = _trained(optimizer, names), schedulers.is_attached(optimizer)
+        trained, attached = _trained(optimizer, names, clip), schedulers.is_attached(optimizer)
         ahead = schedulers.forecasts(scheduler)
         targets = {name: _target(t, stock, ahead.get(t.param)) for name, t in trained.items()}
+        others = {n: p for p, n in names.items() if n not in trained} | buffers(model)
         plan = Plan(
             snap,
             "torch",
@@ -113,7 +132,7 @@ def restore(
             weights=weights,
             accept=accept,
             scheduled=attached,
-            others={n: p.requires_grad for p, n in names.items() if n not in trained},
+            others={n: _other(x, x in names or is_statistic(n)) for n, x in others.items()},
             scheduler=scheduler and schedulers.counters(scheduler),
         )
         shared = plan.shared_step(False) if stock and stock.counts == "group" else None
@@ -127,6 +146,9 @@ def restore(
         if weights:
             with torch.no_grad():
                 param.copy_(placed_like(to_tensor(plan.weight(name)), param))
+    with torch.no_grad():
+        for name, array in plan.untrained():
+            others[name].copy_(placed_like(to_tensor(array), others[name]))
     for group in optimizer.param_groups:
         if _stock.counts_updates(optimizer):
             group["updates"] = snap.count
@@ -134,10 +156,11 @@ def restore(
             group["step"] = torch.tensor(float(shared))
 
 
-def _trained(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, _Trained]:
+def _trained(optimizer: Any, names: Mapping[Tensor, str], clip: Clip | None) -> dict[str, _Trained]:
     """The optimizer's parameters, by the model's names."""
     rules, found = _stock.tensor_rules_of(optimizer), named_in_groups(optimizer, names)
-    return {name: _Trained(param, group, rules[param]) for name, (param, group) in found.items()}
+    clipped = cache(partial(with_torch_clip, clip=clip))
+    return {n: _Trained(param, group, clipped(rules[param])) for n, (param, group) in found.items()}
 
 
 def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
@@ -164,6 +187,10 @@ def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -
     in_stock = {name: program.work if name in program.axes else dtype for name in names}
     slots = in_stock if stock and not stock.is_ours else program.slots
     return Target(rule, dtype, slots, partial(to_array, param), forecast)
+
+
+def _other(tensor: Tensor, is_weight: bool) -> Other:
+    return Other(tensor.requires_grad, name_of(tensor.dtype), partial(to_array, tensor), is_weight)
 
 
 def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:

@@ -17,12 +17,14 @@ ADAPTERS = {
     "lion_jax": {"jax", "optax"},
 }
 FRAMEWORKS = set().union(*ADAPTERS.values())
+#: `convert` reads a library's checkpoint with what that library has installed.
+READERS = {"h5py", "tensorstore", "transformers"}
 REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs"}
 ALLOWED = {
     "lion_core": {"llvmlite"},
     **{adapter: {"lion_core", *framework} for adapter, framework in ADAPTERS.items()},
     "lion_tf": {"lion_core", "keras", "tensorflow", "jax", "torch"},  # Keras's backends.
-    "conformance/lion_conformance": {"lion_core", "matplotlib", *ADAPTERS, *FRAMEWORKS},
+    "conformance/lion_conformance": {"lion_core", "matplotlib", *ADAPTERS, *FRAMEWORKS, *READERS},
 }
 #: Each source file, by the name of its module.
 FILES = {
@@ -80,7 +82,11 @@ def test_the_arithmetic_and_the_helpers_know_nothing_of_rules():
 @pytest.mark.parametrize(
     ("pattern", "owner"),
     [
-        (r"\btorch\._(?!_|foreach_)|\._local_tensor|\._is_zerotensor", "lion_torch._torch_private"),
+        # In quotes it is a name in a saved file.
+        (
+            r'(?<!")\btorch\._(?!_|foreach_)|\._local_tensor|\._is_zerotensor',
+            "lion_torch._torch_private",
+        ),
         (r"tensorflow\.python|tf\.__internal__|\._call_flat|keras\.src", "lion_tf._tf_private"),
         (r"jax\._src|optax\._src", None),
     ],
@@ -96,4 +102,4 @@ def test_the_spec_and_the_command_line_load_nothing_optional():
     script = "import sys, lion_core, lion_conformance._cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "lion_core" in loaded
-    assert not set(loaded) & {*FRAMEWORKS, *ADAPTERS, "llvmlite", "matplotlib"}
+    assert not set(loaded) & {*FRAMEWORKS, *ADAPTERS, *READERS, "llvmlite", "matplotlib"}

@@ -13,7 +13,7 @@ from lion_core._util.lists import one_line
 
 from .._common.isolated import isolated
 from .._common.targets.text import resolve
-from . import check, diff, identify, inspect, translate
+from . import check, convert, diff, identify, inspect, translate
 from .common import COULD_NOT_RUN, print_error
 
 #: A module's docstring is its help.
@@ -21,6 +21,7 @@ _COMMANDS = {
     "check": check,
     "translate": translate,
     "identify": identify,
+    "convert": convert,
     "diff": diff,
     "inspect": inspect,
 }

@@ -6,13 +6,13 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from lion_core._porting.mapping import explicit
 from lion_core._porting.trace import Trace
 from lion_core._util.lists import one_line
 
 from .._porting.diff import Report, compare, plot
 from .._porting.diff.gaps import percent
 from .._porting.diff.layers import layer_of
-from .._porting.diff.pairing import read_mapping
 from .._porting.diff.report import shown
 from .common import AGREES, DIFFERS, LONGEST_TEXT, as_in_a_rule, print_json, print_table
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--tolerance must be finite and at least 0, got {args.tolerance}")
     if args.plot:
         plot.check(args.plot)
-    mapping = read_mapping(args.mapping) if args.mapping else None
+    mapping = explicit.load(args.mapping) if args.mapping else None
     a, b = Trace(args.a), Trace(args.b)
     report = compare(a, b, mapping=mapping, tolerance=args.tolerance)
     agrees = report.verdict == "identical" or (report.verdict == "rounding" and not args.identical)

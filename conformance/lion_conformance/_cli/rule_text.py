@@ -35,6 +35,14 @@ def parse_rule(text: str) -> Rule:
     return _evaluate(call)
 
 
+def parse_setting(name: str, text: str) -> Any:
+    """A literal, or a call such as `Clip(value=1.0)`."""
+    try:
+        return _evaluate(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"{name} must be written as in Python, got {text!r}") from None
+
+
 def _callee(call: ast.Call) -> str:
     return ast.unparse(call.func).removeprefix("lion_core.")
 

@@ -12,7 +12,7 @@ _LIMITS = {
     "rule": 1,
     "list of known failures": 1,
     "list of checksums": 1,
-    "mapping": 16,
+    "list of names": 16,
     "vector": 64,
     "result": 64,
 }

@@ -1,7 +1,7 @@
 """What matching two sets of weights yields."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class Link(NamedTuple):
         sources: The names of the source tensors.
         arrange: From arrays shaped like those, to the array shaped like the target.
         whole: Whether the target is all of one source: neither split nor joined.
-        how: "values", "name" or "mapping".
+        how: "values", "name", "structure" or "mapping".
         verified: Whether the sources' weights, so arranged, are the target's.
     """
 
@@ -37,11 +37,13 @@ class Matching(NamedTuple):
         links: The targets that are settled.
         problems: For each other target, a sentence that says why not, with the candidates.
         unused: The sources that no link reads.
+        drafts: For each problem, what its entry in a mapping has to choose from.
     """
 
     links: dict[str, Link]
     problems: dict[str, str]
     unused: list[str]
+    drafts: Mapping[str, Any] = {}
 
     def check(self) -> None:
         """Raise ValueError unless every target is settled."""

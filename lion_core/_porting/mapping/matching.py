@@ -1,7 +1,7 @@
-"""Settling each target: by the user's mapping, then by values, then by names."""
+"""Settling each target: by the user's mapping, then by values, then by structure and names."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._util.lists import listed, shortened
 from ..._util.progress import progress
-from . import explicit, layouts
+from . import arranging, draft, explicit, layouts, structure
+from .conventions import Model
 from .layouts import Layout
 from .links import Link, Matching
 from .names import Names
@@ -28,6 +29,7 @@ def match(
     *,
     verify: bool = True,
     same_framework: bool = False,
+    conventions: bool = False,
 ) -> Matching:
     """Find each target tensor among the source's. It never guesses: see `Matching.check`.
 
@@ -36,22 +38,30 @@ def match(
         target: Likewise.
         mapping: By target name: a source's name; `(name, function)` or `(names, function)`, where
             the function makes the target's array of the sources'; or None to skip the target.
+            It may have patterns, and be in a file: see `explicit`.
         verify: If false, a target whose values are not the source's may be settled by its name or
             the mapping. Its link is then not `verified`.
         same_framework: Where values do not show a layout, equal shapes mean equal layouts.
+        conventions: Also go by the layers' sizes and numbers, and by each framework's usual layout.
     """
-    return _Matcher(source, target, verify, same_framework).run(mapping)
+    return _Matcher(source, target, verify, same_framework, conventions).run(mapping)
 
 
 class _Matcher:
-    def __init__(self, source: Weights, target: Weights, verify: bool, same: bool) -> None:
+    def __init__(
+        self, source: Weights, target: Weights, verify: bool, same: bool, conventions: bool
+    ) -> None:
         self.source, self.target = source, target
         self.verify, self.same_framework = verify, same
         self.sources = _summaries(source)
         self.targets = _summaries(target)
         self.names = Names(source, target)
-        shapes = [about.shape for about in self.sources.values() if len(about.shape) > 2]
-        self.channels = {max(shape[0], shape[-1]) for shape in shapes} - {0, 1}
+        self.conventions = conventions
+        self.old, self.new = (
+            Model({name: about.shape for name, about in side.items()})
+            for side in (self.sources, self.targets)
+        )
+        self.drafts: dict[str, Any] = {}
         self.compared: dict[tuple[bytes, bytes], list[Layout] | None] = {}
         self.links: dict[str, Link] = {}
         self.problems: dict[str, str] = {}
@@ -63,7 +73,11 @@ class _Matcher:
             self._follow(name, entry)
         pending = self._candidates([name for name in self.targets if name not in entries])
         self._settle_unique(pending, learn=True)
+        if self.conventions and not self.verify:
+            self._settle_by_structure(pending)
         self._settle_named(pending)
+        if self.conventions and self.verify and pending:
+            self._settle_by_structure(pending)
         self._settle_unique(pending, learn=False)
         self.problems.update(self._why_not(pending))
         read = {source for link in self.links.values() for source in link.sources}
@@ -71,26 +85,69 @@ class _Matcher:
             {name: self.links[name] for name in self.targets if name in self.links},
             {name: self.problems[name] for name in self.targets if name in self.problems},
             [name for name in self.sources if name not in read],
+            {name: self.drafts.get(name, []) for name in self.targets if name in self.problems},
         )
 
     def _follow(self, name: str, entry: explicit.Entry) -> None:
         self.taken.update(entry.sources)
-        if entry.arrange is None:
-            for source in entry.sources:
-                self._settle(name, source, "mapping")
-            return
-        given, about = [self.source[source] for source in entry.sources], self.targets[name]
-        explicit.check_function(name, entry.arrange, given, about.shape)
-        made, found = np.asarray(entry.arrange(*given)), self.target[name]
-        casts = casts_between(summarise(made).precision, about.precision)
-        verified = any(equal_in(dtype, made, found).all() for dtype in casts)
-        if verified or not self.verify:
-            whole = len(given) == 1 and given[0].size == about.size
-            self.links[name] = Link(entry.sources, entry.arrange, whole, "mapping", verified)
+        if entry.arrange is not None:
+            given = [self.source[source] for source in entry.sources]
+            explicit.check_function(name, entry.arrange, given, self.targets[name].shape)
+            self._link(name, entry.sources, entry.arrange, "mapping")
+        elif entry.parts or len(entry.sources) > 1:
+            self._regroup(name, entry.sources, entry.parts or (name,), "mapping")
+        elif entry.sources:
+            self._settle(name, entry.sources[0], "mapping")
+
+    def _link(self, name: str, sources: tuple[str, ...], arrange: Any, how: str) -> None:
+        if (verified := self._holds(name, sources, arrange)) or not self.verify:
+            whole = len(sources) == 1 and self.sources[sources[0]].size == self.targets[name].size
+            self.links[name] = Link(sources, arrange, whole, how, verified)
         else:
-            self.problems[name] = (
-                f"does not hold what its mapping makes of {listed(list(entry.sources))}"
+            self.problems[name] = f"does not hold what its {how} makes of {listed(list(sources))}"
+
+    def _holds(self, name: str, sources: Sequence[str], arrange: Any) -> bool:
+        made, found = np.asarray(arrange(*(self.source[x] for x in sources))), self.target[name]
+        casts = casts_between(summarise(made).precision, self.targets[name].precision)
+        return any(equal_in(dtype, made, found).all() for dtype in casts)
+
+    def _regroup(self, name: str, sources: tuple[str, ...], parts: Sequence[str], how: str) -> None:
+        """Link one of the `parts` of a fused source, or a target that fuses several sources."""
+        ways = arranging.regrouped([self.old[x] for x in sources], [self.new[x] for x in parts])
+        options = [way[parts.index(name)] for way in ways]
+        if len(options) > 1 and not self.targets[name].constant:
+            options = [x for x in options if self._holds(name, sources, x)] or options
+        if len(options) == 1:
+            self._link(name, sources, options[0], how)
+        else:
+            why = (
+                "their names do not show which axis has the outputs" if options else "sizes differ"
             )
+            self.problems[name] = (
+                f"cannot be made of {listed(list(sources))} as one of {listed(list(parts))}: {why}"
+            )
+            self.drafts[name] = draft.choice_of_source(sources)
+
+    def _settle_by_structure(self, pending: _Pending) -> None:
+        """A pair of layers counts only if values and the mapping have said nothing else of them."""
+        free = self.old.keys() - self.taken
+        for layer in structure.pairs(self.old.layers_of(free), self.new.layers_of(pending)):
+            linked = ((x, a) for a, b in layer for x in b if x in self.links)
+            if any(self.links[name].sources != sources for name, sources in linked):
+                continue
+            for sources, parts in layer:
+                if not (free >= set(sources) and pending.keys() >= set(parts)):
+                    continue
+                single = len(sources) == len(parts) == 1
+                if single and self.verify and self._fits(sources[0], parts[0]) is None:
+                    continue
+                self.taken.update(sources)
+                for name in parts:
+                    del pending[name]
+                    if single:
+                        self._settle(name, sources[0], "structure")
+                    else:
+                        self._regroup(name, sources, parts, "structure")
 
     def _candidates(self, targets: list[str]) -> _Pending:
         """Only tensors that share a fingerprint are compared, and of equal ones only the first."""
@@ -137,7 +194,11 @@ class _Matcher:
             if not equal_in(dtype, a.end_values, b.end_values).all():
                 continue
             if a.constant and b.constant:
-                return [] if layouts.by_shape(a.shape, b.shape) else None
+                return (
+                    []
+                    if layouts.by_shape(a.shape, b.shape) or self._usual(source, target)
+                    else None
+                )
             if fits := layouts.by_values(self.source[source], self.target[target], dtype):
                 return fits
         return None
@@ -181,11 +242,21 @@ class _Matcher:
         self.taken.add(source)
         a, b, fits = self.sources[source], self.targets[name], self._fits(source, name)
         options = fits or layouts.by_shape(a.shape, b.shape)
-        shown = [str(option) for option in options]
+        usual, flattened = self._usual(source, name), False
         if self.same_framework and a.shape == b.shape and (not fits or fits[0].keeps_order):
-            options, shown = [layouts.unchanged(a.shape)], []
-        elif not fits and self._may_follow_flatten(a):
-            shown.append("or one that also reorders the inputs, if the layer follows a flatten")
+            options = [layouts.unchanged(a.shape)]
+        elif not fits:
+            is_torch = self.new[name].inputs_first is False  # Its layers come in their order.
+            model, own = (self.new, name) if is_torch else (self.old, source)
+            alike = (
+                usual is not None and self.old[source].inputs_first == self.new[name].inputs_first
+            )
+            flattened = not alike and model.may_follow_flatten(own)
+            options = [usual] if usual and len(options) != 1 else options
+        shown = [str(option) for option in options]
+        shown += [
+            "or one that also reorders the inputs, if the layer follows a flatten"
+        ] * flattened
         if fits is None and self.verify:
             self.problems[name] = f"does not hold the values of {source!r}, in any layout"
         elif not options:
@@ -195,13 +266,13 @@ class _Matcher:
                 f"is {source!r}, but its values do not show the layout. Map it to "
                 f"({source!r}, function) with the right one of: {'; '.join(shortened(shown))}"
             )
+            self.drafts[name] = draft.choice_of_layout(source, options, flattened)
         else:
             self.links[name] = Link((source,), options[0], True, how, fits is not None)
 
-    def _may_follow_flatten(self, about: Summary) -> bool:
-        """Whether a matrix could take the output of one of the source's convolutions."""
-        return len(about.shape) == 2 and any(
-            n > c and n % c == 0 for n in about.shape for c in self.channels
+    def _usual(self, source: str, target: str) -> Layout | None:
+        return (
+            arranging.conventional(self.old[source], self.new[target]) if self.conventions else None
         )
 
     def _why_not(self, pending: _Pending) -> Iterator[tuple[str, str]]:
@@ -236,6 +307,7 @@ class _Matcher:
                 hint = "Of its size are" if alike else "Left over:"
                 why = f"matches no tensor by {'value' if self.verify else 'value or name'}."
                 why += f" {hint} {listed(alike or left) or 'none'}"
+            self.drafts[name] = draft.choice_of_source(own or by_size[self.targets[name].size])
             yield name, why
 
 

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
+from typing import TypeVar
 
 Words = tuple[str, ...]
+K = TypeVar("K")
 
 _ROLES = {
     **dict.fromkeys(("kernel", "scale", "gamma", "embedding", "embeddings", "w"), "weight"),
     **dict.fromkeys(("beta", "offset", "b"), "bias"),
+    **dict.fromkeys(("running_mean", "moving_mean"), "mean"),
+    **dict.fromkeys(("running_var", "moving_variance"), "var"),
 }
 
 
@@ -16,11 +20,11 @@ class Names:
     """The names of both sides, and which layers are known to correspond."""
 
     def __init__(self, sources: Iterable[str], targets: Iterable[str]) -> None:
-        self._sources = {name: _words(name) for name in sources}
-        self._targets = {name: _words(name) for name in targets}
-        self._short_targets = _without_common_prefix(self._targets)
+        self._sources = {name: words(name) for name in sources}
+        self._targets = {name: words(name) for name in targets}
+        self._short_targets = without_common_prefix(self._targets)
         self._by_words = _inverted(self._sources)
-        self._by_short_words = _inverted(_without_common_prefix(self._sources))
+        self._by_short_words = _inverted(without_common_prefix(self._sources))
         self._layers: dict[Words, set[Words]] = {}
 
     def learn(self, source: str, target: str) -> None:
@@ -29,34 +33,41 @@ class Names:
 
     def sources_for(self, target: str) -> list[str]:
         """The sources that go by the target's name. What values showed outranks the spelling."""
-        words = self._targets[target]
-        layers = self._layers.get(words[:-1], set())
+        own = self._targets[target]
+        layers = self._layers.get(own[:-1], set())
         if len(layers) == 1:
-            found = self._by_words.get((*next(iter(layers)), words[-1]), [])
+            found = self._by_words.get((*next(iter(layers)), own[-1]), [])
         else:
-            found = self._by_words.get(words) or self._by_short_words.get(
+            found = self._by_words.get(own) or self._by_short_words.get(
                 self._short_targets[target], []
             )
         return [target] if target in found else found
 
 
-def _words(name: str) -> Words:
+def split(name: str, numbers: bool = False) -> Words:
+    """The parts of a path, in lower case. With `numbers`, "layers_0" is two."""
+    name = re.sub(r"in_proj_(?=weight$|bias$)", "in_proj.", name.lower())
+    parts = [x for x in re.split(r"[./]|_(?=\d)" if numbers else r"[./]", name) if x] or [""]
+    if len(parts) > 1 and parts[-1] == "value":  # The array inside a variable of flax.nnx.
+        parts.pop()
+    return tuple(parts)
+
+
+def words(name: str) -> Words:
     """The same for "layers.0.weight" as for "layers_0/kernel"."""
-    words = [word for word in re.split(r"[./]|_(?=\d)", name.lower()) if word] or [""]
-    if len(words) > 1 and words[-1] == "value":  # The array inside a variable of flax.nnx.
-        words.pop()
-    return (*words[:-1], _ROLES.get(words[-1], words[-1]))
+    *layer, role = split(name, numbers=True)
+    return (*layer, _ROLES.get(role, role))
 
 
-def _without_common_prefix(names: Mapping[str, Words]) -> dict[str, Words]:
+def without_common_prefix(names: Mapping[K, Words]) -> dict[K, Words]:
     """Such as flax's "params", a Keras model's name, or DistributedDataParallel's "module"."""
-    columns = zip(*(words[:-1] for words in names.values()), strict=False)
+    columns = zip(*(own[:-1] for own in names.values()), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-    return {name: words[shared:] for name, words in names.items()}
+    return {name: own[shared:] for name, own in names.items()}
 
 
 def _inverted(names: Mapping[str, Words]) -> dict[Words, list[str]]:
     inverse: dict[Words, list[str]] = {}
-    for name, words in names.items():
-        inverse.setdefault(words, []).append(name)
+    for name, own in names.items():
+        inverse.setdefault(own, []).append(name)
     return inverse

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,18 @@ import numpy as np
 from ..._define.mismatch import check_slot_shape
 from ..._ir.dtypes import COMPLEX, HALF, SUPPORTED, cast, check_parameter, to_numpy
 from ..._rule import Rule
-from ..._util.checks import flag, non_negative, refuse_unknown, slot_dtypes, whole_number
-from ..._util.lists import listed
+from ..._schedule import Schedule, to_dict
+from ..._util.checks import (
+    Several,
+    flag,
+    non_negative,
+    refuse_unknown,
+    slot_dtypes,
+    text,
+    whole_number,
+)
+from ..._util.lazy import Stored
+from ..._util.lists import listed, sharing
 from ..._util.progress import progress
 from .. import codec
 from ..codec import StrPath, checksum, header_field
@@ -18,6 +29,9 @@ from .forecast import Forecast
 from .precision import check_range
 
 _MAX_FORECAST = 256
+
+#: A base lr, and what multiplies it.
+Scheduled = tuple[float, Schedule | None]
 
 
 class Entry(NamedTuple):
@@ -36,6 +50,9 @@ class Header(NamedTuple):
         scheduled: Whether a scheduler of the framework's own moves the live lr.
         scheduler: The counters of a torch scheduler.
         forecasts: By tensor, where the framework's scheduler will take its lr, if that is known.
+        schedules: By tensor, the base lr and the schedule that equal that scheduler, if any do.
+        untrained: The names of the tensors that have no state, such as batch-norm statistics.
+        shapes: Those of the trained tensors. A file has them in its arrays alone.
     """
 
     framework: str
@@ -45,6 +62,9 @@ class Header(NamedTuple):
     scheduler: dict[str, Any] | None
     tensors: dict[str, Entry]
     forecasts: Mapping[str, Forecast] = {}
+    schedules: Mapping[str, Scheduled] = {}
+    untrained: tuple[str, ...] = ()
+    shapes: Mapping[str, tuple[int, ...]] = {}
 
 
 def weight_key(name: str) -> str:
@@ -57,20 +77,22 @@ def slot_key(slot: str, name: str) -> str:
 
 def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_dtype: Any) -> None:
     lower = _requested_dtypes(header, slot_dtype)
+    dtypes: dict[str, str | None] = dict.fromkeys(map(weight_key, header.untrained))
+    for name, entry in header.tensors.items():
+        dtypes |= {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
     stored, sums, zeroed = {}, {}, []
-    for name, entry in progress(header.tensors.items(), "saving"):
-        keys = {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
-        for key, dtype in keys.items():
-            array = arrays[key]
-            if (
-                dtype
-                and array.dtype.name not in COMPLEX
-                and to_numpy(dtype).itemsize < array.itemsize
-            ):
-                if check_range(repr(key), array, dtype):
-                    zeroed.append(key)
-                array = cast(array, dtype)
-            stored[key], sums[key] = array, checksum(array)
+    for key, dtype in progress(dtypes.items(), "saving"):
+        array = arrays[key]
+        if dtype and array.dtype.name not in COMPLEX and to_numpy(dtype).itemsize < array.itemsize:
+            if check_range(repr(key), array, dtype):
+                zeroed.append(key)
+            array = cast(array, dtype)
+        # It is read once more for writing, so that one tensor at a time is in memory.
+        stored[key] = Stored(
+            array.shape, array.dtype, partial(_cast, arrays, key, array.dtype.name)
+        )
+        sums[key] = checksum(array)
+        del array
     if zeroed:
         warnings.warn(
             f"slot_dtype rounds values in {listed(zeroed)} to 0, which can make the next steps "
@@ -83,20 +105,26 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
         {"name": name, "step": entry.step, "slots": entry.slots, "overrides": overrides[entry.rule]}
         for name, entry in header.tensors.items()
     ]
-    sharing: dict[Forecast, list[str]] = {}
-    for name, lrs in header.forecasts.items():
-        sharing.setdefault(lrs, []).append(name)
     fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
-    fields["forecasts"] = [{"tensors": names, "lrs": lrs} for lrs, names in sharing.items()]
-    codec.write(path, "snapshot", fields, stored)
+    del fields["shapes"]
+    fields["forecasts"] = [{"tensors": names, "lrs": x} for x, names in sharing(header.forecasts)]
+    fields["schedules"] = [
+        {"tensors": names, "lr": lr, "schedule": schedule and to_dict(schedule)}
+        for (lr, schedule), names in sharing(header.schedules)
+    ]
+    codec.write(path, "snapshot", fields, stored, version=2 if header.untrained else 1)
+
+
+def _cast(arrays: Mapping[str, np.ndarray], key: str, dtype: str) -> np.ndarray:
+    return cast(arrays[key], dtype)
 
 
 def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
     file = codec.File(path, "snapshot")
     with codec.refusing(path, "is not a sound snapshot: "):
         header = _header(file.header, len(file))
-        _check_arrays(header, file, header_field(file.header, "crc32", dict))
-    return header, file
+        shapes = _check_arrays(header, file, header_field(file.header, "crc32", dict))
+    return header._replace(shapes=shapes), file
 
 
 def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
@@ -121,8 +149,9 @@ def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
 
 
 def _header(fields: dict[str, Any], held: int) -> Header:
-    fields = {"forecasts": [], **fields}
-    if any(len(header_field(fields, name, list)) > held for name in ("tensors", "forecasts")):
+    optional = ("forecasts", "schedules", "untrained")
+    fields = {name: [] for name in optional} | fields
+    if any(len(header_field(fields, name, list)) > held for name in ("tensors", *optional)):
         raise ValueError("it lists more tensors or forecasts than it holds tensors")
     base = header_field(fields, "rule", dict)
     rule = Rule._from_dict(base)
@@ -145,7 +174,19 @@ def _header(fields: dict[str, Any], held: int) -> Header:
         _scheduler(header_field(fields, "scheduler", dict, type(None))),
         tensors,
         _forecasts(fields["forecasts"]),
+        _schedules(fields["schedules"]),
+        Several(text)("untrained", fields["untrained"]),
     )
+
+
+def _schedules(items: list[Any]) -> dict[str, Scheduled]:
+    found: dict[str, Scheduled] = {}
+    for item in items:
+        lr = non_negative("a schedule's lr", header_field(item, "lr", float, int))
+        schedule = header_field(item, "schedule", dict, type(None))
+        scheduled = lr, None if schedule is None else Schedule(**schedule)
+        found |= dict.fromkeys(header_field(item, "tensors", list), scheduled)
+    return found
 
 
 def _forecasts(items: list[Any]) -> dict[str, Forecast]:
@@ -173,9 +214,11 @@ def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:
     return counters
 
 
-def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> None:
+def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> dict[str, Any]:
+    """Returns the trained tensors' shapes."""
+
     def checked(key: str) -> np.ndarray:
-        if key not in file:
+        if key not in unlisted:
             raise ValueError(f"the tensor {key!r} is missing")
         array = file[key]
         if sums.get(key) != checksum(array):
@@ -185,10 +228,11 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> Non
 
     if not header.tensors:
         raise ValueError("it lists no tensor")
-    unlisted = set(file)
+    unlisted, shapes = set(file), {}
     for name, entry in progress(header.tensors.items(), "checking the file"):
         weight = checked(weight_key(name))
         check_parameter(name, weight.dtype.name)
+        shapes[name] = weight.shape
         needed = tuple(entry.rule._slots_of(weight.shape))
         allowed = (needed, (*needed, "carry")) if weight.dtype.name in HALF else (needed,)
         if entry.slots not in allowed:
@@ -201,8 +245,11 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> Non
             check_slot_shape(entry.rule, slot, name, array.shape, weight.shape)
             if array.dtype.name not in _possible_dtypes(entry.rule, slot, weight.dtype.name):
                 raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
+    for name in header.untrained:
+        check_parameter(name, checked(weight_key(name)).dtype.name)
     if unlisted:
         raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
+    return shapes
 
 
 def _possible_dtypes(rule: Rule, slot: str, weight: str) -> list[str]:

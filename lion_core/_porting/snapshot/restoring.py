@@ -1,7 +1,6 @@
 """Planning a restore: every check comes first, and then the values to write."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,15 +13,15 @@ from ..._ir.dtypes import cast, check_parameter, to_numpy, working
 from ..._ir.shapes import Form, output_axis_of
 from ..._rule import Rule
 from ..._util.checks import flag, refuse_unknown
-from ..._util.lazy import Lazy
 from ..._util.lists import listed
 from ..._util.progress import progress
 from ..differences import differences
-from ..mapping import Link, match
+from ..mapping import Link
 from . import comparing, small_slots
 from .contents import Snapshot
 from .file import Entry
 from .forecast import Forecast
+from .placing import Other, place
 from .precision import check_range, loses_precision
 
 
@@ -60,18 +59,18 @@ class Plan:
         weights: bool,
         accept: Collection[str],
         scheduled: bool,
-        others: Mapping[str, bool],
+        others: Mapping[str, Other],
         scheduler: dict[str, Any] | None = None,
     ) -> None:
         """Raises ValueError or TypeError if the restore cannot be done.
 
         Args:
             scheduled: Whether a scheduler of the framework's own moves the target's lr.
-            others: The model's tensors that are no targets, and whether each is trainable.
+            others: The model's tensors that are no targets.
             scheduler: The counters of the target's torch scheduler.
         """
         targets = {name: x._replace(rule=x.rule._alone()) for name, x in targets.items()}
-        self._snap, self._targets = snap, targets
+        self._snap, self._targets, self._others = snap, targets, others
         self._old_weights, self._output_axis = snap.weights, output_axis_of(framework)
         self._old_slots = {s: snap._slot(s) for s in _slot_names(snap)}
         self.notes: dict[str, list[str]] = {}
@@ -79,8 +78,11 @@ class Plan:
         for name, target in targets.items():
             check_parameter(name, target.dtype)
         self._check_kind()
-        mapping = self._note_others(others, mapping, flag("weights", weights))
-        self._links = self._match(framework, mapping, weights)
+        readers, weights = {n: x.weight for n, x in targets.items()}, flag("weights", weights)
+        self._links, self._untrained, notes = place(
+            snap, framework, readers, others, mapping, weights
+        )
+        self.notes |= {note: [] for note in notes}
         self._check_formulas(accept)
         theirs = snap._header.scheduler
         for note in comparing.other_plateau(theirs, scheduler):
@@ -124,41 +126,10 @@ class Plan:
     def weight(self, name: str) -> np.ndarray:
         return _own_copy(self._links[name].apply(self._old_weights), self._targets[name].dtype)
 
-    def _note_others(self, others: Mapping[str, bool], mapping: Any, weights: bool) -> Any:
-        """Returns the mapping without its entries of None for them, which only waive the note."""
-        missed = {name for name, trainable in others.items() if trainable or weights}
-        if isinstance(mapping, Mapping):
-            waived = {name for name, value in mapping.items() if value is None and name in others}
-            mapping = {name: value for name, value in mapping.items() if name not in waived}
-            missed -= waived
-        if missed:
-            self._note(
-                f"{len(missed)} of the model's tensors get no {'weights' if weights else 'state'}, "
-                f"since the optimizer does not train them: {listed(sorted(missed))}"
-            )
-        return mapping
-
-    def _match(self, framework: str, mapping: Any, weights: bool) -> dict[str, Link]:
-        present = Lazy({name: target.weight for name, target in self._targets.items()})
-        same = framework == self._snap._header.framework
-        found = match(self._old_weights, present, mapping, verify=not weights, same_framework=same)
-        try:
-            found.check()
-        except ValueError as error:
-            hint = "" if weights else " If the weights are not ported yet, pass weights=True."
-            raise ValueError(f"{error}\nSettle these with mapping=.{hint}") from None
-        if not found.links:
-            raise ValueError("there is nothing to restore: no tensor would receive state")
-        if found.unused:
-            self._note(f"the snapshot's state for {listed(found.unused)} goes nowhere")
-        parts = {name: link for name, link in found.links.items() if not link.whole}
-        read = Counter[str]()
-        for name, link in parts.items():
-            read.update(dict.fromkeys(link.sources, present[name].size))
-        whole = {link.sources[0] for link in found.links.values() if link.whole}
-        if cut := [s for s, n in read.items() if s not in whole and n < self._old_weights[s].size]:
-            self._note(f"a part of the snapshot's state for {listed(cut)} goes nowhere")
-        return found.links
+    def untrained(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The values for the model's other tensors. There are none unless weights are restored."""
+        for name, link in self._untrained.items():
+            yield name, _own_copy(link.apply(self._snap.untrained), self._others[name].dtype)
 
     def _check_kind(self) -> None:
         """Matching takes a while, and its errors would distract from this one."""

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import cache
 from operator import itemgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,9 @@ import numpy as np
 from lion_core._porting.mapping import Link, Matching, match
 from lion_core._porting.mapping.layouts import Layout, Shape, by_shape
 from lion_core._porting.trace import Trace
-from lion_core._util.checks import refuse_unknown
 from lion_core._util.lists import listed, shortened
 
 from ..._common.arrays import wide
-from ..._common.files import read_json
 from .gaps import Arrays, epsilon, gap, rms
 from .layers import layer_of
 from .report import Finding
@@ -26,7 +23,6 @@ from .shortlist import Shortlist, sample
 _NEAR = 0.05
 #: The gradients of this many steps decide between those, if one gap is this share of the next.
 _STEPS, _CLEARLY = 3, 0.5
-_OPERATIONS = ("from", "concatenate", "reshape", "transpose")
 
 
 class Pairing(NamedTuple):
@@ -118,24 +114,6 @@ def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
     if not order and b.start.framework != "jax":
         order = sorted(links, key=lambda name: places[links[name].sources[0]])
     return Pairing(links, order, finding, doubt, notes)
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    """A mapping in JSON, in the form that `match` takes."""
-    entries = read_json(path, "mapping")
-    if not isinstance(entries, dict):
-        raise ValueError(f"{path} must hold an object whose keys are names of A's tensors")
-    for name, entry in entries.items():
-        if isinstance(entry, dict):
-            refuse_unknown(f"the mapping of {name!r}", entry, list(_OPERATIONS))
-            entries[name] = (entry.get("from"), partial(_arranged, entry))
-    return entries
-
-
-def _arranged(entry: Mapping[str, Any], *arrays: np.ndarray) -> np.ndarray:
-    array = np.concatenate(arrays, entry.get("concatenate", 0)) if arrays[1:] else arrays[0]
-    array = array.transpose(entry["transpose"]) if "transpose" in entry else array
-    return array.reshape(entry["reshape"]) if "reshape" in entry else array
 
 
 def weights_before(trace: Trace, number: int) -> Arrays:

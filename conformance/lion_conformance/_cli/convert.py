@@ -1,0 +1,55 @@
+"""Turn a trainer's own checkpoint into a snapshot, without the model's code.
+
+The options supply what a checkpoint does not hold. If one is needed, the command names it.
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+from typing import Any
+
+from .._common.files import read_json
+from .._porting.convert import convert
+from .common import AGREES, print_error, print_json, print_table
+from .rule_text import parse_rule, parse_setting
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "of a Trainer, Lightning, torch.save, torch.distributed.checkpoint, orbax or Keras"
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help=about)
+    add("out", type=Path, metavar="OUT", help="the snapshot to write, such as run.safetensors")
+    add("--names", type=Path, metavar="FILE", help="JSON: the trained parameters' names, in order")
+    add("--weights", metavar="KEY", help="the weights' key, or for torch the file that has them")
+    add("--optimizer", metavar="CLASS", help="a torch optimizer, such as torch.optim.AdamW")
+    add("--rule", help="for orbax, such as \"AdamW(lr=3e-4, like='optax')\", or a .json file")
+    add("--lr", type=float, help="the base lr of --schedule")
+    add("--schedule", help="such as \"Schedule('cosine', 1000, warmup_steps=100)\"")
+    add("--clip", help='the loop\'s clipping, such as "Clip(global_norm=1.0)", or None')
+    add("--no-decay", help='such as "NoDecay(max_rank=1)", "[\'bias\']" or None')
+    add("--json", action="store_true", help="print the summary as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    given: dict[str, Any] = {name: getattr(args, name) for name in ("weights", "optimizer", "lr")}
+    given["names"] = args.names and read_json(args.names, "list of names")
+    given["rule"] = args.rule and parse_rule(args.rule)
+    for name in ("schedule", "clip", "no_decay"):
+        if (text := getattr(args, name)) is not None:
+            given[name] = parse_setting(name, text)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        snap = convert(args.checkpoint, args.out, **given)
+    notes = list(dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning))
+    with warnings.catch_warnings(action="ignore"):  # A note says so if the schedule is missing.
+        recipe = snap.recipe
+    fields = {"updates": snap._header.count, "tensors": len(snap.weights)}
+    fields["untrained"] = len(snap.untrained)
+    if args.json:
+        print_json(AGREES, {**fields, "recipe": recipe, "notes": notes})
+        return AGREES
+    rows = [(f"{name}:", "not kept" if value is None else value) for name, value in fields.items()]
+    print_table([("wrote:", args.out), *rows, ("recipe:", recipe)])
+    for note in notes:
+        print_error(f"Note: {note}")
+    return AGREES

@@ -1,0 +1,74 @@
+"""A file of `torch.save`, read without torch. Its tensors stay on disk."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lion_core._ir.dtypes import to_numpy
+from lion_core._util.lazy import Stored
+
+from . import pickles
+from .files import Archive, Span, damage_in, stored
+
+_STORAGES = {
+    "torch.HalfStorage": "float16",
+    "torch.BFloat16Storage": "bfloat16",
+    "torch.FloatStorage": "float32",
+    "torch.DoubleStorage": "float64",
+    "torch.ComplexFloatStorage": "complex64",
+    "torch.ComplexDoubleStorage": "complex128",
+    "torch.ShortStorage": "int16",
+    "torch.IntStorage": "int32",
+    "torch.LongStorage": "int64",
+}
+
+
+def load(path: Path) -> Any:
+    with damage_in(path):
+        return load_from(Span.of(path))
+
+
+def load_from(span: Span) -> Any:
+    """Tensors become `Stored`, and tied ones the same object. Other objects become `Inert`."""
+    if span.size and span.part(0, 1).bytes(1) == b"\x80":
+        raise ValueError("it is a bare pickle, as torch wrote before 1.6: save it again")
+    archive = Archive(span)
+    folder = next(iter(archive.entries), "").partition("/")[0]
+    if (order := f"{folder}/byteorder") in archive.entries and archive.checked(order).size == 3:
+        raise ValueError("it was written on a big-endian machine")
+    views: dict[Any, Stored] = {}
+
+    def tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+        _, kind, key, *_ = storage
+        if kind.name not in _STORAGES:
+            return pickles.Inert()
+        name, dtype = f"{folder}/data/{key}", to_numpy(_STORAGES[kind.name])
+        view = _view(archive, name, dtype, offset, tuple(shape), tuple(strides))
+        return views.setdefault((name, offset, shape, strides), view) if all(shape) else view
+
+    builders = {
+        "torch._utils._rebuild_tensor_v2": tensor,
+        "torch._utils._rebuild_parameter": lambda data, *rest: data,
+        "torch._utils._rebuild_parameter_with_state": lambda data, *rest: data,
+        "torch._tensor._rebuild_from_type_v2": lambda build, kind, args, state: build(*args),
+    }
+    return pickles.loads(archive.checked(f"{folder}/data.pkl").bytes(pickles.LIMIT), builders)
+
+
+def _view(
+    archive: Archive, name: str, dtype: np.dtype, offset: int, shape: Any, strides: Any
+) -> Any:
+    steps = [stride * dtype.itemsize for stride in strides]
+    last = sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+    size = last + dtype.itemsize if all(shape) else 0
+    span = archive.unchecked(name).part(offset * dtype.itemsize if size else 0, size)
+    if math.prod(shape) * dtype.itemsize > max(size, 2**20):  # Expanded, so no parameter.
+        return pickles.Inert()
+
+    def read() -> np.ndarray:
+        archive.checked(name)
+        return np.ndarray(shape, dtype, span.array(), strides=steps)
+
+    return stored(span.path, shape, dtype, read)

@@ -1,0 +1,60 @@
+"""A mapping to edit, for the tensors that are not settled. Each "?" marks a choice."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .layouts import Layout
+
+_CANDIDATES, _ENTRIES = 6, 60
+_NUMBER = re.compile(r"\d+")
+
+
+def choice_of_source(candidates: Sequence[str]) -> list[str]:
+    return list(candidates[: 8 * _CANDIDATES])
+
+
+def choice_of_layout(source: str, options: Sequence[Layout], after_flatten: bool) -> dict[str, Any]:
+    first = options[0]
+    orders = " or ".join(str(list(x.axes)) for x in options[:_CANDIDATES] if x.split == first.split)
+    entry: dict[str, Any] = {"from": source}
+    if after_flatten:
+        entry["split"] = f"? {list(first.split)}, with the inputs' axis split as before the flatten"
+        orders = "the order of those axes here"
+    elif first.split != first.source_shape:
+        entry["split"] = first.split
+    return entry | {"transpose": f"? {orders}", "reshape": first.shape}
+
+
+def text(drafts: Mapping[str, Any]) -> str:
+    """JSON, with one pattern for the tensors that differ only in their block's number."""
+    series: dict[str, dict[str, Any]] = {}
+    for name, draft in drafts.items():
+        series.setdefault(_starred(name), {})[name] = draft
+    entries = {}
+    for pattern, own in series.items():
+        general = [_generalised(name, draft) for name, draft in own.items()]
+        if len(own) > 1 and general[0] is not None and all(x == general[0] for x in general):
+            own = {pattern: general[0]}
+        entries |= {name: _shown(draft) for name, draft in own.items()}
+    lines = [f"  {json.dumps(name)}: {json.dumps(x)}" for name, x in entries.items()]
+    rest = f"\nand {len(lines) - _ENTRIES} more entries" * (len(lines) > _ENTRIES)
+    return "{\n" + ",\n".join(lines[:_ENTRIES]) + "\n}" + rest
+
+
+def _starred(name: str) -> str:
+    return _NUMBER.sub("*", name, count=1)
+
+
+def _generalised(name: str, draft: Any) -> Any:
+    if isinstance(draft, list):
+        return list(dict.fromkeys(x for x in map(_starred, draft) if "*" in x)) or None
+    same_number = _NUMBER.findall(name)[:1] == _NUMBER.findall(draft["from"])[:1]
+    return draft | {"from": _starred(draft["from"])} if same_number else None
+
+
+def _shown(draft: Any) -> Any:
+    if not isinstance(draft, list):
+        return draft
+    return f"? {' or '.join([*draft[:_CANDIDATES], *['...'] * (len(draft) > _CANDIDATES), 'null'])}"

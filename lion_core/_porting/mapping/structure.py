@@ -1,0 +1,137 @@
+"""Pairing two models' layers by their purposes, their sizes and their numbering.
+
+A series is the layers whose names differ only in numbers, in the order of those. Two series are
+one if each is the only one in its model with those names, that purpose or those sizes.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from .conventions import QKV, Tensor
+from .names import Words, split, without_common_prefix
+
+#: Names that say which of a block's norms it is, as numbers.
+_NORMS = {
+    r"(input|(self_|pre_)?att(entio)?n)_(layer_?|rms_?)?(norm|ln)$": "norm1",
+    r"(post_att(entio)?n|(pre_)?(ffn?|ffw|mlp|feedforward))_(layer_?|rms_?)?(norm|ln)$": "norm2",
+}
+#: In "norm1.0" it is the last number that counts the blocks, so the first belongs to the name.
+_INNER_FIRST = re.compile(r"(norm|ln|bn|dense|fc|linear|conv)_?(\d+)(?=[_./]\d+(\W|$))")
+#: A gate may be called "w1", as any first layer may.
+_LOOSE = ("", "gate", "up")
+
+#: For a weight or a bias: one tensor, or those of a query, a key and a value.
+Parts = tuple[str, ...]
+
+
+class _Layer(NamedTuple):
+    name: Words
+    purpose: str
+    stem: str
+    numbers: tuple[tuple[int, ...], ...]
+    sizes: Hashable
+    tensors: dict[bool, Parts]
+
+
+_Series = list[_Layer]
+
+
+def pairs(source: list[Tensor], target: list[Tensor]) -> Iterator[list[tuple[Parts, Parts]]]:
+    """For each pair of layers, the sources and targets of its weight and of its bias."""
+    fused = [any(x.purpose == "qkv" for x in model) for model in (source, target)]
+    sides = [_layers(source, fused == [False, True]), _layers(target, fused == [True, False])]
+    for cut, key in _PASSES:
+        while found := list(_unique(*(_series(side, cut) for side in sides), key=key)):
+            for a, b in found:
+                yield [(a.tensors[x], b.tensors[x]) for x in a.tensors.keys() & b.tensors.keys()]
+            done = [{pair[at].name for pair in found} for at in (0, 1)]
+            sides = [
+                [x for x in side if x.name not in own]
+                for side, own in zip(sides, done, strict=True)
+            ]
+
+
+def _names(series: _Series) -> Hashable:
+    return tuple(layer.name for layer in series)
+
+
+def _sizes(series: _Series) -> Hashable:
+    return tuple(layer.sizes for layer in series)
+
+
+def _purpose_and_sizes(series: _Series) -> Hashable:
+    return series[0].purpose, _sizes(series)
+
+
+#: Whether a series is cut into those of its layers that have equal sizes, and what must be equal.
+_PASSES = [
+    (False, _names),
+    (False, _purpose_and_sizes),
+    (True, _purpose_and_sizes),
+    (False, _sizes),
+    (True, _sizes),
+]
+
+
+def _series(layers: list[_Layer], cut: bool) -> list[_Series]:
+    found = defaultdict(list)
+    for layer in sorted(layers, key=lambda layer: layer.numbers):
+        kind = layer.sizes if cut else layer.sizes[0]  # type: ignore[index]
+        found[layer.stem, layer.purpose, kind].append(layer)
+    return list(found.values())
+
+
+def _unique(
+    sources: list[_Series], targets: list[_Series], key: Callable[[_Series], Hashable]
+) -> Iterator[tuple[_Layer, _Layer]]:
+    found: dict[Hashable, tuple[list[_Series], ...]] = defaultdict(lambda: ([], []))
+    for at, side in enumerate((sources, targets)):
+        for series in side:
+            found[key(series)][at].append(series)
+    for a, b in found.values():
+        if len(a) == len(b) == 1 and len({a[0][0].purpose, b[0][0].purpose} - set(_LOOSE)) < 2:
+            yield from zip(a[0], b[0], strict=True)
+
+
+def _layers(model: list[Tensor], fuse: bool) -> list[_Layer]:
+    """With `fuse`, each query, key and value are one layer, as they are in the other model."""
+    members: dict[Words, list[Tensor]] = defaultdict(list)
+    for tensor in model:
+        joins = fuse and tensor.purpose in QKV
+        members[(*tensor.layer[:-1], "qkv") if joins else tensor.layer].append(tensor)
+    short = without_common_prefix({name: (*name, "") for name in members})
+    found = []
+    for name, tensors in members.items():
+        tensors.sort(key=lambda x: QKV.index(x.purpose) if x.purpose in QKV else 0)
+        roles = {bias: [x for x in tensors if (x.kind == "bias") == bias] for bias in (False, True)}
+        roles = {bias: own for bias, own in roles.items() if own}
+        fused = fuse and tensors[0].purpose in QKV
+        if all(len(own) == (3 if fused else 1) for own in roles.values()):
+            main = next(iter(roles.values()))
+            names = {bias: tuple(x.name for x in own) for bias, own in roles.items()}
+            purpose, sizes = "qkv" if fused else main[0].purpose, (*_measured(main), *roles)
+            found.append(_Layer(short[name], purpose, *_numbered(main[0]), sizes, names))
+    return found
+
+
+def _measured(tensors: list[Tensor]) -> tuple[Any, ...]:
+    """What no framework's layout changes. The first item tells convolutions, norms and others."""
+    first, lengths = tensors[0], [n for n in tensors[0].shape if n != 1]
+    if first.inputs_first is not None:
+        kind = "convolution" if len(first.shape) > 3 else "dense"
+        return kind, first.inputs, sum(x.outputs for x in tensors)
+    return first.kind, *(lengths if first.kind == "table" else sorted(lengths))
+
+
+def _numbered(tensor: Tensor) -> tuple[str, tuple[tuple[int, ...], ...]]:
+    """A layer's name without its numbers, and those of each module. Keras's first has none."""
+    own = split(tensor.name)
+    path = "/".join(own[:-1] if len(tensor.layer) < len(split(tensor.name, numbers=True)) else own)
+    for pattern, numbered in _NORMS.items():
+        path = re.sub(rf"(?<![^/]){pattern}|(?<=\d_){pattern}", numbered, path)
+    fixed = _INNER_FIRST.search(path)
+    modules = re.split(r"/(?!\d)", path)
+    stem = re.sub(r"[_/]?\d+", "", path) + (fixed[2] if fixed else "")
+    return stem, tuple(tuple(map(int, re.findall(r"\d+", module))) for module in modules)

@@ -1,0 +1,1 @@
+"""Checkpoints that the real libraries write, and real models in each framework."""
