@@ -15,6 +15,8 @@ from ._backends.triton_source import (
 )
 from ._backends.xla_gpu import wide_quotient, wide_root
 from ._clip import Clip
+from ._compile import blocks
+from ._compile.codes import constant_codes, converted
 from ._compile.dense import Job, run, shared_inputs, tensor_rules
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, join_precisions, norm_in
@@ -59,7 +61,7 @@ from ._ir.dtypes import (
 )
 from ._ir.graph import REDUCTIONS, Function, Instruction, Level, Node, call_on_scalars, ordered
 from ._ir.matrices import in_digits
-from ._ir.ops import COUNT_BITS, Ops
+from ._ir.ops import BLOCK, COUNT_BITS, Ops
 from ._ir.shapes import Form
 from ._ir.storage import load, store
 from ._ir.value import Value, symbol, where

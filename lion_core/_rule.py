@@ -40,6 +40,7 @@ class Rule(Definition):
         no_decay: A `NoDecay`, or name patterns, for the tensors that get no weight decay.
         slot_dtype: The dtype in which slots are stored: one for all, or a dict by slot. By default
             float32, or float64 for float64 parameters. Complex slots keep their parameter's dtype.
+            "int8" takes a byte an element, in tensors of 256 elements or more.
         kahan: Carry the rounding error of 16-bit parameters over to the next step.
     """
 

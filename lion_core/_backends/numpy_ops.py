@@ -45,6 +45,8 @@ class NumpyOps(Ops):
     def iota(self, shape: tuple[int, ...]) -> Any:
         return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
 
+    concatenate: Any = staticmethod(np.concatenate)
+
     def reduce_max(self, x: Any) -> Any:
         return np.max(x, initial=0)
 

@@ -14,6 +14,7 @@ from .._ir.graph import Shape
 from .._ir.ops import Ops
 from .._ir.shapes import Form
 from .._util.nest import Keys, Leaves, Trees
+from .codes import constant_codes
 from .dense import Job, tensor_rules
 from .program import Program
 from .tracing import program_for, stored_slots
@@ -54,6 +55,8 @@ def apply_no_decay(rule: Definition, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def filled(shape: Shape, dtype: str, start: Any) -> np.ndarray:
+    if dtype == "int8" and start:
+        return constant_codes(shape, start)
     return np.full(shape, complex(start, start) if dtype in COMPLEX else start, to_numpy(dtype))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._ir.ops import BLOCK
 from .passes import SCALAR, Pass
 
 
@@ -43,9 +44,14 @@ class Layout(NamedTuple):
 
 
 def chunks(sizes: Sequence[int], limit: int) -> np.ndarray:
-    """Rows of (tensor, start, stop) that cover each element once, with at most `limit` in a row."""
+    """Rows of (tensor, start, stop) that cover each element once, with `limit` in a row.
+
+    What is left over gets a row of its own unless it is shorter than a block. So a limit of whole
+    blocks splits none.
+    """
     lengths = np.array(sizes, np.int64)
-    counts = -(-lengths // limit)
+    counts = np.maximum((lengths + max(limit - BLOCK, 0)) // limit, lengths > 0)
     tensor = np.repeat(np.arange(len(lengths), dtype=np.int64), counts)
     start = (np.arange(len(tensor)) - (np.cumsum(counts) - counts)[tensor]) * limit
-    return np.stack([tensor, start, np.minimum(start + limit, lengths[tensor])], axis=1)
+    is_last = start == (counts[tensor] - 1) * limit
+    return np.stack([tensor, start, np.where(is_last, lengths[tensor], start + limit)], axis=1)

@@ -67,7 +67,7 @@ def cut_passes(
         results |= {name: node for name, node in outputs.items() if turn[name] == stage}
         stored = {node: name for name, node in outputs.items() if turn[name] < stage}
         given = scalars | totals | {node: GUESS + name for name, node in due.items()}
-        setup, body = _setup_and_body(results, given, stored)
+        setup, body = setup_and_body(results, given, stored)
         return Pass(setup, body, tuple((name, node.op) for name, node in due.items()))
 
     passes = [cut(stage, stage + 1) for stage in range(last + 1)]
@@ -82,9 +82,10 @@ def cut_passes(
     return tuple(passes)
 
 
-def _setup_and_body(
+def setup_and_body(
     outputs: dict[str, Node], given: dict[Node, str], stored: dict[Node, str]
 ) -> tuple[Function, Function]:
+    """Those of a `Pass`. The setup takes the `given` nodes as inputs, and the body the `stored`."""
     shared = _shared(outputs.values(), given, stored)
     names = {node: f"_u{at}" for at, node in enumerate(shared)}
     setup = Function.cut({name: node for node, name in names.items()}, given)

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
+from .._ir import int8
 from .._ir.dtypes import FORMATS, real
 from .._ir.graph import (
     Function,
@@ -20,8 +21,10 @@ from .._ir.graph import (
 from .._ir.listing import listing
 from .._ir.ops import Ops
 from .._ir.reductions import norm
+from .._ir.shapes import reshape
 from .._ir.storage import load
 from .._ir.value import symbol
+from .blocks import encoded_in
 from .passes import SCALAR, Pass, cut_passes, name_totals
 
 
@@ -34,7 +37,7 @@ class Program:
         grad_dtype: The dtype of the gradient's reals.
         slots: The dtype of each slot, in stored order; complex for a complex parameter.
         axes: For the small slots, which lack some of the parameter's axes, those that they have.
-        initial: From hyperparameters to each slot's (real) starting value.
+        initial: From hyperparameters to each slot's (real) starting value: a float32 for int8.
         outputs: The graph of the new "param", the new slots, and the "update".
         shape: The parameter's, if the graph works along axes. Then it has shapes, takes operands
             in any, and has no `passes`. Otherwise it serves any tensor.
@@ -93,9 +96,32 @@ class Program:
         inputs = {x: input_node(name, x.dtype, Level.STEP) for x, name in self._scalars.items()}
         return rewritten(self.stored, given=inputs)
 
+    @cached_property
+    def coded(self) -> tuple[str, ...]:
+        """The slots that are stored as 8-bit codes, in blocks."""
+        return tuple(name for name, dtype in self.slots.items() if dtype == "int8")
+
+    @cached_property
+    def decoded_graph(self) -> dict[str, Node]:
+        """`graph`, with float32 operands in place of the `coded` slots."""
+        shape, given = self.shape or (), {}
+        for name in self.coded:
+            codes, values = (symbol(name, x, Level.ELEMENT) for x in ("int8", "float32"))
+            given[int8.decode(reshape(codes, shape)).node] = reshape(values, shape).node
+        new = {name: encoded_in(self.graph[name]) for name in self.coded}
+        return rewritten(self.graph | new, given=given)
+
+    @cached_property
+    def phase(self) -> str:
+        """The scalar that dithers the `coded` slots."""
+        return self._scalars[int8.phase_of(symbol("count", "int32", Level.STEP), self.work).node]
+
     @property
     def is_elementwise(self) -> bool:
-        """Whether each element's step, given any global norm, is independent of the others."""
+        """Whether each element's step, given any global norm, is independent of the others.
+
+        How `coded` slots are rounded is apart from that.
+        """
         return len(self.passes) == 1
 
     def reads(self, name: str) -> bool:

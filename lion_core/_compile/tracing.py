@@ -1,5 +1,6 @@
 """From a rule to its program: all that happens around the formula, in the order of the spec."""
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
@@ -12,6 +13,7 @@ from .._define.definition import Definition
 from .._define.slot import Axes, slot_shape
 from .._ir.dtypes import COMPLEX, HALF, real, working
 from .._ir.graph import Function, Level, Node, Shape, ordered, rewritten
+from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, reshape
 from .._ir.storage import add_update, load, store
 from .._ir.symbol import WORK
@@ -24,6 +26,7 @@ _PROGRAMS: dict[tuple[Any, ...], Program | None] = {}
 #: By their graph, so that shapes which the formula treats alike are updated together.
 _ALIKE: dict[tuple[Any, ...], Program] = {}
 _MOST_AXES = 8
+_COUNT = symbol("count", "int32", Level.STEP)
 
 
 def program_for(
@@ -32,10 +35,13 @@ def program_for(
     """The program of a rule. Rules that differ only in their numbers share one.
 
     Without a form, a rule that reads shapes answers for some tensor that it accepts. That tells
-    what the formula reads, but is no program to run.
+    what the formula reads, but is no program to run. 8-bit slots need a form too, as a tensor that
+    is smaller than a block has none.
     """
     for prefix, part in rule._parts.items():  # A tensor's own partition has only one.
         return _as_part(program_for(part, dtype, grad_dtype, form), prefix)
+    if form and rule._has_int8 and math.prod(form.shape) < BLOCK:
+        rule = rule._without_int8
     key: tuple[Any, ...] = (rule._structure, dtype, grad_dtype or dtype)
     if key not in _PROGRAMS:
         _PROGRAMS.setdefault(key, _attempt(rule, *key[1:], None, None))
@@ -130,8 +136,9 @@ def _trace(
     new = _new_values(rule, hypers, p, g, old)
     new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
 
-    outputs = {name: store(new[name], real(kind)) for name, kind in slots.items()}
-    initial = {name: store(start, real(slots[name])) for name, (_, start) in declared.items()}
+    outputs = {name: store(new[name], real(kind), _COUNT) for name, kind in slots.items()}
+    plain = {name: "float32" if kind == "int8" else real(kind) for name, kind in slots.items()}
+    initial = {name: store(start, plain[name]) for name, (_, start) in declared.items()}
     carry = None
     if dtype in HALF and rule.kahan:
         slots["carry"] = "int16"
@@ -158,7 +165,7 @@ def _new_values(
         g = where(decay == 0, g, g + decay * p)
 
     def evaluated(**options: str) -> dict[str, Value]:
-        own, step = formula.symbolic(rule, hypers), symbol("count", "int32", Level.STEP) + 1
+        own, step = formula.symbolic(rule, hypers), _COUNT + 1
         vars(own).update(options)
         return formula.evaluate(rule, own, p, g, old, step)
 

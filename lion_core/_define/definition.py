@@ -184,6 +184,18 @@ class Definition(Fields):
     def _undecayed(self) -> Self:
         return self.excluded_from_decay()
 
+    @cached_property
+    def _has_int8(self) -> bool:
+        by_slot = self.slot_dtype if isinstance(self.slot_dtype, tuple) else ()
+        own = self.slot_dtype == "int8" or "int8" in dict(by_slot).values()
+        return own or any(part._has_int8 for part in self._parts.values())
+
+    @cached_property
+    def _without_int8(self) -> Self:
+        """With those slots in the working precision."""
+        by_slot = self.slot_dtype if isinstance(self.slot_dtype, tuple) else ()
+        return self._with(slot_dtype=[pair for pair in by_slot if pair[1] != "int8"])
+
     def _next_lr(self, count: int) -> float:
         """The lr of the update that follows `count` others."""
         return self.lr * (_schedule.factor_at(self.schedule, count) if self.schedule else 1)

@@ -167,6 +167,11 @@ class Function:
         return {step.attrs[0]: step.dtype for step in self.code if step.op == "input"}
 
     @cached_property
+    def has_blocks(self) -> bool:
+        """Whether it decodes or encodes an 8-bit slot, and so must be given whole blocks."""
+        return any(step.op == "block_place" for step in self.code)
+
+    @cached_property
     def outputs(self) -> dict[str, str]:
         """The dtype of each output."""
         return {name: self.code[place].dtype for name, place in self.results}

@@ -1,12 +1,16 @@
 """The primitives that a backend supplies. Every formula is a graph of these."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .dtypes import FORMATS, name_of
 
 COUNT_BITS = 31
+#: The elements of a block of an 8-bit slot, and those of its head. A tensor is cut into blocks in
+#: row-major order, and the last also takes the remainder.
+BLOCK, HEAD = 256, 16
 
 
 class Ops(ABC):
@@ -146,6 +150,37 @@ class Ops(ABC):
         x = self.permute(x, (0, 2, 1)) if transpose_a else x
         y = self.permute(y, (0, 2, 1)) if transpose_b else y
         return self.cast(x @ y, name_of(a.dtype))
+
+    # Only graphs with 8-bit slots have the next. Each result has its operand's shape.
+
+    def block_max(self, x: Any) -> Any:
+        """For each element, the largest of the non-negative int32 in its block."""
+        return self.by_block(x, lambda rows, _: self.max_along(rows, (1,)))
+
+    def block_head(self, x: Any) -> Any:
+        """For each element, the int32 sum over its block's head."""
+        return self.by_block(
+            x, lambda rows, _: self.cast(self.sum_along(rows[:, :HEAD], (1,)), "int32")
+        )
+
+    def block_place(self, x: Any) -> Any:
+        """Each element's index in its block."""
+        return self.by_block(x, lambda _, length: self.iota((1, length)))
+
+    def by_block(self, x: Any, function: Callable[[Any, int], Any]) -> Any:
+        """The function takes blocks of one length as rows, and its result is broadcast to them."""
+        size = math.prod(x.shape)
+        last = size % BLOCK and BLOCK + size % BLOCK
+        flat, parts = self.reshape(x, (size,)), []
+        for part, length in ((flat[: size - last], BLOCK), (flat[size - last :], last)):
+            if part.shape[0]:
+                rows = self.reshape(part, (part.shape[0] // length, length))
+                spread = self.broadcast(function(rows, length), rows.shape)
+                parts.append(self.reshape(spread, part.shape))
+        return self.reshape(self.concatenate(parts) if parts[1:] else parts[0], x.shape)
+
+    def concatenate(self, parts: Sequence[Any]) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no shapes")
 
     # The rest return their first operand. They say what it means, for derivatives and error bounds.
 

@@ -1,5 +1,6 @@
-"""Between stored dtypes and the working precision: rounding to 16 bits, and the carried error."""
+"""Between stored dtypes and the working precision: rounding, and the carried error."""
 
+from . import int8
 from .dtypes import FORMATS, HALF
 from .value import Value, clamp_max, clamp_min, either, primitive, where
 
@@ -14,6 +15,8 @@ _ROUNDER = 1.5 * 2.0**23  # Adding this leaves the nearest integer in the low bi
 
 def load(stored: Value, work: str) -> Value:
     """A stored tensor or hyperparameter in the working precision."""
+    if stored.dtype == "int8":
+        return int8.decode(stored).cast(work)
     if stored.dtype not in HALF:
         return stored.flushed() if stored.dtype == work else _convert(stored.flushed(), work)
     wide = stored.cast("float32")
@@ -22,8 +25,14 @@ def load(stored: Value, work: str) -> Value:
     return (wide.flushed() if stored.dtype == "bfloat16" else wide).cast(work)
 
 
-def store(x: Value, dtype: str) -> Value:
-    """A value of the working precision, rounded to the dtype that it is stored in."""
+def store(x: Value, dtype: str, count: Value | None = None) -> Value:
+    """A value of the working precision, rounded to the dtype that it is stored in.
+
+    The count of earlier steps dithers 8-bit codes.
+    """
+    if dtype == "int8":
+        phase = None if count is None else int8.phase_of(count, x.dtype)
+        return int8.encode(_convert(x, "float32"), phase)
     if dtype in HALF:
         return _round_to_half(_convert(x, "float32"), dtype).cast(dtype)
     return _convert(x, dtype)

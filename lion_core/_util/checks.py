@@ -186,8 +186,8 @@ def slot_dtypes(name: str, value: Any) -> Any:
 
 
 def _slot_dtype(name: str, value: Any) -> str:
-    if name_of(value) not in (*HALF, "float32"):
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {value!r}")
+    if name_of(value) not in ("int8", *HALF, "float32"):
+        raise TypeError(f"{name} must be int8, bfloat16, float16 or float32, got {value!r}")
     return name_of(value)
 
 

@@ -42,7 +42,7 @@ def _rule_for(tensor: Tensor, dtypes: Mapping[str, str]) -> Rule:
     wanted = {name: dtypes.get(name, x) for name, x in program.slots.items()}
     if wanted == program.slots:
         return tensor.rule
-    narrow = {*HALF, "float32"} - {program.work}
+    narrow = {"int8", *HALF, "float32"} - {program.work}
     return _with_slot_dtype(tensor.rule, tuple(x for x in wanted.items() if x[1] in narrow))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -70,6 +70,17 @@ class JaxOps(Ops):
 
     def iota(self, shape: tuple[int, ...]) -> Array:
         return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
+
+    concatenate: Any = staticmethod(jnp.concatenate)
+
+    def by_block(self, x: Array, function: Callable[[Any, int], Any]) -> Array:
+        """On a mesh with explicit axes, XLA is left to place what lies between the reshapes."""
+        run, sharding = partial(super().by_block, function=function), jax.typeof(x).sharding
+        if not any(sharding.spec):
+            return run(x)
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            explicit = sharding.mesh.explicit_axes
+            return jax.sharding.auto_axes(run, axes=explicit, out_sharding=sharding.spec)(x)
 
     def rounded_from(self, x: Array, source: Array) -> Array:
         return _rounded_from(x, source)

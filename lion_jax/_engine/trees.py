@@ -18,11 +18,13 @@ from lion_core._backend import (
     Leaves,
     Tensor,
     apply_no_decay,
+    blocks,
     flag,
     slot_shape,
 )
 
 from . import callers
+from .ops import JAX
 
 
 class TreeDriver(Driver):
@@ -61,6 +63,11 @@ class TreeDriver(Driver):
         start = start if shape else jnp.copy(start)  # No two leaves may be donated as one buffer.
         if axes is not None:
             return placed_like(jnp.full(shape, start, dtype), param, axes)
+        if dtype == "int8":
+            values = {blocks.VALUES: jnp.full_like(param, start, "float32")}
+            with jax.enable_x64(True):
+                codes = JAX.call(blocks.nearest_codes(), values)[blocks.CODES]
+            return placed_like(codes, param)
         start = jax.lax.complex(start, start) if dtype in COMPLEX else start
         return jnp.full_like(param, start, dtype)
 

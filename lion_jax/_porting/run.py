@@ -148,7 +148,7 @@ def reading_of(trained: Trained, count: int | None) -> Reading:
     """Copies of one tensor and its slots, with our signs."""
     tensor, param, held = trained
     slots = {
-        slot: np.array(-leaf if stock.is_negated(part, tensor.rule, slot) else leaf)
+        slot: np.array(stock.signed(part, tensor.rule, slot, leaf))
         for slot, (part, leaf) in held.items()
     }
     steps = [count_of(part) for part, _ in held.values() if part.count_field]

@@ -134,9 +134,9 @@ def restore(
     for name in plan.names():
         tensor, param, held = trained[name]
         for slot, array in plan.slots(name).items():
-            negated = stock.is_negated(held[slot][0], tensor.rule, slot)
+            array = stock.signed(held[slot][0], tensor.rule, slot, array)
             axes = tensor.program.axes.get(slot)
-            slots[slot, name] = placed_like(-array if negated else array, param, axes)
+            slots[slot, name] = placed_like(array, param, axes)
         if weights:
             new_weights[tensor.keys] = placed_like(plan.weight(name), param)
 

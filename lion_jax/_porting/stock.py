@@ -157,6 +157,11 @@ def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
     return rule._with(**settings)
 
 
+def signed(part: Part, rule: Rule, slot: str, array: Any) -> Any:
+    """From the part's sign to ours, or back. 8-bit codes always have ours."""
+    return -array if is_negated(part, rule, slot) and array.dtype != "int8" else array
+
+
 def is_negated(part: Part, rule: Rule, slot: str) -> bool:
     """optax applies the lr together with the minus sign, so a buffer that has one has both."""
     return not part.is_ours and slot == "momentum_buffer" and getattr(rule, "lr_in_buffer", False)

@@ -49,6 +49,8 @@ class JaxOps(XlaOps):
     def iota(self, shape: tuple[int, ...]) -> Any:
         return jnp.arange(np.prod(shape), dtype=np.int32).reshape(shape)
 
+    concatenate: Any = staticmethod(jnp.concatenate)
+
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         return _compiled(function, self)({name: values[name] for name in function.inputs})
 

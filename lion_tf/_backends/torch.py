@@ -53,6 +53,7 @@ class TorchOps(Ops):
         return x.sum(dtype=torch.int64)
 
     permute: Any = staticmethod(torch.permute)
+    concatenate: Any = staticmethod(torch.cat)
     broadcast: Any = staticmethod(torch.broadcast_to)
 
     def iota(self, shape: tuple[int, ...]) -> Any:

@@ -40,6 +40,8 @@ class NestDriver(Driver):
 
     def full(self, tensor: Tensor, name: str, start: Any, param: Any) -> Any:
         dtype, shape = tensor.slot(name)
+        if dtype == "int8" and start:
+            return tf.constant(filled(shape, dtype, start))
         return tf.fill(shape, filled((), dtype, start))
 
     def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:

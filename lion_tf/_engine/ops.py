@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lion_core._backend import COUNT_BITS, FORMATS, Function
+from lion_core._backend import BLOCK, COUNT_BITS, FORMATS, Function
 
 from .._backends.xla import XlaOps
 from .._tf_private import call_flat
@@ -77,7 +77,7 @@ class TensorFlowOps(XlaOps):
         return tf.broadcast_to(x, shape)
 
     def iota(self, shape: tuple[int, ...]) -> Any:
-        return tf.reshape(tf.range(np.prod(shape), dtype=tf.int32), shape)
+        return tf.reshape(tf.range(tf.reduce_prod(shape), dtype=tf.int32), shape)
 
     def diagonal(self, x: Any) -> Any:
         return tf.linalg.diag_part(x)[..., None]
@@ -87,6 +87,17 @@ class TensorFlowOps(XlaOps):
 
     def sum_along(self, x: Any, axes: tuple[int, ...]) -> Any:
         return tf.reduce_sum(tf.cast(x, tf.int64), axes, keepdims=True)
+
+    def by_block(self, x: Any, function: Callable[[Any, Any], Any]) -> Any:
+        """Python does not know the shape. XLA does, and drops a last part that is empty."""
+        size = tf.size(x, tf.int64)
+        last = tf.sign(size % BLOCK) * BLOCK + size % BLOCK
+        even, rest = tf.split(tf.reshape(x, [-1]), tf.stack([size - last, last]), num=2)
+        parts = []
+        for rows in (tf.reshape(even, [-1, BLOCK]), rest[None]):
+            spread = tf.broadcast_to(function(rows, tf.shape(rows)[1]), tf.shape(rows))
+            parts.append(tf.reshape(spread, [-1]))
+        return tf.reshape(tf.concat(parts, 0), tf.shape(x))
 
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
         return _compiled(function, self.platform)(values)

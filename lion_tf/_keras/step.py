@@ -27,7 +27,7 @@ class RuleStep(keras.optimizers.Optimizer):
     """Takes the place of Keras's clipping, decay and update. A subclass keeps the state."""
 
     _kind: type[Rule]
-    #: The slots that are stored with the opposite sign.
+    #: The slots that are stored with the opposite sign, unless as 8-bit codes.
     _negated: tuple[str, ...] = ()
 
     def _rule(self) -> Rule:
@@ -133,7 +133,8 @@ class RuleStep(keras.optimizers.Optimizer):
             small.append({k: slots.pop(k) for k in program.axes})
             values = {k: _cast(BACKEND.read(x), program.slots[k]) for k, x in small[-1].items()}
             held = {"param": variable, **slots}
-            updates.append(Update(program, grad, held, self._negated, values))
+            negated = tuple(name for name in self._negated if name not in program.coded)
+            updates.append(Update(program, grad, held, negated, values))
         lr = BACKEND.read(lr) if is_variable(lr) else lr
         count = keras.ops.minimum(self.iterations, MAX_COUNT)
         results = BACKEND.apply_updates(updates, {**rule._hypers, "lr": lr}, count)

@@ -56,7 +56,9 @@ def converted(optimizer: Any, rule: Rule, dtype: str, slots: Mapping[str, Any]) 
     """A weight's arrays with our signs and our dtype for small slots. It also gives signs back."""
     if isinstance(optimizer, RuleOptimizer):
         return dict(slots)
-    negated = negated_slots(type(rule))
+    negated = [
+        slot for slot in negated_slots(type(rule)) if slot in slots and slots[slot].dtype != np.int8
+    ]
     found = {slot: np.asarray(-x) if slot in negated else x for slot, x in slots.items()}
     small = found.keys() & {name for name, slot in rule._all_slots.items() if slot.axes is not None}
     return found | {slot: found[slot].real.astype(working(dtype)) for slot in small}

@@ -14,7 +14,7 @@ from lion_core._backend import Dialect, Rule
 
 from .._engine.counts import scalar_dtype
 from .._engine.plan import State
-from .._engine.state import program_of
+from .._engine.state import program_of, stored_as
 from .._optim.groups import Group, is_inert, tensor_rules
 
 States = MutableMapping[Tensor, State]
@@ -80,7 +80,7 @@ class Storage:
                     slot = slot.to_dense() if slot.is_sparse else slot  # As SGD's momentum may be.
                     wanted = getattr(torch, dtype) if axes is None else slot.dtype
                     if state[key].is_sparse or state[key].dtype != wanted:
-                        state[key] = slot.to(param.device, wanted)
+                        state[key] = stored_as(slot, wanted).to(param.device)
 
     def _has_small_slots(self, rule: Rule) -> bool:
         if rule is not self._last[0]:

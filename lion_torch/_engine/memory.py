@@ -25,10 +25,13 @@ def size_in_reals(tensor: Tensor) -> int:
     return local(tensor).numel() * (2 if tensor.is_complex() else 1)
 
 
-def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
+def as_rows(
+    operands: Operands, row_major: bool = False
+) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
     """Each operand as a 1-d view in its parameter's memory order, or as a copy where none exists.
 
-    Also returns the pairs of a tensor and its copy that must be written back after the step.
+    8-bit slots need `row_major` order. Also returns the pairs of a tensor and its copy that must be
+    written back after the step.
     """
     rows: Operands = {name: [] for name in operands}
     copies = []
@@ -38,7 +41,7 @@ def as_rows(operands: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
             for row, tensor in zip(rows.values(), plain, strict=True):
                 row.append(tensor.detach().view(-1))
             continue
-        order = _axes_by_stride(local(param))
+        order = list(range(param.ndim)) if row_major else _axes_by_stride(local(param))
         for name, tensors in operands.items():
             tensor = tensors[at]
             if name == "grad":  # Making a sparse gradient dense sums its repeated indices.

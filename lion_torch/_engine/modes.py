@@ -44,7 +44,7 @@ class Choice:
             if self.fused:
                 _require(entry.path, _triton_obstacle(entry, program))
             # A function plans on every call. Within a capture, it can neither check nor upload.
-            if program.shape or _opaque(entry, program) or capture.is_capturing():
+            if program.shape or program.coded or _opaque(entry, program) or capture.is_capturing():
                 return "foreach"
             dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
             passes = self_check.passes(entry.rule, *dtypes, memory.device, self.capturable)
@@ -66,6 +66,8 @@ def _require(path: str, obstacle: str | None) -> None:
 def _triton_obstacle(entry: Entry, program: Program) -> str | None:
     if program.shape:
         return "there is no Triton kernel for a rule that works along axes"
+    if program.coded:
+        return "there is no Triton kernel for int8 slots"
     return _opaque(entry, program) or (None if _has_triton() else "Triton is not installed")
 
 

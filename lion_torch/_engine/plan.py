@@ -23,7 +23,7 @@ from lion_core._backend import (
 
 from .._runners.addresses import AddressWatch, Operands, check_storage, overlap_turns
 from .._runners.runner import Mode, Runner, runner_for
-from .._runners.shaped import shaped_runner
+from .._runners.shaped import whole_runner
 from .._torch_private import guard_for
 from . import sharding
 from .memory import is_direct, size_in_reals
@@ -49,6 +49,7 @@ class Kind(NamedTuple):
 
     Attributes:
         direct: The runner takes the tensors as they are, not through `as_rows`.
+        whole: Each tensor is gathered and made contiguous in its turn, as its axes or blocks need.
         step: The number of earlier steps, if the program reads it.
         turn: Parameters that share memory are updated one after the other, as in torch.optim.
     """
@@ -58,6 +59,7 @@ class Kind(NamedTuple):
     device: torch.device
     groups: sharding.Groups
     direct: bool
+    whole: bool
     step: int | None
     turn: int
 
@@ -146,8 +148,9 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     mode = choose(entry, program)
     full = [param, grad, *(state[name] for name in program.slots if name not in program.axes)]
     direct = mode in ("fused", "triton") and is_direct(full)
+    whole = bool(program.shape or (program.coded and not sharding.holds_whole_blocks(param)))
     step = state["step"] if program.reads("count") else None
-    return Kind(program, mode, param.device, sharding.groups_of(param), direct, step, turn)
+    return Kind(program, mode, param.device, sharding.groups_of(param), direct, whole, step, turn)
 
 
 def _batch(
@@ -159,11 +162,11 @@ def _batch(
     operands = _operands(kind.program, list(params), list(grads), states)
     sizes = tuple(map(size_in_reals, params))
     runner = spare.pop((kind._replace(step=None), sizes), None)
-    runner = runner or runner_for(kind.mode, sizes, kind.device)
+    runner = runner or runner_for(kind.mode, sizes, kind.device, bool(kind.program.coded))
     for sweep in kind.program.passes:
         runner.prepare(sweep)
-    if kind.program.shape:
-        shaped_runner(kind.program, kind.mode, kind.device)  # Compiling may fail.
+    if kind.whole:
+        whole_runner(kind.program, kind.mode, kind.device)  # Compiling may fail.
     guards = {name: _guard(tensors) for name, tensors in operands.items()}
     return Batch(kind, places, sizes, runner, guards, AddressWatch(operands)), operands
 

@@ -1,6 +1,7 @@
 """Tensors that are spread over ranks, and the wrappers that spread them."""
 
 import inspect
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import Program, Rule
+from lion_core._backend import BLOCK, Program, Rule
 
 from .._torch_private import is_flat_parameter, is_flattened
 
@@ -74,6 +75,20 @@ def groups_of(param: Any) -> Groups:
     return tuple(param.device_mesh.get_group(axis) for axis in axes)
 
 
+def holds_whole_blocks(param: Any) -> bool:
+    """Whether every rank's memory is a row of whole blocks of an 8-bit slot. All answer alike."""
+    ways: dict[int, int] = {}
+    for axis, kind in enumerate(param.placements if _is_dtensor(param) else ()):
+        if not kind.is_replicate():
+            pieces = param.device_mesh.size(axis) * getattr(kind, "split_factor", 1)
+            ways[kind.dim % param.ndim] = ways.get(kind.dim % param.ndim, 1) * pieces
+    if not ways or not param.is_contiguous():
+        return param.is_contiguous()
+    last = max(ways)
+    share, uneven = divmod(param.shape[last], ways[last])
+    return (1 if uneven else share) * math.prod(param.shape[last + 1 :]) % BLOCK == 0
+
+
 def combine_shards(totals: Sequence[tuple[Groups, str, Tensor]]) -> None:
     """Turn this rank's totals into those of whole tensors, in place.
 
@@ -107,6 +122,8 @@ def check_not_flattened(path: str, param: Tensor, rule: Rule, program: Program) 
         return
     if program.shape or rule._parts:
         need = "each tensor's own name and axes"
+    elif rule._has_int8:
+        need = "each tensor's own blocks for its int8 slots"
     elif not program.is_elementwise or program.reads("grad_norm"):
         need = "a norm or mean over whole tensors"
     elif rule.no_decay and (is_flat_parameter(param) or rule.no_decay.max_rank is not None):

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import (
+    BLOCK,
     NUMPY,
     SGD,
     Program,
     Rule,
     check_parameter,
     check_slot_shape,
+    constant_codes,
+    converted,
     name_of,
     program_for,
     whole_number,
 )
 
+from .._porting.arrays import to_array, to_tensor
 from .._runners.addresses import check_storage
 from .counts import count_tensor
 from .plan import State, check_slots, form_of
@@ -37,15 +41,18 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
             if name in program.axes:
                 shape = rule._slot_shape(name, param.shape)
                 result[name] = torch.full(shape, start, dtype=dtype, device=param.device)
+            elif name in program.coded and start:
+                codes = constant_codes(tuple(param.shape), start)
+                result[name] = placed_like(torch.from_numpy(codes), param)
             else:
                 result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
         if "momentum_buffer" in missing and isinstance(rule._alone(), SGD):
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
     for name in program.slots.keys() - {"carry"}:  # `zeros_like(param)` may have reset it.
         slot, dtype = result[name], getattr(torch, program.slots[name])
-        if isinstance(slot, Tensor) and dtype != slot.dtype == param.dtype:
+        if isinstance(slot, Tensor) and dtype != slot.dtype and _may_convert(slot, dtype, param):
             check_storage(f"slot {name!r} of {path!r}", slot)
-            result[name] = slot.to(dtype)
+            result[name] = stored_as(slot, dtype)
     return result
 
 
@@ -62,13 +69,13 @@ def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> St
         check_slot_shape(rule, name, path, slot.shape, param.shape)
         check_storage(f"slot {name!r} of {path!r}", slot)
         dtype = getattr(torch, program.slots[name])
-        if len({(x.is_complex, x.is_floating_point) for x in (slot.dtype, dtype)}) > 1:
+        if len({_kind_of(x, name, slot) for x in (slot.dtype, dtype)}) > 1:
             raise TypeError(f"slot {name!r} of {path!r} has dtype {slot.dtype}, not {dtype}")
         slot = slot.detach() if slot.layout == torch.strided else slot.detach().to_dense()
         if name in program.axes:
             slots[name] = slot.to(param.device, dtype, copy=True)
         elif placement(slot) == placement(param):  # Else `check_slots` refuses it.
-            slots[name] = placed_like(slot.to(dtype), param)
+            slots[name] = placed_like(stored_as(slot, dtype), param)
 
     # torch's SGD keeps no count, but has a buffer only after its first step.
     step = saved.get("step", int(bool(slots)))
@@ -85,6 +92,25 @@ def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
             upright = held.shape == rule._slot_shape(name, param.shape, keepdims=True)
             found[name] = held.reshape(rule._slot_shape(name, param.shape)) if upright else held
     return found
+
+
+def stored_as(slot: Tensor, dtype: torch.dtype) -> Tensor:
+    """The slot's values in another dtype. For 8-bit codes, every rank must ask."""
+    if slot.dtype == dtype or torch.int8 not in (slot.dtype, dtype):
+        return slot.to(dtype)
+    return placed_like(to_tensor(converted(to_array(slot), name_of(dtype))), slot)
+
+
+def _may_convert(slot: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
+    """A group's `slot_dtype` may also have changed from int8, or to it."""
+    kinds = {_kind_of(x, "", slot) for x in (slot.dtype, dtype)}
+    return slot.dtype == param.dtype or (torch.int8 in (slot.dtype, dtype) and len(kinds) == 1)
+
+
+def _kind_of(dtype: torch.dtype, name: str, slot: Tensor) -> tuple[bool, bool]:
+    """Whether it holds complex numbers, and whether reals."""
+    is_coded = dtype == torch.int8 and name != "carry" and slot.numel() >= BLOCK
+    return dtype.is_complex, dtype.is_floating_point or is_coded
 
 
 def _copied(value: Any, param: Tensor) -> Any:

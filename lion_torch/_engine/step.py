@@ -10,7 +10,7 @@ from lion_core._backend import Pass, call_on_scalars, join_precisions, norm_prog
 
 from .._runners.addresses import Operands
 from .._runners.ops import TorchOps, compute, reduced
-from .._runners.shaped import shaped_runner
+from .._runners.shaped import whole_runner
 from .memory import as_rows
 from .plan import Batch
 from .sharding import Groups, Peers, combine_shards, gathered, placed_like
@@ -25,15 +25,17 @@ class Work:
         self.kind, self.runner, self.operands = batch.kind, batch.runner, operands
         self.program = batch.kind.program
         full = {name: x for name, x in operands.items() if name not in self.program.axes}
-        if self.program.shape:  # Only the global norm is taken in passes.
+        self.passes = () if self.kind.whole else self.program.passes
+        if self.kind.whole:  # Only the global norm is taken in passes.
             full = {name: full[name] for name in ("param", "grad")}
-        self.rows, self.copies = (full, []) if batch.kind.direct else as_rows(full)
+        row_major = bool(self.program.coded and self.passes)
+        self.rows, self.copies = (full, []) if batch.kind.direct else as_rows(full, row_major)
         self.located = self.runner.locate(
             self.rows, batch.watch.addresses if self.kind.direct else None
         )
         counts = {"count": count, "index": index}
         self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
-        scalar_slots = () if self.program.shape else self.program.axes
+        scalar_slots = () if self.kind.whole else self.program.axes
         self.inputs |= {name: torch.stack(operands[name]) for name in scalar_slots}  # Like totals.
 
     def refresh(self) -> None:
@@ -42,7 +44,7 @@ class Work:
             copy.copy_(tensor)
 
     def write(self) -> None:
-        if self.program.shape:
+        if self.kind.whole:
             self._write_whole()
             return
         for name, tensors in self.operands.items():
@@ -50,7 +52,7 @@ class Work:
                 torch.autograd.graph.increment_version(tensors)
                 if not self.kind.direct:
                     torch.autograd.graph.increment_version(self.rows[name])
-        self.runner.run(self.program.passes[-1], self.located, self.inputs)
+        self.runner.run(self.passes[-1], self.located, self.inputs)
         if self.program.axes:
             self._write_scalar_slots()
         for tensor, copy in self.copies:
@@ -66,7 +68,7 @@ class Work:
 
     def _write_whole(self) -> None:
         """One tensor at a time. Every rank gathers it, takes the same step, and keeps its part."""
-        runner = shaped_runner(self.program, self.kind.mode, self.kind.device)
+        runner = whole_runner(self.program, self.kind.mode, self.kind.device)
         for tensors in zip(*self.operands.values(), strict=True):
             own = dict(zip(self.operands, tensors, strict=True))
             whole = {name: gathered(tensor) for name, tensor in own.items()}
@@ -95,9 +97,9 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
 
 
 def _update(works: Sequence[Work]) -> None:
-    for stage in range(max((len(work.program.passes) - 1 for work in works), default=0)):
-        due = [work for work in works if stage < len(work.program.passes) - 1]
-        totals = _measure([(work, work.program.passes[stage], work.inputs) for work in due])
+    for stage in range(max((len(work.passes) - 1 for work in works), default=0)):
+        due = [work for work in works if stage < len(work.passes) - 1]
+        totals = _measure([(work, work.passes[stage], work.inputs) for work in due])
         for work, its_totals in zip(due, totals, strict=True):
             work.inputs.update(its_totals)
     for work in works:

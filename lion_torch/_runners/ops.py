@@ -88,6 +88,8 @@ class TorchOps(Ops):
     def iota(self, shape: tuple[int, ...]) -> Tensor:
         return torch.arange(math.prod(shape), dtype=torch.int32, device=self._device).view(shape)
 
+    concatenate: Any = staticmethod(torch.cat)
+
     def max_along(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return x.amax(axes, keepdim=True) if x.numel() else x.sum(axes, True, dtype=x.dtype)
 

@@ -22,12 +22,16 @@ class PlainRunner:
     Totals take fewest operations where tensors of one size are next to each other.
     """
 
-    def __init__(self, sizes: Sequence[int], device: torch.device, foreach: bool) -> None:
+    def __init__(
+        self, sizes: Sequence[int], device: torch.device, foreach: bool, block: int = 1
+    ) -> None:
+        """A tensor that does not end with a whole `block` is the last in its row."""
         self._tensors, self._device = len(sizes), device
         limit = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
         self._buckets: list[_Bucket] = []
         for tensor, start, stop in chunks(sizes, limit).tolist():
-            if not (foreach and self._buckets and self._buckets[-1].size + stop - start <= limit):
+            filled = self._buckets[-1].size if self._buckets else limit
+            if not foreach or filled % block or filled + stop - start > limit:
                 self._buckets.append(_Bucket())
             self._buckets[-1].add(tensor, start, stop, sizes[tensor])
 
@@ -43,7 +47,7 @@ class PlainRunner:
         return operands
 
     def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        ops = TorchOps()
+        ops = TorchOps(self._device)
         shared = call_on_scalars(ops, sweep.setup, inputs)
         body = simplified(sweep.body, {n: x.item() for n, x in shared.items() if is_number(x)})
         totals = {

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from lion_core._backend import Function, Pass
+from lion_core._backend import BLOCK, Function, Pass
 
 from .addresses import Addresses, Operands
 
@@ -32,8 +32,10 @@ class Runner(Protocol):
         """
 
 
-def runner_for(mode: Mode, sizes: Sequence[int], device: torch.device) -> Runner:
-    """LLVM and Triton are imported only where they are used."""
+def runner_for(
+    mode: Mode, sizes: Sequence[int], device: torch.device, coded: bool = False
+) -> Runner:
+    """`coded` is for 8-bit slots. LLVM and Triton are imported only where they are used."""
     if mode == "triton":
         from .triton import TritonRunner
 
@@ -44,4 +46,4 @@ def runner_for(mode: Mode, sizes: Sequence[int], device: torch.device) -> Runner
         return FusedRunner(sizes)
     from .plain import PlainRunner
 
-    return PlainRunner(sizes, device, foreach=mode == "foreach")
+    return PlainRunner(sizes, device, mode == "foreach", BLOCK if coded else 1)

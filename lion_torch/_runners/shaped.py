@@ -1,4 +1,4 @@
-"""Running a program with shapes, a whole tensor at a time: in fused loops, or plain operations."""
+"""Running a program on a whole tensor at a time: in fused loops, or plain operations."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -8,11 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import Function, Node, Program, call_on_scalars, cut_loops, in_digits
+from lion_core._backend import (
+    Function,
+    Node,
+    Program,
+    blocks,
+    call_on_scalars,
+    cut_loops,
+    in_digits,
+)
 
 from .._torch_private import int8_product
 from .ops import TorchOps
-from .runner import Mode
+from .runner import Mode, runner_for
 from .threads import threads
 
 
@@ -35,9 +43,25 @@ class FusedShaped:
     def __init__(self, program: Program) -> None:
         self._launcher = _launcher(program, _has_int8_products())
         self._workspace: np.ndarray | None = None
-        self._work = program.work
+        self._program, self._work = program, program.work
+        for sweep in blocks.conversions(dithered=True) if program.coded else ():
+            runner_for("fused", [], torch.device("cpu")).prepare(sweep)
 
     def run(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
+        """8-bit slots are decoded before the loops, and encoded after them."""
+        if not (coded := self._program.coded):
+            return self._run_loops(operands, scalars)
+        codes = [operands[name] for name in coded]
+        values = [torch.empty_like(x, dtype=torch.float32) for x in codes]
+        runner = runner_for("fused", [x.numel() for x in codes], codes[0].device)
+        located = runner.locate({blocks.CODES: codes, blocks.VALUES: values})
+        decoding, encoding = blocks.conversions(dithered=True)
+        runner.run(decoding, located, {})
+        self._run_loops({**operands, **dict(zip(coded, values, strict=True))}, scalars)
+        runner.run(encoding, located, {blocks.PHASE: scalars[self._program.phase]})
+        return None
+
+    def _run_loops(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
         if self._workspace is None:
             self._workspace = np.empty(self._launcher.workspace_bytes, np.uint8)
         numbers = np.array(list(map(float, scalars.values())), self._work)
@@ -47,7 +71,29 @@ class FusedShaped:
         self._launcher.run(addresses, self._workspace, _compute, threads())
 
 
-def shaped_runner(program: Program, mode: Mode, device: torch.device) -> PlainShaped | FusedShaped:
+class InPasses:
+    """For a program without shapes, where a rank does not hold whole blocks of its 8-bit slots."""
+
+    def __init__(self, program: Program, mode: Mode) -> None:
+        self._program, self._mode = program, mode
+
+    def run(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
+        program, param = self._program, operands["param"]
+        runner = runner_for(self._mode, [param.numel()], param.device, coded=True)
+        rows = {name: x.detach().view(-1) for name, x in operands.items()}
+        inputs = {**scalars, **{name: rows.pop(name) for name in program.axes}}
+        located = runner.locate({name: [row] for name, row in rows.items()})
+        for sweep in program.passes:
+            inputs |= runner.run(sweep, located, inputs)
+        for name, new in call_on_scalars(TorchOps(), program.small, inputs).items():
+            operands[name].copy_(new.reshape(()))
+
+
+def whole_runner(
+    program: Program, mode: Mode, device: torch.device
+) -> PlainShaped | FusedShaped | InPasses:
+    if not program.shape:
+        return InPasses(program, mode)
     return FusedShaped(program) if mode == "fused" else PlainShaped(program, device)
 
 
@@ -60,7 +106,8 @@ def _plain(program: Program, digits: bool) -> Function:
 def _launcher(program: Program, digits: bool) -> Any:
     from lion_core._backend import NestLauncher
 
-    return NestLauncher(cut_loops(in_digits(program.graph, "float64") if digits else program.graph))
+    graph = program.decoded_graph
+    return NestLauncher(cut_loops(in_digits(graph, "float64") if digits else graph))
 
 
 def _compute(node: Node, arrays: Sequence[np.ndarray], result: np.ndarray) -> None:

@@ -22,7 +22,7 @@ class _Facts(NamedTuple):
 
     @classmethod
     def of(cls, number: float) -> "_Facts":
-        return cls(bool(number), abs(number) <= 1, number > 1, number > _TINY)
+        return cls(bool(number), -1 <= number <= 1, number > 1, number > _TINY)
 
 
 def simplified(function: Function, numbers: Mapping[str, float]) -> Function:

@@ -123,7 +123,7 @@ def test_every_option_takes_its_values_and_no_others(kind, name):
         (lambda: Lion(lr=0, decay_scale="relative"), ValueError, "no reference_lr, lr must"),
         (lambda: Lion(decay="l2", cautious_decay=True), ValueError, 'need decay="decoupled"'),
         (lambda: Lion(decay="l2", decay_scale="squared"), ValueError, 'need decay="decoupled"'),
-        (lambda: Lion(slot_dtype="int8"), TypeError, "slot_dtype must be bfloat16"),
+        (lambda: Lion(slot_dtype="uint8"), TypeError, "slot_dtype must be int8, bfloat16"),
         (lambda: Lion(slot_dtype=["bfloat16"]), TypeError, "slot_dtype must be a dtype or a dict"),
         (lambda: Lion(slot_dtype={"mu": "float16"}), ValueError, "no 'mu'; it has exp_avg"),
         (lambda: Lion(clip=1.0), TypeError, "clip must be a lion_core.Clip"),

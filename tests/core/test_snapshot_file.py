@@ -105,7 +105,7 @@ def test_a_precision_that_cannot_hold_the_slots_is_refused_or_warned_of(tmp_path
     with pytest.raises(ValueError, match="has no 'mu'"):
         fresh().save(tmp_path / "run", slot_dtype={"mu": "float16"})
     with pytest.raises(TypeError, match="slot_dtype must be"):
-        fresh().save(tmp_path / "run", slot_dtype="int8")
+        fresh().save(tmp_path / "run", slot_dtype="uint8")
     assert not list(tmp_path.iterdir())
     snap = build_snapshot("jax", RULE, 7, {"w": lambda: TENSORS["fc.weight"]}, scheduled=False)
     with pytest.warns(UserWarning, match="rounds values in 'slots/exp_avg_sq/w' to 0"):

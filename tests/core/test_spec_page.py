@@ -69,10 +69,10 @@ def test_the_parts_of_a_recipe():
 @pytest.mark.parametrize("row", table(section("Bytes")))
 def test_the_bytes_per_parameter(row):
     settings = eval(f"dict({row['Settings'].strip('`')})")
-    p = np.zeros(1, to_numpy(row["Parameter"]))
+    p = np.zeros(256, to_numpy(row["Parameter"]))
     for column, kind in {"No slot": SGD, "One slot": Lion, "Two slots": Adam}.items():
         slots = kind(**settings).init(p).slots.values()
-        assert p.nbytes + sum(slot.nbytes for slot in slots) == int(row[column])
+        assert p.nbytes + sum(slot.nbytes for slot in slots) == p.size * int(row[column])
 
 
 def test_the_json_example_is_a_rule():

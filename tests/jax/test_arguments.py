@@ -84,7 +84,7 @@ def test_arguments_resolve(optimizer, rule):
         (lambda: lion_jax.rmsprop(weight_decay_mode="x"), ValueError, "weight_decay_mode must be"),
         (lambda: lion_jax.adam(nesterov=True), TypeError, "nesterov"),
         (lambda: lion_jax.adam(like="caffe"), ValueError, "known ones are 'torch', 'optax'"),
-        (lambda: lion_jax.adam(mu_dtype=jnp.int8), TypeError, "mu_dtype must be bfloat16"),
+        (lambda: lion_jax.adam(mu_dtype=jnp.int16), TypeError, "mu_dtype must be int8, bf"),
         (lambda: lion_jax.adam(mu_dtype="float16", slot_dtype="float16"), ValueError, "either"),
         (lambda: lion_jax.lion(lambda _: 1, decay_scale="relative"), ValueError, "reference_lr"),
         (lambda: lion_jax.from_rule("Lion"), TypeError, "rule must be a rule of lion_core"),

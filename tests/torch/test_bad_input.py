@@ -23,7 +23,7 @@ def named():
         ({"like": "jax"}, ValueError, "the known ones are 'lion-pytorch'"),
         ({"foreach": True, "fused": True}, ValueError, "cannot both be True"),
         ({"no_decay": ["bais"]}, ValueError, "'bais' matches none of 'weight'"),
-        ({"slot_dtype": torch.int8}, TypeError, "slot_dtype"),
+        ({"slot_dtype": torch.uint8}, TypeError, "slot_dtype"),
         ({"differentiable": True}, TypeError, "differentiable"),
         ({"corrected_weight_decay": True, "lr": 0}, ValueError, "greater than 0"),
     ],

@@ -1,6 +1,6 @@
 """The innermost loop: a pass's body over a range of one tensor's elements."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from llvmlite import ir
@@ -15,11 +15,19 @@ _PREFETCH_BYTES = 384  # Long arithmetic keeps the processor from looking this f
 
 
 class Elements:
-    """Emits loops for one tensor, given its operands' addresses and the results of the setup."""
+    """Emits loops for one tensor, given its operands' addresses and the results of the setup.
+
+    Only the operands that are `streamed` from memory, by default all, are fetched ahead.
+    """
 
     def __init__(
-        self, sweep: Pass, addresses: Mapping[str, Any], shared: dict[str, Vector]
+        self,
+        sweep: Pass,
+        addresses: Mapping[str, Any],
+        shared: dict[str, Vector],
+        streamed: Container[str] | None = None,
     ) -> None:
+        self._streamed = addresses if streamed is None else streamed
         self._sweep, self._addresses, self._shared = sweep, addresses, shared
 
     def run(
@@ -40,7 +48,7 @@ class Elements:
         with counting(build, start, stop, ops.lanes) as index:
             for name, dtype in self._sweep.operands.items():
                 values[name] = _load(ops, self._addresses[name], index, dtype)
-                if ops.lanes > 1:
+                if ops.lanes > 1 and name in self._streamed:
                     _prefetch(build, _pointer(ops, self._addresses[name], index, dtype))
                 if name in backups:
                     _store(ops, backups[name], build.sub(index, start), values[name])
@@ -51,6 +59,10 @@ class Elements:
                 else:
                     _store(ops, self._addresses[name], index, result)
         return {name: ops.reduced(kind, so_far(name)) for name, kind in kinds.items()}
+
+    def rest(self, builder: Any, length: Any, lanes: int) -> Any:
+        """How many elements at the end of a range are left to one lane."""
+        return builder.urem(length, INDEX(lanes))
 
     def undo(self, ops: VectorOps, start: Any, stop: Any, backups: Mapping[str, Any]) -> None:
         """Put back what `run` has copied."""

@@ -8,6 +8,7 @@ from ..._compile.layout import Layout
 from ..._compile.passes import Pass
 from ..._ir.dtypes import FORMATS
 from . import x86
+from .blocks import Blocks
 from .building import INDEX, counting, element, variable
 from .elements import Elements
 from .vector_ops import TYPES, Vector, VectorOps
@@ -58,12 +59,14 @@ class _Chunk:
         self._builder, self._sweep, self._cells = builder, sweep, cells
         self._scalar_ops = VectorOps(builder, 1)
         addresses = {name: builder.load(cells[name]) for name in Layout.of(sweep).operands}
-        self._elements = Elements(sweep, addresses, self._setup(scalars))
+        arguments = sweep, addresses, self._setup(scalars)
+        has_blocks = sweep.body.has_blocks
+        self._elements = Blocks(*arguments, builder) if has_blocks else Elements(*arguments)
         self._totals = {name: variable(builder, INDEX(0)) for name, _ in sweep.totals}
 
     def run(self, start: Any, stop: Any, backups: dict[str, Any]) -> None:
         build = self._builder
-        middle = build.sub(stop, build.urem(build.sub(stop, start), INDEX(_LANES)))
+        middle = build.sub(stop, self._elements.rest(build, build.sub(stop, start), _LANES))
         if x86.is_usable():
             start = self._run_until_underflow(start, middle, backups)
         for lanes, begin, end in ((_LANES, start, middle), (1, middle, stop)):

@@ -1,0 +1,42 @@
+"""Converting a slot's array to 8-bit codes and back, outside a step."""
+
+import numpy as np
+
+from .._backends.numpy_ops import NUMPY
+from .._ir.dtypes import cast
+from .._ir.graph import Shape
+from .._ir.ops import BLOCK, HEAD
+from .blocks import CODES, VALUES, conversions
+from .layout import chunks
+from .passes import Pass
+
+_CHUNK = 2**15  # The temporaries stay in the cache.
+
+
+def converted(slot: np.ndarray, dtype: str) -> np.ndarray:
+    """The slot in that dtype, copied only if it has another. Codes stand for their values."""
+    decoding, encoding = conversions(dithered=False)
+    if slot.dtype == np.int8 and dtype != "int8":
+        slot = _swept(decoding, CODES, slot, "float32")
+    elif slot.dtype != np.int8 and dtype == "int8":
+        slot = _swept(encoding, VALUES, slot, dtype)
+    return cast(slot, dtype)
+
+
+def constant_codes(shape: Shape, value: float) -> np.ndarray:
+    """What `converted` gives for a tensor that holds one value."""
+    block = converted(np.full(BLOCK, value), "int8")
+    codes = np.full(shape, block[-1])
+    codes.reshape(-1)[: codes.size - codes.size % BLOCK].reshape(-1, BLOCK)[:, :HEAD] = block[:HEAD]
+    return codes
+
+
+def _swept(sweep: Pass, operand: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    if array.size < BLOCK:
+        raise ValueError(f"an int8 slot has at least {BLOCK} elements, got {array.size}")
+    flat, result = array.reshape(-1), np.empty(array.size, dtype)
+    shared = NUMPY.call(sweep.setup, {})
+    for _, start, stop in chunks([array.size], _CHUNK).tolist():
+        part = cast(flat[start:stop], sweep.operands[operand])
+        (result[start:stop],) = NUMPY.call(sweep.body, {**shared, operand: part}).values()
+    return result.reshape(array.shape)
