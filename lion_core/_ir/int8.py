@@ -64,7 +64,7 @@ def encode(x: Value, phase: Value | None) -> Value:
 
 
 def phase_of(count: Value, work: str) -> Value:
-    """Where the dither starts after `count` steps. It is a float, as all of a step's scalars are."""
+    """Where the dither starts after `count` steps. It is a float, as a step's scalars are."""
     return ((count * _PER_STEP) & _FRACTION).cast(work)
 
 

@@ -47,6 +47,7 @@ class Storage:
     def lend(self, states: States, groups: list[Group], rules: list[Rule]) -> States:
         self._lent, self._copies = {}, []
         for group, rule in zip(groups, rules, strict=True):
+            self._counted |= rule._has_int8  # Its dither goes by the count.
             if self._has_small_slots(rule):
                 moving = (param for param in group["params"] if param.grad is not None)
                 self._lent.update((param, self._small_slots(param, rule)) for param in moving)

@@ -50,7 +50,9 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
     for name in program.slots.keys() - {"carry"}:  # `zeros_like(param)` may have reset it.
         slot, dtype = result[name], getattr(torch, program.slots[name])
-        if isinstance(slot, Tensor) and dtype != slot.dtype and _may_convert(slot, dtype, param):
+        if isinstance(slot, Tensor) and (
+            dtype != slot.dtype == param.dtype or _is_recoded(slot, dtype)
+        ):
             check_storage(f"slot {name!r} of {path!r}", slot)
             result[name] = stored_as(slot, dtype)
     return result
@@ -69,7 +71,8 @@ def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> St
         check_slot_shape(rule, name, path, slot.shape, param.shape)
         check_storage(f"slot {name!r} of {path!r}", slot)
         dtype = getattr(torch, program.slots[name])
-        if len({_kind_of(x, name, slot) for x in (slot.dtype, dtype)}) > 1:
+        kinds = {(x.is_complex, x.is_floating_point, x == torch.int8) for x in (slot.dtype, dtype)}
+        if len(kinds) > 1 and not _is_recoded(slot, dtype):
             raise TypeError(f"slot {name!r} of {path!r} has dtype {slot.dtype}, not {dtype}")
         slot = slot.detach() if slot.layout == torch.strided else slot.detach().to_dense()
         if name in program.axes:
@@ -96,21 +99,15 @@ def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
 
 def stored_as(slot: Tensor, dtype: torch.dtype) -> Tensor:
     """The slot's values in another dtype. For 8-bit codes, every rank must ask."""
-    if slot.dtype == dtype or torch.int8 not in (slot.dtype, dtype):
+    if not _is_recoded(slot, dtype):
         return slot.to(dtype)
     return placed_like(to_tensor(converted(to_array(slot), name_of(dtype))), slot)
 
 
-def _may_convert(slot: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
-    """A group's `slot_dtype` may also have changed from int8, or to it."""
-    kinds = {_kind_of(x, "", slot) for x in (slot.dtype, dtype)}
-    return slot.dtype == param.dtype or (torch.int8 in (slot.dtype, dtype) and len(kinds) == 1)
-
-
-def _kind_of(dtype: torch.dtype, name: str, slot: Tensor) -> tuple[bool, bool]:
-    """Whether it holds complex numbers, and whether reals."""
-    is_coded = dtype == torch.int8 and name != "carry" and slot.numel() >= BLOCK
-    return dtype.is_complex, dtype.is_floating_point or is_coded
+def _is_recoded(slot: Tensor, dtype: torch.dtype) -> bool:
+    """Whether it goes from floats to 8-bit codes, or back."""
+    has_floats = slot.dtype.is_floating_point or dtype.is_floating_point
+    return torch.int8 in (slot.dtype, dtype) and has_floats and slot.numel() >= BLOCK
 
 
 def _copied(value: Any, param: Tensor) -> Any:

@@ -122,7 +122,7 @@ def test_chunks_keep_a_remainder_with_the_last_block():
 
 
 def noisy_run(rule, steps=60, shape=(32, 128)):
-    """The distance moved. Gradients have a mean of a third of their noise, and scales of their own."""
+    """The distance moved. Each element's gradient has a mean and a scale of its own."""
     random = np.random.default_rng(0)
     scale, mean = np.exp(random.normal(size=shape)), random.normal(size=shape) / 3
     grads = [(scale * (mean + random.normal(size=shape))).astype(np.float32) for _ in range(steps)]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import lion_jax
-from lion_core import Clip, Lamb, Lion, Schedule
+from lion_core import Adagrad, Clip, Lamb, Lion, Schedule
 from tests.support.own_rules import NovoGrad, RowsAndColumns
 
 from .helpers import assert_same_run, draw, problem, reference, step, train, uneven_run
@@ -71,6 +71,19 @@ def small_slots(rule, axis_type, specs):
     assert_same_run(actual, expected)
 
 
+def int8_slots(axis_type):
+    """No shard holds whole blocks, and the last block is a long one."""
+    rule = Adagrad(0.1, initial_accumulator_value=0.1, slot_dtype="int8")
+    params, stream = problem(shapes={"w": (18, 46)}, steps=3)
+    optimizer, sharding = lion_jax.from_rule(rule), split(("x", "y"), axis_type=axis_type)
+    with jax.set_mesh(sharding.mesh):
+        shards = jax.device_put((params, stream), sharding)
+        assert optimizer.init(shards[0]).slots["sum"]["w"].sharding == sharding
+        actual = train(optimizer, *shards, jax.jit)
+    assert actual[1].slots["sum"]["w"].sharding == sharding
+    assert_same_run(actual, reference(rule, params, stream))
+
+
 def norm_over_two_shards():
     params, grads = jax.device_put((np.float32([3, 4]), np.float32([1, -1])), split("x"))
     actual, state = train(lion_jax.lamb(0.1), params, [grads])
@@ -126,6 +139,8 @@ def checks(folder):
         "slots with some axes": partial(
             small_slots, RowsAndColumns(), AxisType.Explicit, {"rows": "x", "columns": "y"}
         ),
+        "int8 slots, automatic": partial(int8_slots, AxisType.Auto),
+        "int8 slots, explicit": partial(int8_slots, AxisType.Explicit),
         "eager shards": norm_over_two_shards,
         "uneven shards": uneven_and_empty_shards,
         "data parallel": clipping_after_the_all_reduce,

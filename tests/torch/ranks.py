@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import sys
 import traceback
 from datetime import timedelta
@@ -21,16 +22,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lion_core
 import lion_torch
-from tests.support.own_rules import OWN_RULES, RowsAndColumns
+from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
 
 from .support import LAMB, RECIPE
 
 
-def network(layers=1, dtype=torch.float32):
+def network(layers=1, dtype=torch.float32, width=7):
     """Its shards are uneven, and those of the last layer are empty on all ranks but one."""
     torch.manual_seed(0)
-    middle = [torch.nn.Linear(7, 7) for _ in range(layers)]
-    return torch.nn.Sequential(torch.nn.Linear(4, 7), *middle, torch.nn.Linear(7, 1)).to(dtype)
+    middle = [torch.nn.Linear(width, width) for _ in range(layers)]
+    return torch.nn.Sequential(torch.nn.Linear(4, width), *middle, torch.nn.Linear(width, 1)).to(
+        dtype
+    )
 
 
 def mesh(*shape):
@@ -157,6 +160,38 @@ def placements(folder):
         assert torch.equal(param.full_tensor(), single)
 
 
+def int8_slots(folder):
+    """Shards of whole blocks step where they are. Others are gathered."""
+    size, clip = dist.get_world_size(), lion_core.Clip(global_norm=1)
+    cases = [
+        ((5, 256), (size,), [Shard(0)], True),
+        ((1, 256), (size,), [Shard(0)], True),
+        ((3, 256 * size), (size,), [Shard(1)], True),
+        ((31, 27), (size,), [Replicate()], True),
+        ((31, 27), (size,), [Shard(0)], False),
+        ((4, 256), (size,), [Shard(1)], False),
+        ((4, 256), (1, size), [Shard(0), Shard(1)], False),
+        ((300,), (size, 1), [Shard(0), Replicate()], False),
+    ]
+    rules = [lion_core.Adagrad(initial_accumulator_value=0.1), NovoGrad(clip=clip)]
+    for at, (shape, ranks, layout, stays) in enumerate(cases):
+        rule = rules[at % 2]._with(slot_dtype="int8")
+        start = torch.linspace(-1, 1, math.prod(shape)).view(shape)
+        found, name = [], next(iter(rule.slots))
+        for tensor in (distribute_tensor(start.clone(), mesh(*ranks), layout), start):
+            model = torch.nn.ParameterList([tensor])
+            optimizer = lion_torch.from_rule(rule, model.parameters(), foreach=size == 3 or None)
+            step_on_seeded_gradients(model, optimizer, [0, 1])
+            model[0].grad = model[0].detach() * 2
+            with Collectives() as mode:
+                optimizer.step()
+            gathers = any("gather" in op for op in mode.seen)
+            found.append([whole(model[0]), whole(optimizer.state[model[0]][name])])
+            assert gathers == (isinstance(tensor, DTensor) and not stays), (shape, layout)
+        assert found[0][1].dtype == torch.int8
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def norm_of_the_whole_tensor(folder):
     param = distribute_tensor(torch.tensor([3.0, 4]), mesh(), [Shard(0)]).requires_grad_()
     param.grad = distribute_tensor(torch.tensor([1.0, -1]), mesh(), [Shard(0)])
@@ -211,6 +246,8 @@ def fsdp1(folder):
             lion_torch.Lamb(model.parameters()).step()
         with pytest.raises(ValueError, match="needs each tensor's own name and axes"):
             lion_torch.from_rule(Rows(), model.parameters()).step()
+        with pytest.raises(ValueError, match="needs each tensor's own blocks"):
+            lion_torch.Lion(model.parameters(), slot_dtype="int8").step()
         lion_torch.Lion(model.parameters()).step()
         lion_torch.NAdam(model.parameters()).step()
 
@@ -218,11 +255,12 @@ def fsdp1(folder):
 def checkpoint(folder):
     for rule in (LAMB, RowsAndColumns()):
         resume(rule, folder)
+    resume(lion_core.Lion(slot_dtype="int8"), folder, width=23)
 
 
-def resume(rule, folder):
+def resume(rule, folder, width=7):
     """Two ranks save after three steps, and three ranks go on."""
-    model = fully_shard(network(dtype=torch.bfloat16), mesh=mesh())
+    model = fully_shard(network(dtype=torch.bfloat16, width=width), mesh=mesh())
     optimizer = lion_torch.from_rule(rule, model.named_parameters())
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     if dist.get_world_size() == 2:
@@ -235,7 +273,7 @@ def resume(rule, folder):
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
     step_on_seeded_gradients(model, optimizer, range(3, 6))
-    single = network(dtype=torch.bfloat16)
+    single = network(dtype=torch.bfloat16, width=width)
     step_on_seeded_gradients(
         single, lion_torch.from_rule(rule, single.named_parameters()), range(6)
     )
@@ -249,6 +287,7 @@ SCENARIOS = {
         own_rules,
         zero,
         placements,
+        int8_slots,
         norm_of_the_whole_tensor,
         unlike_shards,
         unlike_modes,
@@ -256,7 +295,7 @@ SCENARIOS = {
         fsdp1,
         checkpoint,
     ],
-    3: [fsdp2, matrices, own_rules, checkpoint],
+    3: [fsdp2, matrices, own_rules, int8_slots, checkpoint],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.
 UNAVAILABLE = [] if hasattr(torch.cpu.Stream, "record_event") else [fsdp2, matrices, collectives]

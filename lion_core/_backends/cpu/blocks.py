@@ -18,7 +18,7 @@ _LONGEST = 2 * BLOCK
 
 
 class Blocks(Elements):
-    """Ranges begin with a block. Vectors take ordinary blocks, and one lane a tensor's long last."""
+    """Ranges begin with a block. Vectors take ordinary blocks, and one lane a longer one."""
 
     def __init__(
         self, sweep: Pass, addresses: Mapping[str, Any], shared: dict[str, Vector], builder: Any
