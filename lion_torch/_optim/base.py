@@ -149,6 +149,6 @@ class RuleOptimizer(Stepping):
     def _is_dummy_step(self) -> bool:
         """Trainers create state with a first step that moves nothing. It must not shift the run."""
         begun = any(isinstance(state, dict) and "step" in state for state in self.state.values())
-        if begun or any(group["updates"] for group in self.param_groups):
+        if begun or any(group["lr"] or group["updates"] for group in self.param_groups):
             return False
         return self._moves_nothing()

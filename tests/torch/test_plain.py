@@ -40,6 +40,11 @@ def test_a_step_never_scatters_copies_from_the_host_or_waits(rule, dtype):
     assert not watched(warm_optimizer(rule, shapes, dtype).step).faults
 
 
+@pytest.mark.parametrize("rule", [lion_core.Muon(), lion_core.Adafactor()], ids=rule_name)
+def test_nor_does_a_rule_that_works_along_axes(rule):
+    assert not watched(warm_optimizer(rule, [(6, 5)]).step).faults
+
+
 @pytest.mark.parametrize("mode", [{"foreach": False}, {"capturable": True}], ids=str)
 def test_nor_does_it_read_an_lr_or_a_count_that_is_on_the_device(mode):
     optimizer = warm_optimizer(LION._with(schedule=RECIPE["schedule"]), SHAPES, **mode)

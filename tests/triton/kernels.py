@@ -56,8 +56,14 @@ def chosen_vectors():
 @pytest.mark.parametrize("vector", chosen_vectors(), ids=lambda vector: vector.name)
 def test_vector(vector, launches, unchecked):
     outcome = MODES["torch/triton"].run(vector, DEVICE, identical=True)
-    assert outcome.status == "identical", outcome
-    assert "_chunks" in launches
+    has_kernel = not vector.name.startswith(("muon", "adafactor", "partition-muon"))
+    assert outcome.status == ("identical" if has_kernel else "not run"), outcome
+    assert ("_chunks" in launches) == has_kernel
+
+
+def test_a_rule_that_works_along_axes_takes_plain_operations(launches):
+    Twin(lion_core.Adafactor(), shapes={"weight": (3, 5)}, device=DEVICE).run()
+    assert not launches
 
 
 @pytest.mark.parametrize(
