@@ -127,6 +127,7 @@ def torch_stub() -> dict[str, str]:
 def _drop_in(ours: Any) -> str:
     stock, own = ours._spelling.stock, ours._spelling.own
     constructor: Any = ast.parse(textwrap.dedent(inspect.getsource(stock.__init__))).body[0]
+    constructor.args.defaults = list(map(ast.Constant, stock.__init__.__defaults__))  # Not names.
     arguments = [
         ast.unparse(constructor.args),
         *([] if constructor.args.kwonlyargs else ["*"]),
