@@ -9,9 +9,9 @@ import pytest
 
 WITHOUT_TENSORFLOW = """
 import sys
-sys.modules.update(dict.fromkeys(["tensorflow", *{"jax", "torch"} - {sys.argv[1]}]))
+sys.modules["tensorflow"] = None
 import pytest
-sys.exit(pytest.main(sys.argv[2:]))
+sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
@@ -19,9 +19,9 @@ sys.exit(pytest.main(sys.argv[2:]))
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_on(backend, marks):
     here = Path(__file__)
-    options = [here.parent, f"--ignore={here}", "-q", "-m", marks, "-p", "no:jaxtyping"]
+    options = [here.parent, f"--ignore={here}", "-q", "-m", marks]
     result = subprocess.run(
-        [sys.executable, "-c", WITHOUT_TENSORFLOW, backend, *options],
+        [sys.executable, "-c", WITHOUT_TENSORFLOW, *options],
         env=os.environ | {"KERAS_BACKEND": backend},
         capture_output=True,
         text=True,

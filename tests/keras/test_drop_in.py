@@ -299,7 +299,7 @@ def test_our_options_are_those_of_the_rule_and_are_saved():
     assert_all_identical(stepped(resumed, [w], range(2, 4)), expected)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "argument"), [("Muon", "exclude_layers"), ("Adafactor", "name")])
 @pytest.mark.parametrize("options", [{"kahan": True}, {"slot_dtype": "float32"}], ids=str)
 def test_our_options_for_the_rules_of_matrices(name, argument, options):

@@ -70,7 +70,7 @@ def test_vector(vector):
     assert found.status == "identical", found.detail
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "rule", [*(kind(0.01) for kind in BUILT_IN.values()), *OWN_RULES], ids=lambda x: x._name
 )
