@@ -88,7 +88,7 @@ from ._porting.snapshot import (
 )
 from ._porting.trace import Observed, Recording, as_stock
 from ._rule import Rule, check_rule
-from ._rules import SGD, Adam, AdamW, Lamb, Lion
+from ._rules import SGD, Adafactor, Adam, AdamW, Lamb, Lion, Muon
 from ._schedule import Schedule
 from ._util.checks import (
     DEFAULT,

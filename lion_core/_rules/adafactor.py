@@ -140,6 +140,8 @@ class Adafactor(ex.Rule, name="Adafactor"):
                 "d": "clipping_threshold",
                 "eps1": "eps",
             },
+            slots={"row_var": "v_row", "col_var": "v_col", "variance": "v", "exp_avg": "ema"},
+            states="FactoredState EmaState",
         ),
         "keras": Dialect(
             KERAS | _ADDED | {"decay_first": True},

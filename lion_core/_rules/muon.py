@@ -139,6 +139,8 @@ class Muon(ex.Rule, name="Muon"):
             {"weight_decay": 0.0, "eps": 1e-8, "eps_in_max": False, "momentum_form": "corrected"},
             arguments="lr ns_coefficients ns_steps momentum eps weight_decay * nesterov",
             names={"ns_coefficients": "ns_coeffs", "momentum": "beta"},
+            slots={"momentum_buffer": "mu"},
+            states="MuonState",
         ),
         "keras": Dialect(
             KERAS

@@ -1,8 +1,8 @@
 """Which rule a call of one of optax's factories asks for, according to the rules' dialects."""
 
 import inspect
-from collections.abc import Iterable, Mapping
-from functools import cache, reduce
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial, reduce
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -89,14 +89,17 @@ def stock_factory(path: str) -> Any:
     return reduce(lambda x, name: getattr(x, name, None), path.split(".")[1:], optax)
 
 
+def defaults_of(factory: Callable[..., Any]) -> dict[str, Any]:
+    return {name: x.default for name, x in inspect.signature(factory).parameters.items()}
+
+
 def meanings(rules: Iterable[type[Rule]]) -> dict[str, list[Meaning]]:
     """By the factory's path. `nadam` is `adam` with an argument bound, so they share theirs."""
     own, base = {}, {}
     for kind in rules:
         for dialect in kind.dialects["optax"]._family() if "optax" in kind.dialects else ():
             if (path := dialect.optimizer) and (factory := stock_factory(path)):
-                taken = inspect.signature(factory).parameters
-                own[path] = Meaning(kind, dialect, {k: x.default for k, x in taken.items()})
+                own[path] = Meaning(kind, dialect, defaults_of(factory))
                 base[path] = getattr(factory, "func", factory)
     return {
         path: [own[path], *(own[x] for x in own if x != path and base[x] is base[path])]
@@ -112,6 +115,15 @@ def transformation_for(
     if unsaid := nearest.unsaid(arguments):
         raise ValueError(f"no rule has {_spelled({name: arguments[name] for name in unsaid})}")
     return nearest.transformation(arguments, own)
+
+
+def plainly(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[[], Any]:
+    """A call of optax's factory without its mask, schedules and arrays."""
+
+    def plain(name: str, value: Any) -> Any:  # A dtype can be called too.
+        return None if name in MASKS else 0.5 if is_live(value) and "dtype" not in name else value
+
+    return partial(factory, **{name: plain(name, value) for name, value in arguments.items()})
 
 
 def _spelled(arguments: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""A factory for each of optax's that a rule's dialect names, with optax's own signature."""
+"""A factory for each of optax's that a rule computes, with optax's own signature."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,18 +7,42 @@ from typing import Any
 
 import optax
 
-from lion_core._backend import DEFAULT, Rule
+from lion_core._backend import DEFAULT, Adafactor, Muon, Rule
 
-from .._engine.arguments import is_live
-from .calls import MASKS, Meaning, meanings, stock_factory, transformation_for
-from .transformation import REFUSALS, DropIn, warn_of_stock
+from . import along_axes
+from .calls import Meaning, defaults_of, meanings, plainly, stock_factory, transformation_for
+from .transformation import REFUSALS, DropIn, OneRule, warn_of_stock
 
 Factory = Callable[..., optax.GradientTransformationExtraArgs]
+#: From optax's transformation, all of its arguments, and the options of ours that were given.
+Serve = Callable[[Any, dict[str, Any], dict[str, Any]], DropIn]
 
 
 def factories(rules: Mapping[str, type[Rule]]) -> dict[str, Factory]:
     """By the import path of optax's own, such as "optax.adam"."""
-    return {path: _factory(path, own) for path, own in meanings(rules.values()).items()}
+    known = meanings(rules.values())
+    found = {
+        path: _factory(path, own[0].kind, _own_options(own), partial(_serve, path, own))
+        for path, own in known.items()
+    }
+    if Adafactor in rules.values():
+        options = along_axes.adafactor_options()
+        found["optax.adafactor"] = _factory(
+            "optax.adafactor", Adafactor, options, along_axes.adafactor
+        )
+    muon = stock_factory("optax.contrib.muon")
+    if Muon in rules.values() and muon and defaults_of(muon).keys() >= along_axes.MUON_ARGUMENTS:
+        serve = partial(along_axes.muon, partial(_serve, "optax.adamw", known["optax.adamw"]))
+        found["optax.contrib.muon"] = _factory("optax.contrib.muon", Muon, [], serve)
+    return dict(sorted(found.items()))
+
+
+def _serve(
+    path: str, choices: list[Meaning], theirs: Any, arguments: dict[str, Any], own: dict[str, Any]
+) -> OneRule:
+    ours = transformation_for(choices, arguments, own)
+    plain = plainly(stock_factory(path), arguments)
+    return OneRule(path.rpartition(".")[2], theirs, bool(own), plain, ours)
 
 
 def _own_options(choices: list[Meaning]) -> list[str]:
@@ -27,12 +51,8 @@ def _own_options(choices: list[Meaning]) -> list[str]:
     return [key for key in free if key not in choices[0].usual]
 
 
-def _factory(path: str, choices: list[Meaning]) -> Factory:
-    (module, _, name), stock, options = (
-        path.rpartition("."),
-        stock_factory(path),
-        _own_options(choices),
-    )
+def _factory(path: str, kind: type[Rule], options: list[str], serve: Serve) -> Factory:
+    (module, _, name), stock = path.rpartition("."), stock_factory(path)
     signature = inspect.signature(stock)
     # `inject_hyperparams` would put a default that is a number into the state.
     added = [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY, default=DEFAULT) for x in options]
@@ -48,24 +68,17 @@ def _factory(path: str, choices: list[Meaning]) -> Factory:
         own = {key: value for key in options if (value := arguments.pop(key)) is not DEFAULT}
         theirs = stock(**arguments)
         try:
-            ours = transformation_for(choices, arguments, own)
+            drop_in = serve(theirs, arguments, own)
         except REFUSALS as refusal:
             if own:
                 raise
             warn_of_stock(name, refusal, stacklevel=2)
             return theirs
-        plain = {k: _plain(k, x) for k, x in arguments.items()}
-        drop_in = DropIn(name, theirs, partial(stock, **plain), ours, extended=bool(own))
         return optax.GradientTransformationExtraArgs(drop_in.init, drop_in.update)
 
-    summary = f"`{path}` in our engine. `lion_core.{choices[0].kind._name}` has the added options."
+    summary = f"`{path}` in our engine. `lion_core.{kind._name}` describes any added options."
     factory.__name__ = factory.__qualname__ = name
     factory.__module__ = f"lion_jax.{module}"
     factory.__doc__ = f"{summary}\n\n{inspect.getdoc(stock)}"
     factory.__signature__ = signature  # type: ignore[attr-defined]
     return factory
-
-
-def _plain(name: str, value: Any) -> Any:
-    """An argument without its mask, schedule or array. A dtype can be called too."""
-    return None if name in MASKS else 0.5 if is_live(value) and "dtype" not in name else value

@@ -1,9 +1,11 @@
 """optax keeps each slot in a dtype of its own choice, so here a tensor's rule follows its state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
+
+import jax
 
 from lion_core._backend import COMPLEX, HALF, SGD, Keys, Rule, Tensor
 
@@ -16,19 +18,35 @@ Dtypes = Mapping[Keys, Mapping[str, str]]
 
 @dataclass(frozen=True, eq=False)
 class AsStored(Transformation):
+    """`settings` holds those in which a tensor departs from the rule."""
+
     dtypes: Dtypes
+    settings: Mapping[Keys, Mapping[str, Any]] = field(default_factory=dict)
 
     def _as_stored(self, tensors: list[Tensor]) -> list[Tensor]:
+        tensors = [
+            t._replace(rule=t.rule._with(**own)) if (own := self.settings.get(t.keys)) else t
+            for t in tensors
+        ]
         return [t._replace(rule=_rule_for(t, self.dtypes.get(t.keys, {}))) for t in tensors]
 
 
 def dtypes_of(slots: Mapping[str, Any]) -> Dtypes:
     found: dict[Keys, dict[str, str]] = {}
     for name, tree in slots.items():
-        for keys, leaf in TREES.leaves(tree).items():
-            if leaf is not None:
-                found.setdefault(keys, {})[name] = TREES.dtype_of(leaf)
+        for keys, leaf in TREES.present(tree).items():
+            found.setdefault(keys, {})[name] = TREES.dtype_of(leaf)
     return found
+
+
+def small_ones_widened(rule: Rule, slots: Mapping[str, Any]) -> dict[str, Any]:
+    """A rule holds these in the working precision, where optax has the parameter's dtype."""
+
+    def widened(slot: Any) -> Any:
+        return slot.astype("float32") if TREES.dtype_of(slot) in HALF else slot
+
+    small = [name for name, slot in rule._all_slots.items() if slot.axes is not None]
+    return {name: jax.tree.map(widened, slots[name]) for name in small if name in slots}
 
 
 def _rule_for(tensor: Tensor, dtypes: Mapping[str, str]) -> Rule:
@@ -39,7 +57,7 @@ def _rule_for(tensor: Tensor, dtypes: Mapping[str, str]) -> Rule:
             "two reals"
         )
     program = tensor.program
-    wanted = {name: dtypes.get(name, x) for name, x in program.slots.items()}
+    wanted = {k: x if k in program.axes else dtypes.get(k, x) for k, x in program.slots.items()}
     if wanted == program.slots:
         return tensor.rule
     narrow = {"int8", *HALF, "float32"} - {program.work}

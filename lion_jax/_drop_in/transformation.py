@@ -1,6 +1,7 @@
 """One of optax's transformations, whose state stays as it is while our engine takes the steps."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +20,7 @@ from .._engine.trees import TREES, is_inexact_array
 from .._porting import stock
 from .._porting.stock import Part
 from .._state import State, claimed
-from .storage import AsStored, dtypes_of
+from .storage import AsStored, dtypes_of, small_ones_widened
 
 #: What the engine and the rules raise for all that they cannot do, before anything has run.
 REFUSALS = (TypeError, ValueError)
@@ -31,37 +32,20 @@ def warn_of_stock(name: str, refusal: Exception, stacklevel: int) -> None:
 
 
 @dataclass(eq=False)
-class DropIn:
-    """What our own options need beyond optax's state, such as a carry, is a `State` at its end.
+class DropIn(ABC):
+    """`stock` makes the state, and takes the steps that our engine refuses.
 
     Attributes:
-        plain: Builds `stock` again without its mask, schedules and arrays.
-        ours: The same steps, on a `State`.
         extended: Whether the caller has given options of ours, so that `stock` cannot step in.
     """
 
     name: str
     stock: optax.GradientTransformationExtraArgs
-    plain: Callable[[], optax.GradientTransformationExtraArgs]
-    ours: Transformation
     extended: bool
-    _warned: bool = False
-    _widened: dict[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
+    _warned: bool = field(default=False, init=False)
 
     def init(self, params: Any) -> Any:
-        state = self.stock.init(params)
-        if not self.extended:
-            return state
-        rule = self.ours.rule
-        parts = stock.parts(state, rule)
-        theirs = self._slots(parts)
-        chosen = theirs if isinstance(rule.slot_dtype, str) else dict(rule.slot_dtype or ())
-        dtypes = dtypes_of({name: tree for name, tree in theirs.items() if name not in chosen})
-        own = AsStored(rule, self.ours.live, self.ours.mask, dtypes).init(params)
-        for name in theirs.keys() & own.slots.keys():
-            theirs[name] = TREES.replaced(theirs[name], _present(own.slots.pop(name)))
-        state = stock.rebuilt(state, rule, lambda part: self._fields(part, theirs))
-        return (*state, own) if own.slots or self._lacks_a_count(parts) else state
+        return self.stock.init(params)
 
     def update(
         self, updates: Any, state: Any, params: Any = None, **extra_args: Any
@@ -73,7 +57,7 @@ class DropIn:
             return self._by_stock(refusal, updates, state, params)
         # As optax's, they have the gradients' tree, and no narrower dtype.
         steps = TREES.leaves(steps)
-        steps = {keys: _widened(steps[keys], grad) for keys, grad in _present(updates).items()}
+        steps = {keys: _widened(steps[keys], grad) for keys, grad in TREES.present(updates).items()}
         return TREES.replaced(updates, steps), new
 
     def step(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
@@ -93,15 +77,51 @@ class DropIn:
             warn_of_stock(self.name, refusal, stacklevel=3)
         return result
 
+    @abstractmethod
     def _run(self, method: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         """What a method of `Transformation` returns, with the new state in optax's form."""
+
+    def _not_our_state(self, found: Any) -> TypeError:
+        return TypeError(
+            f"state must come from the init or update of this {self.name}, but it holds {found}"
+        )
+
+
+@dataclass(eq=False)
+class OneRule(DropIn):
+    """What our own options need beyond optax's state, such as a carry, is a `State` at its end.
+
+    Attributes:
+        plain: Builds `stock` again without its mask, schedules and arrays.
+        ours: The same steps, on a `State`.
+    """
+
+    plain: Callable[[], optax.GradientTransformation]
+    ours: Transformation
+    _widened: dict[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
+
+    def init(self, params: Any) -> Any:
+        state = self.stock.init(params)
+        if not self.extended:
+            return state
+        rule = self.ours.rule
+        parts = stock.parts(state, rule)
+        theirs = self._slots(parts)
+        chosen = theirs if isinstance(rule.slot_dtype, str) else dict(rule.slot_dtype or ())
+        dtypes = dtypes_of({name: tree for name, tree in theirs.items() if name not in chosen})
+        own = AsStored(rule, self.ours.live, self.ours.mask, dtypes).init(params)
+        for name in theirs.keys() & own.slots.keys():
+            theirs[name] = TREES.replaced(theirs[name], TREES.present(own.slots.pop(name)))
+        state = stock.rebuilt(state, rule, lambda part: self._fields(part, theirs))
+        return (*state, own) if own.slots or self._lacks_a_count(parts) else state
+
+    def _run(
+        self, method: Any, grads: Any, state: Any, params: Any, settings: Any = None
+    ) -> tuple[Any, Any]:
         rule = self.ours.rule
         parts = stock.parts(state, rule)
         if not parts or isinstance(state, State) or self._lacks_a_count(parts):
-            raise TypeError(
-                f"state must come from the init or update of this {self.name}, but it holds "
-                f"{[part.kind for part in parts] or type(state).__name__}"
-            )
+            raise self._not_our_state([part.kind for part in parts] or type(state).__name__)
         slots = self._slots(parts)
         if rule.slot_dtype is None:
             slots |= self._promoted(slots, TREES.leaves(grads))
@@ -109,8 +129,11 @@ class DropIn:
         live = {
             k: partial(_at, f, counts[k]) if k in counts else f for k, f in self.ours.live.items()
         }
-        ours = AsStored(rule, live, self.ours.mask, dtypes_of(slots))
-        result, new = method(ours, grads, self._as_ours(parts, slots), params)
+        ours = AsStored(rule, live, self.ours.mask, dtypes_of(slots), settings or {})
+        small = small_ones_widened(rule, slots)
+        result, new = method(ours, grads, self._as_ours(parts, slots | small), params)
+        for name in small:
+            new.slots[name] = jax.tree.map(_stored_as, new.slots[name], slots[name])
 
         def changes(part: Part) -> dict[str, Any]:
             fields = self._fields(part, new.slots)
@@ -163,7 +186,7 @@ class DropIn:
             return slot.astype(jnp.promote_types(slot.dtype, dtypes.get(name, slot.dtype)))
 
         def of(name: str, tree: Any) -> Leaves:
-            narrow = {k: x for k, x in _present(tree).items() if _is_wider(grads.get(k), x)}
+            narrow = {k: x for k, x in TREES.present(tree).items() if _is_wider(grads.get(k), x)}
             return {keys: promoted(name, slot, grads[keys]) for keys, slot in narrow.items()}
 
         return {name: TREES.replaced(tree, of(name, tree)) for name, tree in slots.items()}
@@ -171,17 +194,13 @@ class DropIn:
     def _dtypes_after(self, dtype: str, grad_dtype: str) -> Mapping[str, str]:
         if (dtype, grad_dtype) not in self._widened:
             init, update = self.plain()
-            param, grad = (jax.ShapeDtypeStruct((1,), x) for x in (dtype, grad_dtype))
+            param, grad = (jax.ShapeDtypeStruct((2, 2), x) for x in (dtype, grad_dtype))
             _, state = jax.eval_shape(lambda p, g: update(g, init(p), p), param, grad)
             slots = {
                 k: x for part in stock.parts(state, self.ours.rule) for k, x in part.slots.items()
             }
             self._widened[dtype, grad_dtype] = dtypes_of(slots).get((), {})
         return self._widened[dtype, grad_dtype]
-
-
-def _present(tree: Any) -> Leaves:
-    return {keys: leaf for keys, leaf in TREES.leaves(tree).items() if leaf is not None}
 
 
 def _schedule_counts(parts: list[Part]) -> dict[str, Any]:
@@ -198,6 +217,10 @@ def _is_wider(one: Any, other: Any) -> bool:
     if not is_inexact_array(one) or not is_inexact_array(other):
         return False
     return np.dtype(TREES.dtype_of(one)).itemsize > np.dtype(TREES.dtype_of(other)).itemsize
+
+
+def _stored_as(new: Any, old: Any) -> Any:
+    return new.astype(TREES.dtype_of(old))
 
 
 def _widened(update: Any, grad: Any) -> Any:

@@ -93,7 +93,7 @@ def resolve(kind: type[Rule], arguments: Mapping[str, Any]) -> Transformation:
         given[name] = _unrounded(name, given[name], default)
     live = {name: _by_count(name, x) for name, x in given.items() if name in names and is_live(x)}
     implies_lr = given.get("decay_scale", "lr") != "lr" and given.get("reference_lr") is None
-    if "learning_rate" in live and implies_lr:
+    if "learning_rate" in live and implies_lr and "reference_lr" in kind._settings():
         raise ValueError("decay_scale needs reference_lr when learning_rate is not a Python number")
     known = {name: given[name] for name in live if _is_known(given[name])}
     for name in known.keys() & _SCHEDULED:

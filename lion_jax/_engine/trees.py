@@ -34,6 +34,9 @@ class TreeDriver(Driver):
         found = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_hole)
         return {keys: None if _is_hole(leaf) else leaf for keys, leaf in found}
 
+    def present(self, tree: Any) -> Leaves:
+        return {keys: leaf for keys, leaf in self.leaves(tree).items() if leaf is not None}
+
     def replaced(self, tree: Any, new: Leaves) -> Any:
         return jax.tree_util.tree_map_with_path(new.get, tree, is_leaf=_is_hole)
 
@@ -44,7 +47,7 @@ class TreeDriver(Driver):
         """`nnx.Optimizer` gives `init` variables and `update` arrays, so "value" is in no name."""
         variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
         outer = dict(jax.tree_util.tree_leaves_with_path(tree, lambda x: isinstance(x, variable)))
-        present = (keys for keys, leaf in self.leaves(tree).items() if leaf is not None)
+        present = self.present(tree)
         return {keys: self.path(keys[:-1] if keys[:-1] in outer else keys) for keys in present}
 
     def dtype_of(self, leaf: Any) -> str:

@@ -127,7 +127,7 @@ class Run:
         ours = [part for part in parts if part.is_ours]
         for part in ours:
             check_rule_id(rule, stock.scalar(part.state.rule_id))
-        if not ours and rule.like != "optax":
+        if not ours and any(x.like != "optax" for x in rule._parts.values() or [rule]):
             raise ValueError(
                 "the state is optax's own, and does not say which formula made it: describe the "
                 f'optimizer with a rule that has like="optax", got {rule}'

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from lion_core._backend import BUILT_IN, Rule, hyperparameters
 
 from .._engine.arguments import hyperparameter_names
+from .._engine.trees import TREES
 from .._state import State
 
 #: The states that count updates but hold no slots, and the field in which they count.
@@ -56,7 +58,10 @@ class Part(NamedTuple):
     def fields(self) -> dict[str, str]:
         """Where one of optax's states has each slot. Rules share states, so its own comes first."""
         own = self.rule.get(self.label) if isinstance(self.rule, Mapping) else self.rule
-        for rule in (own, *BUILT_IN.values()):
+        rules = [own, *BUILT_IN.values()]
+        if self.kind == "EmaState":  # Adafactor's momentum, or else an average beside the rule.
+            rules = [own] if "exp_avg" in getattr(own, "_all_slots", ()) else []
+        for rule in rules:
             main = getattr(rule, "dialects", {}).get("optax")
             for dialect in main._family() if main else ():
                 if self.kind in dialect.states.split():
@@ -69,7 +74,9 @@ class Part(NamedTuple):
         """Trees like the parameters, by our names."""
         if self.is_ours:
             return self.state.slots
-        return {ours: getattr(self.state, its) for ours, its in self.fields.items()}
+        state = _without_placeholders(self.state) if self.kind == "FactoredState" else self.state
+        trees = {ours: getattr(state, its) for ours, its in self.fields.items()}
+        return {name: x for name, x in trees.items() if state is self.state or TREES.present(x)}
 
     @property
     def corrects_bias(self) -> bool:
@@ -97,7 +104,12 @@ class Part(NamedTuple):
         """The fields to replace, for these trees."""
         if self.is_ours:
             return {"slots": dict(slots)}
-        return {its: slots[ours] for ours, its in self.fields.items()}
+        fields = {its: slots[ours] for ours, its in self.fields.items() if ours in slots}
+        if self.kind != "FactoredState":
+            return fields
+        return {
+            k: TREES.replaced(getattr(self.state, k), TREES.present(x)) for k, x in fields.items()
+        }
 
 
 def parts(state: Any, rule: Any = None) -> list[Part]:
@@ -165,6 +177,18 @@ def signed(part: Part, rule: Rule, slot: str, array: Any) -> Any:
 def is_negated(part: Part, rule: Rule, slot: str) -> bool:
     """optax applies the lr together with the minus sign, so a buffer that has one has both."""
     return not part.is_ours and slot == "momentum_buffer" and getattr(rule, "lr_in_buffer", False)
+
+
+def _without_placeholders(state: Any) -> Any:
+    """Adafactor's state has an array of shape (1,) wherever a tensor lacks a slot."""
+    rows, columns = TREES.present(state.v_row), TREES.present(state.v_col)
+    factored = {k for k in rows if not np.shape(rows[k]) == np.shape(columns[k]) == (1,)}
+    others = dict.fromkeys(rows.keys() - factored)
+    return state._replace(
+        v_row=TREES.replaced(state.v_row, others),
+        v_col=TREES.replaced(state.v_col, others),
+        v=TREES.replaced(state.v, dict.fromkeys(factored)),
+    )
 
 
 def _inside(around: Part, node: Any) -> Part:

@@ -12,13 +12,15 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import lion_jax
-from lion_core import Adagrad, Clip, Lamb, Lion, Schedule
+from lion_core import Adafactor, Adagrad, Clip, Lamb, Lion, Muon, Partition, Schedule
 from tests.support.own_rules import NovoGrad, RowsAndColumns
 
 from .helpers import assert_same_run, draw, problem, reference, step, train, uneven_run
 
 RESUMED = Lion(0.01, weight_decay=0.1, no_decay="bias", schedule=Schedule("cosine", 5))
 SHARDED = Lamb(0.01, weight_decay=0.1, clip=Clip(global_norm=1.0))
+MUON = Partition.muon(muon=Muon(0.01, ns_steps=2))
+MODEL = {"bias": (6,), "kernel": (4, 6)}
 
 
 def resumed_problem():
@@ -84,6 +86,19 @@ def int8_slots(axis_type):
     assert_same_run(actual, reference(rule, params, stream))
 
 
+def along_axes(rule, axis_type, shapes):
+    params, stream = problem(shapes=shapes, steps=2)
+    optimizer, expected = lion_jax.from_rule(rule), train(lion_jax.from_rule(rule), params, stream)
+
+    def sharded(x):
+        return jax.device_put(x, split(("x", "y")[: x.ndim], axis_type=axis_type))
+
+    with jax.set_mesh(split((), axis_type=axis_type).mesh):
+        params, stream = jax.tree.map(sharded, (params, stream))
+        actual = train(optimizer, params, stream, jax.jit)
+    assert_same_run(jax.device_get(actual), jax.device_get(expected))
+
+
 def norm_over_two_shards():
     params, grads = jax.device_put((np.float32([3, 4]), np.float32([1, -1])), split("x"))
     actual, state = train(lion_jax.lamb(0.1), params, [grads])
@@ -141,6 +156,8 @@ def checks(folder):
         ),
         "int8 slots, automatic": partial(int8_slots, AxisType.Auto),
         "int8 slots, explicit": partial(int8_slots, AxisType.Explicit),
+        "Muon beside AdamW": partial(along_axes, MUON, AxisType.Explicit, MODEL),
+        "Adafactor": partial(along_axes, Adafactor(), AxisType.Auto, MODEL),
         "eager shards": norm_over_two_shards,
         "uneven shards": uneven_and_empty_shards,
         "data parallel": clipping_after_the_all_reduce,

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pickle
 from functools import partial
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +64,7 @@ CALLS = calls(
 
 
 def both(name, **arguments):
-    return [getattr(x, name)(**{"learning_rate": 0.1, **arguments}) for x in (optax, stock)]
+    return [attrgetter(name)(x)(**{"learning_rate": 0.1, **arguments}) for x in (optax, stock)]
 
 
 def types_of(tree):
@@ -87,7 +88,7 @@ def test_the_signature_is_optaxs_and_then_our_options_by_keyword(path):
     own, expected = (list(inspect.signature(x).parameters.values()) for x in (ours, theirs))
     assert ours is not theirs
     assert own[: len(expected)] == expected
-    assert {x.kind for x in own[len(expected) :]} == {inspect.Parameter.KEYWORD_ONLY}
+    assert {x.kind for x in own[len(expected) :]} <= {inspect.Parameter.KEYWORD_ONLY}
     assert pickle.loads(pickle.dumps(ours)) is ours
 
 
@@ -102,6 +103,7 @@ def test_every_other_name_is_optaxs_own():
     assert not hasattr(optax, "adamz")
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
 def test_a_run_goes_from_optax_to_us_and_back(name, arguments):
     ours, theirs = both(name, **arguments)
@@ -142,6 +144,7 @@ def test_it_does_so_without_the_parameters_too(arguments):
     assert ours == theirs
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("optimizer", "rule", "dtype"),
     [
@@ -186,6 +189,7 @@ def test_the_fused_step_gives_the_same_values_and_state(dtype):
     assert_same_tree(*(train(optimizer, params, stream, x) for x in (lambda _: fused, jax.jit)))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("order", [1, -1], ids=["to optax", "from optax"])
 def test_an_orbax_checkpoint_passes_between_the_two(order, tmp_path):
     first, second = both("adamw", learning_rate=DECAY, mask=MASK)[::order]

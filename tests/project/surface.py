@@ -90,7 +90,8 @@ def _optax_options():
     """What `lion_jax.optax` adds to the installed optax's signatures."""
     for path, factory in factories(BUILT_IN).items():
         added = inspect.signature(factory).parameters.values()
-        yield f"lion_jax.{path} adds {', '.join(x.name for x in added if x.default is DEFAULT)}"
+        names = ", ".join(x.name for x in added if x.default is DEFAULT)
+        yield f"lion_jax.{path} adds {names or 'nothing'}"
 
 
 def _torch_options():

@@ -11,8 +11,10 @@ from lion_jax._drop_in.factories import factories
 
 OURS = {path.removeprefix("optax.") for path in factories(BUILT_IN)} & set(vars(alias))
 
-# Only complex parameters may pass because optax's own code has stepped in.
-pytestmark = pytest.mark.filterwarnings("error:optax's own code(?!.* is complex)")
+# optax's own code may step in only for complex parameters, and for an injected `adafactor`.
+pytestmark = pytest.mark.filterwarnings(
+    "error:optax's own code(?!.* is complex| runs this adafactor.* static_args)"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,129 @@
+"""optax's `adafactor` and `contrib.muon`, whose arguments a dialect's names cannot all say."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from lion_core._backend import Adafactor, Keys, Leaves, Muon, Rule
+
+from .._engine.arguments import is_live
+from .._engine.trees import TREES
+from .._porting import stock
+from .calls import Meaning, defaults_of, plainly, transformation_for
+from .transformation import DropIn, OneRule
+
+#: The arguments of `muon` that are for `adamw`, by its names.
+_OF_ADAMW = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
+#: An older `muon` lacks some of these, and has another formula.
+MUON_ARGUMENTS = {*_OF_ADAMW.values(), "adam_learning_rate", "consistent_rms"}
+
+
+def adafactor_options() -> list[str]:
+    said = ("beta2_decay", "factor", "weight_decay")
+    return [name for name in _meaning(Adafactor, optax.adafactor).options if name not in said]
+
+
+def adafactor(theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> DropIn:
+    _refuse_arrays(arguments, "decay_rate", "clipping_threshold", "eps", "min_dim_size_to_factor")
+    rest = dict(arguments)
+    del rest["dtype_momentum"]  # The state shows it.
+    if rest["learning_rate"] is None:
+        rest["learning_rate"] = 1.0
+    decay = rest.pop("weight_decay_rate")
+    settings = {
+        "beta2_decay": -rest.pop("decay_rate"),
+        "factor": "largest" if rest.pop("factored") else "none",
+        "weight_decay": 0.0 if decay is None else decay,
+    }
+    ours = transformation_for([_meaning(Adafactor, optax.adafactor)], rest, settings | own)
+    return OneRule("adafactor", theirs, bool(own), plainly(optax.adafactor, arguments), ours)
+
+
+def muon(
+    serve_adamw: Callable[..., OneRule], theirs: Any, arguments: dict[str, Any], own: dict[str, Any]
+) -> DropIn:
+    _refuse_arrays(arguments, "ns_steps", "consistent_rms")
+    rest = dict(arguments)
+    of_adamw = defaults_of(optax.adamw) | {k: rest.pop(name) for k, name in _OF_ADAMW.items()}
+    of_adamw |= {name: rest[name] for name in ("learning_rate", "eps", "mu_dtype", "nesterov")}
+    if (lr := rest.pop("adam_learning_rate")) is not None:
+        of_adamw["learning_rate"] = lr
+    numbers, rms = rest.pop("muon_weight_dimension_numbers"), rest.pop("consistent_rms")
+
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):  # They may be a preset's name.
+        state = optax.contrib.muon(1.0, rest["ns_coeffs"], rest["ns_steps"]).init({})
+    rows = np.asarray(optax.tree_utils.tree_get(state, "ns_coeffs")).tolist()
+    rest |= {"ns_coeffs": rows, "ns_steps": len(rows) if np.ndim(rows) == 2 else rest["ns_steps"]}
+    scale = {} if rms is None else {"adjust_lr_fn": "match_rms_adamw", "target_rms": rms}
+    ours = transformation_for([_meaning(Muon, optax.contrib.muon)], rest, scale)
+    plain = plainly(optax.contrib.scale_by_muon, {"mu_dtype": rest["mu_dtype"]})
+    matrices = OneRule("muon", theirs, False, plain, ours)
+    return _Muon("muon", theirs, False, matrices, serve_adamw(theirs, of_adamw, {}), numbers)
+
+
+@dataclass(eq=False)
+class _Muon(DropIn):
+    """A partition, whose state shows which tensors each of its two rules has.
+
+    Attributes:
+        numbers: optax's `muon_weight_dimension_numbers`.
+    """
+
+    matrices: OneRule
+    others: OneRule
+    numbers: Any
+
+    def _run(self, method: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        if sorted(getattr(state, "inner_states", ())) != ["adam", "muon"]:
+            raise self._not_our_state(type(state).__name__)
+        results: Leaves = {}
+        states, left = {}, set(TREES.present(grads))
+        for label, half in {"muon": self.matrices, "adam": self.others}.items():
+            masked = state.inner_states[label]
+            trees = [tree for part in stock.parts(masked) for tree in part.slots.values()]
+            own = {keys for tree in trees for keys in TREES.present(tree)}
+            axes = self._axes(grads, own) if label == "muon" else {}
+            found, new = half._run(
+                method, _only(own, grads), masked.inner_state, _only(own, params), axes
+            )
+            results |= TREES.present(found)
+            states[label], left = masked._replace(inner_state=new), left - own
+        for keys in left:
+            raise ValueError(f"the state has no slot for {TREES.path(keys)!r}")
+        model = grads if params is None else params
+        return TREES.replaced(model, results), state._replace(inner_states=states)
+
+    def _axes(self, grads: Any, among: set[Keys]) -> dict[Keys, dict[str, Any]]:
+        """Muon's settings for each tensor."""
+        numbers = self.numbers(grads) if callable(self.numbers) else self.numbers
+        kind, found = optax.contrib.MuonDimensionNumbers, {}
+        prefixes = jax.tree_util.tree_leaves_with_path(numbers, lambda x: isinstance(x, kind))
+        for keys, grad in TREES.present(grads).items():
+            for prefix, (inputs, outputs) in prefixes if keys in among else ():
+                if keys[: len(prefix)] == prefix:
+                    named = {at % max(1, np.ndim(grad)) for at in np.append(inputs, outputs)}
+                    batch = [at for at in range(np.ndim(grad)) if at not in named]
+                    found[keys] = {"out_axes": outputs, "batch_axes": batch or None}
+        return found
+
+
+def _meaning(kind: type[Rule], factory: Callable[..., Any]) -> Meaning:
+    return Meaning(kind, kind.dialects["optax"], defaults_of(factory))
+
+
+def _refuse_arrays(arguments: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if is_live(arguments[name]):
+            raise ValueError(
+                f"{name} must be a Python number: give it to inject_hyperparams in static_args"
+            )
+
+
+def _only(own: set[Keys], tree: Any) -> Any:
+    """As `optax.masked` hands a tree on."""
+    others = TREES.present(tree).keys() - own
+    return TREES.replaced(tree, dict.fromkeys(others, optax.MaskedNode()))
