@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, partial, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import AxisType, auto_axes
 
 from lion_core._backend import FORMATS, Function, Ops
 
@@ -135,7 +136,21 @@ JAX = JaxOps()
 def _compiled(function: Function) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Shared by all optimizers, so a formula is traced and compiled once for each shape."""
     code = arranged(function)
-    return jax.jit(lambda values: code(JaxOps(), values))
+    multiplies = any(step.op == "matmul" for step in function.code)
+
+    def run(values: dict[str, Any]) -> dict[str, Any]:
+        return code(JaxOps(), values)
+
+    return jax.jit(partial(_sharded_by_xla, run, function) if multiplies else run)
+
+
+def _sharded_by_xla(run: Callable[..., Any], function: Function, values: dict[str, Any]) -> Any:
+    """Explicit sharding cannot say where a matrix product goes. Results lie as the operands do."""
+    like = values.get("param", values.get("grad"))
+    if like is None or AxisType.Explicit not in jax.typeof(like).sharding.mesh.axis_types:
+        return run(values)
+    results = {name: jax.typeof(values.get(name, like)).sharding for name in function.outputs}
+    return auto_axes(run, out_sharding=results)(values)
 
 
 @cache

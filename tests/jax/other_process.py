@@ -96,6 +96,7 @@ def along_axes(rule, axis_type, shapes):
     with jax.set_mesh(split((), axis_type=axis_type).mesh):
         params, stream = jax.tree.map(sharded, (params, stream))
         actual = train(optimizer, params, stream, jax.jit)
+    assert actual[0]["kernel"].sharding.is_equivalent_to(params["kernel"].sharding, 2)
     assert_same_run(jax.device_get(actual), jax.device_get(expected))
 
 
