@@ -182,7 +182,7 @@ def ptx(session: nox.Session, folder: Path) -> None:
 @nox.session
 def fresh(session: nox.Session) -> None:
     """Install the last commit into empty environments, and follow the README in each."""
-    installs = session.posargs or ["bare", "bare-git", "torch", "tensorflow", "jax", "all"]
+    installs = session.posargs or ["bare", "plot", "keras", "torch", "tensorflow", "jax", "all"]
     session.run("python", "tools/fresh_install.py", *installs)
 
 

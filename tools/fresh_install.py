@@ -1,7 +1,7 @@
 """Install lion-suite as a new user would, and run `lion-suite check` and the README's quick starts.
 
-Each install gets an empty environment in a temporary folder, outside the checkout. Only what is
-committed is installed.
+Each install gets an empty environment in a temporary folder, outside the checkout. What is
+committed is installed there from a wheel, and then from a git URL.
 """
 
 import argparse
@@ -21,9 +21,9 @@ ADAPTERS = {"torch": "lion_torch", "tensorflow": "lion_tf", "jax": "lion_jax"}
 
 
 class Install(NamedTuple):
-    source: str  # "wheel" or "git"
     extra: str = ""
     pins: tuple[str, ...] = ()
+    is_oldest: bool = False
 
 
 def lowest(extra: str) -> tuple[str, ...]:
@@ -36,13 +36,10 @@ def lowest(extra: str) -> tuple[str, ...]:
 
 
 INSTALLS = {
-    "bare": Install("wheel"),
-    "bare-git": Install("git"),
-    "torch": Install("wheel", "torch", ("torch==2.13.0",)),  # As in the tests; "all" is the newest.
-    "tensorflow": Install("wheel", "tensorflow"),
-    "jax": Install("wheel", "jax"),
-    "all": Install("git", "all"),
-    **{f"oldest-{extra}": Install("wheel", extra, lowest(extra)) for extra in ADAPTERS},
+    "bare": Install(),
+    "torch": Install("torch", ("torch==2.13.0",)),  # As in the tests; "all" is the newest.
+    **{extra: Install(extra) for extra in ("tensorflow", "jax", "keras", "plot", "all")},
+    **{f"oldest-{extra}": Install(extra, lowest(extra), True) for extra in ADAPTERS},
 }
 
 
@@ -53,12 +50,14 @@ def run(*command: str | Path, cwd: Path) -> None:
 def try_install(install: Install, wheel: Path, folder: Path) -> None:
     venv.create(folder, with_pip=True)
     scripts = folder / ("Scripts" if os.name == "nt" else "bin")
-    url = wheel.as_uri() if install.source == "wheel" else GIT_URL
-    requirement = f"lion-suite{f'[{install.extra}]' if install.extra else ''} @ {url}"
-    run(scripts / "pip", "install", "-q", "--no-compile", requirement, *install.pins, cwd=folder)
-
+    name = f"lion-suite[{install.extra}]" if install.extra else "lion-suite"
     present = [extra for extra in ADAPTERS if install.extra in (extra, "all")]
-    run(scripts / "lion-suite", "check", "--require", "numpy", *present, cwd=folder)
+    pip = (scripts / "pip", "-q")
+    for url in [wheel.as_uri()] if install.is_oldest else [wheel.as_uri(), GIT_URL]:
+        run(*pip, "uninstall", "-qy", "lion-suite", cwd=folder)
+        run(*pip, "install", "--no-compile", f"{name} @ {url}", *install.pins, cwd=folder)
+        run(scripts / "lion-suite", "check", "--require", "numpy", *present, cwd=folder)
+
     absent = {extra: adapter for extra, adapter in ADAPTERS.items() if extra not in present}
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     for sample in re.findall(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE):

@@ -116,7 +116,7 @@ class Adafactor(ex.Rule, name="Adafactor"):
         """The axis that `row_var` is a mean over, and that of `col_var`."""
         shape, axes = self.shape, list(range(len(self.shape)))
         if self.factor == "largest":
-            axes.sort(key=shape.__getitem__)
+            axes.sort(key=lambda axis: shape[axis])
         if self.factor == "none" or len(axes) < 2:
             return None
         large = min(shape[axes[-1]], shape[axes[-2]]) >= self.min_dim_size_to_factor

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, partial, partial
+from functools import cache, partial
 from typing import Any
 
 import jax

@@ -29,7 +29,9 @@ def section(word, page=PAGE):
 
 def table(text):
     """The rows of the one table in a text, each by column."""
-    lines = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("|")]
+    lines = [
+        re.split(r"(?<!\\)\|", line)[1:-1] for line in text.splitlines() if line.startswith("|")
+    ]
     head, _, *rows = ([cell.strip() for cell in line] for line in lines)
     return [dict(zip(head, row, strict=True)) for row in rows]
 

@@ -13,8 +13,8 @@ from . import docstrings
 
 _HEAD = """# Reference
 
-Generated from the docstrings. [The rules](rules.md) has the optimizers, each of which is also a class
-in `lion_torch` and `lion_tf`, and a function in `lion_jax`. Any name that is not listed is private.
+Generated from the docstrings. [The rules](rules.md) has the optimizers, each of which is also a
+class in `lion_torch` and `lion_tf`, and a function in `lion_jax`.
 `lion-suite COMMAND --help` describes each command."""
 _MODULES = (
     "lion_core",
