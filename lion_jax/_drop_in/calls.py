@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -136,6 +136,5 @@ def _is(value: Any, constant: Any) -> bool:
     return bool(value == constant)
 
 
-@cache
 def _adds_slot(kind: type[Rule], term: str) -> bool:
     return [*kind()._with(**{term: 0.5}).slots] != [*kind()._with(**{term: 0.0}).slots]

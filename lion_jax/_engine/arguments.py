@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,8 @@ _PLACEHOLDER = 0.5
 _REMEDY = "With optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
 
 
-class Constant(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Constant:
     """A number that arrives at run time, as a function of the count."""
 
     value: Any

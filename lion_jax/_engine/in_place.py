@@ -147,8 +147,8 @@ def _bind(task: _Step | _Norm, *arguments: Any) -> Any:
     for mesh in {x.sharding.mesh for x in types} | {jax.sharding.get_abstract_mesh()}:
         if mesh.size > 1 or set(mesh.axis_types) - {AxisType.Auto}:
             return task.plain(*arguments)
-    outputs = jax.tree.structure(task.types(*tree.unflatten(types)))
-    return outputs.unflatten(_TASK.bind(*arrays, task=task, tree=tree))
+    outputs = jax.tree.structure(task.types(*jax.tree.unflatten(tree, types)))
+    return jax.tree.unflatten(outputs, _TASK.bind(*arrays, task=task, tree=tree))
 
 
 def _flat(form: Any, tree: Any, *arrays: Any) -> list[Any]:

@@ -9,8 +9,8 @@ import pytest
 
 import lion_jax
 from lion_core import AdamW, Clip, Lamb, Lion, Schedule
-from lion_core._define.registry import BUILT_IN
 from tests.cuda_ptx.conftest import INEXACT, assert_exact
+from tests.support.rules import ANY_SHAPE
 
 RECIPE = {"schedule": Schedule("cosine", 100, warmup_steps=10), "clip": Clip(global_norm=1.0)}
 
@@ -24,8 +24,8 @@ def by_step(tx, params, state, grads):
     return lion_jax.step(tx, grads, state, params)
 
 
-def problem(tx, dtype="float32"):
-    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(768, 3072), (768,)]]
+def problem(tx, dtype="float32", shapes=((768, 3072), (768,))):
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     return params, jax.eval_shape(tx.init, params), params
 
 
@@ -35,10 +35,15 @@ def test_optax_shows_that_the_search_finds_approximations(compile_for_h100):
     assert {"div.full.f32", "sqrt.approx.f32"} <= set(INEXACT.findall(ptx))
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", ANY_SHAPE)
 def test_each_rule(name, compile_for_h100):
-    tx = lion_jax.from_rule(BUILT_IN[name](0.01, weight_decay=0.1))
+    tx = lion_jax.from_rule(ANY_SHAPE[name](0.01, weight_decay=0.1))
     assert_exact(*compile_for_h100(partial(by_update, tx), *problem(tx)))
+
+
+def test_muon(compile_for_h100):
+    tx = lion_jax.muon(0.01, ns_steps=1)
+    assert_exact(*compile_for_h100(partial(by_update, tx), *problem(tx, shapes=[(768, 3072)])))
 
 
 @pytest.mark.parametrize("step", [by_update, by_step])
