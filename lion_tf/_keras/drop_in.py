@@ -33,7 +33,9 @@ _FORMULA = (
     *("_backend_update_step", "_apply_weight_decay", "_clip_gradients", "_clip_by_norm"),
 )
 #: Settings that stock fixes. It limits Adafactor's lr whatever `relative_step` says.
-_FIXED = {rules.Adafactor: ("relative_step", "factor", "min_dim_size_to_factor")}
+_FIXED: dict[type[Rule], Any] = {
+    rules.Adafactor: ("relative_step", "factor", "min_dim_size_to_factor")
+}
 
 
 class _Own:

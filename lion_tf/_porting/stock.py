@@ -67,6 +67,7 @@ def converted(optimizer: Any, rule: Rule, dtype: str, slots: Mapping[str, Any]) 
 def _stock(optimizer: Any) -> type:
     """A subclass of a stock optimizer is unknown, but for the one that Keras makes on torch."""
     own = type(optimizer)
+    stock: Any
     for stock in KINDS:
         if stock.__name__ == own.__name__ and own is type(stock.__new__(stock)):
             return stock
