@@ -16,7 +16,7 @@ import lion_torch
 from conformance.tests import homemade
 from lion_conformance import identify, translate
 from lion_conformance._cli import main
-from lion_core import SGD, AdamW, Clip, NoDecay, Schedule
+from lion_core import SGD, Adafactor, AdamW, Clip, NoDecay, Partition, Schedule
 
 SLOW = Schedule("cosine", 100_000)
 LATE_DROP = "optax.piecewise_constant_schedule(0.1, {50000: 0.1})"
@@ -123,6 +123,24 @@ def test_each_librarys_schedule_is_translated(source, settings):
     assert "schedule" in found.lacks
     exec(found.code, built)
     assert translate(built["optimizer"], "torch").rule == found.rule
+
+
+JOINED = Schedule("joined", parts=(WARM, SLOW), boundaries=(9000,))
+
+
+@pytest.mark.parametrize(
+    "source", [AdamW(schedule=JOINED), Partition.muon(["embed"], schedule=JOINED)]
+)
+def test_the_code_of_nested_settings_runs(source):
+    built = {}
+    exec(translate(source, "jax").code, built)
+    assert translate(built["optimizer"], "torch").rule == source
+
+
+def test_keras_is_given_no_none_where_it_needs_a_number():
+    found = translate(Adafactor(d=None), "keras")
+    assert "None" not in found.stock_code
+    assert {"eps1", "d"} <= found.lacks.keys()
 
 
 def test_a_scheduler_that_has_no_equal_is_refused():

@@ -69,6 +69,8 @@ def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
     settings = {name: getattr(rule, name) for name in rule._settings() if stock.takes(name)}
     if settings.get("nesterov") and (settings.get("momentum") == 0 or settings.get("dampening")):
         settings["nesterov"] = False  # torch refuses these.
+    if stock.like == "keras":  # It needs a number where ours may be None.
+        settings = {name: value for name, value in settings.items() if value is not None}
     given = {k: v for k, v in settings.items() if k == "lr" or v != getattr(default, k)}
     arguments = to_arguments(stock.kind, stock.like, given)
     for name, asked in stock.options_for(rule).items():
