@@ -37,8 +37,8 @@ def from_rule(
     optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind)
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
     if rule._selectors and not isinstance(params, torch.Tensor | Set):
-        params = [_listed(x) if isinstance(x, dict) else x for x in params]
-        shapes = _trained_shapes(params)
+        listed: list[Any] = [_listed(x) if isinstance(x, dict) else x for x in params]
+        params, shapes = listed, _trained_shapes(listed)
         rule = rule._for_model(shapes) if shapes else rule
     return optimizer(params, **rule._arguments(), **how)
 

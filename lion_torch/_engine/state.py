@@ -42,7 +42,7 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
                 shape = rule._slot_shape(name, param.shape)
                 result[name] = torch.full(shape, start, dtype=dtype, device=param.device)
             elif name in program.coded and start:
-                codes = constant_codes(tuple(param.shape), start)
+                codes = constant_codes(tuple(param.shape), initial[name].item())
                 result[name] = placed_like(torch.from_numpy(codes), param)
             else:
                 result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
