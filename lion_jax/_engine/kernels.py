@@ -58,7 +58,8 @@ def step(
 
 def norm(work: str, gradients: Mapping[str, list[Array]]) -> Array:
     """Over gradients, given by their dtype."""
-    common, totals = norm_program(work, work), {}
+    common = norm_program(work, work)
+    totals: dict[str, Array] = {}
     for stage, sweep in enumerate(common.passes):
         parts = [
             _run(norm_program(dtype, work).passes[stage], {"grad": grads}, totals)
@@ -99,7 +100,8 @@ def _call(sweep: Pass, table: Array, scalars: Array, operands: Operands) -> tupl
     """The table with the totals in it, and the operands that the pass stores."""
     names, grads = Layout.of(sweep).operands, operands["grad"]
     stored, count = [name for name in names if name in sweep.body.outputs], len(grads)
-    arguments, aliases = [_backend.agenda([x.size for x in grads]), table, scalars], {0: 0, 1: 1}
+    arguments: list[Any] = [_backend.agenda([x.size for x in grads]), table, scalars]
+    aliases = {0: 0, 1: 1}
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments[:2]]
     for name in names:
         if name in stored and name in sweep.operands:
