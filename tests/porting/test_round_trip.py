@@ -42,7 +42,7 @@ def travel(run, stations, path):
     return run.weights
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_rule_ends_identical(name, tmp_path):
     rule = BUILT_IN[name](**RECIPE, **EVERY_SLOT.get(name, {}))

@@ -93,8 +93,13 @@ KERAS = {
 
 
 @pytest.mark.sampled(4)
-@pytest.mark.parametrize("kind", stock_optimizers("keras"), ids=lambda kind: kind._name)
+@pytest.mark.parametrize(
+    "kind",
+    [kind for kind in stock_optimizers("keras") if kind._name != "Adafactor"],
+    ids=lambda kind: kind._name,
+)
 def test_keras(kind):
+    """Adafactor is in `tests/keras`: it factors other axes of this convolution than torch does."""
     make = partial(stock_optimizers("keras")[kind], **KERAS.get(kind._name, {}))
 
     def stock(weights):
