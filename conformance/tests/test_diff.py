@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from conformance.tests.traces import RULE, cli, recording, run
-from lion_core import SGD, Adam, Lamb, Lion, NAdam, Schedule
+from lion_core import SGD, Adafactor, Adam, Lamb, Lion, Muon, NAdam, Schedule
 from lion_core import extend as ex
 from tests.support.own_rules import OWN_RULES, Drift, Everything, NovoGrad, RowsAndColumns, Signum
 
@@ -88,6 +88,16 @@ def test_a_setting_of_a_users_rule_is_named(diff, rule, setting, value, stated):
     other = {"rule": rule._with(**{setting: value}), "stated": stated, **sides}
     verdict, _, settings = found(diff({"rule": rule, **sides}, other, "--json"))
     assert (verdict, settings) == ("formula", [setting])
+
+
+@pytest.mark.parametrize(
+    ("rule", "change"), [(Muon(), {"nesterov": False}), (Adafactor(), {"scale_parameter": False})]
+)
+def test_an_option_of_a_rule_that_reads_shapes_is_found_by_replay(diff, rule, change):
+    sides = {"shapes": {"w": (12, 8)}, "steps": 4}
+    other = {"rule": rule._with(**change), "stated": False, **sides}
+    verdict, _, settings = found(diff({"rule": rule, **sides}, other, "--json"))
+    assert (verdict, settings) == ("formula", [*change])
 
 
 @pytest.mark.parametrize(("rule", "slot"), [(NovoGrad(), "v"), (RowsAndColumns(), "rows")])

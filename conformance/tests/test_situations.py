@@ -7,6 +7,9 @@ import optax
 import pytest
 import torch
 
+import lion_core
+import lion_jax
+import lion_torch
 from conformance.tests import wrong
 from lion_conformance import assert_conforms
 from lion_conformance._harness.check.conforms import examine
@@ -104,6 +107,15 @@ def test_in_torch_each_tensor_counts_its_own_steps():
                     self.state[p]["step"] += 1
 
     assert list(failures(Shared, Adam(like="torch"))) == ["missing-gradients"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+def test_rules_that_read_shapes_meet_every_situation(name):
+    kind = getattr(lion_core, name)
+    assert "save-and-load" in str(assert_conforms(getattr(torch.optim, name), kind(like="torch")))
+    assert assert_conforms(getattr(lion_torch, name), kind(), identical=True).identical
+    assert assert_conforms(getattr(lion_jax, name.lower()), kind(), identical=True).identical
 
 
 def test_a_function_that_makes_its_own_groups_is_not_given_any():

@@ -19,6 +19,7 @@ from .transformer import Model, adamw
 
 LIMIT = 2.5  # Some steps' norms are above it, and some below.
 CLIPS = {"clip": LIMIT}
+WIDE = {"rows": 16}  # More tokens than any layer is wide.
 TOLD = {
     "rule": lion_core.AdamW(weight_decay=t.DECAY, like="optax"),
     "learning_rate": t.schedule,
@@ -75,7 +76,8 @@ CORRECT = [
     row("resumed without a rule", {}, resumed()),
     row("resumed with clipping", CLIPS, resumed(optimizer=clipped())),
     row("late windows", {"start": 6}, {"start": 5, **TOLD}),
-    row("a wide batch", {"rows": 16}, {"rows": 16}),
+    row("a wide batch", WIDE, WIDE),
+    row("a wide batch, resumed with clipping", WIDE | CLIPS, resumed(optimizer=clipped(), **WIDE)),
 ]
 
 AHEAD = {"optimizer": adamw(learning_rate=lambda count: t.schedule(count + 1))}
@@ -130,13 +132,6 @@ PLANTED = [
         1,
         "eps or the variance of the norm 'h.1.ln_2'",
     ),
-    row(
-        "LayerNorm eps, with a wide batch",
-        {"rows": 16},
-        {"rows": 16, **model(**eps(1e-6, *range(5)))},
-        1,
-        "the model, the loss or the data, with the largest gap in 'h.0.",
-    ),
     row("flax's GELU", {}, model(tanh_gelu=(True, True)), 1, "'h.0.mlp.up' and 'h.0.mlp.down'"),
     row("one GELU", {}, model(tanh_gelu=(False, True)), 1, "'h.1.mlp.up' and 'h.1.mlp.down'"),
     row("attention's scale", {}, model(query_scale=(1.0, 4.0)), 1, "'h.1.attn.v' and 'h.1.attn.o'"),
@@ -157,6 +152,35 @@ PLANTED = [
         "the initial values of 'head.weight'",
     ),
     row("a moment lost in the resume", {}, resumed("nu", **TOLD), 5, "slot 'exp_avg_sq'"),
+    row(
+        "wide: LayerNorm eps",
+        WIDE,
+        WIDE | model(**eps(1e-6, *range(5))),
+        1,
+        "eps of a norm, most likely 'h.0.ln_",
+    ),
+    row(
+        "wide: one eps",
+        WIDE,
+        WIDE | model(**eps(1e-3, 2)),
+        1,
+        "eps of a norm, most likely 'h.1.ln_1'",
+    ),
+    row(
+        "wide: LayerNorm eps, resumed",
+        WIDE,
+        resumed(**WIDE, **model(**eps(1e-6, 0))),
+        5,
+        "eps of a norm, most likely 'h.0.ln_1'",
+    ),
+    row("wide: one GELU", WIDE, WIDE | model(tanh_gelu=(False, True)), 1, "near", "'h.1.mlp.up'"),
+    row(
+        "wide: attention's scale", WIDE, WIDE | model(query_scale=(1.0, 4.0)), 1, "near 'h.1.attn."
+    ),
+    row(
+        "wide: label smoothing", WIDE, WIDE | model(smoothing=0.1), 1, "Cause: the loss, the labels"
+    ),
+    row("wide: other data", WIDE, WIDE | {"skip": 3}, 4, "Cause: the data"),
 ]
 
 

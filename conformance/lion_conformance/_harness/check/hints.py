@@ -1,13 +1,12 @@
 """What the runs that pass say about those that fail."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lion_core import Rule
-
+from ..._common.options import other_options
 from ..vectors.streams import Stream
 from .judge import judge
 from .outcome import Difference, Outcome
@@ -37,7 +36,7 @@ def with_hints(trials: Sequence[Trial], outcomes: Sequence[Outcome], close: bool
         (pair for pair in pairs if pair[1].passed or pair[1].status == "differs"), key=_key
     )
     if run and run[0][1].status == "differs" and not run[0][1].known:
-        for options in _other_options(trials[0].vector.rule):
+        for options in other_options(trials[0].vector.rule):
             if all(_passes(trial, close, options) for trial, x in run if not x.known):
                 shown = ", ".join(f"{name}={value!r}" for name, value in options.items())
                 hinted = replace(
@@ -67,24 +66,7 @@ def _key(pair: tuple[Trial, Outcome]) -> tuple[bool, bool]:
 
 def _passes(trial: Trial, close: bool, options: dict[str, Any]) -> bool:
     vector = trial.vector
-    with suppress(TypeError, ValueError):  # The options do not go with the other settings.
+    with suppress(TypeError, ValueError):  # The options do not go with this vector's settings.
         other = probe(vector.rule._with(**options), vector.name, "", vector.stream)
         return judge(trial.start, other, close=close).passed
     return False
-
-
-def _other_options(rule: Rule) -> Iterator[dict[str, Any]]:
-    """One at a time, and then each dialect's together."""
-    choices = {name: about.choices for name, about in rule._settings().items() if name != "kahan"}
-    for name, values in choices.items():
-        yield from ({name: value} for value in values if value != getattr(rule, name))
-    for like in (None, *rule.dialects):
-        usual = {**rule._defaults(), **rule._preset(like)}
-        varied = {
-            name for each in rule.dialects for name in rule._preset(each) if choices.get(name)
-        }
-        options = {
-            name: usual[name] for name in sorted(varied) if usual[name] != getattr(rule, name)
-        }
-        if len(options) > 1:
-            yield options

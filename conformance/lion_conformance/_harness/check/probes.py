@@ -10,6 +10,7 @@ from ..._common.drivers.base import Start
 from ..._common.drivers.reference import Reference
 from .. import vectors
 from ..vectors import Vector, inputs, streams
+from ..vectors.layouts import suited
 from ..vectors.streams import Stream
 from .outcome import Outcome
 
@@ -54,6 +55,7 @@ def probes(rule: Rule) -> list[Vector]:
 
 
 def probe(rule: Rule, name: str, catches: str, stream: Stream) -> Vector:
+    stream = suited(rule, stream)
     return Vector(name, catches, True, rule, stream, _OnDemand(rule, stream))
 
 

@@ -29,7 +29,7 @@ CATCHES = {
 }
 
 _DECAY, _CROWD = 0.1, 400
-_LARGE = {"weight": (1025, 1027), "bias": (7,)}  # More than 2**20 elements, in no round number.
+_LARGE = {"weight": (131, 8009), "bias": (7,)}  # More than 2**20 elements, in no round number.
 _PAUSE_AT, _RELOAD_AT = 3, 6
 
 
@@ -48,15 +48,16 @@ def situations(target: Target, rule: Rule, driver: Driver) -> Iterator[Trial]:
         found = trial("weight-decay", "without decay", target.under(decayed).start, stream)
         yield found._replace(vector=probe(decayed, "weight-decay", found.vector.catches, stream))
 
-    def one_row(failure: Outcome) -> Trial:
-        row = failure.difference.element[0] if failure.difference else 0
-        stream, rows = _large(), slice(row, row + 1)
-        params = {**stream.params, "weight": stream.params["weight"][rows]}
-        grads = {**stream.grads, "weight": stream.grads["weight"][:, rows]}
+    def small_part(failure: Outcome) -> Trial:
+        at = failure.difference
+        row, column = at.element if at and at.tensor == "weight" else (0, 0)
+        stream, part = _large(), np.s_[..., row : row + 1, column : column + 100]
+        params = {**stream.params, "weight": stream.params["weight"][part]}
+        grads = {**stream.grads, "weight": stream.grads["weight"][part]}
         return Trial(probe(rule, "", "", replace(stream, params=params, grads=grads)), target.start)
 
     large = trial("large-tensor", "on a small part of that tensor", target.start, _large())
-    yield large._replace(control=one_row)
+    yield large._replace(control=small_part)
     if driver.framework in ("numpy", "torch"):
         yield trial("strided", "on contiguous tensors", target.start, _strided())
     if driver.framework == "torch":

@@ -39,6 +39,8 @@ def with_outputs_last(vector: Vector) -> Vector:
         for name, x in (stream.params.items() if reads_shapes(rule) else ())
         if _program(rule, name, Form(x.shape, 0)) is not _program(rule, name, Form(x.shape, -1))
     }
+    if not moved:
+        return vector
 
     def turned(name: str, array: np.ndarray, first: int = 0) -> np.ndarray:
         if name not in moved or array.shape[first:] != stream.params[name].shape:
@@ -52,7 +54,7 @@ def with_outputs_last(vector: Vector) -> Vector:
         for step, values in vector.expected.items()
     }
     other = replace(stream, params=params, grads=grads)
-    return replace(vector, stream=other, expected=expected) if moved else vector
+    return replace(vector, stream=other, expected=expected)
 
 
 def _program(rule: Rule, name: str, form: Form) -> Program:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for
+from lion_core._compile.tracing import program_for, reads_shapes
 from lion_core._porting.differences import Difference
 from lion_core._porting.trace import Trace
 
 from ..._common.arrays import wide
+from ..._common.options import other_options
 from ..._common.rounding import ROUNDINGS, spacing
 from .. import fit as _fit
 from . import schedules
@@ -165,6 +166,10 @@ class Blame:
         lent = self._optimizers.lent[side]
         names = [name for name, entry in lent.items() if entry[:2] == lent[miss.tensor][:2]]
         near = other._with(schedule=None)
+        if reads_shapes(near):  # No fit takes those.
+            found = (x for x in other_options(near) if self._explains(side, miss, names, x))
+            options = next(found, {})
+            return formula_differences(near._with(**options), near)
         # With the other's lr first: an lr that is free at each step can hide an option.
         tries = [
             (names, 1 - side, near, False),
@@ -178,6 +183,22 @@ class Blame:
             tries.insert(1, ([smallest], 1 - side, near, False))
         fits = (self._fit(side, *each) for each in tries)
         return next((_firm_differences(fit, near) for fit in fits if fit and fit.explains), ())
+
+    def _explains(self, side: int, miss: Miss, names: list[str], options: dict[str, Any]) -> bool:
+        """Whether the other's rule with these options takes the steps, up to one past the miss."""
+        replay, other = Replay(), self._traces[1 - side]
+        for loaded in islice(self._traces[side], min(miss.step + 1, other.numbers[-1])):
+            if loaded.step.number not in other.numbers:
+                return False
+            others = other.step(loaded.step.number).entries
+            lent = self._optimizers.lend(side, loaded.step.entries, others)
+            for name in lent.keys() & names:
+                rule = lent[name].rule
+                lent[name] = lent[name]._replace(rule=rule and rule._with(**options))
+            replay.follow(loaded, lent)
+            if replay.miss:
+                return False
+        return True
 
     def _is_fresh(self, side: int) -> bool:
         trace = self._traces[side]

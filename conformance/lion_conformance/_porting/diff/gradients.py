@@ -12,11 +12,11 @@ import numpy as np
 from lion_core import SGD, Clip
 from lion_core._porting.trace import Loaded, Trace
 from lion_core._reference import as_reals
-from lion_core._util.lists import listed
 
 from ..._common.arrays import wide
 from . import clipping, layers
-from .gaps import Arrays, Gaps, epsilon, gap, percent, worst
+from .estimate import estimate
+from .gaps import Arrays, Gaps, epsilon, gap, percent, rms, worst
 from .layers import Moment, Place
 from .pairing import Pairing, weights_before
 from .report import SIDES, Finding
@@ -25,6 +25,9 @@ from .report import SIDES, Finding
 #: spacings are more. Ports of small float32 networks stay below 1e-5.
 TOLERANCE = 1e-4
 _SPACINGS = 8
+#: Long training leaves outliers, weights this many times their matrix's size, and they magnify
+#: rounding: float32 is 1e-3 from float64 in the gradients of the published DistilGPT2.
+_OUTLIER, _WITH_OUTLIERS = 15, 3e-3
 #: A gap between the weights may come back this many times larger in the gradients.
 GAIN = 100
 #: Or this many times more than it has so far: a network grows more sensitive as it trains.
@@ -35,9 +38,12 @@ _GROWTH = 10
 #: units of its own layer alone, which gives it away.
 _KINKS, _CLOSE = 3, 2e-6
 _STEPS_IN_A_ROW = 3
+#: The least gap in which the mark of a norm's eps is looked for.
+_FAINTEST = 3e-6
 _GROSS = 0.5
 #: A gradient below this share of the usual one is rounding, as that of an attention key's bias is.
-_IDLE = 1e-5
+#: So is a vector's below the second, if the two runs' are unrelated: a bias before a batch norm.
+_IDLE, _IDLE_VECTOR, _UNRELATED = 1e-5, 1e-3, 0.8
 _FLOAT32 = float(np.finfo(np.float32).eps)
 _PLAIN = SGD()
 
@@ -61,6 +67,9 @@ class Gradients:
         self._suspects: dict[str, tuple[int, float, Gaps, Arrays, Arrays]] = {}
         self._forgiven: tuple[int, str] | None = None
         self._blind_from: int | None = None
+        self._faint: tuple[str, float] | None = None
+        self._idle: set[str] = set()
+        self._has_outliers = any(map(_has_outliers, traces[0].start.weights.values()))
         self._grads: tuple[Arrays, Arrays] = {}, {}
         self.gaps, self.prepared = Gaps({}, {}), False
         self.clips: list[Clip | None] = [None, None]
@@ -87,19 +96,27 @@ class Gradients:
                 if is_nearer(*(clipping.prepared(run.grads, by) for run in (a, b))):
                     self.clips[side], self.prepared = clip, False
         self._peak = max(self._peak, self.gaps.overall.size)
+        self._idle = set(filter(self._is_idle, self.gaps.each))
         return self.gaps.relative(self._peak)
+
+    def _is_idle(self, name: str) -> bool:
+        found, size = self.gaps.each[name], self.gaps.overall.size
+        is_noise = found.relative() > _UNRELATED and found.apart < _IDLE_VECTOR * size
+        return is_noise and all(x[name].ndim <= 1 and x[name].any() for x in self._grads)
 
     def tolerance(self, a: Loaded, b: Loaded) -> float:
         if self._tolerance is not None:
             return self._tolerance
-        return max(TOLERANCE, _SPACINGS * epsilon(*a.after.values(), *b.after.values()))
+        least = _WITH_OUTLIERS if self._has_outliers else TOLERANCE
+        return max(least, _SPACINGS * epsilon(*a.after.values(), *b.after.values()))
 
     def drift(self, a: Loaded, b: Loaded) -> float:
         """The gap between the weights that the loss depends on. Adam turns rounding into steps."""
         theirs = self._pairing.as_a(b.before)
         ours = {name: a.before[name] for name in a.before if name in theirs}
         for name in ours.keys() & self._grads[0].keys():
-            idle = np.abs(self._grads[0][name]) < _IDLE * self.gaps.overall.size
+            limit = np.inf if name in self._idle else _IDLE * self.gaps.overall.size
+            idle = np.abs(self._grads[0][name]) < limit
             theirs[name] = np.where(idle, ours[name], theirs[name]) if idle.any() else theirs[name]
         return Gaps(ours, theirs).overall.relative()
 
@@ -109,6 +126,7 @@ class Gradients:
         if finding := self._lopsided(a, b):
             return finding
         gaps, telling = self.gaps.relative(self._peak), self.gaps.significant(self._peak)
+        gaps = {name: found for name, found in gaps.items() if name not in self._idle}
         same_weights = first and not drift
         noise = 0 if same_weights else drift + _FLOAT32
         allowed = tolerance + self._gain * noise
@@ -125,12 +143,18 @@ class Gradients:
         smooth = drift <= _CLOSE and not self._has_kinks
         allowed += 0 if smooth else _KINKS * math.sqrt(drift + _FLOAT32)
         beyond = {name: gap for name, gap in gaps.items() if gap > allowed}
-        if beyond and (smooth or same_weights or max(beyond.values()) > _GROSS):
+        at_once = _GROWTH * allowed if smooth else _GROSS
+        if beyond and (same_weights or max(beyond.values()) > min(at_once, _GROSS)):
             return self._finding(*seen)
-        if first and max(gaps.values(), default=0) > tolerance / 10:
-            place = self._place(step, drift, *self._grads)
-            if place and place.is_norm:  # Rounding never looks like that.
+        largest = max((gaps[name] for name in telling), default=0)
+        if first and self._tolerance is None and largest > _FAINTEST + GAIN * drift:
+            # A convolution's long sums leave more rounding than a faint eps would.
+            is_exact = tolerance == TOLERANCE and all(x.ndim < 4 for x in a.after.values())
+            place = self._place(*seen) if is_exact else None
+            if place and place.is_norm:  # Rounding does not look like that.
                 return self._finding(*seen)
+            if largest > TOLERANCE / 10 and tolerance <= _WITH_OUTLIERS and not self._has_kinks:
+                self._faint = max(telling, key=gaps.__getitem__), largest
 
         for name in self._suspects.keys() - beyond.keys():
             self._forgiven = self._forgiven or (self._suspects[name][0], name)
@@ -145,6 +169,12 @@ class Gradients:
             notes.append(
                 f"At step {kink[0]} the gradient of {kink[1]!r} differed briefly, "
                 "as it does when rounding tips a ReLU or a maximum the other way."
+            )
+        if self._faint:
+            notes.append(
+                f"From the start the gradient of {self._faint[0]!r} differs by "
+                f"{percent(self._faint[1])}. Rounding can do that, but so can a small fault near "
+                "it, such as another form of GELU. Runs in float64 would tell."
             )
         if self._blind_from:
             notes.append(
@@ -164,7 +194,7 @@ class Gradients:
 
     def _finding(self, step: int, drift: float, gaps: Gaps, a: Arrays, b: Arrays) -> Finding:
         relative = gaps.relative(self._peak)
-        name = worst(relative)
+        name = worst({n: 0 if n in self._idle else found for n, found in relative.items()})
         finite = [bool(np.isfinite(wide(grads[name])).all()) for grads in (a, b)]
         if finite[0] != finite[1]:
             side = SIDES[finite.index(False)]
@@ -184,22 +214,16 @@ class Gradients:
                 summary = f"{odd!r} is transposed in one of the models"
                 message += f" The square {odd!r} is not laid out like the other matrices."
                 return Finding("weights", step, odd, summary, message, layer=layers.layer_of(odd))
-        if place := self._place(step, drift, a, b):
-            message += f" {place.evidence}"
-            return Finding("gradients", step, name, place.summary, message, layer=place.layer)
-        if len(beyond := [n for n in relative if relative[n] > relative[name] / 10]) < len(
-            relative
-        ):
-            message += f" Of {len(relative)} tensors, the gap is mostly in {listed(beyond)}."
-        if self._pairing.order:
+        place = self._place(step, drift, gaps, a, b)
+        message += f" {place.evidence}"
+        if relative[name] < _WITH_OUTLIERS and self._tolerance is None and not place.is_norm:
             message += (
-                " To find the layer, record a batch with fewer rows than the layers are wide."
+                " Rounding alone can do that in a pretrained model, or on inputs that are far from "
+                f"centred: then give --tolerance {_WITH_OUTLIERS:g}."
             )
-        layer = layers.layer_of(name)
-        summary = f"the model, the loss or the data, with the largest gap in {layer!r}"
-        return Finding("gradients", step, name, summary, message)
+        return Finding("gradients", step, name, place.summary, message, layer=place.layer)
 
-    def _place(self, step: int, drift: float, *grads: Arrays) -> Place | None:
+    def _place(self, step: int, drift: float, gaps: Gaps, *grads: Arrays) -> Place:
         def moment(side: int, number: int) -> Moment:
             trace = self._traces[side]
             as_a = self._pairing.as_a if side else dict
@@ -208,7 +232,20 @@ class Gradients:
 
         common = range(step, min(step + 3, *(trace.numbers.stop for trace in self._traces)))
         steps = [(moment(0, number), moment(1, number)) for number in common]
-        return layers.locate(self._pairing.order, steps, drift)
+        own = {
+            name: found.relative()
+            for name, found in gaps.each.items()
+            if found.size > _IDLE_VECTOR / 10 * gaps.overall.size and name not in self._idle
+        }
+        ordered = layers.by_layer(self._pairing.order, *steps[0])
+        with np.errstate(all="ignore"):
+            proven = layers.locate(ordered, *steps[0], drift)
+            return proven or estimate(ordered, steps, own or gaps.relative())
+
+
+def _has_outliers(weight: np.ndarray) -> bool:
+    size = np.abs(wide(weight)) if weight.ndim > 1 else np.zeros(0)
+    return bool(size.max(initial=0) > _OUTLIER * rms(size[size > 0]))
 
 
 def _is_sparse(a: np.ndarray, b: np.ndarray) -> bool:

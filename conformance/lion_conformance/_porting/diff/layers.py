@@ -1,19 +1,17 @@
 """Where in the model two runs' gradients begin to differ.
 
-A fault in one layer reaches every gradient, so the largest gap does not tell. Two identities do:
-
-- A matrix's gradient is `inputs.T @ errors`. With fewer rows in the batch than the matrix is wide,
-  it spans what the inputs span, whatever the errors are. That holds up to the fault, and no later.
-- A norm undoes the scale of the layer before it, but for its eps. So that layer's
-  `sum(weight * gradient)` is proportional to the eps.
+A fault in one layer reaches every gradient. But a matrix's gradient is `inputs.T @ errors`, so with
+fewer rows in the batch than the matrix is wide, it spans what the inputs span, whatever the errors
+are. Two runs have the same spans up to the fault, and no later.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from lion_core._util.lists import listed
 
 from ..._common.arrays import wide
 from .gaps import Arrays
@@ -54,24 +52,21 @@ def layer_of(name: str) -> str:
     return re.sub(r"[./][^./]*$", "", name.removesuffix("/value"))
 
 
-def locate(
-    names: Sequence[str], steps: Sequence[tuple[Moment, Moment]], drift: float
-) -> Place | None:
-    """`names` are in the forward pass's order. The gradients differ at the first of `steps`."""
-    a, b = steps[0]
+def by_layer(names: Iterable[str], a: Moment, b: Moment) -> Layers:
+    """Those tensors that have a real gradient in both runs."""
     layers: Layers = {}
     for name in names:
-        if name in a.grads and name in b.grads and a.grads[name].dtype.kind != "c":
+        if all(name in run.grads and run.grads[name].dtype.kind != "c" for run in (a, b)):
             layers.setdefault(layer_of(name), []).append(name)
-    with np.errstate(all="ignore"):
-        return _by_inputs(layers, a, b, drift) or _by_scale(layers, steps)
+    return layers
 
 
-def _is_norm(tensors: list[str], at: Moment) -> bool:
+def is_norm(tensors: list[str], at: Moment) -> bool:
     return all(at.grads[name].ndim == 1 for name in tensors)
 
 
-def _by_inputs(layers: Layers, a: Moment, b: Moment, drift: float) -> Place | None:
+def locate(layers: Layers, a: Moment, b: Moment, drift: float) -> Place | None:
+    """`layers` are in the forward pass's order. None if the batch is too large to tell."""
     spans = {layer: span for layer in layers if (span := _span(layers[layer], a, b))}
     # A matrix that is used twice, as a tied embedding is, has a higher rank than the batch.
     rank = np.median([span.rank for span in spans.values()] or 0)
@@ -86,11 +81,11 @@ def _by_inputs(layers: Layers, a: Moment, b: Moment, drift: float) -> Place | No
 
     other = list(filter(has_other_input, judged))
     differs = next(iter(other), None)
-    order = [layer for layer, tensors in layers.items() if not _is_norm(tensors, a)]
+    order = [layer for layer, tensors in layers.items() if not is_norm(tensors, a)]
     same = [layer for layer in judged if layer not in other]
     if order and not same and (order[0] in other or _other_rows(layers[order[0]], a, b)):
         return Place(None, "the data", f"The input of the first layer, {order[0]!r}, differs.")
-    if not judged:
+    if 2 * len(judged) <= len(order):
         return None
     if differs is None:
         evidence = f"The layers get the same inputs, up to {judged[-1]!r}."
@@ -108,6 +103,9 @@ def _by_inputs(layers: Layers, a: Moment, b: Moment, drift: float) -> Place | No
             evidence = "Its output is the first that differs, and only by a factor for each row."
             return Place(norm, f"the eps or the variance of the norm {norm!r}", evidence, True)
     earlier = judged[: judged.index(differs)]
+    if same != earlier:  # The layers are not in order, or are in branches.
+        evidence = f"The inputs of {listed(other)} differ, and those of {listed(same)} do not."
+        return Place(differs, f"the model, before {differs!r}", evidence)
     evidence = f"{differs!r} is the first layer whose input differs."
     if earlier and not spans[earlier[-1]].bias:
         evidence += " A layer without a bias hides the scale of its input: mind the last norm too."
@@ -192,31 +190,6 @@ def _span(tensors: list[str], a: Moment, b: Moment) -> _Span | None:
             yield _Span(pair[0].T, pair[1].T, bias)
 
     return min((span for span in views() if span.rank), key=_Span.leak, default=None)
-
-
-def _by_scale(layers: Layers, steps: Sequence[tuple[Moment, Moment]]) -> Place | None:
-    def sums(layer: str, side: int) -> tuple[np.ndarray, float]:
-        """By step, and what their size would be if nothing cancelled."""
-        runs = [step[side] for step in steps if all(n in step[side].grads for n in layers[layer])]
-        terms = [
-            np.concatenate([wide(run.weights[n]) * wide(run.grads[n]) for n in layers[layer]])
-            for run in runs
-        ]
-        return np.sum(terms, axis=1), _norm(np.array(terms))
-
-    for layer, norm in pairwise(layers):
-        if _is_norm(layers[layer], steps[0][0]) or not _is_norm(layers[norm], steps[0][0]):
-            continue
-        (ours, usual), (theirs, _) = sums(layer, 0), sums(layer, 1)
-        small, large = sorted((ours, theirs), key=_norm)
-        if not len(small) == len(large) > 1 or not 1e-5 * usual < _norm(large) < 0.1 * usual:
-            continue
-        ratio = float(small @ large / (large @ large))
-        if -0.05 < ratio < 0.6 and _norm(small - ratio * large) < 0.1 * _norm(large):
-            side = "A" if large is ours else "B"
-            evidence = f"The scale of {layer!r} matters more in {side}, as under a larger eps."
-            return Place(norm, f"the eps of the norm {norm!r}", evidence)
-    return None
 
 
 def _norm(x: np.ndarray) -> float:
