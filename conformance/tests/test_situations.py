@@ -110,10 +110,13 @@ def test_in_torch_each_tensor_counts_its_own_steps():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
-def test_rules_that_read_shapes_meet_every_situation(name):
+@pytest.mark.parametrize(
+    ("name", "refused"), [("Muon", "odd-shapes"), ("Adafactor", "empty-tensor")]
+)
+def test_rules_that_read_shapes_meet_every_situation(name, refused):
     kind = getattr(lion_core, name)
-    assert "save-and-load" in str(assert_conforms(getattr(torch.optim, name), kind(like="torch")))
+    stock = getattr(torch.optim, name)
+    assert "groups" in str(assert_conforms(stock, kind(like="torch"), known_failures=[refused]))
     assert assert_conforms(getattr(lion_torch, name), kind(), identical=True).identical
     assert assert_conforms(getattr(lion_jax, name.lower()), kind(), identical=True).identical
 
@@ -125,6 +128,7 @@ def test_a_function_that_makes_its_own_groups_is_not_given_any():
     assert "groups" not in str(assert_conforms(build, SGD()))
 
 
+@pytest.mark.slow
 def test_state_that_optax_or_keras_would_not_save():
     def counting(learning_rate):
         steps = []

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for
+from lion_core._compile.tracing import program_for, reads_shapes
 
 from ..._common.arrays import Tensors, same
 from ..._common.drivers.base import Driver, Start
@@ -59,7 +59,7 @@ def situations(target: Target, rule: Rule, driver: Driver) -> Iterator[Trial]:
     large = trial("large-tensor", "on a small part of that tensor", target.start, _large())
     yield large._replace(control=small_part)
     if driver.framework in ("numpy", "torch"):
-        yield trial("strided", "on contiguous tensors", target.start, _strided())
+        yield trial("strided", "on contiguous tensors", target.start, _strided(rule))
     if driver.framework == "torch":
         crowd = {f"extra_{at}": range(1, 3) for at in range(_CROWD)}
         start = partial(among, target.start, crowd)
@@ -80,11 +80,13 @@ def _large() -> Stream:
     return streams.random("large tensor", steps=2, shapes=_LARGE)
 
 
-def _strided() -> Stream:
+def _strided(rule: Rule) -> Stream:
     """A transposed matrix, and a kernel with its channels last. Autograd gives gradients alike."""
     orders = {"weight": (1, 0), "kernel": (0, 2, 3, 1), "bias": (0,)}
-    stream = streams.random("strided", steps=3, shapes={**streams.SHAPES, "kernel": (2, 3, 4, 5)})
-    for name, order in orders.items():
+    kernel = {} if reads_shapes(rule) else {"kernel": (2, 3, 4, 5)}  # torch's Muon takes none.
+    stream = streams.random("strided", steps=3, shapes={**streams.SHAPES, **kernel})
+    for name in stream.params:
+        order = orders[name]
         for arrays, axes in ((stream.params, order), (stream.grads, (0, *np.add(order, 1)))):
             arrays[name] = arrays[name].transpose(axes).copy().transpose(np.argsort(axes))
     return stream
