@@ -4,6 +4,8 @@ import torch
 import transformers
 
 VOCABULARY, LENGTH, WIDTH, HEADS, LAYERS, HIDDEN, CLASSES = 23, 6, 16, 4, 2, 24, 5
+#: The ResNet's: inputs, outputs and stride.
+BLOCKS = [(8, 32, 1), (32, 32, 1), (32, 64, 2), (64, 64, 1)]
 TOKENS = torch.randint(VOCABULARY, (4, LENGTH), generator=torch.Generator().manual_seed(0))
 IMAGES = torch.rand((4, 3, 32, 32), generator=torch.Generator().manual_seed(0))
 

@@ -287,11 +287,13 @@ class _Matcher:
                 rivals[source] += names[:2]
         left = [source for source in self.sources if source not in self.taken]
         for source in left:
-            by_size[self.sources[source].size].append(source)
+            by_size[self.old[source].size, self.old[source].kind == "bias"].append(source)
 
         for name, candidates in pending.items():
             own = free[candidates]
             named = [s for s in self.names.sources_for(name) if s not in self.taken]
+            size, is_bias = self.new[name].size, self.new[name].kind == "bias"
+            alike = by_size[size, is_bias] or by_size[size, not is_bias]
             if len(own) > 1:
                 why = f"has the values of several tensors. Map it to one of {shown(candidates)}"
             elif own and claims[own[0]] > 1:
@@ -303,11 +305,10 @@ class _Matcher:
             elif self.verify and named:
                 why = f"has the name of {listed(named)}, but not its values in any layout"
             else:
-                alike = by_size[self.targets[name].size]
                 hint = "Of its size are" if alike else "Left over:"
                 why = f"matches no tensor by {'value' if self.verify else 'value or name'}."
                 why += f" {hint} {listed(alike or left) or 'none'}"
-            self.drafts[name] = draft.choice_of_source(own or by_size[self.targets[name].size])
+            self.drafts[name] = draft.choice_of_source(own or alike)
             yield name, why
 
 

@@ -7,6 +7,7 @@ one if each is the only one in its model with those names, that purpose or those
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from .conventions import QKV, Tensor
@@ -19,6 +20,8 @@ _NORMS = {
 }
 #: In "norm1.0" it is the last number that counts the blocks, so the first belongs to the name.
 _INNER_FIRST = re.compile(r"(norm|ln|bn|dense|fc|linear|conv)_?(\d+)(?=[_./]\d+(\W|$))")
+#: The norm that follows all blocks.
+_LAST_NORM = re.compile(r"(^|/)(ln_f|norm_f|final_\w*(norm|ln))$|^(model/)?norm$")
 #: A gate may be called "w1", as any first layer may.
 _LOOSE = ("", "gate", "up")
 
@@ -31,7 +34,7 @@ class _Layer(NamedTuple):
     purpose: str
     stem: str
     numbers: tuple[tuple[int, ...], ...]
-    sizes: Hashable
+    sizes: tuple[Any, ...]
     tensors: dict[bool, Parts]
 
 
@@ -42,8 +45,8 @@ def pairs(source: list[Tensor], target: list[Tensor]) -> Iterator[list[tuple[Par
     """For each pair of layers, the sources and targets of its weight and of its bias."""
     fused = [any(x.purpose == "qkv" for x in model) for model in (source, target)]
     sides = [_layers(source, fused == [False, True]), _layers(target, fused == [True, False])]
-    for cut, key in _PASSES:
-        while found := list(_unique(*(_series(side, cut) for side in sides), key=key)):
+    for series, key in _PASSES:
+        while found := list(_unique(*map(series, sides), key=key)):
             for a, b in found:
                 yield [(a.tensors[x], b.tensors[x]) for x in a.tensors.keys() & b.tensors.keys()]
             done = [{pair[at].name for pair in found} for at in (0, 1)]
@@ -65,22 +68,31 @@ def _purpose_and_sizes(series: _Series) -> Hashable:
     return series[0].purpose, _sizes(series)
 
 
-#: Whether a series is cut into those of its layers that have equal sizes, and what must be equal.
-_PASSES = [
-    (False, _names),
-    (False, _purpose_and_sizes),
-    (True, _purpose_and_sizes),
-    (False, _sizes),
-    (True, _sizes),
-]
-
-
-def _series(layers: list[_Layer], cut: bool) -> list[_Series]:
+def _series(layers: list[_Layer], cut: bool = False) -> list[_Series]:
+    """With `cut`, the layers of one also have equal sizes."""
     found = defaultdict(list)
     for layer in sorted(layers, key=lambda layer: layer.numbers):
-        kind = layer.sizes if cut else layer.sizes[0]  # type: ignore[index]
-        found[layer.stem, layer.purpose, kind].append(layer)
+        found[layer.stem, layer.purpose, layer.sizes if cut else layer.sizes[0]].append(layer)
     return list(found.values())
+
+
+def _norms(layers: list[_Layer]) -> list[_Series]:
+    """A model without blocks numbers all of its norms in one series, the last one too."""
+    norms = [layer for layer in layers if layer.sizes[0] == "vector"]
+    last = [x for x in norms if _LAST_NORM.search(x.stem) and not any(x.numbers)]
+    found = _series([layer for layer in norms if layer not in last])
+    return [found[0] + last] if len(found) == 1 and len(last) < 2 else []
+
+
+#: What makes a series, and what must be equal in two.
+_PASSES: list[tuple[Callable[[list[_Layer]], list[_Series]], Callable[[_Series], Hashable]]] = [
+    (_series, _names),
+    (_series, _purpose_and_sizes),
+    (partial(_series, cut=True), _purpose_and_sizes),
+    (_series, _sizes),
+    (partial(_series, cut=True), _sizes),
+    (_norms, _sizes),
+]
 
 
 def _unique(
