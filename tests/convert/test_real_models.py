@@ -61,7 +61,9 @@ def zeros(shapes):
 def into_linen(snap, model, inputs, mapping=None):
     """Each of these returns the outputs, and a snapshot of the restored run."""
     fresh = zeros(jax.eval_shape(model.init, jax.random.key(0), inputs))
-    params, statistics, back = into_jax(snap, fresh["params"], fresh.get("batch_stats", {}), mapping)
+    params, statistics, back = into_jax(
+        snap, fresh["params"], fresh.get("batch_stats", {}), mapping
+    )
     return quick_jit(model.apply)({"params": params, "batch_stats": statistics}, inputs), back
 
 
@@ -113,6 +115,23 @@ def test_there_and_back_with_no_mapping(name, into, model):
     np.testing.assert_array_equal(logits_of(fresh), expected)
 
 
+@slow
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_keras_hubs_own_classes(name):
+    """It is no test dependency: it pins TensorFlow, and lags behind Keras."""
+    models = pytest.importorskip("keras_hub", exc_type=ImportError).models
+    sizes = [getattr(hugging_face, x) for x in ("VOCABULARY", "LAYERS", "HEADS", "WIDTH")]
+    if name == "gpt2":
+        model = models.GPT2Backbone(*sizes, 4 * hugging_face.WIDTH, 0.0, hugging_face.LENGTH)
+    else:
+        model = models.LlamaBackbone(*sizes, hugging_face.HIDDEN, 2)
+    (snap, expected), tokens = source(name), inputs_of(name)
+    lion_tf.restore(snap, lion_tf.from_rule(snap.recipe), model, weights=True)
+    hidden = model({"token_ids": tokens, "padding_mask": np.ones_like(tokens)})
+    outputs = keras.ops.convert_to_numpy(model.token_embedding(hidden, reverse=True))
+    np.testing.assert_allclose(outputs, expected, atol=1e-4)
+
+
 def test_what_is_ambiguous_is_printed_as_a_mapping_to_edit(tmp_path):
     (snap, expected), inputs = source("llama"), inputs_of("llama")
     model, file = flax_models.Llama(("left", "right", "last")), tmp_path / "mapping.json"
@@ -162,5 +181,4 @@ def test_a_trainers_run_goes_on_in_jax_with_nothing_retyped(tmp_path, name, mode
     travel = distance(params, goal)
     for _ in range(10):
         params, state = step(params, state)
-    print("FIGURE", distance(params, goal) / travel)
     assert distance(params, goal) < 1e-3 * travel

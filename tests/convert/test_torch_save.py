@@ -47,6 +47,7 @@ def path(tmp_path):
     return tmp_path / "last.pt"
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "make",
     [

@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from .conventions import QKV, Model, Tensor
 from .layouts import Layout
 
 _CANDIDATES, _ENTRIES = 6, 60
@@ -25,6 +27,32 @@ def choice_of_layout(source: str, options: Sequence[Layout], after_flatten: bool
     elif first.split != first.source_shape:
         entry["split"] = first.split
     return entry | {"transpose": f"? {orders}", "reshape": first.shape}
+
+
+def with_fused(drafts: Mapping[str, Any], sources: list[Tensor], targets: Model) -> dict[str, Any]:
+    """Where no tensor of its size is left, a query, key and value may be one in the other model."""
+    found, by_size = dict(drafts), defaultdict(list)
+    open_ = [targets[name] for name, draft in drafts.items() if draft == []]
+    for name, parts in [*((x.name, [x]) for x in sources), *_triples(sources)]:
+        by_size[len(parts), sum(x.size for x in parts)].append(name)
+    found |= {x.name: choice_of_source(by_size[3, x.size]) for x in open_}
+    for name, parts in _triples(open_):
+        if fitting := by_size[1, sum(x.size for x in parts)]:
+            found[name] = choice_of_source(fitting)
+            for part in parts:
+                del found[part.name]
+    return found
+
+
+def _triples(tensors: list[Tensor]) -> Iterator[tuple[str, list[Tensor]]]:
+    """Each query, key and value, with the pattern in braces that names them."""
+    layers = defaultdict(list)
+    for purpose in QKV:
+        for tensor in (x for x in tensors if x.purpose == purpose):
+            layers[tensor.layer[:-1], tensor.kind].append(tensor)
+    for parts in (own for own in layers.values() if len(own) == len(QKV)):
+        columns = zip(*(re.split(r"([./])", x.name) for x in parts), strict=False)
+        yield "".join(x[0] if len(set(x)) == 1 else f"{{{','.join(x)}}}" for x in columns), parts
 
 
 def text(drafts: Mapping[str, Any]) -> str:

@@ -81,11 +81,13 @@ class _Matcher:
         self._settle_unique(pending, learn=False)
         self.problems.update(self._why_not(pending))
         read = {source for link in self.links.values() for source in link.sources}
+        unused = [name for name in self.sources if name not in read]
+        drafts = {name: self.drafts.get(name, []) for name in self.targets if name in self.problems}
         return Matching(
             {name: self.links[name] for name in self.targets if name in self.links},
             {name: self.problems[name] for name in self.targets if name in self.problems},
-            [name for name in self.sources if name not in read],
-            {name: self.drafts.get(name, []) for name in self.targets if name in self.problems},
+            unused,
+            draft.with_fused(drafts, [self.old[name] for name in unused], self.new),
         )
 
     def _follow(self, name: str, entry: explicit.Entry) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from lion_core import Clip, NoDecay, Rule, Schedule, Snapshot
 from lion_core._compile.schedule import factor_at
 from lion_core._no_decay import check_no_decay, exclusions
-from lion_core._porting.codec import StrPath
+from lion_core._porting.codec import File, StrPath
 from lion_core._porting.snapshot import (
     Scheduled,
     build_snapshot,
@@ -58,8 +58,8 @@ def convert(
         no_decay: The tensors that are excluded from weight decay, or None if there are none.
     """
     path = Path(checkpoint)
-    if out is not None and Path(out).resolve() == path.resolve():
-        raise ValueError("the snapshot would replace the checkpoint: choose another name")
+    if out is not None:
+        _check_output(Path(out), [path, *([Path(weights)] if weights else [])])
     lr = Optional(non_negative)("lr", lr)
     schedule = record(Schedule, 'Schedule("cosine", 1000)')("schedule", schedule)
     if lr is not None and schedule is None:
@@ -89,6 +89,17 @@ def convert(
     if out is not None:
         snap.save(out)
     return snap
+
+
+def _check_output(out: Path, inputs: list[Path]) -> None:
+    """It may be in the checkpoint's folder, and replace an earlier snapshot there."""
+    if out.exists() and any(out.resolve().is_relative_to(x.resolve()) for x in inputs):
+        try:
+            File(out, "snapshot")
+        except (ValueError, OSError):
+            raise ValueError(
+                f"{one_line(out)} is part of the checkpoint: choose another name"
+            ) from None
 
 
 def _read(path: Path, given: Given) -> Run:

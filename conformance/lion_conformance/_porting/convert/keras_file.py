@@ -58,7 +58,7 @@ def read(path: Path, given: Given) -> Run:
     except positions.Undecided as error:
         raise ValueError(
             f"its optimizer's state is stored by position, and {error}. "
-            "Give --names (names=): [v.path for v in model.trainable_variables]"
+            "Give --names FILE.json (names=): [v.path for v in model.trainable_variables]"
         ) from None
 
 

@@ -183,7 +183,7 @@ def _names(weights: Weights, saved: list[Saved], given: Any, namer: Namer) -> li
         except positions.Undecided as error:
             needed = _NAMES if given is None else "a list of names for each group, in its order"
             raise ValueError(
-                f"its state is stored by position, and {error}. Give --names (names=): {needed}"
+                f"its state is stored by position, and {error}. Give --names FILE.json (names=): {needed}"
             ) from None
     names = iter(positions.resolved([name for keys in own for name in keys], weights))
     return [[next(names) for _ in keys] for keys in own]
