@@ -4,6 +4,7 @@ AdamW on GPT-2 small's shapes, with every matrix transposed and every name lost 
 half runs in a process of its own. Extra memory is the peak resident size above the size before, so
 it needs Linux, and it counts the pages of the file that are mapped.
 
+With `--convert` it measures `convert` on a `torch.save` of the same run instead.
 With `--growth` it times a restore in torch of 300 and of 3,000 tensors of one shape instead.
 """
 
@@ -67,6 +68,27 @@ def restore(model: str, path: str) -> dict[str, float]:
 HALVES = {"snapshot and save": save, "load and restore": restore}
 
 
+def checkpoint(model: str, path: str) -> dict[str, float]:
+    import torch
+
+    params = {f"p{at}": torch.from_numpy(w) for at, w in enumerate(random_arrays(model, 0.02))}
+    optimizer = torch.optim.AdamW(params.values())
+    for param in params.values():
+        param.grad = param.detach()
+    optimizer.step()
+    torch.save({"model": params, "optimizer": optimizer.state_dict()}, path)
+    return {"largest": max(param.nbytes for param in params.values())}
+
+
+def conversion(model: str, path: str) -> dict[str, float]:
+    from lion_conformance import convert
+
+    return measured(lambda: convert(path, f"{path}.converted", clip=None))
+
+
+CONVERTING = {"torch.save": checkpoint, "convert": conversion}
+
+
 def restore_seconds(count: int, scale: float) -> float:
     """CPU time, the best of three. At a scale of 0 only their names tell the tensors apart."""
     import torch
@@ -97,6 +119,7 @@ def growth() -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="gpt2")
+    parser.add_argument("--convert", action="store_true")
     parser.add_argument("--growth", action="store_true")
     parser.add_argument("--half", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -104,15 +127,21 @@ def main() -> int:
         return growth()
     if arguments.half:
         name, path = arguments.half
-        print(json.dumps(HALVES[name](arguments.model, path)))
+        print(json.dumps((HALVES | CONVERTING)[name](arguments.model, path)))
         return 0
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "run.safetensors"
         command = [sys.executable, "-m", __spec__.name, "--model", arguments.model, "--half"]
-        results = {n: json.loads(subprocess.check_output([*command, n, path])) for n in HALVES}
+        halves = CONVERTING if arguments.convert else HALVES
+        results = {n: json.loads(subprocess.check_output([*command, n, path])) for n in halves}
         size = path.stat().st_size
     print(f"{arguments.model}: a file of {size / 1e6:.0f} MB")
+    if arguments.convert:
+        result, largest = results["convert"], results["torch.save"]["largest"]
+        print(f"convert: {result['seconds']:.1f} s, {result['bytes'] / 1e6:.0f} MB")
+        print(f"that is {result['bytes'] / largest:.2f} x the largest tensor")
+        return 0
     for name, result in results.items():
         print(f"{name}: {result['seconds']:.1f} s, {result['bytes'] / size:.2f} x the file's size")
     seconds = sum(result["seconds"] for result in results.values())

@@ -164,7 +164,8 @@ class _Recorder:
             for name, trained in run.trained(count or 0)[1].items():
                 own, step, weight, slots = reading_of(trained, count)
                 own = own if ours else as_stock(own, weight.dtype.name)
-                seen[name] = seen[name]._replace(rule=own, updates=step, slots=slots)
+                arrays = {slot: np.asarray(array) for slot, array in slots.items()}
+                seen[name] = seen[name]._replace(rule=own, updates=step, slots=arrays)
         self.recording._add(count or 0, seen, values["after"])
 
 

@@ -10,11 +10,27 @@ from flax.training import train_state
 
 import lion_jax
 from lion_conformance import convert
-from lion_core import SGD, Adam, AdamW, Clip, Lion, NoDecay, Part, Partition, RMSprop, Schedule
+from lion_core import (
+    SGD,
+    Adafactor,
+    Adam,
+    AdamW,
+    Clip,
+    Lion,
+    Muon,
+    NAdam,
+    NoDecay,
+    Part,
+    Partition,
+    RMSprop,
+    Schedule,
+)
 from tests.convert.support import assert_same_run, refusal
 
 slow = pytest.mark.slow
 ADAMW = AdamW(0.01, weight_decay=0.1, like="optax")
+FACTORED = Adafactor(0.1, momentum=0.5, min_dim_size_to_factor=2, like="optax")
+MUON = Partition([Part(Muon(0.1, like="optax"), min_rank=2), NAdam(0.1, like="optax")])
 MIXED = Partition([Part(SGD(), "bias"), Part(SGD(momentum=0.5), "mu"), Lion()])
 
 
@@ -81,6 +97,8 @@ def test_a_train_state_in_a_managers_folder(tmp_path, capsys):
             marks=slow,
         ),
         pytest.param(lion_jax.from_rule(Lion()), Lion(), "bfloat16", marks=slow),
+        pytest.param(optax.adafactor(0.1, 2, momentum=0.5), FACTORED, "float32", marks=slow),
+        pytest.param(optax.contrib.muon(0.1), MUON, "float32", marks=slow),
         (lion_jax.from_rule(MIXED), MIXED, "float32"),
     ],
 )

@@ -86,6 +86,13 @@ def test_other_dtypes_and_our_partition(path, dtype):
     assert_same_run(convert(path, clip=None), live)
 
 
+def test_slots_in_8_bits(path):
+    model = nn.Sequential(nn.Embedding(7, 1024), nn.Linear(1024, 7))
+    live = saved(path, partial(lion_torch.AdamW, slot_dtype="int8", fused=False), model=model)
+    assert live._slot("exp_avg")["0.weight"].dtype == "int8"
+    assert_same_run(convert(path, clip=None), live)
+
+
 def test_our_factored_slots_do_not_show_which_tensor_is_frozen(path):
     live = saved(path, partial(lion_torch.Adafactor, fused=False))
     with pytest.raises(ValueError, match="Give --names"):

@@ -49,7 +49,8 @@ def test_a_fused_layer_is_said_once_for_all_blocks_and_both_directions():
 def test_a_fused_layer_of_unknown_order_is_offered_and_not_guessed(backwards):
     pair = (moved(FUSED, BY_HEAD, ONCE), {n: 0 * x for n, x in FUSED.items()})
     pair = pair if backwards else (FUSED, BY_HEAD)
-    assert not (found := fresh(*pair)).links
+    found = fresh(*pair)
+    assert not found.links
     offered = json.loads(draft.text(found.drafts))
     assert len(offered) == 2
     chosen = {key: text.split()[1] for key, text in offered.items()}

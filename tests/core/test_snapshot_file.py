@@ -70,6 +70,21 @@ def assert_holds_everything(snap):
             assert_identical(snap._slot(slot)[name], array)
 
 
+def test_only_a_file_with_untrained_tensors_needs_version_2(tmp_path):
+    path, statistics = tmp_path / "run.safetensors", {"bn.running_var": np.float32([33, 44])}
+    scheduled = {"fc.bias": (0.5, Schedule("linear", 9))}
+    readers = {name: lambda reading=reading: reading for name, reading in TENSORS.items()}
+    for version, untrained in ((1, {}), (2, statistics)):
+        more = {"scheduled": True, "schedules": scheduled, "untrained": untrained}
+        build_snapshot("torch", RULE, 7, readers, **more).save(path)
+        assert codec.File(path).header["version"] == version
+        np.testing.assert_equal(dict(Snapshot.load(path).untrained), untrained)
+        assert Snapshot.load(path)._header.schedules == scheduled
+    path.write_bytes(path.read_bytes().replace(np.float32([33, 44]).tobytes(), bytes(8)))
+    with pytest.raises(ValueError, match=r"running_var' is damaged"):
+        Snapshot.load(path)
+
+
 def test_the_file_of_version_1_opens_with_all_its_content():
     assert_holds_everything(Snapshot.load(FIXTURE))
 

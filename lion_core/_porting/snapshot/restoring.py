@@ -149,7 +149,7 @@ class Plan:
                     refused.setdefault(comparing.described(option), []).append(name)
                     acceptable[option.setting] = comparing.can_accept(old.rule, option)
         if refused:
-            advice = "To keep the formula, build the optimizer with from_rule and snap.rule."
+            advice = "To keep the formula, build the optimizer with from_rule and snap.recipe."
             if all(acceptable.values()):
                 advice += f" To change it on purpose, pass accept={list(acceptable)}."
             lines = "\n  ".join(self._lines(refused))

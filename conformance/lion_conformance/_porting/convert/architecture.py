@@ -98,7 +98,7 @@ def _built(config: dict[str, Any], saved: int) -> Any:
             register_module_parameter_registration_hook(count),
             torch.device("meta"),
         ):
-            return kind(kind.config_class.from_dict(_passive(config)))  # type: ignore[union-attr]
+            return kind(kind.config_class.from_dict(_passive(config)))  # type: ignore[attr-defined]
     except Exception as error:
         raise Undecided(f"{name} cannot be built from config.json ({error})") from None
 

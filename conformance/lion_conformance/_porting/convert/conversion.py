@@ -75,7 +75,7 @@ def convert(
             **{k: x for k, x in settings.items() if x not in (DEFAULT, None)}
         )
         schedule, clip, no_decay = None, None, None
-    given = Given(names, weights and str(weights), optimizer, rule)
+    given = Given(names, None if weights is None else str(weights), optimizer, rule)
 
     with damage_in(path):
         run = _read(path, given)

@@ -42,7 +42,7 @@ def _object(chunks: _Chunks) -> Any:
 
 def _tensor(folder: Path, name: str, about: dict[str, Any], chunks: _Chunks) -> Any:
     dtype = about["properties"].state[0].name.removeprefix("torch.")
-    if dtype not in (*SUPPORTED, "int16", "int32", "int64"):
+    if dtype not in (*SUPPORTED, "int8", "int16", "int32", "int64"):
         return pickles.Inert()
     shape, boxes = about["size"], {x.state["offsets"]: x.state["sizes"] for x in about["chunks"]}
     boxes = {start: sizes for start, sizes in boxes.items() if all(sizes)}

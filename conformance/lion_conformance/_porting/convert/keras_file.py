@@ -179,7 +179,7 @@ def _excluded(about: Mapping[str, Any], variables: list[Variable]) -> list[bool]
     return exclusions.located(paths).of([SimpleNamespace(name=v.role) for v in variables])
 
 
-def _renamed(variables: _Variables, paths: Any) -> _Variables:
+def _renamed(variables: _Variables, paths: Any) -> dict[str, Variable]:
     """With the user's paths, each of which ends in a layer's name and that of its next variable."""
     layers: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for name, variable in variables.items():

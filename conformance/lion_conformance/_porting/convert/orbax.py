@@ -1,7 +1,9 @@
 """An orbax checkpoint, read through tensorstore. It names each array by its path in the tree."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,41 +54,44 @@ def read(path: Path, given: Given) -> Run:
         )
     for number in ids:
         check_rule_id(rule, number)
-    if not ids and rule.like != "optax":
+    if not ids and any(own.like != "optax" for own in _rules_in(rule)):
         raise ValueError(f'its state is optax\'s own, so the rule needs like="optax", got {rule}')
     _check_injected(rule, tree)
     return _run(tree, rule, bool(ids), given.weights)
 
 
 class _Held(NamedTuple):
-    """A path read as a slot's: the state that holds it, its name, and its parameter's path."""
+    """A path read as a slot's: the state that holds it, its field, and its parameter's path."""
 
     owner: Keys
-    slot: str
+    field: str
     param: Keys
 
 
 def _run(tree: Tree, rule: Rule, ours: bool, choice: str | None) -> Run:
-    readings = [(keys, held) for keys in tree for held in _as_slot(keys, rule, ours)]
+    fields = None if ours else {field for own in _rules_in(rule) for field in _slot_names(own)}
+    readings = [(keys, held) for keys in tree for held in _as_slot(keys, fields)]
     root = _root(tree, [held for _, held in readings] if rule._all_slots else None, choice)
     weights = _below(tree, root)
-    slots, owners = _slots(tree, [x for x in readings if x[1].param in weights], root)
-    count, steps, has_schedule = _counts(tree, set(owners.values()))
+    readings = [
+        (k, x) for k, x in readings if x.param in weights and not _is_in_state(root, x.owner)
+    ]
+    slots, owners = _slots(tree, readings), {x.param: x.owner for _, x in reversed(readings)}
+    count, steps, has_schedule = _counts(tree, {held.owner for _, held in readings})
 
     floats = {"/".join(keys): keys for keys, x in weights.items() if x.dtype.kind not in "iub"}
-    has_slotless = any(not own._all_slots for own in rule._parts.values() or [rule])
+    has_slotless = any(not own._all_slots for own in _rules_in(rule))
     shapes = {n: weights[keys].shape for n, keys in floats.items() if has_slotless or keys in slots}
     rules = tensor_rules(rule._for_model(shapes), list(shapes), list(map(len, shapes.values())))
     run = Run("jax", count, {}, {n: weights[keys] for n, keys in floats.items() if n not in shapes})
     for name, own in zip(shapes, rules, strict=True):
-        held, needed = dict(slots.get(floats[name], {})), own._slots_of(shapes[name]).keys()
+        held, needed = slots.get(floats[name], {}), own._slots_of(shapes[name]).keys()
+        held = held if ours else _from_optax(held, own._alone(), needed)
         if held.keys() - {"carry"} != needed:
             raise ValueError(
                 f"its state for {name!r} has the slots {list(held)}, but {own._alone()._name} "
                 f"needs {list(needed)}"
             )
-        if not ours and "momentum_buffer" in held and getattr(rule, "lr_in_buffer", False):
-            held["momentum_buffer"] = _negated(held["momentum_buffer"])
         step = steps.get(owners.get(floats[name]), 1 if count is None else count)
         run.readings[name] = Reading(own, step, weights[floats[name]], held)
     statistics = {"/".join(k): x for k, x in _below(tree, (*root[:-1], "batch_stats")).items()}
@@ -99,15 +104,34 @@ def _below(tree: Tree, root: Keys) -> Tree:
     return {keys[len(root) :]: x for keys, x in tree.items() if keys[: len(root)] == root}
 
 
-def _as_slot(keys: Keys, rule: Rule, ours: bool) -> Iterator[_Held]:
-    """A model may have a layer with a slot's name, as a VAE has "mu", so there may be several."""
-    family = [] if ours else rule.dialects["optax"]._family()
-    fields = {its: slot for dialect in family for slot, its in dialect.slots.items()}
+def _rules_in(rule: Rule) -> list[Rule]:
+    return list(rule._parts.values()) or [rule]
+
+
+def _slot_names(rule: Rule) -> dict[str, str]:
+    """Ours, by optax's."""
+    return {its: slot for x in rule.dialects["optax"]._family() for slot, its in x.slots.items()}
+
+
+def _from_optax(
+    held: Mapping[str, Stored], rule: Rule, needed: Container[str]
+) -> dict[str, Stored]:
+    """With our names and signs. Adafactor has an array of shape (1,) where it needs no slot."""
+    slots = {_slot_names(rule).get(field, field): array for field, array in held.items()}
+    buffer = slots.get("momentum_buffer")
+    # optax applies the lr together with the minus sign, so a buffer that has one has both.
+    if buffer and getattr(rule, "lr_in_buffer", False) and buffer.dtype != np.int8:
+        slots["momentum_buffer"] = replace(buffer, read=lambda: np.asarray(-buffer.read()))
+    return {slot: x for slot, x in slots.items() if slot in needed or x.shape != (1,)}
+
+
+def _as_slot(keys: Keys, fields: Container[str] | None) -> Iterator[_Held]:
+    """In optax's `fields`, or else in our state. A layer may be called "mu" too, as in a VAE."""
     for at, key in enumerate(keys):
-        if ours and key == "slots" and keys[at + 1 :]:
+        if fields is None and key == "slots" and keys[at + 1 :]:
             yield _Held(keys[:at], keys[at + 1], keys[at + 2 :])
-        elif key in fields:
-            yield _Held(keys[:at], fields[key], keys[at + 1 :])
+        elif key in (fields or ()):
+            yield _Held(keys[:at], key, keys[at + 1 :])
 
 
 def _root(tree: Tree, slots: list[_Held] | None, choice: str | None) -> Keys:
@@ -141,24 +165,19 @@ def _is_in_state(root: Keys, owner: Keys) -> bool:
     return root[: len(owner)] == owner or owner[: len(root)] == root
 
 
-def _slots(
-    tree: Tree, readings: list[tuple[Keys, _Held]], root: Keys
-) -> tuple[dict[Keys, dict[str, Stored]], dict[Keys, Keys]]:
-    """By each parameter's path: its slots, and the path of the state that holds the first."""
-    readings = [(keys, held) for keys, held in readings if not _is_in_state(root, held.owner)]
+def _slots(tree: Tree, readings: list[tuple[Keys, _Held]]) -> dict[Keys, dict[str, Stored]]:
+    """By each parameter's path. Refuses a state that has more than these."""
     slots: dict[Keys, dict[str, Stored]] = defaultdict(dict)
-    owners: dict[Keys, Keys] = {}
-    for keys, (owner, slot, param) in readings:
-        if slot in slots[param]:
-            raise ValueError(f"its state has the slot {slot!r} of {'/'.join(param)!r} twice")
-        slots[param][slot] = tree[keys]
-        owners.setdefault(param, owner)
+    for keys, (_, field, param) in readings:
+        if field in slots[param]:
+            raise ValueError(f"its state has the slot {field!r} of {'/'.join(param)!r} twice")
+        slots[param][field] = tree[keys]
     read = {keys for keys, _ in readings}
-    for owner in set(owners.values()):
-        held = (own for own in _below(tree, owner) if own not in (("count",), ("rule_id",)))
+    for owner in {held.owner for _, held in readings}:
+        held = (own for own in _below(tree, owner) if own[1:])
         if strays := ["/".join(own) for own in held if (*owner, *own) not in read]:
             raise ValueError(f"the rule has no slot, or no parameter, for {listed(strays)}")
-    return slots, owners
+    return slots
 
 
 def _counts(tree: Tree, owners: set[Keys]) -> tuple[int | None, dict[Any, int], bool]:
@@ -188,11 +207,6 @@ def _check_injected(rule: Rule, tree: Tree) -> None:
                 saved := np.asarray(injected[argument])
             ) != saved.dtype.type(number):
                 raise ValueError(f"its state has {argument}={saved:.6g}, but the rule has {number}")
-
-
-def _negated(array: Stored) -> Stored:
-    """optax applies the lr together with the minus sign, so a buffer that has one has both."""
-    return Stored(array.shape, array.dtype, lambda: np.asarray(-array.read()))
 
 
 def _listed(tree: Tree) -> str:
@@ -229,7 +243,9 @@ def _arrays(folder: Path) -> Tree:
                 f"{'/'.join(keys)} is missing or damaged: {str(error)[:120]}"
             ) from None
         keys = keys[:-1] if len(keys) > 1 and keys[-1] == "value" else keys  # In flax.nnx.
-        found[keys] = stored(
-            folder, array.shape, array.dtype.numpy_dtype, lambda x=array: x.read().result()
-        )
+        found[keys] = stored(folder, array.shape, array.dtype.numpy_dtype, partial(_read, array))
     return found
+
+
+def _read(array: Any) -> np.ndarray:
+    return array.read().result()

@@ -19,6 +19,7 @@ _STORAGES = {
     "torch.DoubleStorage": "float64",
     "torch.ComplexFloatStorage": "complex64",
     "torch.ComplexDoubleStorage": "complex128",
+    "torch.CharStorage": "int8",
     "torch.ShortStorage": "int16",
     "torch.IntStorage": "int32",
     "torch.LongStorage": "int64",

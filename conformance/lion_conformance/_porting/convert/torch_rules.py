@@ -139,5 +139,7 @@ def _added(group: Group) -> dict[str, Any]:
 
 def _rule(kind: type[Rule], group: Group, like: str | None) -> Rule:
     labels = [name for name in _OURS - {"kahan"} if isinstance(group.get(name), bool)]
-    settings = {name: group[name] for name in kind._settings() if name in group.keys() - labels}
+    settings: Any = {
+        name: group[name] for name in kind._settings() if name in group.keys() - labels
+    }
     return kind(**settings | {"lr": max(group["lr"], 0.0)}, like=like)  # A scheduler's rounding.

@@ -95,7 +95,9 @@ def assembled(
     elif count is None and counters and "plateau" not in counters:
         count = counters["steps"]
 
-    readings, base_lrs, schedules, lacks = {}, {}, {}, {}
+    readings, lacks = {}, {}
+    base_lrs: dict[str, float] = {}
+    schedules: dict[str, Scheduled] = {}
     for (group, rule, states), own in zip(saved, names, strict=True):
         for name, state in zip(own, states, strict=True):
             step = int(plain(state.get("step", group.get("step", count or 1)))) if state else 0
@@ -183,7 +185,8 @@ def _names(weights: Weights, saved: list[Saved], given: Any, namer: Namer) -> li
         except positions.Undecided as error:
             needed = _NAMES if given is None else "a list of names for each group, in its order"
             raise ValueError(
-                f"its state is stored by position, and {error}. Give --names FILE.json (names=): {needed}"
+                f"its state is stored by position, and {error}. "
+                f"Give --names FILE.json (names=): {needed}"
             ) from None
     names = iter(positions.resolved([name for keys in own for name in keys], weights))
     return [[next(names) for _ in keys] for keys in own]
