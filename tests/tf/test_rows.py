@@ -34,7 +34,9 @@ def after(optimizer, batches, mode="eager", form=lambda grad: grad, dtype="float
 def test_each_argument_as_in_stock(name, argument):
     arguments, batches = arguments_for(name, argument), [[3, 0], [1, 3], [4, 2]] * 2
     ours, stock = (getattr(x, name)(**arguments) for x in (optimizers, keras.optimizers))
-    assert_all_close(after(ours, batches), after(stock, batches), stock)
+    # Stock cannot unscale a sparse gradient.
+    dense = {"form": tf.convert_to_tensor} if argument == "loss_scale_factor" else {}
+    assert_all_close(after(ours, batches), after(stock, batches, **dense), stock)
 
 
 @pytest.mark.sampled(3)
