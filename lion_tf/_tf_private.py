@@ -1,4 +1,14 @@
-"""All that we use of TensorFlow's private API. Without a hook, a slower or stricter path runs."""
+"""All that we use of TensorFlow's private API. Without a hook, a slower or stricter path runs.
+
+Tests in tests/tf fail if one changes. No value depends on them. Without
+
+- `ConcreteFunction._call_flat`, the slower public call runs;
+- `get_enclosing_xla_context`, a step takes the path of a plain graph, which XLA also compiles, and
+  `record` goes by the model's `jit_compile`;
+- `_trackable_children`, TensorFlow's own tracking writes checkpoints with other keys;
+- `_lookup_dependency`, `_deferred_dependencies`, `_handle_deferred_dependencies` or
+  `all_python_objects`, a checkpoint's state for other variables is an error, and is not skipped.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -147,7 +147,7 @@ class Adam(RuleOptimizer):
     """Adaptive moments, with torch.optim's formula and defaults. For weight decay, prefer AdamW.
 
     `lion_core.Adam` describes the arguments and has the defaults. With `like="torch"` it computes
-    what `torch.optim.Adam` does. `decoupled_weight_decay=True` is torch's `decay='decoupled'`.
+    what `torch.optim.Adam` does. torch's `decoupled_weight_decay=True` is `decay='decoupled'`.
     """
 
     _kind = rules.Adam
@@ -257,8 +257,8 @@ class Adamax(RuleOptimizer):
 class Lamb(RuleOptimizer):
     """Adam whose step is scaled to each tensor's own norm, for very large batches.
 
-    `lion_core.Lamb` describes the arguments and has the defaults. `decoupled_decay=True` is timm's
-    `decay='decoupled'`. `always_adapt=True` is timm's `trust_ratio='always'`.
+    `lion_core.Lamb` describes the arguments and has the defaults. timm's `decoupled_decay=True` is
+    `decay='decoupled'`. timm's `always_adapt=True` is `trust_ratio='always'`.
     """
 
     _kind = rules.Lamb
@@ -298,10 +298,10 @@ class Lamb(RuleOptimizer):
 class Lion(RuleOptimizer):
     """Evolved sign momentum: every weight moves by the same amount, and there is one slot.
 
-    `lion_core.Lion` describes the arguments and has the defaults. `cautious_factor` is
-    lion-pytorch's `caution_factor`. `cautious_wd` is lion-pytorch's `cautious_decay`.
-    `decoupled_weight_decay=True` is lion-pytorch's `decay_scale='relative'`.
-    `corrected_weight_decay=True` is timm's `decay_scale='squared'`.
+    `lion_core.Lion` describes the arguments and has the defaults. lion-pytorch's `cautious_factor`
+    is `caution_factor`. lion-pytorch's `cautious_wd` is `cautious_decay`. lion-pytorch's
+    `decoupled_weight_decay=True` is `decay_scale='relative'`. timm's `corrected_weight_decay=True`
+    is `decay_scale='squared'`.
     """
 
     _kind = rules.Lion
@@ -386,7 +386,7 @@ class NAdam(RuleOptimizer):
     """Adam with Nesterov's momentum, with torch.optim's formula and defaults.
 
     `lion_core.NAdam` describes the arguments and has the defaults. With `like="torch"` it computes
-    what `torch.optim.NAdam` does. `decoupled_weight_decay=True` is torch's `decay='decoupled'`.
+    what `torch.optim.NAdam` does. torch's `decoupled_weight_decay=True` is `decay='decoupled'`.
     """
 
     _kind = rules.NAdam
@@ -423,7 +423,7 @@ class RAdam(RuleOptimizer):
     """Adam with a warm-up of its own, with torch.optim's formula and defaults.
 
     `lion_core.RAdam` describes the arguments and has the defaults. With `like="torch"` it computes
-    what `torch.optim.RAdam` does. `decoupled_weight_decay=True` is torch's `decay='decoupled'`.
+    what `torch.optim.RAdam` does. torch's `decoupled_weight_decay=True` is `decay='decoupled'`.
     """
 
     _kind = rules.RAdam

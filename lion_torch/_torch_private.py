@@ -1,4 +1,19 @@
-"""All that we use of torch's private side. Each hook is looked up when needed, and may be gone."""
+"""All that we use of torch's private side. Each hook is looked up when needed, and may be gone.
+
+Tests in tests/torch fail if one changes. No value depends on them. Without
+
+- `TensorGuards`, every step is checked and planned in Python, so none can be captured in a CUDA
+  graph. The same holds under `capturable=True` without `Tensor._version`, which shows an edit to a
+  count without waiting for the device;
+- `Tensor._is_zerotensor`, the null address shows autograd's zeros;
+- `_int_mm`, matrix products run in float64;
+- `GOMP_parallel`, our own threads share the cores with torch's, which spin for milliseconds after
+  each operation;
+- `_is_flat_param` and `_fsdp_flattened`, FSDP1 is known by its parameter's class, which misses
+  `use_orig_params=True`;
+- `step.hooked`, hooks run twice around a step that is handed to torch;
+- `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
+"""
 
 import ctypes
 from collections.abc import Sequence
@@ -69,7 +84,10 @@ def gathers_otherwise(kind: type, stock: type) -> bool:
 
 
 def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
-    """With `fused=True`, torch tells a GradScaler that the step unscales the gradients."""
+    """With `fused=True`, torch tells a GradScaler that the step unscales the gradients.
+
+    Ours never does: that would break Lightning's clipping and accelerate's detection of overflow.
+    """
     vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 

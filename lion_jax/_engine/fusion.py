@@ -1,7 +1,13 @@
 """Arranging a step so that XLA fuses it well. Nothing here changes a value.
 
 XLA writes a value to memory if several loops read it, unless it comes from a unary operation. It
-gives each reduction a loop of its own, and it copies a donated slot that two loops read.
+gives each reduction a loop of its own, and it copies a donated slot that two loops read. So
+
+- a quotient, or a value that two loops read, passes through a unary operation that does nothing;
+- all reductions that are due go into one `lax.reduce`;
+- a slot such as Lion's momentum depends on the new parameter, through a select that is never taken.
+
+These rest on XLA's heuristics, so tests/jax/test_transforms.py checks the step's temporary memory.
 """
 
 from collections import defaultdict

@@ -1,4 +1,14 @@
-"""A Keras optimizer's step as a rule takes it: from `apply` to the moving average."""
+"""A Keras optimizer's step as a rule takes it: from `apply` to the moving average.
+
+It overrides private parts of Keras, and tests in tests/tf and tests/keras fail if one changes.
+`_backend_apply_gradients` sums over replicas outside the branch on accumulation, where an
+all-reduce cannot be. `lion_tf.optimizers` needs no other. Our own classes also
+
+- turn off `_apply_weight_decay` and `_clip_gradients`, since Keras would decay before the step, and
+  clip before the all-reduce with sparse repeats unmerged;
+- replace `_backend_update_step`, so that each replica writes its own copy of a variable;
+- replace `_learning_rate` with a float64 variable.
+"""
 
 from collections.abc import Iterable
 from functools import partial

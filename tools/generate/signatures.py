@@ -161,10 +161,10 @@ def _torch_aliases(kind: type[Rule]) -> dict[str, tuple[str, str]]:
     for library in sorted(libraries):
         dialect = kind.dialects[library]
         for ours, name in dialect.names.items():
-            found[name] = _type(kind, ours, "float"), f"`{name}` is {library}'s `{ours}`."
+            found[name] = _type(kind, ours, "float"), f"{library}'s `{name}` is `{ours}`."
         for (ours, value), asked in dialect.options.items():
             for name in asked.keys() - kind._settings().keys():
-                text = f"`{name}={asked[name]}` is {library}'s `{ours}={value!r}`."
+                text = f"{library}'s `{name}={asked[name]}` is `{ours}={value!r}`."
                 found.setdefault(name, ("bool", text))
     return found
 

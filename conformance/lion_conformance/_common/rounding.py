@@ -1,6 +1,29 @@
 """Running error analysis: a backend whose every value carries a bound on its rounding error.
 
 It runs a rule's own program, so the bound follows from the formula, for any rule and settings.
+
+Let `u` be the unit roundoff, 2^-24 in float32 and 2^-53 in float64. An operation `x` inherits the
+worst case of its operands' errors `e`, and adds `r = 4u` times its result. That is four roundings:
+ours, and three for another way to write the same thing, such as `p * (1 - lr*wd)` or `lerp`.
+
+    parameter, gradient, whole constant    0
+    other hyperparameter or constant h     r|h|
+    slot                                   what it had at the end of the last step
+    a + b, a - b                           e(a) + e(b) + r|x|
+    a * b                                  |a|e(b) + |b|e(a) + e(a)e(b) + r|x|
+    a / b                                  (e(a) + |x|e(b)) / (|b| - e(b)) + r|x|
+    sqrt(a)                                min(sqrt(a) - sqrt(a - e(a)), sqrt(e(a))) + rx
+    norm(a), of n elements                 norm(e(a)) + (nu/2 + r)x, for summing one by one
+    mean(a)                                mean(e(a)) + u sum(|a|) + r|x|
+    exp(a)                                 exp(a + e(a)) - x + 3rx
+    log(a)                                 x - log(a - e(a)) + 3r|x|
+    a subnormal a, flushed to 0            e(a) + |a|
+    a choice that could go the other way   the distance between the two, plus the larger error
+    an inexact a, rounded to 16 bits       e(a) plus bfloat16's spacing there, at least 2^-24
+    sign(a)                                0, but 2 if |a| <= e(a) and e(a) > 0
+
+A quotient or logarithm is unbounded if its divisor or argument may be 0. The last operation is
+`p + update`, so a step may be off by `r|p| + e(update)`.
 """
 
 from collections.abc import Callable, Mapping

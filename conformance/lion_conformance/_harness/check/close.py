@@ -1,4 +1,4 @@
-"""Comparing an optimizer with the reference up to rounding. docs/conformance.md derives the bound.
+"""Comparing an optimizer with the reference up to rounding. `_common/rounding.py` has the bound.
 
 The reference takes each step from the optimizer's own parameters, with slots of its own. So an
 error is seen at the step that makes it, and a flipped sign is counted once.
