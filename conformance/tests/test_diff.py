@@ -215,6 +215,15 @@ def test_split_tensors_need_a_mapping(diff, tmp_path):
     assert (report["verdict"], report["pairs"]) == ("identical", {"w": ["q", "kv"], "b": ["bias"]})
 
 
+def test_one_pattern_serves_whichever_run_is_first(diff, tmp_path):
+    fused = {"view": lambda x: {"qk.weight": x["w"], "b": x["b"]}}
+    split = {"view": lambda x: {"q/kernel": x["w"][:2].T, "k/kernel": x["w"][2:].T, "b": x["b"]}}
+    mapping = tmp_path / "mapping.json"
+    mapping.write_text('{"{q,k}/*": "qk.*"}')
+    for sides in ((fused, split), (split, fused)):
+        assert diff(*sides, "--json", "--mapping", mapping)[1]["verdict"] == "identical"
+
+
 def test_what_cannot_be_compared(diff, tmp_path, capsys):
     assert "no step in common" in diff({"stop": 2}, {"start": 3})[1]
     assert "--tolerance" in diff({}, {}, "--tolerance", "nan")[1]

@@ -96,7 +96,10 @@ def in_keras(snap):
     return model.get_weights()
 
 
-@pytest.mark.parametrize("groups", [decay_groups, by_depth, one_spared])
+@pytest.mark.parametrize(
+    "groups",
+    [by_depth, *(pytest.param(x, marks=pytest.mark.slow) for x in (decay_groups, one_spared))],
+)
 def test_a_stock_run_goes_on_everywhere_with_nothing_retyped(groups, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = StockRun(groups)

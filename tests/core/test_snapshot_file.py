@@ -85,6 +85,12 @@ def test_only_a_file_with_untrained_tensors_needs_version_2(tmp_path):
         Snapshot.load(path)
 
 
+def test_the_file_of_version_2_opens_with_all_its_content():
+    assert_holds_everything(snap := Snapshot.load(FIXTURE.with_name("snapshot-v2.safetensors")))
+    assert snap.untrained["bn.running_var"].tolist() == [33, 44]
+    assert snap._header.schedules == {"fc.bias": (0.5, Schedule("linear", 9))}
+
+
 def test_the_file_of_version_1_opens_with_all_its_content():
     assert_holds_everything(Snapshot.load(FIXTURE))
 

@@ -221,7 +221,9 @@ def _arrays(folder: Path) -> Tree:
     metadata = read_json(Span.of(folder / "_METADATA"))
     base = {"driver": "file", "path": f"{folder.resolve()}/"}
     store: Any = {"driver": "ocdbt", "base": base} if (folder / "manifest.ocdbt").exists() else base
-    shared = tensorstore.KvStore.open(store).result()
+    # Each thread would keep the memory of its last chunks.
+    one = tensorstore.Context({f"{x}_concurrency": {"limit": 1} for x in ("data_copy", "file_io")})
+    shared = tensorstore.KvStore.open(store, context=one).result()
     spec: dict[str, Any] = {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr"}
     if metadata.get("store_array_data_equal_to_fill_value"):
         spec["fill_missing_data_reads"] = False  # A lost chunk would read as zeros.
@@ -236,7 +238,7 @@ def _arrays(folder: Path) -> Tree:
             continue
         try:
             array = tensorstore.open(
-                spec, kvstore=shared / f"{'.'.join(keys)}/", read=True
+                spec, kvstore=shared / f"{'.'.join(keys)}/", read=True, context=one
             ).result()
         except ValueError as error:
             raise ValueError(
