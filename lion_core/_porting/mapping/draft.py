@@ -60,7 +60,7 @@ def text(drafts: Mapping[str, Any]) -> str:
     series: dict[str, dict[str, Any]] = {}
     for name, draft in drafts.items():
         series.setdefault(_starred(name), {})[name] = draft
-    entries = {}
+    entries: dict[str, Any] = {}
     for pattern, own in series.items():
         general = [_generalised(name, draft) for name, draft in own.items()]
         if len(own) > 1 and general[0] is not None and all(x == general[0] for x in general):

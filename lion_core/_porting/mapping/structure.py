@@ -46,7 +46,7 @@ def pairs(source: list[Tensor], target: list[Tensor]) -> Iterator[list[tuple[Par
     fused = [any(x.purpose == "qkv" for x in model) for model in (source, target)]
     sides = [_layers(source, fused == [False, True]), _layers(target, fused == [True, False])]
     for series, key in _PASSES:
-        while found := list(_unique(*map(series, sides), key=key)):
+        while found := list(_unique(series(sides[0]), series(sides[1]), key)):
             for a, b in found:
                 yield [(a.tensors[x], b.tensors[x]) for x in a.tensors.keys() & b.tensors.keys()]
             done = [{pair[at].name for pair in found} for at in (0, 1)]
