@@ -70,6 +70,7 @@ def test_any_rule_explains_its_own_run(diff, rule):
     assert (code, report["verdict"], report["notes"][1:]) == (0, "identical", [])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("stated", [True, False], ids=["stated", "fitted"])
 @pytest.mark.parametrize(
     ("rule", "setting", "value"),

@@ -27,6 +27,7 @@ def record(rule, factors=None, tell_lr=True):
     return fit.Run(stream.params, steps())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rule", "factors"),
     [

@@ -45,6 +45,7 @@ def test_a_stock_optimizer_gets_its_dialect(target, rule):
     assert (found.rule, found.rule.like, found.dialects[0]) == (rule, rule.like, rule.like)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("target", "rule"),
     [

@@ -26,6 +26,7 @@ def program(folder, module, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("when", MODULES)
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
 def test_sys_exit_is_no_verdict(tmp_path, monkeypatch, capsys, command, when):
@@ -46,6 +47,7 @@ def test_sys_exit_does_not_end_the_caller(call):
         call(lambda params, grads, state: sys.exit(0))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("command", "when"), list(zip(COMMANDS, MODULES, strict=True)))
 def test_os_exit_is_no_verdict(tmp_path, command, when):
     done = program(tmp_path, MODULES[when].format("os._exit(0)"), *command)

@@ -35,6 +35,7 @@ STOCK = [
 ]
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(("target", "rule"), STOCK, ids=[repr(rule) for _, rule in STOCK])
 def test_a_stock_optimizer_is_close_to_its_dialect(target, rule):
     report = assert_conforms(target, rule)
@@ -59,6 +60,7 @@ def test_it_fails_another_dialect_even_with_its_arguments_matched(target, rule, 
     assert judge(Target(target, rule).start, probe, close=True).status == "differs"
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("each", stock.ALL, ids=str)
 def test_each_stock_optimizer_follows_its_dialect_and_no_other(each):
     def outcomes(rule, *names):

@@ -140,6 +140,7 @@ STOCK = [
 ]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("row", STOCK, ids=lambda row: row[0].func.__name__)
 def test_the_code_follows_the_stock_optimizer(row):
     source, *lacks = row
@@ -181,6 +182,7 @@ def test_the_code_follows_a_rule(rule, framework, lacks):
     check(found, path(Reference(rule, STREAM.params)), framework)
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("each", stock.ALL, ids=str)
 def test_each_stock_optimizer_is_read_and_written(each):
     rule = each.kind(like=each.like)

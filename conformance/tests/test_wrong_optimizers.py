@@ -124,6 +124,7 @@ def hidden_slots(rule: Rule):
     return partial(Function, step)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_close_catches_steps_that_are_a_thousandth_too_long(name):
     vector = vectors.load(f"{name.lower()}-sign-changes")

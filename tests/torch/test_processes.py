@@ -166,6 +166,7 @@ def test_digits_example():
     assert figures("digits_torch.py")["held-out accuracy"] >= 95
 
 
+@pytest.mark.slow
 def test_bfloat16_example_reaches_the_float32_loss_where_stock_lion_does_not():
     loss = figures("bfloat16_torch.py")
     assert loss["lion-suite, bfloat16"] == pytest.approx(loss["lion-suite, float32"], rel=0.1)
