@@ -5,11 +5,13 @@ from functools import partial
 
 import jax
 import keras
+import numpy as np
 import optax
 import pytest
 import torch
 import transformers
 
+import lion_core
 import lion_jax
 import lion_tf
 import lion_torch
@@ -223,3 +225,59 @@ def test_identify_sees_a_late_schedule_of_keras():
     found = identify(lambda: keras.optimizers.SGD(late_drop()))
     assert (found.rule, found.nearest.lr) == (None, 0.1)
     assert "at step 1,025: it follows a schedule" in found.notes[0]
+
+
+def built(code):
+    exec(code, namespace := {})
+    return namespace["optimizer"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "optax.adafactor(0.01, 2, decay_rate=0.5, weight_decay_rate=0.01, momentum=0.5)",
+        "optax.contrib.muon(0.01, consistent_rms=0.3, adam_weight_decay=0.1)",
+    ],
+)
+def test_optaxs_rules_along_axes_are_read(call):
+    params = {"w": np.float32([[1, 2, -4], [3, -1, 2]]), "b": np.float32([1, 2])}
+    theirs, ours = eval(call), built(translate(call, "jax").code)
+    steps = [tx.update(params, tx.init(params), params)[0] for tx in (theirs, ours)]
+    for name in params:
+        np.testing.assert_allclose(steps[1][name], steps[0][name], 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "written"),
+    [
+        (lion_core.Adafactor(like="optax", beta2_decay=-0.5, weight_decay=0.1), "decay_rate=0.5"),
+        (lion_core.Muon(like="optax", adjust_lr_fn="match_rms_adamw"), "consistent_rms=0.2"),
+    ],
+    ids=repr,
+)
+def test_optaxs_rules_along_axes_are_written(rule, written):
+    found = translate(rule, "jax")
+    assert (found.lacks, written in found.stock_code) == ({}, True)
+    assert isinstance(built(found.stock_code), optax.GradientTransformation)
+    assert "eps_in_max" in translate(rule._with(eps_in_max=True), "jax").lacks
+
+
+def test_an_argument_of_optaxs_adafactor_that_no_rule_has_is_named():
+    with pytest.raises(ValueError, match="no rule has decay_offset=3"):
+        translate("optax.adafactor(0.01, decay_offset=3)", "torch")
+
+
+@pytest.mark.parametrize("to", ["torch", "jax", "keras"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lion_core.Adafactor(like="optax", d=None),
+        lion_core.Adafactor(),
+        lion_core.Muon(like="timm", adjust_lr_fn="none"),
+    ],
+    ids=repr,
+)
+def test_the_nearest_stock_muon_or_adafactor_can_be_built(rule, to):
+    found, namespace = translate(rule, to), {"model": torch.nn.Linear(2, 2, bias=False)}
+    exec(found.stock_code, namespace)
+    assert bool(found.lacks) == ((rule.like, to) not in [(None, "torch"), ("optax", "jax")])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lion_core import Adagrad, Lion, Rule
+from lion_core._compile.tracing import reads_shapes
+from lion_core._define.registry import BUILT_IN
 
 from ..._common.targets.target import without_exits
 from ..fit import Fit, Run, fit
@@ -136,7 +138,11 @@ def _nearest(found: Fit, runs: list[Run], known: dict[str, Any]) -> tuple[Fit, s
         lrs = ", ".join(f"{lr:.6g}" for lr in scheduled.lrs)
         note = f"That fits under a schedule, whose lr changes from step to step: {lrs}, ..."
         return scheduled, note
-    return found, f"Its steps are off by {found.error:.2g} of their size."
+    untried = " and ".join(name for name, kind in BUILT_IN.items() if reads_shapes(kind()))
+    return found, (
+        f"Its steps are off by {found.error:.2g} of their size. "
+        f"{untried} are not tried: `lion-suite check --rule` tests for one of those."
+    )
 
 
 def _limits(probed: Probed, rule: Rule) -> Iterator[tuple[str, str | None]]:

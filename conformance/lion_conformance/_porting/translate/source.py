@@ -20,6 +20,7 @@ from ..._common.targets.text import optimizer_from
 from ..identify import identify
 from ..identify.confirm import STEPS
 from ..identify.probed import Probed
+from . import along_axes
 
 _KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
 _LIBRARIES = ("torch", "timm", "lion_pytorch", "lion_torch", "keras", "lion_tf")
@@ -242,6 +243,13 @@ def _read_optax(source: Any) -> Source | None:
     if callable(given.get("learning_rate")):
         with _no_equivalent():
             given["learning_rate"], schedule = from_optax(given["learning_rate"])
+    for name, own in along_axes.PATHS.items():
+        if unbound(source) is pkgutil.resolve_name(own):
+            lr = 1.0 if name == "Adafactor" else BUILT_IN[name]().lr  # optax's own None is 1.
+            with _no_equivalent():
+                rule = along_axes.read(name, {"learning_rate": lr} | given)
+            notes = _of_default_lr(given, lr) if name == "Muon" else ()
+            return Source(_scheduled(rule, rule.lr, schedule), notes)
     for kind in BUILT_IN.values():
         path = "optax" in kind.dialects and kind.dialects["optax"].optimizer
         if not path or unbound(stock := pkgutil.resolve_name(path)) is not unbound(source):
@@ -254,9 +262,12 @@ def _read_optax(source: Any) -> Source | None:
         if plain and all(given.get(name) is value for name, value in fixed.items()):
             settings = to_settings(kind, "optax", {**rest, "like": "optax"})
             rule = kind(**settings)
-            notes = () if "lr" in settings else (f"optax has no default lr: {rule.lr} is ours.",)
-            return Source(_scheduled(rule, rule.lr, schedule), notes)
+            return Source(_scheduled(rule, rule.lr, schedule), _of_default_lr(given, rule.lr))
     return None
+
+
+def _of_default_lr(given: dict[str, Any], lr: float) -> tuple[str, ...]:
+    return () if "learning_rate" in given else (f"optax has no default lr: {lr} is ours.",)
 
 
 def _bound(factory: Any) -> dict[str, Any]:

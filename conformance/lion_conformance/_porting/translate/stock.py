@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lion_core import Clip, NoDecay, Rule
+from lion_core import Adafactor, Clip, Muon, NoDecay, Rule
 from lion_core._clip import kind_and_limit
 from lion_core._define.spelling import KERAS_CLIPS, stock_settings, to_arguments
 from lion_core._porting.differences import Difference, differences
 
 from ..._common.targets.spelling import LIBRARIES
 from ..relatives import relatives
-from . import code
+from . import along_axes, code
 
 _BY_RANK = NoDecay(max_rank=1)
 _MASK = "mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)"
@@ -32,7 +32,8 @@ class _Stock(NamedTuple):
 
     @property
     def path(self) -> str:
-        return str(self.kind.dialects[self.like].optimizer)
+        by_hand = along_axes.PATHS.get(self.kind._name) if self.like == "optax" else None
+        return self.kind.dialects[self.like].optimizer or by_hand or ""
 
     def takes(self, setting: str) -> bool:
         return setting in stock_settings(self.kind, self.like)
@@ -50,7 +51,7 @@ def nearest(rule: Rule, framework: str) -> Nearest | None:
         _Stock(kind, like)
         for kind in relatives(rule)
         for like in LIBRARIES[framework]
-        if like in kind.dialects and kind.dialects[like].optimizer
+        if like in kind.dialects and _Stock(kind, like).path
     ]
     stocks.sort(key=lambda stock: len(stock.options_for(rule)))  # AdamW, not Adam with an option.
     written = (write(stock, rule) for stock in stocks)
@@ -69,8 +70,16 @@ def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
     settings = {name: getattr(rule, name) for name in rule._settings() if stock.takes(name)}
     if settings.get("nesterov") and (settings.get("momentum") == 0 or settings.get("dampening")):
         settings["nesterov"] = False  # torch refuses these.
+    if isinstance(rule, Muon) and stock.like == "torch":
+        takes = len(rule.ns_coefficients) == 3, rule.adjust_lr_fn in ("original", "match_rms_adamw")
+        for name, is_taken in zip(("ns_coefficients", "adjust_lr_fn"), takes, strict=True):
+            settings[name] = settings[name] if is_taken else getattr(default, name)
+    if stock.like == "torch" and (settings.get("d", 1) or 0) < 1:  # Adafactor's least.
+        del settings["d"]
     if stock.like == "keras":  # It needs a number where ours may be None.
         settings = {name: value for name, value in settings.items() if value is not None}
+    if stock.like == "optax" and settings.get("eps1", 0) is None:
+        del settings["eps1"]
     given = {k: v for k, v in settings.items() if k == "lr" or v != getattr(default, k)}
     arguments = to_arguments(stock.kind, stock.like, given)
     for name, asked in stock.options_for(rule).items():
@@ -85,6 +94,9 @@ def _torch(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
         limit = rule.clip.global_norm if rule.clip else None
         arguments["max_grad_norm"] = limit
         computed = computed._with(clip=limit and Clip(global_norm=limit))
+    if isinstance(computed, Adafactor) and arguments.keys() & {"eps1", "eps2"}:
+        arguments = {name: x for name, x in arguments.items() if name not in ("eps1", "eps2")}
+        arguments["eps"] = computed.eps1, computed.eps2
     params = "model.parameters()"
     if rule.no_decay == _BY_RANK and getattr(rule, "trust_ratio", None) != "unless_no_decay":
         matrices, vectors = (f"[p for p in {params} if p.ndim {x} 1]" for x in (">", "<="))
@@ -112,8 +124,13 @@ def _optax(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
     own = stock.kind(like=stock.like).decay if stock.takes("weight_decay") else None
     l2 = bool(rule.weight_decay) and "l2" in (rule.decay, own)
     arguments, computed = _closest(stock, rule._with(weight_decay=0.0) if l2 else rule)
-    written = code.written(arguments)
-    masked = rule.no_decay == _BY_RANK and (l2 or bool(computed.weight_decay))
+    more, matched = along_axes.more_arguments(rule)
+    if len(arguments.get("ns_coeffs", ())) > 3:
+        del arguments["ns_coeffs"]  # optax counts its rows from the last step.
+        matched["ns_coefficients"] = stock.kind()._defaults()["ns_coefficients"]
+    written, computed = code.written(arguments | more), computed._with(**matched)
+    has_mask = bool(computed.weight_decay) and stock.path not in along_axes.PATHS.values()
+    masked = rule.no_decay == _BY_RANK and (l2 or has_mask)
     mask = [_MASK] if masked else []
     if masked:
         computed = computed._with(no_decay=_BY_RANK)
