@@ -4,7 +4,7 @@ from .. import extend as ex
 from ..extend import Symbol
 
 
-def average(old: Symbol, new: Symbol, beta: float) -> Symbol:
+def average(old: Symbol, new: Symbol, beta: Symbol | float) -> Symbol:
     """One step of an exponential moving average."""
     return beta * old + (1 - beta) * new
 

@@ -71,7 +71,7 @@ def _merged(first: Schedule, then: Schedule, after: Any) -> Schedule | None:
         return first if after >= first.total_steps and _same(first.end, then.peak) else None
     if first.kind != "constant" or after < first.warmup_steps or not _same(first.peak, then.peak):
         return None
-    changes = given(first) | {"boundaries": [after + at for at in then.boundaries]}
+    changes: dict[str, Any] = given(first) | {"boundaries": [after + at for at in then.boundaries]}
     if then.kind in DECAYS + ENDLESS:
         changes["stable_steps"] = then.stable_steps + after - first.warmup_steps
     if then.kind in DECAYS:
