@@ -12,6 +12,8 @@ from lion_conformance._harness.vectors.streams import random
 from lion_core import SGD, Clip, Lion, NAdam
 from tests.support.own_rules import OWN_RULES, Everything, NovoGrad
 
+pytestmark = pytest.mark.usefixtures("small_large_tensor")
+
 
 def sgd(params, grads, state, lr=0.5):
     return {name: p - np.float32(lr) * grads[name] for name, p in params.items()}, state

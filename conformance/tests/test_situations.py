@@ -98,6 +98,7 @@ def test_a_fault_fails_its_own_situation_alone(fault, vector, hint):
     assert hint in found[vector]
 
 
+@pytest.mark.usefixtures("small_large_tensor")
 def test_in_torch_each_tensor_counts_its_own_steps():
     class Shared(torch.optim.Adam):
         def step(self):
@@ -121,6 +122,7 @@ def test_rules_that_read_shapes_meet_every_situation(name, refused):
     assert assert_conforms(getattr(lion_jax, name.lower()), kind(), identical=True).identical
 
 
+@pytest.mark.usefixtures("small_large_tensor")
 def test_a_function_that_makes_its_own_groups_is_not_given_any():
     def build(params):
         return torch.optim.SGD([p for p in params if p.requires_grad], 0.01)
@@ -152,6 +154,7 @@ def test_state_that_optax_or_keras_would_not_save():
     assert list(failures(Counting, SGD())) == ["save-and-load"]
 
 
+@pytest.mark.usefixtures("small_large_tensor")
 def test_the_option_under_which_all_agrees_is_the_only_hint():
     hints = failures(torch.optim.AdamW, Adam())
     assert hints == {"weight-decay": "Every vector agrees with a rule that has decay='decoupled'"}
@@ -159,6 +162,7 @@ def test_the_option_under_which_all_agrees_is_the_only_hint():
     assert [hint.rpartition(" ")[2] for hint in hints if hint] == ["bias_correction='moments'"]
 
 
+@pytest.mark.usefixtures("small_large_tensor")
 def test_a_wrong_formula_gets_no_hint_about_each_vector_that_it_fails():
     hints = failures(partial(wrong.lion, fault="swapped betas"), Lion())
     assert len(hints) > 5

@@ -21,6 +21,7 @@ from lion_core._define.spelling import stock_settings
 from lion_core._porting.differences import differences
 from tests.support import timm_optim
 
+pytestmark = pytest.mark.usefixtures("small_large_tensor")
 STOCK = [
     (lion_pytorch.Lion, Lion(like="lion-pytorch", weight_decay=0.1)),
     (timm_optim.load("lion").Lion, Lion(like="timm", caution=True)),

@@ -17,7 +17,7 @@ from lion_conformance._cli import main
 from . import transformer as t
 from .transformer import Model, adamw
 
-LIMIT = 2.5  # Some steps' norms are above it, and some below.
+LIMIT = 2.5  # The steps' norms are 7.7, 7.7, 7.6, 6.3, 5.1, 7.7, 8.0 and 5.7.
 CLIPS = {"clip": LIMIT}
 WIDE = {"rows": 16}  # More tokens than any layer is wide.
 TOLD = {
@@ -70,12 +70,19 @@ CORRECT = [
     row("clipping in the loop and in the chain", CLIPS, {"optimizer": clipped()}, ci=True),
     row("clipping in the chain, which the rule lacks", CLIPS, {"optimizer": clipped(), **TOLD}),
     row("clipping in the rule", CLIPS, {"optimizer": ours(clip=lion_core.Clip(global_norm=LIMIT))}),
+    row("clipping of some steps", {"clip": 7}, {"optimizer": clipped(7)}),
+    row("clipping of one late step", {"clip": 7.8}, {"optimizer": clipped(7.8)}),
+    row("clipping of some steps, resumed", {"clip": 7}, resumed(optimizer=clipped(7), **TOLD)),
+    row(
+        "clipping of some steps, resumed without a rule", {"clip": 7}, resumed(optimizer=clipped(7))
+    ),
     row("accumulation in both", {"micro": 2}, {"micro": 2}),
     row("accumulation in torch alone", {"micro": 2}, {}),
     row("resumed", {}, resumed(**TOLD)),
     row("resumed without a rule", {}, resumed()),
     row("resumed with clipping", CLIPS, resumed(optimizer=clipped())),
     row("late windows", {"start": 6}, {"start": 5, **TOLD}),
+    row("a fused qkv", {"fused": True}, {}),
     row("a wide batch", WIDE, WIDE),
     row("a wide batch, resumed with clipping", WIDE | CLIPS, resumed(optimizer=clipped(), **WIDE)),
 ]
@@ -103,7 +110,28 @@ PLANTED = [
     ),
     row("no clipping", CLIPS, {}, 2, f"clip is Clip(global_norm={LIMIT}) in A and None in B"),
     row("no clipping, stated", CLIPS, TOLD, 2, "in A and None in B"),
-    row("clipping in flax alone", {}, {"optimizer": clipped()}, 2, "clip is None in A and Clip("),
+    row(
+        "clipping in flax alone",
+        {},
+        {"optimizer": clipped()},
+        2,
+        f"Cause: clip is None in A and Clip(global_norm={LIMIT}) in B.",
+    ),
+    row("no clipping of one late step", {"clip": 7.8}, {}, 7, "clip is Clip(global_norm=7.8) in A"),
+    row(
+        "clipping at another limit",
+        CLIPS,
+        {"optimizer": clipped(7)},
+        2,
+        "Cause: clip is Clip(global_norm=2.5) in A and Clip(global_norm=7.0) in B.",
+    ),
+    row(
+        "clipping of some steps in flax alone",
+        {},
+        {"optimizer": clipped(7)},
+        2,
+        "Cause: clip is None in A and Clip(global_norm=7.0) in B.",
+    ),
     row("loss scale", {}, model(loss_scale=4.0), 1, "B's gradients are 4 times A's"),
     row("micro-batches summed", {"micro": 2}, {"micro": 2, **model(loss_scale=2.0)}, 1, "2 times"),
     row("label smoothing", {}, model(smoothing=0.1), 1, "the loss, the labels"),
@@ -135,6 +163,9 @@ PLANTED = [
     row("flax's GELU", {}, model(tanh_gelu=(True, True)), 1, "'h.0.mlp.up' and 'h.0.mlp.down'"),
     row("one GELU", {}, model(tanh_gelu=(False, True)), 1, "'h.1.mlp.up' and 'h.1.mlp.down'"),
     row("attention's scale", {}, model(query_scale=(1.0, 4.0)), 1, "'h.1.attn.v' and 'h.1.attn.o'"),
+    row(
+        "GELU, with a fused qkv", {"fused": True}, model(tanh_gelu=(False, True)), 1, "'h.1.mlp.up'"
+    ),
     row("no causal mask", {}, model(causal=(False, False)), 1, "'h.0.attn.v' and 'h.0.attn.o'"),
     row(
         "a missed transpose",
@@ -198,11 +229,11 @@ def torch_run(tmp_path_factory):
 def diff(torch_run, tmp_path, capsys):
     """The exit code and the output."""
 
-    def run(torch, flax):
+    def run(torch, flax, order=1):
         folder, saved = torch_run(**torch)
         port = {"optimizer": adamw(), "weights": t.fresh_weights()}
         t.train_flax(tmp_path, **port | (flax(saved) if callable(flax) else flax))
-        code = main(["diff", str(folder), str(tmp_path)])
+        code = main(["diff", *map(str, [folder, tmp_path][::order])])
         return code, "".join(capsys.readouterr())
 
     return run
@@ -223,3 +254,11 @@ def test_the_first_line_names_the_fault(diff, torch, flax, expected):
     assert code == 1, text
     assert text.startswith(f"The runs diverge at step {step}."), text
     assert all(each in text.partition("\n")[0] for each in words), text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("torch", "flax", "expected"), CORRECT + PLANTED)
+def test_the_verdict_is_the_same_with_flax_as_a(diff, torch, flax, expected):
+    code, text = diff(torch, flax, order=-1)
+    assert code == bool(expected), text
+    assert not expected or text.startswith(f"The runs diverge at step {expected[0]}."), text

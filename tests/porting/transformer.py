@@ -44,12 +44,17 @@ class TorchBlock(torch.nn.Module):
         self.mlp = torch.nn.ModuleDict({"up": linear(WIDTH, HIDDEN), "down": linear(HIDDEN, WIDTH)})
 
     def forward(self, x):
-        heads = (
-            self.attn[n](self.ln_1(x)).unflatten(-1, (HEADS, -1)).transpose(1, 2) for n in "qkv"
-        )
+        normed = self.ln_1(x)
+        parts = torch.cat([self.attn[n](normed) for n in self.attn if n != "o"], -1).chunk(3, -1)
+        heads = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
         mixed = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
         x = x + self.attn["o"](mixed.transpose(1, 2).flatten(2))
         return x + self.mlp["down"](torch.nn.functional.gelu(self.mlp["up"](self.ln_2(x))))
+
+    def fuse(self):
+        qkv, parts = torch.nn.Linear(WIDTH, 3 * WIDTH), [self.attn[n].state_dict() for n in "qkv"]
+        qkv.load_state_dict({key: torch.cat([x[key] for x in parts]) for key in parts[0]})
+        self.attn = torch.nn.ModuleDict({"qkv": qkv, "o": self.attn["o"]})
 
 
 class TorchModel(torch.nn.Module):
@@ -69,9 +74,11 @@ class TorchModel(torch.nn.Module):
         return self.head(self.ln_f(self.h(self.wte(words) + self.wpe.weight)))
 
 
-def train_torch(folder, *, clip=None, micro=1, ahead=0, rows=BATCH, **window):
+def train_torch(folder, *, clip=None, micro=1, ahead=0, rows=BATCH, fused=False, **window):
     """Stock AdamW, without decay on vectors. Returns its weights and moments at RESUMED."""
     model = TorchModel()
+    for block in model.h if fused else ():
+        block.fuse()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": DECAY},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},

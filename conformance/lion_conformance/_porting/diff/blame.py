@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lion_core import Rule
+from lion_core import Clip, Rule
+from lion_core._clip import kind_and_limit
 from lion_core._compile.tracing import program_for, reads_shapes
 from lion_core._porting.differences import Difference
 from lion_core._porting.trace import Trace
@@ -310,7 +311,14 @@ def _firm_differences(fit: _fit.Fit, other: Rule) -> tuple[Difference, ...]:
         except (TypeError, ValueError):  # Another kind of rule, or a value that does not go here.
             return True
 
-    return tuple(filter(is_firm, formula_differences(fit.rule, other)))
+    firm = tuple(filter(is_firm, formula_differences(fit.rule, other)))
+    if {found.setting for found in firm} == {"eps", "clip"} and fit.rule.clip:
+        # Where every step is clipped, Adam shows only the ratio of the limit to eps.
+        (kind, limit), eps = kind_and_limit(fit.rule.clip), vars(other)["eps"]
+        limit = float(f"{limit * eps / (vars(fit.rule)['eps'] or np.inf):.4g}")
+        if limit and fit.allows(scaled := fit.rule._with(eps=eps, clip=Clip(**{kind: limit}))):
+            return tuple(x for x in formula_differences(scaled, other) if x.setting == "clip")
+    return firm
 
 
 def _updates_differ(weights: list[np.ndarray], allowed: float) -> bool:

@@ -83,8 +83,8 @@ def locate(layers: Layers, a: Moment, b: Moment, drift: float) -> Place | None:
     differs = next(iter(other), None)
     order = [layer for layer, tensors in layers.items() if not is_norm(tensors, a)]
     same = [layer for layer in judged if layer not in other]
-    if order and not same and (order[0] in other or _other_rows(layers[order[0]], a, b)):
-        return Place(None, "the data", f"The input of the first layer, {order[0]!r}, differs.")
+    if order and not same and _other_rows(layers[order[0]], a, b):
+        return Place(None, "the data", f"Other rows of {order[0]!r} are looked up.")
     if 2 * len(judged) <= len(order):
         return None
     if differs is None:

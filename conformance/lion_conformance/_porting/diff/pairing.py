@@ -10,11 +10,12 @@ import numpy as np
 
 from lion_core._porting.mapping import Link, Matching, match
 from lion_core._porting.mapping.layouts import Layout, Shape, by_shape
+from lion_core._porting.mapping.patterns import alternatives
 from lion_core._porting.trace import Trace
 from lion_core._util.lists import listed, shortened
 
 from ..._common.arrays import wide
-from .gaps import Arrays, epsilon, gap, rms
+from .gaps import Arrays, Gaps, epsilon, gap, rms
 from .layers import layer_of
 from .report import Finding
 from .shortlist import Shortlist, sample
@@ -73,17 +74,18 @@ def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
     steps = range(first, min(first + _STEPS, a.numbers.stop, b.numbers.stop))
     grads = [(a.step(number).grads, b.step(number).grads) for number in steps]
     links = found.links | _by_nearness(found, (ours, theirs), grads)
+    if found.problems.keys() - links.keys():
+        links |= _fused(*_left_over(found, links), (ours, theirs), grads)
     links = {name: links[name] for name in ours if name in links}
-    taken = {source for link in links.values() for source in link.sources}
-    free = [name for name in found.unused if name not in taken]
-    problems = {name: problem for name, problem in found.problems.items() if name not in links}
+    unpaired, free = _left_over(found, links)
+    problems = {name: found.problems[name].partition(". ")[0] for name in unpaired}
 
     strangers = _strangers(problems, free, ours, theirs)
     sizes = sum(ours[name].size for name in problems), sum(theirs[name].size for name in free)
     regrouped = sizes[0] == sizes[1] and _alike(_joined(ours, problems), _joined(theirs, free))
     doubt = ""
     if problems and (regrouped or not strangers):
-        lines = [f"{name!r} {problem.split('. Map ')[0]}" for name, problem in problems.items()]
+        lines = [f"{name!r} {problem}" for name, problem in problems.items()]
         advice = f"Left over in B: {listed(free)}. Pair them with --mapping."
         heading = "cannot tell which of B's tensors these of A are:"
         doubt = "\n  ".join([heading, *shortened(lines)]) + f"\n{advice}"
@@ -120,6 +122,49 @@ def weights_before(trace: Trace, number: int) -> Arrays:
     step = trace.step(number)
     previous = {} if step.whole or number == trace.numbers[0] else trace.step(number - 1).weights
     return {**previous, **step.before}
+
+
+def _left_over(found: Matching, links: Mapping[str, Link]) -> tuple[list[str], list[str]]:
+    """Of A, and of B."""
+    taken = {source for link in links.values() for source in link.sources}
+    free = [name for name in found.unused if name not in taken]
+    return [name for name in found.problems if name not in links], free
+
+
+def _fused(
+    names: list[str],
+    free: list[str],
+    weights: tuple[Arrays, Arrays],
+    grads: list[tuple[Arrays, Arrays]],
+) -> dict[str, Link]:
+    """A query, key and value that are one on the other side: by weights, and then by gradients."""
+
+    def matched(targets: list[str], sources: list[str], mapping: Any = None) -> Matching:
+        ours, theirs = (
+            {n: x[n] for n in own} for x, own in zip(weights, (targets, sources), strict=True)
+        )
+        return match(theirs, ours, mapping, verify=False)
+
+    def apart(links: Mapping[str, Link], a: Arrays, b: Arrays) -> float:
+        held = Pairing(dict(links), [], None, "", []).as_a(b)
+        return Gaps(a, held).overall.relative()
+
+    found: dict[str, Link] = {}
+    for key, choices in matched(names, free).drafts.items():
+        targets, ranked = [key] if key in names else alternatives(key), []
+        for choice in choices if isinstance(choices, list) else ():
+            sources = [choice] if choice in free else alternatives(choice)
+            links = (
+                {}
+                if len(sources) == len(targets)
+                else matched(targets, sources, {key: choice}).links
+            )
+            if len(links) == len(targets) and apart(links, *weights) <= _NEAR:
+                ranked.append((sum(apart(links, *step) for step in grads), links))
+        best, *rest = sorted(ranked, key=itemgetter(0)) or [None]
+        if best and (not rest or best[0] < _CLEARLY * rest[0][0]):
+            found |= best[1]
+    return found
 
 
 def _by_nearness(
