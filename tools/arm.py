@@ -50,7 +50,8 @@ def main() -> int:
     if not PYTHON.exists():
         create()
     extras = ",".join(name for name in args.backend if name != "numpy")
-    wanted = [f"{ROOT}[{extras}]", *(pin for name in args.backend for pin in PINS[name])]
+    project = f"{ROOT}[{extras}]" if extras else str(ROOT)
+    wanted = [project, *(pin for name in args.backend for pin in PINS[name])]
     # pip is emulated too, or it would choose the dependencies of this machine's processor.
     install = ["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary", ":all:"]
     subprocess.run([PYTHON, *install, "--editable", *wanted], check=True)
