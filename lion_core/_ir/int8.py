@@ -13,6 +13,7 @@ _OCTAVE = 2**_FLOAT32.fraction_bits
 _HEADER_BITS = 9
 _SIGNED, _NAN = 256, 255  # Of a header: the flag above the exponent, and the highest exponent.
 _SIGN = 128  # Of a code in a signed block.
+_HALF_BITS, _HALF_NAN = 16, 2**15 - 1
 
 # An octave has 16 levels near the top of a block's range, and 4 below.
 _FINE_BITS, _COARSE_BITS = 19, 21
@@ -25,42 +26,46 @@ _FRACTION = 2**_FINE_BITS - 1
 
 
 def decode(stored: Value) -> Value:
-    """The float32 values of int8 codes."""
-    codes = stored.cast("int32")
-    weight = _header_weight(primitive("block_place", "int32", codes))
-    header = primitive("block_head", "int32", (codes & 1) * weight)
+    """The float32 values of int8 codes. Only their upper halves are computed: the rest is 0."""
+    weight = _header_weight(primitive("block_place", "int32", stored))
+    header = primitive("block_head", "int32", where((stored & 1) == 0, 0, weight))
     is_signed, exponent = header >= _SIGNED, header & _NAN
-    fine, coarse = _origins(is_signed)
+    fine, coarse = (at >> _HALF_BITS for at in _origins(is_signed, exponent))
+    # Level 0 is zero, and so is all up to the smallest normal number.
+    lowest = where(exponent == _NAN, _HALF_NAN, clamp_min(coarse, _OCTAVE >> _HALF_BITS) - fine)
+    below_lowest = _choice(exponent == _NAN, _HALF_NAN, 0)
 
-    level = codes & _choice(is_signed, _SIGN - 1, 255) & (-1 - clamp_max(weight, 1))
-    size = clamp_max(level * 2**_FINE_BITS + fine, level * 2**_COARSE_BITS + coarse)
-    bits = where(level == 0, 0, size) + (codes & _choice(is_signed, -(2**31), 0))
-    scale = where(exponent == _NAN, _FLOAT32.magnitude_mask, exponent * _OCTAVE)
-    return bits.bitcast("float32") * scale.bitcast("float32")
+    def half(x: Value) -> Value:
+        return x.cast("int16")
+
+    codes = half(stored)
+    level = codes & half(_choice(is_signed, _SIGN - 1, 255)) & half(0 - _stride(weight))
+    among_fine, among_coarse = (level * 2 ** (x - _HALF_BITS) for x in (_FINE_BITS, _COARSE_BITS))
+    height = clamp_max(among_fine, among_coarse + half(coarse - fine))
+    bits = height + half(fine) + (codes & half(_choice(is_signed, -(2**15), 0)))
+    bits = where(height > half(lowest), bits, half(below_lowest))
+    return (bits.cast("int32") * 2**_HALF_BITS).bitcast("float32")
 
 
 def encode(x: Value, phase: Value | None) -> Value:
     """The codes of float32 values: dithered from a step's `phase`, or else the nearest."""
     bits = x.bitcast("int32")
-    size = bits & _FLOAT32.magnitude_mask
     place = primitive("block_place", "int32", bits)
-    exponent = clamp_min(_block_max(size) - 1, 0) >> _FLOAT32.fraction_bits
-    is_signed = _block_max((x < 0).cast("int32")) > 0
-    fine, coarse = (at + (exponent - _FLOAT32.bias) * _OCTAVE for at in _origins(is_signed))
-
-    weight = _header_weight(place)
-    stride = 1 + clamp_max(weight, 1)  # A code that holds a bit of the header has even levels.
-    half = 2 ** (_FINE_BITS - 1)
-    dither = half if phase is None else (phase.cast("int32") + place * _PER_PLACE) & _FRACTION
-    exact = clamp_min(size - fine, (size - coarse) >> (_COARSE_BITS - _FINE_BITS))
-    level = ((exact + stride * dither) >> _FINE_BITS) & (0 - stride)
-    level = clamp_min(level, stride & _choice(is_signed, 0, -1))
-
-    none = _FLOAT32.magnitude_mask
-    is_kept = size > where(exponent == _NAN, none, _choice(exponent == 0, none, 0))
+    above, below = (primitive("block_max", "int32", each) for each in (bits, bits + -(2**31)))
+    exponent = (clamp_min(clamp_min(above, below), 1) - 1) >> _FLOAT32.fraction_bits
+    is_signed = where(exponent == _NAN, 0, below) > 0
+    fine, coarse = _origins(is_signed, exponent)
+    usable = where(exponent == _NAN, 0, _choice(exponent == 0, 0, _FLOAT32.magnitude_mask))
     header = exponent + _choice(is_signed, _SIGNED, 0)
-    codes = where(is_kept, level + ((bits >> 24) & _SIGN), 0) + clamp_max(header & weight, 1)
-    return codes.cast("int8")
+
+    weight, size, middle = _header_weight(place), bits & usable, 2 ** (_FINE_BITS - 1)
+    stride = _stride(weight)
+    dither = middle if phase is None else (phase.cast("int32") + place * _PER_PLACE) & _FRACTION
+    position = clamp_min(size - fine, (size - coarse) >> (_COARSE_BITS - _FINE_BITS))
+    level = ((position + stride * dither) >> _FINE_BITS) & (0 - stride)
+    level = clamp_min(level, stride & _choice(is_signed, 0, -1))
+    codes = clamp_max(where(bits < 0, level + _SIGN, level), size)  # Only a size of 0 is less.
+    return (codes + clamp_max(header & weight, 1)).cast("int8")
 
 
 def phase_of(count: Value, work: str) -> Value:
@@ -73,19 +78,21 @@ def _header_weight(place: Value) -> Value:
     return constant(2 ** (_HEADER_BITS - 1), "int32") >> clamp_max(place, _HEADER_BITS)
 
 
-def _origins(is_signed: Value) -> tuple[Value, Value]:
-    """The bits that level 0 would have among the fine levels, and the coarse. The highest is 2."""
+def _stride(weight: Value) -> Value:
+    """A code that holds a bit of the header has only the even levels."""
+    return 1 + clamp_max(weight, 1)
+
+
+def _origins(is_signed: Value, exponent: Value) -> tuple[Value, Value]:
+    """The bits that level 0 would have among the fine levels, and among the coarse."""
 
     def origins(top: int, octaves: int) -> tuple[int, int]:
-        knee, two = top - (octaves * _OCTAVE >> _FINE_BITS), _FLOAT32.power_of_two(1)
-        return two - (top << _FINE_BITS), two - octaves * _OCTAVE - (knee << _COARSE_BITS)
+        knee = top - (octaves * _OCTAVE >> _FINE_BITS)
+        return -(top << _FINE_BITS), -octaves * _OCTAVE - (knee << _COARSE_BITS)
 
     fine, coarse = zip(origins(*_SIGNED_LEVELS), origins(*_UNSIGNED_LEVELS), strict=True)
-    return _choice(is_signed, *fine), _choice(is_signed, *coarse)
-
-
-def _block_max(x: Value) -> Value:
-    return primitive("block_max", "int32", x)
+    highest = (clamp_max(exponent, _NAN - 1) + 1) * _OCTAVE
+    return highest + _choice(is_signed, *fine), highest + _choice(is_signed, *coarse)
 
 
 def _choice(condition: Value, a: int, b: int) -> Value:

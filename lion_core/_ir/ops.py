@@ -154,7 +154,7 @@ class Ops(ABC):
     # Only graphs with 8-bit slots have the next. Each result has its operand's shape.
 
     def block_max(self, x: Any) -> Any:
-        """For each element, the largest of the non-negative int32 in its block."""
+        """For each element, the largest int32 in its block. For a negative one, 0 may stand."""
         return self.by_block(x, lambda rows, _: self.max_along(rows, (1,)))
 
     def block_head(self, x: Any) -> Any:

@@ -40,7 +40,8 @@ def levels(signed):
 
 def stored(block, count):
     """One block's bytes, and the values that they stand for."""
-    signed, has_nan = any(x < 0 for x in block), any(x != x for x in block)
+    has_nan = any(x != x for x in block)
+    signed = any(x < 0 for x in block) and not has_nan
     sizes = [Fraction(min(abs(x), 2.0**128)) if x == x else 0 for x in block]
     top, grid = max(sizes), levels(signed)
     e = 255 if has_nan else next(e for e in range(255) if top <= Fraction(2) ** (e - 126))
@@ -68,7 +69,7 @@ def hard_blocks():
     blocks = [sign(wide) * scale for sign in (np.positive, np.abs) for scale in (1, 1e-33, 1e37)]
     for edge in (np.inf, -np.inf, np.nan, 3.4e38, 8, -8, np.nextafter(np.float32(8), 9)):
         blocks.append(np.concatenate([np.abs(wide[1:]), [edge]]))
-    blocks += [np.zeros(256), np.full(256, -TINY), np.full(256, 1.5 * TINY)]
+    blocks += [np.append(wide[1:], np.nan), np.zeros(256), np.full(256, -TINY), np.full(256, 1.5 * TINY)]
     blocks.append(random.normal(size=300))
     return [np.where(abs(x) < TINY, 0, x).astype(np.float32) for x in blocks]
 

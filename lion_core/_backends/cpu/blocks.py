@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from ..._compile.blocks import PLACE, phases_of
+from ..._compile.blocks import LONGEST, phases_of
 from ..._compile.global_norm import combine
 from ..._compile.passes import Pass
 from ..._ir.dtypes import to_numpy
@@ -13,8 +14,6 @@ from ..._ir.ops import BLOCK, HEAD
 from .building import INDEX, counting, variable
 from .elements import Elements
 from .vector_ops import TYPES, Vector, VectorOps
-
-_LONGEST = 2 * BLOCK
 
 
 class Blocks(Elements):
@@ -26,7 +25,7 @@ class Blocks(Elements):
         super().__init__(sweep, addresses, shared)
         self._phases = phases_of(sweep)
         self._own = {name: _buffer(builder) for name in self._phases.kept}
-        self._own[PLACE] = _places(builder)
+        self._own |= {name: _constant(builder, name, x) for name, x in self._phases.tables.items()}
 
     def run(
         self, ops: VectorOps, start: Any, stop: Any, backups: Mapping[str, Any]
@@ -37,7 +36,7 @@ class Blocks(Elements):
         def so_far(name: str) -> Vector:
             return Vector(build.load(running[name]), "int64")
 
-        with counting(build, start, stop, BLOCK if ops.lanes > 1 else _LONGEST) as begin:
+        with counting(build, start, stop, BLOCK if ops.lanes > 1 else LONGEST) as begin:
             length = INDEX(BLOCK) if ops.lanes > 1 else build.sub(stop, begin)
             copies = self._moved(build, backups, build.sub(begin, start))
             totals = self._run_block(ops, begin, length, copies)
@@ -55,12 +54,14 @@ class Blocks(Elements):
     ) -> dict[str, Vector]:
         scalar, known = VectorOps(ops.builder, 1), dict(self._shared)
         addresses = self._moved(ops.builder, self._addresses, begin) | self._own
-        head, main, encoding, _ = self._phases
-        for phase, stop in ((head, INDEX(HEAD)), (main, length), (encoding, length)):
+        head, main, encoding, *_ = self._phases
+        in_head, after_head = (INDEX(0), INDEX(HEAD)), (INDEX(HEAD), length)
+        ranges = in_head, (INDEX(0), length), in_head, after_head
+        for phase, (start, stop) in zip((head, main, *encoding), ranges, strict=True):
             inputs = {name: scalar.cast(known[name], x) for name, x in phase.setup.inputs.items()}
             streamed = self._addresses if phase is main else ()
             elements = Elements(phase, addresses, phase.setup(scalar, inputs), streamed)
-            known |= elements.run(ops, INDEX(0), stop, backups if phase is main else {})
+            known |= elements.run(ops, start, stop, backups if phase is main else {})
         return known
 
     def _moved(self, builder: Any, addresses: Mapping[str, Any], by: Any) -> dict[str, Any]:
@@ -74,14 +75,14 @@ class Blocks(Elements):
 
 def _buffer(builder: Any) -> Any:
     with builder.goto_entry_block():
-        place = builder.alloca(TYPES["float32"], _LONGEST)
+        place = builder.alloca(TYPES["float32"], LONGEST)
     place.align = 64
     return builder.ptrtoint(place, INDEX)
 
 
-def _places(builder: Any) -> Any:
-    kind = ir.ArrayType(TYPES["int32"], _LONGEST)
-    table = ir.GlobalVariable(builder.module, kind, "places")
-    table.initializer, table.global_constant = kind(list(range(_LONGEST))), True
+def _constant(builder: Any, name: str, values: np.ndarray) -> Any:
+    kind = ir.ArrayType(TYPES[values.dtype.name], len(values))
+    table = ir.GlobalVariable(builder.module, kind, name)
+    table.initializer, table.global_constant = kind(values.tolist()), True
     table.linkage, table.align = "private", 64
     return builder.ptrtoint(table, INDEX)
