@@ -7,6 +7,7 @@ import numpy as np
 
 from .._backends.numpy_ops import NUMPY
 from .._ir import int8
+from .._ir.dtypes import FORMATS
 from .._ir.graph import Function, Level, Node, input_node, node, ordered, rewritten
 from .._ir.ops import BLOCK, HEAD
 from .._ir.value import constant, symbol
@@ -19,27 +20,60 @@ _PLACE = input_node("_place", "int32", Level.ELEMENT)
 CODES, VALUES, PHASE = "codes", "values", f"{SCALAR}0"
 
 
+class Phase(NamedTuple):
+    """A loop over a block, from `start` to `stop` or else to its end."""
+
+    sweep: Pass
+    start: int = 0
+    stop: int | None = None
+
+
 class Phases(NamedTuple):
-    """A pass over one block. Each phase's setup reads the totals of those before it.
+    """A pass over one block. Each phase's setup may read the totals of those before it.
 
     Attributes:
-        head: Sums the headers, over the block's first elements.
-        main: Does all that is not encoding, and finds the block's maxima.
-        encoding: Writes the new codes: in the head, and after it, where no header is in the way.
-        kept: The float32 operands, one block long, that `main` writes and `encoding` reads.
+        buffers: The float32 operands, one block long, that one phase leaves for another.
         tables: The constant operands, which depend only on an element's place in its block.
     """
 
-    head: Pass
-    main: Pass
-    encoding: tuple[Pass, Pass]
-    kept: tuple[str, ...]
+    steps: tuple[Phase, ...]
+    buffers: tuple[str, ...]
     tables: dict[str, np.ndarray]
 
 
 @cache
 def phases_of(sweep: Pass) -> Phases:
-    totals: dict[str, dict[str, Node]] = {"block_head": {}, "block_max": {}}
+    """Read the headers, decode, do the rest and find the maxima, and encode.
+
+    The head is encoded apart, so that the other elements pay nothing for the header.
+    """
+    nodes, heads, maxima = _graph(sweep)
+    outputs = {name: nodes[place] for name, place in sweep.body.results}
+    codes = {name: outputs.pop(name) for name, x in sweep.body.outputs.items() if x == "int8"}
+    tables = _tables(nodes)
+    named = {x: f"_p{at}" for at, x in enumerate(tables)}
+    old = {x: f"_d{at}" for at, x in enumerate(nodes) if _is_decoded(x)}
+    new = {encoded_in(x): f"_e{at}" for at, x in enumerate(codes.values())}
+
+    def cut(results: dict[str, Node], stored: dict[Node, str], totals: Any = ()) -> Pass:
+        return Pass(*setup_and_body(results, {}, stored | named), tuple(totals))
+
+    later = {x: set(table[HEAD:].tolist()) for x, table in tables.items()}
+    same = {x: constant(min(own), x.dtype).node for x, own in later.items() if len(own) == 1}
+    totals = *sweep.totals, *((name, "reduce_max") for name in maxima)
+    steps = (
+        Phase(cut(heads, {}, ((name, "reduce_sum") for name in heads)), stop=HEAD),
+        Phase(cut({name: x for x, name in old.items()}, {})),
+        Phase(cut(outputs | maxima | {name: x for x, name in new.items()}, old, totals)),
+        Phase(cut(codes, new), stop=HEAD),
+        Phase(cut(rewritten(codes, given=same | {x: x for x in new}), new), start=HEAD),
+    )
+    return Phases(steps, (*old.values(), *new.values()), {named[x]: tables[x] for x in tables})
+
+
+def _graph(sweep: Pass) -> tuple[list[Node], dict[str, Node], dict[str, Node]]:
+    """The body's nodes with the block's totals as inputs, and the terms of its sums and maxima."""
+    terms: dict[str, dict[str, Node]] = {"block_head": {}, "block_max": {}}
     nodes: list[Node] = []
     for op, dtype, places, attrs in sweep.body.code:
         args = tuple(nodes[place] for place in places)
@@ -48,32 +82,19 @@ def phases_of(sweep: Pass) -> Phases:
             nodes.append(input_node(attrs[0], dtype, level))
         elif op == "block_place":
             nodes.append(_PLACE)
-        elif op in totals:
-            totals[op][name := f"_b{len(nodes)}"] = args[0]
+        elif op in terms:
+            terms[op][name := f"_b{len(nodes)}"] = args[0]
             nodes.append(input_node(name, dtype, Level.TENSOR))
         else:
             nodes.append(node(op, dtype, args, attrs))
-    outputs = {name: nodes[place] for name, place in sweep.body.results}
-    codes = {name: outputs.pop(name) for name, x in sweep.body.outputs.items() if x == "int8"}
-    kept = {encoded_in(x): f"_k{at}" for at, x in enumerate(codes.values())}
-    heads, maxima = totals.values()
-    outputs |= maxima | {name: x for x, name in kept.items()}
-    reduced = (*sweep.totals, *((name, "reduce_max") for name in maxima))
-    tables = _tables(nodes)
-    named = {x: f"_p{at}" for at, x in enumerate(tables)}
-    later = {x: set(table[HEAD:].tolist()) for x, table in tables.items()}
-    after_head = {x: constant(min(own), x.dtype).node for x, own in later.items() if len(own) == 1}
-    unchanged = {x: x for x in kept}
+    return nodes, terms["block_head"], terms["block_max"]
 
-    def phase(results: dict[str, Node], stored: dict[Node, str], kinds: Any = ()) -> Pass:
-        return Pass(*setup_and_body(results, {}, stored | named), tuple(kinds))
 
-    found = (
-        phase(heads, {}, ((name, "reduce_sum") for name in heads)),
-        phase(outputs, {}, reduced),
-        (phase(codes, kept), phase(rewritten(codes, given=after_head | unchanged), kept)),
-    )
-    return Phases(*found, tuple(kept.values()), {named[x]: tables[x] for x in tables})
+def _is_decoded(x: Node) -> bool:
+    """Whether it is a float that is made of integer operands alone."""
+    if (x.op, x.dtype, x.level) != ("bitcast", "float32", Level.ELEMENT):
+        return False
+    return all(each.dtype not in FORMATS for each in ordered(x.args))
 
 
 def _tables(nodes: list[Node]) -> dict[Node, np.ndarray]:

@@ -10,7 +10,7 @@ from ..._compile.blocks import LONGEST, phases_of
 from ..._compile.global_norm import combine
 from ..._compile.passes import Pass
 from ..._ir.dtypes import to_numpy
-from ..._ir.ops import BLOCK, HEAD
+from ..._ir.ops import BLOCK
 from .building import INDEX, counting, variable
 from .elements import Elements
 from .vector_ops import TYPES, Vector, VectorOps
@@ -24,7 +24,7 @@ class Blocks(Elements):
     ) -> None:
         super().__init__(sweep, addresses, shared)
         self._phases = phases_of(sweep)
-        self._own = {name: _buffer(builder) for name in self._phases.kept}
+        self._own = {name: _buffer(builder) for name in self._phases.buffers}
         self._own |= {name: _constant(builder, name, x) for name, x in self._phases.tables.items()}
 
     def run(
@@ -54,14 +54,12 @@ class Blocks(Elements):
     ) -> dict[str, Vector]:
         scalar, known = VectorOps(ops.builder, 1), dict(self._shared)
         addresses = self._moved(ops.builder, self._addresses, begin) | self._own
-        head, main, encoding, *_ = self._phases
-        in_head, after_head = (INDEX(0), INDEX(HEAD)), (INDEX(HEAD), length)
-        ranges = in_head, (INDEX(0), length), in_head, after_head
-        for phase, (start, stop) in zip((head, main, *encoding), ranges, strict=True):
-            inputs = {name: scalar.cast(known[name], x) for name, x in phase.setup.inputs.items()}
-            streamed = self._addresses if phase is main else ()
-            elements = Elements(phase, addresses, phase.setup(scalar, inputs), streamed)
-            known |= elements.run(ops, start, stop, backups if phase is main else {})
+        for sweep, start, stop in self._phases.steps:
+            inputs = {name: scalar.cast(known[name], x) for name, x in sweep.setup.inputs.items()}
+            streamed = () if stop else self._addresses
+            elements = Elements(sweep, addresses, sweep.setup(scalar, inputs), streamed)
+            end = INDEX(stop) if stop else length
+            known |= elements.run(ops, INDEX(start), end, {} if stop or start else backups)
         return known
 
     def _moved(self, builder: Any, addresses: Mapping[str, Any], by: Any) -> dict[str, Any]:
