@@ -25,6 +25,7 @@ CORE = (
     "lion-digits",
     "lion-bfloat16",
     "lion-complex64",
+    "lion-int8-edges",
     "lion-caution",
     "lion-case-least-product",
     "lamb-zeros",

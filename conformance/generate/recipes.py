@@ -41,6 +41,7 @@ def vectors() -> Iterator[Vector]:
     yield from _clipping()
     yield from _exclusions()
     yield from _storage()
+    yield from _8_bits()
     yield from _rare_settings()
     yield record(
         busy(
@@ -141,6 +142,29 @@ def _storage() -> Iterator[Vector]:
         "One precision for all tensors, or a global norm that misses some dtype.",
         Stream(params, grads, 6),
     )
+
+
+def _8_bits() -> Iterator[Vector]:
+    stream = streams.random("int8", steps=3, shapes={"weight": (8, 256)}, grad_exponents=(-34, 0))
+    grads = stream.grads["weight"]
+    grads[:, 1:4] = abs(grads[:, 1:4])
+    grads[:, 0, ::5] = grads[:, 1, ::5] = grads[:, 7] = 0
+    grads[0, 2:6, 100] = 4, np.inf, np.nan, -3.4e38
+    grads[:, 6] *= np.float32(2.0**-112)
+    yield record(
+        Lion(LR, betas=(0.9, 0.5), slot_dtype="int8"),
+        "int8-edges",
+        "A block of one sign, of zeros, or with a NaN, an outlier or an underflow, that is stored "
+        "wrongly or harms its neighbours.",
+        stream,
+    )
+    for dtype in ("bfloat16", "float64"):
+        yield record(
+            busy(Adam, slot_dtype={"exp_avg_sq": "int8"}),
+            f"{dtype}-one-int8-slot",
+            "Codes that reach other slots, or that are not made from a float32.",
+            streams.random("int8", steps=3, shapes=streams.BLOCKS, dtype=dtype),
+        )
 
 
 def _with_edges(stream: Stream) -> Stream:

@@ -9,6 +9,7 @@ from lion_conformance._common.drivers.reference import Reference
 from lion_conformance._common.rounding import ROUNDINGS, Bounded, RoundingOps
 from lion_conformance._harness import vectors
 from lion_conformance._harness.check.close import check_close
+from lion_conformance._harness.check.outcome import Differs
 from lion_core import _reference
 from lion_core._backends.numpy_ops import NumpyOps
 
@@ -49,6 +50,16 @@ def test_the_reference_has_no_error_and_the_approximation_has_some(monkeypatch):
     assert check_close(Reference(vector.rule, stream.params), vector.rule, stream) == (0, 0)
     monkeypatch.setattr(_reference, "NUMPY", ApproximateOps())
     assert 0 < check_close(Reference(vector.rule, stream.params), vector.rule, stream).error < 1e-5
+
+
+def test_8_bit_codes_that_are_one_level_off_are_not_close():
+    vector = vectors.load("adam-int8-slots")
+    driver = Reference(vector.rule, vector.stream.params)
+    slots = driver.slots
+    place, one = ("exp_avg_sq", "weight"), np.eye(19, 27, 20, np.int8)
+    driver.slots = lambda: slots() | {place: slots()[place] - one}
+    with pytest.raises(Differs, match="exp_avg_sq"):
+        check_close(driver, vector.rule, vector.stream)
 
 
 def number(value, error=0.0):

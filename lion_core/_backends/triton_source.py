@@ -13,7 +13,7 @@ from .._compile.layout import Layout
 from .._compile.passes import Pass
 from .._ir.dtypes import to_numpy
 from .._ir.graph import Function
-from .._ir.ops import Ops
+from .._ir.ops import BLOCK, HEAD, Ops
 
 #: The most elements that one program of a launch covers. It adds to each total once.
 CHUNK = 8192
@@ -43,7 +43,8 @@ def pass_source(sweep: Pass) -> Source:
 
     Each of the layout's columns is an int64 array of its own, with an entry for each tensor. Where
     all operands are aligned, a thread moves 128 bits of the widest at a time. A second loop takes
-    the chunk's end, or all of an unaligned one, element by element.
+    the chunk's end, or all of an unaligned one, element by element. With 8-bit slots it takes
+    one block at a time, with room for the long last.
     """
     layout, ops, kinds = Layout.of(sweep), _TextOps(), dict(sweep.totals)
     dtypes = {name: (sweep.operands | sweep.body.outputs)[name] for name in layout.operands}
@@ -70,9 +71,14 @@ def pass_source(sweep: Pass) -> Source:
     }
 
     def loop(start: str, stop: str, lanes: int, pointers: Mapping[str, _Variable]) -> None:
-        with ops.block(f"for _at{lanes} in range({start}, {stop}, {_THREADS * lanes})"):
-            index = ops.assign(f"_at{lanes} + tl.arange(0, {_THREADS * lanes})", "int32")
-            inside = ops.assign(f"{index} < {stop}", "bool")
+        at, size = f"_at{start}", _THREADS * lanes
+        singly = sweep.body.has_blocks and start == "_wide"
+        steps = f"{stop} - {BLOCK - 1}, {BLOCK}" if singly else f"{stop}, {size}"
+        with ops.block(f"for {at} in range({start}, {steps})"):
+            index = ops.assign(f"{at} + tl.arange(0, {size})", "int32")
+            end = f"tl.where({stop} - {at} < {size}, {stop}, {at} + {BLOCK})" if singly else stop
+            inside = ops.assign(f"{index} < {end}", "bool")
+            ops.tile = _Tile(size, size if singly else BLOCK, inside)
             values = {
                 name: ops.assign(f"tl.load({pointers[name]} + {index}, {inside}, 0)", dtype)
                 for name, dtype in sweep.operands.items()
@@ -94,10 +100,13 @@ def pass_source(sweep: Pass) -> Source:
 
     # A compiler may take a hint as true everywhere. So each is about a value that was rounded.
     ops.line(f"_aligned = (({' | '.join(map(str, first.values()))}) & {_VECTOR_BYTES - 1}) == 0")
-    ops.line(f"_wide = tl.multiple_of(tl.where(_aligned, _size, 0) & -{_THREADS}, {_THREADS})")
+    even = "_size"
+    if sweep.body.has_blocks:
+        even = f"tl.where(_size % {BLOCK} == 0, _size, _size - {BLOCK})"
+    ops.line(f"_wide = tl.multiple_of(tl.where(_aligned, {even}, 0) & -{_THREADS}, {_THREADS})")
     aligned = typed(f"tl.multiple_of(({{}} & -{_VECTOR_BYTES}).to({{}}), {_VECTOR_BYTES})")
     loop("0", "_wide", lanes, aligned)
-    loop("_wide", "_size", 1, typed("{}.to({})"))
+    loop("_wide", "_size", 2 if sweep.body.has_blocks else 1, typed("{}.to({})"))
     for name, kind in kinds.items():
         reduce, _, atomic = _REDUCTIONS[kind]
         part = f"{reduce}({running[name]}, 0).to(tl.int64)"
@@ -143,12 +152,22 @@ class _Variable(NamedTuple):
         return self.name
 
 
+class _Tile(NamedTuple):
+    """The elements that a loop takes at a time: rows of `width` that each hold a block."""
+
+    size: int
+    width: int
+    inside: _Variable
+
+
 def _operator(template: str, dtype: str | None = None) -> Any:
     return lambda ops, *args: ops.assign(template.format(*args), dtype or args[-1].dtype)
 
 
 class _TextOps(Ops):
     """Each primitive appends one assignment."""
+
+    tile: _Tile
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -216,6 +235,21 @@ class _TextOps(Ops):
         if dtype == "bfloat16":  # Programs round before they narrow.
             return self.assign(f"({self.bitcast(x, 'int32')} >> 16).to(tl.int16)", dtype)
         return self.assign(f"{x}.to({_type(dtype)})", dtype)
+
+    def block_max(self, x: _Variable) -> _Variable:
+        return self._by_row("tl.max", f"tl.where({self.tile.inside}, {x}, 0)")
+
+    def block_head(self, x: _Variable) -> _Variable:
+        return self._by_row("tl.sum", f"tl.where({self.block_place(x)} < {HEAD}, {x}, 0)")
+
+    def block_place(self, x: _Variable) -> _Variable:
+        return self.assign(f"tl.arange(0, {self.tile.size}) % {self.tile.width}", "int32")
+
+    def _by_row(self, reduction: str, terms: str) -> _Variable:
+        size, width, _ = self.tile
+        rows = size // width, width
+        totals = f"{reduction}(tl.reshape({terms}, {rows}), 1)[:, None]"
+        return self.assign(f"tl.reshape(tl.broadcast_to({totals}, {rows}), ({size},))", "int32")
 
     def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> _Variable:
         place, x = self.constant(0, "int32"), self.assign(str(start), start.dtype)

@@ -1,25 +1,30 @@
 """Converting a slot's array to 8-bit codes and back, outside a step."""
 
+from typing import Any
+
 import numpy as np
 
 from .._backends.numpy_ops import NUMPY
 from .._ir.dtypes import cast
-from .._ir.graph import Shape
+from .._ir.graph import Shape, call_on_scalars
 from .._ir.ops import BLOCK, HEAD
-from .blocks import CODES, VALUES, conversions
+from .blocks import CODES, PHASE, VALUES, conversions
 from .layout import chunks
 from .passes import Pass
 
 _CHUNK = 2**15  # The temporaries stay in the cache.
 
 
-def converted(slot: np.ndarray, dtype: str) -> np.ndarray:
-    """The slot in that dtype, copied only if it has another. Codes stand for their values."""
-    decoding, encoding = conversions(dithered=False)
+def converted(slot: np.ndarray, dtype: str, phase: Any = None) -> np.ndarray:
+    """The slot in that dtype, copied only if it has another. Codes stand for their values.
+
+    New codes are the nearest, unless a step's `phase` dithers them.
+    """
+    decoding, encoding = conversions(dithered=phase is not None)
     if slot.dtype == np.int8 and dtype != "int8":
-        slot = _swept(decoding, CODES, slot, "float32")
+        slot = _swept(decoding, CODES, slot, "float32", None)
     elif slot.dtype != np.int8 and dtype == "int8":
-        slot = _swept(encoding, VALUES, slot, dtype)
+        slot = _swept(encoding, VALUES, slot, dtype, phase)
     return cast(slot, dtype)
 
 
@@ -31,11 +36,11 @@ def constant_codes(shape: Shape, value: float) -> np.ndarray:
     return codes
 
 
-def _swept(sweep: Pass, operand: str, array: np.ndarray, dtype: str) -> np.ndarray:
+def _swept(sweep: Pass, operand: str, array: np.ndarray, dtype: str, phase: Any) -> np.ndarray:
     if array.size < BLOCK:
         raise ValueError(f"an int8 slot has at least {BLOCK} elements, got {array.size}")
     flat, result = array.reshape(-1), np.empty(array.size, dtype)
-    shared = NUMPY.call(sweep.setup, {})
+    shared = call_on_scalars(NUMPY, sweep.setup, {PHASE: phase})
     for _, start, stop in chunks([array.size], _CHUNK).tolist():
         part = cast(flat[start:stop], sweep.operands[operand])
         (result[start:stop],) = NUMPY.call(sweep.body, {**shared, operand: part}).values()

@@ -188,6 +188,12 @@ class Ops(ABC):
         """`x`, which has the derivative of `source`."""
         return x
 
+    def decoded_from(self, x: Any, codes: Any) -> Any:
+        return x
+
+    def encoded_from(self, codes: Any, x: Any, phase: Any) -> Any:
+        return codes
+
     def norm_of(self, norm: Any, *tensors: Any) -> Any:
         """`norm`, which has the derivative of the Euclidean norm of `tensors`."""
         return norm

@@ -16,7 +16,8 @@ _ROUNDER = 1.5 * 2.0**23  # Adding this leaves the nearest integer in the low bi
 def load(stored: Value, work: str) -> Value:
     """A stored tensor or hyperparameter in the working precision."""
     if stored.dtype == "int8":
-        return int8.decode(stored).cast(work)
+        x = int8.decode(stored)
+        return either(x, primitive("decoded_from", "float32", x, stored)).cast(work)
     if stored.dtype not in HALF:
         return stored.flushed() if stored.dtype == work else _convert(stored.flushed(), work)
     wide = stored.cast("float32")
@@ -28,11 +29,13 @@ def load(stored: Value, work: str) -> Value:
 def store(x: Value, dtype: str, count: Value | None = None) -> Value:
     """A value of the working precision, rounded to the dtype that it is stored in.
 
-    The count of earlier steps dithers 8-bit codes.
+    8-bit codes need the count of earlier steps, for their dither.
     """
     if dtype == "int8":
-        phase = None if count is None else int8.phase_of(count, x.dtype)
-        return int8.encode(_convert(x, "float32"), phase)
+        assert count is not None
+        x, phase = _convert(x, "float32"), int8.phase_of(count, x.dtype)
+        codes = int8.encode(x, phase)
+        return either(codes, primitive("encoded_from", dtype, codes, x, phase))
     if dtype in HALF:
         return _round_to_half(_convert(x, "float32"), dtype).cast(dtype)
     return _convert(x, dtype)

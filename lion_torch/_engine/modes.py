@@ -11,7 +11,7 @@ from lion_core._backend import Optional, Program, flag, name_of
 from .._runners.addresses import has_memory
 from .._runners.runner import Mode
 from . import capture, self_check
-from .plan import Entry
+from .plan import Entry, needs_whole
 from .sharding import local
 
 #: Where the kernel is Triton's. To torch, ROCm is "cuda". Tests add "cpu", for the interpreter.
@@ -44,10 +44,16 @@ class Choice:
             if self.fused:
                 _require(entry.path, _triton_obstacle(entry, program))
             # A function plans on every call. Within a capture, it can neither check nor upload.
-            if program.shape or program.coded or _opaque(entry, program) or capture.is_capturing():
+            if (
+                needs_whole(entry.param, program)
+                or _opaque(entry, program)
+                or capture.is_capturing()
+            ):
                 return "foreach"
             dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
-            passes = self_check.passes(entry.rule, *dtypes, memory.device, self.capturable)
+            is_small = entry.rule._has_int8 and not program.coded
+            rule = entry.rule._alone()._without_int8 if is_small else entry.rule
+            passes = self_check.passes(rule, *dtypes, memory.device, self.capturable)
             return "triton" if passes else "foreach"
         if self.fused:
             _require(entry.path, _cpu_obstacle(entry, program))
@@ -66,8 +72,8 @@ def _require(path: str, obstacle: str | None) -> None:
 def _triton_obstacle(entry: Entry, program: Program) -> str | None:
     if program.shape:
         return "there is no Triton kernel for a rule that works along axes"
-    if program.coded:
-        return "there is no Triton kernel for int8 slots"
+    if needs_whole(entry.param, program):
+        return "Triton's kernel for int8 slots needs a contiguous tensor, in shards of whole blocks"
     return _opaque(entry, program) or (None if _has_triton() else "Triton is not installed")
 
 

@@ -117,6 +117,11 @@ def form_of(path: str, param: Tensor) -> Form:
     return Form(tuple(param.shape), 0, path)
 
 
+def needs_whole(param: Tensor, program: Program) -> bool:
+    """See `Kind.whole`."""
+    return bool(program.shape or (program.coded and not sharding.holds_whole_blocks(param)))
+
+
 def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Program) -> None:
     for name, dtype in program.slots.items():
         slot, what = state[name], f"slot {name!r}"
@@ -148,7 +153,7 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     mode = choose(entry, program)
     full = [param, grad, *(state[name] for name in program.slots if name not in program.axes)]
     direct = mode in ("fused", "triton") and is_direct(full)
-    whole = bool(program.shape or (program.coded and not sharding.holds_whole_blocks(param)))
+    whole = needs_whole(param, program)
     step = state["step"] if program.reads("count") else None
     return Kind(program, mode, param.device, sharding.groups_of(param), direct, whole, step, turn)
 

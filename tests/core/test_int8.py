@@ -69,7 +69,12 @@ def hard_blocks():
     blocks = [sign(wide) * scale for sign in (np.positive, np.abs) for scale in (1, 1e-33, 1e37)]
     for edge in (np.inf, -np.inf, np.nan, 3.4e38, 8, -8, np.nextafter(np.float32(8), 9)):
         blocks.append(np.concatenate([np.abs(wide[1:]), [edge]]))
-    blocks += [np.append(wide[1:], np.nan), np.zeros(256), np.full(256, -TINY), np.full(256, 1.5 * TINY)]
+    blocks += [
+        np.append(wide[1:], np.nan),
+        np.zeros(256),
+        np.full(256, -TINY),
+        np.full(256, 1.5 * TINY),
+    ]
     blocks.append(random.normal(size=300))
     return [np.where(abs(x) < TINY, 0, x).astype(np.float32) for x in blocks]
 

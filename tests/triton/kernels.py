@@ -80,6 +80,16 @@ def test_own_rules(rule, dtype, launches, unchecked):
     assert "_chunks" in launches
 
 
+def test_int8_slots_in_whole_long_and_unaligned_blocks(launches, unchecked):
+    sizes = [255, 511, 1536, CHUNK + 255]
+    rule = lion_core.SGD(momentum=0.9, slot_dtype="int8")
+    twin = Twin(rule, shapes={str(n): (n,) for n in sizes}, device=DEVICE, fused=True)
+    unaligned = twin.params["1536"]
+    unaligned.data = torch.cat([unaligned.data[:1], unaligned.data])[1:]
+    twin.run(2)
+    assert launches.count("_chunks") == 2 * 2  # Each step has one for the small tensor.
+
+
 def test_one_launch_covers_many_tensors_by_default(launches):
     sizes = [0, 1, 255, 256, 257, 1024, 1281, 2 * CHUNK + 1]
     twin = Twin(LION, shapes={str(n): (n,) for n in sizes}, device=DEVICE)

@@ -32,6 +32,8 @@ SWEEP = [
     (lion_core.AdamW(slot_dtype="bfloat16"), "bfloat16"),
     (lion_core.SGD(clip=RECIPE["clip"], kahan=False), "float16"),
     (lion_core.Lamb(), "float64"),
+    (lion_core.AdamW(slot_dtype="int8"), "float32"),
+    (lion_core.Lion(slot_dtype="int8"), "bfloat16"),
     (NovoGrad(), "float32"),
     (Everything(), "float32"),
 ]
@@ -60,7 +62,7 @@ def test_values(interpret):
 def compiled(rule, dtype, target, mode=None, **options):
     """All that a step launches."""
     with launches(target, **options) as seen:
-        warm_optimizer(rule, [(3, 5)], getattr(torch, dtype), **mode or {})
+        warm_optimizer(rule, [(16, 16)], getattr(torch, dtype), **mode or {})
     return seen
 
 

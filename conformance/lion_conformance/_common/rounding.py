@@ -33,6 +33,7 @@ import ml_dtypes
 import numpy as np
 
 from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.codes import converted
 from lion_core._compile.program import Program
 from lion_core._ir.dtypes import FORMATS, to_numpy
 from lion_core._ir.graph import Function
@@ -57,7 +58,7 @@ _ITERATED, _DISTURBED = 2.0**-4, 3
 class Bounded(NamedTuple):
     """The reference's value, and how far from it another correct implementation may land.
 
-    A condition has an error of 1 where it could go either way.
+    A condition has an error of 1 where it could go either way. 8-bit codes have their values'.
     """
 
     value: Any
@@ -289,6 +290,17 @@ class RoundingOps(Ops):
         gap = np.maximum(spacing(x.value, "bfloat16"), spacing(0, "float16"))
         return Bounded(x.value, np.where(source.error > 0, source.error + gap, 0.0))
 
+    def decoded_from(self, x: Bounded, codes: Bounded) -> Bounded:
+        return Bounded(x.value, codes.error)
+
+    def encoded_from(self, codes: Bounded, x: Bounded, phase: Bounded) -> Bounded:
+        """An error is mostly rounded away. Near the border of two levels it becomes their gap."""
+        stored, reach = converted(codes.value, "float32"), np.zeros(codes.value.shape)
+        for end in (x.value - x.error, x.value + x.error):
+            other = converted(converted(end, "int8", phase.value), "float32")
+            reach = np.fmax(reach, _gap(Bounded(other), Bounded(stored)))
+        return Bounded(codes.value, reach)
+
     def fold_bits(self, count: Bounded, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         return NUMPY.fold_bits(count.value, start, lambda x, bit: body(x, Bounded(bit)))
 
@@ -308,6 +320,15 @@ class RoundingOps(Ops):
 
     def max_along(self, x: Bounded, axes: tuple[int, ...]) -> Bounded:
         return Bounded(NUMPY.max_along(x.value, axes))
+
+    def block_max(self, x: Bounded) -> Bounded:
+        return Bounded(NUMPY.block_max(x.value))
+
+    def block_head(self, x: Bounded) -> Bounded:
+        return Bounded(NUMPY.block_head(x.value))
+
+    def block_place(self, x: Bounded) -> Bounded:
+        return Bounded(NUMPY.block_place(x.value))
 
     def iota(self, shape: tuple[int, ...]) -> Bounded:
         return Bounded(NUMPY.iota(shape))

@@ -73,7 +73,7 @@ class Snapshot:
 
         Args:
             path: By convention it ends in ".safetensors".
-            slot_dtype: "bfloat16", "float16" or "float32", for all slots or in a dict by slot.
+            slot_dtype: "int8", "bfloat16", "float16" or "float32", for all slots or by slot.
                 Wider slots are rounded to it, so a restored run is no longer identical.
         """
         file.write(path, self._header, self._arrays, slot_dtype)

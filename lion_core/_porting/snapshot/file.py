@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._compile.codes import converted
 from ..._define.mismatch import check_slot_shape
-from ..._ir.dtypes import COMPLEX, HALF, SUPPORTED, cast, check_parameter, to_numpy
+from ..._ir.dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
+from ..._ir.ops import BLOCK
 from ..._rule import Rule
 from ..._schedule import Schedule, to_dict
 from ..._util.checks import (
@@ -83,10 +85,10 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
     stored, sums, zeroed = {}, {}, []
     for key, dtype in progress(dtypes.items(), "saving"):
         array = arrays[key]
-        if dtype and array.dtype.name not in COMPLEX and to_numpy(dtype).itemsize < array.itemsize:
+        if dtype and _shrinks(array, dtype):
             if check_range(repr(key), array, dtype):
                 zeroed.append(key)
-            array = cast(array, dtype)
+            array = converted(array, dtype)
         # It is read once more for writing, so that one tensor at a time is in memory.
         stored[key] = Stored(
             array.shape, array.dtype, partial(_cast, arrays, key, array.dtype.name)
@@ -116,7 +118,12 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
 
 
 def _cast(arrays: Mapping[str, np.ndarray], key: str, dtype: str) -> np.ndarray:
-    return cast(arrays[key], dtype)
+    return converted(arrays[key], dtype)
+
+
+def _shrinks(array: np.ndarray, dtype: str) -> bool:
+    fits = array.dtype.name not in COMPLEX and (dtype != "int8" or array.size >= BLOCK)
+    return fits and to_numpy(dtype).itemsize < array.itemsize
 
 
 def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
@@ -243,7 +250,7 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> dic
         for slot in entry.slots:
             array = checked(slot_key(slot, name))
             check_slot_shape(entry.rule, slot, name, array.shape, weight.shape)
-            if array.dtype.name not in _possible_dtypes(entry.rule, slot, weight.dtype.name):
+            if array.dtype.name not in _possible_dtypes(entry.rule, slot, weight):
                 raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
     for name in header.untrained:
         check_parameter(name, checked(weight_key(name)).dtype.name)
@@ -252,8 +259,10 @@ def _check_arrays(header: Header, file: codec.File, sums: dict[str, Any]) -> dic
     return shapes
 
 
-def _possible_dtypes(rule: Rule, slot: str, weight: str) -> list[str]:
+def _possible_dtypes(rule: Rule, slot: str, weight: np.ndarray) -> list[str]:
     if slot == "carry":
         return ["int16"]
-    is_complex = weight in COMPLEX and rule._all_slots[slot].axes is None
-    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == is_complex]
+    is_full = rule._slots_of(weight.shape)[slot].axes is None
+    is_complex = weight.dtype.name in COMPLEX and is_full
+    coded = ["int8"] if is_full and not is_complex and weight.size >= BLOCK else []
+    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == is_complex] + coded

@@ -13,6 +13,8 @@ def check_range(what: str, array: np.ndarray, dtype: str) -> bool:
     """Refuse values that the dtype cannot hold. Returns whether it makes any of them 0."""
     if (array.dtype.name in COMPLEX) != (dtype in COMPLEX):
         raise TypeError(f"{what} has dtype {array.dtype.name}, which cannot become {dtype}")
+    if dtype == "int8":  # It has the range of float32, and keeps a second moment from 0.
+        dtype = "float32"
     rounded = cast(array, dtype)
     with np.errstate(invalid="ignore"):
         if (np.isinf(rounded) & np.isfinite(array)).any():

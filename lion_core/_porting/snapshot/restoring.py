@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._compile.codes import converted
 from ..._compile.tracing import program_for, reads_shapes
 from ..._define.registry import RULES
 from ..._define.slot import Slot
-from ..._ir.dtypes import cast, check_parameter, to_numpy, working
+from ..._ir.dtypes import check_parameter, to_numpy, working
 from ..._ir.shapes import Form, output_axis_of
 from ..._rule import Rule
 from ..._util.checks import flag, refuse_unknown
@@ -209,13 +210,19 @@ class Plan:
             )
         if about.axes is not None:
             return self._moved_small(name, slot, about)
-        arrays = [self._old_slots[slot][source] for source in link.sources]
+        stored = [self._old_slots[slot][source] for source in link.sources]
+        values = [converted(x, "float32") if x.dtype == np.int8 else x for x in stored]
+        arrays = list(values)
         if slot == "momentum_buffer":
             for at, old in enumerate(self._entries(name)):
                 scale = comparing.buffer_scale(old.rule, new.rule, self._snap.count)
                 if scale != 1:
                     arrays[at] = arrays[at] * to_numpy(working(new.dtype)).type(scale)
-        return np.asarray(link.arrange(*arrays))
+        moved = np.asarray(link.arrange(*arrays))
+        are_codes = stored[0].dtype.name == new.slots[slot] == "int8"
+        if are_codes and np.array_equal(moved.ravel(), values[0].ravel(), equal_nan=True):
+            return stored[0].reshape(moved.shape)  # Its blocks are still the same.
+        return moved
 
     def _moved_small(self, name: str, slot: str, about: Slot) -> np.ndarray:
         link = self._links[name]
@@ -297,4 +304,4 @@ def _slot_names(snap: Snapshot) -> set[str]:
 
 def _own_copy(array: np.ndarray, dtype: str) -> np.ndarray:
     """A framework may adopt the array's memory and write to it."""
-    return np.array(cast(array, dtype), order="C")
+    return np.array(converted(array, dtype), order="C")

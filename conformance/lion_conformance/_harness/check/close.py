@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.codes import converted
 from lion_core._compile.dense import tensor_rules
 from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
@@ -116,6 +117,9 @@ class _Tensor:
         return {**result, "position": position, "param": Bounded(value.astype(dtype), error)}
 
     def _check(self, step: int, part: str, expected: Bounded, actual: np.ndarray) -> None:
+        if part in self.program.coded:
+            actual = converted(actual, "float32")
+            expected = expected._replace(value=converted(expected.value, "float32"))
         if (wrong := beyond(expected, wide(actual))).any():
             allowed = np.broadcast_to(expected.error, wrong.shape)
             values = wide(expected.value), wide(actual), allowed

@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, deserialize
 
 from lion_core._ir.dtypes import COMPLEX, to_numpy
+from lion_core._porting.streaming import DTYPES
 from lion_core._util.lists import listed, one_line
 
 from ..._common.arrays import Tensors, Values
@@ -17,7 +18,7 @@ from ..vectors import Vector
 from .judge import judge
 from .outcome import Outcome
 
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "I16": "int16"}
+_DTYPES = {code: name for name, code in DTYPES.items()}
 
 
 def judge_results(path: Path, vector: Vector, *, close: bool) -> Outcome:

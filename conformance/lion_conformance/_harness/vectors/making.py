@@ -66,3 +66,9 @@ def dtypes(rule: Rule) -> Iterator[Vector]:
         "Slots that are truncated, or rounded before the step has used them.",
         changing("float32"),
     )
+    yield record(
+        rule._with(slot_dtype="int8"),
+        "int8-slots",
+        "Wrong levels or dither, a remainder in a block of its own, or codes for a small tensor.",
+        streams.random(rule._name, steps=8, rows=3, shapes=streams.BLOCKS),
+    )

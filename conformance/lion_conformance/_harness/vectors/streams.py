@@ -19,6 +19,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 #: Most streams share these shapes, since compilers start afresh for each new one.
 SHAPES: Shapes = {"weight": (5, 7), "bias": (7,)}
+#: For 8-bit slots: an ordinary block and a long one, and a tensor that is too small for any.
+BLOCKS: Shapes = {**SHAPES, "weight": (19, 27)}
 
 _LR_FACTORS = (1.0, 1.7, 0.3, 0.9, 0.0, 2.0, 0.05, 1.1)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.codes import converted
 from lion_core._compile.tracing import program_for
 from lion_core._porting.differences import Difference
 from lion_core._porting.trace import Loaded, Trace
@@ -173,6 +174,7 @@ class _Comparison:
             for slot, (value, _) in replay.slots.get(name, {}).items():
                 shape = rule._slot_shape(slot, weight.shape, keepdims=True)
                 array = value.view(weight.dtype) if value.size > np.prod(shape) else value
+                array = converted(array, "float32") if array.dtype == np.int8 else array
                 found.setdefault(slot, {})[name] = np.broadcast_to(
                     array.reshape(shape), weight.shape
                 )

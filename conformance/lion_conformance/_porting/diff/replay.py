@@ -12,10 +12,13 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._backends.numpy_ops import NUMPY
+from lion_core._compile.codes import converted
+from lion_core._compile.driver import filled
 from lion_core._compile.global_norm import global_norm
+from lion_core._compile.layout import chunks
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import COMPLEX, HALF, real, to_numpy
+from lion_core._ir.dtypes import COMPLEX, HALF, real
 from lion_core._ir.shapes import Form
 from lion_core._porting.trace import Entry, Loaded
 from lion_core._reference import as_reals
@@ -107,12 +110,11 @@ class Replay:
         held, slots = self.slots.get(name, {}), {}
         for slot, kind in program.slots.items():
             size = math.prod(rule._slot_shape(slot, param.shape)) * (2 if kind in COMPLEX else 1)
-            dtype = to_numpy(real(kind))
             if slot in held and held[slot].value.size == size:
-                slots[slot] = held[slot]._replace(value=held[slot].value.astype(dtype, copy=False))
+                slots[slot] = held[slot]._replace(value=converted(held[slot].value, real(kind)))
             else:
                 start = program.initial_values(NUMPY, rule._hypers)[slot]
-                slots[slot] = Bounded(np.full(size, start, dtype))
+                slots[slot] = Bounded(filled((size,), real(kind), start))
         return slots
 
 
@@ -134,7 +136,7 @@ def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[
         return ops.call(function, inputs)
     joined: dict[str, Bounded] = {}
     sliced = {"param", "grad", *program.slots} - program.axes.keys()
-    for part in (slice(at, at + _PART) for at in range(0, size, _PART)):
+    for part in (slice(start, stop) for _, start, stop in chunks([size], _PART)):
         parts = {n: Bounded(*(x[part] if np.ndim(x) else x for x in inputs[n])) for n in sliced}
         result = ops.call(function, {**inputs, **parts})
         for name in result.keys() - program.axes.keys():
