@@ -66,9 +66,11 @@ def dtypes(rule: Rule) -> Iterator[Vector]:
         "Slots that are truncated, or rounded before the step has used them.",
         changing("float32"),
     )
+    # JAX and Keras get such a rule's matrices transposed, which keeps the blocks only of one row.
+    shapes = {**streams.BLOCKS, "weight": (1, 513)} if reads_shapes(rule) else streams.BLOCKS
     yield record(
         rule._with(slot_dtype="int8"),
         "int8-slots",
         "Wrong levels or dither, a remainder in a block of its own, or codes for a small tensor.",
-        streams.random(rule._name, steps=8, rows=3, shapes=streams.BLOCKS),
+        streams.random(rule._name, steps=8, rows=3, shapes=shapes),
     )
