@@ -101,6 +101,17 @@ class Functional:
 def functional(rule: Rule) -> Functional:
     """A rule of lion_core as `initialize(specs)` and `next(state, weights, gradients)`.
 
+    A loop may change any of `state.hyperparams`, such as "lr", "beta1" or "clip_limit", except a
+    term that the rule was built with at 0, which its formula then lacks: `momentum`, `eps_root`, or
+    `weight_decay` in a rule of your own.
+
+    Zeroing a state resets it. The next step gives the rule's value to each hyperparameter that is
+    still a tensor of 0, so set a 0 that you mean as a Python number.
+
+    Eagerly, every value in the state is checked. A graph checks the rule's number and those zeros,
+    and XLA only structure, shapes and dtypes. `no_decay` sees paths such as "layers/0/bias". `next`
+    has no derivative.
+
     >>> import lion_core
     >>> optimizer = functional(lion_core.Lion(lr=0.25))
     >>> state = optimizer.initialize({"w": tf.TensorSpec([2])})

@@ -1,4 +1,4 @@
-"""Traces: a folder with a run's weights, gradients and lr, one file a step. See docs/diff.md.
+"""Traces: a folder with a run's weights, gradients and lr, one file a step. See docs/formats.md.
 
 An adapter only reads its framework's objects, and hands what it found to a `Recording`.
 """
