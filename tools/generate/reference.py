@@ -11,7 +11,7 @@ from lion_core._define.registry import BUILT_IN
 
 from . import docstrings
 
-_HEAD = """# Reference
+_HEAD = """# API reference
 
 Generated from the docstrings. [The rules](rules.md) has the optimizers, each of which is also a
 class in `lion_torch` and `lion_tf`, and a function in `lion_jax`.
