@@ -9,7 +9,7 @@ import optax
 import pytest
 import torch
 
-from conformance.tests import homemade, stock
+from conformance.tests import homemade, stock, wrong
 from lion_conformance import identify
 from lion_conformance._cli import main
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
@@ -146,3 +146,28 @@ def test_the_command_as_json(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["rule"] is None
     assert report["error"] > 0.01
+
+
+@pytest.mark.parametrize(
+    ("target", "rule"),
+    [
+        (optax.adamw, AdamW(like="optax", slot_dtype={"exp_avg": "bfloat16"})),
+        pytest.param(
+            optax.lion, Lion(1e-3, like="optax", slot_dtype="bfloat16"), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            partial(optax.adam, learning_rate=2.5e-4, b1=0.85, b2=0.95),
+            Adam(2.5e-4, (0.85, 0.95), like="optax", slot_dtype={"exp_avg": "bfloat16"}),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_slots_in_16_bits(target, rule):
+    assert identify(partial(target, mu_dtype="bfloat16")).rule == rule
+
+
+def test_a_lion_whose_sign_of_zero_is_one_is_named_as_that():
+    settings = {"lr": 1e-3, "betas": (0.9, 0.99), "weight_decay": 0.0}
+    found = identify(partial(wrong.lion, **settings, fault="sign of zero"))
+    assert (found.rule, found.nearest) == (None, Lion(1e-3))
+    assert "it takes sign(0) as 1." in str(found)

@@ -30,6 +30,9 @@ class Function(Driver):
             raise TypeError("a NumPy optimizer must return (params, state), with params a dict")
         self._params, self._state = result
 
+    def save(self) -> Any:
+        return self._state
+
     def params(self) -> Tensors:
         return _copies(self._params)
 

@@ -80,7 +80,7 @@ class Target:
         Those groups and the defaults get other settings than the `driver`'s only group has. None if
         the target takes no groups, as a function that sorts parameters into its own does not.
         """
-        groups = getattr(driver.optimizer, "param_groups", ())
+        groups: Any = getattr(driver.optimizer, "param_groups", ())
         if len(groups) != 1:
             return None
         own = {name: x for name, x in groups[0].items() if name in _OF_A_GROUP}
@@ -92,7 +92,7 @@ class Target:
             parts = (tensors[:1], other), (tensors[2:], own), (tensors[1:2], other)
             return [{"params": part, **settings} for part, settings in parts]
 
-        start = functools.partial(self._start_torch, arrange=grouped, **defaults)
+        start: Start = functools.partial(self._start_torch, arrange=grouped, **defaults)
         if not isinstance(unbound(self._target), type):
             try:
                 start({"first": np.ones(1), "last": np.ones(1), **driver.params()})

@@ -56,7 +56,7 @@ def with_hints(trials: Sequence[Trial], outcomes: Sequence[Outcome], close: bool
 
 
 def _never_had_a_gradient(stream: Stream, at: Difference) -> bool:
-    return not stream.grads[at.tensor][(slice(at.step), *at.element)].any()
+    return not any(rows[tuple(at.element)] for rows in stream.grads[at.tensor][: at.step])
 
 
 def _key(pair: tuple[Trial, Outcome]) -> tuple[bool, bool]:

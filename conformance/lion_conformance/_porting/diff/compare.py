@@ -213,11 +213,11 @@ class _Comparison:
         for side, replay in zip(SIDES, optimizers.own, strict=True):
             if replay.miss:
                 notes.append(f"From step {replay.miss.step}, {side} does not follow its own rule.")
-        for side, clip in enumerate(self.gradients.clips):
+        for side, other, clip in zip(SIDES, SIDES[::-1], self.gradients.clips, strict=True):
             if clip:
                 notes.append(
-                    f"{SIDES[side]}'s loop applies {clip} before its optimizer, and "
-                    f"{SIDES[1 - side]}'s steps fit the same clip inside its optimizer."
+                    f"{side}'s loop applies {clip} before its optimizer, and "
+                    f"{other}'s steps fit the same clip inside its optimizer."
                 )
         if self.blame.direct_from:
             notes.append(

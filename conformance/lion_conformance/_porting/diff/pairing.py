@@ -161,8 +161,7 @@ def _fused(
             )
             if len(links) == len(targets) and apart(links, *weights) <= _NEAR:
                 ranked.append((sum(apart(links, *step) for step in grads), links))
-        best, *rest = sorted(ranked, key=itemgetter(0)) or [None]
-        if best and (not rest or best[0] < _CLEARLY * rest[0][0]):
+        if best := _clearly_best(sorted(ranked, key=itemgetter(0))):
             found |= best[1]
     return found
 
@@ -208,11 +207,16 @@ def _by_nearness(
     ranked = {name: sorted(candidates(name), key=itemgetter(0)) for name in found.problems}
     links, left = {}, set(found.unused)
     for name in sorted(filter(ranked.get, ranked), key=lambda name: ranked[name][0][0]):
-        best, *rest = [each for each in ranked[name] if each[1] in left] or [None]
-        if best and (not rest or best[0] < _CLEARLY * rest[0][0]):
+        if best := _clearly_best([each for each in ranked[name] if each[1] in left]):
             links[name] = Link((best[1],), best[2], True, "values", False)
             left.remove(best[1])
     return links
+
+
+def _clearly_best(ranked: list[tuple[Any, ...]]) -> tuple[Any, ...] | None:
+    """Each begins with its gap."""
+    is_clear = len(ranked) == 1 or (ranked and ranked[0][0] < _CLEARLY * ranked[1][0])
+    return ranked[0] if is_clear else None
 
 
 def _layouts(source: Shape, target: Shape) -> list[Layout]:

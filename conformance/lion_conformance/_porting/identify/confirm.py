@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lion_core import Rule
+from lion_core import Lion, Rule
 
 from ..._harness.check.close import check_close
 from ..._harness.check.outcome import Differs
@@ -24,6 +24,16 @@ _LATER_ERROR = 1e-3
 
 def objection(probed: Probed, rule: Rule) -> str | None:
     """Where the target departs from the rule, or None if it never does."""
+    if found := departure(probed, rule):
+        return found
+    # In float32, a small weight decay is lost in the rounding of the weights.
+    if not fit.explains(rule, general_runs(probed, rule.clip, "confirm")):
+        return f"on fresh streams in {probed.dtype}"
+    return None
+
+
+def departure(probed: Probed, rule: Rule) -> str | None:
+    """Likewise, but only beyond the rule's own rounding in float32."""
     if (step := _later_departure(probed, rule)) is not None:
         return f"at step {step:,}: it follows a schedule"
     for name, stream in _streams(probed):
@@ -31,10 +41,18 @@ def objection(probed: Probed, rule: Rule) -> str | None:
             check_close(probed.start(stream.params), rule, stream)
         except Differs as differs:
             return f"on {name}, at {differs}"
-    # In float32, a small weight decay is lost in the rounding of the weights.
-    if not fit.explains(rule, general_runs(probed, rule.clip, "confirm")):
-        return f"on fresh streams in {probed.dtype}"
-    return None
+    return _sign_of_zero(probed, rule) if isinstance(rule, Lion) else None
+
+
+def _sign_of_zero(probed: Probed, rule: Lion) -> str | None:
+    """With weights, gradients and momentum of 0, a step is `-lr * sign(0)`."""
+    zeros = {name: np.zeros_like(x) for name, x in probed.stream("zeros").params.items()}
+    moved = probed.start(zeros).observe(zeros, None).weights["weight"].flat[0]
+    return (
+        f"where the gradient and momentum are 0: it takes sign(0) as {-moved / rule.lr:.3g}"
+        if moved
+        else None
+    )
 
 
 def _later_departure(probed: Probed, rule: Rule) -> int | None:

@@ -13,6 +13,7 @@ from ..fit import Fit, Run, fit
 from . import confirm
 from .clipping import find_clip
 from .labels import labelled
+from .narrow import with_narrow_slots
 from .probed import SHAPES, Probed
 from .probes import general_runs, near_tie_run
 
@@ -90,6 +91,11 @@ def examine(
     found = _sharpened(fit(runs, known=known), probed, runs, known)
     progress(2, _STAGES)
 
+    if not found.explains and (rules := with_narrow_slots(probed, found, runs, known)):
+        note = "It keeps slots in 16 bits, so this is the plainest rule within their rounding."
+        dialects = tuple(x.like for x in rules if x.like)
+        about: dict[str, Any] = {"error": found.error, "undetermined": (), "notes": (note,)}
+        return Identification(rule=rules[0], nearest=rules[0], dialects=dialects, **about)
     if not found.explains:
         return _unexplained(*_nearest(found, runs, known))
     rules = labelled(found, probed.framework)

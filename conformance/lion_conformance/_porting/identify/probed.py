@@ -1,6 +1,7 @@
 """The optimizer under study: streams go in, and weights come out."""
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,15 @@ class Probed:
 
     def start(self, params: Tensors) -> "Guarded":
         return Guarded(self._target, params)
+
+    def saved_state(self) -> Any:
+        """After one step, or None if it cannot be saved."""
+        stream = self.stream("trial", steps=1)
+        with suppress(Exception):
+            driver = self._target.start(stream.params)
+            driver.step(next(iter(stream))[1], None)
+            return driver.save()
+        return None
 
     def run(self, stream: Stream) -> Run:
         driver = self.start(stream.params)
