@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 OURS, LIMIT, BUILT_IN = "lion-suite", "memory limit", "built-in rule"
+FLOAT32_SLOTS = "float32 slots"
 
 
 class Case(NamedTuple):
@@ -11,6 +12,7 @@ class Case(NamedTuple):
 
     Attributes:
         threads: On an accelerator they are not limited.
+        slots: Our `slot_dtype`. With one, ours runs against itself with float32 slots.
     """
 
     suite: str
@@ -18,9 +20,11 @@ class Case(NamedTuple):
     model: str = "gpt2"
     dtype: str = "float32"
     threads: int = 2
+    slots: str | None = None
 
     def __str__(self) -> str:
         name = f"{self.suite} {self.rule} {self.model} {self.dtype}"
+        name = f"{name} {self.slots}" if self.slots else name
         return name if self.threads == 2 else f"{name} x{self.threads}"
 
     @property
@@ -50,6 +54,12 @@ MATRIX_CASES = [
     Case(suite, rule, "block")
     for suite in ("torch", "jax", "keras-xla")
     for rule in ("Muon", "Adafactor")
+]
+
+INT8_CASES = [
+    Case(suite, rule, slots="int8")
+    for suite in ("torch", "jax-step", "jax", "keras-xla")
+    for rule in ("Lion", "AdamW")
 ]
 
 #: In order: the first case compiles the kernel, and the second finds it in the cache.
@@ -83,6 +93,7 @@ CASES = list(
             Case("keras-graph", model="small"),
             *OWN_CASES,
             *MATRIX_CASES,
+            *INT8_CASES,
         ]
     )
 )
@@ -148,6 +159,8 @@ TARGETS = [
     *(_named(Case("torch", rule), "torch.optim", 1) for rule in ("AdamW", "SGD", "Adagrad")),
     _named(Case("torch", "Muon", "block"), "torch.optim", 0.4),
     _named(Case("torch", "Adafactor", "block"), "torch.optim", 2),
+    *(_named(case, FLOAT32_SLOTS, 1 / 1.3) for case in INT8_CASES if case.suite == "torch"),
+    _named(Case("torch", "AdamW", slots="int8"), "torchao", 1),
     _named(Case("jax"), "optax", 2.5),
     *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
     *(_named(case, "optax", speed) for case, speed in JAX_STEPS.items()),
@@ -163,6 +176,7 @@ TARGETS = [
 _A_HUNDREDTH_OF_GPT2 = 5e6
 BOUNDS = [
     Bound(Case("torch", "Adafactor", "block"), "extra memory", 1e6),
+    Bound(Case("torch", "AdamW", slots="int8"), "extra memory", _A_HUNDREDTH_OF_GPT2),
     Bound(Case("torch"), "first step", 3),
     Bound(Case("torch-cached"), "first step", 1),
     *(

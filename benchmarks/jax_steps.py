@@ -43,7 +43,7 @@ def optimizer_steps(case: Case) -> dict[str, Step]:
         return [jnp.array(x, case.dtype) for x in random_arrays(case.model, scale)]
 
     name, arguments, grads = case.rule.lower(), _ARGUMENTS.get(case.rule, {}), tensors(1e-3)
-    own = {label: lion_jax.from_rule(x) for label, x in own_rules.contenders(case.rule).items()}
+    own = {label: lion_jax.from_rule(x) for label, x in own_rules.contenders(case).items()}
     optimizers = own or {
         OURS: getattr(lion_jax, name)(1e-4, **arguments, like="optax"),
         "optax": getattr(optax.contrib if name == "muon" else optax, name)(1e-4, **arguments),

@@ -26,7 +26,7 @@ def optimizer_steps(case: Case) -> dict[str, Step]:
 
         return lambda: (step(grads), optimizer.iterations.numpy())
 
-    if rules := own_rules.contenders(case.rule):
+    if rules := own_rules.contenders(case):
         return {name: step_of(lion_tf.from_rule(rule)) for name, rule in rules.items()}
     return {
         name: step_of(getattr(library, case.rule)(1e-4, weight_decay=0.1))

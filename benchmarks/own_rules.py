@@ -1,10 +1,11 @@
-"""Rules that we do not ship, each beside the one of ours that has the same slots."""
+"""Pairs of rules: a user's beside the one of ours with its slots, and int8 beside float32."""
 
+import lion_core
 from lion_core import AdamW, Lion, Rule
 from lion_core import extend as ex
 from tests.support.own_rules import Signum
 
-from .cases import BUILT_IN, OURS
+from .cases import BUILT_IN, FLOAT32_SLOTS, OURS, Case
 
 
 class AdaBelief(ex.Rule, name="benchmarks.AdaBelief"):
@@ -23,7 +24,10 @@ class AdaBelief(ex.Rule, name="benchmarks.AdaBelief"):
 _PAIRS = {"Signum": (Signum, Lion), "AdaBelief": (AdaBelief, AdamW)}
 
 
-def contenders(name: str) -> dict[str, Rule]:
-    """Nothing, if that is one of our own rules."""
-    pair = zip((OURS, BUILT_IN), _PAIRS.get(name, ()), strict=False)
+def contenders(case: Case) -> dict[str, Rule]:
+    """Nothing, if the case holds one of our own rules against peers alone."""
+    if case.slots:
+        rule = getattr(lion_core, case.rule)(lr=1e-4, weight_decay=0.1)
+        return {OURS: rule._with(slot_dtype=case.slots), FLOAT32_SLOTS: rule}
+    pair = zip((OURS, BUILT_IN), _PAIRS.get(case.rule, ()), strict=False)
     return {label: kind(lr=1e-4, weight_decay=0.1) for label, kind in pair}

@@ -15,7 +15,7 @@ from lion_torch._runners.runner import runner_for
 from tests.support import timm_optim
 
 from . import own_rules
-from .cases import LIMIT, OURS, SCALED_MODELS, SCALING, Case
+from .cases import LIMIT, OURS, OWN_CASES, SCALED_MODELS, SCALING, Case
 from .measure import Step
 from .shapes import SHAPES
 
@@ -53,8 +53,10 @@ def _timm(path: str, **options: Any) -> dict[str, Factory]:
 
 def _peers(case: Case, device: str) -> dict[str, Factory]:
     """optimi keeps Kahan sums in 16 bits."""
-    if case.suite == "torch-cached":
+    if case.suite == "torch-cached" or case in OWN_CASES:
         return {}
+    if case.slots:
+        return {"torchao": _peer("torchao.optim.AdamW8bit")} if case.rule == "AdamW" else {}
     if case.rule == "Lion" and device == "cuda":
         return {
             "lion-pytorch, Triton": _peer("lion_pytorch.Lion", use_triton=True),
@@ -118,10 +120,11 @@ def optimizer_steps(case: Case, device: str) -> dict[str, Step]:
         alone = {model: Case("torch-cached", model=model) for model in SCALED_MODELS}
         return {model: optimizer_steps(each, device)[OURS] for model, each in alone.items()}
     params, arguments = _parameters(case, device), _arguments(case)
-    if rules := own_rules.contenders(case.rule):
-        return {name: lion_torch.from_rule(rule, params).step for name, rule in rules.items()}
-    steps = {OURS: getattr(lion_torch, case.rule)(params, **arguments).step}
-    if case.rule in ("AdamW", "SGD"):
+    if rules := own_rules.contenders(case):
+        steps = {name: lion_torch.from_rule(rule, params).step for name, rule in rules.items()}
+    else:
+        steps = {OURS: getattr(lion_torch, case.rule)(params, **arguments).step}
+    if not rules and case.rule in ("AdamW", "SGD"):
         steps[f"{OURS}, optim"] = getattr(lion_torch.optim, case.rule)(params, **arguments).step
     steps |= {name: make(params, **arguments) for name, make in _peers(case, device).items()}
     if case == Case("torch") and device == "cpu":
