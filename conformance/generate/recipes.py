@@ -158,6 +158,12 @@ def _8_bits() -> Iterator[Vector]:
         "wrongly or harms its neighbours.",
         stream,
     )
+    yield record(
+        RMSprop(LR, alpha=0.5, centered=True, slot_dtype="int8"),
+        "centered-int8-slots",
+        "A variance from 8-bit averages that is not clamped, or a small tensor's that is.",
+        streams.random("int8", steps=8, rows=1, shapes=streams.BLOCKS),
+    )
     for dtype in ("bfloat16", "float64"):
         yield record(
             busy(Adam, slot_dtype={"exp_avg_sq": "int8"}),

@@ -61,7 +61,8 @@ class RMSprop(ex.Rule, name="RMSprop"):
         if self.centered:
             s.grad_avg = average(s.grad_avg, g, self.alpha)
             mean = self._corrected(s.grad_avg, s.step)
-            v = v - mean * mean
+            variance = v - mean * mean  # Averages in 8 bits are too coarse for a small one.
+            v = ex.maximum(variance, v / 8) if self._has_8_bit_average() else variance
         d = g / root(v, self.eps, self.eps_in_root)
         if self.lr_in_buffer:
             d = self.lr * d
@@ -69,6 +70,13 @@ class RMSprop(ex.Rule, name="RMSprop"):
             b = s.momentum_buffer = self.momentum * s.momentum_buffer + d
             d = d + self.momentum * b if self.nesterov else b
         return -d if self.lr_in_buffer else descend(self, self.lr, d, p)
+
+    def _has_8_bit_average(self) -> bool:
+        chosen = self.slot_dtype
+        by_slot = (
+            dict.fromkeys(self.slots, chosen) if isinstance(chosen, str) else dict(chosen or ())
+        )
+        return "int8" in (by_slot.get("square_avg"), by_slot.get("grad_avg"))
 
     def _corrected(self, x: Symbol, step: Symbol) -> Symbol:
         return x * (1 / (1 - self.alpha**step)) if self.bias_correction else x

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Lion, Part, Partition, Rule, State
+from lion_core import SGD, Adagrad, Adam, AdamW, Lion, Part, Partition, RMSprop, Rule, State
 from lion_core import extend as ex
 from lion_core._compile.codes import constant_codes, converted
 from lion_core._compile.layout import chunks
@@ -172,6 +172,16 @@ def test_no_step_blows_up_beside_gradients_of_any_size():
         step, state = rule.step(p, (scales * random.normal(size=2048)).astype(np.float32), state)
         assert abs(step).max() < 1.5
         assert converted(state.slots["exp_avg_sq"], "float32").min() > 0
+
+
+@pytest.mark.parametrize("slots", ["int8", {"grad_avg": "int8"}], ids=str)
+def test_centered_rmsprop_survives_a_steady_gradient(slots):
+    """The rounded mean's square would exceed the rounded mean of the squares."""
+    rule = RMSprop(1.0, alpha=0.5, centered=True, slot_dtype=slots)
+    grad = np.linspace(1, 2, 256, dtype=np.float32)
+    _, state = train(rule, grad, [grad] * 20)
+    step, _ = rule.step(0 * grad, grad, state)
+    assert step == pytest.approx(-(8**0.5), rel=0.1)
 
 
 @pytest.mark.parametrize("outlier", [np.nan, np.inf, -1e30, 1e6])
