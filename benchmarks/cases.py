@@ -57,7 +57,7 @@ MATRIX_CASES = [
 ]
 
 INT8_CASES = [
-    Case(suite, rule, slots="int8")
+    Case(suite, rule, "block" if suite == "keras-xla" else "gpt2", slots="int8")
     for suite in ("torch", "jax-step", "jax", "keras-xla")
     for rule in ("Lion", "AdamW")
 ]

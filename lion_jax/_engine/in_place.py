@@ -41,8 +41,11 @@ def step(jobs: Sequence[Job], shared: Shared, count: Array) -> list[dict[str, Ar
     return [results[at] for at in range(len(jobs))]
 
 
-def many_small(jobs: Sequence[Job]) -> dict[int, Job]:
-    """By their places, the jobs that a traced `update` had better leave to `updates`."""
+def for_the_kernel(jobs: Sequence[Job]) -> dict[int, Job]:
+    """By their places, the jobs that a traced `update` had better leave to `updates`.
+
+    Those are many small ones, and any with 8-bit slots, whose blocks XLA fuses poorly.
+    """
     sizes = {
         at: job.operands["grad"].size
         for at, job in enumerate(jobs)
@@ -50,7 +53,8 @@ def many_small(jobs: Sequence[Job]) -> dict[int, Job]:
     }
     smallest_first = sorted(sizes, key=sizes.__getitem__)
     fitting = bisect(list(accumulate(sorted(sizes.values()))), _MOST_UPDATES)
-    return {at: jobs[at] for at in smallest_first[:fitting]} if fitting >= MANY else {}
+    chosen = smallest_first[:fitting] if fitting >= MANY else []
+    return {at: jobs[at] for at in [*chosen, *(at for at in sizes if jobs[at].program.coded)]}
 
 
 def updates(jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:

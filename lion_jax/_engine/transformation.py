@@ -53,10 +53,10 @@ class Transformation:
         arrays = TREES.leaves(model)
         grads = TREES.matching(arrays, updates, "the gradients")
         moving, jobs = self._jobs(model, arrays, grads, state, params)
-        small = in_place.many_small(jobs)
-        shared = self._shared(jobs, state, in_place.norm if small else norm_in)
+        fused = in_place.for_the_kernel(jobs)
+        shared = self._shared(jobs, state, in_place.norm if fused else norm_in)
         with jax.enable_x64(True):
-            done = in_place.updates(small, shared, state.count)
+            done = in_place.updates(fused, shared, state.count)
             results = [
                 done.get(at) or JAX.call(program.dense(JAX.guarded), shared[program] | operands)
                 for at, (program, operands) in enumerate(jobs)

@@ -18,6 +18,12 @@ def test_in_place():
     test_step.check(AdamW(0.01, slot_dtype="int8"), *problem(shapes=SHAPES, steps=3))
 
 
+def test_a_compiled_update_takes_the_kernel():
+    optimizer, (params, stream) = lion_jax.adamw(slot_dtype="int8"), problem(shapes=SHAPES)
+    lowered = jax.jit(optimizer.update).lower(stream[0], optimizer.init(params), params)
+    assert test_step.uses_kernel(lowered)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [Muon(), Adafactor(momentum=0.9)], ids=lambda rule: rule._name)
 def test_a_rule_that_works_along_axes(rule):
