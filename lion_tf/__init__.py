@@ -7,6 +7,7 @@
 [0.75, 1.25]
 """
 
+import os as _os
 import sys as _sys
 import typing as _typing
 from importlib import import_module as _import_module
@@ -14,7 +15,8 @@ from importlib.util import find_spec as _find_spec
 
 from lion_core._backend import require as _require
 
-_require("lion_tf", "keras", "keras")
+_has_backend = _find_spec("tensorflow") or _os.environ.get("KERAS_BACKEND") in ("jax", "torch")
+_require("lion_tf", "keras" if _has_backend else "tensorflow", "keras")
 try:
     _import_module("keras")
 except ModuleNotFoundError as _error:

@@ -34,6 +34,9 @@ def save_file(
     tensors: Mapping[str, np.ndarray | Stored], path: Path, metadata: Mapping[str, str]
 ) -> None:
     """The same bytes as from `safetensors.numpy.save_file`."""
+    for name, tensor in tensors.items():
+        if tensor.dtype.name not in DTYPES:
+            raise OSError(f"the format has no dtype {tensor.dtype.name}, which {name!r} has")
     order = sorted(tensors, key=lambda name: ([*DTYPES].index(tensors[name].dtype.name), name))
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0

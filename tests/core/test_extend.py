@@ -57,7 +57,7 @@ def test_slots_with_some_axes_against_numpy():
     rows = rows / 2 + np.sqrt(np.mean((GRADS[0] * columns) ** 2))
     assert_allclose(state.slots["rows"], rows, rtol=1e-14, strict=True)
     assert_allclose(found, P - 0.075 * GRADS[0] * columns / (1 + rows[:, None]))
-    with pytest.raises(TypeError, match="reads shapes, so 'w' cannot be complex128"):
+    with pytest.raises(TypeError, match="works along axes, so 'w' cannot be complex128"):
         rule.init({"w": P * 1j})
 
 
