@@ -61,9 +61,18 @@ def placed_like(whole: Tensor, param: Any) -> Tensor:
     return torch.empty_like(param, dtype=whole.dtype, requires_grad=False).copy_(whole)
 
 
+def full_tensor(tensor: Any) -> Any:
+    """Of a DTensor; any other is whole already. Collectives take no int16, which a carry is."""
+    if not _is_dtensor(tensor):
+        return tensor
+    return (
+        tensor.int().full_tensor().short() if tensor.dtype == torch.int16 else tensor.full_tensor()
+    )
+
+
 def gathered(tensor: Any) -> Tensor:
     """The whole tensor, dense and contiguous. It is the tensor itself if that is so already."""
-    whole = tensor.full_tensor() if _is_dtensor(tensor) else tensor
+    whole = full_tensor(tensor)
     whole = whole.wait() if hasattr(whole, "wait") else whole
     return (whole if whole.layout == torch.strided else whole.to_dense()).resolve_neg().contiguous()
 

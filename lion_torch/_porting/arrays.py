@@ -8,15 +8,14 @@ from torch import Tensor
 
 from lion_core._backend import name_of, to_numpy
 
-from .._engine.sharding import placement
+from .._engine.sharding import full_tensor
 from .._runners.addresses import check_storage
 
 
 def to_array(tensor: Any) -> np.ndarray:
     """The whole tensor, maybe in its own memory. For a DTensor, every rank must call this."""
     check_storage("a tensor", tensor)
-    whole = tensor.detach()
-    whole = whole if placement(tensor) is None else whole.full_tensor()
+    whole = full_tensor(tensor.detach())
     whole = whole if whole.layout == torch.strided else whole.to_dense()
     if whole.dtype == torch.bfloat16:
         return whole.view(torch.int16).numpy(force=True).view(to_numpy("bfloat16"))
