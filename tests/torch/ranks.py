@@ -8,6 +8,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -267,6 +268,11 @@ def resume(rule, folder, width=7):
         step_on_seeded_gradients(model, optimizer, range(3))
         state["model"], state["optimizer"] = get_state_dict(model, optimizer)
         dcp.save(state, checkpoint_id=folder / rule._name)
+        single = network(dtype=torch.bfloat16, width=width)
+        alone = lion_torch.from_rule(rule, single.named_parameters())
+        step_on_seeded_gradients(single, alone, range(3))
+        snaps = lion_torch.snapshot(optimizer, model), lion_torch.snapshot(alone, single)
+        assert np.array_equal(*(snap._slot("carry")["0.weight"] for snap in snaps))
         return
     dcp.load(state, checkpoint_id=folder / rule._name)
     set_state_dict(
