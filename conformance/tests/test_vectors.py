@@ -61,7 +61,7 @@ def test_no_vector_starts_with_what_torch_takes_for_a_trainers_dummy_step():
 
 
 def test_nan_appears_only_where_it_is_the_point():
-    on_purpose = ("non-finite", "overflow", "hidden-nan", "16-ties")
+    on_purpose = ("non-finite", "overflow", "hidden-nan", "16-ties", "int8-edges")
     for vector in VECTORS.values():
         last = vector.expected[vector.stream.steps].values()
         finite = all(np.isfinite(x.astype(np.complex128)).all() for x in last)
