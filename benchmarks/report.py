@@ -1,4 +1,4 @@
-"""The results as the Markdown of docs/performance.md, and as its chart."""
+"""The results as Markdown tables, and as the chart of docs/performance.md."""
 
 import math
 from collections.abc import Sequence
