@@ -32,6 +32,9 @@ from . import averages
 from .arguments import rule_lr
 from .variables import describe, dtype_of, is_updated, is_variable
 
+#: Before Keras 3.10, counting the step is left to `_backend_apply_gradients`.
+_APPLY_COUNTS = tuple(map(int, keras.version().split(".")[:2])) >= (3, 10)
+
 
 class RuleStep(keras.optimizers.Optimizer):
     """Takes the place of Keras's clipping, decay and update. A subclass keeps the state."""
@@ -99,6 +102,8 @@ class RuleStep(keras.optimizers.Optimizer):
             self._update(grads, trainable_variables)
         if self.use_ema:
             self._move_averages()
+        if not _APPLY_COUNTS:
+            self._iterations.assign_add(1)
         return None
 
     def _accumulate(self, grads: list[Any], variables: list[Any]) -> None:
