@@ -26,7 +26,7 @@ from .threads import LEAST_PER_THREAD
 _INT = ir.IntType(32)
 
 # XLA's c_api.h, whose structs only grow within a major version. Fields are counted in 64-bit words.
-_MAJOR, _MINOR = 0, 3
+_MAJOR, _OLDEST_MINOR, _MINOR = 0, 1, 3
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _FUTURE = 1, 2, 3, 9, 14, 21  # XLA_FFI_CallFrame
 _DATA = 3  # XLA_FFI_Buffer
 _EXTENSION_TYPE, _METADATA, _IS_METADATA = 1, 3, 1  # XLA_FFI_Metadata_Extension
@@ -78,10 +78,12 @@ def _emit_version(build: Any, frame: Any) -> None:
         kind = build.load(element(build, extension, 2 * _EXTENSION_TYPE, _INT))
         with build.if_then(build.icmp_signed("==", kind, _INT(_IS_METADATA))):
             api, metadata = _read(build, frame, _API), _read(build, extension, _METADATA)
-            minor = _least(
-                build, build.load(element(build, api, 2 * _VERSION_OF_API + 1, _INT)), _INT(_MINOR)
-            )
-            for at, number in enumerate([_INT(_MAJOR), minor, _INT(0)]):  # Then the traits.
+            minor = variable(build, _INT(_OLDEST_MINOR))
+            with build.if_then(build.icmp_unsigned("!=", api, INDEX(0))):  # JAX 0.8 passes none.
+                own = build.load(element(build, api, 2 * _VERSION_OF_API + 1, _INT))
+                build.store(_least(build, own, _INT(_MINOR)), minor)
+            # The traits follow the version.
+            for at, number in enumerate([_INT(_MAJOR), build.load(minor), _INT(0)]):
                 build.store(number, element(build, metadata, 2 * _VERSION_OF_METADATA + at, _INT))
             build.ret(INDEX(0))
 
