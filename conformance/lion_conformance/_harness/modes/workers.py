@@ -27,6 +27,8 @@ ENVIRONMENT = {
     "mps": {"PYTORCH_ENABLE_MPS_FALLBACK": "0"},
 }
 OUT_OF_TIME = "the time ran out"
+#: XLA keeps all the code that it compiles, and runs out of memory maps after some 350 vectors.
+_PER_PROCESS = 128
 _LOG_LINES = 6
 
 
@@ -63,18 +65,24 @@ def run(
         _Share([x for x in results if x.mode.backend == backend and not x.not_run], iter(vectors))
         for backend in backends
     ]
-    threads = ThreadPoolExecutor(len(shares) * processes or 1)
-    # The processes end first, so that no thread waits for one after an interrupt.
-    with tempfile.TemporaryDirectory() as logs, threads, ExitStack() as stack:
-        jobs = []
-        for number, share in enumerate(shares * processes):
-            call, log = stack.enter_context(isolated(timeout)), Path(logs, str(number))
-            jobs.append(threads.submit(share.serve, call, log, device, identical, deadline))
-        while wait(jobs, timeout=0.5).not_done:
-            due = [len(result.outcomes) for result in results if not result.not_run]
-            progress(sum(due), len(due) * len(vectors))
-        for job in jobs:
-            job.result()
+    for first in range(0, len(vectors) or 1, _PER_PROCESS):
+        going = [x for x in shares if x.excuse == OUT_OF_TIME and not x.results[0].not_run]
+        if first and time.monotonic() >= deadline:
+            break
+        for share in going:
+            share.waiting = iter(vectors[first : first + _PER_PROCESS])
+        threads = ThreadPoolExecutor(len(going) * processes or 1)
+        # The processes end first, so that no thread waits for one after an interrupt.
+        with tempfile.TemporaryDirectory() as logs, threads, ExitStack() as stack:
+            jobs = []
+            for number, share in enumerate(going * processes):
+                call, log = stack.enter_context(isolated(timeout)), Path(logs, str(number))
+                jobs.append(threads.submit(share.serve, call, log, device, identical, deadline))
+            while wait(jobs, timeout=0.5).not_done:
+                due = [len(result.outcomes) for result in results if not result.not_run]
+                progress(sum(due), len(due) * len(vectors))
+            for job in jobs:
+                job.result()
     for share in shares:
         share.complete(vectors)
     return results
