@@ -6,11 +6,13 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NoReturn, Self
 
+from ._define.settings import NonNegative
 from ._define.slot import Slot
 from ._no_decay import exclusions
 from ._rule import Rule
 from ._rules import AdamW, Muon
 from ._util.checks import (
+    DEFAULT,
     Optional,
     Several,
     brief,
@@ -22,7 +24,7 @@ from ._util.checks import (
 from ._util.lists import listed
 
 #: The settings that a partition hands to each of its parts.
-_SHARED = ("maximize", "schedule", "clip", "clip_eps", "no_decay", "slot_dtype", "kahan")
+_SHARED = "maximize schedule clip clip_eps no_decay slot_dtype kahan rounding".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -91,15 +93,17 @@ class Partition(Rule, name="Partition"):
 
     Args:
         parts: Each a `Part`, or a rule that takes all the tensors that are left.
-        lr: Multiplies each part's lr. A framework's scheduler moves this.
+        lr: The first part's lr, and by default that part's own. The others keep their ratio to it.
+        reference_lr: The `lr` at which each part has its own: by default the first that is not 0.
 
-    `schedule`, `clip`, `clip_eps`, `no_decay`, `slot_dtype`, `kahan` and `maximize` hold for all
-    parts. Give each to the partition or to parts, not to both.
+    `schedule`, `clip`, `clip_eps`, `no_decay`, `slot_dtype`, `kahan`, `rounding` and `maximize`
+    hold for all parts. Give each to the partition or to parts, not to both.
     """
 
     parts: Annotated[Any, Several(_part)] = ()
     _: KW_ONLY
     lr: float = 1.0
+    reference_lr: NonNegative | None = None
 
     @classmethod
     def muon(
@@ -123,7 +127,14 @@ class Partition(Rule, name="Partition"):
         return cls([*named, matrices, others], **settings)
 
     def __post_init__(self) -> None:
+        has_lr = self.lr is not DEFAULT
         super().__post_init__()
+        if self.reference_lr is None:
+            object.__setattr__(self, "reference_lr", self._first_lr)
+        if not has_lr:
+            object.__setattr__(self, "lr", self.reference_lr)
+        if not self.reference_lr and self._first_lr:
+            raise ValueError("reference_lr must be above 0, unless every part has an lr of 0")
         if self.weight_decay or self.decay != "decoupled":
             raise ValueError("a Partition has no weight decay of its own: give it to the parts")
         for at, part in enumerate(self.parts[:-1]):
@@ -131,6 +142,10 @@ class Partition(Rule, name="Partition"):
                 raise ValueError(f"parts[{at}] claims every tensor, so it must come last")
         if len({rule.clip for rule in self._rules if rule.clip and rule.clip.global_norm}) > 1:
             raise ValueError("the parts have different global norms: give one to the Partition")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).update(self._migrated(state).__getstate__())
 
     def update(self, *args: Any) -> NoReturn:
         raise TypeError("a Partition has no formula of its own: it needs parts")
@@ -141,6 +156,32 @@ class Partition(Rule, name="Partition"):
 
     def excluded_from_decay(self) -> Self:
         return self._with_rules([part.rule.excluded_from_decay() for part in self.parts])
+
+    @classmethod
+    def _implied(cls, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Without a `reference_lr`, the lr was a factor."""
+        return super()._implied(saved) | {"reference_lr": 1.0}
+
+    def _migrated(self, saved: Mapping[str, Any]) -> Self:
+        return self if "reference_lr" in saved or self.lr != 1 else self._with_real_lr()
+
+    def _with_real_lr(self) -> Self:
+        """With the first part's lr as its `lr`, whatever the `reference_lr` was."""
+        return self._with(lr=self._lr_of(self._first_lr), reference_lr=None)
+
+    def _lr_of(self, own: float) -> float:
+        """The lr at which a part steps, from its rule's. `tracing` has this for a live lr."""
+        return self.lr if own == self.reference_lr else self.lr / (self.reference_lr or 1) * own
+
+    @property
+    def _first_lr(self) -> float:
+        return next((part.rule.lr for part in self.parts if part.rule.lr), 0.0)
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = super()._arguments()
+        if self.reference_lr == self._first_lr:
+            del arguments["reference_lr"]
+        return arguments
 
     def _with(self, **changes: Any) -> Self:
         if "weight_decay" not in changes:
@@ -190,7 +231,7 @@ class Partition(Rule, name="Partition"):
 
     def _alone(self) -> Rule:
         (rule,) = self._rules
-        return rule._with(lr=self.lr * rule.lr)
+        return rule._with(lr=self._lr_of(rule.lr))
 
     @cached_property
     def _parts(self) -> dict[str, Rule]:
@@ -199,7 +240,7 @@ class Partition(Rule, name="Partition"):
     @cached_property
     def _hypers(self) -> dict[str, float]:
         parts = self._parts.items()
-        return {"lr": self.lr} | {
+        return {"lr": self.lr, "reference_lr": self.reference_lr or 0.0} | {
             pre + k: x for pre, rule in parts for k, x in rule._hypers.items()
         }
 

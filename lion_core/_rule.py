@@ -42,6 +42,9 @@ class Rule(Definition):
             float32, or float64 for float64 parameters. Complex slots keep their parameter's dtype.
             "int8" takes a byte an element, in tensors of 256 elements or more.
         kahan: Carry the rounding error of 16-bit parameters over to the next step.
+        rounding: For all else that is stored in 16 bits, weight or slot. "stochastic" is right on
+            average, and is the same in every run and framework. "nearest" loses small changes, as
+            other libraries do.
     """
 
     def init(self, params: Any) -> State:
@@ -76,7 +79,7 @@ class Rule(Definition):
         """
         text = text.removeprefix("\ufeff") if isinstance(text, str) else text
         data = strict_json.loads(text, "the rule")
-        rule = cls._from_dict(data)
+        rule = cls._from_dict(data)._migrated(data)
         preset = rule._preset(rule.like)
         if left_out := [n for n in preset if n not in data and getattr(rule, n) != preset[n]]:
             warnings.warn(
@@ -87,10 +90,15 @@ class Rule(Definition):
         return rule
 
     def _to_saved(self) -> dict[str, Any]:
-        """A rule that uses no `Added` setting is written as it was before there was one."""
-        settings = self._settings().items()
+        """A rule that uses no newer setting is written as it was before there was one."""
+        data, settings = self._to_dict(), self._settings().items()
         idle = {name for name, x in settings if x.added and getattr(self, name) == x.default}
-        return {name: value for name, value in self._to_dict().items() if name not in idle}
+        idle |= {"rounding"} if self.rounding == self._implied(data)["rounding"] else set()
+        return {name: value for name, value in data.items() if name not in idle}
+
+    def _migrated(self, saved: Mapping[str, Any]) -> Self:
+        """The rule that was read from these settings, as the call that made it gives it today."""
+        return self
 
     def _to_dict(self) -> dict[str, Any]:
         """The JSON form, as plain Python values."""
@@ -117,7 +125,7 @@ class Rule(Definition):
         if not issubclass(kind, cls):
             raise ValueError(f"the JSON holds {name}, not {cls.__name__}")
         refuse_unknown(name, given, [*kind._settings(), "like"])
-        return kind(**(kind._defaults() | given))
+        return kind(**(kind._defaults() | kind._implied(given) | given))
 
 
 def check_rule(rule: Any) -> Rule:

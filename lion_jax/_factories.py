@@ -45,6 +45,7 @@ def adadelta(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Steps that take their size from the recent steps, with torch.optim's formula and defaults.
@@ -81,6 +82,7 @@ def adafactor(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """A second moment for each row and column only, with torch.optim's formula and defaults.
@@ -108,6 +110,7 @@ def adagrad(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Steps that shrink with each weight's history of gradients, which suits rare features.
@@ -140,6 +143,7 @@ def adam(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adaptive moments, with torch.optim's formula and defaults. For weight decay, prefer AdamW.
@@ -172,6 +176,7 @@ def adamw(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adam with decoupled weight decay, 0.01 by default. It takes Adam's arguments.
@@ -200,6 +205,7 @@ def adamax(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adam with the largest recent gradient as its scale, with torch.optim's formula and defaults.
@@ -233,6 +239,7 @@ def lamb(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adam whose step is scaled to each tensor's own norm, for very large batches.
@@ -265,6 +272,7 @@ def lion(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Evolved sign momentum: every weight moves by the same amount, and there is one slot.
@@ -300,6 +308,7 @@ def muon(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Momentum made orthogonal, for matrices, with torch.optim's formula and defaults.
@@ -330,6 +339,7 @@ def nadam(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adam with Nesterov's momentum, with torch.optim's formula and defaults.
@@ -362,6 +372,7 @@ def radam(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adam with a warm-up of its own, with torch.optim's formula and defaults.
@@ -394,6 +405,7 @@ def rmsprop(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Gradients divided by their recent size, with torch.optim's formula and defaults.
@@ -422,6 +434,7 @@ def sgd(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Gradient descent: plain, with momentum, or with Nesterov's momentum.
@@ -453,6 +466,7 @@ def yogi(
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
     slot_dtype: SlotDtype = DEFAULT,
     kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
     mask: Any = None,
 ) -> GradientTransformationExtraArgs:
     """Adam with a second moment that changes additively, so that steps do not grow abruptly.

@@ -61,6 +61,7 @@ class Adadelta(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -103,6 +104,7 @@ class Adafactor(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -136,6 +138,7 @@ class Adagrad(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -173,6 +176,7 @@ class Adam(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -210,6 +214,7 @@ class AdamW(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -243,6 +248,7 @@ class Adamax(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -281,6 +287,7 @@ class Lamb(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -318,6 +325,7 @@ class Lion(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         lr: LearningRate = DEFAULT,
         betas: tuple[float, float] = DEFAULT,
         use_triton: bool = False,
@@ -361,6 +369,7 @@ class Muon(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -396,6 +405,7 @@ class NAdam(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -432,6 +442,7 @@ class RAdam(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -470,6 +481,7 @@ class RMSprop(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -503,6 +515,7 @@ class SGD(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())
@@ -538,6 +551,7 @@ class Yogi(RuleOptimizer):
         no_decay: NoDecay | Sequence[str] | None = DEFAULT,
         slot_dtype: SlotDtype = DEFAULT,
         kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
         **keras_options: Unpack[KerasOptions],
     ) -> None:
         super().__init__(locals())

@@ -44,6 +44,11 @@ def _cases() -> Iterator[_Case]:
     catches = "A carry whose unit stops shrinking at another exponent than -103."
     yield _Case("least-carry", catches, Lion(lr=1e-36), [2.0**-102, 2.0**-105], 1, "bfloat16", 3)
     yield _Case("lost-steps", "Steps too small for 16 bits.", Lion(), 1, 1, "bfloat16", steps=1000)
+    catches = "Noise that does not change with the count, so that small steps are lost."
+    yield _Case("stochastic-steps", catches, SGD(1e-3, kahan=False), 1, 1, "bfloat16", steps=200)
+    catches = "A variance that rounds below 0, and whose root is NaN."
+    centered = RMSprop(centered=True, bias_correction=True, like="optax")
+    yield _Case("negative-variance", catches, centered, 1, np.arange(1, 36) / 7, size=35)
     catches = "A product that is the smallest normal number, and is not flushed."
     rule: Rule = Lion(lr=0.1, betas=(0.5, 0.5))
     yield _Case("least-product", catches, rule, 1, [2.0**-125, -(2.0**-125), 2.0**-124], size=35)

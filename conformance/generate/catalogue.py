@@ -32,6 +32,7 @@ CORE = (
     "lamb-subnormals",
     "lamb-empty-tensor",
     "adam-float16",
+    "adamw-bfloat16-stochastic",
     "adam-float64",
     "sgd-like-keras",
     "adamw-whole-recipe",

@@ -40,7 +40,7 @@ def _settings() -> Iterator[Vector]:
         pairs,
     )
     yield record(
-        busy(Adam, slot_dtype="bfloat16"),
+        busy(Adam, slot_dtype="bfloat16", rounding="nearest"),
         "complex64-slot-dtype",
         "A slot dtype that reaches complex tensors.",
         pairs,
@@ -101,7 +101,7 @@ def _storage() -> Iterator[Vector]:
     stream = _in_quarters(1, "float64")
     stream.grads["weight"][0, 0] = 1 + 2.0**-8 + 2.0**-40
     yield record(
-        rule._with(slot_dtype="bfloat16"),
+        rule._with(slot_dtype="bfloat16", rounding="nearest"),
         "float64-bfloat16-slots",
         "A float64 that reaches 16 bits in one rounding, where the spec takes two.",
         replace(stream, steps=2),

@@ -6,7 +6,7 @@ import numpy as np
 
 from lion_conformance._harness.vectors import Vector, streams
 from lion_conformance._harness.vectors.making import record
-from lion_core import Adafactor, AdamW, Clip, Muon, NoDecay, Partition, Schedule
+from lion_core import SGD, Adafactor, AdamW, Clip, Muon, NoDecay, Part, Partition, Schedule
 
 
 def vectors() -> Iterator[Vector]:
@@ -39,3 +39,6 @@ def vectors() -> Iterator[Vector]:
     catches = "A tensor in the wrong part, or a norm or count for each part."
     inputs = streams.random("matrices", shapes={"embed": (5, 7), **streams.SHAPES})
     yield record(mixed, "muon-with-adamw", catches, inputs)
+    catches = "A live lr that multiplies each part's, where it is the first part's own."
+    plain = Partition([Part(SGD(0.03), max_rank=1), AdamW(7e-3)])
+    yield record(plain, "live-lr", catches, inputs.with_changing_lr(plain.lr))

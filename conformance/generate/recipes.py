@@ -41,6 +41,7 @@ def vectors() -> Iterator[Vector]:
     yield from _clipping()
     yield from _exclusions()
     yield from _storage()
+    yield from _stochastic()
     yield from _8_bits()
     yield from _rare_settings()
     yield record(
@@ -119,7 +120,7 @@ def _storage() -> Iterator[Vector]:
             _with_edges(streams.random("ties", steps=6, dtype=dtype, param_exponents=(1, 1))),
         )
     yield record(
-        busy(Adam, slot_dtype={"exp_avg": "float16"}),
+        busy(Adam, slot_dtype={"exp_avg": "float16"}, rounding="nearest"),
         "one-float16-slot",
         "A slot dtype that reaches other slots, or loses float16's subnormals.",
         streams.random("slots", grad_exponents=(-20, 0)),
@@ -141,6 +142,34 @@ def _storage() -> Iterator[Vector]:
         "mixed-dtypes",
         "One precision for all tensors, or a global norm that misses some dtype.",
         Stream(params, grads, 6),
+    )
+
+
+def _stochastic() -> Iterator[Vector]:
+    for dtype in HALF:
+        rule = busy(SGD, kahan=False, slot_dtype=dtype)
+        yield record(
+            rule,
+            f"{dtype}-stochastic-overflow",
+            "Noise that turns an infinity into NaN, or a NaN into a number.",
+            _with_edges(inputs.non_finite(dtype, dtype)),
+        )
+        low = -24 if dtype == "float16" else -126
+        stream = streams.random(
+            "low", dtype=dtype, param_exponents=(low, low + 12), grad_exponents=(low, low + 16)
+        )
+        stream.grads["bias"][::2, :8] = -0.0
+        yield record(
+            rule,
+            f"{dtype}-stochastic-underflow",
+            "Noise of the wrong size near zero, or noise that depends on the sign of a zero.",
+            stream,
+        )
+    yield record(
+        busy(SGD, slot_dtype="bfloat16", clip=_CLIPS["norm"], maximize=True),
+        "float64-stochastic-slots",
+        "Noise from the clipped gradient, or from bits that are not a float32's.",
+        streams.random("low", dtype="float64"),
     )
 
 

@@ -11,6 +11,7 @@ from lion_conformance._harness.vectors.making import dtypes, hard_inputs, record
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import NoDecay, Partition, Rule
 from lion_core._compile.tracing import reads_shapes
+from lion_core._define.definition import STORAGE
 from lion_core._util.checks import OneOf, flag
 
 from . import digits
@@ -88,10 +89,12 @@ def _alternatives(rule: Rule) -> Iterator[tuple[str, str, Any]]:
     """A name, a setting and a value, for each other choice and each term that `rule` lacks."""
     for setting, about in rule._settings().items():
         current = getattr(rule, setting)
+        if setting in STORAGE:  # These need 16 bits.
+            continue
         if isinstance(about.check, OneOf):
             others = [choice for choice in about.choices if choice != current]
             yield from ((f"{setting}-{choice}", setting, choice) for choice in others)
-        elif about.check is flag and setting != "kahan":  # That one needs 16 bits.
+        elif about.check is flag:
             yield f"no-{setting}" if current else setting, setting, not current
         elif about.term and not current:
             yield setting, setting, 0.1

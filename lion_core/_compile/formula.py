@@ -1,5 +1,6 @@
 """Running a rule's `update` once, on symbols, and explaining what goes wrong at the user's line."""
 
+import inspect
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -48,9 +49,18 @@ class _Outside:
     __bool__ = __eq__ = __getattr__ = _refuse
 
 
-def symbolic(rule: Definition, hypers: Mapping[str, Value]) -> Any:
-    """A copy of the rule whose floats are these symbols."""
+def layers(rule: Definition) -> int:
+    """How many of its classes have an `update`."""
+    return sum("update" in vars(kind) for kind in type(rule).__mro__) - 1  # Not `Definition`.
+
+
+def symbolic(rule: Definition, hypers: Mapping[str, Value], depth: int = 1) -> Any:
+    """A copy of the rule whose floats are these symbols.
+
+    Only `depth` nested calls of `update` see the weight decay. For the rest it is 0.
+    """
     copy = object.__new__(type(rule))
+    vars(copy)["_decaying_layers"] = depth
     for name, about in rule._settings().items():
         value, kind = getattr(rule, name), TermSymbol if about.term else Symbol
         if symbols := [kind(hypers[key]) for key in hyperparameters(name, value)]:
@@ -88,7 +98,7 @@ def evaluate(
 
 def mistake(rule: Definition, message: str) -> TypeError:
     """An error in the formula as a whole."""
-    code = type(rule).update.__code__
+    code = inspect.unwrap(type(rule).update).__code__
     return TypeError(
         f'in {rule._name}: {message}\n  File "{code.co_filename}", line {code.co_firstlineno}'
     )
@@ -112,7 +122,7 @@ def _explained(rule: Definition) -> Iterator[None]:
             message += ". A slot is an attribute, such as s.m"
         elif Symbol.__name__ in message or Count.__name__ in message:
             message += f". Inside update, use Python's operators and {_FUNCTIONS}"
-        file = type(rule).update.__code__.co_filename
+        file = inspect.unwrap(type(rule).update).__code__.co_filename
         own = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
         if not own:
             raise mistake(rule, message) from error

@@ -10,12 +10,12 @@ from typing import Any
 
 from .._clip import clipped
 from .._define.definition import Definition
-from .._define.slot import Axes, slot_shape
+from .._define.slot import Axes, Slot, slot_shape
 from .._ir.dtypes import COMPLEX, HALF, real, working
 from .._ir.graph import Function, Level, Node, Shape, ordered, rewritten
 from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, reshape
-from .._ir.storage import add_update, load, store
+from .._ir.storage import Rounding, add_update, load, stochastic, store
 from .._ir.symbol import WORK
 from .._ir.value import Value, constant, symbol, where
 from . import formula, schedule
@@ -76,14 +76,15 @@ def stored_slots(rule: Definition, programs: Iterable[Program]) -> list[str]:
 
 @cache
 def _as_part(program: Program, prefix: str) -> Program:
-    """With the prefix on each hyperparameter, and its lr multiplied by the partition's."""
+    """With the prefix on each hyperparameter, and its lr in proportion to the partition's."""
 
     def renamed(old: Node) -> Node:
         if old.op != "input" or old.level != Level.STEP or old.attrs[0] in ("count", "index"):
             return old
         own = symbol(prefix + old.attrs[0], old.dtype, Level.STEP)
         if old.attrs == ("lr",):
-            own = symbol("lr", old.dtype, Level.STEP).flushed() * own.flushed()
+            lr, unit = (symbol(x, old.dtype, Level.STEP).flushed() for x in ("lr", "reference_lr"))
+            own = where(own.flushed() == unit, lr, lr / unit * own.flushed())
         return own.node
 
     code = tuple(
@@ -124,7 +125,7 @@ def _trace(
     axes = {name: slot.axes for name, (slot, _) in declared.items() if slot.axes is not None}
     if shape is None and any(axes.values()):
         raise ShapeNeeded
-    slots = {name: work if name in axes else _slot_dtype(rule, name, dtype) for name in declared}
+    slots = {name: _slot_dtype(rule, name, slot, dtype) for name, (slot, _) in declared.items()}
     if rule.schedule:
         hypers["lr"] = hypers["lr"] * schedule.factor(rule.schedule, work)
 
@@ -136,7 +137,8 @@ def _trace(
     new = _new_values(rule, hypers, p, g, old)
     new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
 
-    outputs = {name: store(new[name], real(kind), _COUNT) for name, kind in slots.items()}
+    rounding = stochastic(_COUNT, g) if rule.rounding == "stochastic" else Rounding(_COUNT, None)
+    outputs = {name: store(new[name], real(kind), rounding) for name, kind in slots.items()}
     plain = {name: "float32" if kind == "int8" else real(kind) for name, kind in slots.items()}
     initial = {name: store(start, plain[name]) for name, (_, start) in declared.items()}
     carry = None
@@ -144,7 +146,7 @@ def _trace(
         slots["carry"] = "int16"
         initial["carry"] = constant(0, "int16")
         carry = operand("carry", "int16")
-    outputs |= add_update(p, new["update"], real(dtype), carry)
+    outputs |= add_update(p, new["update"], real(dtype), carry, rounding)
     if shape:
         outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
     starts = Function.cut(_nodes(initial))
@@ -164,23 +166,32 @@ def _new_values(
     if rule.decay == "l2":
         g = where(decay == 0, g, g + decay * p)
 
-    def evaluated(**options: str) -> dict[str, Value]:
-        own, step = formula.symbolic(rule, hypers), _COUNT + 1
+    def evaluated(depth: int, **options: str) -> dict[str, Value]:
+        own, step = formula.symbolic(rule, hypers, depth), _COUNT + 1
         vars(own).update(options)
         return formula.evaluate(rule, own, p, g, old, step)
 
-    new = evaluated()
-    reads_decay = decay.known is None and decay.node in ordered(_nodes(new).values(), {g.node})
+    # Of a class and the parents whose `update` it calls, the first that reads the decay applies it.
+    for depth in range(1, 1 + formula.layers(rule)):
+        new = evaluated(depth)
+        reads_decay = decay.known is None and decay.node in ordered(_nodes(new).values(), {g.node})
+        if reads_decay:
+            break
     if rule.decay == "decoupled" and not reads_decay:
         new["update"] = where(decay == 0, new["update"], new["update"] - lr * decay * p)
-    if rule.decay == "l2" and reads_decay and _nodes(new) == _nodes(evaluated(decay="decoupled")):
+    is_l2_too = rule.decay == "l2" and reads_decay
+    if is_l2_too and _nodes(new) == _nodes(evaluated(depth, decay="decoupled")):
         raise formula.mistake(rule, 'update applies weight_decay, and decay="l2" would do so again')
     return new
 
 
-def _slot_dtype(rule: Definition, name: str, dtype: str) -> str:
+def _slot_dtype(rule: Definition, name: str, slot: Slot, dtype: str) -> str:
+    if slot.axes is not None:
+        return working(dtype)
     if dtype in COMPLEX:
         return dtype
+    if rule.slot_dtype == "float16" and slot.second_moment and rule.rounding == "stochastic":
+        return "float32"
     if isinstance(rule.slot_dtype, str):
         return rule.slot_dtype
     return dict(rule.slot_dtype or ()).get(name, working(dtype))

@@ -2,9 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import (
     Annotated,
     Any,
@@ -17,8 +17,9 @@ import numpy as np
 
 from .._clip import Clip, kind_and_limit
 from .._compile import schedule as _schedule
+from .._ir.dtypes import HALF
 from .._ir.shapes import MATRIX, VECTOR, Form, asked_of, current_form
-from .._ir.symbol import WORK, Number, Symbol
+from .._ir.symbol import WORK, Number, Symbol, TermSymbol, as_number
 from .._no_decay import NoDecay, check_no_decay, exclusions, is_excluded
 from .._schedule import Schedule
 from .._util.checks import DEFAULT, record, refuse_unknown, slot_dtypes
@@ -27,6 +28,9 @@ from .dialect import Dialect
 from .fields import Fields
 from .settings import NonNegative, Setting, hyperparameters
 from .slot import Slot, slot_shape
+
+#: The settings that decide only how numbers are stored, and no formula.
+STORAGE = ("slot_dtype", "kahan", "rounding")
 
 
 class Definition(Fields):
@@ -47,6 +51,7 @@ class Definition(Fields):
     no_decay: Annotated[NoDecay | None, check_no_decay] = None
     slot_dtype: Annotated[Any, slot_dtypes] = None
     kahan: bool = True
+    rounding: Literal["stochastic", "nearest"] = "stochastic"
 
     @property
     def slots(self) -> Mapping[str, Slot]:
@@ -83,6 +88,8 @@ class Definition(Fields):
             if name is not None:
                 raise TypeError(f"{name} needs a method update(self, p, g, s)")
             return
+        if "update" in vars(cls) or not hasattr(cls.update, "__wrapped__"):  # A mixin's, then.
+            cls.update = _layer(cls.update)  # type: ignore[method-assign]
         parent = cls.__mro__[1]
         changed = (x for x in added if not x.startswith("__") and hasattr(parent, x))
         if name is not None or any(changed) or cls._declared != getattr(parent, "_declared", None):
@@ -111,7 +118,7 @@ class Definition(Fields):
         return {name: getattr(self, name) for name in ("like", *self._declared)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(self._defaults() | state)
+        vars(self).update(self._defaults() | self._implied(state) | state)
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
@@ -126,6 +133,14 @@ class Definition(Fields):
     @classmethod
     def _defaults(cls) -> dict[str, Any]:
         return {name: about.default for name, about in cls._declared.items()}
+
+    @classmethod
+    def _implied(cls, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """What saved settings mean by leaving out one whose default has changed how rules step."""
+        chosen = slot_dtypes("slot_dtype", saved.get("slot_dtype")) or ()
+        dtypes = [chosen] if isinstance(chosen, str) else dict(chosen).values()
+        matters = saved.get("kahan") is False or any(dtype in HALF for dtype in dtypes)
+        return {"rounding": "nearest" if matters else "stochastic"}
 
     @classmethod
     def _preset(cls, like: Any) -> dict[str, Any]:
@@ -238,3 +253,20 @@ class Definition(Fields):
         del values["no_decay"]
         options = (frozenset(hyperparameters(name, x)) or x for name, x in values.items())
         return (type(self), self._absent, *options)
+
+
+def _layer(update: Callable[..., Number]) -> Callable[..., Number]:
+    """An `update` that can be called without weight decay, where a subclass applies that."""
+
+    @wraps(update)
+    def layer(self: Any, *args: Any, **kwargs: Any) -> Number:
+        own = vars(self)
+        left, decay = own.get("_decaying_layers", 1), own["weight_decay"]
+        own["_decaying_layers"] = left - 1
+        own["weight_decay"] = decay if left > 0 else TermSymbol(as_number(0))
+        try:
+            return update(self, *args, **kwargs)
+        finally:
+            own.update(_decaying_layers=left, weight_decay=decay)
+
+    return layer

@@ -18,12 +18,15 @@ class Slot:
             `update` sees it repeated along the other axes. Such a slot is always real, and is
             stored in the working precision whatever `slot_dtype` says.
         twin: The slot that takes its values where a port transposes, as for rows and columns.
+        second_moment: It is a divisor that float16 would round to 0, such as a mean of squares.
+            `slot_dtype="float16"` then keeps it in float32.
     """
 
     initial: float = 0.0
     _: KW_ONLY
     axes: Axes = None
     twin: str | None = None
+    second_moment: bool = False
 
     def __post_init__(self) -> None:
         if self.axes is not None:
@@ -31,7 +34,9 @@ class Slot:
                 type(a) is not int for a in self.axes
             ):
                 raise TypeError(f"axes must be a tuple of integers or None, got {self.axes!r}")
-            object.__setattr__(self, "axes", tuple(sorted(set(self.axes))))
+            if len(set(self.axes)) < len(self.axes):
+                raise ValueError(f"axes must not repeat an axis, got {self.axes!r}")
+            object.__setattr__(self, "axes", tuple(sorted(self.axes)))
 
 
 def slot_shape(axes: Axes, shape: Sequence[int], keepdims: bool = False) -> tuple[int, ...]:

@@ -95,6 +95,10 @@ class Ops(ABC):
         zero, one, minus_one = (self.constant(n, dtype) for n in (0.0, 1.0, -1.0))
         return self.where(self.less(zero, x), one, self.where(self.less(x, zero), minus_one, x))
 
+    def keep_nan(self, rounded: Any, x: Any) -> Any:
+        """`x` where that is NaN, whose low bits may have carried over into those of a number."""
+        return self.where(self.equal(x, x), rounded, x)
+
     def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
         """Apply `x = body(x, bit)` for the bits of `count`, highest first.
 

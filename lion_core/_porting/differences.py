@@ -7,6 +7,7 @@ import numpy as np
 
 from .._clip import Clip, kind_and_limit
 from .._compile.tracing import program_for, reads_shapes
+from .._define.definition import STORAGE
 from .._ir.dtypes import working
 from .._rule import Rule
 from .._rules.adam import Adam, AdamW
@@ -48,7 +49,7 @@ def differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Difference, .
         if _rounded(x, dtype) == _rounded(y, dtype):
             continue
         if _matters(plain_a, name, y, dtype) and _matters(plain_b, name, x, dtype):
-            named = isinstance(x, int | str) and name not in ("slot_dtype", "kahan")
+            named = isinstance(x, int | str) and name not in STORAGE
             adds_slot = _adds_slot(plain_a, name, y)
             given = getattr(a, name), getattr(b, name)
             shown = given if given[0] != given[1] else (x, y)

@@ -29,7 +29,7 @@ class Adadelta(ex.Rule, name="Adadelta"):
     weight_decay: float = 0.0
     decay = "l2"
 
-    slots = {"square_avg": ex.Slot(), "acc_delta": ex.Slot()}
+    slots = {"square_avg": ex.Slot(second_moment=True), "acc_delta": ex.Slot(second_moment=True)}
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         s.square_avg = average(s.square_avg, g * g, self.rho)

@@ -62,7 +62,7 @@ class Adafactor(ex.Rule, name="Adafactor"):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        slots = {"variance": ex.Slot()}
+        slots = {"variance": ex.Slot(second_moment=True)}
         if pair := self._factored():
             rows, columns = (tuple({*range(len(self.shape))} - {axis}) for axis in pair)
             slots = {

@@ -37,7 +37,7 @@ class Adagrad(ex.Rule, name="Adagrad"):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        return {"sum": ex.Slot(self.initial_accumulator_value)}
+        return {"sum": ex.Slot(self.initial_accumulator_value, second_moment=True)}
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         lr = self.lr / (1 + (s.step - 1) * self.lr_decay) if self.lr_decay else self.lr

@@ -30,9 +30,9 @@ class _Adam(Moments):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        slots = {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot()}
+        slots = {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot(second_moment=True)}
         if self.amsgrad:
-            slots["max_exp_avg_sq"] = ex.Slot()
+            slots["max_exp_avg_sq"] = ex.Slot(second_moment=True)
         return slots
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:

@@ -33,7 +33,7 @@ class Adamax(ex.Rule, name="Adamax"):
     decay = "l2"
     eps_in_max: bool = True
 
-    slots = {"exp_avg": ex.Slot(), "exp_inf": ex.Slot()}
+    slots = {"exp_avg": ex.Slot(), "exp_inf": ex.Slot(second_moment=True)}
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         inside, outside = (self.eps, 0.0) if self.eps_in_max else (0.0, self.eps)

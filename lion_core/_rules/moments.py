@@ -31,7 +31,7 @@ class Moments(ex.Rule):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        return {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot()}
+        return {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot(second_moment=True)}
 
     def _direction(self, m: Symbol, v: Symbol, step: Symbol, raw_v: bool = False) -> Symbol:
         k1, k2 = (1 - beta**step for beta in self.betas)

@@ -42,7 +42,7 @@ class NAdam(ex.Rule, name="NAdam"):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        slots = {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot()}
+        slots = {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot(second_moment=True)}
         if self.momentum_schedule == "rising":
             slots["mu_product"] = ex.Slot(1.0, axes=())
         return slots

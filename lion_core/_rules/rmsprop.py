@@ -48,7 +48,7 @@ class RMSprop(ex.Rule, name="RMSprop"):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        slots = {"square_avg": ex.Slot(self.initial_accumulator_value)}
+        slots = {"square_avg": ex.Slot(self.initial_accumulator_value, second_moment=True)}
         if self.momentum:
             slots["momentum_buffer"] = ex.Slot()
         if self.centered:
@@ -61,8 +61,7 @@ class RMSprop(ex.Rule, name="RMSprop"):
         if self.centered:
             s.grad_avg = average(s.grad_avg, g, self.alpha)
             mean = self._corrected(s.grad_avg, s.step)
-            variance = v - mean * mean  # Averages in 8 bits are too coarse for a small one.
-            v = ex.maximum(variance, v / 8) if self._has_8_bit_average() else variance
+            v = ex.maximum(v - mean * mean, self._least_variance(v))
         d = g / root(v, self.eps, self.eps_in_root)
         if self.lr_in_buffer:
             d = self.lr * d
@@ -71,12 +70,16 @@ class RMSprop(ex.Rule, name="RMSprop"):
             d = d + self.momentum * b if self.nesterov else b
         return -d if self.lr_in_buffer else descend(self, self.lr, d, p)
 
-    def _has_8_bit_average(self) -> bool:
+    def _least_variance(self, v: Symbol) -> Symbol | float:
+        """Short averages are too noisy for a small one, whose root would give a huge step."""
         chosen = self.slot_dtype
         by_slot = (
             dict.fromkeys(self.slots, chosen) if isinstance(chosen, str) else dict(chosen or ())
         )
-        return "int8" in (by_slot.get("square_avg"), by_slot.get("grad_avg"))
+        dtypes = {by_slot.get("square_avg"), by_slot.get("grad_avg")}
+        if "int8" in dtypes:
+            return v / 8
+        return v / 64 if dtypes & {"bfloat16", "float16"} and self.rounding == "stochastic" else 0
 
     def _corrected(self, x: Symbol, step: Symbol) -> Symbol:
         return x * (1 / (1 - self.alpha**step)) if self.bias_correction else x

@@ -35,7 +35,10 @@ class Yogi(Moments, name="Yogi"):
 
     @property
     def slots(self) -> dict[str, ex.Slot]:
-        return {"exp_avg": ex.Slot(), "exp_avg_sq": ex.Slot(self.initial_accumulator_value)}
+        return {
+            "exp_avg": ex.Slot(),
+            "exp_avg_sq": ex.Slot(self.initial_accumulator_value, second_moment=True),
+        }
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         m, v = average(s.exp_avg, g, self.betas[0]), s.exp_avg_sq

@@ -37,6 +37,7 @@ class Adafactor(torch.optim.Adafactor):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         momentum: float = 0.0,
         relative_step: bool = True,
         warmup_init: bool = False,
@@ -68,6 +69,7 @@ class Adadelta(torch.optim.Adadelta):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
     ) -> None: ...
 
 class Adagrad(torch.optim.Adagrad):
@@ -91,6 +93,7 @@ class Adagrad(torch.optim.Adagrad):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         eps_in_root: bool = False,
     ) -> None: ...
 
@@ -116,6 +119,7 @@ class Adam(torch.optim.Adam):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         eps_in_root: bool = False,
         eps_root: float = 0.0,
         bias_correction: str = "moments",
@@ -142,6 +146,7 @@ class Adamax(torch.optim.Adamax):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         eps_in_max: bool = True,
     ) -> None: ...
 
@@ -167,6 +172,7 @@ class AdamW(torch.optim.AdamW):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         eps_in_root: bool = False,
         eps_root: float = 0.0,
         bias_correction: str = "moments",
@@ -194,6 +200,7 @@ class Muon(torch.optim.Muon):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         target_rms: float = 0.2,
         momentum_form: str = "average",
         eps_in_max: bool = True,
@@ -222,6 +229,7 @@ class NAdam(torch.optim.NAdam):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         momentum_schedule: str = "rising",
         eps_root: float = 0.0,
     ) -> None: ...
@@ -246,6 +254,7 @@ class RAdam(torch.optim.RAdam):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         eps_in_root: bool = False,
         eps_root: float = 0.0,
         bias_correction: str = "lr",
@@ -275,6 +284,7 @@ class RMSprop(torch.optim.RMSprop):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         eps_in_root: bool = False,
         initial_accumulator_value: float = 0.0,
         lr_in_buffer: bool = False,
@@ -303,5 +313,6 @@ class SGD(torch.optim.SGD):
         no_decay: NoDecay | Sequence[str] | None = None,
         slot_dtype: SlotDtype = None,
         kahan: bool = False,
+        rounding: str = "stochastic",
         lr_in_buffer: bool = False,
     ) -> None: ...

@@ -142,7 +142,7 @@ def test_slots_are_float32_and_the_carry_comes_last(rule, half):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_narrow_slot_is_rounded_only_when_it_is_stored(half, dtype):
     p, g = np.random.default_rng(0).normal(size=(2, 50)).astype(dtype)
-    new, state = train(Adam(slot_dtype={"exp_avg": half}), p, [g])
+    new, state = train(Adam(slot_dtype={"exp_avg": half}, rounding="nearest"), p, [g])
     wide_new, wide = train(Adam(), p, [g])
     assert_identical(new, wide_new)
     assert_identical(state.slots["exp_avg"], wide.slots["exp_avg"].astype(np.float32).astype(half))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from lion_core import Clip, Lion, Rule, Schedule
+from lion_core import AdamW, Clip, Lamb, Lion, Muon, Rule, Schedule
 from lion_core import extend as ex
 from lion_core._compile.tracing import program_for
 from tests.support.own_rules import OWN_RULES, Drift, Everything, NovoGrad, RowsAndColumns, Signum
@@ -235,3 +235,38 @@ def test_a_rule_prints_its_graph():
         "  param <- %7",
     ]
     assert "reduce_sum(" in NovoGrad().graph("bfloat16").partition("pass 3")[0]
+
+
+def test_a_slot_may_not_repeat_an_axis():
+    with pytest.raises(ValueError, match="must not repeat an axis"):
+        ex.Slot(axes=(0, 0))
+
+
+class _OwnDecay:
+    def update(self, p, g, s):
+        return super().update(p, g, s) - self.lr * self.weight_decay * p
+
+
+@pytest.mark.parametrize("parent", [AdamW, Lion, Muon, Lamb, Signum])
+def test_a_subclass_that_applies_the_decay_is_the_only_one_to(parent):
+    class Decays(parent, name=f"tests.Decays{parent.__name__}"):
+        def update(self, p, g, s):
+            return super().update(p, g, s) - self.lr * self.weight_decay * p
+
+    class Mixed(_OwnDecay, parent, name=f"tests.Mixed{parent.__name__}"):
+        pass
+
+    class Below(Decays, name=f"tests.Below{parent.__name__}"):
+        def update(self, p, g, s):
+            return 1.0 * super().update(p, g, s)
+
+    for kind in (Decays, Mixed, Below):
+        assert_allclose(after(kind(lr=0.5, weight_decay=0.25), P, 0 * P), P * 0.875, rtol=1e-15)
+
+
+def test_a_subclass_that_leaves_the_decay_alone_gets_its_parents():
+    class Twice(AdamW, name="tests.Twice"):
+        def update(self, p, g, s):
+            return 2 * super().update(p, g, s)
+
+    assert_allclose(after(Twice(lr=0.5, weight_decay=0.25), P, 0 * P), P * 0.75, rtol=1e-15)

@@ -21,13 +21,17 @@ DIALECT_RULES = [
 ]
 
 
+def left_out(rule):
+    return set() if rule.slot_dtype else {"rounding"}
+
+
 @pytest.mark.parametrize("rule", [*DIALECT_RULES, RECIPE], ids=repr)
 def test_a_round_trip_keeps_everything(rule):
     text = rule.to_json()
     loaded = Rule.from_json(text)
     assert (loaded, loaded.like, loaded.to_json()) == (rule, rule.like, text)
     first = [name for name, about in rule._settings().items() if not about.added]
-    assert json.loads(text).keys() == {"rule", "version", "like", *first}
+    assert json.loads(text).keys() == {"rule", "version", "like", *first} - left_out(rule)
 
 
 def test_an_added_setting_is_written_once_it_is_used():

@@ -75,7 +75,8 @@ def test_a_complex_weight_moves_by_lr_on_both_parts():
 
 def test_16_bit_steps_are_not_lost():
     assert abs(float(after(Lion(1e-4), 1, *[1] * 1000, dtype=bfloat16)) - 0.9) < 0.004
-    assert after(Lion(1e-4, kahan=False), 1, *[1] * 100, dtype=bfloat16) == 1
+    assert after(Lion(1e-4, kahan=False, rounding="nearest"), 1, *[1] * 100, dtype=bfloat16) == 1
+    assert abs(float(after(AdamW(kahan=False), 1, *[1] * 200, dtype=bfloat16)) - 0.8) < 0.05
 
 
 def test_eps_does_not_underflow_in_float16():

@@ -61,8 +61,10 @@ def test_each_tensor_gets_the_values_of_its_rule_over_the_whole_model(shared):
             assert_identical(array, its.slots[slot][name], slot)
 
 
-def test_its_lr_multiplies_every_parts():
-    for params, _ in (train(Partition(PARTS, lr=0.5)), train(Partition(PARTS), lr=0.5)):
+def test_its_lr_is_the_first_parts_and_the_others_keep_their_ratio():
+    assert Partition(PARTS).lr == 0.1
+    assert Partition([Part(SGD(0.0), "embed"), AdamW(0.25)]).lr == 0.25
+    for params, _ in (train(Partition(PARTS, lr=0.05)), train(Partition(PARTS), lr=0.05)):
         for name, rule in RULES.items():
             assert_identical(params[name], train(rule, lr=rule.lr / 2)[0][name], name)
 

@@ -4,11 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from lion_core import Rule
+from lion_core._define.definition import STORAGE
 
 
 def other_options(rule: Rule) -> list[dict[str, Any]]:
     """One at a time, and then each dialect's together. All go with the rule's other settings."""
-    choices = {name: about.choices for name, about in rule._settings().items() if name != "kahan"}
+    choices = {
+        name: about.choices for name, about in rule._settings().items() if name not in STORAGE
+    }
     candidates = [{name: value} for name, values in choices.items() for value in values]
     varied = {name for like in rule.dialects for name in rule._preset(like) if choices.get(name)}
     for like in (None, *rule.dialects):

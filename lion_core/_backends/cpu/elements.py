@@ -1,5 +1,6 @@
 """The innermost loop: a pass's body over a range of one tensor's elements."""
 
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from llvmlite import ir
 
 from ..._compile.global_norm import combine
 from ..._compile.passes import Pass
-from ..._ir.dtypes import to_numpy
+from ..._ir.dtypes import FORMATS, HALF, to_numpy
 from .building import BYTE_POINTER, INDEX, counting, element, intrinsic, variable
 from .vector_ops import TYPES, Vector, VectorOps
 
@@ -35,7 +36,11 @@ class Elements:
     ) -> dict[str, Vector]:
         """Returns the range's totals. Operands are first copied to their `backups`, if any."""
         build, body, kinds = ops.builder, self._sweep.body, dict(self._sweep.totals)
-        values = {name: ops.spread(value) for name, value in self._shared.items()}
+        # A processor hands on an operand's NaN, or makes one whose low bits are clear.
+        floats = {*self._sweep.operands.values(), *body.outputs.values()} & {*HALF, *FORMATS}
+        ops.has_short_nans = len(floats) == 1 and floats <= {*HALF}
+        shared = {k: _short(build, x) if ops.has_short_nans else x for k, x in self._shared.items()}
+        values = {name: ops.spread(value) for name, value in shared.items()}
         zeros = {
             name: ops.partly_reduced(kinds[name], ops.constant(0, body.outputs[name]))
             for name in kinds
@@ -70,6 +75,14 @@ class Elements:
             for name, backup in backups.items():
                 old = _load(ops, backup, ops.builder.sub(index, start), self._sweep.operands[name])
                 _store(ops, self._addresses[name], index, old)
+
+
+def _short(builder: Any, scalar: Vector) -> Vector:
+    """The scalar, or the usual NaN for any other."""
+    if scalar.dtype not in FORMATS:
+        return scalar
+    ops = VectorOps(builder, 1)
+    return ops.where(ops.equal(scalar, scalar), scalar, ops.constant(math.nan, scalar.dtype))
 
 
 def _pointer(ops: VectorOps, address: Any, index: Any, dtype: str) -> Any:

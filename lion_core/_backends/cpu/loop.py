@@ -6,7 +6,7 @@ from typing import Any
 from ..._compile.global_norm import combine
 from ..._compile.layout import Layout
 from ..._compile.passes import Pass
-from ..._ir.dtypes import FORMATS
+from ..._ir.dtypes import FORMATS, HALF
 from . import x86
 from .blocks import Blocks
 from .building import INDEX, counting, element, variable
@@ -62,14 +62,17 @@ class _Chunk:
         arguments = sweep, addresses, self._setup(scalars)
         has_blocks = sweep.body.has_blocks
         self._elements = Blocks(*arguments, builder) if has_blocks else Elements(*arguments)
+        # Rounding to 16 bits is a long chain, and a processor overlaps more of it side by side.
+        rounds = not has_blocks and not {*HALF}.isdisjoint(sweep.body.outputs.values())
+        self._lanes = 2 * _LANES if rounds else _LANES
         self._totals = {name: variable(builder, INDEX(0)) for name, _ in sweep.totals}
 
     def run(self, start: Any, stop: Any, backups: dict[str, Any]) -> None:
         build = self._builder
-        middle = build.sub(stop, self._elements.rest(build, build.sub(stop, start), _LANES))
+        middle = build.sub(stop, self._elements.rest(build, build.sub(stop, start), self._lanes))
         if x86.is_usable():
             start = self._run_until_underflow(start, middle, backups)
-        for lanes, begin, end in ((_LANES, start, middle), (1, middle, stop)):
+        for lanes, begin, end in ((self._lanes, start, middle), (1, middle, stop)):
             ops = (x86.FlushingOps if x86.is_usable() else VectorOps)(build, lanes)
             self._count(self._elements.run(ops, begin, end, {}))
         if x86.is_usable():  # So that the next chunk is tried again. Writing the mode is slow.
@@ -83,7 +86,7 @@ class _Chunk:
 
     def _run_until_underflow(self, start: Any, stop: Any, backups: dict[str, Any]) -> Any:
         """Run blocks with `HopefulOps`, take back the first that fails, and return its start."""
-        build, ops = self._builder, x86.HopefulOps(self._builder, _LANES)
+        build, ops = self._builder, x86.HopefulOps(self._builder, self._lanes)
         reached, leave = variable(build, stop), build.append_basic_block("leave")
         with counting(build, start, stop, _BLOCK) as begin:
             end = build.add(begin, INDEX(_BLOCK))

@@ -35,6 +35,9 @@ class Vector(NamedTuple):
 class VectorOps(Ops):
     """Appends instructions to a builder. With one lane they are scalar."""
 
+    #: Set while every NaN has its low bits clear, so that rounding to 16 bits leaves it a NaN.
+    has_short_nans = False
+
     def __init__(self, builder: Any, lanes: int) -> None:
         self.builder, self.lanes = builder, lanes
         self._scalar_in: dict[int, Any] = {}
@@ -123,6 +126,9 @@ class VectorOps(Ops):
         # A condition that all lanes share stays a scalar, which needs no blend.
         mask = self._scalar_in.get(id(condition.value), condition.value)
         return Vector(self.builder.select(mask, a.value, b.value), a.dtype)
+
+    def keep_nan(self, rounded: Vector, x: Vector) -> Vector:
+        return rounded if self.has_short_nans else super().keep_nan(rounded, x)
 
     def bitcast(self, x: Vector, dtype: str) -> Vector:
         return Vector(self.builder.bitcast(x.value, self.type_of(dtype)), dtype)

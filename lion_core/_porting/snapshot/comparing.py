@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ..._define.definition import STORAGE
 from ..._ir.shapes import Form, asked_of
 from ..._rule import Rule
 from ..._rules import Muon
@@ -18,7 +19,7 @@ _LR_TOLERANCE = 1e-4
 # Of the highest lr to come. At a decay's very end, rounding is all that is left.
 _LR_FLOOR = 1e-6
 # Their outcome is compared instead: each tensor's weight decay, and the dtypes of its slots.
-_BY_OUTCOME = ("no_decay", "slot_dtype", "kahan")
+_BY_OUTCOME = ("no_decay", *STORAGE)
 
 
 class Side(NamedTuple):

@@ -39,8 +39,10 @@ class Observed(NamedTuple):
 
 
 def as_stock(rule: Rule, dtype: str) -> Rule:
-    """Stock optimizers keep the slots of 16-bit weights in 16 bits, and carry no error."""
-    return rule._with(kahan=False, slot_dtype=rule.slot_dtype or dtype) if dtype in HALF else rule
+    """Stock optimizers keep the slots of 16-bit weights in 16 bits, and round to nearest."""
+    if dtype not in HALF:
+        return rule
+    return rule._with(kahan=False, slot_dtype=rule.slot_dtype or dtype, rounding="nearest")
 
 
 class Recording:

@@ -55,13 +55,19 @@ def dtypes(rule: Rule) -> Iterator[Vector]:
             changing(dtype),
         )
         yield record(
-            rule._with(kahan=False),
+            rule._with(kahan=False, rounding="nearest"),
             f"{dtype}-without-kahan",
             "An update that is not rounded to 16 bits before it is added.",
             changing(dtype),
         )
+        yield record(
+            rule._with(kahan=False, slot_dtype=dtype),
+            f"{dtype}-stochastic",
+            "Other noise than the spec's, or a second moment that is kept in float16.",
+            changing(dtype),
+        )
     yield record(
-        rule._with(slot_dtype="bfloat16"),
+        rule._with(slot_dtype="bfloat16", rounding="nearest"),
         "bfloat16-slots",
         "Slots that are truncated, or rounded before the step has used them.",
         changing("float32"),

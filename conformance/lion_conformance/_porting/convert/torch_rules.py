@@ -8,6 +8,7 @@ import numpy as np
 
 from lion_core import AdamW, Rule
 from lion_core._define import foreign
+from lion_core._define.definition import STORAGE
 from lion_core._define.registry import BUILT_IN, name_of_id, named
 from lion_core._define.spelling import stock_settings
 from lion_core._porting.differences import differences
@@ -133,7 +134,7 @@ def _added(group: Group) -> dict[str, Any]:
     added = {
         x: group[x] for x in ("schedule", "clip", "no_decay") if isinstance(group.get(x), dict)
     }
-    added |= {x: group[x] for x in ("clip_eps", "slot_dtype", "kahan") if x in group}
+    added |= {x: group[x] for x in ("clip_eps", *STORAGE) if x in group}
     return added | ({"decay": group["decay"]} if group.get("decay") in ("l2", "decoupled") else {})
 
 
@@ -142,4 +143,7 @@ def _rule(kind: type[Rule], group: Group, like: str | None) -> Rule:
     settings: Any = {
         name: group[name] for name in kind._settings() if name in group.keys() - labels
     }
-    return kind(**settings | {"lr": max(group["lr"], 0.0)}, like=like)  # A scheduler's rounding.
+    ours = kind._implied(settings) if is_ours(group) else {}
+    return kind(
+        **ours | settings | {"lr": max(group["lr"], 0.0)}, like=like
+    )  # A scheduler's rounding.

@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from lion_core import Clip, Rule
+from lion_core._define.definition import STORAGE
 from lion_core._porting.differences import Difference, differences
 from lion_core._porting.snapshot.comparing import buffer_scale
 from lion_core._porting.trace import Entry, Loaded
@@ -24,8 +25,6 @@ Pair = tuple[Loaded, Loaded]
 
 #: Two schedulers may differ by this share of the lr, and by this share of its peak.
 _LR_ROUNDING, _PEAK_ROUNDING = 1e-4, 1e-6
-#: These change only how a run rounds.
-STORAGE = ("slot_dtype", "kahan")
 
 
 class Optimizers:
@@ -174,4 +173,4 @@ def _lent_rule(own: Rule | None, other: Rule, prepared: bool, owed: Clip | None)
         return other
     if all(found.setting in STORAGE for found in formula_differences(own, other, "float64")):
         return own
-    return other._with(kahan=own.kahan)
+    return other._with(kahan=own.kahan, rounding=own.rounding)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lion_core import Rule
 from lion_core._compile.tracing import reads_shapes
+from lion_core._define.definition import STORAGE
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import whole_number
 
@@ -52,7 +53,7 @@ def variants(rule: Rule) -> Iterator[tuple[str, Rule]]:
     for name, about in rule._settings().items():
         own = getattr(rule, name)
         for value in (own - 1, own + 1) if about.check is whole_number else about.choices:
-            if name != "kahan" and value != own and (name, value) not in REDUNDANT:
+            if name not in STORAGE and value != own and (name, value) not in REDUNDANT:
                 yield from ((name, other) for other in changed(rule, name, value))
 
 

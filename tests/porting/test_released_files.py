@@ -1,0 +1,32 @@
+"""The second release's snapshots go on to the values that it reached, and its traces compare."""
+
+import json
+
+import pytest
+
+import lion_torch
+from lion_conformance._cli import main
+from lion_core import Snapshot
+from tests.support.identical import assert_identical
+from tests.support.second_release import AFTER, BEFORE, FOLDER, values
+
+from .released import NAMES, TRACED, go_on, start
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_snapshot_goes_on_as_its_run_did(name):
+    snap, (_, params) = Snapshot.load(FOLDER / "porting" / f"{name}.safetensors"), start(name)
+    optimizer = lion_torch.from_rule(snap.recipe, params.items())
+    lion_torch.restore(snap, optimizer, params, weights=True)
+    assert_identical(go_on(optimizer, params, AFTER), values("porting")[name])
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_a_trace_compares_with_a_new_one_of_its_run(name, tmp_path, capsys):
+    optimizer, params = start(name)
+    if name == "bfloat16":
+        optimizer.param_groups[0]["rounding"] = "nearest"
+    with lion_torch.record(optimizer, tmp_path, params):
+        go_on(optimizer, params, BEFORE)
+    assert main(["diff", "--json", str(FOLDER / "porting" / f"{name}-trace"), str(tmp_path)]) == 0
+    assert json.loads(capsys.readouterr().out)["verdict"] == "identical"
