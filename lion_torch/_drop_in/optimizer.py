@@ -14,6 +14,7 @@ from .._optim.groups import Group
 from .._optim.stepping import Stepping
 from .._runners.addresses import check_storage, is_tracing
 from .._torch_private import leave_unscaling_to_the_scaler
+from .._unsupported import Unsupported
 from . import stock_step
 from .spelling import Spelling
 from .storage import Storage
@@ -40,8 +41,8 @@ class DropIn(Stepping):
             self.state.clear()  # Adagrad's, which torch has made in its own storage.
         try:
             self._rules(self._checked(), is_tracing())
-        except (TypeError, ValueError) as obstacle:
-            self._give_way(obstacle, stacklevel=4)
+        except Unsupported as obstacle:
+            self._fall_back(obstacle, stacklevel=4)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_own": self._own}
@@ -105,7 +106,7 @@ class DropIn(Stepping):
 
     def _mend(self, saved: dict[str, Any]) -> None:
         for group, its in zip(self._engine_groups(), saved["param_groups"], strict=True):
-            with suppress(TypeError, ValueError):  # Then the next step gives way, and says why.
+            with suppress(TypeError, ValueError):  # Then the next step falls back, and says why.
                 before = [saved["state"].get(key) for key in its["params"]]
                 self._storage.mend(self.state, group, _groups.rule_of(self._kind, group), before)
 
@@ -159,9 +160,9 @@ class DropIn(Stepping):
             groups = self._checked()
             lent = self._storage.lend(self.state, groups, self._rules(groups, traced))
             prepared = self._prepare(groups, lent, traced)
-        except (TypeError, ValueError) as obstacle:
+        except Unsupported as obstacle:
             self._check_memory()
-            self._give_way(obstacle, stacklevel=1)
+            self._fall_back(obstacle, stacklevel=1)
             return False
         # Without a state, each distributed checkpoint takes a step to create one.
         counts = "schedule" in self._own and (traced or self.state or not self._moves_nothing())
@@ -180,11 +181,11 @@ class DropIn(Stepping):
                     if isinstance(x, torch.Tensor):
                         check_storage(f"the {name} of {path!r}", x)
 
-    def _give_way(self, obstacle: Exception, stacklevel: int) -> None:
+    def _fall_back(self, obstacle: Unsupported, stacklevel: int) -> None:
         """Announce torch's step, if that can do all that was asked for."""
         stock = f"torch.optim.{self._spelling.stock.__name__}"
         if self._own:
-            raise type(obstacle)(
+            raise Unsupported(
                 f"{obstacle}. {stock} cannot take the step either, as it has no {min(self._own)}"
             ) from None
         if not self._warned:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from lion_core._backend import Rule, stock_settings
+from lion_core._backend import HALF, Rule, name_of, stock_settings
 
 from .._optim.groups import STOCK_STORAGE, Group
+from .._unsupported import Unsupported
 
 # These choose among torch's implementations of one formula. Ours all give the same values.
 _HINTS = ("foreach", "fused")
@@ -54,6 +55,8 @@ class Spelling:
             ours[name] = bool(ours[name])
         for key, names in self._tuples.items():
             ours.update(zip(names, group[key], strict=True))
+        if ours.get("eps1", 0) is None:
+            ours["eps1"] = _default_eps(group["params"])
         for (name, value), asked in self._options.items():
             if _asks(group, asked):
                 ours[name] = value
@@ -70,7 +73,7 @@ class Spelling:
             value = group.get(key, usual)
             is_usual = value == usual or not (value or usual)
             if not (is_usual or any(key in x and _asks(group, x) for x in self._options.values())):
-                raise ValueError(f"{key}={value!r} is not supported")
+                raise Unsupported(f"{key}={value!r} is not supported")
 
     @cached_property
     def _others(self) -> Group:
@@ -78,6 +81,13 @@ class Spelling:
         known = {*_HINTS, *self._keys.values(), *self._tuples}
         defaults = self.stock([torch.empty(0, 0, device="cpu")]).defaults
         return {key: value for key, value in defaults.items() if key not in known}
+
+
+def _default_eps(params: list[torch.Tensor]) -> float | None:
+    """torch's Adafactor takes that of the first parameter's dtype, and ours the working one's."""
+    first = next((x for x in params if x.requires_grad or x.grad is not None), None)
+    is_half = first is not None and name_of(first.dtype) in HALF
+    return torch.finfo(first.dtype).eps if first is not None and is_half else None
 
 
 def _asks(group: Group, arguments: Any) -> bool:

@@ -4,25 +4,38 @@ from typing import Any
 
 from torch import Tensor
 
+from lion_core._backend import BUILT_IN
+
 from .._torch_private import gathers_otherwise, is_recording_a_graph, step_without_hooks
+from .._unsupported import Unsupported
+
+#: The slots that we may keep in float32 for a 16-bit parameter, which torch's step cannot.
+_WIDE = {"max_exp_avg_sq"} | {
+    name
+    for kind in BUILT_IN.values()
+    for name, slot in kind()._all_slots.items()
+    if slot.axes or slot.second_moment
+}
 
 
 def take(optimizer: Any, stock: Any) -> None:
     """The step without its hooks, which have run around ours."""
     for group in optimizer.param_groups:
-        for param in group["params"] if group.get("fused") else ():
+        for param in group["params"]:
             state = optimizer.state.get(param, {})
-            if isinstance(state.get("step"), Tensor):  # Ours is on the host.
+            if group.get("fused") and isinstance(state.get("step"), Tensor):  # Ours is on the host.
                 state["step"] = state["step"].to(param.device)
+            for name in state.keys() & _WIDE if param.itemsize == 2 else ():
+                state[name] = state[name].to(param.dtype)
     step_without_hooks(stock)(optimizer)
 
 
 def check_replaceable(optimizer: Any, stock: Any) -> None:
     """Refuse an optimizer that has been given something which only torch's step reads."""
     if gathers_otherwise(type(optimizer), stock):
-        raise ValueError(f"{type(optimizer).__name__} has its own _init_group")
+        raise Unsupported(f"{type(optimizer).__name__} has its own _init_group")
     if is_recording_a_graph():
-        raise ValueError("a graph is being traced")
+        raise Unsupported("a graph is being traced")
     for name in ("grad_scale", "found_inf"):
         if getattr(optimizer, name, None) is not None:
-            raise ValueError(f"{name} is set on the optimizer")
+            raise Unsupported(f"{name} is set on the optimizer")

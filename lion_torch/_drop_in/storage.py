@@ -1,7 +1,7 @@
 """Between the state as a class of torch.optim keeps it, and as our engine does.
 
-Mostly the two are one. But torch may have no "step", and its small slots have another shape and
-dtype than ours.
+Mostly the two are one. But torch may have no "step", and its small slots have another shape than
+ours, and their parameter's dtype. Those stay wide unless 16 bits are rounded as torch does.
 """
 
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import Dialect, Rule
+from lion_core._backend import HALF, Dialect, Rule, name_of
 
 from .._engine.counts import scalar_dtype
 from .._engine.plan import State
@@ -26,6 +26,7 @@ class _Small(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     stock_shape: tuple[int, ...]
+    stock_dtype: torch.dtype
 
 
 class Storage:
@@ -43,11 +44,12 @@ class Storage:
         self._lent: dict[Tensor, dict[str, _Small]] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._last: tuple[Rule | None, bool] = None, False
+        self._groups: tuple[list[Group], list[Rule]] = [], []
 
     def lend(self, states: States, groups: list[Group], rules: list[Rule]) -> States:
         self._lent, self._copies = {}, []
+        self._groups = groups, rules
         for group, rule in zip(groups, rules, strict=True):
-            self._counted |= rule._has_int8  # Its dither goes by the count.
             if self._has_small_slots(rule):
                 moving = (param for param in group["params"] if param.grad is not None)
                 self._lent.update((param, self._small_slots(param, rule)) for param in moving)
@@ -59,12 +61,16 @@ class Storage:
     def take_back(self, states: States, fresh: Mapping[Tensor, State]) -> None:
         for slot, copy in self._copies:
             slot.copy_(copy)
+        if fresh and not self._counted and any(map(_rounds_by_count, *self._groups)):
+            self._counted = True
+            for param, count in self._counts.items():
+                states.setdefault(param, {})["step"] = count
         for param, state in fresh.items():
             if not self._counted:
                 self._counts[param] = state["step"]
             if theirs := self._as_theirs(param, state, states.get(param) or {}):
                 states.setdefault(param, {}).update(theirs)
-        self._lent, self._copies = {}, []
+        self._lent, self._copies, self._groups = {}, [], ([], [])
 
     def mend(self, states: States, group: Group, rule: Rule, saved: Sequence[Any]) -> None:
         """Undo what torch's `load_state_dict` loses, by casting all to the parameter's dtype."""
@@ -77,9 +83,10 @@ class Storage:
                 state.pop("carry", None)
             for name, dtype in program.slots.items():
                 key, axes = self._names.get(name, name), program.axes.get(name)
-                if key in state and isinstance(slot := old.get(key), Tensor) and not axes:
+                if key in state and isinstance(slot := old.get(key), Tensor):
                     slot = slot.to_dense() if slot.is_sparse else slot  # As SGD's momentum may be.
                     wanted = getattr(torch, dtype) if axes is None else slot.dtype
+                    wanted = self._small_slots(param, own)[name].stock_dtype if axes else wanted
                     if state[key].is_sparse or state[key].dtype != wanted:
                         state[key] = stored_as(slot, wanted).to(param.device)
 
@@ -92,11 +99,13 @@ class Storage:
         key = rule._structure, param.dtype, param.shape
         if (found := self._small.get(key)) is None:
             program = program_of("a parameter", param, rule)
+            wide = getattr(torch, program.work) if rule.rounding == "stochastic" else param.dtype
             found = self._small[key] = {
                 name: _Small(
                     getattr(torch, program.slots[name]),
                     rule._slot_shape(name, param.shape),
                     rule._slot_shape(name, param.shape, keepdims=True) if axes else (),
+                    wide if axes else scalar_dtype(),
                 )
                 for name, axes in program.axes.items()
             }
@@ -108,11 +117,13 @@ class Storage:
             if key in theirs:
                 state[name] = state.pop(key)
         if not self._counted:  # A buffer shows that the first step is over.
-            state["step"] = self._counts.get(param, int(bool(theirs)))
+            state.setdefault("step", self._counts.get(param, int(bool(theirs))))
         elif theirs:
             state.setdefault("step", 1)
         for name, small in self._lent[param].items() if self._lent and param in self._lent else ():
             if isinstance(slot := state.get(name), Tensor) and slot.shape == small.stock_shape:
+                if slot.itemsize < small.stock_dtype.itemsize and small.stock_shape:
+                    slot = theirs[name] = slot.to(small.stock_dtype)
                 working = slot.to(param.device, small.dtype).contiguous()
                 if working is not slot:
                     self._copies.append((slot, working))
@@ -125,8 +136,13 @@ class Storage:
         for name, value in state.items():
             key = self._names.get(name, name)
             if name in small and old.get(key) is None:
-                shape = small[name].stock_shape
-                theirs[key] = value.reshape(shape).to(param.dtype if shape else scalar_dtype())
-            elif name not in small and (self._counted or name != "step"):
+                theirs[key] = value.reshape(small[name].stock_shape).to(small[name].stock_dtype)
+            elif name not in small and (self._counted or name != "step" or name in old):
                 theirs[key] = value
         return theirs
+
+
+def _rounds_by_count(group: Group, rule: Rule) -> bool:
+    """The noise of stochastic rounding goes by the count, as does the dither of 8-bit codes."""
+    is_narrow = rule.slot_dtype or any(name_of(x.dtype) in HALF for x in group["params"])
+    return rule._has_int8 or bool(is_narrow and rule.rounding == "stochastic")

@@ -25,6 +25,7 @@ from .._runners.addresses import AddressWatch, Operands, check_storage, overlap_
 from .._runners.runner import Mode, Runner, runner_for
 from .._runners.shaped import whole_runner
 from .._torch_private import guard_for
+from .._unsupported import Unsupported, unsupported
 from . import sharding
 from .memory import is_direct, size_in_reals
 
@@ -142,7 +143,8 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
     check_parameter(path, dtype)
     _check_writable("the data", path, param)
-    check_gradient(path, grad_dtype, dtype)
+    with unsupported():
+        check_gradient(path, grad_dtype, dtype)
     check_shape("the gradient", path, grad.shape, param.shape)
     _check_device("the gradient", path, grad, param)
     check_storage(f"the gradient of {path!r}", grad)
@@ -199,7 +201,7 @@ def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:
 
 def _check_writable(what: str, path: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
-        raise TypeError(f"{what} of {path!r} has the layout {tensor.layout}; it must be dense")
+        raise Unsupported(f"{what} of {path!r} has the layout {tensor.layout}; it must be dense")
     check_storage(f"{what} of {path!r}", tensor)
     repeats = (n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.numel() and any(repeats):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lion_core._backend import (
     BLOCK,
+    HALF,
     NUMPY,
     SGD,
     Program,
@@ -19,11 +20,13 @@ from lion_core._backend import (
     converted,
     name_of,
     program_for,
+    reads_shapes,
     whole_number,
 )
 
 from .._porting.arrays import to_array, to_tensor
 from .._runners.addresses import check_storage
+from .._unsupported import Unsupported, unsupported
 from .counts import count_tensor
 from .plan import State, check_slots, form_of
 from .sharding import placed_like, placement
@@ -32,7 +35,10 @@ from .sharding import placed_like, placement
 def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
     """A copy of the state, with what it lacks at its starting value."""
     program = program_of(path, param, rule)
-    result = {**state, "step": whole_number(f"the step of {path!r}", state.get("step", 0))}
+    # torch's SGD keeps no count, but has a buffer only after its first step.
+    step = state.get("step", int(state.get("momentum_buffer") is not None))
+    with unsupported():
+        result = {**state, "step": whole_number(f"the step of {path!r}", step)}
     if missing := [name for name in program.slots if state.get(name) is None]:
         initial = program.initial_values(NUMPY, rule._hypers)
         for name in missing:
@@ -48,11 +54,12 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
                 result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
         if "momentum_buffer" in missing and isinstance(rule._alone(), SGD):
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
-    for name in program.slots.keys() - {"carry"}:  # `zeros_like(param)` may have reset it.
+    for name in program.slots.keys() - {"carry"}:  # A script may have replaced or cast it.
         slot, dtype = result[name], getattr(torch, program.slots[name])
-        if isinstance(slot, Tensor) and (
-            dtype != slot.dtype == param.dtype or _is_recoded(slot, dtype)
-        ):
+        if not isinstance(slot, Tensor) or slot.dtype == dtype:
+            continue
+        is_wider = slot.dtype == torch.float32 and name_of(dtype) in HALF
+        if is_wider or slot.dtype == param.dtype or _is_recoded(slot, dtype):
             check_storage(f"slot {name!r} of {path!r}", slot)
             result[name] = stored_as(slot, dtype)
     return result
@@ -122,5 +129,10 @@ def _copied(value: Any, param: Tensor) -> Any:
 
 
 def program_of(path: str, param: Tensor, rule: Rule) -> Program:
-    check_parameter(path, name_of(param.dtype))
+    with unsupported():
+        check_parameter(path, name_of(param.dtype))
+    if param.is_complex() and reads_shapes(rule):
+        raise Unsupported(
+            f"{rule._alone()._name} works along axes, so {path!r} cannot be {name_of(param.dtype)}"
+        )
     return program_for(rule, name_of(param.dtype), form=form_of(path, param))

@@ -13,6 +13,7 @@ from lion_core._backend import Rule, whole_number
 from .._optim import groups
 from .._optim.groups import Group
 from .._runners.addresses import Operands, overlap_turns, refuse_real
+from .._unsupported import Unsupported, unsupported
 from . import capture
 from . import state as _state
 from .counts import Counts, DeviceCounts, HostCounts, KeptCounts, TracedCounts
@@ -61,7 +62,7 @@ class Stepper:
             entries = []
             for at, param, grad, old in zip(moving, params, grads, states, strict=True):
                 if param in fresh:
-                    raise ValueError(f"parameter {paths[at]!r} appears twice in its group")
+                    raise Unsupported(f"parameter {paths[at]!r} appears twice in its group")
                 fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
                 entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
             planned = plan(entries, choice.mode, self._batches)
@@ -124,7 +125,8 @@ class Stepper:
             if self._settings is not None and _is_device_scalar(group["lr"]):
                 group = {**group, "lr": self._rule.lr}  # To read it again would wait.
             self._settings = None
-            self._rule, self._choice = groups.rule_of(self._kind, group), Choice.of(group)
+            with unsupported():
+                self._rule, self._choice = groups.rule_of(self._kind, group), Choice.of(group)
             signed = {name: float(group[name]) for name in groups.below_zero(self._kind, group)}
             self._hypers = self._rule._hypers | signed
             self._settings = copy.deepcopy(settings)

@@ -1,17 +1,22 @@
 """Lion as a function of tensors, for callers that keep the state themselves."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from lion_core._backend import HALF, name_of, rules
+from lion_core._backend import HALF, MAX_COUNT, name_of, rules, whole_number
 
 from .._engine.modes import Choice
 from .._engine.plan import Entry, plan
+from .._engine.sharding import local
 from .._engine.step import Work, take_step
-from .._runners.addresses import is_tracing, refuse_real
+from .._runners.addresses import has_memory, is_tracing, refuse_real
 from .groups import checked_lr
+
+#: The steps of each `exp_avg`, by its storage and offset: a caller may pass a new view each time.
+_calls: WeakKeyDictionary[torch.UntypedStorage, dict[int, int]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable
@@ -28,14 +33,17 @@ def lion(
     weight_decay: float,
     caution: bool = False,
     max_lr: float | None = None,
+    rounding: str = "stochastic",
+    step: int | None = None,
 ) -> None:
     """One step of Lion, in place on `params` and `exp_avgs`, with the arguments of timm's `lion`.
-
-    It has no state for the rounding error of 16-bit parameters; the `Lion` class carries that.
 
     Args:
         foreach: True or False chooses plain operations. None runs fused where that applies.
         max_lr: Scale the decay by `lr**2 / max_lr`, not by `lr`.
+        rounding: How 16-bit tensors are rounded: "stochastic", or "nearest" as in timm.
+        step: The number of earlier steps, which varies that rounding. By default each `exp_avg`'s
+            calls are counted, so pass it only for a resumed run to be exact.
     """
     if not len(params) == len(grads) == len(exp_avgs):
         raise ValueError(
@@ -54,16 +62,32 @@ def lion(
         decay_scale="lr" if max_lr is None else "squared",
         reference_lr=max_lr,
         kahan=False,
+        rounding=rounding,  # type: ignore[arg-type]
     )
     narrow = {
         d: rule._with(slot_dtype=d) for d in {m.dtype for m in exp_avgs} if name_of(d) in HALF
     }
-    entries = [
-        Entry(f"params[{at}]", narrow.get(m.dtype, rule), param, grad, {"exp_avg": m})
-        for at, (param, grad, m) in enumerate(zip(params, grads, exp_avgs, strict=True))
-        if grad is not None
-    ]
+    step = None if step is None else whole_number("step", step)
+    entries, counters = [], []
+    for at, (param, grad, m) in enumerate(zip(params, grads, exp_avgs, strict=True)):
+        if grad is None:
+            continue
+        state = {"exp_avg": m, "step": step or 0}
+        if step is None and 2 in (param.itemsize, m.itemsize):
+            counts, place = _counter(m)
+            state["step"] = counts.get(place, 0)
+            counters.append((counts, place))
+        entries.append(Entry(f"params[{at}]", narrow.get(m.dtype, rule), param, grad, state))
     with torch.no_grad():
         planned = plan(entries, Choice(foreach).mode)
         hypers = {**rule._hypers, "lr": lr}
-        take_step([Work(batch, operands, hypers, 0, 0) for batch, operands in planned])
+        take_step([Work(x, operands, hypers, x.kind.step or 0, 0) for x, operands in planned])
+    for counts, place in counters:
+        counts[place] = (counts.get(place, 0) + 1) % MAX_COUNT
+
+
+def _counter(exp_avg: Tensor) -> tuple[dict[int, int], int]:
+    memory = local(exp_avg)
+    if not has_memory(memory):
+        return vars(exp_avg).setdefault("_lion_steps", {}), 0
+    return _calls.setdefault(memory.untyped_storage(), {}), int(memory.storage_offset())

@@ -21,6 +21,8 @@ from lion_core._backend import (
     non_negative,
 )
 
+from .._unsupported import unsupported
+
 Group = dict[str, Any]
 #: The key of a group whose slots have their parameter's dtype, unless `slot_dtype` names another.
 STOCK_STORAGE = "_stock_storage"
@@ -77,7 +79,8 @@ def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
 def checked_lr(lr: Any) -> float:
     if type(lr) is float and 0 < lr < 1:  # As nearly always, and the checks take a while.
         return lr
-    return -non_negative("lr", -lr) if _is_negative(lr) else non_negative("lr", lr)
+    with unsupported():
+        return -non_negative("lr", -lr) if _is_negative(lr) else non_negative("lr", lr)
 
 
 def labels(group: Mapping[str, Any]) -> list[str]:
@@ -131,8 +134,13 @@ def _stored_as(rule: Rule, dtype: str) -> Rule:
         return rule
     if rule.slot_dtype is None:
         return rule._with(slot_dtype=dtype)
-    full = [name for name, slot in rule._all_slots.items() if slot.axes is None]
-    return rule._with(slot_dtype=dict.fromkeys(full, dtype) | dict(rule.slot_dtype))
+    is_narrow = dtype == "float16" and rule.rounding == "stochastic"
+    usual = {
+        name: "float32" if is_narrow and slot.second_moment else dtype
+        for name, slot in rule._all_slots.items()
+        if slot.axes is None
+    }
+    return rule._with(slot_dtype=usual | dict(rule.slot_dtype))
 
 
 def is_inert(param: Tensor) -> bool:

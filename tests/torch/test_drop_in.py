@@ -112,12 +112,15 @@ def test_every_other_name_is_torchs():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_values_are_the_rules_and_the_state_is_torchs(name, dtype):
     ours, stock = (train(build(x, name, network(dtype)), range(3)) for x in (optim, torch.optim))
-    assert layout(ours) == layout(stock)
     assert ours.defaults == stock.defaults
     storage = {"slot_dtype": dtype, "kahan": False, "like": "torch"}
-    released = train(build(lion_torch, name, network(dtype), **storage), range(3))
-    is_rounded = any(slot.axes for slot in BUILT_IN[name]().slots.values()) and dtype.itemsize < 4
-    (assert_close if is_rounded else assert_equal)(ours, released)  # Ours keep those in float32.
+    storage |= {"eps1": torch.finfo(dtype).eps} if name == "Adafactor" else {}
+    assert_equal(ours, train(build(lion_torch, name, network(dtype), **storage), range(3)))
+    if dtype != torch.float32 and name in ("SGD", "Muon", "Adafactor"):  # These keep more.
+        ours = train(build(optim, name, network(dtype), rounding="nearest"), range(3))
+        assert layout(ours)[1] == layout(stock)[1]
+    else:
+        assert layout(ours) == layout(stock)
 
 
 @each_class
@@ -368,6 +371,28 @@ def test_torch_serves_a_trace_which_would_miss_our_kernel():
     with served_by_torch("a graph is being traced"):
         graph = make_fx(step)(torch.zeros(2), torch.ones(2))
     assert graph(torch.ones(2), torch.full((2,), 4.0)).tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+def test_an_error_in_the_engine_is_not_passed_on_to_torch(error, monkeypatch):
+    def broken(*args):
+        raise error("a fault")
+
+    monkeypatch.setattr("lion_torch._engine.stepper.plan", broken)
+    optimizer = build(optim, "Adam", model := network())
+    with pytest.raises(error, match="a fault"):
+        train(optimizer, [0])
+    torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
+
+
+def test_torch_serves_a_float16_step_between_ours():
+    optimizer = train(build(optim, "RMSprop", network(torch.float16), foreach=True), [0])
+    optimizer.param_groups[0]["alpha"] = 1.0
+    with served_by_torch("alpha must"):
+        train(optimizer, [1])
+    optimizer.param_groups[0]["alpha"] = 0.99
+    train(optimizer, [2])
+    assert {state["square_avg"].dtype for state in optimizer.state.values()} == {torch.float32}
 
 
 def test_our_settings_are_never_dropped():

@@ -113,13 +113,19 @@ def test_muon_differs_only_by_torchs_bfloat16(info, given, monkeypatch):
 
 @cases("16 bits", all_inputs)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_state_has_the_same_form(info, given, dtype):
+def test_16_bit_state_has_the_same_form_unless_that_would_lose_steps(info, given, dtype):
     ours, stock = (run([x], info, given, dtype)[1]["state"] for x in (optim, torch.optim))
     forms = (
         {(key, name): (x.dtype, x.shape) for key in state for name, x in state[key].items()}
         for state in (ours, stock)
     )
-    assert next(forms) == next(forms)
+    ours, stock = forms
+    assert {name for _, name in ours.keys() - stock.keys()} <= {"step"}  # For the rounding's noise.
+    slots = BUILT_IN[info.name](**{"amsgrad": True} if "amsgrad" in given else {})._all_slots
+    wide = [n for n, x in slots.items() if x.axes or (x.second_moment and dtype == torch.float16)]
+    wide = [] if given.get("differentiable") else wide
+    for (key, name), (kind, shape) in stock.items():
+        assert ours[key, name] == (torch.float32 if name in wide else kind, shape)
 
 
 @cases("both ways", all_inputs)
