@@ -4,7 +4,7 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
 
 - `TensorGuards`, every step is checked and planned in Python, so none can be captured in a CUDA
   graph. The same holds under `capturable=True` without `Tensor._version`, which shows an edit to a
-  count without waiting for the device;
+  count without waiting for the device, and for a DTensor without `_spec` and `_local_tensor`;
 - `Tensor._is_zerotensor`, the null address shows autograd's zeros;
 - `_int_mm`, matrix products run in float64;
 - `GOMP_parallel`, our own threads share the cores with torch's, which spin for milliseconds after
@@ -17,6 +17,7 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
 
 import ctypes
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,6 +30,15 @@ def guard_for(tensors: Sequence[Tensor]) -> Any:
         guards = torch._C._dynamo.guards.TensorGuards
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (AttributeError, TypeError):
+        return None
+
+
+def specs_and_shards(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]] | None:
+    """How each DTensor is spread, and this rank's part of it. None if one is no DTensor."""
+    try:
+        specs = list(map(attrgetter("_spec"), tensors))
+        return specs, list(map(attrgetter("_local_tensor"), tensors))
+    except AttributeError:
         return None
 
 

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._runners.addresses import Operands
+from .._runners.addresses import Operands, has_memory
 from .sharding import local, shard_like
 
 
 def is_direct(tensors: Sequence[Tensor]) -> bool:
-    """Whether a kernel can pair these tensors' elements by their addresses alone."""
-    order = _axes_by_stride(tensors[0])
+    """Whether a kernel can pair the elements of this rank's parts by their addresses alone."""
+    shards = list(map(local, tensors))
+    order = _axes_by_stride(shards[0])
     return all(
-        local(tensor) is tensor
+        has_memory(tensor)
+        and tensor.shape == shards[0].shape
         and tensor.layout == torch.strided
         and not (tensor.is_conj() or tensor.is_neg())
         and tensor.permute(order).is_contiguous()
-        for tensor in tensors
+        for tensor in shards
     )
 
 

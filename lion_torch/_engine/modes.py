@@ -86,8 +86,8 @@ def _cpu_obstacle(entry: Entry, program: Program) -> str | None:
 def _opaque(entry: Entry, program: Program) -> str | None:
     """A sharded gradient is awaited, and then has plain memory."""
     tensors = {"data": local(entry.param), **{s: local(entry.state[s]) for s in program.slots}}
-    if local(entry.grad) is entry.grad:
-        tensors["gradient"] = entry.grad
+    if (grad := local(entry.grad)) is entry.grad or not hasattr(grad, "wait"):
+        tensors["gradient"] = grad
     for name, x in tensors.items():
         if not has_memory(x):
             return f"its {name}, a {type(x).__name__}, has no plain memory"

@@ -1,6 +1,6 @@
 """Checking a group's tensors and sorting them into batches, once for as long as they stay alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -21,10 +21,9 @@ from lion_core._backend import (
     program_for,
 )
 
-from .._runners.addresses import AddressWatch, Operands, check_storage, overlap_turns
+from .._runners.addresses import Addresses, Operands, Watch, check_storage, overlap_turns
 from .._runners.runner import Mode, Runner, runner_for
 from .._runners.shaped import whole_runner
-from .._torch_private import guard_for
 from .._unsupported import Unsupported, unsupported
 from . import sharding
 from .memory import is_direct, size_in_reals
@@ -46,10 +45,11 @@ ChooseMode = Callable[[Entry, Program], Mode]
 
 
 class Kind(NamedTuple):
-    """What the tensors of a batch share.
+    """What the tensors of a batch share. It sorts DTensors alike on all ranks.
 
     Attributes:
-        direct: The runner takes the tensors as they are, not through `as_rows`.
+        distributed: They are DTensors.
+        aligned: They can be `Batch.direct`. For DTensors, as far as their placements tell.
         whole: Each tensor is gathered and made contiguous in its turn, as its axes or blocks need.
         step: The number of earlier steps, if the program reads it.
         turn: Parameters that share memory are updated one after the other, as in torch.optim.
@@ -59,7 +59,8 @@ class Kind(NamedTuple):
     mode: Mode
     device: torch.device
     groups: sharding.Groups
-    direct: bool
+    distributed: bool
+    aligned: bool
     whole: bool
     step: int | None
     turn: int
@@ -72,14 +73,18 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Tensors that one call updates. It knows their places in a list, and holds none of them."""
+    """Tensors that one call updates. It knows their places in a list, and holds none of them.
+
+    Attributes:
+        direct: The runner takes the tensors as they are, not through `as_rows`.
+    """
 
     kind: Kind
     places: list[int]
     sizes: tuple[int, ...]
     runner: Runner
-    guards: dict[str, Any]
-    watch: AddressWatch
+    direct: bool
+    watches: dict[str, Watch]
 
     def select(
         self, params: list[Tensor], grads: list[Tensor], states: list[Any]
@@ -92,10 +97,14 @@ class Batch:
         except (KeyError, TypeError):
             return None
         for name, tensors in operands.items():  # One by one, while its tensors are in the cache.
-            guard = self.guards[name]
-            if not (guard and guard(*tensors) and self.watch.follow(name, tensors)):
+            if not self.watches[name].follow(tensors):
                 return None
         return operands
+
+    def addresses(self, names: Iterable[str]) -> Addresses | None:
+        """Where these operands lay when they were last selected, if their device has addresses."""
+        found: Any = {name: self.watches[name].addresses for name in names}
+        return None if found["param"] is None else found
 
 
 def plan(
@@ -153,11 +162,22 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     check_slots(path, param, rule, state, program)
 
     mode = choose(entry, program)
-    full = [param, grad, *(state[name] for name in program.slots if name not in program.axes)]
-    direct = mode in ("fused", "triton") and is_direct(full)
+    groups, placement = sharding.groups_of(param), sharding.placement(param)
+    if (placement is None) != (sharding.placement(grad) is None):
+        raise TypeError(f"of {path!r} and its gradient, only one is a DTensor")
+    if groups and turn:  # A rank with empty shards would see no turns.
+        raise ValueError(f"{path!r} is sharded, and shares its memory with another parameter")
+    aligned = (
+        sharding.placement(grad) == placement if placement else _is_direct(entry, program, mode)
+    )
     whole = needs_whole(param, program)
     step = state["step"] if program.reads("count") else None
-    return Kind(program, mode, param.device, sharding.groups_of(param), direct, whole, step, turn)
+    return Kind(program, mode, param.device, groups, bool(placement), aligned, whole, step, turn)
+
+
+def _is_direct(entry: Entry, program: Program, mode: Mode) -> bool:
+    slots = (entry.state[name] for name in program.slots if name not in program.axes)
+    return mode in ("fused", "triton") and is_direct([entry.param, entry.grad, *slots])
 
 
 def _batch(
@@ -174,8 +194,10 @@ def _batch(
         runner.prepare(sweep)
     if kind.whole:
         whole_runner(kind.program, kind.mode, kind.device)  # Compiling may fail.
-    guards = {name: _guard(tensors) for name, tensors in operands.items()}
-    return Batch(kind, places, sizes, runner, guards, AddressWatch(operands)), operands
+    unseen = places if kind.distributed else ()
+    direct = kind.aligned and all(_is_direct(entries[at], kind.program, kind.mode) for at in unseen)
+    watches = {name: Watch(tensors) for name, tensors in operands.items()}
+    return Batch(kind, places, sizes, runner, direct, watches), operands
 
 
 def _operands(
@@ -183,13 +205,6 @@ def _operands(
 ) -> Operands:
     slots = {name: list(map(itemgetter(name), states)) for name in program.slots}
     return {"param": params, "grad": grads, **slots}
-
-
-def _guard(tensors: list[Tensor]) -> Any:
-    """None for sparse or sharded tensors. Without a guard, every step is planned anew."""
-    if any(x.layout != torch.strided or sharding.local(x) is not x for x in tensors):
-        return None
-    return guard_for(tensors)
 
 
 def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lion_core._backend import BLOCK, Program, Rule
 
-from .._torch_private import is_flat_parameter, is_flattened
+from .._torch_private import is_flat_parameter, is_flattened, specs_and_shards
 
 #: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
 Groups = tuple[Any, ...]
@@ -36,6 +36,12 @@ def _is_dtensor(tensor: Tensor) -> bool:
 def local(tensor: Any) -> Tensor:
     """The part of a tensor that this rank holds."""
     return tensor.to_local() if _is_dtensor(tensor) else tensor
+
+
+def shards_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`local` for many DTensors."""
+    found = specs_and_shards(tensors)
+    return found[1] if found else list(map(local, tensors))
 
 
 def placement(tensor: Any) -> Any:

@@ -13,7 +13,7 @@ from .._runners.ops import TorchOps, compute, reduced
 from .._runners.shaped import whole_runner
 from .memory import as_rows
 from .plan import Batch
-from .sharding import Groups, Peers, combine_shards, gathered, placed_like
+from .sharding import Groups, Peers, combine_shards, gathered, placed_like, shards_of
 
 
 class Work:
@@ -29,10 +29,16 @@ class Work:
         if self.kind.whole:  # Only the global norm is taken in passes.
             full = {name: full[name] for name in ("param", "grad")}
         row_major = bool(self.program.coded and self.passes)
-        self.rows, self.copies = (full, []) if batch.kind.direct else as_rows(full, row_major)
-        self.located = self.runner.locate(
-            self.rows, batch.watch.addresses if self.kind.direct else None
-        )
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        addresses = None
+        if batch.direct:
+            self.rows = (
+                {n: shards_of(x) for n, x in full.items()} if self.kind.distributed else full
+            )
+            addresses = batch.addresses(full)
+        else:
+            self.rows, self.copies = as_rows(full, row_major)
+        self.located = self.runner.locate(self.rows, addresses)
         counts = {"count": count, "index": index}
         self.inputs = self.runner.compute(self.program.scalars, {**hypers, **counts})
         scalar_slots = () if self.kind.whole else self.program.axes
@@ -50,7 +56,7 @@ class Work:
         for name, tensors in self.operands.items():
             if name != "grad" and name in self.rows:  # Autograd does not see these writes.
                 torch.autograd.graph.increment_version(tensors)
-                if not self.kind.direct:
+                if self.rows[name] is not tensors:
                     torch.autograd.graph.increment_version(self.rows[name])
         self.runner.run(self.passes[-1], self.located, self.inputs)
         if self.program.axes:

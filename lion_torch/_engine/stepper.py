@@ -112,7 +112,7 @@ class Stepper:
             if operands is None:
                 return None
             planned.append((batch, operands))
-        if any("param" in batch.watch.moved for batch in self._batches):
+        if any(batch.watches["param"].has_moved for batch in self._batches):
             turns = overlap_turns(params)
             if any(turns[at] != batch.kind.turn for batch in self._batches for at in batch.places):
                 return None

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._engine.sharding import local
-from .._torch_private import is_zero_tensor
+from .._engine.sharding import local, placement
+from .._torch_private import guard_for, is_zero_tensor, specs_and_shards
 
 #: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
 Operands = dict[str, list[Tensor]]
@@ -51,7 +51,7 @@ def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
     """For each tensor, how many earlier ones lie in its stretch of overlapping memory."""
     spans = sorted(
         (x.get_device(), x.data_ptr(), _span(x), at)
-        for at, x in enumerate(tensors)
+        for at, x in enumerate(map(local, tensors))
         if _has_address(x) and x.numel()
     )
     stretches: list[list[int]] = []
@@ -65,50 +65,65 @@ def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
     return [turns.get(at, 0) for at in range(len(tensors))]
 
 
-class AddressWatch:
-    """Follows operands of fixed dtypes, shapes and strides. A storage moves when it is resized.
+class Watch:
+    """Follows one operand's tensors from step to step. A storage moves when it is resized.
 
     Attributes:
-        addresses: As of the last look. Empty unless all operands have one.
-        moved: The operands of which a tensor had moved at the last look.
+        addresses: Of this rank's parts, as of the last look. None unless all have one.
+        has_moved: Whether a tensor had moved at the last look.
     """
 
-    def __init__(self, operands: Operands) -> None:
-        known = all(_has_address(x) for tensors in operands.values() for x in tensors)
-        self.addresses: Addresses = {n: addresses_of(x) for n, x in operands.items() if known}
-        self.moved: set[str] = set()
-        self._spans: dict[str, np.ndarray] = {}
+    def __init__(self, tensors: list[Tensor]) -> None:
+        shards = list(map(local, tensors))
+        found = specs_and_shards(tensors) if placement(tensors[0]) else None
+        self._specs = found and found[0]
+        is_known = (found or not placement(tensors[0])) and all(map(_is_strided, shards))
+        self._guard = guard_for(shards) if is_known else None
+        self.addresses = addresses_of(shards) if all(map(_has_address, shards)) else None
+        self.has_moved = False
+        self._spans: np.ndarray | None = None
 
-    def follow(self, name: str, tensors: list[Tensor]) -> bool:
-        """Look at one operand again. False if a tensor has lost its memory."""
-        self.moved.discard(name)
-        if not self.addresses:
-            return True
-        if (now := addresses_of(tensors)).tobytes() != self.addresses[name].tobytes():
-            if not self._are_whole(name, tensors):
+    def follow(self, tensors: list[Tensor]) -> bool:
+        """Look again. False unless each has its type, dtype, shape, strides, sharding and memory.
+
+        Sparse tensors are never taken for the same.
+        """
+        self.has_moved = False
+        if self._specs:
+            specs, tensors = specs_and_shards(tensors) or (None, tensors)
+            if specs != self._specs:
                 return False
-            self.addresses = {**self.addresses, name: now}
-            self.moved.add(name)
+        if not (self._guard and self._guard(*tensors)):
+            return False
+        if self.addresses is None:
+            return True
+        if (now := addresses_of(tensors)).tobytes() != self.addresses.tobytes():
+            if not self._are_whole(tensors):
+                return False
+            self.addresses, self.has_moved = now, True
         return True
 
-    def _are_whole(self, name: str, tensors: list[Tensor]) -> bool:
+    def _are_whole(self, tensors: list[Tensor]) -> bool:
         """`_fits_storage` for all at once, since gradients may move on every step."""
         count = len(tensors)
-        if name not in self._spans:
-            self._spans[name] = _array(map(_span, tensors), count)
-        spans = self._spans[name]
+        if self._spans is None:
+            self._spans = _array(map(_span, tensors), count)
         starts = _array(map(Tensor.storage_offset, tensors), count) * tensors[0].itemsize
         sizes = _array(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)), count)
-        return bool(np.all((spans == 0) | (starts + spans <= sizes)))
+        return bool(np.all((self._spans == 0) | (starts + self._spans <= sizes)))
 
 
 def _array(numbers: Iterable[Any], count: int) -> np.ndarray:
     return np.fromiter(numbers, np.int64, count)
 
 
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
 def _has_address(tensor: Tensor) -> bool:
     on_known_device = tensor.is_cpu or tensor.is_cuda
-    return on_known_device and tensor.layout == torch.strided and has_memory(tensor)
+    return on_known_device and _is_strided(tensor) and has_memory(tensor)
 
 
 def _fits_storage(tensor: Tensor) -> bool:
