@@ -1,7 +1,7 @@
 """The host's time for a step of many tiny tensors and DTensors: `python -m benchmarks.host_time`.
 
-On a GPU that time is spent before the kernels can start. It exits with 1 if one of ours takes longer
-for DTensors than stock's fastest class.
+On a GPU that time is spent before the kernels can start. It exits with 1 if one of ours takes
+longer for DTensors than stock's fastest class.
 """
 
 import argparse

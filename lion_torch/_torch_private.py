@@ -11,6 +11,7 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
   each operation;
 - `_is_flat_param` and `_fsdp_flattened`, FSDP1 is known by its parameter's class, which misses
   `use_orig_params=True`;
+- `_in_backward_optimizers`, a tensor that steps alone takes its own norm for the global one;
 - `step.hooked`, hooks run twice around a step that is handed to torch;
 - `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
 """
@@ -70,6 +71,11 @@ def is_flat_parameter(param: Tensor) -> bool:
 def is_flattened(param: Tensor) -> bool:
     """Whether it is a flat parameter, or FSDP1 has cut it out of one."""
     return is_flat_parameter(param) or getattr(param, "_fsdp_flattened", False)
+
+
+def steps_in_backward(param: Tensor) -> bool:
+    """Whether `_apply_optimizer_in_backward` has given it an optimizer of its own."""
+    return hasattr(param, "_in_backward_optimizers")
 
 
 def is_recording_a_graph() -> bool:

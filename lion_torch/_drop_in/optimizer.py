@@ -117,6 +117,9 @@ class DropIn(Stepping):
     def _engine_groups(self) -> list[Group]:
         return [self._spelling.translated(group, self._own) for group in self.param_groups]
 
+    def _rule_of(self, group: Group) -> Rule:
+        return super()._rule_of(self._spelling.translated(group, self._own))
+
     def _checked(self) -> list[Group]:
         """The translated groups, unless the optimizer asks for what only torch's step does."""
         stock_step.check_replaceable(self, self._spelling.stock)
@@ -168,8 +171,9 @@ class DropIn(Stepping):
         counts = "schedule" in self._own and (traced or self.state or not self._moves_nothing())
         self._take(prepared, groups)
         self._storage.take_back(self.state, prepared.fresh)
-        for group in self.param_groups if counts else ():
-            group["updates"] = group.get("updates", 0) + 1
+        for group, ours in zip(self.param_groups, groups, strict=True) if counts else ():
+            group["updates"] = ours["updates"]  # It may have gone to the device.
+        self._end_step(bool(counts))
         return True
 
     def _check_memory(self) -> None:

@@ -27,6 +27,7 @@ class Spelling:
     def __init__(self, kind: type[Rule], stock: Any) -> None:
         self.stock, self.dialect = stock, kind.dialects["torch"]
         arguments = inspect.signature(stock).parameters
+        self._is_capturable = "capturable" in arguments
         defaults = kind._defaults() | kind._preset("torch") | {"kahan": False}
         keys = {name: self.dialect.names.get(name, name) for name in stock_settings(kind, "torch")}
         self._keys = {name: key for name, key in keys.items() if key in arguments}
@@ -62,6 +63,10 @@ class Spelling:
                 ours[name] = value
         for name, default in own.items():
             ours[name] = group.get(name, default)
+        if self._is_capturable:
+            ours["capturable"] = bool(group.get("capturable"))
+        elif self.dialect.counts != "state":
+            ours["capturable"] = None
         if "param_names" in group:
             ours["param_names"] = group["param_names"]
         ours["updates"] = group.get("updates", 0) if "schedule" in own else 0
@@ -69,6 +74,9 @@ class Spelling:
 
     def check(self, group: Group) -> None:
         """Refuse a group that uses an option of torch's which the rule knows nothing of."""
+        for beta in group.get("betas", ()) if group.get("capturable") else ():
+            if isinstance(beta, torch.Tensor) and not beta.is_cpu:  # A replay must read it.
+                raise Unsupported("betas that are tensors on a device cannot be captured")
         for key, usual in self._others.items():
             value = group.get(key, usual)
             is_usual = value == usual or not (value or usual)
@@ -78,7 +86,7 @@ class Spelling:
     @cached_property
     def _others(self) -> Group:
         """Only an instance shows all keys: an `AdamW` has one that it takes no argument for."""
-        known = {*_HINTS, *self._keys.values(), *self._tuples}
+        known = {*_HINTS, "capturable", *self._keys.values(), *self._tuples}
         defaults = self.stock([torch.empty(0, 0, device="cpu")]).defaults
         return {key: value for key, value in defaults.items() if key not in known}
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lion_core._backend import BUILT_IN
@@ -23,8 +24,11 @@ def take(optimizer: Any, stock: Any) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             state = optimizer.state.get(param, {})
-            if group.get("fused") and isinstance(state.get("step"), Tensor):  # Ours is on the host.
-                state["step"] = state["step"].to(param.device)
+            is_on_device = group.get("fused") or group.get("capturable")
+            if is_on_device and isinstance(step := state.get("step"), Tensor):
+                state["step"] = step.to(
+                    param.device, torch.promote_types(step.dtype, torch.float32)
+                )
             for name in state.keys() & _WIDE if param.itemsize == 2 else ():
                 state[name] = state[name].to(param.dtype)
     step_without_hooks(stock)(optimizer)

@@ -7,6 +7,12 @@ from torch import Tensor
 
 from lion_core._backend import MAX_COUNT
 
+from .._unsupported import Unsupported
+
+
+class _Uncapturable(Unsupported, RuntimeError):
+    pass
+
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -15,12 +21,13 @@ def is_capturing() -> bool:
 def refuse_capture(need: str) -> None:
     """Refuse a step that every replay would repeat with today's counts and state."""
     if is_capturing():
-        raise RuntimeError(f"a step can be captured in a CUDA graph only {need}")
+        raise _Uncapturable(f"a step can be captured in a CUDA graph only {need}")
 
 
 def on_device(count: int | Tensor, device: torch.device) -> Tensor:
     """A count that a graph can advance. One that is there already stays the same tensor."""
-    return torch.as_tensor(count, dtype=torch.int64, device=device)
+    with torch.inference_mode(False):
+        return torch.as_tensor(count, dtype=torch.int64, device=device)
 
 
 def advance(holders: Sequence[dict], key: str) -> None:

@@ -4,6 +4,7 @@ As in torch.optim it is a tensor, so code that zeroes every tensor of the state 
 step must see any such edit, and cannot afford to read each tensor.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -166,6 +167,21 @@ class TracedCounts:
 
 #: The counts of the parameters that a group is stepping.
 Counts = HostCounts | KeptCounts | DeviceCounts | TracedCounts
+
+
+def with_numbers(states: Sequence[Any]) -> list[Any]:
+    """The states, or copies in which a count on a device is a number. It waits once a device."""
+    result, places = list(states), defaultdict(list)
+    for at, state in enumerate(states):
+        count = state.get("step") if isinstance(state, dict) else None
+        if type(count) is Tensor and not (count.is_cpu or count.ndim):
+            places[count.device, count.dtype].append(at)
+    for own in places.values():
+        for at, count in zip(
+            own, torch.stack([states[at]["step"] for at in own]).tolist(), strict=True
+        ):
+            result[at] = {**states[at], "step": count}
+    return result
 
 
 def count_tensor(step: int) -> Tensor:

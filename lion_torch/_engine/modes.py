@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from lion_core._backend import Optional, Program, flag, name_of
 
-from .._runners.addresses import has_memory
+from .._runners.addresses import has_memory, is_wrapper
 from .._runners.runner import Mode
 from . import capture, self_check
 from .plan import Entry, needs_whole
-from .sharding import local
+from .sharding import arrived, local
 
 #: Where the kernel is Triton's. To torch, ROCm is "cuda". Tests add "cpu", for the interpreter.
 TRITON_DEVICES = {"cuda"}
@@ -20,18 +20,23 @@ TRITON_DEVICES = {"cuda"}
 
 @dataclass(frozen=True)
 class Choice:
-    """How the user wants steps to run. With nothing given, fused wherever that can be."""
+    """How the user wants steps to run. With nothing given, fused wherever that can be.
+
+    Attributes:
+        capturable: None is for a class that shows no counts, such as torch's SGD. It can always be
+            captured, and has counts on the device only if its step reads them.
+    """
 
     foreach: bool | None = None
     fused: bool | None = None
-    capturable: bool = False
+    capturable: bool | None = False
 
     def __post_init__(self) -> None:
         Optional(flag)("foreach", self.foreach)
         Optional(flag)("fused", self.fused)
         if self.foreach and self.fused:
             raise ValueError("foreach and fused cannot both be True")
-        flag("capturable", self.capturable)
+        Optional(flag)("capturable", self.capturable)
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -40,6 +45,8 @@ class Choice:
     def mode(self, entry: Entry, program: Program) -> Mode:
         memory = local(entry.param)
         is_open = self.fused is None and self.foreach is None
+        if not self.fused and any(map(is_wrapper, (memory, arrived(entry.grad, memory)))):
+            return "per tensor"  # A subclass's rows cannot be joined to others.
         if memory.device.type in TRITON_DEVICES and (self.fused or is_open):
             if self.fused:
                 _require(entry.path, _triton_obstacle(entry, program))
@@ -53,7 +60,7 @@ class Choice:
             dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
             is_small = entry.rule._has_int8 and not program.coded
             rule = entry.rule._alone()._without_int8 if is_small else entry.rule
-            passes = self_check.passes(rule, *dtypes, memory.device, self.capturable)
+            passes = self_check.passes(rule, *dtypes, memory.device, self.capturable is not False)
             return "triton" if passes else "foreach"
         if self.fused:
             _require(entry.path, _cpu_obstacle(entry, program))
@@ -84,10 +91,8 @@ def _cpu_obstacle(entry: Entry, program: Program) -> str | None:
 
 
 def _opaque(entry: Entry, program: Program) -> str | None:
-    """A sharded gradient is awaited, and then has plain memory."""
     tensors = {"data": local(entry.param), **{s: local(entry.state[s]) for s in program.slots}}
-    if (grad := local(entry.grad)) is entry.grad or not hasattr(grad, "wait"):
-        tensors["gradient"] = grad
+    tensors["gradient"] = arrived(entry.grad, tensors["data"])
     for name, x in tensors.items():
         if not has_memory(x):
             return f"its {name}, a {type(x).__name__}, has no plain memory"

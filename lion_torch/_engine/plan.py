@@ -158,7 +158,6 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     _check_device("the gradient", path, grad, param)
     check_storage(f"the gradient of {path!r}", grad)
     program = program_for(rule, dtype, grad_dtype, form_of(path, param))
-    sharding.check_not_flattened(path, param, rule, program)
     check_slots(path, param, rule, state, program)
 
     mode = choose(entry, program)

@@ -11,14 +11,14 @@ from lion_core._backend import Rule, is_row_local, name_of, real, whole_number
 
 from .._optim import groups
 from .._optim.groups import Group
-from .._runners.addresses import check_storage, overlap_turns
+from .._runners.addresses import check_storage, has_memory, overlap_turns
 from .._torch_private import guard_for
+from . import capture
 from . import state as _state
 from .counts import Counts
 from .memory import size_in_reals
 from .modes import Choice
 from .plan import Entry, State, plan
-from .sharding import local
 from .step import Work, take_step
 from .stepper import counts_for
 
@@ -83,7 +83,8 @@ class RowStepper:
     ) -> Entry | None:
         group = every[number]
         param, own = group["params"][at], groups.tensor_rules(rule, group)[at]
-        is_plain = local(param) is param and param.ndim and param.numel() and not param.is_meta
+        is_plain = param.layout == torch.strided and has_memory(param) and not param.is_meta
+        is_plain = is_plain and bool(param.ndim and param.numel())
         if choice.capturable or not is_plain or set(groups.below_zero(type(rule), group)) - {"lr"}:
             return None
         others = [p for each in every for p in each["params"]]
@@ -91,7 +92,8 @@ class RowStepper:
         if not is_row_local(own, name_of(param.dtype)) or overlap_turns([*others, param])[-1]:
             return None
         path = groups.paths_of(group, number)[at]
-        completed = _state.completed(path, param, own, state.get(param) or {})
+        with torch.inference_mode(False), torch.no_grad():  # Later steps write to the state.
+            completed = _state.completed(path, param, own, state.get(param) or {})
         return Entry(path, own, param, param.grad, completed)
 
 
@@ -135,6 +137,7 @@ class _Table:
     def prepare(
         self, param: Tensor, grad: Tensor, state: State, hypers: dict[str, float], index: int
     ) -> Write:
+        capture.refuse_capture("with dense gradients")
         tensors = self._tensors(param, state)
         indices, values, count = grad._indices(), grad._values(), self._counts.value(0)
         check_storage(self._what, indices)
@@ -163,7 +166,7 @@ class _Table:
         self._check_range(bool(((indices >= 0) & (indices < bounds)).all()))
         places, shape = torch.cat([places[None], indices[1:]]), (len(rows), *rest)
         return rows, torch.sparse_coo_tensor(
-            places, values, shape, check_invariants=False
+            places, values, shape, device=values.device, check_invariants=False
         ).to_dense()
 
     def _check_range(self, is_within: bool) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK, Program, Rule
+from lion_core._backend import BLOCK
 
-from .._torch_private import is_flat_parameter, is_flattened, specs_and_shards
+from .._torch_private import specs_and_shards
 
 #: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
 Groups = tuple[Any, ...]
@@ -56,6 +56,12 @@ def shard_like(grad: Any, param: Tensor) -> Tensor:
     same = placement(grad) == placement(param)
     shard: Any = local(grad if same else grad.redistribute(*placement(param)))
     return shard.wait() if hasattr(shard, "wait") else shard
+
+
+def arrived(grad: Tensor, otherwise: Tensor) -> Tensor:
+    """This rank's part of a gradient. One that is on its way will be plain, and has a stand-in."""
+    shard = local(grad)
+    return otherwise if shard is not grad and hasattr(shard, "wait") else shard
 
 
 def placed_like(whole: Tensor, param: Any) -> Tensor:
@@ -129,26 +135,6 @@ def gradients_are_zero(params: Sequence[Any]) -> bool:
     moved = [local(param.grad).bool().sum().reshape(1) for param in params]
     combine_shards([(groups_of(p), "reduce_sum", n) for p, n in zip(params, moved, strict=True)])
     return not any(moved)
-
-
-def check_not_flattened(path: str, param: Tensor, rule: Rule, program: Program) -> None:
-    """Refuse what depends on whole tensors, where FSDP1 has joined and cut them out of sight."""
-    if not is_flattened(param):
-        return
-    if program.shape or rule._parts:
-        need = "each tensor's own name and axes"
-    elif rule._has_int8:
-        need = "each tensor's own blocks for its int8 slots"
-    elif not program.is_elementwise or program.reads("grad_norm"):
-        need = "a norm or mean over whole tensors"
-    elif rule.no_decay and (is_flat_parameter(param) or rule.no_decay.max_rank is not None):
-        need = "each tensor's own name and rank for no_decay"
-    else:
-        return
-    raise ValueError(
-        f"FullyShardedDataParallel has flattened {path!r}, but this {rule._name} needs {need}: "
-        "use torch.distributed.fsdp.fully_shard (FSDP2)"
-    )
 
 
 def enclosing_zero() -> Any:

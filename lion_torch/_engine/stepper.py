@@ -1,11 +1,13 @@
 """From a parameter group, as it is at this moment, to the work of one step."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import is_
 from types import NoneType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lion_core._backend import Rule, whole_number
@@ -14,9 +16,9 @@ from .._optim import groups
 from .._optim.groups import Group
 from .._runners.addresses import Operands, overlap_turns, refuse_real
 from .._unsupported import Unsupported, unsupported
-from . import capture
+from . import capture, modes, pieces, subclasses
 from . import state as _state
-from .counts import Counts, DeviceCounts, HostCounts, KeptCounts, TracedCounts
+from .counts import Counts, DeviceCounts, HostCounts, KeptCounts, TracedCounts, with_numbers
 from .modes import Choice
 from .plan import Batch, Entry, State, plan
 from .step import Work
@@ -35,11 +37,15 @@ class Stepper:
         self._key: Any = None
         self._batches: list[Batch] = []
         self._counts: Counts = HostCounts()
+        self._on_device = False
 
     def prepare(
-        self, group: Group, number: int, state: Mapping[Tensor, State]
+        self, group: Group, number: int, state: Mapping[Tensor, State], check: Callable[[], None]
     ) -> tuple[list[Work], Counts, dict[Tensor, State]]:
-        """The work, the counts that it advances, and the states that are new."""
+        """The work, the counts that it advances, and the states that are new.
+
+        `check` is called before the group is planned anew.
+        """
         rule, choice, hypers = self.read_settings(group)
         params = list(group["params"])
         grads = [param.grad for param in params]
@@ -58,13 +64,10 @@ class Stepper:
         if planned is None:
             self._key = None  # Until the batches and counts fit each other again.
             capture.refuse_capture("after an ordinary step with the same tensors")
-            paths, rules = groups.paths_of(group, number), groups.tensor_rules(rule, group)
-            entries = []
-            for at, param, grad, old in zip(moving, params, grads, states, strict=True):
-                if param in fresh:
-                    raise Unsupported(f"parameter {paths[at]!r} appears twice in its group")
-                fresh[param] = _state.completed(paths[at], param, rules[at], old or {})
-                entries.append(Entry(paths[at], rules[at], param, grad, fresh[param]))
+            check()
+            with torch.inference_mode(False), torch.no_grad():  # Later steps write to the state.
+                entries = self._entries(group, number, moving, with_numbers(states))
+            fresh = {entry.param: entry.state for entry in entries}
             planned = plan(entries, choice.mode, self._batches)
             self._batches = [batch for batch, _ in planned]
             self._adopt_counts(group, choice, fresh, states)
@@ -78,9 +81,33 @@ class Stepper:
         ]
         return works, self._counts, fresh
 
+    def _entries(
+        self, group: Group, number: int, moving: Sequence[int], states: list[Any]
+    ) -> list[Entry]:
+        paths, rules = groups.paths_of(group, number), groups.tensor_rules(self._rule, group)
+        entries: dict[Tensor, Entry] = {}
+        for at, old in zip(moving, states, strict=True):
+            path, rule, param = paths[at], rules[at], group["params"][at]
+            if param in entries:
+                raise Unsupported(f"parameter {path!r} appears twice in its group")
+            subclasses.check_dense(path, param)
+            pieces.check_marks(path, param, rule)
+            if not self._traced:
+                subclasses.check_wrapper(path, rule, param, param.grad)
+            state = _state.completed(path, param, rule, old or {})
+            entries[param] = Entry(path, rule, param, param.grad, state)
+        return list(entries.values())
+
     def _adopt_counts(
         self, group: Group, choice: Choice, fresh: dict[Tensor, State], old: list[Any]
     ) -> None:
+        kinds = [batch.kind for batch in self._batches]
+        self._on_device = all(
+            kind.device.type != "cpu" or kind.device.type in modes.TRITON_DEVICES for kind in kinds
+        )
+        if choice.capturable is None and self._on_device:
+            reads = any(kind.program.reads(name) for kind in kinds for name in ("count", "index"))
+            choice = replace(choice, capturable=reads)
         kind = TracedCounts if self._traced else counts_for(group, choice)
         if not isinstance(self._counts, kind):
             self._counts = kind()
@@ -91,9 +118,8 @@ class Stepper:
 
     def _lr_and_index(self, group: Group, choice: Choice) -> tuple[Any, Any]:
         """Checked, unless they are read on a device: a check would have to wait for it."""
-        kinds = [batch.kind for batch in self._batches]
-        on_device = all(kind.mode == "triton" or kind.device.type != "cpu" for kind in kinds)
-        if not (on_device and choice.capturable):
+        on_device = self._on_device
+        if not on_device or choice.capturable is False:
             capture.refuse_capture("with capturable=True, and no parameter on the CPU")
         lr, index = group["lr"], group["updates"]
         lr = lr.reshape(()) if on_device and _is_device_scalar(lr) else groups.checked_lr(lr)

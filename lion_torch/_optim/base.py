@@ -9,7 +9,6 @@ from torch.optim.optimizer import ParamsT
 
 from lion_core._backend import DEFAULT, check_parameter, foreign, name_of
 
-from .._engine import capture
 from .._engine.modes import Choice
 from .._runners.addresses import is_tracing
 from . import groups as _groups
@@ -142,7 +141,7 @@ class RuleOptimizer(Stepping):
         prepared = self._prepare(self.param_groups, self.state, traced)
         if traced or not self._is_dummy_step():
             self._take(prepared, self.param_groups)
-            capture.advance(self.param_groups, "updates")
+            self._end_step()
         for param, state in prepared.fresh.items():
             self.state.setdefault(param, {}).update(state)
 

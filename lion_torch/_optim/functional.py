@@ -9,6 +9,7 @@ from torch import Tensor
 from lion_core._backend import HALF, MAX_COUNT, name_of, rules, whole_number
 
 from .._engine.modes import Choice
+from .._engine.pieces import check_marks
 from .._engine.plan import Entry, plan
 from .._engine.sharding import local
 from .._engine.step import Work, take_step
@@ -72,6 +73,7 @@ def lion(
     for at, (param, grad, m) in enumerate(zip(params, grads, exp_avgs, strict=True)):
         if grad is None:
             continue
+        check_marks(f"params[{at}]", param, rule)
         state = {"exp_avg": m, "step": step or 0}
         if step is None and 2 in (param.itemsize, m.itemsize):
             counts, place = _counter(m)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lion_core._backend import Rule, name_of, working
 
-from .._engine import sharding
+from .._engine import capture, sharding
 from .._engine.counts import Counts
+from .._engine.pieces import Pieces, check_elementwise
 from .._engine.plan import State
 from .._engine.rows import RowStepper, Write
 from .._engine.step import Work, take_step
@@ -32,6 +33,7 @@ class Stepping(torch.optim.Optimizer):
     _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._pieces = Pieces([])
         super().__init__(*args, **kwargs)
         self._forget()
         if (zero := sharding.enclosing_zero()) is not None:
@@ -39,28 +41,48 @@ class Stepping(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_pieces" not in vars(self):  # A copy. Loading a state_dict comes here too.
+            self._pieces = Pieces(self.param_groups)
         self._forget()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._pieces.accept(param_group["params"])
 
     def _engine_groups(self) -> list[Group]:
         """The groups as they are now, with the rule's settings under its names, and "updates"."""
         raise NotImplementedError
 
+    def _rule_of(self, group: Group) -> Rule:
+        """Of one of the `param_groups`."""
+        return rule_of(self._kind, group)
+
     def _forget(self) -> None:
         """Drop what earlier steps have learnt of the groups and the state."""
-        self._steppers: dict[int, Stepper] = {}
+        self._steppers: dict[tuple[int, int], Stepper] = {}  # By turn and group.
         self._rows: dict[int, RowStepper] = {}
         self._dense: set[int] = set()  # The groups whose last step found nothing new or sparse.
+        self._unchecked = self.param_groups  # A wrapper may show them one at a time.
+        self._pieces.restart()
 
     def _stepper(self, number: int, traced: bool) -> Stepper:
         steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
-        if number not in steppers:
-            steppers[number] = Stepper(self._kind, traced)
-        return steppers[number]
+        key = self._pieces.turn(self.param_groups) if self._pieces.found else 0, number
+        if key not in steppers:
+            steppers[key] = Stepper(self._kind, traced)
+        return steppers[key]
 
     def _prepare(
         self, groups: Sequence[Group], state: Mapping[Tensor, State], traced: bool
     ) -> Prepared:
         prepared = Prepared([], [], [], {})
+        if self._pieces.found:
+            groups = self._pieces.rewound(self.param_groups, groups)
+
+        def check() -> None:
+            if not prepared.fresh:  # Else an earlier group has had it done.
+                self._check_pieces()
+
         for number, group in enumerate(groups):
             stepper = self._stepper(number, traced)
             if not traced and number not in self._dense:
@@ -73,7 +95,7 @@ class Stepping(torch.optim.Optimizer):
                 if rest is None:
                     continue
                 group = rest
-            works, counts, fresh = stepper.prepare(group, number, state)
+            works, counts, fresh = stepper.prepare(group, number, state, check)
             prepared.works.extend(works)
             prepared.counts.append(counts)
             prepared.fresh.update(fresh)
@@ -82,6 +104,18 @@ class Stepping(torch.optim.Optimizer):
             elif number in self._rows and not self._rows[number].has_seen_any:
                 self._dense.add(number)
         return prepared
+
+    def _check_pieces(self) -> None:
+        self._pieces.look(self.param_groups)
+        for group in (*self.param_groups, *self._unchecked) if self._pieces.found else ():
+            check_elementwise(self._rule_of(group))
+        self._unchecked = []
+
+    def _end_step(self, counts: bool = True) -> None:
+        """Advance the "updates" of the groups, once in all turns of a step."""
+        due = self._pieces.end_turn(self.param_groups)
+        if counts:
+            capture.advance(due, "updates")
 
     def _take(self, prepared: Prepared, groups: Sequence[Group]) -> None:
         peers = self._peers(groups)
@@ -94,7 +128,7 @@ class Stepping(torch.optim.Optimizer):
 
     def _moves_nothing(self) -> bool:
         """Whether this is a step at lr 0 on zeros, with which trainers have the state created."""
-        if any(group["lr"] for group in self.param_groups):
+        if self._pieces.found or any(group["lr"] for group in self.param_groups):
             return False
         groups = (self._zero() or self).param_groups
         moving = [param for group in groups for param in group["params"] if param.grad is not None]

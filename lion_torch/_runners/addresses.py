@@ -18,8 +18,11 @@ Addresses = dict[str, np.ndarray]
 
 def has_memory(tensor: Tensor) -> bool:
     """False for a wrapper around other tensors, and for autograd's zeros that take no space."""
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and not is_zero_tensor(tensor)
+    return not (is_wrapper(tensor) or is_zero_tensor(tensor))
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_tracing() -> bool:

@@ -6,7 +6,9 @@ import math
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,12 +19,16 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.optim.utils import functional_optim_map, register_functional_optim
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lion_core
 import lion_torch
+from lion_torch import optim
+from lion_torch._engine import stepper
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
 
 from .support import LAMB, RECIPE
@@ -97,6 +103,76 @@ def matrices(folder):
         train_beside_one_process(model, optimizer, network(), rule)
 
 
+def stochastic_rounding(folder):
+    """Of weights and slots, in rows and in columns, with the kernel and without."""
+    narrow = {"lr": 0.01, "kahan": False}
+    cases = [
+        (partial(optim.AdamW, lr=0.01), torch.bfloat16),
+        (partial(optim.SGD, lr=0.01, momentum=0.9), torch.float16),
+        (partial(lion_torch.Lamb, slot_dtype="bfloat16", foreach=True, **narrow), torch.bfloat16),
+        (partial(lion_torch.Lion, slot_dtype="float16", capturable=True), torch.float32),
+    ]
+    for at, (build, dtype) in enumerate(cases):
+        model, single, nearest = (network(dtype=dtype) for _ in range(3))
+        fully_shard(model, mesh=mesh(), shard_placement_fn=lambda x, at=at: _axis(x, at % 2))
+        optimizers = build(model.parameters()), build(single.parameters())
+        optimizers += (build(nearest.parameters(), rounding="nearest"),)
+        found = []
+        for each, optimizer in zip((model, single, nearest), optimizers, strict=True):
+            step_on_seeded_gradients(each, optimizer, range(4))
+            slots = [x for state in optimizer.state.values() for x in state.values() if x.ndim]
+            found.append(
+                torch.cat([whole(x).flatten().float() for x in (*each.parameters(), *slots)])
+            )
+        assert torch.equal(found[0], found[1])
+        assert not torch.equal(found[1], found[2])
+
+
+def _axis(param, axis):
+    """FSDP2 shards only its first axis unevenly."""
+    return Shard(axis if param.ndim > 1 and param.shape[1] % dist.get_world_size() == 0 else 0)
+
+
+def tensor_parallel_and_hsdp(folder):
+    """The optimizer comes first, and is given the new parameters, as accelerate does it."""
+    layers = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    grid = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("copy", "shard"))
+    for wrap in (lambda x: parallelize_module(x, mesh(), layers), partial(fully_shard, mesh=grid)):
+        model, single = network(0, width=6), network(0, width=6)
+        optimizer = lion_torch.from_rule(LAMB, model.named_parameters())
+        optimizer.param_groups[0]["params"] = list(wrap(model).parameters())
+        train_beside_one_process(model, optimizer, single, LAMB)
+
+
+def planned_once(folder):
+    """Until a gradient has other placements. Autograd sees each write."""
+    model, single = fully_shard(network(), mesh=mesh()), network()
+    ours, alone = (lion_torch.from_rule(LAMB, x.named_parameters()) for x in (model, single))
+    step_on_seeded_gradients(model, ours, [0])
+    stale = model[0].weight.square().sum()
+    with mock.patch.object(stepper, "plan", None):
+        step_on_seeded_gradients(model, ours, [1, 2])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+    step_on_seeded_gradients(single, alone, range(3))
+    for param, twin in zip(model.parameters(), single.parameters(), strict=True):
+        twin.grad = twin.detach() * 2
+        param.grad = DTensor.from_local(twin.detach().clone(), mesh(), [Partial()])
+    ours.step()
+    alone.step()
+    assert_same(model, single)
+
+
+def shared_shards(folder):
+    param = distribute_tensor(torch.ones(4), mesh(), [Shard(0)])
+    params = [param.detach().requires_grad_() for _ in range(2)]
+    for each in params:
+        each.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match="shares its memory with another parameter"):
+        lion_torch.Lion(params).step()
+    assert param.full_tensor().tolist() == [1] * 4
+
+
 def unlike_modes(folder):
     """As when a kernel fails its check on one rank alone."""
     model, single = fully_shard(network(), mesh=mesh()), network()
@@ -139,6 +215,15 @@ def zero(folder):
         model = DistributedDataParallel(copy.deepcopy(single))
         optimizer = ZeroRedundancyOptimizer(model.parameters(), lion_torch.Lamb, **arguments)
         train_beside_one_process(model, optimizer, single, lion_core.Lamb(**arguments))
+
+
+def zero_with_overlap(folder):
+    """torch puts a functional optimizer in place of the class. Its hooks refuse to run on gloo."""
+    build = partial(ZeroRedundancyOptimizer, list(network().parameters()), overlap_with_ddp=True)
+    with pytest.raises(ValueError, match="no supported functional optimizer"):
+        build(optim.AdamW)
+    register_functional_optim(optim.AdamW, functional_optim_map[torch.optim.AdamW])
+    assert build(optim.AdamW)._optim_constructor is build(torch.optim.AdamW)._optim_constructor
 
 
 def placements(folder):
@@ -297,6 +382,11 @@ SCENARIOS = {
         norm_of_the_whole_tensor,
         unlike_shards,
         unlike_modes,
+        shared_shards,
+        planned_once,
+        stochastic_rounding,
+        tensor_parallel_and_hsdp,
+        zero_with_overlap,
         collectives,
         fsdp1,
         checkpoint,
@@ -304,16 +394,21 @@ SCENARIOS = {
     3: [fsdp2, matrices, own_rules, int8_slots, checkpoint],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.
-UNAVAILABLE = [] if hasattr(torch.cpu.Stream, "record_event") else [fsdp2, matrices, collectives]
+UNAVAILABLE = (
+    []
+    if hasattr(torch.cpu.Stream, "record_event")
+    else [fsdp2, matrices, collectives, tensor_parallel_and_hsdp]
+)
 
 
-def main(rank, size, folder):
+def main(scenarios):
+    rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     store = dist.FileStore(str(folder / f"store-{size}"), size)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
     )
     outcomes = {}
-    for scenario in SCENARIOS[size]:
+    for scenario in scenarios[size]:
         if scenario in UNAVAILABLE:
             continue
         try:
@@ -327,4 +422,4 @@ def main(rank, size, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    main(SCENARIOS)

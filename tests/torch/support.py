@@ -1,6 +1,7 @@
 """Running a torch optimizer beside the NumPy reference."""
 
 import io
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 import lion_core
 import lion_torch
+from lion_torch import optim
 from tests.support.identical import assert_identical
 
 MODES = {
@@ -38,6 +40,25 @@ RULES = [
     RMSPROP,
     NADAM,
 ]
+
+
+def _on_matrices(kind):
+    return lambda named: kind([(name, param) for name, param in named if param.ndim == 2])
+
+
+#: From named parameters to an optimizer that flat pieces would make wrong, and what it needs.
+NEED_WHOLE_TENSORS = {
+    "Partition": (partial(lion_torch.from_rule, lion_core.Partition.muon()), "name and axes"),
+    "Muon": (_on_matrices(lion_torch.Muon), "name and axes"),
+    "Adafactor": (optim.Adafactor, "name and axes"),
+    "Lamb": (lion_torch.Lamb, "a norm or mean"),
+    "caution": (partial(lion_torch.Lion, caution=True), "a norm or mean"),
+    "rank": (partial(lion_torch.AdamW, no_decay=lion_core.NoDecay(max_rank=1)), "no_decay"),
+    "name": (partial(optim.AdamW, no_decay=["bias"]), "no_decay"),
+    "norm": (partial(lion_torch.SGD, clip=lion_core.Clip(norm=1.0)), "a norm or mean"),
+    "global norm": (partial(optim.SGD, clip=RECIPE["clip"]), "the global norm"),
+    "int8": (partial(lion_torch.AdamW, slot_dtype="int8"), "blocks"),
+}
 
 
 def rule_name(rule):

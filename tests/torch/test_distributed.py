@@ -8,38 +8,60 @@ from pathlib import Path
 
 import pytest
 
-from .ranks import SCENARIOS, UNAVAILABLE
+from . import deepspeed_ranks, ranks
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def run(module, folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    for size in SCENARIOS:
-        ranks = [
+    environment["DS_ACCELERATOR"] = "cpu"
+    for size in module.SCENARIOS:
+        processes = [
             subprocess.Popen(
-                [sys.executable, "-m", "tests.torch.ranks", str(rank), str(size), folder],
+                [sys.executable, "-m", module.__name__, str(rank), str(size), folder],
                 cwd=Path(__file__).parents[2],
                 env=environment,
             )
             for rank in range(size)
         ]
         try:
-            for rank in ranks:
-                rank.wait(400)
+            for process in processes:
+                process.wait(900)
         finally:
-            for rank in ranks:
-                rank.kill()
+            for process in processes:
+                process.kill()
     return folder
 
 
-@pytest.mark.parametrize(
-    ("size", "scenario"), [(size, s.__name__) for size, each in SCENARIOS.items() for s in each]
-)
-def test_scenario(folder, size, scenario):
-    if scenario in [each.__name__ for each in UNAVAILABLE]:
-        pytest.skip("this torch cannot run FSDP2's forward pass on a CPU")
+def each_scenario(module):
+    cases = [(size, x.__name__) for size, each in module.SCENARIOS.items() for x in each]
+    return pytest.mark.parametrize(("size", "scenario"), cases)
+
+
+def assert_passed(folder, size, scenario):
     for rank in range(size):
         outcome = json.loads((folder / f"{size}-{rank}.json").read_text()).get(scenario, "not run")
         assert outcome == "passed", outcome
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return run(ranks, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.fixture(scope="module")
+def deepspeed_folder(tmp_path_factory):
+    return run(deepspeed_ranks, tmp_path_factory.mktemp("deepspeed"))
+
+
+@each_scenario(ranks)
+def test_scenario(folder, size, scenario):
+    if scenario in [each.__name__ for each in ranks.UNAVAILABLE]:
+        pytest.skip("this torch cannot run FSDP2's forward pass on a CPU")
+    assert_passed(folder, size, scenario)
+
+
+@pytest.mark.slow
+@each_scenario(deepspeed_ranks)
+def test_deepspeed(deepspeed_folder, size, scenario):
+    assert_passed(deepspeed_folder, size, scenario)

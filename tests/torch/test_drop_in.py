@@ -326,11 +326,16 @@ def test_torch_serves_a_differentiable_step():
     assert torch.autograd.grad(param.sum(), start)[0].tolist() == [0.25, 0.25]
 
 
-def test_torch_serves_capturable():
-    with served_by_torch("capturable=True"):
-        optimizer = build(optim, "AdamW", network(), capturable=True)
-    with pytest.raises(AssertionError, match="must be on supported devices"):
-        train(optimizer, [0])
+@pytest.mark.parametrize("name", ["AdamW", "NAdam"])
+def test_capturable_counts_are_saved_and_reach_torch(name):
+    first = train(build(optim, name, model := network(), capturable=True), range(2))
+    resumed = build(optim, name, model, capturable=True)
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert_equal(train(resumed, [2, 3]), plain := train(build(optim, name, network()), range(4)))
+    stock = build(torch.optim, name, model)
+    stock.load_state_dict(resumed.state_dict())
+    stock.param_groups[0]["capturable"] = False  # torch wants an accelerator.
+    assert_close(train(stock, [4]), train(plain, [4]))
 
 
 def test_torch_serves_some_steps_in_the_middle_of_a_run():

@@ -15,6 +15,7 @@ import lion_torch
 from lion_conformance._harness import vectors
 from lion_conformance._harness.modes import MODES
 from lion_core._backend import CHUNK
+from lion_torch import optim
 from lion_torch._engine import capture, modes, self_check, stepper
 from lion_torch._runners import triton
 from tests.support.own_rules import WITHOUT_SHAPES
@@ -231,6 +232,37 @@ def test_replays_and_ordinary_steps_take_turns(rule, monkeypatch, unchecked):
             twin.optimizer.state[twin.params["bias"]]["step"].add_(0)
             twin.run()
     assert [int(state["step"]) for state in twin.optimizer.state.values()] == [4] * 3
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")
+@pytest.mark.filterwarnings("error:torch.optim")
+@pytest.mark.parametrize(
+    ("name", "dtype", "arguments"),
+    [
+        ("SGD", torch.float32, {}),
+        ("SGD", torch.bfloat16, {"momentum": 0.9}),
+        ("SGD", torch.float32, {"schedule": RECIPE["schedule"]}),
+        ("AdamW", torch.float32, {"capturable": True}),
+    ],
+    ids=["SGD", "stochastic", "scheduled", "AdamW"],
+)
+def test_a_drop_in_is_captured_as_in_torchs_example(name, dtype, arguments, monkeypatch, unchecked):
+    params = [torch.linspace(1, 2, 40, dtype=dtype) for _ in range(2)]
+    captured, eager = (getattr(optim, name)([x], lr=0.01, **arguments) for x in params)
+    for param in params:
+        param.grad = torch.full_like(param, 0.3)
+    for _ in range(2):
+        watched(captured.step)
+    params[0].grad = params[0].grad.clone()
+    graph = Graph(captured.step, monkeypatch)
+    assert any(call.func.__name__ == "spy" for call in graph.calls if isinstance(call, partial))
+    for _ in range(3):
+        graph.replay()
+    for _ in range(5):
+        eager.step()
+    assert torch.equal(*params)
+    states = [x.state_dict()["state"] for x in (captured, eager)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")

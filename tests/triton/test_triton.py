@@ -9,11 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import lion_core
+import lion_torch
 from lion_core._backend import Function, Pass
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
+from lion_torch import optim
+from lion_torch._engine import capture
 from tests.support.own_rules import Everything, NovoGrad
 from tests.torch.devices import warm_optimizer, watched
 from tests.torch.support import LAMB, RECIPE
@@ -157,6 +163,62 @@ def test_a_step_never_waits_and_more_tensors_take_no_more_launches(rule, kernels
         assert not watch.faults
         work.append([(call.name, len(call.inputs)) for call in watch.calls])
     assert work[0] == work[1]
+
+
+def on_meta(dtype=torch.float32, mesh=None):
+    def tensor():
+        x = torch.empty(4, 6, dtype=dtype, device="meta")
+        return DTensor.from_local(x, mesh, [Shard(0)]) if mesh else x
+
+    params = [tensor().requires_grad_() for _ in range(3)]
+    for param in params:
+        param.grad = tensor()
+    return params
+
+
+@pytest.mark.filterwarnings("error:torch.optim")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Muon])
+def test_a_drop_in_without_capturable_is_captured(kind, dtype, monkeypatch):
+    """Only stochastic rounding reads a count, which each replay must then advance."""
+    with launches() as seen:
+        optimizer = kind(on_meta(dtype), momentum=0.9)
+        watched(optimizer.step)
+        seen.clear()
+        monkeypatch.setattr(capture, "is_capturing", lambda: True)
+        watch = watched(optimizer.step)
+    assert not watch.faults
+    assert bool(seen) == (kind is optim.SGD)
+    is_counted = any(call.name == "_foreach_clamp_max_" for call in watch.calls)
+    assert is_counted == (dtype == torch.bfloat16)
+
+
+def test_a_capture_that_we_refuse_is_left_to_torch(monkeypatch):
+    optimizer = optim.SGD(on_meta())
+    monkeypatch.setattr(capture, "is_capturing", lambda: True)
+    with launches() as seen, pytest.warns(UserWarning, match="after an ordinary step"):
+        watch = watched(optimizer.step)
+    assert ([call.name for call in watch.calls], seen) == (["add_"] * 3, [])
+
+
+@pytest.mark.filterwarnings("error:torch.optim")
+@pytest.mark.parametrize("module", [lion_torch, optim], ids=lambda x: x.__name__)
+def test_dtensors_are_captured_with_no_read(module, monkeypatch):
+    """A capture refuses a new plan, and a `meta` tensor a read."""
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        params = on_meta(mesh=(mesh := init_device_mesh("cpu", (2,))))
+        with launches() as seen:
+            optimizer = module.AdamW(params, capturable=True)
+            watched(optimizer.step)
+            seen.clear()
+            for param, new in zip(params, on_meta(mesh=mesh), strict=True):
+                param.grad = new.grad
+            monkeypatch.setattr(capture, "is_capturing", lambda: True)
+            watch = watched(optimizer.step)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (len(seen), watch.faults) == (2, set())
 
 
 def test_new_gradients_take_one_copy_and_no_launch():
