@@ -1,16 +1,13 @@
 """How 8-bit slots train beside float32's: `python -m benchmarks.int8_training`.
 
 It prints two tables: the distance between the two after 60 noisy steps, and the held-out loss of a
-small GPT on the prose of Python's language reference, which comes with Python.
+small GPT.
 """
 
 import argparse
 import statistics
-from pydoc_data.topics import topics
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 import lion_torch
 from lion_core import AdamW, Clip, Lion, NoDecay, Rule, Schedule
@@ -18,8 +15,8 @@ from lion_core._define.registry import BUILT_IN
 from lion_core._util.progress import progress
 
 from .report import table
+from .small_gpt import train
 
-_WIDTH, _LAYERS, _HEADS, _CONTEXT, _BATCH = 64, 2, 4, 32, 16
 _NOISY_STEPS, _NOISY_SHAPE = 60, (128, 256)
 
 
@@ -40,54 +37,10 @@ def distance(rule: Rule, spread: float) -> float:
     return float(np.linalg.norm(ends[1] - ends[0]) / np.linalg.norm(ends[0] - start))
 
 
-class _Gpt(nn.Module):
-    """Over bytes."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens, self.places = nn.Embedding(256, _WIDTH), nn.Embedding(_CONTEXT, _WIDTH)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                _WIDTH, _HEADS, 4 * _WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(_LAYERS)
-        )
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 256))
-        for embedding in (self.tokens, self.places):
-            nn.init.normal_(embedding.weight, std=0.3)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        """The loss of rows that are one byte longer than the context."""
-        x = self.tokens(rows[:, :-1]) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT)
-        for layer in self.layers:
-            x = layer(x, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), rows[:, 1:].flatten())
-
-
-def _texts() -> tuple[Tensor, Tensor]:
-    """To train on, and every twentieth paragraph to hold out. None comes twice."""
-    paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
-    unique = list(dict.fromkeys(paragraphs))
-    parts = ([x for at, x in enumerate(unique) if at % 20], unique[::20])
-    training, held_out = (torch.tensor(list("\n".join(part).encode())) for part in parts)
-    return training, held_out
-
-
 def final_loss(rule: Rule, seed: int, steps: int) -> float:
-    """In nats for each held-out byte. The seed decides the first weights and the batches."""
-    torch.manual_seed(seed)
-    model, (training, held_out) = _Gpt(), _texts()
     schedule = Schedule("cosine", steps, warmup_steps=steps // 20)
     rule = rule._with(schedule=schedule, clip=Clip(global_norm=1.0), no_decay=NoDecay(max_rank=1))
-    optimizer = lion_torch.from_rule(rule, model.named_parameters())
-    rows = training.unfold(0, _CONTEXT + 1, 1)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(rows[torch.randint(len(rows), (_BATCH,))]).backward()
-        optimizer.step()
-    with torch.no_grad():
-        return model(held_out.unfold(0, _CONTEXT + 1, _CONTEXT)).item()
+    return train(lambda model: lion_torch.from_rule(rule, model.named_parameters()), seed, steps)[0]
 
 
 def _distances() -> str:
