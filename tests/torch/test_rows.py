@@ -3,6 +3,7 @@
 import copy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -69,6 +70,21 @@ def compare_with_dense(build, dtype=torch.float32, table=None):
 @pytest.mark.parametrize("mode", ["fused", "foreach"])
 def test_the_values_are_those_of_the_dense_gradient(rule, dtype, mode):
     compare_with_dense(lambda params: lion_torch.from_rule(rule, params, **MODES[mode]), dtype)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("rule", LOCAL, ids=lambda rule: rule._name)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("mode", ["fused", "foreach"])
+def test_so_they_are_with_stochastic_rounding(rule, dtype, mode):
+    rule = rule._with(kahan=False, slot_dtype=dtype)
+    build = partial(lion_torch.from_rule, rule, **MODES[mode])
+    compare_with_dense(build, getattr(torch, dtype))
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adagrad])
+def test_so_they_are_for_a_drop_in_in_16_bits(kind):
+    compare_with_dense(kind, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
