@@ -35,6 +35,7 @@ class Stepping(torch.optim.Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._pieces = Pieces([])
         super().__init__(*args, **kwargs)
+        self._unchecked = self.param_groups  # A wrapper may show them one at a time.
         self._forget()
         if (zero := sharding.enclosing_zero()) is not None:
             self._zero = weakref.ref(zero)
@@ -43,6 +44,8 @@ class Stepping(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_pieces" not in vars(self):  # A copy. Loading a state_dict comes here too.
             self._pieces = Pieces(self.param_groups)
+        self._pieces.restart()
+        self._unchecked = self.param_groups
         self._forget()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -62,8 +65,6 @@ class Stepping(torch.optim.Optimizer):
         self._steppers: dict[tuple[int, int], Stepper] = {}  # By turn and group.
         self._rows: dict[int, RowStepper] = {}
         self._dense: set[int] = set()  # The groups whose last step found nothing new or sparse.
-        self._unchecked = self.param_groups  # A wrapper may show them one at a time.
-        self._pieces.restart()
 
     def _stepper(self, number: int, traced: bool) -> Stepper:
         steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
