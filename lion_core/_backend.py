@@ -22,7 +22,7 @@ from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, join_precisions, norm_in
 from ._compile.layout import Layout, chunks
 from ._compile.locality import is_row_local
-from ._compile.loops import cut_loops
+from ._compile.loops import Array, Loop, cut_loops
 from ._compile.passes import Pass
 from ._compile.program import Program, norm_program
 from ._compile.tracing import program_for, reads_shapes

@@ -39,9 +39,17 @@ class Nest(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """`arrays` is in the order of `nest.spans`.
+
+    Attributes:
+        terms: For backends of whole arrays: from those read, to those written and the terms of
+            the reductions.
+    """
+
     nest: Nest
     sizes: Shape
     arrays: tuple[Array, ...]
+    terms: Function
 
 
 class Call(NamedTuple):
@@ -163,13 +171,13 @@ def _loop(turn: _Turn, results: Mapping[Array, Node], homes: Mapping[Node, _Turn
 
     running = {n: ALONG[x.op] for n, x in written.items() if x.op in ALONG and x not in read}
     totals = tuple((name, kind) for name, kind in running.items() if not spans[name][-1])
-    for name, kind in running.items():
-        (term,) = written[name].args
-        written[name] = _added(kind, name, term) if spans[name][-1] else term
+    terms = written | {name: written[name].args[0] for name in running}
+    written = terms | {n: _added(kind, n, terms[n]) for n, kind in running.items() if spans[n][-1]}
     shared = {n: input_node(n, x.dtype, Level.TENSOR) for x, n in read.items() if not spans[n][-1]}
     sweep = Pass(Function.cut(shared), _without_shapes(Function.cut(written, read)), totals)
     nest = Nest(sweep, tuple(spans.items()), tuple(running.items()))
-    return Loop(nest, sizes, (*map(base, read), *results))
+    arrays = (*map(base, read), *results)
+    return Loop(nest, sizes, arrays, _without_shapes(Function.cut(terms, read)))
 
 
 def _merged_axes(

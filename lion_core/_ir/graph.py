@@ -179,7 +179,7 @@ class Function:
     def __call__(self, ops: Ops, values: Mapping[str, Any]) -> dict[str, Any]:
         """Run on a backend. `values` may hold more than the inputs."""
         held: list[Any] = []
-        for (op, _, places, attrs), expired in zip(self.code, self._expired, strict=True):
+        for (op, _, places, attrs), expired in zip(self.code, self.expired, strict=True):
             args = [held[place] for place in places]
             for place in expired:
                 held[place] = None
@@ -199,7 +199,7 @@ class Function:
         return hash((self.code, self.results))
 
     @cached_property
-    def _expired(self) -> list[list[int]]:
+    def expired(self) -> list[list[int]]:
         """For each instruction, the values that it reads last, so that arrays are freed early."""
         last = {place: at for at, step in enumerate(self.code) for place in step.args}
         for _, place in self.results:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import (
-    Function,
     Node,
     Program,
     blocks,
@@ -20,21 +19,9 @@ from lion_core._backend import (
 
 from .._torch_private import int8_product
 from .ops import TorchOps
+from .plain_loops import PlainLoops
 from .runner import Mode, runner_for
 from .threads import threads
-
-
-class PlainShaped:
-    """Apple's GPUs have no float64, so there a product is made of its digits'."""
-
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self._function = _plain(program, device.type == "mps")
-
-    def run(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
-        ops = TorchOps(operands["param"].device)
-        results = call_on_scalars(ops, self._function, {**scalars, **operands})
-        for name, new in results.items():
-            operands[name].copy_(new)
 
 
 class FusedShaped:
@@ -91,15 +78,16 @@ class InPasses:
 
 def whole_runner(
     program: Program, mode: Mode, device: torch.device
-) -> PlainShaped | FusedShaped | InPasses:
+) -> PlainLoops | FusedShaped | InPasses:
     if not program.shape:
         return InPasses(program, mode)
-    return FusedShaped(program) if mode == "fused" else PlainShaped(program, device)
+    return FusedShaped(program) if mode == "fused" else _plain(program, device.type == "mps")
 
 
 @cache
-def _plain(program: Program, digits: bool) -> Function:
-    return Function.cut(in_digits(program.graph, "int64") if digits else program.graph)
+def _plain(program: Program, digits: bool) -> PlainLoops:
+    """Apple's GPUs have no float64, so there a product is made of its `digits`."""
+    return PlainLoops(in_digits(program.graph, "int64") if digits else program.graph)
 
 
 @cache
