@@ -33,9 +33,9 @@ class Source(NamedTuple):
     text: str
 
 
-def launch_options(warp_size: int) -> dict[str, Any]:
-    """What every kernel must be compiled with."""
-    return {"enable_fp_fusion": False, "num_warps": _THREADS // warp_size}
+def launch_options(warp_size: int, wide_root: bool = False) -> dict[str, Any]:
+    """What every kernel must be compiled with. A `wide_root` is taken in float64, and rounded."""
+    return {"enable_fp_fusion": False, "num_warps": _THREADS // warp_size, "_wide_root": wide_root}
 
 
 def pass_source(sweep: Pass) -> Source:
@@ -194,8 +194,8 @@ class _TextOps(Ops):
     def finish(self, arguments: Sequence[str], integers: Container[str] = ()) -> Source:
         """Undeclared, an integer's type would depend on its value, and each type be compiled."""
         declared = [f"{name}: tl.int64" if name in integers else name for name in arguments]
-        text = f"def kernel({', '.join(declared)}):\n" + "".join(self._lines)
-        return Source(tuple(arguments), text)
+        header = f"def kernel({', '.join(declared)}, _wide_root: tl.constexpr):\n"
+        return Source(tuple(arguments), header + "".join(self._lines))
 
     add = _operator("{} + {}")
     subtract = _operator("{} - {}")
@@ -224,7 +224,10 @@ class _TextOps(Ops):
         )
 
     def sqrt(self, x: _Variable) -> _Variable:
-        return self.assign(f"tl.sqrt_rn({x})" if x.dtype == "float32" else f"tl.sqrt({x})", x.dtype)
+        root = f"tl.sqrt({x}.to(tl.float64)).to({_type(x.dtype)})"
+        if x.dtype == "float32":
+            root = f"{root} if _wide_root else tl.sqrt_rn({x})"
+        return self.assign(root, x.dtype)
 
     def bitcast(self, x: _Variable, dtype: str) -> _Variable:
         return self.assign(f"{x}.to({_type(dtype)}, bitcast=True)", dtype)

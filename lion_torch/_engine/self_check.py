@@ -1,5 +1,6 @@
 """Holding the Triton kernel against the reference, on scratch tensors, before it is trusted."""
 
+import traceback
 import warnings
 
 import numpy as np
@@ -34,13 +35,23 @@ def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, captur
             _verdicts[key] = False
             if is_first:
                 warnings.warn(
-                    f"the Triton kernel for {rule._name} in {dtype} failed its check on {device}. "
-                    "It and any other that fails give way to plain operations, which are slower. "
+                    f"the Triton kernel for {rule._name} in {dtype} {_failure(error, device)}. "
+                    "It and any other that fails fall back on plain operations, which are slower. "
                     f"{type(error).__name__}: {error}",
                     RuntimeWarning,
                     stacklevel=2,
                 )
     return _verdicts[key]
+
+
+def _failure(error: Exception, device: torch.device) -> str:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(frame.f_globals.get("__name__") == "triton.runtime.build" for frame in frames):
+        return (
+            "cannot be launched, since Triton needs a working C compiler and Python's headers: "
+            "install gcc or clang, or set CC"
+        )
+    return f"failed its check on {device}"
 
 
 def _check(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, capturable: bool) -> None:

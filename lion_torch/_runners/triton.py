@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from lion_core._backend import (
     CHUNK,
@@ -121,7 +122,11 @@ def launch(source: Source, programs: int, arguments: Mapping[str, Any]) -> None:
 def _options(device: torch.device) -> dict[str, Any]:
     if device.type == "cpu":
         return launch_options(32)
-    return launch_options(triton.runtime.driver.active.get_current_target().warp_size)
+    target = triton.runtime.driver.active.get_current_target()
+    # For AMD, older Tritons' `sqrt_rn` corrects an estimate by a residual that can underflow. It
+    # then misses the nearest root of numbers below 2**-104.
+    wide_root = target.backend == "hip" and TorchVersion(triton.__version__) < "3.9"
+    return launch_options(target.warp_size, wide_root)
 
 
 @cache

@@ -4,11 +4,14 @@ The interpreter checks indexing and logic. It cannot show how a GPU rounds.
 """
 
 import os
+from fnmatch import fnmatchcase
 from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton import __version__
+from triton.runtime import interpreter
 
 import lion_core
 import lion_torch
@@ -43,6 +46,19 @@ def launches(monkeypatch):
     return seen
 
 
+@pytest.fixture(autouse=True)
+def loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy 2.5 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: x.handle.data.item())
+
+    if __version__.startswith("3.6"):
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+
+
 @pytest.fixture
 def unchecked(monkeypatch):
     """Spares the interpreter the self-check, where a test compares the values itself."""
@@ -51,7 +67,11 @@ def unchecked(monkeypatch):
 
 def chosen_vectors():
     """By default the core set's short runs, since an interpreted step takes up to a second."""
-    return [v for v in vectors.shipped() if EVERYTHING or (v.core and v.stream.steps <= 50)]
+    return [v for v in vectors.shipped() if EVERYTHING or (is_usual(v) and v.stream.steps <= 50)]
+
+
+def is_usual(vector):
+    return vector.core or fnmatchcase(vector.name, "sgd-*16-stochastic-*")
 
 
 @pytest.mark.parametrize("vector", chosen_vectors(), ids=lambda vector: vector.name)

@@ -15,14 +15,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import lion_core
 import lion_torch
-from lion_core._backend import Function, Pass
+from lion_core._backend import Function, Pass, program_for
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
 from lion_torch import optim
-from lion_torch._engine import capture
+from lion_torch._engine import capture, modes, self_check
 from tests.support.own_rules import Everything, NovoGrad
 from tests.torch.devices import warm_optimizer, watched
-from tests.torch.support import LAMB, RECIPE
+from tests.torch.support import LAMB, RECIPE, Twin
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
@@ -101,11 +101,33 @@ def assert_exact_and_wide(kernels):
 def test_lion_and_adamw_are_exact_wide_and_small(rule, slots, dtype, target):
     _, kernel = kernels = compiled(rule, dtype, target)
     assert_exact_and_wide(kernels)
-    assert kernel.resources()[0] <= 64
+    has_wide_root = target == "gfx942" and "sqrt.f64" in kernel.asm["llir"]  # Before Triton 3.9.
+    assert kernel.resources()[0] <= (66 if has_wide_root else 64)
     wide = [len(access.findall(kernel.code)) for access in (WIDE_LOAD, WIDE_STORE)]
     assert wide == ([slots + 2, slots + 1] if dtype == "float32" else [slots, slots])
     assert not re.search(r"bar\.sync|s_barrier", kernel.code)
     assert rule is ADAMW or not re.search(r"v_(pk_)?(fma|mad|mac)\w*_f", kernel.code)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", slow("sm_80")])
+@pytest.mark.parametrize(
+    ("rule", "dtype", "moved"),
+    [
+        (ADAMW, "bfloat16", 14),
+        slow(ADAMW, "float16", 18),
+        slow(LION, "bfloat16", 10),
+        slow(LION, "float16", 10),
+    ],
+    ids=lambda x: name(x) if not isinstance(x, int) else "",
+)
+def test_stochastic_rounding_takes_no_launch_and_no_byte_more(rule, dtype, moved, target):
+    rule = rule._with(kahan=False, slot_dtype=dtype)
+    _, kernel = kernels = compiled(rule, dtype, target)
+    assert_exact_and_wide(kernels)
+    assert kernel.resources()[0] <= 96
+    (sweep,) = program_for(rule, dtype).passes
+    dtypes = [*sweep.operands.values(), *sweep.body.outputs.values()]
+    assert sum(getattr(torch, x).itemsize for x in dtypes) == moved
 
 
 @pytest.mark.parametrize(
@@ -233,3 +255,19 @@ def test_new_gradients_take_one_copy_and_no_launch():
 @pytest.mark.parametrize("mode", [{"fused": False}, {"foreach": True}, {"foreach": False}], ids=str)
 def test_plain_operations_can_be_asked_for(mode):
     assert not compiled(LION, "float32", None, mode)
+
+
+@pytest.mark.parametrize("compiler", [None, "absent-cc", "/bin/false"])
+def test_without_a_c_compiler_the_warning_names_that_cause(compiler, monkeypatch, tmp_path):
+    """Triton builds a module for the driver before its first launch."""
+    from triton.backends.nvidia.driver import CudaUtils
+
+    for variable in ("PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setenv("CC", compiler) if compiler else monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr("lion_torch._runners.triton.launch", lambda *_: CudaUtils())
+    monkeypatch.setattr(modes, "TRITON_DEVICES", {"cpu"})
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    with pytest.warns(RuntimeWarning, match="Triton needs a working C compiler") as warned:
+        Twin(LION).run(2)
+    assert len(warned) == 1
