@@ -32,7 +32,8 @@ def compile_for_h100(tmp_path):
 
     def run(function, *arguments):
         shapes = jax.tree.map(lambda x: there(x.shape, x.dtype), arguments)
-        compiled = jax.jit(function).lower(*shapes).compile({"xla_dump_to": str(tmp_path)})
+        dump = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "ptx"}
+        compiled = jax.jit(function).lower(*shapes).compile(dump)
         ptx = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
         assert ".target sm_90" in ptx
         return compiled.as_text(), ptx

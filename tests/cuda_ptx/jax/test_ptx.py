@@ -58,6 +58,12 @@ def test_schedules_clipping_and_other_dtypes(kind, dtype, step, compile_for_h100
     assert "div.rn.f64" in ptx
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_stochastic_rounding(dtype, compile_for_h100):
+    tx = lion_jax.from_rule(AdamW(0.01, kahan=False, slot_dtype=dtype))
+    assert_exact(*compile_for_h100(partial(by_update, tx), *problem(tx, dtype)))
+
+
 def test_under_vmap(compile_for_h100):
     def step(lr, b2, *run):
         return by_step(lion_jax.adam(lr, b2=b2), *run)
