@@ -35,7 +35,7 @@ from ._define.mismatch import (
     check_slot_names,
     check_slot_shape,
 )
-from ._define.registry import BUILT_IN, id_for, named
+from ._define.registry import BUILT_IN, id_for, name_of_id, named
 from ._define.settings import hyperparameters
 from ._define.slot import slot_shape
 from ._define.spelling import (

@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NoReturn, Self
 
+import numpy as np
+
 from ._define.settings import NonNegative
 from ._define.slot import Slot
 from ._no_decay import exclusions
@@ -169,9 +171,15 @@ class Partition(Rule, name="Partition"):
         """With the first part's lr as its `lr`, whatever the `reference_lr` was."""
         return self._with(lr=self._lr_of(self._first_lr), reference_lr=None)
 
-    def _lr_of(self, own: float) -> float:
-        """The lr at which a part steps, from its rule's. `tracing` has this for a live lr."""
-        return self.lr if own == self.reference_lr else self.lr / (self.reference_lr or 1) * own
+    def _lr_of(self, own: float, work: str = "float64") -> float:
+        """The lr at which a part steps, from its rule's. `tracing` has this for a live lr.
+
+        It is the shortest number that rounds to what a step in that precision computes.
+        """
+        lr, unit, its = np.array([self.lr, self.reference_lr, own], work)
+        if its == unit or self.lr == self.reference_lr:
+            return self.lr if its == unit else own
+        return float(str(lr / (unit or 1) * its))
 
     @property
     def _first_lr(self) -> float:

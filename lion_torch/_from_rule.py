@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Rule, check_rule
+from lion_core._backend import Partition, Rule, check_rule
 
 from . import _optimizers
 from ._optim.base import RuleOptimizer
 from ._optim.groups import check_names
+from ._optim.partition import Partitioned
 
 
 def from_rule(
@@ -62,10 +63,11 @@ vars(_optimizers)["from_rule"] = from_rule  # Where the pickles of version 0.1 l
 
 
 class _OwnRuleOptimizer(RuleOptimizer):
-    """For a user's rule, whose settings are its keyword arguments."""
+    """For a Partition or a user's rule, whose settings are its keyword arguments."""
 
     def __init__(self, params: ParamsT, **arguments: Any) -> None:
         known = {*self._kind._settings(), "like", "foreach", "fused", "capturable"}
+        known |= {x for x in ("betas", "momentum") if arguments.get(x, 0) is None}  # In `defaults`.
         if unknown := arguments.keys() - known:
             raise TypeError(f"{self._kind._name} takes no argument {min(unknown)!r}")
         super().__init__(params, arguments)
@@ -78,7 +80,8 @@ class _OwnRuleOptimizer(RuleOptimizer):
 @cache
 def _class_for(kind: Any) -> Any:
     check_names(kind)
-    return type(kind.__name__, (_OwnRuleOptimizer,), {"_kind": kind, "__module__": __name__})
+    bases = (_OwnRuleOptimizer, Partitioned) if kind is Partition else (_OwnRuleOptimizer,)
+    return type(kind.__name__, bases, {"_kind": kind, "__module__": __name__})
 
 
 def _blank(kind: Any) -> RuleOptimizer:

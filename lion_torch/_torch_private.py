@@ -14,6 +14,9 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
 - `_in_backward_optimizers`, a tensor that steps alone takes its own norm for the global one;
 - `step.hooked`, hooks run twice around a step that is handed to torch;
 - `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
+
+int8 slots need the protocol of wrapper subclasses, and a Partition under ZeroRedundancyOptimizer
+needs that class's `_partition_parameters`. Without those they raise.
 """
 
 import ctypes
@@ -23,6 +26,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Any:
@@ -105,6 +111,36 @@ def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
     Ours never does: that would break Lightning's clipping and accelerate's detection of overflow.
     """
     vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def wrapper_tensor(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """An instance without memory, with the dtype, shape, strides and offset of `like`."""
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def mapped(kind: type, function: Any, nest: Any) -> Any:
+    """An operation's arguments or results, with the function applied to those of one type."""
+    return tree_map_only(kind, function, nest)
+
+
+def arguments_written(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors that an operation changes."""
+    about = op._schema.arguments
+    given = dict(zip((x.name for x in about), args, strict=False)) | kwargs
+    return tree_leaves([given.get(x.name) for x in about if x.alias_info and x.alias_info.is_write])
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """`tensor.data = data`, for a subclass that overrides it."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, data)
+
+
+def shares_of_this_rank(zero: Any) -> list[dict[str, Any]]:
+    """A ZeroRedundancyOptimizer's groups as they are now, each with this rank's tensors."""
+    zero._clear_cache()
+    return zero._partition_parameters()[zero.rank]
 
 
 def openmp_parallel() -> Any:

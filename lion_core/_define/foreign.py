@@ -1,6 +1,7 @@
 """The options of torch.optim, timm and lion-pytorch, as they appear in arguments and groups."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from .._clip import Clip
@@ -8,7 +9,7 @@ from .._rule import Rule
 from .._rules import Adafactor, Adam, AdamW, Lamb, Lion
 from .._util.checks import Several, flag
 from .dialect import Dialect
-from .spelling import USUAL
+from .spelling import USUAL, stock_settings
 
 # Options that we have no formula for, each with the value at which it does nothing.
 _UNSUPPORTED = {
@@ -48,9 +49,24 @@ def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
     """What torch.optim's class of this name, or timm's Lion, needs in a group for our formula."""
     if issubclass(kind, Lion) and group.get("decay_scale") == "squared":
         return {"corrected_weight_decay": True, "max_lr_snapshot": group["reference_lr"]}
-    options = kind.dialects.get("torch", Dialect()).options.items()
+    options = (Adam if kind is AdamW else kind).dialects.get("torch", Dialect()).options.items()
     chosen = [asked for (setting, value), asked in options if group.get(setting) == value]
     return {name: value for asked in chosen for name, value in asked.items()}
+
+
+def added_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
+    """Our settings in a group of torch.optim's class, where a user's labels may have such names."""
+    stock = stock_settings(kind, "torch") if "torch" in kind.dialects else ()
+    found = {}
+    for name, about in kind._settings().items():
+        if name in stock or name not in group:
+            continue
+        if name in ("schedule", "clip", "no_decay") and not isinstance(group[name], dict | None):
+            continue
+        with suppress(TypeError, ValueError):
+            about.check(name, group[name])
+            found[name] = group[name]
+    return found
 
 
 def declined_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,20 +2,21 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, ClassVar, overload
 
 import torch
 
 from lion_core._backend import Clip, NoDecay, Rule, Schedule
 
+from .._engine.plan import State
 from .._optim import groups as _groups
+from .._optim import saving
 from .._optim.groups import Group
 from .._optim.stepping import Stepping
 from .._runners.addresses import check_storage, is_tracing
 from .._torch_private import leave_unscaling_to_the_scaler
 from .._unsupported import Unsupported
-from . import stock_step
+from . import loading, stock_step
 from .spelling import Spelling
 from .storage import Storage
 
@@ -29,6 +30,7 @@ class DropIn(Stepping):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         own = {name: kwargs.pop(name) for name in self._spelling.own if name in kwargs}
+        own = {name: own.get(name, self._spelling.own[name]) for name in loading.with_rounding(own)}
         self._own = dict.fromkeys(own)
         super().__init__(*args, **kwargs)
         leave_unscaling_to_the_scaler(self)
@@ -36,18 +38,35 @@ class DropIn(Stepping):
             self._own = self._plain({**self.defaults, **own, "params": []})
             self.defaults.update(self._own)
             self._complete_groups()
-            _groups.check_patterns(self._kind, self._engine_groups())
+            groups = self._engine_groups()
+            _groups.check_patterns([_groups.rule_of(self._kind, x) for x in groups], groups)
         if own.get("slot_dtype") or own.get("kahan"):
             self.state.clear()  # Adagrad's, which torch has made in its own storage.
         try:
-            self._rules(self._checked(), is_tracing())
+            groups = self._checked()
+            for group, rule in zip(groups, self._rules(groups, is_tracing()), strict=True):
+                self._storage.widen(self.state, group, rule)
         except Unsupported as obstacle:
             self._fall_back(obstacle, stacklevel=4)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_own": self._own}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state.get("_own") and "rounding" not in self._own:  # A pickle of version 0.1.
+            saved = {"state": {}, "param_groups": self.param_groups}
+            groups, self._own = loading.read_groups(
+                self._spelling, self.param_groups, self._own, saved
+            )
+            self.defaults |= self._own
+            for group, new in zip(self.param_groups, groups, strict=True):
+                group["rounding"] = new["rounding"]
+            saving.hide_codes(self._kind, self._engine_groups(), self.state)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            param_group = _groups.inherited(self._kind, param_group) or param_group
         super().add_param_group(param_group)
         try:
             self._check_keys(param_group)
@@ -75,40 +94,39 @@ class DropIn(Stepping):
 
     def state_dict(self) -> dict[str, Any]:
         self._complete_groups()  # A user may have assigned a Clip.
-        return super().state_dict()
+        with self.register_state_dict_post_hook(saving.export, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        seen: list[dict[str, Any]] = []  # As the user's hooks leave it.
+        """torch loads what it would keep as it is. Our settings and the slots follow."""
+        own, slots = dict(self._own), dict[torch.Tensor, State]()
 
-        def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            seen.append(self._with_own(saved))
-            return seen[0]
+        def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:  # After the user's hooks.
+            if _sizes(saved["param_groups"]) != _sizes(self.param_groups):
+                return saved  # torch refuses it.
+            self._complete_groups()
+            groups, found = loading.read_groups(self._spelling, self.param_groups, own, saved)
+            own.update(found)
+            state = dict(saved["state"])
+            for key, path, param, rule in loading.tensors(
+                self._spelling, self.param_groups, own, groups
+            ):
+                if state.get(key):
+                    state[key], slots[param] = self._storage.divide(path, param, rule, state[key])
+            return {**saved, "state": state, "param_groups": groups}
+
+        def after(_: Any) -> None:
+            self._own = own
+            self.defaults |= own | self.defaults
+            self._forget()
+            for param, its in slots.items():
+                self.state[param].update(its)
 
         with (
             self.register_load_state_dict_pre_hook(before),
-            self.register_load_state_dict_post_hook(lambda _: self._mend(*seen), prepend=True),
+            self.register_load_state_dict_post_hook(after, prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-    def _with_own(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Where a saved group lacks a setting of ours, it keeps this optimizer's."""
-        if not self._own or len(saved["param_groups"]) != len(self.param_groups):
-            return saved
-        self._complete_groups()
-        merged = [
-            {name: group[name] for name in self._own} | its
-            for group, its in zip(self.param_groups, saved["param_groups"], strict=True)
-        ]
-        if "schedule" in self._own:  # torch's class hands "updates" on, but does not advance them.
-            steps = _groups.most_steps(merged, saved["state"])
-            merged = [{**its, "updates": max(its.get("updates", 0), steps)} for its in merged]
-        return {**saved, "param_groups": merged}
-
-    def _mend(self, saved: dict[str, Any]) -> None:
-        for group, its in zip(self._engine_groups(), saved["param_groups"], strict=True):
-            with suppress(TypeError, ValueError):  # Then the next step falls back, and says why.
-                before = [saved["state"].get(key) for key in its["params"]]
-                self._storage.mend(self.state, group, _groups.rule_of(self._kind, group), before)
 
     def _forget(self) -> None:
         super()._forget()
@@ -188,9 +206,9 @@ class DropIn(Stepping):
     def _fall_back(self, obstacle: Unsupported, stacklevel: int) -> None:
         """Announce torch's step, if that can do all that was asked for."""
         stock = f"torch.optim.{self._spelling.stock.__name__}"
-        if self._own:
+        if lacking := self._own.keys() - {"rounding"}:
             raise Unsupported(
-                f"{obstacle}. {stock} cannot take the step either, as it has no {min(self._own)}"
+                f"{obstacle}. {stock} cannot take the step either, as it has no {min(lacking)}"
             ) from None
         if not self._warned:
             self._warned = True
@@ -198,3 +216,7 @@ class DropIn(Stepping):
                 f"{stock} takes this optimizer's steps, and not lion-suite: {obstacle}",
                 stacklevel=stacklevel,
             )
+
+
+def _sizes(groups: list[Group]) -> list[int]:
+    return [len(group["params"]) for group in groups]

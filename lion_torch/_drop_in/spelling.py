@@ -25,7 +25,7 @@ class Spelling:
     """
 
     def __init__(self, kind: type[Rule], stock: Any) -> None:
-        self.stock, self.dialect = stock, kind.dialects["torch"]
+        self.kind, self.stock, self.dialect = kind, stock, kind.dialects["torch"]
         arguments = inspect.signature(stock).parameters
         self._is_capturable = "capturable" in arguments
         defaults = kind._defaults() | kind._preset("torch") | {"kahan": False}
@@ -71,6 +71,25 @@ class Spelling:
             ours["param_names"] = group["param_names"]
         ours["updates"] = group.get("updates", 0) if "schedule" in own else 0
         return ours
+
+    def spelled(self, settings: Group) -> Group:
+        """A group of our own class, with torch's keys in place of ours."""
+        group = dict(settings)
+        group |= {key: group.pop(name) for name, key in self._keys.items()}
+        for key, names in self._tuples.items():
+            group[key] = tuple(map(group.pop, names))
+        return {k: x for k, x in group.items() if k not in dict(self._options.keys())} | self.flags(
+            settings
+        )
+
+    def flags(self, settings: Group) -> Group:
+        """torch's flags for those of these settings that it has one for."""
+        return {
+            key: flag if settings[name] == value else not flag
+            for (name, value), asked in self._options.items()
+            for key, flag in asked.items()
+            if name in settings
+        }
 
     def check(self, group: Group) -> None:
         """Refuse a group that uses an option of torch's which the rule knows nothing of."""

@@ -4,7 +4,7 @@ Mostly the two are one. But torch may have no "step", and its small slots have a
 ours, and their parameter's dtype. Those stay wide unless 16 bits are rounded as torch does.
 """
 
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,12 @@ from torch import Tensor
 from lion_core._backend import HALF, Dialect, Rule, name_of
 
 from .._engine.counts import scalar_dtype
+from .._engine.int8_slot import wrap
 from .._engine.plan import State
-from .._engine.state import program_of, stored_as
-from .._optim.groups import Group, is_inert, tensor_rules
+from .._engine.state import is_carry, loaded_slot, program_of
+from .._optim.checkpoints import without_absent
+from .._optim.groups import Group
+from .._unsupported import Unsupported
 
 States = MutableMapping[Tensor, State]
 
@@ -72,23 +75,37 @@ class Storage:
                 states.setdefault(param, {}).update(theirs)
         self._lent, self._copies, self._groups = {}, [], ([], [])
 
-    def mend(self, states: States, group: Group, rule: Rule, saved: Sequence[Any]) -> None:
-        """Undo what torch's `load_state_dict` loses, by casting all to the parameter's dtype."""
-        for param, own, old in zip(group["params"], tensor_rules(rule, group), saved, strict=True):
-            if not old or is_inert(param):
+    def divide(self, path: str, param: Tensor, rule: Rule, saved: State) -> tuple[State, State]:
+        """What torch may load of a state, and the slots that it would cast to the wrong dtype."""
+        theirs, ours = without_absent(saved), State()
+        try:
+            program = program_of(path, param, rule)
+        except Unsupported:
+            return theirs, ours
+        if not ("carry" in program.slots and is_carry(theirs.get("carry"))):
+            theirs.pop("carry", None)
+        for name, kind in program.slots.items():
+            key, dtype = self._names.get(name, name), getattr(torch, kind)
+            if not isinstance(slot := theirs.get(key), Tensor):
                 continue
-            state, program = states[param], program_of("", param, own)
-            # A carry that torch has cast is stale: the weight has since moved without it.
-            if "carry" not in program.slots or getattr(old.get("carry"), "dtype", 0) != torch.int16:
-                state.pop("carry", None)
-            for name, dtype in program.slots.items():
-                key, axes = self._names.get(name, name), program.axes.get(name)
-                if key in state and isinstance(slot := old.get(key), Tensor):
-                    slot = slot.to_dense() if slot.is_sparse else slot  # As SGD's momentum may be.
-                    wanted = getattr(torch, dtype) if axes is None else slot.dtype
-                    wanted = self._small_slots(param, own)[name].stock_dtype if axes else wanted
-                    if state[key].is_sparse or state[key].dtype != wanted:
-                        state[key] = stored_as(slot, wanted).to(param.device)
+            if name in program.axes:
+                small = self._small_slots(param, rule)[name]
+                slot = slot.reshape(small.stock_shape) if slot.shape == small.shape else slot
+                dtype = small.stock_dtype if small.stock_shape else slot.dtype
+            ours[key] = loaded_slot(path, name, slot, dtype).to(param.device)
+            if slot.ndim:  # torch's NAdam looks for its scalar.
+                del theirs[key]
+        wrap(ours, [key for key, slot in ours.items() if slot.dtype == torch.int8])
+        return theirs, ours
+
+    def widen(self, states: States, group: Group, rule: Rule) -> None:
+        """Adagrad's first state is torch's, and may receive a distributed checkpoint as it is."""
+        for param in group["params"] if rule.rounding == "stochastic" else ():
+            if param.dtype == torch.float16 and param in states:
+                states[param]["sum"] = states[param]["sum"].float()
+
+    def keeps_count(self, group: Group, rule: Rule) -> bool:
+        return self._counted or _rounds_by_count(group, rule)
 
     def _has_small_slots(self, rule: Rule) -> bool:
         if rule is not self._last[0]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +94,9 @@ class Batch:
             params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
         try:
             operands = _operands(self.kind.program, params, grads, states)
-        except (KeyError, TypeError):
+            for name in self.kind.program.coded:  # Each is an `Int8Slot`, unless it was replaced.
+                operands[name] = list(map(attrgetter("codes"), operands[name]))
+        except (AttributeError, KeyError, TypeError):
             return None
         for name, tensors in operands.items():  # One by one, while its tensors are in the cache.
             if not self.watches[name].follow(tensors):

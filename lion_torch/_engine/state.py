@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import (
-    BLOCK,
     HALF,
     NUMPY,
     SGD,
@@ -17,23 +16,23 @@ from lion_core._backend import (
     check_parameter,
     check_slot_shape,
     constant_codes,
-    converted,
     name_of,
     program_for,
     reads_shapes,
     whole_number,
 )
 
-from .._porting.arrays import to_array, to_tensor
 from .._runners.addresses import check_storage
 from .._unsupported import Unsupported, unsupported
+from .codes import are_cast_codes, is_recoded, recoded
 from .counts import count_tensor
+from .int8_slot import unwrapped, wrap
 from .plan import State, check_slots, form_of
 from .sharding import placed_like, placement
 
 
 def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
-    """A copy of the state, with what it lacks at its starting value."""
+    """A copy of the state, with what it lacks at its starting value. 8-bit slots are codes."""
     program = program_of(path, param, rule)
     # torch's SGD keeps no count, but has a buffer only after its first step.
     step = state.get("step", int(state.get("momentum_buffer") is not None))
@@ -55,43 +54,61 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
         if "momentum_buffer" in missing and isinstance(rule._alone(), SGD):
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
     for name in program.slots.keys() - {"carry"}:  # A script may have replaced or cast it.
-        slot, dtype = result[name], getattr(torch, program.slots[name])
+        slot = result[name] = unwrapped(result[name])
+        dtype = getattr(torch, program.slots[name])
         if not isinstance(slot, Tensor) or slot.dtype == dtype:
             continue
         is_wider = slot.dtype == torch.float32 and name_of(dtype) in HALF
-        if is_wider or slot.dtype == param.dtype or _is_recoded(slot, dtype):
+        if is_wider or slot.dtype == param.dtype or is_recoded(slot, dtype):
             check_storage(f"slot {name!r} of {path!r}", slot)
-            result[name] = stored_as(slot, dtype)
+            result[name] = _stored_as(slot, dtype)
     return result
 
 
 def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> State:
-    """Saved state, checked and copied to the parameter's device. Slots get the rule's dtypes."""
+    """Saved state, checked, on the parameter's device and in the rule's dtypes.
+
+    As in torch.optim, a tensor that is so already is not copied.
+    """
     program = program_of(path, param, rule)
     slots = {name: saved[name] for name in program.slots if saved.get(name) is not None}
     # A carry that this parameter has no use for is in the units of a 16-bit one.
     ours = {*program.slots, "step", "carry"}
-    others = {name: _copied(x, param) for name, x in saved.items() if name not in ours}
+    others = {name: _moved(x, param) for name, x in saved.items() if name not in ours}
     for name, slot in slots.items():
         if not isinstance(slot, Tensor):
             raise TypeError(f"slot {name!r} of {path!r} is a {type(slot).__name__}, not a tensor")
         check_slot_shape(rule, name, path, slot.shape, param.shape)
-        check_storage(f"slot {name!r} of {path!r}", slot)
         dtype = getattr(torch, program.slots[name])
-        kinds = {(x.is_complex, x.is_floating_point, x == torch.int8) for x in (slot.dtype, dtype)}
-        if len(kinds) > 1 and not _is_recoded(slot, dtype):
-            raise TypeError(f"slot {name!r} of {path!r} has dtype {slot.dtype}, not {dtype}")
-        slot = slot.detach() if slot.layout == torch.strided else slot.detach().to_dense()
         if name in program.axes:
-            slots[name] = slot.to(param.device, dtype, copy=True)
-        elif placement(slot) == placement(param):  # Else `check_slots` refuses it.
-            slots[name] = placed_like(stored_as(slot, dtype), param)
+            slots[name] = loaded_slot(path, name, slot, dtype).to(param.device, copy=True)
+        elif placement(slot := unwrapped(slot)) == placement(param):  # Else `check_slots` refuses.
+            slot = loaded_slot(path, name, slot, dtype)
+            is_alike = (slot.device, slot.stride()) == (param.device, param.stride())
+            slots[name] = slot if is_alike else placed_like(slot, param)
 
-    # torch's SGD keeps no count, but has a buffer only after its first step.
     step = saved.get("step", int(bool(slots)))
     state = completed(path, param, rule, {**slots, **others, "step": step})
     check_slots(path, param, rule, state, program)
+    wrap(state, program.coded)
     return {**state, "step": count_tensor(state["step"])}
+
+
+def loaded_slot(path: str, name: str, slot: Tensor, dtype: torch.dtype) -> Tensor:
+    """A saved slot, dense and in this dtype. Version 0.1 saved an 8-bit one as its codes."""
+    check_storage(f"slot {name!r} of {path!r}", slot := unwrapped(slot))
+    kinds = {(x.is_complex, x.is_floating_point, x == torch.int8) for x in (slot.dtype, dtype)}
+    if len(kinds) > 1 and not (is_carry(slot) if name == "carry" else is_recoded(slot, dtype)):
+        raise TypeError(f"slot {name!r} of {path!r} has dtype {slot.dtype}, not {dtype}")
+    slot = slot.detach() if slot.layout == torch.strided else slot.detach().to_dense()
+    if dtype == torch.int8 and are_cast_codes(slot):
+        return slot.to(dtype)
+    return _stored_as(slot.clone() if slot.is_inference() else slot, dtype)
+
+
+def is_carry(saved: Any) -> bool:
+    """One that torch.optim has loaded has the weight's dtype, and has been left behind."""
+    return isinstance(saved, Tensor) and saved.dtype in (torch.int16, torch.float32)
 
 
 def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
@@ -104,27 +121,18 @@ def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
     return found
 
 
-def stored_as(slot: Tensor, dtype: torch.dtype) -> Tensor:
-    """The slot's values in another dtype. For 8-bit codes, every rank must ask."""
-    if not _is_recoded(slot, dtype):
-        return slot.to(dtype)
-    return placed_like(to_tensor(converted(to_array(slot), name_of(dtype))), slot)
+def _stored_as(slot: Tensor, dtype: torch.dtype) -> Tensor:
+    return recoded(slot, dtype) if is_recoded(slot, dtype) else slot.to(dtype)
 
 
-def _is_recoded(slot: Tensor, dtype: torch.dtype) -> bool:
-    """Whether it goes from floats to 8-bit codes, or back."""
-    has_floats = slot.dtype.is_floating_point or dtype.is_floating_point
-    return torch.int8 in (slot.dtype, dtype) and has_floats and slot.numel() >= BLOCK
-
-
-def _copied(value: Any, param: Tensor) -> Any:
+def _moved(value: Any, param: Tensor) -> Any:
     """An entry of a wrapper's, or an idle slot, with its tensors on the parameter's device."""
     if isinstance(value, Tensor):
-        return value.detach().to(param.device, copy=True)
+        return value.detach().to(param.device)
     if type(value) is dict:
-        return {key: _copied(each, param) for key, each in value.items()}
+        return {key: _moved(each, param) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_copied(each, param) for each in value)
+        return type(value)(_moved(each, param) for each in value)
     return copy.deepcopy(value)
 
 

@@ -19,6 +19,7 @@ from .._unsupported import Unsupported, unsupported
 from . import capture, modes, pieces, subclasses
 from . import state as _state
 from .counts import Counts, DeviceCounts, HostCounts, KeptCounts, TracedCounts, with_numbers
+from .int8_slot import wrap
 from .modes import Choice
 from .plan import Batch, Entry, State, plan
 from .step import Work
@@ -71,6 +72,9 @@ class Stepper:
             planned = plan(entries, choice.mode, self._batches)
             self._batches = [batch for batch, _ in planned]
             self._adopt_counts(group, choice, fresh, states)
+            for batch in self._batches:
+                for at in batch.places if batch.kind.program.coded else ():
+                    wrap(entries[at].state, batch.kind.program.coded, states[at])
             self._key = key
 
         lr, index = self._lr_and_index(group, choice)

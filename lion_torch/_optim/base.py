@@ -12,7 +12,7 @@ from lion_core._backend import DEFAULT, check_parameter, foreign, name_of
 from .._engine.modes import Choice
 from .._runners.addresses import is_tracing
 from . import groups as _groups
-from . import loading
+from . import loading, saving
 from .groups import Group
 from .stepping import Stepping
 
@@ -28,24 +28,33 @@ class RuleOptimizer(Stepping):
         settings = _groups.settings_of(_groups.new_rule(self._kind, given), given)
         del settings["rule_id"]  # Tools build a twin with `type(optimizer)(params, **defaults)`.
         super().__init__(params, {**settings, **vars(Choice.of(given))})
-        _groups.check_patterns(self._kind, self.param_groups)
+        self._check_patterns()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and we take no such argument.
+        if "rounding" not in self.defaults:  # A pickle of version 0.1.
+            for group in (self.defaults, *self.param_groups):
+                group |= self._kind._implied(group) | group
+            saving.hide_codes(self._kind, self.param_groups, self.state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which may override any setting but `like`. A bad group is not added."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
         self._adopt_groups()
+        kind, like = self._kind_of(param_group), self._defaults_for(param_group)["like"]
+        if (param_group.get("rule_id"), param_group.get("like")) != (kind._id, like):
+            param_group = _groups.inherited(kind, param_group) or param_group
         group = self._completed(param_group)
-        _groups.new_rule(self._kind, _groups.unlabelled(group))  # A new group starts from 0 up.
+        _groups.new_rule(kind, _groups.unlabelled(group))  # A new group starts from 0 up.
 
+        lacking = self.defaults.keys() - group.keys()
         super().add_param_group(group)
         self.param_groups.pop()
+        group = {key: value for key, value in group.items() if key not in lacking}
         self._check_parameters(group)
-        # As in torch.optim, the caller's dict becomes the group.
+        # As in torch.optim, the caller's dict becomes the group, unless another optimizer has it.
         param_group.clear()
         param_group.update({"params": group["params"], **group})
         self.param_groups.append(param_group)
@@ -69,7 +78,7 @@ class RuleOptimizer(Stepping):
         """The state, in a form that `torch.load(weights_only=True)` opens."""
         self._adopt_groups()
         for group in self.param_groups:  # A user may have assigned a Clip or a NumPy number.
-            group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
+            group |= _groups.settings_of(_groups.rule_of(self._kind_of(group), group), group)
         with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
             return super().state_dict()
 
@@ -81,42 +90,47 @@ class RuleOptimizer(Stepping):
     def _import(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The checked state. The base class would cast slots that a group's "params" refer to."""
         self._adopt_groups()
-        groups, state = loading.read(self._kind, self.param_groups, saved)
+        groups, state = loading.read(self._kind_of, self.param_groups, saved)
         unnumbered = [{**group, "params": [None] * len(group["params"])} for group in groups]
         return {"state": state, "param_groups": unnumbered}
 
     def _export(self, saved: dict[str, Any]) -> None:
         """Give a state_dict plain counts, and what a stock optimizer needs to go on from it."""
         groups, state = saved["param_groups"], saved["state"]
-        # After a dummy step, this is the template of a distributed checkpoint. The file must have
-        # each of its keys, and those of version 0.1 lack the stock optimizer's.
-        is_template = state and not (groups[0]["updates"] or _groups.most_steps(groups, state))
+        saving.export(self, saved)
         for group in groups:
-            group |= {} if is_template else foreign.stock_options(self._kind, group)
+            group |= foreign.stock_options(self._kind_of(group), group)
             for key in state.keys() & group["params"]:
                 step = state[key].get("step")
                 if isinstance(step, Tensor) and step.is_floating_point():  # Not a capturable one.
                     state[key] = {**state[key], "step": int(step)}
 
+    def _defaults_for(self, group: Group) -> Group:
+        return self.defaults
+
     def _completed(self, given: Group) -> Group:
         """A copy of a new group, with every setting."""
-        if given.get("like", self.defaults["like"]) != self.defaults["like"]:
+        kind, defaults = self._kind_of(given), self._defaults_for(given)
+        if given.get("like", defaults["like"]) != defaults["like"]:
             raise ValueError("like applies to the whole optimizer; in a group, set the options")
-        group = {**self.defaults, **foreign.translate(self._kind, given)}
-        _groups.check_labels(self._kind, group, self.defaults)
-        group |= _groups.settings_of(_groups.rule_of(self._kind, group), group)
+        group = {**defaults, **foreign.translate(kind, given)}
+        _groups.check_labels(kind, group, defaults)
+        group |= _groups.settings_of(_groups.rule_of(kind, group), group)
+        group |= _groups.without_momentum(kind, group)
         group["updates"] = next((int(g["updates"]) for g in self.param_groups if "updates" in g), 0)
         Choice.of(group)
         return group
 
     def _adopt_groups(self) -> None:
-        """Complete the groups that were put straight into `param_groups`."""
+        """Complete the groups that were put straight into `param_groups`, and follow a cycle."""
         for group in self.param_groups:
             if "updates" not in group:
                 others = {id(p) for g in self.param_groups if g is not group for p in g["params"]}
                 if not others.isdisjoint(map(id, group["params"])):
                     raise ValueError("some parameters appear in more than one parameter group")
                 group |= self._completed(group)
+            if "max_momentum" in group or _groups.HAS_MOMENTUM in group:
+                _groups.follow_cycle(self._kind_of(group), group)
 
     def _engine_groups(self) -> list[Group]:
         self._adopt_groups()
@@ -131,7 +145,11 @@ class RuleOptimizer(Stepping):
             if param in seen:
                 raise ValueError(f"parameter {path!r} appears twice in its group")
             seen.add(param)
-        _groups.tensor_rules(_groups.rule_of(self._kind, group), group)
+        _groups.tensor_rules(_groups.rule_of(self._kind_of(group), group), group)
+
+    def _check_patterns(self) -> None:
+        rules = [_groups.rule_of(self._kind_of(group), group) for group in self.param_groups]
+        _groups.check_patterns(rules, self.param_groups)
 
     @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
     @torch.no_grad()

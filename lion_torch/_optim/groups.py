@@ -14,11 +14,16 @@ from torch import Tensor
 from lion_core._backend import (
     HALF,
     SUPPORTED,
+    Partition,
     Rule,
     check_rule_id,
     finite,
+    foreign,
     name_of,
+    name_of_id,
+    named,
     non_negative,
+    stock_settings,
 )
 
 from .._unsupported import unsupported
@@ -26,15 +31,25 @@ from .._unsupported import unsupported
 Group = dict[str, Any]
 #: The key of a group whose slots have their parameter's dtype, unless `slot_dtype` names another.
 STOCK_STORAGE = "_stock_storage"
+#: In a Partition's optimizer, the key for the number of a group's part.
+PART = "rule_part"
+#: There too, for a group that version 0.1 saved: its number, the lr of the part's rule, and
+#: the factors that stood for its lrs. In any other it is None.
+LR_FACTOR = "lr_factor"
+#: These describe this process, not the run.
+MODES = ("foreach", "fused", "capturable")
+#: Where torch's schedulers keep their lrs in a group.
+SCHEDULED_LRS = ("initial_lr", "min_lr", "max_lr", "swa_lr")
+#: It is False in a group whose momentum a scheduler may not switch on.
+HAS_MOMENTUM = "has_momentum"
 
 # A scheduler may take these past 0, by rounding or by a step too many. torch.optim steps on.
 _SCHEDULED = ("lr", "weight_decay", "momentum")
 # torch.optim has no such settings, so scripts mark groups with these words: {"no_decay": True}.
 _LABELS = ("no_decay", "decay", "schedule", "clip")
 # What torch.optim, its schedulers and we keep in a group, and a constructor's own arguments.
-_TAKEN = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "self"}
-_TAKEN |= {"initial_lr", "min_lr", "max_lr", "swa_lr", "base_momentum", "max_momentum"}
-_TAKEN |= {"rule_id", "updates"}
+_TAKEN = {"params", "param_names", "differentiable", "self", "base_momentum", "max_momentum"}
+_TAKEN |= {*MODES, *SCHEDULED_LRS, "rule_id", "updates", PART, HAS_MOMENTUM}
 
 
 def check_names(kind: type[Rule]) -> None:
@@ -70,6 +85,47 @@ def rule_of(kind: type[Rule], group: Mapping[str, Any]) -> Rule:
     return new_rule(kind, unlabelled(group) | {n: -group[n] for n in below_zero(kind, group)})
 
 
+def kind_of(group: Mapping[str, Any]) -> type[Rule]:
+    return named(name_of_id(group["rule_id"]))
+
+
+def inherited(kind: type[Rule], group: Group) -> Group | None:
+    """A copy of a dict that is another optimizer's group, without what only that one understands.
+
+    As in torch.optim, the numbers that it has filled in hold for the next optimizer too.
+    """
+    if not group.get("rule_id"):
+        return None
+    other = kind_of(group)
+    usual = settings_of(other(like=group.get("like")), {})
+    stock = (stock_settings(other, like) for like in foreign.dialects_of(other))
+    shared = {"lr", "weight_decay"}.union(*stock)
+    idle = [name for name in usual.keys() - shared if group.get(name) == usual[name]]
+    alien = () if kind is Partition else other._settings().keys() - kind._settings().keys()
+    dropped = {*idle, *alien, "rule_id", "updates", LR_FACTOR, PART, HAS_MOMENTUM}
+    dropped |= {name for name in MODES if not group.get(name)}
+    return {key: value for key, value in group.items() if key not in dropped}
+
+
+def without_momentum(kind: type[Rule], group: Group) -> Group:
+    """The mark of a new group in which a momentum would add a slot that torch's class lacks."""
+    about = kind._settings().get("momentum")
+    is_torchs = "torch" in kind.dialects and "momentum" in stock_settings(kind, "torch")
+    is_off = about and about.term and not (group["momentum"] or is_torchs)
+    return {HAS_MOMENTUM: False} if is_off else {}
+
+
+def follow_cycle(kind: type[Rule], group: Group) -> None:
+    """OneCycleLR and CyclicLR write "momentum" into every group, whatever its rule is."""
+    if "max_momentum" not in group:
+        if group["momentum"]:  # The script has switched it on.
+            del group[HAS_MOMENTUM]
+    elif HAS_MOMENTUM in group:
+        group["momentum"] = 0.0
+    elif PART in group and "betas" in group and "momentum" in group.keys() - kind._settings():
+        group["betas"] = (group["momentum"], *group["betas"][1:])
+
+
 def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
     """The settings that a scheduler has taken out of their range."""
     negative = [n for n in _SCHEDULED if _is_negative(group.get(n)) and n in kind._settings()]
@@ -96,7 +152,7 @@ def unlabelled(group: Mapping[str, Any]) -> Group:
 def check_labels(kind: type[Rule], group: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuse a label that would push one of these settings out of the group."""
     for name in set(labels(group)) - set(labels(settings)):
-        if settings[name] != getattr(rule_of(kind, group), name):
+        if name in settings and settings[name] != getattr(rule_of(kind, group), name):
             raise ValueError(
                 f"a group's {name!r} is {group[name]}, which hides the optimizer's "
                 f"{name}={settings[name]!r}: give that label another key"
@@ -148,11 +204,10 @@ def is_inert(param: Tensor) -> bool:
     return not param.requires_grad and param.grad is None and name_of(param.dtype) not in SUPPORTED
 
 
-def check_patterns(kind: type[Rule], groups: Sequence[Group]) -> None:
+def check_patterns(rules: Iterable[Rule], groups: Sequence[Group]) -> None:
     """Refuse a pattern that matches no parameter in any of the groups."""
     names = [name for group in groups for name in names_of(group)]
     ranks = [param.ndim for group in groups for param in group["params"]]
-    rules = [rule_of(kind, group) for group in groups]
     for rule in {repr(rule._selectors): rule for rule in rules}.values():
         rule._check_patterns(names, ranks)
 
@@ -160,4 +215,4 @@ def check_patterns(kind: type[Rule], groups: Sequence[Group]) -> None:
 def most_steps(groups: Iterable[Group], state: Mapping[Any, Any]) -> int:
     """A stock optimizer's updates: the highest "step" of any group or tensor, or else 0."""
     holders = [*groups, *state.values()]
-    return max(int(holder.get("step", 0)) for holder in holders if isinstance(holder, Mapping))
+    return max(int(holder.get("step") or 0) for holder in holders if isinstance(holder, Mapping))

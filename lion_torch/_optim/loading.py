@@ -1,7 +1,7 @@
 """Reading a state_dict, ours or a stock optimizer's, without touching the optimizer."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +11,11 @@ from lion_core._backend import BUILT_IN, Rule, check_rule_id, foreign, stock_set
 from .._engine import state as _state
 from .._engine.plan import State
 from . import groups as _groups
+from .checkpoints import without_absent
 from .groups import Group
 
-# These describe this process, not the run that was saved.
-_KEPT = ("params", "foreach", "fused", "capturable")
+# These describe this optimizer, not the run that was saved.
+_KEPT = ("params", _groups.PART, *_groups.MODES)
 # What gives away the state of another optimizer: one that we have too, or Rprop or LBFGS.
 _KNOWN_SLOTS = {"step_size", "old_dirs"}.union(*(kind()._all_slots for kind in BUILT_IN.values()))
 _KNOWN_SETTINGS = {
@@ -26,12 +27,12 @@ _KNOWN_SETTINGS = {
 
 
 def read(
-    kind: type[Rule], groups: Sequence[Group], state_dict: Mapping[str, Any]
+    kind_of: Callable[[Group], type[Rule]], groups: Sequence[Group], state_dict: Mapping[str, Any]
 ) -> tuple[list[Group], dict[Tensor, State]]:
     """The groups and state that an optimizer with these groups has after loading."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError("an optimizer's state_dict has the keys 'state' and 'param_groups'")
-    saved_groups = state_dict["param_groups"]
+    saved_groups = list(map(without_absent, state_dict["param_groups"]))
     sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:
         raise ValueError(
@@ -43,19 +44,17 @@ def read(
     state = {key: value for key, value in state_dict["state"].items() if key not in keys}
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         _check_order(group, saved)
-        merged, rule = _merge(kind, group, saved)
+        merged, rule = _merge(kind_of(group), group, saved)
         new_groups.append(merged)
         paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, merged)
         for param, key, path, own in zip(
             group["params"], saved["params"], paths, rules, strict=True
         ):
             # torch's Adagrad has a state for every parameter, even for one that it cannot update.
-            if (its_state := state_dict["state"].get(key)) and not _groups.is_inert(param):
-                its_state = (
-                    _from_stock(path, param, own, saved, its_state)
-                    if _is_stock(saved)
-                    else its_state
-                )
+            its_state = without_absent(state_dict["state"].get(key) or {})
+            if its_state and not _groups.is_inert(param):
+                if _is_stock(saved):
+                    its_state = _from_stock(path, param, own, saved, its_state)
                 state[param] = _state.loaded(path, param, own, its_state)
     pairs = zip(saved_groups, new_groups, strict=True)
     if stock := [merged for saved, merged in pairs if _is_stock(saved)]:
@@ -75,12 +74,15 @@ def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Gr
     if "rule_id" in given:
         check_rule_id(kind(), given["rule_id"])
         base = _groups.settings_of(kind(), {})  # A setting that is newer than the file was off.
+        base |= kind._implied(given)
         for name in foreign.stock_options(kind, given):
             given.pop(name, None)
         if foreign.is_from_torch(saved):
             given = foreign.translate(kind, given)
     else:
         base = {**group, **foreign.implied_options(kind, given), "updates": 0}
+        if kind._implied(foreign.added_options(kind, given))["rounding"] == "nearest":
+            base["rounding"] = "nearest"
         given = foreign.translate(kind, given)
         given.pop("step", None)
         _check_same_family(kind, given)
@@ -111,8 +113,7 @@ def _from_stock(
             f"but this {rule._name} needs {sorted(slots)}"
         )
     shared_count = {"step": group["step"]} if "step" in group else {}  # timm's Lamb
-    # A carry is ours, and the stock optimizer has since moved the weight without it.
-    kept = {name: value for name, value in saved.items() if name != "carry"}
+    kept = {name: x for name, x in saved.items() if name != "carry" or _state.is_carry(x)}
     return shared_count | _state.without_ones(kept, param, rule)
 
 

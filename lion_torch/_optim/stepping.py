@@ -56,9 +56,12 @@ class Stepping(torch.optim.Optimizer):
         """The groups as they are now, with the rule's settings under its names, and "updates"."""
         raise NotImplementedError
 
+    def _kind_of(self, group: Mapping[str, Any]) -> type[Rule]:
+        return self._kind
+
     def _rule_of(self, group: Group) -> Rule:
         """Of one of the `param_groups`."""
-        return rule_of(self._kind, group)
+        return rule_of(self._kind_of(group), group)
 
     def _forget(self) -> None:
         """Drop what earlier steps have learnt of the groups and the state."""
@@ -70,7 +73,7 @@ class Stepping(torch.optim.Optimizer):
         steppers = {} if traced else self._steppers  # Nothing that a trace makes may outlive it.
         key = self._pieces.turn(self.param_groups) if self._pieces.found else 0, number
         if key not in steppers:
-            steppers[key] = Stepper(self._kind, traced)
+            steppers[key] = Stepper(self._kind_of(self.param_groups[number]), traced)
         return steppers[key]
 
     def _prepare(
@@ -140,7 +143,7 @@ class Stepping(torch.optim.Optimizer):
         zero = self._zero()
         if zero is None:
             return None
-        clips = [rule_of(self._kind, group).clip for group in groups]
+        clips = [rule_of(self._kind_of(group), group).clip for group in groups]
         clipped = [
             param
             for group, clip in zip(zero.param_groups, clips, strict=True)

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from lion_core._backend import name_of, to_numpy
 
+from .._engine.int8_slot import unwrapped
 from .._engine.sharding import full_tensor
 from .._runners.addresses import check_storage
 
 
 def to_array(tensor: Any) -> np.ndarray:
-    """The whole tensor, maybe in its own memory. For a DTensor, every rank must call this."""
-    check_storage("a tensor", tensor)
+    """The whole tensor, maybe in its own memory. For a DTensor, every rank must call this.
+
+    Of an 8-bit slot it gives the codes.
+    """
+    check_storage("a tensor", tensor := unwrapped(tensor))
     whole = full_tensor(tensor.detach())
     whole = whole if whole.layout == torch.strided else whole.to_dense()
     if whole.dtype == torch.bfloat16:

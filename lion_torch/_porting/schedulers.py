@@ -24,6 +24,8 @@ from lion_core._backend import (
     progress,
 )
 
+from .._optim import factors
+from .._optim.groups import LR_FACTOR
 from .stock import rules_of, unwrapped
 
 _PLATEAU_COUNTS = ("num_bad_epochs", "cooldown_counter")
@@ -62,6 +64,12 @@ def counters(scheduler: Any) -> dict[str, Any]:
 
 def schedule_of(scheduler: Any, group: int = 0) -> tuple[float, Schedule]:
     """A group's lr and the factor on it, by the scheduler's steps, or a ValueError."""
+    if factors.holds_factors(scheduler) and (
+        old := scheduler.optimizer.param_groups[group][LR_FACTOR]
+    ):
+        with factors.old_groups(scheduler):
+            factor, schedule = schedule_of(scheduler, old[0])
+        return factor * old[1], schedule
     if type(scheduler) is LambdaLR:
         return from_lambda(scheduler.lr_lambdas[group], float(scheduler.base_lrs[group]))
     if not isinstance(scheduler, ReduceLROnPlateau) and not _is_foreseeable(scheduler):

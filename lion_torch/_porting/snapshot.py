@@ -32,6 +32,7 @@ from lion_core._backend import (
 )
 
 from .._engine.counts import count_tensor
+from .._engine.int8_slot import wrap
 from .._engine.sharding import placed_like
 from .._engine.state import without_ones
 from .._optim import groups as _groups
@@ -39,7 +40,7 @@ from . import schedulers
 from . import stock as _stock
 from .arrays import copy_of, to_array, to_tensor
 from .model import Model, buffers, named_in_groups, parameter_names
-from .stock import Stock, rules_of, slots_of, step_of, stock_of, unwrapped, updates_of
+from .stock import Stock, slots_of, step_of, stock_of, unwrapped, updates_of
 
 
 class _Trained(NamedTuple):
@@ -75,7 +76,7 @@ def snapshot(
     ahead, known = schedulers.forecasts(scheduler), schedulers.schedules(scheduler, count)
     return build_snapshot(
         "torch",
-        with_torch_clip(rules_of(optimizer)[0], clip),
+        with_torch_clip(_stock.main_rule(optimizer), clip),
         count,
         {name: partial(_read, optimizer, each, count) for name, each in trained.items()},
         scheduled=schedulers.is_attached(optimizer),
@@ -138,7 +139,7 @@ def restore(
         shared = plan.shared_step(False) if stock and stock.counts == "group" else None
         forgotten = attached and scheduler is None
         warn(plan, ["the lr scheduler was not passed, so it stays where it is"] * forgotten)
-        states = {name: _state(plan, name, trained[name], stock) for name in plan.names()}
+        states = {x: _state(plan, x, trained[x], optimizer, stock) for x in plan.names()}
 
     for name, state in states.items():
         param = trained[name].param
@@ -165,6 +166,8 @@ def _trained(optimizer: Any, names: Mapping[Tensor, str], clip: Clip | None) -> 
 
 def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
     if stock is None or stock.counts is not None or _stock.counts_updates(optimizer):
+        return updates_of(optimizer)
+    if stock.is_ours and any("step" in state for state in optimizer.state.values()):
         return updates_of(optimizer)
     return None if counters is None or "plateau" in counters else counters["steps"]
 
@@ -193,7 +196,9 @@ def _other(tensor: Tensor, is_weight: bool) -> Other:
     return Other(tensor.requires_grad, name_of(tensor.dtype), partial(to_array, tensor), is_weight)
 
 
-def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dict[str, Any]:
+def _state(
+    plan: Plan, name: str, trained: _Trained, optimizer: Any, stock: Stock | None
+) -> dict[str, Any]:
     param, group, rule = trained
     step = plan.step(name)
     if stock and stock.counts is None and step == 0:
@@ -208,11 +213,14 @@ def _state(plan: Plan, name: str, trained: _Trained, stock: Stock | None) -> dic
             state[slot] = placed_like(whole, param)
         elif stock and small[slot]:
             upright = rule._slot_shape(slot, param.shape, keepdims=True)
-            state[slot] = whole.to(param.device, param.dtype, copy=True).view(upright)
+            is_wide = stock.is_ours and rule.rounding == "stochastic"
+            dtype = whole.dtype if is_wide else param.dtype
+            state[slot] = whole.to(param.device, dtype, copy=True).view(upright)
         else:
             state[slot] = whole.to(device, copy=True)
+    wrap(state, [slot for slot, x in state.items() if x.dtype == torch.int8])
     if stock is None:
         state["step"] = count_tensor(step)
-    elif stock.counts == "state":
+    elif stock.counts == "state" or (stock.is_ours and optimizer._storage.keeps_count(group, rule)):
         state["step"] = torch.tensor(step, dtype=torch.float32, device=device)
     return state

@@ -1,5 +1,6 @@
 """Reading an optimizer's rule and state: ours, or one of torch.optim, timm or lion-pytorch."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from lion_core._backend import BUILT_IN, AdamW, Rule, foreign
 from .._drop_in.optimizer import DropIn
 from .._optim import groups
 from .._optim.base import RuleOptimizer
+from .._optim.partition import Partitioned
 from .arrays import copy_of
 
 
@@ -69,8 +71,23 @@ def rules_of(optimizer: Any) -> list[Rule]:
     optimizer = unwrapped(optimizer)
     stock = stock_of(optimizer)
     if stock is None or isinstance(optimizer, DropIn):
-        return [groups.rule_of(optimizer._kind, group) for group in optimizer._engine_groups()]
+        return [groups.rule_of(optimizer._kind_of(x), x) for x in optimizer._engine_groups()]
     return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
+
+
+def main_rule(optimizer: Any) -> Rule:
+    """The first group's. Or a partition with its live lr, if each group has its part's settings."""
+    rules = rules_of(optimizer)
+    if not isinstance(optimizer, Partitioned):
+        return rules[0]
+    whole: Any = optimizer._rule
+    parts = [whole._rules[group[groups.PART]] for group in optimizer.param_groups]
+    scales = [rule.lr / part.lr for rule, part in zip(rules, parts, strict=True) if part.lr]
+    is_scaled = all(math.isclose(scale, scales[0], rel_tol=1e-6) for scale in scales)
+    if not is_scaled or any(a._with(lr=b.lr) != b for a, b in zip(rules, parts, strict=True)):
+        return rules[0]
+    is_first = parts[0].lr == whole.reference_lr
+    return whole._with(lr=rules[0].lr if is_first else whole.reference_lr * (scales or [1])[0])
 
 
 def tensor_rules_of(optimizer: Any) -> dict[torch.Tensor, Rule]:

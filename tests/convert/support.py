@@ -7,6 +7,12 @@ import torch
 from torch import nn
 
 from lion_conformance._cli import main
+from lion_core._compile.codes import converted
+
+
+def values(array):
+    """A block of 8-bit codes may have its values under more than one scale."""
+    return converted(array, "float32") if array.dtype == np.int8 else array
 
 
 def assert_same_run(found, live, name_of=str, count=None):
@@ -22,7 +28,8 @@ def assert_same_run(found, live, name_of=str, count=None):
         assert found._header.schedules.get(name) == live._header.schedules.get(own)
         pairs = [(found._slot(slot), live._slot(slot)) for slot in ours.slots]
         for a, b in [(found.weights, live.weights), *pairs]:
-            np.testing.assert_array_equal(a[name], b[own], name, strict=True)
+            assert a[name].dtype == b[own].dtype, name
+            np.testing.assert_array_equal(values(a[name]), values(b[own]), name, strict=True)
     for name, array in live.untrained.items():
         np.testing.assert_array_equal(found.untrained[name_of(name)], array, name)
 

@@ -120,9 +120,9 @@ def test_a_file_with_codes_for_a_small_tensor_is_refused(tmp_path):
 def test_a_torch_checkpoint_converts(tmp_path):
     optimizer, model = trained(*in_torch())
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "pt")
-    assert_same_slots(
-        slots(convert(tmp_path / "pt", clip=None)), slots(lion_torch.snapshot(optimizer, model))
-    )
+    snaps = convert(tmp_path / "pt", clip=None), lion_torch.snapshot(optimizer, model)
+    assert {x.dtype.name for x in slots(snaps[0])} == {"int8"}
+    assert_same_slots(*([converted(x, "float32") for x in slots(snap)] for snap in snaps))
 
 
 @pytest.mark.slow

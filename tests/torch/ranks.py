@@ -15,7 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -30,7 +36,9 @@ import lion_torch
 from lion_torch import optim
 from lion_torch._engine import stepper
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
+from tests.support.second_release import AFTER, FOLDER, values
 
+from . import released
 from .support import LAMB, RECIPE
 
 
@@ -272,7 +280,7 @@ def int8_slots(folder):
             with Collectives() as mode:
                 optimizer.step()
             gathers = any("gather" in op for op in mode.seen)
-            found.append([whole(model[0]), whole(optimizer.state[model[0]][name])])
+            found.append([whole(model[0]), whole(optimizer.state[model[0]][name].codes)])
             assert gathers == (isinstance(tensor, DTensor) and not stays), (shape, layout)
         assert found[0][1].dtype == torch.int8
         torch.testing.assert_close(*found, rtol=0, atol=0)
@@ -334,6 +342,8 @@ def fsdp1(folder):
             lion_torch.from_rule(Rows(), model.parameters()).step()
         with pytest.raises(ValueError, match="needs each tensor's own blocks"):
             lion_torch.Lion(model.parameters(), slot_dtype="int8").step()
+        with pytest.raises(ValueError, match="this Partition needs each tensor's own name"):
+            lion_torch.from_rule(lion_core.Partition.muon(), model.parameters())
         lion_torch.Lion(model.parameters()).step()
         lion_torch.NAdam(model.parameters()).step()
 
@@ -342,6 +352,88 @@ def checkpoint(folder):
     for rule in (LAMB, RowsAndColumns()):
         resume(rule, folder)
     resume(lion_core.Lion(slot_dtype="int8"), folder, width=23)
+
+
+def full_state_dicts(folder):
+    """Gathered on every rank or on the first, with a carry, 8-bit slots and a partition."""
+    int8 = lion_core.AdamW(slot_dtype="int8")
+    rules = lion_core.AdamW(), int8, lion_core.Partition.muon(), int8
+    for at, rule in enumerate(rules):
+        single, model = (network(dtype=torch.bfloat16, width=23) for _ in range(2))
+        alone = lion_torch.from_rule(rule, single.parameters())
+        optimizer = lion_torch.from_rule(rule, fully_shard(model, mesh=mesh()).parameters())
+        for pair in ((single, alone), (model, optimizer)):
+            step_on_seeded_gradients(*pair, [0, 1])
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=at == 0)
+        saved = get_optimizer_state_dict(model, optimizer, options=options)
+        if at == 3:  # As version 0.1 saved it.
+            slots = alone.state[single[1].weight].items()
+            saved["state"]["1.weight"] |= {k: x.codes for k, x in slots if hasattr(x, "codes")}
+        optimizer = lion_torch.from_rule(rule, model.parameters())
+        saved = {} if at == 0 and dist.get_rank() else saved
+        set_optimizer_state_dict(model, optimizer, saved, options=options)
+        for pair in ((single, alone), (model, optimizer)):
+            step_on_seeded_gradients(*pair, [2, 3])
+        assert_same(model, single)
+
+
+def a_carry_under_fsdp1(folder):
+    cpu = torch.device("cpu")
+    model = FullyShardedDataParallel(network(dtype=torch.bfloat16), device_id=cpu)
+    old, new = (lion_torch.AdamW(model.parameters()) for _ in range(2))
+    model(torch.ones(1, 4).bfloat16()).sum().backward()
+    old.step()
+    saved = FullyShardedDataParallel.optim_state_dict(model, old)
+    new.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, new, saved))
+    torch.testing.assert_close(*([*x.state.values()] for x in (new, old)), rtol=0, atol=0)
+
+
+def edits_of_sharded_int8_slots(folder):
+    models = fully_shard(network(width=23), mesh=mesh()), network(width=23)
+    for model in models:
+        optimizer = lion_torch.AdamW(model.parameters(), slot_dtype="int8")
+        step_on_seeded_gradients(model, optimizer, [0])
+        state = optimizer.state[model[1].weight]
+        state["exp_avg"].mul_(model[1].weight > 0)
+        state["exp_avg_sq"] = state["exp_avg_sq"] * 0.5
+        step_on_seeded_gradients(model, optimizer, [1])
+        if model is models[0]:
+            with pytest.raises(RuntimeError, match="view of an int8 slot"):
+                state["exp_avg"][0] = 0
+    assert_same(*models)
+
+
+def zero_with_a_partition(folder):
+    """It resumes from its own state, and from what one process of version 0.1 saved."""
+
+    def build(model):
+        return ZeroRedundancyOptimizer(model.parameters(), partial(lion_torch.from_rule, rule))
+
+    rule = lion_core.Partition.muon(clip=lion_core.Clip(global_norm=0.5))
+    model, single = network(), network()
+    optimizer, alone = build(model[:2]), lion_torch.from_rule(rule, single[:2].parameters())
+    for each, its in ((optimizer, model), (alone, single)):
+        each.add_param_group({"params": list(its[2].parameters()), "lr": 0.5})
+        step_on_seeded_gradients(its, each, [0, 1])
+    optimizer.consolidate_state_dict()
+    dist.broadcast_object_list(box := [None if dist.get_rank() else optimizer.state_dict()])
+    (saved,), optimizer = box, build(model[:2])
+    optimizer.add_param_group({"params": list(model[2].parameters())})
+    optimizer.load_state_dict(saved)
+    for pair in ((model, optimizer), (single, alone)):
+        step_on_seeded_gradients(*pair, [2, 3])
+    assert_same(model, single)
+
+    rule, old = released.MUON, torch.load(FOLDER / "torch" / "partition-lambda.pt")
+    (model := released.network("float32")).load_state_dict(old["model"])
+    optimizer = ZeroRedundancyOptimizer(
+        [model["kernel"], model["bias"]], partial(lion_torch.from_rule, rule)
+    )
+    scheduler = released.SCHEDULERS["lambda"](optimizer)
+    optimizer.load_state_dict(old["optimizer"])
+    scheduler.load_state_dict(old["scheduler"])
+    found = released.go_on(model, optimizer, scheduler, AFTER)
+    assert np.array_equal(found, values("torch")["partition-lambda"])
 
 
 def resume(rule, folder, width=7):
@@ -389,6 +481,10 @@ SCENARIOS = {
         zero_with_overlap,
         collectives,
         fsdp1,
+        full_state_dicts,
+        a_carry_under_fsdp1,
+        edits_of_sharded_int8_slots,
+        zero_with_a_partition,
         checkpoint,
     ],
     3: [fsdp2, matrices, own_rules, int8_slots, checkpoint],

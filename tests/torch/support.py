@@ -72,7 +72,7 @@ def to_torch(array):
 
 
 def to_numpy(tensor):
-    tensor = tensor.detach().cpu().resolve_conj()
+    tensor = getattr(tensor, "codes", tensor).detach().cpu().resolve_conj()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16).copy()
     return tensor.numpy().copy()

@@ -98,7 +98,8 @@ def test_a_saved_run_goes_on():
     twin = Twin(ADAMW8, shapes=SHAPES)
     twin.run(2)
     saved = through_a_file(twin.optimizer.state_dict())
-    assert saved["state"][0]["exp_avg"].untyped_storage().nbytes() == 4 * 256
+    assert saved["state"][0]["exp_avg"].dtype == torch.bfloat16
+    assert twin.optimizer.state[twin.params["weight"]]["exp_avg"].untyped_storage().nbytes() == 1024
     twin.optimizer = lion_torch.AdamW(twin.params.items())
     twin.optimizer.load_state_dict(saved)
     twin.run(2)

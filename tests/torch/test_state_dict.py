@@ -42,14 +42,16 @@ def test_settings_assigned_to_a_group_are_saved_as_plain_values():
     assert saved["param_groups"][0]["clip"]["global_norm"] == 2
 
 
-def test_loading_copies_the_tensors():
-    twin = Twin(lion_core.Lion())
+@pytest.mark.parametrize("module", [lion_torch, lion_torch.optim], ids=lambda x: x.__name__)
+def test_loading_takes_over_the_tensors_as_torch_does(module):
+    twin = Twin(lion_core.AdamW())
     twin.run()
-    saved = twin.optimizer.state_dict()
-    before = saved["state"][0]["exp_avg"].clone()
+    saved = through_a_file(twin.optimizer.state_dict())
+    twin.optimizer = module.AdamW(twin.params.items())
     twin.optimizer.load_state_dict(saved)
     twin.run()
-    assert torch.equal(saved["state"][0]["exp_avg"], before)
+    slot = twin.optimizer.state[twin.params["weight"]]["exp_avg"]
+    assert slot.data_ptr() == saved["state"][0]["exp_avg"].data_ptr()
 
 
 def saved_by(rule, **twin_arguments):
@@ -211,6 +213,7 @@ def test_a_distributed_checkpoint_opens_even_without_the_keys_newer_than_it(
 
     model.zero_grad()
     twin.optimizer = lion_torch.from_rule(rule, twin.params.items())
+    twin.optimizer.step()  # An optimizer that has stepped asks for no more keys than a new one.
     assert twin.optimizer.state_dict()["param_groups"][0].keys() >= set(lacking)
     template = get_optimizer_state_dict(model, twin.optimizer)
     dcp.load(template, checkpoint_id=tmp_path)
@@ -231,3 +234,67 @@ def test_functional_lion(dtype, foreach):
         numbers = {"beta1": 0.8, "beta2": 0.9, "lr": 0.01, "weight_decay": 0.1}
         lion_torch.lion(params, grads, moments, False, foreach, **numbers)
     twin.check()
+
+
+SETTINGS = {**RECIPE, "weight_decay": 0.5}
+
+
+@pytest.mark.filterwarnings("error:torch.optim")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        (lion_core.AdamW(0.1, **SETTINGS), "Adam"),
+        (lion_core.Adam(0.1, like="keras", slot_dtype={"exp_avg": "bfloat16"}), "AdamW"),
+        (lion_core.Adam(0.1, weight_decay=0.5), "AdamW"),
+        (lion_core.SGD(0.1, 0.9, decay="decoupled", like="keras", **SETTINGS), "SGD"),
+        (lion_core.Adafactor(momentum=0.5), "Adafactor"),
+    ],
+    ids=lambda x: getattr(x, "_name", x),
+)
+@pytest.mark.sampled
+def test_saved_settings_hold_in_a_drop_in_that_was_built_without_them(rule, name, dtype):
+    twin = Twin(rule, dtype, {"weight": (7, 5), "bias": (37,)})
+    for _ in range(3):  # From our class, and then from the drop-in.
+        twin.feed()
+        twin.optimizer.step()
+        saved = through_a_file(twin.optimizer.state_dict())
+        twin.optimizer = getattr(lion_torch.optim, name)(twin.params.values())
+        twin.optimizer.load_state_dict(saved)
+    for key, param in twin.params.items():
+        assert torch.equal(param, to_torch(twin.expected[key]))
+
+
+def test_our_adamws_decay_stays_decoupled_in_torchs_adam():
+    optimizer = torch.optim.Adam(Twin(lion_core.AdamW()).params.values())
+    optimizer.load_state_dict(saved_by(lion_core.AdamW()))
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_a_drop_in_refuses_another_rules_state_and_ignores_labels():
+    optimizer = lion_torch.optim.Adam(Twin(lion_core.Adam()).params.values())
+    with pytest.raises(ValueError, match="belongs to Yogi, not to Adam"):
+        optimizer.load_state_dict(saved_by(lion_core.Yogi()))
+    saved = stock(torch.optim.Adam)
+    saved["param_groups"][0] |= {"clip": 1.0, "no_decay": ["bias"], "decay": 0.9, "schedule": "cos"}
+    optimizer.load_state_dict(saved)
+    assert optimizer.state_dict()["param_groups"] == saved["param_groups"]
+    assert optimizer.defaults == torch.optim.Adam([torch.ones(1)]).defaults
+
+
+@pytest.mark.parametrize(
+    "second", [lion_torch.Lion, lion_torch.optim.AdamW], ids=["ours", "drop-in"]
+)
+def test_one_list_of_groups_serves_two_rules(second):
+    found, arguments = [], {"lr": 0.01, "clip": lion_core.Clip(value=0.1)}
+    for is_shared in (True, False):
+        params = new_params()
+        groups = [
+            {"params": params[:1], "weight_decay": 0.5},
+            {"params": params[1:], "weight_decay": 0},
+        ]
+        first = lion_torch.SGD(groups if is_shared else [dict(x) for x in groups], lr=0.01)
+        train(second(groups, **arguments), params, range(2))
+        train(first, params, range(2, 4))
+        found.append(params)
+    torch.testing.assert_close(*found, rtol=0, atol=0)

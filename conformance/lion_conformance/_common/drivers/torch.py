@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lion_core import Rule
-from lion_core._ir.dtypes import to_numpy
+from lion_core import Partition, Rule
+from lion_core._ir.dtypes import name_of, to_numpy, working
 
 from ..arrays import Tensors, Values
 from .base import Driver, check_devices
@@ -31,8 +31,11 @@ class Optimizer(Driver):
             param.grad = _to_torch(grads[name], self._device) if name in grads else None
         if lr is not None:
             for group in self.optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = self._lr_of(group, lr)
         self.optimizer.step()
+
+    def _lr_of(self, group: dict[str, Any], lr: float) -> float:
+        return lr
 
     def save(self) -> Any:
         return copy.deepcopy(self.optimizer.state_dict())
@@ -52,11 +55,17 @@ class _Ours(Optimizer):
             return lion_torch.from_rule(rule, list(named.items()), **options)
 
         super().__init__(build, params, device)
-        self._fused = options.get("fused", False)
+        self._rule, self._fused = rule, options.get("fused", False)
+
+    def _lr_of(self, group: dict[str, Any], lr: float) -> float:
+        if not isinstance(self._rule, Partition):
+            return lr
+        own, dtype = self._rule.parts[group["rule_part"]].rule.lr, group["params"][0].dtype
+        return self._rule._with(lr=lr)._lr_of(own, working(name_of(dtype)))
 
     def slots(self) -> Values:
         return {
-            (slot, name): _to_numpy(value)
+            (slot, name): _to_numpy(getattr(value, "codes", value))
             for name, param in self._params.items()
             for slot, value in self.optimizer.state[param].items()
             if slot != "step"

@@ -8,7 +8,6 @@ import numpy as np
 
 from lion_core import AdamW, Rule
 from lion_core._define import foreign
-from lion_core._define.definition import STORAGE
 from lion_core._define.registry import BUILT_IN, name_of_id, named
 from lion_core._define.spelling import stock_settings
 from lion_core._porting.differences import differences
@@ -31,7 +30,7 @@ def is_ours(group: Group) -> bool:
 
 def has_carry(group: Group) -> bool:
     """A stock optimizer hands on one that it has loaded, but does not keep it up."""
-    return is_ours(group) or _added(group).get("kahan") is True
+    return is_ours(group) or ("rule_id" not in group and group.get("kahan") is True)
 
 
 def rules_of(
@@ -124,18 +123,15 @@ def _stock_rule(stock: _Class, group: Group) -> Rule:
     options = _options(group)
     if kind is AdamW and not options.get("decoupled_weight_decay", True):
         options["decay"] = "l2"
-    return _rule(kind, foreign.translate(kind, options) | _added(group), like)
+    return _rule(kind, foreign.translate(kind, options) | _added(kind, group), like)
 
 
-def _added(group: Group) -> dict[str, Any]:
-    """Those of our settings that a class of `lion_torch.optim` got. A user's label is no dict."""
+def _added(kind: type[Rule], group: Group) -> dict[str, Any]:
+    """Those of our settings that a class of `lion_torch.optim` got."""
     if "rule_id" in group:  # It is a stock optimizer that has loaded our state.
         return {}
-    added = {
-        x: group[x] for x in ("schedule", "clip", "no_decay") if isinstance(group.get(x), dict)
-    }
-    added |= {x: group[x] for x in ("clip_eps", *STORAGE) if x in group}
-    return added | ({"decay": group["decay"]} if group.get("decay") in ("l2", "decoupled") else {})
+    added = {name: x for name, x in foreign.added_options(kind, group).items() if name in _OURS}
+    return kind._implied(added) | {name: x for name, x in added.items() if x is not None}
 
 
 def _rule(kind: type[Rule], group: Group, like: str | None) -> Rule:

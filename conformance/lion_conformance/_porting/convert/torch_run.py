@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.codes import converted
+from lion_core._compile.tracing import program_for
+from lion_core._ir.dtypes import to_numpy
+from lion_core._ir.shapes import Form
 from lion_core._porting.schedules import from_torch
 from lion_core._porting.snapshot import Reading, Scheduled, check_torch_steps, checked_schedule
 from lion_core._util.lazy import Stored
@@ -99,19 +103,26 @@ def assembled(
     base_lrs: dict[str, float] = {}
     schedules: dict[str, Scheduled] = {}
     for (group, rule, states), own in zip(saved, names, strict=True):
+        units = {}  # In version 0.1 a Partition's lr was a factor on each part's.
         for name, state in zip(own, states, strict=True):
             step = int(plain(state.get("step", group.get("step", count or 1)))) if state else 0
+            its = rule._for_tensor(name, len(weights[name].shape))
+            units[name] = next((part.lr for part in its._parts.values()), 1.0)
             kept = [*rule._all_slots, *["carry"] * has_carry(group)]
-            slots = {slot: state[slot] for slot in kept if state.get(slot) is not None}
-            its, shape = rule._for_tensor(name, len(weights[name].shape)), weights[name].shape
-            slots = {slot: _squeezed(x, its._slot_shape(slot, shape)) for slot, x in slots.items()}
-            readings[name] = Reading(its, step, weights[name], slots)
+            slots = {
+                slot: _as_stored(state[slot], slot, its._alone(), weights[name].shape)
+                for slot in kept
+                if state.get(slot) is not None
+            }
+            readings[name] = Reading(its._alone(), step, weights[name], slots)
         if "initial_lr" in group or scheduler is not None:
-            base_lrs |= dict.fromkeys(own, plain(group.get("initial_lr", rule.lr)))
+            base_lrs |= {
+                name: plain(group.get("initial_lr", rule.lr)) * units[name] for name in own
+            }
             try:
-                scheduled = schedule_of({key: plain(value) for key, value in group.items()})
-                check_torch_steps(group, (counters or {})["steps"], count)
-                schedules |= dict.fromkeys(own, checked_schedule(scheduled, rule, count or 0))
+                group = {key: plain(value) for key, value in group.items()}
+                lr, schedule = _schedule(group, rule, schedule_of, counters, count)
+                schedules |= {name: (lr * units[name], schedule) for name in own}
             except ValueError as error:
                 lacks["schedule"] = f"the schedule is not known ({error})"
     trained = {id(reading.weight) for reading in readings.values()}
@@ -200,10 +211,33 @@ def _shape(saved: Saved, state: Mapping[str, Any]) -> positions.Shape | None:
     return np.broadcast_shapes(*shapes) if shapes else None
 
 
-def _squeezed(slot: Stored, shape: positions.Shape) -> Stored:
+def _as_stored(slot: Stored, name: str, rule: Rule, parameter: positions.Shape) -> Stored:
+    """A file has the values of 8-bit codes, a sharded carry in float32, and axes of length 1."""
+    shape, dtype = rule._slot_shape(name, parameter), slot.dtype.name
     if len(slot.shape) <= len(shape) or math.prod(slot.shape) != math.prod(shape):
+        shape = slot.shape
+    if name == "carry" and dtype == "float32":
+        dtype = "int16"
+    elif rule._has_int8 and name in program_for(rule, "float32", form=Form(parameter)).coded:
+        dtype = "int8"
+    if (shape, dtype) == (slot.shape, slot.dtype.name):
         return slot
-    return Stored(shape, slot.dtype, lambda: slot.read().reshape(shape))
+    return Stored(shape, to_numpy(dtype), lambda: converted(slot.read(), dtype).reshape(shape))
+
+
+def _schedule(
+    group: Group, rule: Rule, schedule_of: Callable[[Group], Scheduled], counters: Any, count: Any
+) -> Scheduled:
+    scheduled = schedule_of(group)
+    check_torch_steps(group, counters["steps"], count)
+    try:
+        return checked_schedule(scheduled, rule, count or 0)
+    except ValueError:
+        if not group.get("lr_factor"):
+            raise
+    _, unit, factors = group["lr_factor"]  # Its scheduler may be one of version 0.1.
+    factor, schedule = schedule_of({**group, **factors})
+    return checked_schedule((factor * unit, schedule), rule, count or 0)
 
 
 def _counters(scheduler: Mapping[str, Any]) -> dict[str, Any]:
