@@ -15,7 +15,9 @@ from lion_core._backend import HALF, Dialect, Rule, name_of
 from .._engine.counts import scalar_dtype
 from .._engine.int8_slot import wrap
 from .._engine.plan import State
+from .._engine.sharding import full_tensor, placement
 from .._engine.state import is_carry, loaded_slot, program_of
+from .._engine.subclasses import check_dense
 from .._optim.checkpoints import without_absent
 from .._optim.groups import Group
 from .._unsupported import Unsupported
@@ -75,10 +77,13 @@ class Storage:
                 states.setdefault(param, {}).update(theirs)
         self._lent, self._copies, self._groups = {}, [], ([], [])
 
+    @torch.inference_mode(False)  # Later steps write to the state.
+    @torch.no_grad()
     def divide(self, path: str, param: Tensor, rule: Rule, saved: State) -> tuple[State, State]:
         """What torch may load of a state, and the slots that it would cast to the wrong dtype."""
         theirs, ours = without_absent(saved), State()
         try:
+            check_dense(path, param)
             program = program_of(path, param, rule)
         except Unsupported:
             return theirs, ours
@@ -89,7 +94,7 @@ class Storage:
             if not isinstance(slot := theirs.get(key), Tensor):
                 continue
             if name in program.axes:
-                small = self._small_slots(param, rule)[name]
+                small, slot = self._small_slots(param, rule)[name], full_tensor(slot)
                 slot = slot.reshape(small.stock_shape) if slot.shape == small.shape else slot
                 dtype = small.stock_dtype if small.stock_shape else slot.dtype
             ours[key] = loaded_slot(path, name, slot, dtype).to(param.device)
@@ -139,6 +144,8 @@ class Storage:
             state.setdefault("step", 1)
         for name, small in self._lent[param].items() if self._lent and param in self._lent else ():
             if isinstance(slot := state.get(name), Tensor) and slot.shape == small.stock_shape:
+                if placement(slot):  # A wrapper has sharded it, and we need it whole.
+                    slot = theirs[name] = full_tensor(slot)
                 if slot.itemsize < small.stock_dtype.itemsize and small.stock_shape:
                     slot = theirs[name] = slot.to(small.stock_dtype)
                 working = slot.to(param.device, small.dtype).contiguous()

@@ -141,8 +141,6 @@ def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Pro
             raise TypeError(f"{what} of {path!r} must be a tensor, got {type(slot).__name__}")
         check_slot_shape(rule, name, path, slot.shape, param.shape)
         check_slot_dtype(name, path, name_of(slot.dtype), dtype)
-        if name in program.axes and sharding.placement(slot):
-            raise ValueError(f"{what} of {path!r} must be a plain tensor, whole on every rank")
         if name not in program.axes and sharding.placement(slot) != sharding.placement(param):
             raise ValueError(f"{what} of {path!r} is not sharded as the parameter is")
         _check_device(what, path, slot, param)

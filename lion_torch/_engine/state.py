@@ -28,7 +28,7 @@ from .codes import are_cast_codes, is_recoded, recoded
 from .counts import count_tensor
 from .int8_slot import unwrapped, wrap
 from .plan import State, check_slots, form_of
-from .sharding import placed_like, placement
+from .sharding import full_tensor, placed_like, placement
 
 
 def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
@@ -53,8 +53,9 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
                 result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
         if "momentum_buffer" in missing and isinstance(rule._alone(), SGD):
             result["step"] = 0  # As in torch.optim, a new buffer starts without dampening.
-    for name in program.slots.keys() - {"carry"}:  # A script may have replaced or cast it.
-        slot = result[name] = unwrapped(result[name])
+    # A script may have replaced, cast or sharded one. All ranks gather them in one order.
+    for name in sorted(program.slots.keys() - {"carry"}):
+        slot = result[name] = (full_tensor if name in program.axes else unwrapped)(result[name])
         dtype = getattr(torch, program.slots[name])
         if not isinstance(slot, Tensor) or slot.dtype == dtype:
             continue
@@ -65,6 +66,8 @@ def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) ->
     return result
 
 
+@torch.inference_mode(False)  # Later steps write to the state.
+@torch.no_grad()
 def loaded(path: str, param: Tensor, rule: Rule, saved: Mapping[str, Any]) -> State:
     """Saved state, checked, on the parameter's device and in the rule's dtypes.
 

@@ -87,7 +87,8 @@ class Partitioned(RuleOptimizer):
                         )
                     group.clear()
                     group.update(own)
-            self._forget()
+            if not self._pieces.found:  # Else the groups take turns, each with its steppers.
+                self._forget()
             self._ids = [group["rule_id"] for group in self.param_groups]
         super()._adopt_groups()
 

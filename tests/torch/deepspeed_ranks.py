@@ -98,6 +98,18 @@ def elementwise_rules_resume_as_one_process(folder):
             assert_as_one_process(engine, build, 6)
 
 
+def a_partition_of_elementwise_rules(folder):
+    parts = [lion_core.Part(lion_core.Lion(), min_rank=2), lion_core.AdamW()]
+    rule = lion_core.Partition(parts, schedule=SCHEDULE)
+
+    def build(groups, lr):
+        return lion_torch.from_rule(rule, [x for group in groups for x in group["params"]])
+
+    for stage in STAGES:
+        train(engine := new_engine(build, stage), range(4))
+        assert_as_one_process(engine, build, 4)
+
+
 def bfloat16_with_master_weights(folder):
     for stage in STAGES:
         train(engine := new_engine(ELEMENTWISE[0], stage, torch.bfloat16), range(4))
@@ -132,6 +144,7 @@ def a_subclass_takes_one_line(folder):
 SCENARIOS = {
     2: [
         elementwise_rules_resume_as_one_process,
+        a_partition_of_elementwise_rules,
         bfloat16_with_master_weights,
         other_rules_are_refused,
         master_copies_without_zero_take_any_rule,

@@ -7,6 +7,7 @@ import sys
 import traceback
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -169,6 +170,22 @@ def planned_once(folder):
     ours.step()
     alone.step()
     assert_same(model, single)
+
+
+def sharded_small_slots(folder):
+    """A wrapper may give every tensor of a state its parameter's sharding, and may load it."""
+    for kind, is_loaded in product((optim.Adafactor, lion_torch.Adafactor), (False, True)):
+        model, single = fully_shard(network(), mesh=mesh()), network()
+        optimizer = kind(model.parameters())
+        step_on_seeded_gradients(model, optimizer, [0])
+        for param, state in optimizer.state.items():
+            small = {name: x for name, x in state.items() if x.ndim and whole(x) is x}
+            state |= {n: distribute_tensor(x, mesh(), param.placements) for n, x in small.items()}
+        if is_loaded:
+            optimizer.load_state_dict(optimizer.state_dict())
+        step_on_seeded_gradients(model, optimizer, [1, 2])
+        step_on_seeded_gradients(single, kind(single.parameters()), range(3))
+        assert_same(model, single)
 
 
 def shared_shards(folder):
@@ -475,6 +492,7 @@ SCENARIOS = {
         unlike_shards,
         unlike_modes,
         shared_shards,
+        sharded_small_slots,
         planned_once,
         stochastic_rounding,
         tensor_parallel_and_hsdp,

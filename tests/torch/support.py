@@ -48,7 +48,7 @@ def _on_matrices(kind):
 
 #: From named parameters to an optimizer that flat pieces would make wrong, and what it needs.
 NEED_WHOLE_TENSORS = {
-    "Partition": (partial(lion_torch.from_rule, lion_core.Partition.muon()), "name and axes"),
+    "Partition": (partial(lion_torch.from_rule, lion_core.Partition.muon(["^0"])), "name and axes"),
     "Muon": (_on_matrices(lion_torch.Muon), "name and axes"),
     "Adafactor": (optim.Adafactor, "name and axes"),
     "Lamb": (lion_torch.Lamb, "a norm or mean"),

@@ -55,6 +55,7 @@ BUILDS = {
     "Adafactor": optim.Adafactor,
     "plain Lamb": partial(lion_torch.Lamb, clip=RECIPE["clip"], foreach=True),
     "plain Muon": partial(lion_torch.Muon, foreach=False),
+    "plain Adafactor": partial(lion_torch.Adafactor, foreach=False),
     "capturable int8": partial(lion_torch.AdamW, slot_dtype="int8", capturable=True),
     "sparse": partial(lion_torch.Adagrad, foreach=True),
 }

@@ -135,6 +135,27 @@ def test_a_later_group_is_refused_before_the_first_has_stepped(in_turns):
     assert torch.equal(flat(pieces[0]), before)
 
 
+@in_turns
+@pytest.mark.parametrize("first", [lion_core.Lion(), lion_core.Muon()], ids=["Lion", "Muon"])
+def test_a_partitions_parts_keep_their_pieces(first, in_turns, monkeypatch):
+    """The matrices come last, so Muon must be refused before its turn."""
+    parts = [lion_core.Part(lion_core.AdamW(), max_rank=1), first]
+    rule = lion_core.Partition(parts, schedule=RECIPE["schedule"])
+    whole, optimizer = (lion_torch.from_rule(rule, named()) for _ in range(2))
+    pieces = [list(flat(group["params"]).chunk(2)) for group in optimizer.param_groups]
+    if isinstance(first, lion_core.Muon):
+        with pytest.raises(ValueError, match="this Muon needs each tensor's own name and axes"):
+            in_turns(optimizer, pieces)
+    else:
+        for at in range(4):
+            step(whole)
+            in_turns(optimizer, pieces)
+            if at == 1:
+                monkeypatch.delattr(stepper, "plan")
+    for group, own in zip(whole.param_groups, pieces, strict=True):
+        assert torch.equal(flat(own), flat(group["params"]))
+
+
 def test_a_piece_of_zeros_at_the_start_of_a_warmup_is_no_dummy_step():
     optimizer = lion_torch.AdamW([nn.Parameter(torch.zeros(2, 2))], lr=0.0)
     optimizer.param_groups[0]["params"] = [piece := torch.zeros(2)]

@@ -46,6 +46,7 @@ def train(kind, param, grad=start, **arguments):
     for _ in range(2):
         params[0].grad, param.grad = start(), grad()
         optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
     return params
 
 
