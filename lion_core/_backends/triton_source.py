@@ -60,10 +60,14 @@ def pass_source(sweep: Pass) -> Source:
         for name, dtype in sweep.setup.inputs.items()
     }
     shared = sweep.setup(ops, inputs)
-    first = {
-        name: ops.assign(f"tl.load({name} + _tensor) + _start * {size}", "int64")
-        for name, size in sizes.items()
-    }
+
+    def addresses() -> dict[str, _Variable]:
+        return {
+            name: ops.assign(f"tl.load({name} + _tensor) + _start * {size}", "int64")
+            for name, size in sizes.items()
+        }
+
+    first = addresses()
     running = {  # One for each thread. A maximum needs no more bits than its terms.
         name: ops.assign(f"tl.zeros(({_THREADS},), {_type(dtype)})", dtype)
         for name, kind in kinds.items()
@@ -106,6 +110,8 @@ def pass_source(sweep: Pass) -> Source:
     ops.line(f"_wide = tl.multiple_of(tl.where(_aligned, {even}, 0) & -{_THREADS}, {_THREADS})")
     aligned = typed(f"tl.multiple_of(({{}} & -{_VECTOR_BYTES}).to({{}}), {_VECTOR_BYTES})")
     loop("0", "_wide", lanes, aligned)
+    if sweep.body.has_blocks:  # Held through the first loop, they make Triton 3.6 spill.
+        first = addresses()
     loop("_wide", "_size", 2 if sweep.body.has_blocks else 1, typed("{}.to({})"))
     for name, kind in kinds.items():
         reduce, _, atomic = _REDUCTIONS[kind]
