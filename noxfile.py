@@ -140,32 +140,6 @@ def huge(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
-def gpu(session: nox.Session) -> None:
-    """Run every vector and the benchmark on this machine's accelerator, and write a report.
-
-    It uses the frameworks of the `python` that is active, which were built for that accelerator.
-    What they lack goes into an environment on top of theirs, which stays as it is.
-    """
-    folder = ROOT / ".nox" / "gpu"
-    python = str(folder / SCRIPTS / "python")
-
-    def ask(interpreter: str, expression: str) -> str:
-        code = f"import importlib.util, site, sysconfig; print({expression})"
-        return session.run(interpreter, "-c", code, silent=True, stderr=None, log=False).strip()
-
-    session.run("python", "-m", "venv", "--clear", str(folder))
-    theirs = ask("python", "[*site.getsitepackages(), *[site.USER_SITE] * site.ENABLE_USER_SITE]")
-    layered = Path(ask(python, "sysconfig.get_path('purelib')"), "theirs.pth")
-    layered.write_text(f"import site; list(map(site.addsitedir, {theirs}))\n")
-    names = ("torch", "jax", "tensorflow")
-    extras = ask(python, f"','.join(filter(importlib.util.find_spec, {names}))") or "torch"
-    install = (python, "-m", "pip", "install")
-    session.run(*install, "-e", f".[{extras}]", silent=True)
-    session.run(*install, "--no-deps", "lion-pytorch", "torch-optimi", "timm", silent=True)
-    session.run(python, "-m", "tools.gpu", *session.posargs)
-
-
-@nox.session(python=False)
 def arm(session: nox.Session) -> None:
     """Run the vectors on an emulated Arm processor. Needs qemu-user-static and micromamba."""
     session.run(sys.executable, "tools/arm.py", *session.posargs)

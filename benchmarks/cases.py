@@ -98,16 +98,22 @@ CASES = list(
     )
 )
 
-#: The most telling first, since the time may run out.
-ACCELERATOR_CASES = [
-    Case("torch"),
+#: On an accelerator, the most telling first, since the time may run out.
+AGAINST_FUSED = [
     Case("torch", "AdamW"),
-    Case("torch", dtype="bfloat16"),
-    Case("jax"),
-    Case("keras-xla"),
-    Case("torch", model="small"),
+    Case("torch", "AdamW", dtype="bfloat16"),
     Case("torch", "SGD"),
+    Case("torch", "AdamW", "small"),
+]
+ACCELERATOR_CASES = [
+    *AGAINST_FUSED,
     Case("jax", "AdamW"),
+    Case("torch", "Adafactor", "block"),
+    Case("torch", "Muon", "block"),
+    Case("keras-xla"),
+    Case("torch"),
+    Case("jax"),
+    Case("torch", dtype="bfloat16"),
     Case("torch", "Lamb"),
 ]
 

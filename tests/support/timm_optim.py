@@ -9,6 +9,7 @@ def load(module):
     """A module of `timm.optim`, such as "lion", "lamb" or "rmsprop_tf"."""
     for package in ("timm", "timm.optim"):
         if package not in sys.modules:  # An empty package, whose `__init__` is never run.
-            spec = importlib.util.find_spec(package)
+            if not (spec := importlib.util.find_spec(package)):
+                raise ModuleNotFoundError(f"No module named {package!r}")
             sys.modules[package] = importlib.util.module_from_spec(spec)
     return importlib.import_module(f"timm.optim.{module}")

@@ -24,6 +24,7 @@ from lion_torch._runners import triton
 from tests.support.own_rules import WITHOUT_SHAPES
 from tests.torch.devices import watched
 from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, frozen
+from tools.gpu import torch_checks
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 EVERYTHING = os.environ.get("LION_SUITE_ALL_VECTORS") == "1"
@@ -321,23 +322,20 @@ def test_the_function_takes_triton_but_within_a_capture(capturing, launches, mon
     assert (p.tolist(), bool(launches)) == ([0.75, 0.75], not capturing)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize("fused", [True, False])
-def test_a_cuda_graph_without_waiting_for_the_device(fused):
-    twin = Twin(LAMB, device=DEVICE, fused=fused, capturable=True)
-    twin.run(2)
-    twin.feed()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        twin.optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    for param in twin.params.values():
-        param.grad = param.grad.clone()
-    grads = {name: param.grad for name, param in twin.params.items()}
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        twin.optimizer.step()
-    for _ in range(3):
-        feed_in_place(twin, grads)
-        graph.replay()
-        twin.check()
+#: Those that take the kernel. Plain operations read a CPU's scalars, which the imitation refuses.
+GRAPH_CHECKS = list(torch_checks.CHECKS)[:3]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="`python -m tools.gpu` captures real graphs")
+@pytest.mark.parametrize("name", GRAPH_CHECKS if EVERYTHING else GRAPH_CHECKS[1:])
+def test_the_graph_checks_of_the_gpu_command_pass_and_can_fail(name, monkeypatch, unchecked):
+    def captured(step):
+        return Graph(step, monkeypatch)
+
+    check = partial(torch_checks.CHECKS[name].function, DEVICE)
+    monkeypatch.setattr(torch_checks, "_SMALL", ((7, 5),))
+    monkeypatch.setattr(torch_checks, "captured", captured)
+    watched(check)
+    monkeypatch.setattr(Graph, "replay", lambda _: None)
+    with pytest.raises(AssertionError, match="not equal"):
+        watched(check)

@@ -9,8 +9,6 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 _SEAL_BYTES = hashlib.sha256().digest_size
 _MAX_BYTES = 32 * 2**20
 _ABANDONED_SECONDS = 600  # A partial file of this age has lost its writer.
@@ -23,9 +21,9 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     `LION_SUITE_CACHE_DIR` overrides the user's cache folder.
     """
     try:
-        folder = os.environ.get("LION_SUITE_CACHE_DIR") or platformdirs.user_cache_dir("lion-suite")
+        folder = os.environ.get("LION_SUITE_CACHE_DIR") or _users_folder()
         path = Path(folder).expanduser() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
-    except RuntimeError:  # There is no home directory.
+    except (RuntimeError, ImportError):  # No home directory, or a clone without platformdirs.
         return build()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -39,6 +37,12 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         _prune(path.parent)
     return code
+
+
+def _users_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("lion-suite")
 
 
 def _sealed(key: str, code: bytes) -> bytes:

@@ -52,11 +52,13 @@ def run(
     progress: Callable[[int, int], None],
     processes: int = 1,
     seconds: float = math.inf,
+    watch: Callable[[list[Results]], None] = lambda _: None,
 ) -> list[Results]:
     """Run every vector in every mode. A process that is silent for `timeout` seconds is stopped.
 
     `progress` is told how many runs are done, and how many there are. Each backend has that many
-    `processes`, which take the vectors in order, and begin none after `seconds`.
+    `processes`, which take the vectors in order, and begin none after `seconds`. `watch` is shown
+    the results as they grow.
     """
     results = [Results(mode, not_run=mode.missing()) for mode in modes]
     backends = dict.fromkeys(result.mode.backend for result in results if not result.not_run)
@@ -81,6 +83,7 @@ def run(
             while wait(jobs, timeout=0.5).not_done:
                 due = [len(result.outcomes) for result in results if not result.not_run]
                 progress(sum(due), len(due) * len(vectors))
+                watch(results)
             for job in jobs:
                 job.result()
     for share in shares:
