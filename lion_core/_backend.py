@@ -16,7 +16,7 @@ from ._backends.triton_source import (
 from ._backends.xla_gpu import wide_quotient, wide_root
 from ._clip import Clip
 from ._compile import blocks
-from ._compile.codes import constant_codes, converted
+from ._compile.codes import are_codes, constant_codes, converted
 from ._compile.dense import Job, run, shared_inputs, tensor_rules
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, join_precisions, norm_in
@@ -60,10 +60,11 @@ from ._ir.dtypes import (
     working,
 )
 from ._ir.graph import REDUCTIONS, Function, Instruction, Level, Node, call_on_scalars, ordered
+from ._ir.int8 import HEADER_BITS
 from ._ir.matrices import in_digits
 from ._ir.ops import BLOCK, COUNT_BITS, Ops
 from ._ir.shapes import Form
-from ._ir.storage import load, store
+from ._ir.storage import add_update, load, stochastic, store
 from ._ir.value import Value, symbol, where
 from ._no_decay import NoDecay, exclusions, is_excluded
 from ._partition import Part, Partition

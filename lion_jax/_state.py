@@ -1,17 +1,27 @@
 """The state of a transformation: and refusing one that does not fit."""
 
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lion_core._backend import Rule, check_rule_id, id_for
+from lion_core._backend import Rule, check_rule_id, id_for, name_of_id, named
 
+from ._checked import Checked, register
+from ._engine.codes import miscast, number_in
 from ._engine.trees import TREES
 
 
-class State(NamedTuple):
+class _Fields(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]  # optax's name for it; it hides `tuple.count`.
+    rule_id: jax.Array
+    slots: dict[str, Any]
+    rule_name: dict[str, None]
+
+
+class State(_Fields, Checked):
     """What a transformation remembers between steps.
 
     Attributes:
@@ -23,17 +33,41 @@ class State(NamedTuple):
             `jax.jit` and checkpoint libraries see, while they cannot see `rule_id`'s value.
     """
 
-    count: jax.Array  # type: ignore[assignment]  # optax's name for it; it hides `tuple.count`.
-    rule_id: jax.Array
-    slots: dict[str, Any]
-    rule_name: dict[str, None]
+    def __new__(cls, count: Any, rule_id: Any, slots: Any, rule_name: Any) -> Self:
+        return cls._loaded((count, rule_id, slots, rule_name))
+
+    def __reduce__(self) -> Any:
+        return type(self), tuple(self), self._fault and {"_fault": self._fault}
+
+    def _replace(self, **changes: Any) -> Self:
+        """A caller who sets the count and the slots together vouches for both."""
+        fields = _Fields(*self)._replace(**changes)
+        if "count" not in changes and "rule_id" not in changes:
+            return self._rebuilt(self, fields)
+        new = self._trusted(fields, self._fault)
+        new._fault = new._fault or new._of_another_rule()
+        return new
+
+    @property
+    def _count(self) -> Any:
+        return self[0]
+
+    def _find_fault(self) -> str | None:
+        return self._of_another_rule() or (miscast(self.slots) if number_in(self.count) else None)
+
+    def _of_another_rule(self) -> str | None:
+        number = number_in(self.rule_id)
+        for name in self.rule_name if number and isinstance(self.rule_name, dict) else ():
+            if number and not _fits(name, number):
+                return f"the state belongs to {name_of_id(number)}, not to {name}"
+        return None
+
+
+register(State)
 
 
 def claimed(rule: Rule, state: Any) -> State:
-    """The state, with the rule's number back in it if it was zeroed.
-
-    Refuses what is not a state of this rule, as far as that shows while tracing.
-    """
+    """The state as this rule's own. Refuses one that the rule cannot go on from."""
     if not isinstance(state, State):
         raise TypeError(
             f"state must come from this transformation's init or update, got {type(state).__name__}"
@@ -43,8 +77,27 @@ def claimed(rule: Rule, state: Any) -> State:
             raise ValueError(f"state.{name} must be a scalar, got shape {np.shape(value)}")
         if TREES.dtype_of(value) not in ("int32", "int64"):
             raise TypeError(f"state.{name} must be an int32, got {TREES.dtype_of(value)}")
-    for name in state.rule_name:
-        check_rule_id(rule, id_for(name))
-    if not isinstance(state.rule_id, jax.core.Tracer):
-        check_rule_id(rule, int(state.rule_id))
-    return state._replace(rule_id=jnp.where(state.rule_id == 0, rule._id, state.rule_id))
+    for number in [*map(id_for, state.rule_name), number_in(state.rule_id) or 0]:
+        if not _fits(rule._name, number):
+            check_rule_id(rule, number)
+    state._check()
+    slots = state.slots | _restarted(rule, state)
+    rule_id = jnp.where(state.rule_id == rule._id, state.rule_id, rule._id)  # It may be donated.
+    return state._trusted((state.count, rule_id, slots, {rule._name: None}))
+
+
+def _fits(name: str, number: int) -> bool:
+    """Rules with one formula, such as Adam and AdamW, take each other's state."""
+    with suppress(ValueError):  # The class may not be loaded.
+        return named(name).update is named(name_of_id(number)).update
+    return number == id_for(name)
+
+
+def _restarted(rule: Rule, state: State) -> dict[str, Any]:
+    """In a zeroed state, the scalars that start elsewhere, such as NAdam's product."""
+
+    def restarted(tree: Any, start: float) -> Any:
+        return jax.tree.map(lambda x: jnp.where(state.rule_id == 0, start, x), tree)
+
+    starts = {k: x.initial for k, x in rule._all_slots.items() if x.axes == () and x.initial}
+    return {k: restarted(state.slots[k], x) for k, x in starts.items() if k in state.slots}

@@ -8,6 +8,7 @@ from lion_core._backend import Rule
 
 from ._drop_in.transformation import DropIn
 from ._engine.transformation import Transformation
+from ._engine.trees import applied
 
 
 def step(
@@ -43,4 +44,4 @@ def step(
     if isinstance(ours := getattr(tx.update, "__self__", None), Transformation | DropIn):
         return ours.step(grads, state, params)
     updates, state = tx.update(grads, state, params, **extra_args)
-    return optax.apply_updates(params, updates), state
+    return applied(params, updates), state

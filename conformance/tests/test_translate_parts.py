@@ -102,6 +102,15 @@ def as_the_trainer():
 
 
 WARM = Schedule("cosine", 9000, warmup_steps=100)
+
+
+def in_the_drop_ins_chain():
+    from lion_jax.optax import chain
+
+    schedule = optax.warmup_cosine_decay_schedule(0, 3e-4, 100, 9000)
+    return chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+
+
 OPTAX_WARM = "optax.warmup_cosine_decay_schedule(0, 3e-4, 100, 9000)"
 KERAS_WARM = "tf.optimizers.schedules.CosineDecay(0.0, 8900, warmup_target=3e-4, warmup_steps=100)"
 
@@ -114,10 +123,11 @@ KERAS_WARM = "tf.optimizers.schedules.CosineDecay(0.0, 8900, warmup_target=3e-4,
             lambda: f"optax.chain(optax.clip_by_global_norm(1.0), optax.adamw({OPTAX_WARM}))",
             {"like": "optax", "clip": Clip(global_norm=1.0)},
         ),
+        (in_the_drop_ins_chain, {"like": "optax", "clip": Clip(global_norm=1.0)}),
         (lambda: f"keras.optimizers.AdamW({KERAS_WARM})", {"like": "keras"}),
         (as_the_trainer, {"like": "torch", "no_decay": NoDecay(max_rank=1)}),
     ],
-    ids=["optax", "chain", "keras", "transformers"],
+    ids=["optax", "chain", "our chain", "keras", "transformers"],
 )
 def test_each_librarys_schedule_is_translated(source, settings):
     found, built = translate(source(), "jax"), {}

@@ -7,6 +7,7 @@ import numpy as np
 from .._backends.numpy_ops import NUMPY
 from .._ir.dtypes import cast
 from .._ir.graph import Shape, call_on_scalars
+from .._ir.int8 import HEADER_BITS
 from .._ir.ops import BLOCK, HEAD
 from .blocks import CODES, PHASE, VALUES, conversions
 from .layout import chunks
@@ -34,6 +35,24 @@ def constant_codes(shape: Shape, value: float) -> np.ndarray:
     codes = np.full(shape, block[-1])
     codes.reshape(-1)[: codes.size - codes.size % BLOCK].reshape(-1, BLOCK)[:, :HEAD] = block[:HEAD]
     return codes
+
+
+def are_codes(array: np.ndarray) -> bool:
+    """Whether the numbers could be a step's codes, in whatever dtype they are now held.
+
+    Codes reach the top octave of their block's range, unless the block is blank or NaN.
+    """
+    flat = array.reshape(-1)[: min(array.size - array.size % BLOCK, _CHUNK)]
+    with np.errstate(invalid="ignore"):
+        codes = flat.astype("int8")
+    if np.any(codes != flat):
+        return False
+    exponents = np.packbits(codes.reshape(-1, BLOCK)[:, 1:HEADER_BITS] & 1, axis=1)[:, 0]
+    largest = np.abs(converted(codes, "float32")).reshape(-1, BLOCK).max(1)
+    full = largest >= np.exp2(exponents - 128.0)
+    if array.dtype != np.int8:  # Small whole numbers often make a blank or a NaN block.
+        return bool(full.any() and not codes.reshape(-1, BLOCK)[~full, HEADER_BITS:].any())
+    return not codes.reshape(-1, BLOCK)[~full, HEADER_BITS:].any()
 
 
 def _swept(sweep: Pass, operand: str, array: np.ndarray, dtype: str, phase: Any) -> np.ndarray:

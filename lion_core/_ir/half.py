@@ -48,7 +48,7 @@ def nearest(x: Value, dtype: str) -> Value:
         return _finished(rounded, x)
     # Sums between 0.5 and 1 have the spacing of float16's subnormals.
     rounded = where(abs(x) < _LEAST_NORMAL, (x + 0.75) - 0.75, rounded)
-    rounded = where(abs(rounded) > _LARGEST, x * float("inf"), rounded)
+    rounded = rounded.raw("multiply", where(abs(rounded) > _LARGEST, x.like(float("inf")), 1))
     return either(x.cast(dtype).cast("float32"), _finished(rounded, x))
 
 

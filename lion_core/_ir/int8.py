@@ -10,7 +10,7 @@ from .value import Value, clamp_max, clamp_min, constant, primitive, where
 
 _FLOAT32 = FORMATS["float32"]
 _OCTAVE = 2**_FLOAT32.fraction_bits
-_HEADER_BITS = 9
+HEADER_BITS = 9
 _SIGNED, _NAN = 256, 255  # Of a header: the flag above the exponent, and the highest exponent.
 _SIGN = 128  # Of a code in a signed block.
 _HALF_BITS, _HALF_NAN = 16, 2**15 - 1
@@ -75,7 +75,7 @@ def phase_of(count: Value, work: str) -> Value:
 
 def _header_weight(place: Value) -> Value:
     """What an element's lowest bit is worth in its block's header: 256, 128, ..., 1, and then 0."""
-    return constant(2 ** (_HEADER_BITS - 1), "int32") >> clamp_max(place, _HEADER_BITS)
+    return constant(2 ** (HEADER_BITS - 1), "int32") >> clamp_max(place, HEADER_BITS)
 
 
 def _stride(weight: Value) -> Value:

@@ -12,9 +12,10 @@ from lion_core._backend import Adafactor, Keys, Leaves, Muon, Rule
 
 from .._engine.arguments import is_live
 from .._engine.trees import TREES
+from .._engine.unsupported import UnsupportedError
 from .._porting import stock
-from .calls import Meaning, defaults_of, plainly, transformation_for
-from .transformation import DropIn, OneRule
+from .calls import Meaning, check_slot_dtype, defaults_of, plainly, transformation_for
+from .transformation import DropIn, OneRule, extends
 
 #: The arguments of `muon` that are for `adamw`, by its names.
 _OF_ADAMW = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
@@ -30,7 +31,7 @@ def adafactor_options() -> list[str]:
 def adafactor(theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> DropIn:
     _refuse_arrays(arguments, "decay_rate", "clipping_threshold", "eps", "min_dim_size_to_factor")
     rest = dict(arguments)
-    del rest["dtype_momentum"]  # The state shows it.
+    check_slot_dtype(rest.pop("dtype_momentum"))  # The state shows it.
     if rest["learning_rate"] is None:
         rest["learning_rate"] = 1.0
     decay = rest.pop("weight_decay_rate")
@@ -40,7 +41,7 @@ def adafactor(theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> Dr
         "weight_decay": 0.0 if decay is None else decay,
     }
     ours = transformation_for([_meaning(Adafactor, optax.adafactor)], rest, settings | own)
-    return OneRule("adafactor", theirs, bool(own), plainly(optax.adafactor, arguments), ours)
+    return OneRule("adafactor", theirs, extends(own), plainly(optax.adafactor, arguments), ours)
 
 
 def muon(
@@ -59,10 +60,10 @@ def muon(
     rows = np.asarray(optax.tree_utils.tree_get(state, "ns_coeffs")).tolist()
     rest |= {"ns_coeffs": rows, "ns_steps": len(rows) if np.ndim(rows) == 2 else rest["ns_steps"]}
     scale = {} if rms is None else {"adjust_lr_fn": "match_rms_adamw", "target_rms": rms}
-    ours = transformation_for([_meaning(Muon, optax.contrib.muon)], rest, scale)
+    ours = transformation_for([_meaning(Muon, optax.contrib.muon)], rest, scale | own)
     plain = plainly(optax.contrib.scale_by_muon, {"mu_dtype": rest["mu_dtype"]})
     matrices = OneRule("muon", theirs, False, plain, ours)
-    return _Muon("muon", theirs, False, matrices, serve_adamw(theirs, of_adamw, {}), numbers)
+    return _Muon("muon", theirs, False, matrices, serve_adamw(theirs, of_adamw, own), numbers)
 
 
 @dataclass(eq=False)
@@ -76,6 +77,9 @@ class _Muon(DropIn):
     matrices: OneRule
     others: OneRule
     numbers: Any
+
+    def init(self, params: Any) -> Any:
+        return self.others.widened(self.stock.init(params))
 
     def _run(self, method: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         if sorted(getattr(state, "inner_states", ())) != ["adam", "muon"]:
@@ -118,7 +122,7 @@ def _meaning(kind: type[Rule], factory: Callable[..., Any]) -> Meaning:
 def _refuse_arrays(arguments: Mapping[str, Any], *names: str) -> None:
     for name in names:
         if is_live(arguments[name]):
-            raise ValueError(
+            raise UnsupportedError(
                 f"{name} must be a Python number: give it to inject_hyperparams in static_args"
             )
 

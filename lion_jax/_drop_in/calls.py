@@ -10,10 +10,11 @@ import jax
 import numpy as np
 import optax
 
-from lion_core._backend import OPTAX_SLOT_DTYPES, Dialect, Rule, argument_names
+from lion_core._backend import OPTAX_SLOT_DTYPES, SUPPORTED, Dialect, Rule, argument_names
 
 from .._engine.arguments import is_live, resolve
 from .._engine.transformation import Transformation
+from .._engine.unsupported import UnsupportedError
 
 #: optax's names for the choice of the tensors to decay.
 MASKS = ("mask", "weight_decay_mask")
@@ -51,6 +52,8 @@ class Meaning(NamedTuple):
         self, arguments: Mapping[str, Any], own: Mapping[str, Any]
     ) -> Transformation:
         """For a call with all of optax's arguments, and our `own` options."""
+        for name in OPTAX_SLOT_DTYPES:
+            check_slot_dtype(arguments.get(name))
         names, chosen = argument_names(self.kind, "optax"), self._chosen(arguments)
         settings = {**self.dialect.settings, **dict(chosen.keys())}
         given = {names[x][0]: value for x, value in settings.items() if not names[x][1:]}
@@ -61,7 +64,7 @@ class Meaning(NamedTuple):
         found = resolve(self.kind, {**given, "like": "optax", "kahan": False, **own})
         unless = self.dialect.unless
         if unless and all(getattr(found.rule, name) == x for name, x in unless.items()):
-            raise ValueError(f"optax has another formula than ours with {_spelled(unless)}")
+            raise UnsupportedError(f"optax has another formula than ours with {_spelled(unless)}")
         return found
 
     def _chosen(self, arguments: Mapping[str, Any]) -> dict[tuple[str, Any], Mapping[str, Any]]:
@@ -110,10 +113,12 @@ def meanings(rules: Iterable[type[Rule]]) -> dict[str, list[Meaning]]:
 def transformation_for(
     choices: list[Meaning], arguments: Mapping[str, Any], own: Mapping[str, Any]
 ) -> Transformation:
-    """Raises ValueError or TypeError if no rule computes what the call asks for."""
+    """Raises UnsupportedError if no rule computes what the call asks for."""
     nearest = min(choices, key=lambda each: len(each.unsaid(arguments)))
     if unsaid := nearest.unsaid(arguments):
-        raise ValueError(f"no rule has {_spelled({name: arguments[name] for name in unsaid})}")
+        raise UnsupportedError(
+            f"no rule has {_spelled({name: arguments[name] for name in unsaid})}"
+        )
     return nearest.transformation(arguments, own)
 
 
@@ -124,6 +129,12 @@ def plainly(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Callab
         return None if name in MASKS else 0.5 if is_live(value) and "dtype" not in name else value
 
     return partial(factory, **{name: plain(name, value) for name, value in arguments.items()})
+
+
+def check_slot_dtype(dtype: Any) -> None:
+    """To optax, int8 means whole numbers and not codes."""
+    if dtype is not None and np.dtype(dtype).name not in SUPPORTED:
+        raise UnsupportedError(f"a slot has dtype {np.dtype(dtype)}, which is no rule's")
 
 
 def _spelled(arguments: Mapping[str, Any]) -> str:

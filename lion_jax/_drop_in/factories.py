@@ -9,9 +9,10 @@ import optax
 
 from lion_core._backend import DEFAULT, Adafactor, Muon, Rule
 
+from .._engine.unsupported import UnsupportedError
 from . import along_axes
 from .calls import Meaning, defaults_of, meanings, plainly, stock_factory, transformation_for
-from .transformation import REFUSALS, DropIn, OneRule, warn_of_stock
+from .transformation import DropIn, OneRule, extends, warn_of_stock
 
 Factory = Callable[..., optax.GradientTransformationExtraArgs]
 #: From optax's transformation, all of its arguments, and the options of ours that were given.
@@ -33,7 +34,7 @@ def factories(rules: Mapping[str, type[Rule]]) -> dict[str, Factory]:
     muon = stock_factory("optax.contrib.muon")
     if Muon in rules.values() and muon and defaults_of(muon).keys() >= along_axes.MUON_ARGUMENTS:
         serve = partial(along_axes.muon, partial(_serve, "optax.adamw", known["optax.adamw"]))
-        found["optax.contrib.muon"] = _factory("optax.contrib.muon", Muon, [], serve)
+        found["optax.contrib.muon"] = _factory("optax.contrib.muon", Muon, ["rounding"], serve)
     return dict(sorted(found.items()))
 
 
@@ -42,7 +43,7 @@ def _serve(
 ) -> OneRule:
     ours = transformation_for(choices, arguments, own)
     plain = plainly(stock_factory(path), arguments)
-    return OneRule(path.rpartition(".")[2], theirs, bool(own), plain, ours)
+    return OneRule(path.rpartition(".")[2], theirs, extends(own), plain, ours)
 
 
 def _own_options(choices: list[Meaning]) -> list[str]:
@@ -69,8 +70,8 @@ def _factory(path: str, kind: type[Rule], options: list[str], serve: Serve) -> F
         theirs = stock(**arguments)
         try:
             drop_in = serve(theirs, arguments, own)
-        except REFUSALS as refusal:
-            if own:
+        except UnsupportedError as refusal:
+            if extends(own):
                 raise
             warn_of_stock(name, refusal, stacklevel=2)
             return theirs

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-import jax
+import numpy as np
 
-from lion_core._backend import COMPLEX, HALF, SGD, Keys, Rule, Tensor
+from lion_core._backend import COMPLEX, HALF, SGD, SUPPORTED, Keys, Rule, Tensor
 
 from .._engine.transformation import Transformation
-from .._engine.trees import TREES
+from .._engine.trees import TREES, is_frozen, is_inexact_array, trained_keys
+from .._engine.unsupported import UnsupportedError
 
 #: For each tensor, the dtype of each of its slots.
 Dtypes = Mapping[Keys, Mapping[str, str]]
@@ -39,25 +40,76 @@ def dtypes_of(slots: Mapping[str, Any]) -> Dtypes:
     return found
 
 
-def small_ones_widened(rule: Rule, slots: Mapping[str, Any]) -> dict[str, Any]:
-    """A rule holds these in the working precision, where optax has the parameter's dtype."""
+def too_narrow_widened(rule: Rule, slots: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a rule holds in float32, where optax has the parameter's dtype.
 
-    def widened(slot: Any) -> Any:
-        return slot.astype("float32") if TREES.dtype_of(slot) in HALF else slot
+    They are the small slots, and second moments in float16 unless the caller has asked for that.
+    """
+    named = () if isinstance(rule.slot_dtype, str) else dict(rule.slot_dtype or ())
+    narrow: dict[str, Any] = {}
+    for name, slot in rule._all_slots.items():
+        if slot.axes is not None:
+            narrow[name] = HALF
+        elif slot.second_moment and rule.rounding == "stochastic" and name not in named:
+            narrow[name] = ["float16"]
 
-    small = [name for name, slot in rule._all_slots.items() if slot.axes is not None]
-    return {name: jax.tree.map(widened, slots[name]) for name in small if name in slots}
+    def of(name: str) -> Any:
+        leaves = TREES.present(slots[name]).items()
+        wide = {k: x.astype("float32") for k, x in leaves if TREES.dtype_of(x) in narrow[name]}
+        return TREES.replaced(slots[name], wide)
+
+    return {name: of(name) for name in narrow if name in slots}
+
+
+def is_wider(one: Any, other: Any) -> bool:
+    if not is_inexact_array(one) or not is_inexact_array(other):
+        return False
+    return np.dtype(TREES.dtype_of(one)).itemsize > np.dtype(TREES.dtype_of(other)).itemsize
+
+
+def widened(update: Any, grad: Any) -> Any:
+    """optax's updates are no narrower than the gradients."""
+    return update.astype(TREES.dtype_of(grad)) if is_wider(grad, update) else update
+
+
+def check_supported(grads: Any, params: Any, slots: Mapping[str, Any]) -> None:
+    """Raises UnsupportedError for tensors that optax may take, and no rule does."""
+    arrays = TREES.leaves(grads if params is None else params)
+    try:
+        found = TREES.matching(arrays, grads, "the gradients")
+        trained_keys(arrays, found)
+    except (TypeError, ValueError) as error:  # Most of optax's never look at the parameters.
+        raise UnsupportedError(error) from None
+    dtypes = dtypes_of(slots)
+    for keys, param in arrays.items():
+        if param is None or is_frozen(param) or (grad := found[keys]) is None:
+            continue
+        dtype, grad_dtype, path = TREES.dtype_of(param), TREES.dtype_of(grad), TREES.path(keys)
+        if grad_dtype not in SUPPORTED or (grad_dtype in COMPLEX) != (dtype in COMPLEX):
+            raise UnsupportedError(f"the gradient of {path!r} has dtype {grad_dtype}, not {dtype}")
+        if _broadcasts(np.shape(grad), np.shape(param)):
+            raise UnsupportedError(f"the gradient of {path!r} has the shape {np.shape(grad)}")
+        usable = {dtype} if dtype in COMPLEX else {"int8", *HALF, "float32", dtype}
+        for name, stored in dtypes.get(keys, {}).items():
+            if stored in SUPPORTED and stored not in usable:
+                raise UnsupportedError(f"slot {name!r} of {path!r} has dtype {stored}, not {dtype}")
+
+
+def _broadcasts(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(one), reversed(other), strict=False)
+    return one != other and all(a == b or 1 in (a, b) for a, b in pairs)
 
 
 def _rule_for(tensor: Tensor, dtypes: Mapping[str, str]) -> Rule:
     """The tensor's rule, with these slot dtypes wherever a rule can have them."""
     if tensor.dtype in COMPLEX and not isinstance(tensor.rule, SGD):
-        raise TypeError(
+        raise UnsupportedError(
             f"parameter {tensor.path!r} is complex: optax takes its modulus, where a rule sees "
             "two reals"
         )
     program = tensor.program
-    wanted = {k: x if k in program.axes else dtypes.get(k, x) for k, x in program.slots.items()}
+    fixed = (*program.axes, *program.coded)  # Floats in the place of codes may be codes too.
+    wanted = {k: x if k in fixed else dtypes.get(k, x) for k, x in program.slots.items()}
     if wanted == program.slots:
         return tensor.rule
     narrow = {"int8", *HALF, "float32"} - {program.work}

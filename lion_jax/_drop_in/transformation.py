@@ -9,21 +9,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from lion_core._backend import MAX_COUNT, Leaves, program_for
+from lion_core._backend import HALF, MAX_COUNT, Leaves, program_for
 
+from .._engine import callers
 from .._engine.arguments import Constant
 from .._engine.transformation import Transformation
-from .._engine.trees import TREES, is_inexact_array
+from .._engine.trees import TREES, applied, is_inexact_array
+from .._engine.unsupported import UnsupportedError
 from .._porting import stock
 from .._porting.stock import Part
 from .._state import State, claimed
-from .storage import AsStored, dtypes_of, small_ones_widened
+from . import coded
+from .storage import AsStored, check_supported, dtypes_of, is_wider, too_narrow_widened, widened
 
-#: What the engine and the rules raise for all that they cannot do, before anything has run.
-REFUSALS = (TypeError, ValueError)
+
+def extends(own: Mapping[str, Any]) -> bool:
+    """Whether those options of ours ask for something that optax does not do."""
+    return own not in ({}, {"rounding": "nearest"})
 
 
 def warn_of_stock(name: str, refusal: Exception, stacklevel: int) -> None:
@@ -33,7 +37,7 @@ def warn_of_stock(name: str, refusal: Exception, stacklevel: int) -> None:
 
 @dataclass(eq=False)
 class DropIn(ABC):
-    """`stock` makes the state, and takes the steps that our engine refuses.
+    """`stock` makes the state, and takes the steps that no rule supports.
 
     Attributes:
         extended: Whether the caller has given options of ours, so that `stock` cannot step in.
@@ -44,8 +48,8 @@ class DropIn(ABC):
     extended: bool
     _warned: bool = field(default=False, init=False)
 
-    def init(self, params: Any) -> Any:
-        return self.stock.init(params)
+    @abstractmethod
+    def init(self, params: Any) -> Any: ...
 
     def update(
         self, updates: Any, state: Any, params: Any = None, **extra_args: Any
@@ -53,19 +57,19 @@ class DropIn(ABC):
         """`extra_args` are meant for other members of a chain."""
         try:
             steps, new = self._run(AsStored.update, updates, state, params)
-        except REFUSALS as refusal:
+        except UnsupportedError as refusal:
             return self._by_stock(refusal, updates, state, params)
         # As optax's, they have the gradients' tree, and no narrower dtype.
         steps = TREES.leaves(steps)
-        steps = {keys: _widened(steps[keys], grad) for keys, grad in TREES.present(updates).items()}
+        steps = {keys: widened(steps[keys], grad) for keys, grad in TREES.present(updates).items()}
         return TREES.replaced(updates, steps), new
 
     def step(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         try:
             return self._run(AsStored.step, grads, state, params)
-        except REFUSALS as refusal:
+        except UnsupportedError as refusal:
             updates, state = self._by_stock(refusal, grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return applied(params, updates), state
 
     def _by_stock(self, refusal: Exception, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         """If it is a mistake, optax raises its own error, with ours as the context."""
@@ -101,9 +105,33 @@ class OneRule(DropIn):
     _widened: dict[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
 
     def init(self, params: Any) -> Any:
-        state = self.stock.init(params)
-        if not self.extended:
+        state, rule = self.widened(self.stock.init(params)), self.ours.rule
+        if self.extended or any(TREES.dtype_of(x) == "float16" for x in jax.tree.leaves(params)):
+            state = self._extended(state, params)
+        if not jax.tree.leaves(params) and (mapped := callers.mapped_state()) is not None:
+            counts = any(map(stock.is_count, jax.tree.leaves(mapped)))
+            return _with_count(state) if counts and not _counts(state, rule) else state
+        return self._counting(state, params)
+
+    def widened(self, state: Any) -> Any:
+        rule = self.ours.rule
+        if rule.rounding == "nearest" or not _has_16_bits(state):
             return state
+
+        def changes(part: Part) -> dict[str, Any]:
+            return part.with_slots(part.slots | too_narrow_widened(rule, part.slots))
+
+        return stock.rebuilt(state, rule, changes)
+
+    def _counting(self, state: Any, params: Any) -> Any:
+        """With a count if it has none, and something is rounded stochastically."""
+        rule = self.ours.rule
+        if rule.rounding == "nearest" or _counts(state, rule) or not _has_16_bits(state, params):
+            return state
+        return _with_count(state)
+
+    def _extended(self, state: Any, params: Any) -> Any:
+        """With the slots that the rule starts from, in optax's dtypes unless it names others."""
         rule = self.ours.rule
         parts = stock.parts(state, rule)
         theirs = self._slots(parts)
@@ -113,26 +141,35 @@ class OneRule(DropIn):
         for name in theirs.keys() & own.slots.keys():
             theirs[name] = TREES.replaced(theirs[name], TREES.present(own.slots.pop(name)))
         state = stock.rebuilt(state, rule, lambda part: self._fields(part, theirs))
-        return (*state, own) if own.slots or self._lacks_a_count(parts) else state
+        looked_at = (state, own) if jax.tree.leaves(params) else callers.mapped_state()
+        added = own if own.slots or self._lacks_a_count(parts) else None
+        if rule._has_int8 and coded.has_codes(looked_at):
+            return coded.sealed(state, added)
+        return (*state, added) if added else state
 
     def _run(
         self, method: Any, grads: Any, state: Any, params: Any, settings: Any = None
     ) -> tuple[Any, Any]:
         rule = self.ours.rule
+        self._check_state(state)
+        state = self._counting(self._sealed(state), params)
         parts = stock.parts(state, rule)
-        if not parts or isinstance(state, State) or self._lacks_a_count(parts):
-            raise self._not_our_state([part.kind for part in parts] or type(state).__name__)
         slots = self._slots(parts)
+        if params is None and rule.rounding == "stochastic":
+            grads = self._as_their_parameters(grads, parts, slots)
         if rule.slot_dtype is None:
             slots |= self._promoted(slots, TREES.leaves(grads))
+        check_supported(grads, params, slots)
         counts = _schedule_counts(parts)
         live = {
             k: partial(_at, f, counts[k]) if k in counts else f for k, f in self.ours.live.items()
         }
-        ours = AsStored(rule, live, self.ours.mask, dtypes_of(slots), settings or {})
-        small = small_ones_widened(rule, slots)
-        result, new = method(ours, grads, self._as_ours(parts, slots | small), params)
-        for name in small:
+        wide = too_narrow_widened(rule, slots)
+        if rule.rounding == "stochastic" and dtypes_of(slots | wide) != dtypes_of(slots):
+            callers.check_state_may_widen()
+        ours = AsStored(rule, live, self.ours.mask, dtypes_of(slots | wide), settings or {})
+        result, new = method(ours, grads, self._as_ours(parts, slots | wide), params)
+        for name in wide if rule.rounding == "nearest" else ():
             new.slots[name] = jax.tree.map(_stored_as, new.slots[name], slots[name])
 
         def changes(part: Part) -> dict[str, Any]:
@@ -144,6 +181,40 @@ class OneRule(DropIn):
             return fields
 
         return result, stock.rebuilt(state, rule, changes)
+
+    def _check_state(self, state: Any) -> None:
+        parts = stock.parts(state, self.ours.rule)
+        is_chain = isinstance(state, tuple | list) and not hasattr(state, "_fields")
+        if not parts or not is_chain or self._lacks_a_count(parts):
+            raise self._not_our_state([part.kind for part in parts] or type(state).__name__)
+        coded.check(state, self.ours.rule._has_int8)
+
+    def _sealed(self, state: Any) -> Any:
+        """A state with int8 slots may have been saved without a seal."""
+        rule = self.ours.rule
+        if isinstance(state, coded.CodedState) or not (rule._has_int8 and coded.has_codes(state)):
+            return state
+        if isinstance(state[-1], State):
+            return coded.sealed(state[:-1], state[-1])
+        return coded.sealed(state, None)
+
+    def _as_their_parameters(self, grads: Any, parts: list[Part], slots: dict[str, Any]) -> Any:
+        """Without the parameters, their dtype shows in the slots that optax gives it."""
+        rule, found = self.ours.rule, {}
+        witnesses = [
+            name
+            for name, dtype in self._dtypes_after("bfloat16", "bfloat16").items()
+            if dtype == "bfloat16" != self._dtypes_after("float32", "float32")[name]
+        ] * (rule.slot_dtype is None)
+        dtypes, counts = dtypes_of(slots), any(p.kind == "RoundingCount" for p in parts)
+        for keys, grad in TREES.present(grads).items():
+            seen = {x for name, x in dtypes.get(keys, {}).items() if name in witnesses}
+            narrow = seen & {*HALF} or ({"bfloat16"} if counts and not slots else None)
+            if narrow and is_inexact_array(grad):
+                found[keys] = grad.astype(min(narrow))  # The step will ask for the parameters.
+            elif seen == {"float32"} and TREES.dtype_of(grad) == "bfloat16":
+                found[keys] = grad.astype("float32")
+        return TREES.replaced(grads, found)
 
     def _slots(self, parts: list[Part]) -> dict[str, Any]:
         return {k: self._signed(part, k, x) for part in parts for k, x in part.slots.items()}
@@ -159,20 +230,21 @@ class OneRule(DropIn):
         return TREES.replaced(tree, {k: -x for k, x in leaves.items() if is_inexact_array(x)})
 
     def _as_ours(self, parts: list[Part], slots: dict[str, Any]) -> State:
-        """The engine's fusion relies on a count and an id whose values XLA does not know."""
+        """The engine's fusion relies on a count whose value XLA does not know."""
         rule = self.ours.rule
         for part in parts:
             if part.is_ours:
                 claimed(rule, part.state)
         counting = sorted((p for p in parts if p.count_field), key=lambda p: not p.corrects_bias)
         count = counting[0].state.count if counting else jax.lax.optimization_barrier(jnp.int32(0))
-        rule_id = jnp.where(count < 0, 0, jnp.int32(rule._id))
-        return State(jnp.minimum(count, MAX_COUNT), rule_id, slots, {rule._name: None})
+        count = jnp.minimum(count, MAX_COUNT).astype("int32")
+        return State._trusted((count, jnp.int32(rule._id), slots, {rule._name: None}))
 
     def _lacks_a_count(self, parts: list[Part]) -> bool:
         if any(part.corrects_bias and part.count_field for part in parts):
             return False
-        program, counts = program_for(self.ours.rule, "float32"), _schedule_counts(parts)
+        rule = self.ours.rule._with(rounding="nearest")  # The noise can do with any count.
+        program, counts = program_for(rule, "float32"), _schedule_counts(parts)
         moves = any(
             not isinstance(f, Constant) for k, f in self.ours.live.items() if k not in counts
         )
@@ -186,7 +258,7 @@ class OneRule(DropIn):
             return slot.astype(jnp.promote_types(slot.dtype, dtypes.get(name, slot.dtype)))
 
         def of(name: str, tree: Any) -> Leaves:
-            narrow = {k: x for k, x in TREES.present(tree).items() if _is_wider(grads.get(k), x)}
+            narrow = {k: x for k, x in TREES.present(tree).items() if is_wider(grads.get(k), x)}
             return {keys: promoted(name, slot, grads[keys]) for keys, slot in narrow.items()}
 
         return {name: TREES.replaced(tree, of(name, tree)) for name, tree in slots.items()}
@@ -203,6 +275,10 @@ class OneRule(DropIn):
         return self._widened[dtype, grad_dtype]
 
 
+def _counts(state: Any, rule: Any) -> bool:
+    return any(part.count_field for part in stock.parts(state, rule))
+
+
 def _schedule_counts(parts: list[Part]) -> dict[str, Any]:
     """optax keeps one for each schedule, which a user may set apart from the others."""
     names = {"learning_rate": "lr"}
@@ -213,15 +289,15 @@ def _at(schedule: Callable[[Any], Any], count: Any, _: Any) -> Any:
     return schedule(count)
 
 
-def _is_wider(one: Any, other: Any) -> bool:
-    if not is_inexact_array(one) or not is_inexact_array(other):
-        return False
-    return np.dtype(TREES.dtype_of(one)).itemsize > np.dtype(TREES.dtype_of(other)).itemsize
-
-
 def _stored_as(new: Any, old: Any) -> Any:
     return new.astype(TREES.dtype_of(old))
 
 
-def _widened(update: Any, grad: Any) -> Any:
-    return update.astype(TREES.dtype_of(grad)) if _is_wider(grad, update) else update
+def _has_16_bits(*trees: Any) -> bool:
+    return any(TREES.dtype_of(leaf) in HALF for leaf in jax.tree.leaves(trees))
+
+
+def _with_count(state: Any) -> Any:
+    """In the place of the last empty member, or of what a loader has made of a count there."""
+    empty = [at for at, member in enumerate(state) if not jax.tree.leaves(member)]
+    return (*state[: empty[-1]], jnp.zeros((), "uint32"), *state[empty[-1] + 1 :])

@@ -1,7 +1,8 @@
 """From optax's arguments, which may be traced or scheduled, to a rule and its transformation."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from lion_core._backend import (
 
 from .transformation import Transformation
 from .trees import TREES
+from .unsupported import UnsupportedError
 
 Scalar = float | jax.Array
 ScalarOrSchedule = Scalar | Callable[[Any], Any]
@@ -99,9 +101,10 @@ def resolve(kind: type[Rule], arguments: Mapping[str, Any]) -> Transformation:
         raise ValueError("decay_scale needs reference_lr when learning_rate is not a Python number")
     known = {name: given[name] for name in live if _is_known(given[name])}
     for name in known.keys() & _SCHEDULED:
-        finite(name, known.pop(name))
+        with _declared():
+            finite(name, known.pop(name))
     given |= dict.fromkeys(live, _PLACEHOLDER)
-    with errors_spelled(kind, "optax"):
+    with _declared(), errors_spelled(kind, "optax"):
         try:
             if known:
                 kind(**to_settings(kind, "optax", given | known))  # Checks them.
@@ -120,6 +123,15 @@ def hyperparameter_names(rule: Rule) -> dict[str, str]:
         if len(own := hyperparameters(setting, getattr(rule, setting))) == len(arguments):
             names |= zip(arguments, own, strict=True)
     return names
+
+
+@contextmanager
+def _declared() -> Iterator[None]:
+    """Around the checks of a rule's settings."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(error) from None
 
 
 def _pair(transformation: Transformation) -> optax.GradientTransformationExtraArgs:
@@ -175,9 +187,9 @@ def _by_count(name: str, value: Any) -> Callable[[Any], Any]:
 def _scalar(name: str, value: Any) -> Any:
     dtype = TREES.dtype_of(value)
     if dtype in COMPLEX:
-        raise TypeError(f"{name} has dtype {dtype}, but must be real. {_REMEDY}")
+        raise UnsupportedError(f"{name} has dtype {dtype}, but must be real. {_REMEDY}")
     if not dtype.startswith(("float", "bfloat", "int", "uint")):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if np.shape(value) != ():
-        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+        raise UnsupportedError(f"{name} must be a scalar, got shape {np.shape(value)}")
     return value.astype(np.float32) if dtype in HALF else value

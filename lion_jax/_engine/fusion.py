@@ -52,15 +52,18 @@ def arranged(function: Function) -> Function:
     return Function(tuple(code), tuple((name, moved[at]) for name, at in function.results))
 
 
-def written_last(job: Job, result: dict[str, Any], count: jax.Array) -> dict[str, Any]:
-    """New slots that are computed after `optax.apply_updates`, so they can overwrite the old ones.
+def written_last(
+    job: Job, result: dict[str, Any], count: jax.Array, new: jax.Array | None = None
+) -> dict[str, Any]:
+    """New slots that are computed after the `new` parameter, so they can overwrite the old ones.
 
     This is for the slots whose old value the update needs, as Lion's does.
     """
-    if not isinstance(result["update"], jax.core.Tracer):
+    if not isinstance(result["update"], jax.core.Tracer) or not _read_early(job.program):
         return {}
-    param, update = job.operands["param"], result["update"]
-    return {name: _after(result[name], param, update, count) for name in _read_early(job.program)}
+    if new is None:
+        new = job.operands["param"] + result["update"]  # XLA merges this sum with optax's.
+    return {name: _after(result[name], new, count) for name in _read_early(job.program)}
 
 
 @cache
@@ -81,9 +84,9 @@ def _read_early(program: Program) -> list[str]:
 
 
 @jax.jit
-def _after(slot: jax.Array, param: jax.Array, update: jax.Array, count: jax.Array) -> jax.Array:
-    """XLA merges this sum with optax's. A count is never negative, but XLA cannot know that."""
-    return jnp.where(count < 0, (param + update).astype(slot.dtype), slot)
+def _after(slot: jax.Array, param: jax.Array, count: jax.Array) -> jax.Array:
+    """A count is never negative, but XLA cannot know that."""
+    return jnp.where(count < 0, param.astype(slot.dtype), slot)
 
 
 def _stages(function: Function) -> list[int]:

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType
 
-from lion_core._backend import FORMATS, Gradient, Job, Pass, Program, norm_in, norm_program
+from lion_core._backend import FORMATS, HALF, Gradient, Job, Pass, Program, norm_in, norm_program
 
 from . import fusion, kernels
 from .gpu import jvp
@@ -44,7 +44,7 @@ def step(jobs: Sequence[Job], shared: Shared, count: Array) -> list[dict[str, Ar
 def for_the_kernel(jobs: Sequence[Job]) -> dict[int, Job]:
     """By their places, the jobs that a traced `update` had better leave to `updates`.
 
-    Those are many small ones, and any with 8-bit slots, whose blocks XLA fuses poorly.
+    Those are many small ones, and any with 8-bit slots or 16-bit weights, which XLA fuses poorly.
     """
     sizes = {
         at: job.operands["grad"].size
@@ -54,7 +54,12 @@ def for_the_kernel(jobs: Sequence[Job]) -> dict[int, Job]:
     smallest_first = sorted(sizes, key=sizes.__getitem__)
     fitting = bisect(list(accumulate(sorted(sizes.values()))), _MOST_UPDATES)
     chosen = smallest_first[:fitting] if fitting >= MANY else []
-    return {at: jobs[at] for at in [*chosen, *(at for at in sizes if jobs[at].program.coded)]}
+    return {at: jobs[at] for at in [*chosen, *(at for at in sizes if _is_narrow(jobs[at].program))]}
+
+
+def _is_narrow(program: Program) -> bool:
+    is_bare = not program.slots and not program.reads("count")  # XLA needs no temporary for it.
+    return bool(program.coded) or (program.outputs["param"].dtype in HALF and not is_bare)
 
 
 def updates(jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
@@ -101,15 +106,13 @@ class _Step(NamedTuple):
         return [{name: new[name][at] for name in names} for at in range(len(tensors))]
 
     def plain(self, shared: Any, tensors: list[dict[str, Array]], count: Array) -> Any:
-        """As `update`, and for the "param" `optax.apply_updates`."""
+        """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
         results = []
         for operands in tensors:
             result = JAX.call(self.program.dense(JAX.guarded), shared | operands)
-            param, update = operands["param"], result["update"]
-            if param.dtype.name in FORMATS:
-                result |= fusion.written_last(Job(self.program, operands), result, count)
-            if self.wanted == "param":
-                result["param"] = (param.astype(update.dtype) + update).astype(param.dtype)
+            if operands["param"].dtype.name in FORMATS:
+                new = result["param"] if self.wanted == "param" else None
+                result |= fusion.written_last(Job(self.program, operands), result, count, new)
             results.append({name: result[name] for name in (self.wanted, *self.program.slots)})
         return results
 

@@ -106,7 +106,12 @@ class JaxOps(Ops):
         return _rounded_from(log, lax.log(jnp.where(x == 0, 1, x)))  # Slope 0 at 0, as for roots.
 
     def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-        return _compiled(function)({name: values[name] for name in function.inputs})
+        operands = {name: values[name] for name in function.inputs}
+        config: Any = jax.config
+        if config.jax_disable_jit and (config.jax_debug_nans or config.jax_debug_infs):
+            with jax.disable_jit(False):  # Or they would report constants, such as a limit of inf.
+                return _compiled(function)(operands)
+        return _compiled(function)(operands)
 
     # The primitives that `arranged` adds.
 

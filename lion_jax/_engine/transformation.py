@@ -20,7 +20,8 @@ from lion_core._backend import (
 )
 
 from .._state import State, claimed
-from . import fusion, in_place
+from . import deferral, fusion, in_place
+from .deferral import rounds_to_weight
 from .ops import JAX
 from .trees import TREES, exclude, resting_updates, trained_keys
 
@@ -42,7 +43,7 @@ class Transformation:
         rule, count = self.rule, jnp.int32(0)
         tensors = self._as_stored(exclude(rule, TREES.describe(rule, params), self.mask, params))
         slots = TREES.initial_slots(JAX, rule, tensors, params, self._hypers(count))
-        return State(count, jnp.int32(rule._id), slots, {rule._name: None})
+        return State._trusted((count, jnp.int32(rule._id), slots, {rule._name: None}))
 
     def update(
         self, updates: Any, state: State, params: Any = None, **extra_args: Any
@@ -53,6 +54,7 @@ class Transformation:
         arrays = TREES.leaves(model)
         grads = TREES.matching(arrays, updates, "the gradients")
         moving, jobs = self._jobs(model, arrays, grads, state, params)
+        jobs = deferral.for_update(moving, jobs)
         fused = in_place.for_the_kernel(jobs)
         shared = self._shared(jobs, state, in_place.norm if fused else norm_in)
         with jax.enable_x64(True):
@@ -65,7 +67,8 @@ class Transformation:
             if at not in done and tensor.dtype in FORMATS and params is not None:
                 result |= fusion.written_last(job, result, state.count)
 
-        steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)
+        steps = deferral.as_handed_on(TREES.outputs("update", moving, results), grads)
+        steps = resting_updates(model, arrays, grads) | steps
         return TREES.replaced(model, steps), _advanced(state, moving, results)
 
     def step(self, updates: Any, state: State, params: Any) -> tuple[Any, State]:
@@ -95,27 +98,33 @@ class Transformation:
 
     def _shared(self, jobs: list[Job], state: State, measure: Any) -> dict[Program, dict[str, Any]]:
         hypers = self._hypers(state.count)
-        # A compiled step cannot raise, so there another rule's state makes the lr NaN. Dividing
-        # also has XLA compute a schedule once, and not again in each tensor's loop.
-        one_or_nan = jnp.where(state.rule_id == self.rule._id, 1.0, jnp.nan)
+        # Dividing by an unknown 1 has XLA compute a schedule once, and not in each tensor's loop.
+        one = jnp.where(state.count < 0, -1.0, 1.0)
         with jax.enable_x64(True):
             shared = shared_inputs(JAX, jobs, hypers, state.count, measure)
             for program, scalars in shared.items():
                 for name in fusion.outputs_reading(program.scalars, "lr"):
-                    scalars[name] = JAX.quotient(scalars[name], one_or_nan.astype(program.work))
+                    scalars[name] = JAX.quotient(scalars[name], one.astype(program.work))
         return shared
 
     def _hypers(self, count: Any) -> dict[str, Any]:
         return self.rule._hypers | {name: at(count) for name, at in self.live.items()}
 
     def _check_params_are_unread(self, tensors: list[Tensor], state: State) -> None:
-        if "carry" in state.slots or any(tensor.program.reads("param") for tensor in tensors):
+        remedy = "call update(gradients, state, params)"
+        if "carry" in state.slots or any(map(rounds_to_weight, tensors)):
             raise ValueError(
-                f"this {self.rule._name} reads the parameters, as weight decay, a trust ratio and "
-                "16-bit parameters do: call update(gradients, state, params)"
+                f"this {self.rule._name} reads the parameters, or 16-bit ones would lose small "
+                f'steps: {remedy}, or pass kahan=False and rounding="nearest"'
+            )
+        if any(tensor.program.reads("param") for tensor in tensors):
+            raise ValueError(
+                f"this {self.rule._name} reads the parameters, as weight decay and a trust ratio "
+                f"do: {remedy}"
             )
 
 
 def _advanced(state: State, moving: list[Tensor], results: list[dict[str, Any]]) -> State:
     count = jnp.minimum(state.count + 1, MAX_COUNT)
-    return state._replace(count=count, slots=TREES.new_slots(state.slots, moving, results))
+    slots = TREES.new_slots(state.slots, moving, results)
+    return state._trusted((count, state.rule_id, slots, state.rule_name))

@@ -1,6 +1,7 @@
 """The core's functional driver, over pytrees of JAX's arrays."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,17 +15,20 @@ from lion_core._backend import (
     HALF,
     SUPPORTED,
     Driver,
+    Job,
     Keys,
     Leaves,
     Tensor,
     apply_no_decay,
     blocks,
     flag,
+    reads_shapes,
     slot_shape,
+    working,
 )
 
 from . import callers
-from .ops import JAX
+from .ops import JAX, JaxOps
 
 
 class TreeDriver(Driver):
@@ -94,8 +98,12 @@ class TreeDriver(Driver):
         leaves = self.leaves(params)
         thawed = self.replaced(params, {k: gap for k, x in leaves.items() if is_frozen(x)})
         slots = super().initial_slots(ops, rule, tensors, thawed, hypers, gap)
-        if not leaves and callers.mapped_state_has_carry(rule):
-            slots["carry"] = params
+        if not leaves and (mapped := callers.mapped_slots(rule)):
+            if reads_shapes(rule) or rule._parts:
+                return dict.fromkeys(mapped, params)
+            return slots | ({"carry": params} if "carry" in mapped else {})
+        for name in {name for tensor in tensors for name in tensor.program.axes}:
+            slots[name] = _reboxed(slots[name], name, tensors)
         return slots
 
     def jobs(
@@ -103,6 +111,7 @@ class TreeDriver(Driver):
     ) -> Any:
         carries = self.leaves(slots.get("carry"))
         for tensor in tensors:
+            _check_is_whole(tensor, params[tensor.keys])
             if carries.get(tensor.keys) is None:
                 continue
             if tensor.dtype not in HALF:
@@ -111,13 +120,25 @@ class TreeDriver(Driver):
                     "16-bit parameter. Adding the float32 update widens it, as eqx.apply_updates "
                     "does: call optax.apply_updates, or pass kahan=False"
                 )
-        moving, jobs = super().jobs(rule, tensors, params, grads, slots)
-        if any("carry" in program.slots and program.grad_dtype in HALF for program, _ in jobs):
-            callers.check_updates_may_widen()
-        return moving, jobs
+        return super().jobs(rule, tensors, params, grads, slots)
+
+    def _job(self, tensor: Tensor, param: Any, grad: Any, held: Mapping[str, Leaves]) -> Job:
+        """A state that was rounded to nearest has its second moments in float16 too."""
+        if rule_of(tensor).slot_dtype == "float16":
+            wide = {
+                k: held[k][tensor.keys] for k, x in tensor.program.slots.items() if x == "float32"
+            }
+            narrow = {k: x for k, x in wide.items() if self.dtype_of(x) == "float16"}
+            held = {**held, **{k: {tensor.keys: x.astype("float32")} for k, x in narrow.items()}}
+        return super()._job(tensor, param, grad, held)
 
 
 TREES = TreeDriver()
+
+
+def rule_of(tensor: Tensor) -> Any:
+    """Under a partition, that of the tensor's part."""
+    return next(iter(tensor.rule._parts.values()), tensor.rule)
 
 
 def is_inexact_array(leaf: Any) -> bool:
@@ -169,6 +190,20 @@ def resting_updates(model: Any, arrays: Leaves, grads: Leaves) -> Leaves:
     return {keys: at_rest(x, grads[keys]) for keys, x in arrays.items() if x is not None}
 
 
+def applied(params: Any, updates: Any) -> Any:
+    """`optax.apply_updates`, with subnormal numbers flushed on any device, as they are on a CPU."""
+
+    def flushed(leaf: Any) -> Any:
+        if not is_inexact_array(leaf) or (dtype := TREES.dtype_of(leaf)) == "float16":
+            return leaf
+        reals = TREES.as_reals(leaf)
+        reals = JaxOps().flush(reals, working(dtype), inclusive=False)
+        return TREES.from_reals(reals, dtype, leaf.shape)
+
+    with jax.numpy_dtype_promotion("standard"):  # A carry's update is float32.
+        return jax.tree.map(flushed, optax.apply_updates(*jax.tree.map(flushed, (params, updates))))
+
+
 def inexact_paths(params: Any) -> dict[Keys, str]:
     leaves = TREES.leaves(params)
     return {k: path for k, path in TREES.paths(params).items() if is_inexact_array(leaves[k])}
@@ -180,8 +215,7 @@ def placed_like(array: Any, other: Any, axes: tuple[int, ...] | None = None) -> 
         return jnp.asarray(array)
     sharding = other.sharding
     if axes is not None and isinstance(sharding, NamedSharding):
-        spec: list[Any] = [*sharding.spec, *[None] * other.ndim][: other.ndim]
-        sharding = sharding.update(spec=PartitionSpec(*slot_shape(axes, spec)))
+        sharding = sharding.update(spec=PartitionSpec(*_along(sharding.spec, other.ndim, axes)))
     return jax.device_put(array, sharding)
 
 
@@ -196,6 +230,50 @@ def exclude(rule: Any, tensors: list[Tensor], mask: Any, params: Any) -> list[Te
     found = TREES.matching(TREES.leaves(params), mask, "mask", prefix=True)
     undecayed = {own: own._with(weight_decay=0.0) for own in {t.rule for t in tensors}}
     return [t if _decays(t, found[t.keys]) else t._replace(rule=undecayed[t.rule]) for t in tensors]
+
+
+def _reboxed(tree: Any, name: str, tensors: list[Tensor]) -> Any:
+    """flax's boxes name a mesh axis for each of the parameter's. A small slot has fewer."""
+    by_box = {t.keys[:-1]: t for t in tensors if name in t.program.axes}
+
+    def is_box(node: Any) -> bool:
+        return hasattr(node, "unbox") or hasattr(node, "get_metadata")
+
+    def of(keys: Keys, box: Any) -> Any:
+        if not is_box(box) or not (tensor := by_box.get(keys)):
+            return box
+        data = box.get_metadata() if hasattr(box, "get_metadata") else vars(box)
+        for field in ("names", "out_sharding", "sharding_names"):
+            if isinstance(data.get(field), tuple | PartitionSpec):
+                names = _along(data[field], len(tensor.shape), tensor.program.axes[name])
+                box = box.replace(**{field: names})
+        return box
+
+    return jax.tree_util.tree_map_with_path(of, tree, is_leaf=is_box)
+
+
+def _along(spec: Any, rank: int, axes: tuple[int, ...]) -> tuple[Any, ...]:
+    """A parameter's mesh axes, for a slot that has only those `axes`."""
+    names: list[Any] = [*spec, *[None] * rank]
+    return slot_shape(axes, names[:rank])
+
+
+def _check_is_whole(tensor: Tensor, param: Any) -> None:
+    """Inside `shard_map`, a parameter that varies along an axis of the mesh is a shard."""
+    if not isinstance(param, jax.core.Tracer) or not _is_split(jax.typeof(param)):
+        return
+    program = tensor.program
+    if not program.is_elementwise or tensor.rule._has_int8 or program.reads("grad_norm"):
+        raise ValueError(
+            f"shard_map gives this {tensor.rule._name} only a shard of {tensor.path!r}, but norms, "
+            "axes and int8 slots need the whole tensor: call update outside of it, or pass "
+            "check_vma=False if each device has a model of its own"
+        )
+
+
+def _is_split(kind: Any) -> bool:
+    varying = kind.mat.varying if hasattr(kind, "mat") else kind.vma
+    return any(jax.lax.axis_size(axis) > 1 for axis in varying)
 
 
 def _decays(tensor: Tensor, leaf: Any) -> bool:

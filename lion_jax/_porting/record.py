@@ -11,6 +11,8 @@ from jax.experimental import io_callback
 
 from lion_core._backend import BUILT_IN, Observed, Recording, Rule, StrPath, as_stock, check_rule
 
+from .._drop_in.chain import Chain
+from .._drop_in.transformation import DropIn
 from .._engine.arguments import ScalarOrSchedule
 from .._engine.transformation import Transformation
 from .._engine.trees import TREES, inexact_paths
@@ -161,12 +163,21 @@ class _Recorder:
                 rule = stock.with_injected(rule, others)
             run = Run(state, params, rule, lr, self.mask)
             ours = any(part.is_ours for part in parts)
+            is_drop_in = _has_drop_in(self.inner.update)
             for name, trained in run.trained(count or 0)[1].items():
                 own, step, weight, slots = reading_of(trained, count)
-                own = own if ours else as_stock(own, weight.dtype.name)
+                if not ours:
+                    stored = as_stock(own, weight.dtype.name)
+                    own = stored._with(rounding=own.rounding) if is_drop_in else stored
                 arrays = {slot: np.asarray(array) for slot, array in slots.items()}
                 seen[name] = seen[name]._replace(rule=own, updates=step, slots=arrays)
         self.recording._add(count or 0, seen, values["after"])
+
+
+def _has_drop_in(update: Any) -> bool:
+    owner = getattr(update, "__self__", None)
+    members = owner.members.values() if isinstance(owner, Chain) else ()
+    return isinstance(owner, DropIn) or any(map(_has_drop_in, members))
 
 
 def _applied(param: Any, update: Any) -> Any:

@@ -19,6 +19,7 @@ from lion_core._backend import (
     finite,
 )
 
+from .._checked import Checked
 from .._engine.trees import TREES, exclude, inexact_paths
 from . import stock
 from .stock import Part
@@ -48,6 +49,9 @@ class Run:
         found = stock.parts(state, rule)
         if not found:
             raise TypeError(f"state must be an optax state, got {type(state).__name__}")
+        for node in jax.tree.leaves(state, lambda x: isinstance(x, Checked)):
+            if isinstance(node, Checked):
+                node._check()
         self._accumulates = any(part.accumulated for part in found)
         self.parts = [part for part in found if self.covers(part)]
         self.foreign = [part.kind for part in found if not self.covers(part)]
@@ -74,7 +78,7 @@ class Run:
     def count(self) -> int | None:
         """The index of the schedule, which optax keeps apart from the count of bias correction."""
         ours = [part for part in self.parts if part.is_ours]
-        schedules = [part for part in self.parts if not part.corrects_bias]
+        schedules = [p for p in self.parts if not p.corrects_bias and p.kind != "RoundingCount"]
         for parts in (ours, schedules, self.parts):
             if counts := [count_of(part) for part in parts if part.count_field]:
                 return max(counts)

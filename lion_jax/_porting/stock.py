@@ -8,12 +8,25 @@ import numpy as np
 
 from lion_core._backend import BUILT_IN, Rule, hyperparameters
 
+from .._checked import Checked
 from .._engine.arguments import hyperparameter_names
 from .._engine.trees import TREES
 from .._state import State
 
+
+class RoundingCount(NamedTuple):
+    """How `parts` shows the count that a drop-in keeps where optax's state has none.
+
+    In the state it is a bare uint32 in the place of an `EmptyState`. orbax and flax match either
+    with the other, and then give the `EmptyState`, None or `{}`.
+    """
+
+    count: Any
+
+
 #: The states that count updates but hold no slots, and the field in which they count.
 _COUNTS = {
+    "RoundingCount": "count",
     "ScaleByScheduleState": "count",
     "WrappedScheduleState": "count",
     "WeightDecaySchedule": "count",
@@ -133,8 +146,10 @@ def rebuilt(state: Any, rule: Any, changes: Callable[[Part], dict[str, Any]]) ->
                 name: walk(getattr(node, name), part) for name in node._fields if name in _INNER
             }
             return node._replace(**inner, **changes(part))  # type: ignore[attr-defined]
+        if isinstance(node, Checked):
+            return node._trusted((member(child, around) for child in node), node._fault)
         if isinstance(node, tuple | list):
-            return type(node)(walk(child, around) for child in node)
+            return type(node)(member(child, around) for child in node)
         if isinstance(node, dict):
             labelled = around.kind in ("PartitionState", "MultiTransformState")
             return type(node)(
@@ -143,7 +158,15 @@ def rebuilt(state: Any, rule: Any, changes: Callable[[Part], dict[str, Any]]) ->
             )
         return node
 
+    def member(node: Any, around: Part) -> Any:
+        return walk(RoundingCount(node), around).count if is_count(node) else walk(node, around)
+
     return walk(state, Part(None, rule))
+
+
+def is_count(node: Any) -> bool:
+    """Whether it is a `RoundingCount` as the state holds it."""
+    return getattr(node, "dtype", None) == np.uint32 and node.shape == ()
 
 
 def scalar(value: Any) -> Any:

@@ -25,6 +25,7 @@ from lion_core import (
     RMSprop,
     Schedule,
 )
+from lion_jax import optax as drop_in
 from tests.convert.support import assert_same_run, refusal
 
 slow = pytest.mark.slow
@@ -49,6 +50,24 @@ def saved(folder, tree):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder, tree)
     return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "rule"),
+    [
+        ("sgd", {"momentum": 0.5}, SGD(0.1, 0.5, like="optax", kahan=False)),
+        ("lion", {"kahan": True}, Lion(0.1, like="optax")),
+        ("lion", {"slot_dtype": "int8"}, Lion(0.1, like="optax")),
+    ],
+    ids=["count", "carry", "int8"],
+)
+def test_what_a_drop_in_adds_to_optaxs_state(tmp_path, name, settings, rule):
+    tx, params = getattr(drop_in, name)(0.1, **settings), {"w": jnp.ones((16, 16), "bfloat16")}
+    run, step = (params, tx.init(params)), jax.jit(lambda p, s: lion_jax.step(tx, p, s, p))
+    params, state = step(*step(*run))
+    found = convert(saved(tmp_path / "run", {"params": params, "state": state}), rule=rule)
+    assert found.count == 2
+    assert_same_run(found, lion_jax.snapshot(state, params, rule))
 
 
 def test_a_train_state_in_a_managers_folder(tmp_path, capsys):

@@ -9,13 +9,24 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import lion_jax
-from lion_core import Adafactor, Adagrad, Clip, Lamb, Lion, Muon, Partition, Schedule
+from lion_core import SGD, Adafactor, Adagrad, Clip, Lamb, Lion, Muon, Partition, Schedule
+from lion_jax import optax
 from tests.support.own_rules import NovoGrad, RowsAndColumns
 
-from .helpers import assert_same_run, draw, problem, reference, step, train, uneven_run
+from .helpers import (
+    assert_same_run,
+    assert_same_tree,
+    draw,
+    problem,
+    reference,
+    step,
+    train,
+    uneven_run,
+)
 
 RESUMED = Lion(0.01, weight_decay=0.1, no_decay="bias", schedule=Schedule("cosine", 5))
 SHARDED = Lamb(0.01, weight_decay=0.1, clip=Clip(global_norm=1.0))
@@ -130,6 +141,37 @@ def clipping_after_the_all_reduce():
     assert moved(0.0, batch) == -1
 
 
+def stochastic_rounding(axis_type):
+    rule = SGD(0.01, 0.5, kahan=False, slot_dtype="bfloat16")
+    params, stream = problem("bfloat16", {"w": (4, 6)}, steps=2)
+    sharding, ours = split(("x", "y"), axis_type=axis_type), optax.sgd(0.01, 0.5)
+    fused = jax.jit(lambda p, state, grads: lion_jax.step(ours, grads, state, p))
+    with jax.set_mesh(sharding.mesh):
+        shards = jax.device_put((params, stream), sharding)
+        runs = [
+            train(ours, *shards, lambda _: fused),
+            train(optax.chain(ours, optax.identity()), *shards, jax.jit),
+        ]
+    for actual, _ in runs:
+        assert_same_tree(actual, reference(rule, params, stream)[0])
+
+
+def inside_shard_map():
+    params, stream = problem(shapes={"w": (4, 6)}, steps=1)
+    mesh, shards = split(()).mesh, PartitionSpec("x")
+
+    def first_step(rule):
+        def run(params, stream):
+            return train(lion_jax.from_rule(rule), params, stream)[0]
+
+        return jax.jit(jax.shard_map(run, mesh=mesh, in_specs=shards, out_specs=shards))
+
+    assert_same_tree(first_step(Lion())(params, stream), reference(Lion(), params, stream)[0])
+    for rule in (Lamb(), Lion(clip=Clip(global_norm=1.0)), Adafactor(), Lion(slot_dtype="int8")):
+        with pytest.raises(ValueError, match="only a shard of 'w'"):
+            first_step(rule)(params, stream)
+
+
 def resume_onto_shards(folder):
     import orbax.checkpoint as ocp
 
@@ -162,6 +204,8 @@ def checks(folder):
         "eager shards": norm_over_two_shards,
         "uneven shards": uneven_and_empty_shards,
         "data parallel": clipping_after_the_all_reduce,
+        "stochastic rounding": partial(stochastic_rounding, AxisType.Explicit),
+        "shard_map": inside_shard_map,
         "resume": partial(resume_onto_shards, folder),
     }
 

@@ -92,7 +92,7 @@ def test_an_injected_default_that_rounds_to_0_or_1_is_put_back(dtype, lost, rule
     ours, theirs = (stock.inject_hyperparams(x.adamw)(0.125) for x in (optax, stock))
     with pytest.warns(UserWarning, match=rf"{lost} has dtype .* hyperparam_dtype=jnp\.float32"):
         start, (actual, _) = ours.init(params), train(ours, params, stream, jax.jit)
-    assert_same_tree(start, theirs.init(params))
+    assert_same_tree(start.hyperparams, theirs.init(params).hyperparams)
     rule = AdamW(0.125, weight_decay=as_stored(1e-4, dtype), slot_dtype=dtype, kahan=False, **rule)
     assert_same_tree(actual, reference(rule, params, stream)[0])
 

@@ -1,6 +1,7 @@
 """Adafactor and Muon: as drop-ins, in snapshots of optax's state, and in `lion_jax.step`."""
 
 from functools import partial
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -84,13 +85,15 @@ def test_other_shapes(name, arguments, shapes):
 
 @pytest.mark.parametrize("name", SAME)
 @pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
-def test_16_bit_state_has_optaxs_dtypes(name, grad_dtype):
+def test_16_bit_state_that_is_rounded_to_nearest_has_optaxs_dtypes(name, grad_dtype):
     def after_a_step(optimizer):
         return jax.eval_shape(lambda p, g: optimizer.update(g, optimizer.init(p), p), params, grads)
 
     params, grads = draw(0, "bfloat16", MODEL), draw(1, grad_dtype, MODEL)
-    (_, ours), (_, theirs) = map(after_a_step, both(name, **SAME[name][0]))
-    assert types_of(ours) == types_of(theirs)
+    arguments = {"learning_rate": 0.1, **SAME[name][0]}
+    ours = attrgetter(name)(optax)(**arguments, rounding="nearest")
+    theirs = both(name, **arguments)[1]
+    assert types_of(after_a_step(ours)[1]) == types_of(after_a_step(theirs)[1])
 
 
 @pytest.mark.sampled(1)

@@ -142,14 +142,6 @@ def test_gradients_and_state_that_do_not_fit(wrap, grads, state, error, message)
         wrap(lion_jax.adam().update)(grads, state, PARAMS)
 
 
-def test_another_rules_leaves_in_our_structure_raise_eagerly_and_give_nan_under_jit():
-    foreign = jax.tree.structure(STATE).unflatten(jax.tree.leaves(lion_jax.yogi().init(PARAMS)))
-    with pytest.raises(ValueError, match="belongs to Yogi"):
-        lion_jax.adam().update(PARAMS, foreign)
-    updates, _ = jax.jit(lion_jax.adam().update)(PARAMS, foreign)
-    assert all(np.isnan(update).all() for update in updates.values())
-
-
 @pytest.mark.parametrize(
     "mask",
     [

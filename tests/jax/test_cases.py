@@ -71,7 +71,7 @@ def test_small_steps_add_up_in_bfloat16():
         return float(jax.lax.fori_loop(0, 1000, lambda _, run: step(optimizer, *run, one), run)[0])
 
     assert after_1000_steps(lion(1e-4)) == pytest.approx(0.9, abs=0.004)
-    assert after_1000_steps(lion(1e-4, kahan=False)) == 1
+    assert after_1000_steps(lion(1e-4, kahan=False, rounding="nearest")) == 1
 
 
 def test_eps_does_not_underflow_in_float16():

@@ -97,7 +97,8 @@ def test_every_other_name_is_optaxs_own():
 
     public = [name for name in dir(stock) if not name.startswith("_")]
     replaced = {name for name in public if getattr(optax, name) is not getattr(stock, name)}
-    assert replaced == {path.split(".")[1] for path in PATHS} >= {"adamw", "amsgrad", "nadamw"}
+    wrappers = {"chain", "named_chain", "transforms", "inject_hyperparams", "schedules"}
+    assert replaced - wrappers == {path.split(".")[1] for path in PATHS} >= {"adamw", "nadamw"}
     assert cosine_decay_schedule is stock.cosine_decay_schedule
     assert (optax.__all__, optax.__version__) == (stock.__all__, stock.__version__)
     assert not hasattr(optax, "adamz")
@@ -125,8 +126,11 @@ def test_16_bit_state_and_updates_have_optaxs_dtypes(name, grad_dtype):
         return jax.eval_shape(lambda p, g: optimizer.update(g, optimizer.init(p), p), params, grads)
 
     params, grads = draw(0, "bfloat16", ONE), draw(1, grad_dtype, ONE)
-    ours, theirs = map(after_a_step, both(name))
-    assert types_of(ours) == types_of(theirs)
+    default, nearest = (getattr(optax, name)(0.1, **own) for own in ({}, {"rounding": "nearest"}))
+    theirs = types_of(after_a_step(getattr(stock, name)(0.1)))
+    assert types_of(after_a_step(nearest)) == theirs
+    if name not in ("adadelta", "adafactor", "adagrad", "rmsprop", "sgd"):
+        assert types_of(after_a_step(default)) == theirs
 
 
 def test_a_wider_gradient_widens_the_slots_that_it_does_in_optax():
@@ -140,8 +144,8 @@ def test_it_does_so_without_the_parameters_too(arguments):
         start = optimizer.init(draw(0, "bfloat16", ONE))
         return types_of(jax.eval_shape(optimizer.update, draw(1, shapes=ONE), start))
 
-    ours, theirs = map(after_a_step, both("adam", **arguments))
-    assert ours == theirs
+    ours = optax.adam(0.1, rounding="nearest", **arguments)
+    assert after_a_step(ours) == after_a_step(stock.adam(0.1, **arguments))
 
 
 @pytest.mark.sampled(4)
@@ -257,9 +261,40 @@ def test_mistakes_are_errors():
         optax.adam()
     with pytest.raises(ValueError, match="params"):
         optax.adamw(0.1).update(params, optax.adamw(0.1).init(params))
-    with pytest.raises(AttributeError) as caught:
+    with pytest.raises(TypeError, match="state must come from the init or update of this adam"):
         optax.adam(0.1).update(params, stock.sgd(0.1, 0.9).init(params))
-    assert "state must come from the init or update of this adam" in str(caught.value.__context__)
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+@pytest.mark.parametrize(
+    "where", ["_engine.transformation.shared_inputs", "_drop_in.calls.resolve"]
+)
+def test_a_fault_in_the_engine_is_not_left_to_optax(monkeypatch, where, error):
+    def broken(*args):
+        raise error("a fault")
+
+    monkeypatch.setattr(f"lion_jax.{where}", broken)
+    params = draw(0)
+    with pytest.raises(error, match="a fault"):
+        train(optax.adam(0.1), params, [params])
+    with pytest.raises(error, match="a fault"):
+        lion_jax.step(optax.adam(0.1), params, stock.adam(0.1).init(params), params)
+
+
+@pytest.mark.parametrize(
+    ("grads", "reason"),
+    [(jnp.ones(5), "has the shape"), (jnp.ones((3, 5), int), "has dtype int32")],
+)
+def test_gradients_that_only_optax_takes_are_left_to_it(grads, reason):
+    with pytest.warns(UserWarning, match=f"optax's own code runs this sgd.*{reason}"):
+        actual, expected = (train(x, jnp.ones((3, 5)), [grads]) for x in both("sgd", momentum=0.5))
+    assert_same_tree(actual, expected)
+
+
+def test_a_centered_variance_is_never_below_zero():
+    optimizer = optax.rmsprop(1e-2, centered=True, momentum=0.9, bias_correction=True)
+    grads = np.geomspace(1e-6, 1, 4241, dtype="float32")
+    assert np.isfinite(train(optimizer, np.ones_like(grads), [grads] * 3, jax.jit)[0]).all()
 
 
 def test_a_rule_with_a_dialect_needs_no_more_code():

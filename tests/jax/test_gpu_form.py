@@ -5,7 +5,10 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 import lion_jax
 from lion_core import Adam, Clip, Lamb
@@ -48,3 +51,14 @@ def test_rounding_twice_gives_the_nearest_quotient_and_root():
         normal = a / b > 2.0**-126
         assert_identical(quotient[normal], (a / b)[normal], "quotient")
     assert_identical(root, np.sqrt(a), "root")
+
+
+@pytest.mark.parametrize("tx", [lion_jax.sgd(1.0), optax.sgd(1.0)], ids=["ours", "optax's"])
+def test_step_flushes_its_sum_where_the_device_keeps_subnormals(tx):
+    """StableHLO's own interpreter keeps them, as a GPU does."""
+    p, g = np.float32([1e-40, 1.5e-38, 3]), np.float32([0, 1.4e-38, 1])
+    lowered = lowered_for("cuda", lambda p, g: lion_jax.step(tx, g, tx.init(p), p)[0], p, g)
+    module = lowered.compiler_ir()
+    with module.context:
+        (new,) = stablehlo.eval_module(module, [ir.DenseElementsAttr.get(x) for x in (p, g)])
+        assert np.asarray(ir.DenseElementsAttr(new)).tolist() == [0, 0, 2]

@@ -57,7 +57,14 @@ def read(path: Path, given: Given) -> Run:
     if not ids and any(own.like != "optax" for own in _rules_in(rule)):
         raise ValueError(f'its state is optax\'s own, so the rule needs like="optax", got {rule}')
     _check_injected(rule, tree)
-    return _run(tree, rule, bool(ids), given.weights)
+    return _run(tree, rule, bool(ids) and not _is_drop_ins(tree, rule), given.weights)
+
+
+def _is_drop_ins(tree: Tree, rule: Rule) -> bool:
+    """Whether optax's fields hold the slots, and our state at their end at most a carry."""
+    names = {keys[keys.index("slots") + 1] for keys in tree if "slots" in keys[:-1]}
+    like_optax = all(own.like == "optax" for own in _rules_in(rule))
+    return like_optax and bool(rule._all_slots) and not names & rule._all_slots.keys()
 
 
 class _Held(NamedTuple):
@@ -122,13 +129,13 @@ def _from_optax(
     # optax applies the lr together with the minus sign, so a buffer that has one has both.
     if buffer and getattr(rule, "lr_in_buffer", False) and buffer.dtype != np.int8:
         slots["momentum_buffer"] = replace(buffer, read=lambda: np.asarray(-buffer.read()))
-    return {slot: x for slot, x in slots.items() if slot in needed or x.shape != (1,)}
+    return {k: x for k, x in slots.items() if k in needed or k == "carry" or x.shape != (1,)}
 
 
 def _as_slot(keys: Keys, fields: Container[str] | None) -> Iterator[_Held]:
     """In optax's `fields`, or else in our state. A layer may be called "mu" too, as in a VAE."""
     for at, key in enumerate(keys):
-        if fields is None and key == "slots" and keys[at + 1 :]:
+        if key == "slots" and keys[at + 1 :] and (fields is None or keys[at + 1] == "carry"):
             yield _Held(keys[:at], keys[at + 1], keys[at + 2 :])
         elif key in (fields or ()):
             yield _Held(keys[:at], key, keys[at + 1 :])
@@ -185,12 +192,14 @@ def _counts(tree: Tree, owners: set[Keys]) -> tuple[int | None, dict[Any, int], 
     numbers: dict[str, dict[Keys, int]] = defaultdict(dict)
     for keys, array in tree.items():
         if not array.shape and array.dtype.kind in "iu":
-            numbers[keys[-1]][keys[:-1]] = int(np.asarray(array))
+            # Where optax has no count, a drop-in keeps a bare one for its rounding.
+            is_bare = keys[-1].isdecimal() and array.dtype == np.uint32
+            numbers["" if is_bare else keys[-1]][keys[:-1]] = int(np.asarray(array))
     if pending := max(numbers["mini_step"].values(), default=0):
         raise ValueError(f"MultiSteps had accumulated {pending} gradients when it was saved")
     counts, injected = numbers["count"], {k[:-2] for k in tree if k[-2:-1] == ("hyperparams",)}
     own = {owner: n for owner, n in counts.items() if owner in owners | numbers["rule_id"].keys()}
-    best = own or numbers["gradient_step"] or counts or numbers["step"]
+    best = own or numbers["gradient_step"] or counts or numbers[""] or numbers["step"]
     return max(best.values(), default=None), own, bool(counts.keys() - own.keys() - injected)
 
 

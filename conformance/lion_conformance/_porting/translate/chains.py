@@ -9,6 +9,7 @@ import optax
 
 from lion_core import Schedule
 from lion_core._porting.schedules.optax import closed_over, from_optax
+from lion_jax._drop_in.chain import Chain
 
 
 def without_schedule(transformation: Any) -> tuple[Any, Schedule] | None:
@@ -28,7 +29,9 @@ def without_schedule(transformation: Any) -> tuple[Any, Schedule] | None:
 
 def _links(init: Any, update: Any) -> Iterator[Any]:
     """The transformations of nested chains, in order."""
-    if held := _held_by("with_extra_args_support", update):
+    if isinstance(ours := getattr(update, "__self__", None), Chain):
+        yield from _links(init, ours.stock.update)
+    elif held := _held_by("with_extra_args_support", update):
         yield from _links(init, held["tx"].update)
     elif (held := _held_by("chain", update)) and (starts := _held_by("chain", init)):
         for pair in zip(starts["init_fns"], held["update_fns"], strict=True):
