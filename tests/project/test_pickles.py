@@ -1,5 +1,6 @@
 """What version 0.1 pickled opens, and goes on to the values that it reached. Never rewrite one."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,5 +26,7 @@ def test_a_pickled_run_goes_on_as_it_did(name):
 def test_a_pickled_rule_is_the_rule_that_its_call_makes(name):
     rule, state, _ = pickles.load(FOLDER / name)
     made = pickles.RULES[pickles.RUNS[name][1]]
+    if made.slot_dtype or not made.kahan:  # It goes on rounding as it did.
+        made = replace(made, rounding="nearest")
     assert (rule, hash(rule), rule.to_json()) == (made, hash(made), made.to_json())
     assert state.count == 2
