@@ -176,6 +176,8 @@ class OneRule(DropIn):
             fields = self._fields(part, new.slots)
             if part.is_ours:
                 return fields | {"count": new.count, "rule_id": new.rule_id}
+            if isinstance(part.state, stock.RoundingCount):
+                return {"count": part.state.count + 1}
             if name := part.count_field:
                 fields[name] = optax.safe_int32_increment(getattr(part.state, name))
             return fields
