@@ -230,7 +230,10 @@ def test_a_case_is_stopped_when_the_time_runs_out():
 
 
 @pytest.mark.slow
-def test_a_rehearsal_on_the_cpu(run):
+def test_a_rehearsal_on_the_cpu(run, monkeypatch):
+    """Without Muon: torch's multiplies in bfloat16, which takes minutes on some processors."""
+    cases = [case for case in stages.ACCELERATOR_CASES if case.rule != "Muon"]
+    monkeypatch.setattr(stages, "ACCELERATOR_CASES", cases)
     code, text = run(
         "--device", "cpu", "--model", "block", "--vector", "l*-zeros", "--minutes", "30"
     )

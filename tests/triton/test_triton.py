@@ -47,6 +47,8 @@ INEXACT_PTX = re.compile(r"\bfma\.|\.approx|div\.full|\.ftz|\b(add|sub|mul)\.f(3
 INEXACT_LLVM = re.compile(
     r"\b(fast|contract|afn|arcp|reassoc)\b|fmuladd|llvm\.fma|amdgcn\.(sqrt|rcp|rsq|fdiv)|!fpmath"
 )
+# `v_fma_mix` also widens a float16. With a factor of 1 or a term of -0, it fuses nothing.
+FUSED_AMD = re.compile(r"v_(pk_)?(fma|mad|mac)\w*_f(?!32 \S+ \S+ (1\.0,|\S+ neg\(0\)))")
 WIDE_LOAD = re.compile(r"ld\.global\.v(?:4\.b32|2\.b64)|global_load_dwordx4")
 WIDE_STORE = re.compile(r"st\.global\.v(?:4\.b32|2\.b64)|global_store_dwordx4")
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -106,7 +108,7 @@ def test_lion_and_adamw_are_exact_wide_and_small(rule, slots, dtype, target):
     wide = [len(access.findall(kernel.code)) for access in (WIDE_LOAD, WIDE_STORE)]
     assert wide == ([slots + 2, slots + 1] if dtype == "float32" else [slots, slots])
     assert not re.search(r"bar\.sync|s_barrier", kernel.code)
-    assert rule is ADAMW or not re.search(r"v_(pk_)?(fma|mad|mac)\w*_f", kernel.code)
+    assert rule is ADAMW or not FUSED_AMD.search(kernel.code)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942", slow("sm_80")])
@@ -152,7 +154,7 @@ def test_a_captures_upload_compiles_once_for_any_addresses(target):
 
 
 @pytest.mark.parametrize(
-    ("target", "pattern"), [("sm_90", INEXACT_PTX), ("gfx942", r"v_(pk_)?fma")], ids=["PTX", "AMD"]
+    ("target", "pattern"), [("sm_90", INEXACT_PTX), ("gfx942", FUSED_AMD)], ids=["PTX", "AMD"]
 )
 def test_the_checks_can_fail(target, pattern):
     sweep = Pass(Function.cut({}), Function.cut({"param": _unguarded_product()}), ())
