@@ -27,6 +27,7 @@ from ._compile.passes import Pass
 from ._compile.program import Program, norm_program
 from ._compile.tracing import program_for, reads_shapes
 from ._define import foreign, spelling
+from ._define.definition import STORAGE
 from ._define.dialect import Dialect
 from ._define.mismatch import (
     check_rule_id,

@@ -23,10 +23,13 @@ class FromRule(RuleOptimizer):
 
 
 def from_rule(rule: Rule, **keras_options: Unpack[KerasOptions]) -> RuleOptimizer:
-    """The Keras optimizer that follows a rule: one of lion_core, or your own."""
+    """The Keras optimizer that follows a rule: one of lion_core, or your own.
+
+    A `learning_rate` that is a `LearningRateSchedule` or a function takes the place of its lr.
+    """
     arguments = to_arguments(vars(check_rule(rule)), type(rule))
-    for name in keras_options:
-        if arguments.get(name) is not None:
+    for name, value in keras_options.items():
+        if arguments.get(name) is not None and not (name == "learning_rate" and callable(value)):
             raise ValueError(f"the rule already sets {name}: change it there")
     if rule._name in BUILT_IN:
         return getattr(_classes, rule._name)(**arguments | keras_options)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from lion_core._backend import (
     MAX_COUNT,
     NUMPY,
+    Partition,
     Rule,
     Tensor,
     apply_no_decay,
@@ -17,10 +18,20 @@ from lion_core._backend import (
     whole_number,
 )
 
-from ._engine.hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
+from ._engine.edits import check_codes, remember_codes
+from ._engine.hyperparams import (
+    check_hyperparams,
+    hyperparams_of,
+    refilled,
+    with_live_decay,
+    with_real_lr,
+)
 from ._engine.nest import NEST
 from ._engine.ops import TF
 from ._engine.tensors import Parameter, checked_gradients, require
+
+#: Added to a partition's number, which no rule's reaches. Without it, the state's lr is a factor.
+_REAL_LR = 2**24
 
 
 class State(NamedTuple):
@@ -52,7 +63,7 @@ class Functional:
         rule, tensors = self._rule, self._describe(specs)
         slots = NEST.initial_slots(NUMPY, rule, tensors, specs, rule._hypers, tf.zeros(0, tf.int16))
         hyperparams = {k: TF.constant(x, "float64") for k, x in hyperparams_of(rule).items()}
-        return State(tf.constant(0), tf.constant(rule._id), hyperparams, slots)
+        return State(tf.constant(0), tf.constant(self._id), hyperparams, slots)
 
     @tf.autograph.experimental.do_not_convert
     def next(self, state: State, weights: Any, gradients: Any) -> tuple[State, Any]:
@@ -71,7 +82,14 @@ class Functional:
         results = run(TF, jobs, self._rule._hypers | state.hyperparams, state.count)
         weights = NEST.replaced(weights, arrays | NEST.outputs("param", moving, results))
         slots = NEST.new_slots(state.slots, moving, results)
-        return state._replace(count=tf.minimum(state.count + 1, MAX_COUNT), slots=slots), weights
+        count = tf.minimum(state.count + 1, MAX_COUNT)
+        if self._rule._has_int8:
+            remember_codes(count, slots)
+        return state._replace(count=count, slots=slots), weights
+
+    @property
+    def _id(self) -> int:
+        return self._rule._id + _REAL_LR * isinstance(self._rule, Partition)
 
     def _describe(self, weights: Any) -> list[Tensor]:
         return apply_no_decay(with_live_decay(self._rule), NEST.describe(self._rule, weights))
@@ -81,13 +99,17 @@ class Functional:
         if not isinstance(state, State):
             raise TypeError(f"state must come from initialize or next, got {type(state).__name__}")
         rule, hyperparams = self._rule, state.hyperparams
+        check_codes(state.count, state.slots)
         if (known := tf.get_static_value(state.rule_id)) is not None:
-            check_rule_id(rule, int(known))
-        if known != rule._id:
+            check_rule_id(rule, int(known) % _REAL_LR)
+        if known != self._id:
             rule_id = TF.constant(state.rule_id, "int32")
             was_reset = tf.equal(rule_id, 0)
-            rule_id = tf.where(was_reset, rule._id, rule_id)
-            require(tf.equal(rule_id, rule._id), f"the state is not that of {rule._name}")
+            is_older = tf.equal(rule_id, rule._id)
+            if isinstance(rule, Partition):
+                hyperparams = with_real_lr(rule, hyperparams, is_older)
+            rule_id = tf.where(was_reset | is_older, self._id, rule_id)
+            require(tf.equal(rule_id, self._id), f"the state is not that of {rule._name}")
             hyperparams = refilled(rule, hyperparams, was_reset)
             state = state._replace(rule_id=rule_id)
         if (count := tf.get_static_value(state.count)) is not None:

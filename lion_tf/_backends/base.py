@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,6 +21,10 @@ from lion_core._backend import (
     name_of,
     shared_inputs,
 )
+
+
+class UnsupportedError(TypeError, ValueError):
+    """No rule can take this step. Only for this does a drop-in fall back to Keras's code."""
 
 
 class Parameter(NamedTuple):
@@ -52,7 +57,7 @@ class NoGuard:
     def __init__(self) -> None:
         self.state = SimpleNamespace(made=[], added=[])
 
-    def build(self, layout: list[str], paths: list[str]) -> None:
+    def build(self, layout: list[str], paths: list[str], variables: list[Any]) -> None:
         pass
 
 
@@ -62,12 +67,20 @@ class Backend:
     ops: Ops
     #: What our own optimizer classes extend.
     Optimizer: Any = keras.optimizers.Optimizer
+    #: What a variable extends that converts what is `restored`, and one that is saved `narrow` too.
+    Variable: Any = keras.Variable
+    Widened: Any = keras.Variable
+    #: Whether `stateless_apply` works, so that an optimizer's state passes through a user's hands.
+    has_stateless_steps = True
 
     # Tensors and variables.
 
     def storable(self, dtype: str) -> str:
         """The dtype that a variable which asks for this one really gets."""
         return dtype
+
+    def can_shard(self, dtype: str) -> bool:
+        return True
 
     def known(self, value: Any) -> Any:
         """A tensor or variable in NumPy, or None while it is traced. Anything else as it is."""
@@ -84,6 +97,18 @@ class Backend:
     def write(self, variable: Any, value: Any) -> None:
         """Change this replica's copy."""
         variable.assign(value)
+
+    def holds_value(self, variable: Any) -> bool:
+        """Whether it can be read now."""
+        return True
+
+    def read_only(self, tensor: Any) -> Any:
+        """The tensor, such that changing it in place is an error."""
+        return tensor
+
+    def protect(self, variable: Any) -> Callable[[Any], Any]:
+        """Keep writes to its `value` from going round its `assign`. Returns a way round."""
+        return partial(keras.Variable.assign, variable)
 
     def as_reals(self, tensor: Any) -> Any:
         """The tensor, with a complex number as two reals along a new first axis."""
@@ -183,8 +208,11 @@ class Backend:
         """How many take the step that is running, or those of an optimizer."""
         return 1
 
-    def check_variables(self, variables: Sequence[Any]) -> None:
-        """Refuse a step that several replicas would each apply to one shared variable."""
+    def check_variables(self, variables: Sequence[Any], optimizer: Any = None) -> None:
+        """Refuse a step that several replicas would each apply to one shared variable.
+
+        That is the step that is running, or any of an optimizer's.
+        """
 
     def summed(self, grads: list[Any]) -> list[Any]:
         """The sum of each gradient over the replicas."""

@@ -1,7 +1,7 @@
 """Keras on JAX, where a step is traced and its variables only collect new values."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -70,14 +70,22 @@ class JaxBackend(Backend):
         value = self.read(value) if isinstance(value, keras.Variable) else value
         return None if isinstance(value, jax.core.Tracer) else super().known(value)
 
+    def holds_value(self, variable: Any) -> bool:
+        """`fit` takes the array away, and a loop may have donated it."""
+        value = variable._value
+        return value is not None and (isinstance(value, jax.core.Tracer) or not value.is_deleted())
+
     def from_reals(self, tensor: Any, dtype: str) -> Any:
         return lax.complex(*tensor) if dtype in COMPLEX else tensor
 
     def dense(self, grad: Any, parameter: Parameter) -> Any:
         return super().dense(grad.todense() if hasattr(grad, "todense") else grad, parameter)
 
-    def computing(self) -> AbstractContextManager[Any]:
-        return jax.enable_x64(True)  # Norms are summed in int64.
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Norms are summed in int64. Run one by one, our selects would trip `jax_debug_nans`."""
+        with jax.enable_x64(True), jax.disable_jit(False):
+            yield
 
     def when(self, condition: Any, action: Callable[[], None], variables: Sequence[Any]) -> None:
         """A traced branch cannot assign. So, as in Keras, the action runs and may be undone."""

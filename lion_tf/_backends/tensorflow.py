@@ -12,13 +12,14 @@ from lion_core._backend import Rule
 from .._engine import in_place, tensors
 from .._engine.checkpoint import CheckpointGuard
 from .._engine.ops import TF
-from .._tf_private import GuardedOptimizer, in_xla
-from .base import Backend, Update
+from .._tf_private import GuardedOptimizer, RestoredVariable, WidenedVariable, convert_as, in_xla
+from .base import Backend, UnsupportedError, Update
 
 
 class TensorFlowBackend(Backend):
     ops = TF
-    Optimizer = GuardedOptimizer
+    Optimizer, Variable, Widened = GuardedOptimizer, RestoredVariable, WidenedVariable
+    has_stateless_steps = False
 
     as_reals: Any = staticmethod(tensors.as_reals)
     from_reals: Any = staticmethod(tensors.from_reals)
@@ -34,13 +35,27 @@ class TensorFlowBackend(Backend):
 
     def read(self, variable: Any) -> Any:
         """In the stored dtype: under mixed precision a Keras variable may cast its value."""
-        return tf.convert_to_tensor(_native(variable))
+        return _native(variable).value()
 
     def copy(self, variable: Any) -> Any:
         return tf.identity(self.read(variable))
 
     def write(self, variable: Any, value: Any) -> None:
         tf.raw_ops.AssignVariableOp(resource=_native(variable).handle, value=value)
+
+    def protect(self, variable: Any) -> Callable[[Any], Any]:
+        """The `tf.Variable` reads as the Keras one too. A step goes through its handle."""
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise TypeError(f"{variable.path!r} holds int8 codes: only its assign can change it")
+
+        native = _native(variable)
+        store, native.numpy = native.assign, variable.numpy
+        convert_as(native, variable)
+        for name in dir(type(native)):
+            if "assign" in name or "scatter" in name:
+                setattr(native, name, variable.assign if name == "assign" else refuse)
+        return store
 
     def elementwise(self, function: Any, dtype: str, values: Mapping[str, Any]) -> Any:
         read = {k: self.read(x) if isinstance(x, tf.Variable) else x for k, x in values.items()}
@@ -77,12 +92,14 @@ class TensorFlowBackend(Backend):
         strategy = optimizer._distribution_strategy if optimizer else tf.distribute.get_strategy()
         return strategy.num_replicas_in_sync
 
-    def check_variables(self, variables: Sequence[Any]) -> None:
-        if tf.distribute.in_cross_replica_context():
-            raise ValueError("under a tf.distribute strategy, apply gradients inside strategy.run")
-        for variable in variables if self.replicas() > 1 else ():
+    def check_variables(self, variables: Sequence[Any], optimizer: Any = None) -> None:
+        if not optimizer and tf.distribute.in_cross_replica_context():
+            raise UnsupportedError(
+                "under a tf.distribute strategy, apply gradients inside strategy.run"
+            )
+        for variable in variables if self.replicas(optimizer) > 1 else ():
             if not isinstance(_native(variable), tf.distribute.DistributedValues):
-                raise ValueError(
+                raise UnsupportedError(
                     f"each replica needs its own copy of {variable.name!r}: create it in the scope "
                     "of a strategy that mirrors variables, such as MirroredStrategy"
                 )
@@ -100,8 +117,8 @@ class TensorFlowBackend(Backend):
 
 
 def _native(variable: Any) -> Any:
-    """The `tf.Variable` behind a variable of either kind."""
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    """The `tf.Variable` behind a variable of any kind."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
 
 
 BACKEND = TensorFlowBackend()

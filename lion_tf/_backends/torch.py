@@ -73,20 +73,33 @@ class TorchBackend(Backend):
         is_narrow = dtype == "float64" and keras.ops.zeros(()).is_mps
         return "float32" if is_narrow else dtype
 
+    def can_shard(self, dtype: str) -> bool:
+        return dtype != "int16"  # No collective takes it.
+
     def read(self, variable: Any) -> Any:
-        return variable.value.detach()
+        return _whole(variable.value.detach())
 
     def copy(self, variable: Any) -> Any:
         return self.read(variable).clone()
+
+    def read_only(self, tensor: Any) -> Any:
+        """torch refuses a write to a tensor of its inference mode, but only after it is done."""
+        with torch.inference_mode():
+            return tensor.clone()
 
     def from_reals(self, tensor: Any, dtype: str) -> Any:
         return torch.complex(*tensor) if dtype in COMPLEX else tensor
 
     def dense(self, grad: Any, parameter: Parameter) -> Any:
-        return super().dense(grad, parameter).detach().to_dense().resolve_conj()
+        return _whole(super().dense(grad, parameter).detach()).to_dense().resolve_conj()
 
     def computing(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
+
+
+def _whole(tensor: Any) -> Any:
+    """Under `keras.distribution`, each rank steps the whole tensor, and `assign` keeps its part."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 BACKEND = TorchBackend()

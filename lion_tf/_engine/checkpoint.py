@@ -1,7 +1,8 @@
 """Recognising a `tf.train.Checkpoint` that does not fit, which would be loaded by position."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -10,8 +11,9 @@ import tensorflow as tf
 
 from lion_core._backend import Rule, check_rule_id
 
+from .._keras import owners
 from .._keras.misfit import FOREIGN, OtherVariablesError, warn_of_skipping
-from .._tf_private import drop, release
+from .._tf_private import drop, release, saved_values
 
 
 class CheckpointGuard(tf.train.experimental.PythonState):
@@ -31,6 +33,7 @@ class CheckpointGuard(tf.train.experimental.PythonState):
         self._layout: list[str] | None = None
         self._paths: list[str] = []
         self._awaited: list[str] | None = None  # From a checkpoint that came before the build.
+        self._check_owners: Callable[[Any], None] | None = None
         self.state = tf.Module()
         self.state.made, self.state.added = [], []
 
@@ -41,11 +44,11 @@ class CheckpointGuard(tf.train.experimental.PythonState):
             children["learning_rate"] = self._optimizer._learning_rate
         return {**children, "state": self.state}
 
-    def build(self, layout: list[str], paths: list[str]) -> None:
-        """Take the layout of the variables about to be made, and their parameters' paths."""
+    def build(self, layout: list[str], paths: list[str], variables: list[Any]) -> None:
+        """Take the layout of the variables about to be made, and their parameters."""
         try:
             if self._awaited is not None:
-                _compare(self._awaited, layout, paths)
+                self._compare(self._awaited, layout, paths, variables)
         except OtherVariablesError as error:
             if self._awaited and drop(self.state.made) is None:
                 raise
@@ -55,7 +58,13 @@ class CheckpointGuard(tf.train.experimental.PythonState):
         self._layout, self._paths = layout, paths
 
     def serialize(self) -> str:
-        return json.dumps({"rule_id": self._rule._id, "layout": self._layout})
+        optimizer = self._optimizer
+        saved = {"rule_id": self._rule._id, "layout": self._layout}
+        saved["lr"] = next(iter(optimizer._lr_meanings()))
+        if self._layout and tf.executing_eagerly():
+            saved["count"] = int(optimizer._iterations.numpy())
+            saved["owners"] = owners.marks(optimizer._trainable_variables).tolist()
+        return json.dumps(saved)
 
     def deserialize(self, string_value: Any) -> None:
         try:
@@ -74,12 +83,34 @@ class CheckpointGuard(tf.train.experimental.PythonState):
             raise ValueError(FOREIGN)
         saved = json.loads(text)
         check_rule_id(self._rule, saved["rule_id"])
+        optimizer, meanings = self._optimizer, self._optimizer._lr_meanings()
+        if (meaning := saved.get("lr", "")) not in meanings:
+            raise ValueError(f"the state's lr is {meaning}: give the Partition that reference_lr")
+        count, loaded = saved_values(optimizer) or (-1, None)
+        # A checkpoint that is written in a graph, or later, has this text from another step.
+        self._check_owners = None
+        if loaded and saved.get("count") == int(count):
+            self._check_owners = partial(owners.check, saved["owners"], loaded=loaded)
         if self._layout is None:
             self._awaited = saved["layout"]
         elif saved["layout"] is not None:
-            _compare(saved["layout"], self._layout, self._paths)
-        elif self._optimizer._iterations.numpy():
+            self._compare(
+                saved["layout"], self._layout, self._paths, optimizer._trainable_variables
+            )
+        elif optimizer._iterations.numpy():
             raise ValueError(FOREIGN)
+        if isinstance(optimizer._learning_rate, keras.Variable):
+            optimizer._learning_rate.restored = meanings[meaning]
+
+    def _compare(self, saved: list[str], layout: list[str], paths: list[str], trained: Any) -> None:
+        check_owners, self._check_owners = self._check_owners, None
+        for found, expected, path in zip_longest(saved, layout, paths):
+            if found != expected:
+                need = f"{path!r} needs {expected}" if expected else "this optimizer needs no more"
+                kind = ValueError if _shapes(saved) == _shapes(layout) else OtherVariablesError
+                raise kind(f"the state has {found or 'nothing'} where {need}")
+        if check_owners:
+            check_owners(trained)
 
     def _refuse_in_a_wrapper(self, restored: Iterable[Any], error: ValueError) -> None:
         wrappers = (x for x in restored if isinstance(x, keras.optimizers.LossScaleOptimizer))
@@ -88,14 +119,6 @@ class CheckpointGuard(tf.train.experimental.PythonState):
                 f"{error}, and a built LossScaleOptimizer would then give the model's weights to "
                 "the wrong variables: restore the checkpoint before the optimizer is built"
             ) from None
-
-
-def _compare(saved: list[str], layout: list[str], paths: list[str]) -> None:
-    for found, expected, path in zip_longest(saved, layout, paths):
-        if found != expected:
-            need = f"{path!r} needs {expected}" if expected else "this optimizer needs no more"
-            kind = ValueError if _shapes(saved) == _shapes(layout) else OtherVariablesError
-            raise kind(f"the state has {found or 'nothing'} where {need}")
 
 
 def _shapes(layout: list[str]) -> list[str]:

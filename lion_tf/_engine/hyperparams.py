@@ -38,6 +38,15 @@ def refilled(rule: Rule, hyperparams: Mapping[str, Any], was_reset: Any) -> dict
     return found
 
 
+def with_real_lr(rule: Rule, hyperparams: Mapping[str, Any], is_factor: Any) -> dict[str, Any]:
+    """A partition's, whose "lr" may be a factor from before it had a "reference_lr"."""
+    found = {"reference_lr": rule._hypers["reference_lr"], **hyperparams}
+    if "lr" in found:
+        lr, unit = (TF.constant(found[name], "float64") for name in ("lr", "reference_lr"))
+        found["lr"] = tf.where(is_factor, lr * unit, lr)
+    return found
+
+
 def check_hyperparams(rule: Rule, hyperparams: Mapping[str, Any]) -> dict[str, Any]:
     """The hyperparameters as float64 scalars. Those known before the graph runs are checked."""
     if sorted(hyperparams) != sorted(hyperparams_of(rule)):

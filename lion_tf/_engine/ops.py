@@ -1,6 +1,7 @@
 """The primitives in TensorFlow. Each function of a program is traced once and run by XLA."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import Any
 
@@ -118,9 +119,10 @@ def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str
         return body(dict(zip(dtypes, tensors, strict=True)))
 
     specs = [tf.TensorSpec(None, dtype) for dtype in dtypes.values()]
-    with tf.init_scope(), tf.device(None):  # The first caller's graph and device must not stick.
-        traced = tf.function(lion_step, jit_compile=TF.platform is not None, autograph=False)
-        concrete = traced.get_concrete_function(*specs)
+    traced = tf.function(lion_step, jit_compile=TF.platform is not None, autograph=False)
+    # The first caller's graph, device and debugging checks must not stick, and are its thread's.
+    with ThreadPoolExecutor(1) as pool:
+        concrete = pool.submit(traced.get_concrete_function, *specs).result()
     return lambda values: call_flat(concrete, [values[name] for name in dtypes])
 
 

@@ -78,6 +78,12 @@ def rule_lr(live: Any) -> float:
     return max(float(BACKEND.known(live)), 0.0)
 
 
+def check_lr(live: Any) -> None:
+    """Refuse one that is further below 0 than a schedule in float32 can round it."""
+    if (lr := float(BACKEND.known(live))) < -(2.0**-23):
+        raise ValueError(f"the learning rate is {lr:g}, but a snapshot holds none below 0")
+
+
 def from_older_lion(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Lion's arguments, with `lr` and `betas` moved to their Keras names."""
     if arguments["use_triton"]:

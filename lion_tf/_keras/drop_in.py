@@ -3,39 +3,31 @@
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import keras
+import numpy as np
 
-from lion_core._backend import BUILT_IN, DEFAULT, HALF, KERAS_CLIPS, Clip, Rule, Tensor, rules
+from lion_core._backend import DEFAULT, HALF, STORAGE, Rule, Tensor, name_of
 
 from .._backends import BACKEND, check_backend
-from . import muon
-from .arguments import KerasOptions, argument_names, to_arguments, to_rule
-from .exclusions import decayed_rules, without_unmatched
-from .step import RuleStep
-from .variables import add_slot, describe, is_updated
-
-#: Our rule for each of the classes in `keras.optimizers` that has one.
-KINDS: dict[type, type[Rule]] = {
-    getattr(keras.optimizers, name): kind
-    for kind in BUILT_IN.values()
-    if "keras" in kind.dialects
-    and hasattr(keras.optimizers, name := (kind.dialects["keras"].optimizer or "").split(".")[-1])
-    # Before it had `rms_rate`, Keras's Muon had another formula.
-    and (kind is not rules.Muon or hasattr(keras.optimizers.Muon, "lr_adjust"))
-}
-
-#: With a class's own methods, they hold its formula. A subclass that overrides one has another.
-_FORMULA = (
-    *("update_step", "assign", "assign_add", "assign_sub"),
-    *("_backend_update_step", "_apply_weight_decay", "_clip_gradients", "_clip_by_norm"),
+from .._backends.base import UnsupportedError
+from . import saved_state
+from .arguments import to_arguments
+from .codes import forget_reads, raw
+from .dialect import (
+    KINDS,
+    formula_arguments,
+    formula_methods,
+    negated_slots,
+    own_options,
+    stock_rule,
+    stock_slots,
 )
-#: Settings that stock fixes. It limits Adafactor's lr whatever `relative_step` says.
-_FIXED: dict[type[Rule], Any] = {
-    rules.Adafactor: ("relative_step", "factor", "min_dim_size_to_factor")
-}
+from .exclusions import Exclusions, decayed_rules, without_unmatched
+from .step import Building, RuleStep, is_stochastic
+from .variables import add, describe, is_updated, widened
 
 
 class _Own:
@@ -44,14 +36,17 @@ class _Own:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
         self.slots: dict[Any, dict[str, Any]] = {}  # Those that we made, by the variable's key.
-        self.making: Any = None  # During the build, our own way to make one of stock's slots.
-        self.has_warned = self.is_from_config = False
+        self.names: list[tuple[str, str]] = []  # Stock's and ours, of the slots that we may make.
+        self.dropped: dict[str, Any] = {}  # Options as they were saved, if layers seem frozen.
+        self.has_warned = self.is_from_config = self.is_widened = self.widens = False
 
 
 class DropIn(RuleStep):
     """Comes before a stock class, which checks the arguments, and makes and saves the state."""
 
     _stock: Any
+    # Given our variables, stock's `set_weights` reads their `value` there, whatever we do.
+    _pads_codes = BACKEND.has_stateless_steps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_backend()
@@ -64,104 +59,89 @@ class DropIn(RuleStep):
         if self._own.options:
             self._rule()
 
+    # Stock's state, but for what our options change and what 16 bits cannot hold.
+
     def build(self, var_list: Any) -> None:
         """As in Keras. Our options may add a slot, or ask for another dtype or start of one."""
-        if self.built or not self._own.options:
-            return super().build(var_list)
+        if self.built:
+            return None
         variables, own = list(var_list), self._own
+        self._exclusions = self._located_exclusions(variables)
+        if own.is_from_config and self._exclusions.config():
+            pairs = zip(variables, self._exclusions.of(variables), strict=True)
+            self._stock.exclude_from_weight_decay(self, [v for v, is_out in pairs if is_out])
+        has_16_bits = any(name_of(variable.dtype) in HALF for variable in variables)
+        if not own.options and (not has_16_bits or self._obstacle(variables, self)):
+            return super().build(variables)
         parameters = [describe(variable) for variable in variables]
-        if own.is_from_config and "no_decay" in own.options:  # A pattern's layer may be frozen.
-            paths = [parameter.path for parameter in parameters]
-            own.options["no_decay"] = without_unmatched(self._rule().no_decay, paths)
+        if own.is_from_config and "no_decay" in own.options:
+            changed = without_unmatched(self._rule(variables), parameters)
+            if "no_decay" in changed:
+                own.dropped["no_decay"] = own.options["no_decay"]
+                own.options["no_decay"] = changed["no_decay"]
         each = self._rules_for(self._rule(variables), variables, [False] * len(variables))
         described = zip(variables, parameters, each, strict=True)
         tensors = {
             self._var_key(v): Tensor((), *p, r, -1) for v, p, r in described if is_updated(v)
         }
-        own.making = partial(self._make_slot, tensors, self._slot_names())
+        own.names = self._slot_names()
+        own.widens = any(is_stochastic(t.rule, t.dtype) for t in tensors.values())
+        self._building = Building(tensors)
         try:
             super().build(variables)
         finally:
-            own.making = None
+            self._building, own.widens = None, False
         for variable in filter(is_updated, variables):
             key, found = self._var_key(variable), self._slots_of(variable)
             own.slots[key] = {
-                name: add_slot(self, variable, tensors[key], name, name)
+                name: raw(self._add_slot(variable, tensors[key], name, name))
                 for name in tensors[key].program.slots
                 if name not in found
             }
+        own.is_widened = any(hasattr(variable, "narrow") for variable in self.variables)
         return None
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> Any:
-        made = self._own.making and self._own.making(reference_variable, name)
-        if made is None:
-            return super().add_variable_from_reference(reference_variable, name, initializer)
-        return made
-
-    def get_config(self) -> dict[str, Any]:
-        """Stock's, and those of our options that were given."""
-        config, options = super().get_config(), self._own.options
-        plain = to_arguments((rule := self._rule())._to_dict(), type(rule)) if options else {}
-        return config | {name: plain[name] for name in options}
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
-        optimizer = super().from_config(dict(config), custom_objects)
-        optimizer._own.is_from_config = True
-        return optimizer
-
-    # The rule, and its slots among stock's state.
-
-    def _rule(self, variables: Sequence[Any] = ()) -> Rule:
-        """Raises an error that says why, if no rule computes what this optimizer is asked to."""
-        for name in _formula_methods(self._stock):
-            if name in vars(self) or getattr(type(self), name) is not getattr(self._stock, name):
-                raise TypeError(f"it has its own {name}")
-        return stock_rule(self, self._stock, {"kahan": False, **self._own.options}, variables)
-
-    def _tensor_rules(self, rule: Rule) -> list[Rule]:
-        variables = self._trainable_variables
-        return self._rules_for(rule, variables, [not self._use_weight_decay(v) for v in variables])
-
-    def _rules_for(self, rule: Rule, variables: list[Any], excluded: list[bool]) -> list[Rule]:
-        parameters = [describe(variable) for variable in variables]
-        pairs = zip(decayed_rules(rule, parameters, excluded), parameters, strict=True)
-        return [self._as_stored(own, parameter.dtype) for own, parameter in pairs]
-
-    def _as_stored(self, rule: Rule, dtype: str) -> Rule:
-        """Slots have their 16-bit parameter's dtype, unless `slot_dtype` gives them another."""
-        if dtype not in HALF or isinstance(rule.slot_dtype, str):
-            return rule
-        full = {name: dtype for name, slot in rule._all_slots.items() if slot.axes is None}
-        return rule._with(slot_dtype=full | dict(rule.slot_dtype) if rule.slot_dtype else dtype)
-
-    def _slots_of(self, variable: Any) -> dict[str, Any]:
-        made = self._own.slots.get(self._var_key(variable), {})
-        return stock_slots(self, self._kind, variable) | made
-
-    def _stands_aside(self, variables: list[Any]) -> bool:
+        own = self._own
+        tensor = self._building and self._building.tensors.get(self._var_key(reference_variable))
+        for stocks, slot in own.names if tensor else ():
+            dtype = tensor and stocks == name and tensor.program.slots.get(slot)
+            if tensor and dtype and (own.options or dtype != tensor.dtype):
+                return self._add_slot(reference_variable, tensor, slot, stocks)
+        widens, own.widens = own.widens, False
         try:
-            rule = self._rule()
-            BACKEND.check_variables(variables)
-            if rule.clip and BACKEND.replicas() > 1:
-                raise ValueError("Keras clips each replica's gradient before it sums them")
-        except (TypeError, ValueError) as reason:
-            name, own = type(self).__name__, self._own
-            if own.options:
-                message = f"only Keras can take the step of this {name}, and it has no"
-                raise type(reason)(f"{message} {', '.join(own.options)}: {reason}") from None
-            if not own.has_warned:
-                message = f"Keras takes the steps of this {name}, with its own rounding: {reason}."
-                warnings.warn(message, stacklevel=2)
-                own.has_warned = True
-            return True
-        return False
+            return super().add_variable_from_reference(reference_variable, name, initializer)
+        finally:
+            own.widens = widens
+
+    def add_variable(
+        self, shape: Any, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As in Keras. Adafactor's factors are small, so they can have float32."""
+        if self._building and self._own.widens and dtype and name_of(dtype) in HALF:
+            return add(self, partial(widened, np.zeros(shape), name_of(dtype)), kwargs["name"])
+        return super().add_variable(shape, initializer, dtype, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """And so can Nadam's product."""
+        is_made = self._building and self._own.widens and isinstance(value, keras.Variable)
+        if is_made and value.dtype in HALF:
+            (start,) = (slot.initial for slot in self._rule().slots.values() if slot.axes == ())
+            with BACKEND.once():
+                value = widened(start, value.dtype, name=value.name)
+        super().__setattr__(name, value)
+
+    def _narrow_dtype(self, tensor: Tensor, slot: str) -> str:
+        asked, dtype = self._rule().slot_dtype, tensor.program.slots[slot]
+        if isinstance(asked, str) or slot in dict(asked or ()) or slot in tensor.program.axes:
+            return super()._narrow_dtype(tensor, slot)
+        return tensor.dtype if dtype == "float32" and tensor.dtype in HALF else dtype
 
     def _slot_names(self) -> list[tuple[str, str]]:
         """The name that stock's `build` gives a slot, and ours. A twin shows them."""
-        given = _formula_arguments(self._stock).keys() - {"exclude_layers"}
+        given = formula_arguments(self._stock).keys() - {"exclude_layers"}
         with BACKEND.once(), BACKEND.scope(self):
             twin = self._stock(**{name: getattr(self, name) for name in given}, name="twin")
             probes = [keras.Variable(x, name="x") for x in ([0.0], [[0.0]])]
@@ -170,87 +150,112 @@ class DropIn(RuleStep):
         found = (stock_slots(twin, self._kind, probe).items() for probe in probes)
         return [(held.name.removeprefix(prefix), slot) for slots in found for slot, held in slots]
 
-    def _make_slot(
-        self, tensors: dict[Any, Tensor], slots: list[tuple[str, str]], variable: Any, name: str
-    ) -> Any:
-        tensor = tensors.get(self._var_key(variable))
-        for stocks, slot in slots:
-            if tensor and stocks == name and slot in tensor.program.slots:
-                return add_slot(self, variable, tensor, slot, name)
+    # Saving and loading.
+
+    def get_config(self) -> dict[str, Any]:
+        """Stock's, those of our options that were given, and any exclusions from weight decay."""
+        config, options = super().get_config(), self._own.options
+        plain = to_arguments((rule := self._rule())._to_dict(), type(rule)) if options else {}
+        names = [*options, "rounding"] if options.keys() & STORAGE else options
+        return config | {name: plain[name] for name in names} | self._exclusions.config()
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        """Storage that was chosen without a `rounding` is from before there was that choice."""
+        arguments = {"rounding": "nearest", **config} if config.keys() & STORAGE else dict(config)
+        exclusions = Exclusions(**arguments.pop("exclusions", {}))
+        optimizer = super().from_config(arguments, custom_objects)
+        optimizer._exclusions, optimizer._own.is_from_config = exclusions, True
+        return optimizer
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """As in Keras. A value for each of `variables` is loaded whole, or not at all."""
+        weights = list(weights)
+        if not self.built:
+            super().set_weights(weights)
+        saved_state.State(
+            self, self.variables[: len(weights)], weights[: len(self.variables)]
+        ).load()
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        forget_reads(self.variables)
+        if self.built and not self._obstacle(self._trainable_variables, self):
+            saved_state.save_owners(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        if len(store.keys()) != len(self.variables):
+            return super().load_own_variables(store)  # It warns.
+        state = saved_state.State(self, self.variables, saved_state.Stored(store))
+        # If the state fits, no layer was frozen. A step must refuse a pattern that matches nothing.
+        return state.load_from(store, then=lambda: self._own.options.update(self._own.dropped))
+
+    # The rule, and its slots among stock's state.
+
+    def _rule(self, variables: Sequence[Any] = ()) -> Rule:
+        """Raises an error that says why, if no rule computes what this optimizer is asked to."""
+        for name in formula_methods(self._stock):
+            if name in vars(self) or getattr(type(self), name) is not getattr(self._stock, name):
+                raise UnsupportedError(f"it has its own {name}")
+        return stock_rule(self, self._stock, {"kahan": False, **self._own.options}, variables)
+
+    def _tensor_rules(self, rule: Rule) -> list[Rule]:
+        variables = self._trainable_variables
+        if rule.clip and BACKEND.replicas() > 1:
+            rule = rule._with(clip=None)
+        return self._rules_for(rule, variables, [not self._use_weight_decay(v) for v in variables])
+
+    def _summed(self, grads: list[Any]) -> list[Any]:
+        """Keras clips each replica's gradient before it sums them."""
+        return super()._summed(self._clip_gradients(grads) if BACKEND.replicas() > 1 else grads)
+
+    def _rules_for(self, rule: Rule, variables: list[Any], excluded: list[bool]) -> list[Rule]:
+        parameters = [describe(variable) for variable in variables]
+        pairs = zip(decayed_rules(rule, parameters, excluded), parameters, strict=True)
+        return [as_stored(own, p.dtype) if p.dtype in HALF else own for own, p in pairs]
+
+    def _slots_of(self, variable: Any) -> dict[str, Any]:
+        made = self._own.slots.get(self._var_key(variable), {})
+        return stock_slots(self, self._kind, variable) | made
+
+    def _obstacle(self, variables: list[Any], optimizer: Any = None) -> UnsupportedError | None:
+        """What keeps a rule from the step that is running, or from any of an optimizer's."""
+        try:
+            rule = self._rule()
+            BACKEND.check_variables(variables, optimizer)
+        except UnsupportedError as error:
+            return error
+        is_beyond_stock = self.gradient_accumulation_steps or rule.clip_eps
+        if rule.clip and is_beyond_stock and BACKEND.replicas(optimizer) > 1:
+            return UnsupportedError("Keras clips each replica's gradient before it sums them")
         return None
 
-
-def stock_rule(
-    optimizer: Any, stock: type, options: Mapping[str, Any], variables: Sequence[Any] = ()
-) -> Rule:
-    """The rule that a stock optimizer's attributes describe, with its default lr.
-
-    Muon's depends on the variables, which are by default those that it was built for.
-    """
-    kind, arguments = KINDS[stock], {}
-    known = muon.ARGUMENTS if kind is rules.Muon else argument_names(kind)
-    for name, default in _formula_arguments(stock).items():
-        value = getattr(optimizer, name)
-        if name not in known and value != default and (value or default):
-            raise ValueError(f"no rule has {name}={value!r}")
-        if name in known and name not in _FIXED.get(kind, ()):
-            arguments[name] = value
-    limits = {k: getattr(optimizer, name) for k, name in KERAS_CLIPS.items()}
-    limits = {k: x for k, x in limits.items() if not _is_off(x)}
-    if kind is rules.Muon:
-        shared = {"clip": Clip(**limits) if limits else None, **options}
-        return muon.partition_of(optimizer, shared, variables or optimizer._trainable_variables)
-    clips = {name: limits.get(k) for k, name in KERAS_CLIPS.items()}
-    return to_rule({**arguments, **clips, **options, "like": "keras"}, kind)
+    def _falls_back(self, variables: list[Any]) -> bool:
+        if not (reason := self._obstacle(variables)):
+            return False
+        name, own = type(self).__name__, self._own
+        if own.options or own.is_widened:
+            lacks = ", ".join(own.options) or "float32 state for 16-bit weights"
+            message = f"only Keras can take the step of this {name}, and it has no {lacks}"
+            raise UnsupportedError(f"{message}: {reason}")
+        if not own.has_warned:
+            message = f"Keras takes the steps of this {name}, with its own rounding: {reason}."
+            warnings.warn(message, stacklevel=2)
+            own.has_warned = True
+        return True
 
 
-def _is_off(limit: Any) -> bool:
-    return limit is None or (isinstance(limit, int | float) and limit <= 0)  # As in Keras.
-
-
-def stock_slots(optimizer: Any, kind: type[Rule], variable: Any) -> dict[str, Any]:
-    """A built stock optimizer's variables for one weight, by our names and with its own signs."""
-    found, at = {}, optimizer._get_variable_index(variable)
-    attributes = kind.dialects["keras"].slots
-    if kind is rules.Muon and optimizer.adam_velocities[at] is not None:
-        attributes = muon.ADAMW_SLOTS
-    elif kind is rules.Adafactor:  # Stock makes all three, and reads only these.
-        attributes = {slot: attributes[slot] for slot in kind()._slots_of(variable.shape)}
-    for slot, attribute in attributes.items():
-        held = getattr(optimizer, attribute.removeprefix("-"), [])
-        found[slot] = held if isinstance(held, keras.Variable) else held[at] if held else None
-    return {slot: held for slot, held in found.items() if held is not None}
-
-
-@cache
-def _formula_methods(stock: type) -> set[str]:
-    own = {name for name, member in vars(stock).items() if inspect.isfunction(member)}
-    return {*_FORMULA, *own} - {"__init__", "build", "get_config"}
-
-
-@cache
-def _formula_arguments(stock: type) -> dict[str, Any]:
-    """The default of each argument but the lr and those that every Keras optimizer has."""
-    common = ("learning_rate", *KerasOptions.__annotations__)
-    found = inspect.signature(stock.__init__).parameters.values()  # type: ignore[misc]
-    return {x.name: x.default for x in found if x.default is not x.empty and x.name not in common}
-
-
-@cache
-def own_options(stock: type) -> dict[str, Any]:
-    """The default of each setting of the rule for which stock has no argument."""
-    kind = KINDS[stock]
-    defaults = to_arguments(vars(kind(like="keras", kahan=False)), kind)
-    taken = {"learning_rate", "like", "clip", *KERAS_CLIPS.values(), *_formula_arguments(stock)}
-    taken |= {*_FIXED.get(kind, ())}
-    names = muon.OPTIONS if kind is rules.Muon else defaults.keys() - taken
-    return {name: value for name, value in defaults.items() if name in names}
-
-
-def negated_slots(kind: type[Rule]) -> tuple[str, ...]:
-    """Those that stock keeps with the opposite sign."""
-    slots = kind.dialects["keras"].slots if "keras" in kind.dialects else {}  # Not a partition's.
-    return tuple(name for name, held in slots.items() if held[0] == "-")
+@lru_cache(maxsize=256)
+def as_stored(rule: Rule, dtype: str) -> Rule:
+    """Slots have their 16-bit parameter's dtype, unless `slot_dtype` gives them another."""
+    if dtype not in HALF or isinstance(rule.slot_dtype, str):
+        return rule
+    if not rule.slot_dtype:
+        return rule._with(slot_dtype=dtype)
+    widens = dtype == "float16" and is_stochastic(rule, dtype)
+    slots = ((name, slot) for name, slot in rule._all_slots.items() if slot.axes is None)
+    full = {name: dtype for name, slot in slots if not (widens and slot.second_moment)}
+    return rule._with(slot_dtype=full | dict(rule.slot_dtype))
 
 
 @cache

@@ -2,14 +2,15 @@
 
 import re
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, Self
 
-from lion_core._backend import NoDecay, Rule, listed, tensor_rules
+from lion_core._backend import Partition, Rule, Several, listed, regular_expression, tensor_rules
 
 from .._backends.base import Parameter
+from .variables import path_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Exclusions:
     names: Sequence[str] = ()
     paths: Sequence[str] = ()
     listed: Sequence[bool] = ()
+
+    @classmethod
+    def given(cls, var_list: Iterable[Any], var_names: Sequence[str]) -> Self:
+        names = Several(regular_expression)("var_names", var_names)
+        return cls(names, [path_of(variable) for variable in var_list])
+
+    def config(self) -> dict[str, Any]:
+        saved = {name: list(values) for name, values in asdict(self).items()}
+        return {"exclusions": saved} if self.names or self.paths or any(self.listed) else {}
 
     def located(self, paths: Sequence[str]) -> Self:
         """These exclusions from a config, with `listed` filled in for the variables at `paths`."""
@@ -56,18 +66,40 @@ def decayed_rules(rule: Rule, parameters: Sequence[Parameter], out: Sequence[boo
     return [undecayed(own) if x else own for own, x in zip(rules, out, strict=True)]
 
 
-def without_unmatched(no_decay: NoDecay | None, paths: Sequence[str]) -> NoDecay | None:
-    """`no_decay` without the patterns that match no path, each of which gives a warning."""
-    if no_decay is None:
-        return None
-    names = [name for name in no_decay.names if any(re.search(name, path) for path in paths)]
-    for name in no_decay.names:
-        if name not in names:
-            warnings.warn(
-                f"Dropping the no_decay pattern {name!r}: it matches no trainable variable.",
-                stacklevel=2,
-            )
-    return replace(no_decay, names=names) if names or no_decay.max_rank is not None else None
+def without_unmatched(rule: Rule, parameters: Sequence[Parameter]) -> dict[str, Any]:
+    """The settings of a saved rule that change, if its layers have been frozen since.
+
+    A pattern that matches no variable is dropped with a warning, and so is a part that gets none.
+    """
+
+    def kept(names: Sequence[str], among: Sequence[Parameter], whose: str) -> list[str]:
+        found = [name for name in names if any(re.search(name, p.path) for p in among)]
+        for name in names:
+            if name not in found:
+                message = (
+                    f"Dropping the {whose} pattern {name!r}: it matches no trainable variable."
+                )
+                warnings.warn(message, stacklevel=2)
+        return found
+
+    def no_decay_of(own: Rule) -> Any:
+        if own.no_decay is None:
+            return None
+        names = kept(own.no_decay.names, parameters, "no_decay")
+        has_any = names or own.no_decay.max_rank is not None
+        return replace(own.no_decay, names=names) if has_any else None
+
+    settings, left = {"no_decay": no_decay_of(rule)}, list(parameters)
+    if isinstance(rule, Partition):
+        settings["parts"] = ()
+        for part in rule.parts:
+            claimed = [p for p in left if part._claims(p.path, len(p.shape))]
+            names = kept(part.names, parameters if claimed else (), "Partition's")
+            if names or not part.names:
+                own = part.rule._with(no_decay=no_decay_of(part.rule))
+                settings["parts"] += (replace(part, rule=own, names=names),)
+            left = [p for p in left if p not in claimed]
+    return {name: x for name, x in settings.items() if x != getattr(rule, name)}
 
 
 def _same_variable(a: str, b: str) -> bool:

@@ -15,7 +15,7 @@ ARGUMENTS = {
     *("exclude_layers", "exclude_embeddings"),
 }
 #: Our options, which hold for both parts.
-OPTIONS = ("maximize", "schedule", "clip_eps", "no_decay", "slot_dtype", "kahan")
+OPTIONS = ("maximize", "schedule", "clip_eps", "no_decay", "slot_dtype", "kahan", "rounding")
 #: Where it keeps AdamW's slots.
 ADAMW_SLOTS = {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"}
 
@@ -43,4 +43,7 @@ def partition_of(stock: Any, shared: Mapping[str, Any], variables: Sequence[Any]
         matrices = [path_of(variable) for variable in variables if len(variable.shape) == 2]
         names = [name for name in names if any(re.search(name, path) for path in matrices)]
     named = [Part(adamw, names)] if names else []
-    return Partition([*named, Part(muon, min_rank=2, max_rank=2), adamw], **shared)
+    # Keras's lr is Muon's, whichever part comes first.
+    return Partition(
+        [*named, Part(muon, min_rank=2, max_rank=2), adamw], reference_lr=1.0, **shared
+    )

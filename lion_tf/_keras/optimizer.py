@@ -1,7 +1,7 @@
 """What the classes at the top of lion_tf share: a rule's own arguments, slots and saved state."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Self
 
 import keras
@@ -9,30 +9,33 @@ import numpy as np
 
 from lion_core._backend import (
     DEFAULT,
+    Partition,
     Rule,
-    Several,
     Tensor,
     finite,
     refuse_unknown,
-    regular_expression,
 )
 
 from .._backends import BACKEND, check_backend
 from .._backends.base import Parameter
 from . import saved_state
 from .arguments import KerasOptions, argument_names, from_older_lion, to_arguments, to_rule
+from .codes import forget_reads, raw
 from .exclusions import Exclusions, decayed_rules, without_unmatched
 from .misfit import OtherVariablesError, warn_of_skipping
-from .step import RuleStep, slots_changed
-from .variables import add_holding, add_slot, describe, is_updated, path_of
+from .partition import Conversion, LearningRate, lr_meanings, settings_of_parts, with_real_lr
+from .step import Building, RuleStep, slots_changed
+from .variables import add, describe, holding, is_updated
 
 
 class _Built:
     """What `build` learns, by position. Keras and TensorFlow do not look inside a plain object."""
 
-    def __init__(self, parameters: list[Parameter], rule: Rule) -> None:
-        self.parameters, self.storage = parameters, _storage(rule)
+    def __init__(self, parameters: list[Parameter]) -> None:
+        self.parameters = parameters
+        self.storage: tuple[Any, ...] = ()
         self.slots: list[dict[str, Any]] = []
+        self.dropped: dict[str, Any] = {}  # Settings as they were saved, if layers seem frozen.
 
 
 class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
@@ -40,6 +43,10 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
 
     As in Keras, every argument is also an attribute, which is read whenever a step is traced.
     """
+
+    #: The factor on a saved partition's lr that is now in its parts, and the names that are theirs.
+    _applied_factor = 1.0
+    _of_parts: frozenset[str] = frozenset()
 
     def __init__(self, arguments: Mapping[str, Any], kind: type[Rule] | None = None) -> None:
         """Takes the `locals()` of a subclass's `__init__`, and a kind if the class has none."""
@@ -62,14 +69,18 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
         super().__init__(learning_rate=lr_function or (lambda: rule.lr), **options)
         if lr_function is None:
             lr = np.array(rule.lr, BACKEND.storable("float64"))
-            self._learning_rate = add_holding(
-                self, "learning_rate", lr, aggregation="only_first_replica"
-            )
+            make = partial(holding, lr, LearningRate, aggregation="only_first_replica")
+            self._learning_rate = add(self, make, "learning_rate")
         for name, value in to_arguments(vars(rule), kind).items():
             setattr(self, "_first_lr" if name == "learning_rate" else name, value)
-        self._kind, self._exclusions = kind, Exclusions()
+        self._kind, self._of_parts = kind, frozenset(settings_of_parts(rule))
         self._guard = BACKEND.guard(rule, self)
-        self._is_building, self._is_from_config = False, False
+        self._is_from_config = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._of_parts:
+            raise AttributeError(f"{name} belongs to the Partition's parts: change it in `parts`")
+        super().__setattr__(name, value)
 
     @property
     def learning_rate(self) -> Any:
@@ -90,65 +101,58 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
     def add_variable(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. What a subclass adds is saved in every format."""
         variable = super().add_variable(*args, **kwargs)
-        if not self._is_building:
+        if not self._building:
             with BACKEND.once():
                 self._guard.state.added.append(variable)
         return variable
-
-    def exclude_from_weight_decay(
-        self, var_list: Iterable[Any] | None = None, var_names: Sequence[str] | None = None
-    ) -> None:
-        """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
-        var_list = list(var_list or ())
-        names = Several(regular_expression)("var_names", var_names or ())
-        super().exclude_from_weight_decay(var_list)
-        self._listed_keys = frozenset(map(self._var_key, var_list))
-        self._exclusions = Exclusions(names, [path_of(variable) for variable in var_list])
 
     def build(self, variables: Iterable[Any]) -> None:
         """Make the slots of these variables. The first step does it, if nothing else has."""
         if self.built:
             return
         variables, rule = list(variables), self._rule()
-        built = _Built([describe(variable) for variable in variables], rule)
+        built = _Built([describe(variable) for variable in variables])
         own = rule._for_model({p.path: p.shape for p in built.parameters})
         if own is not rule:  # A recipe is saved with this model's names.
             for name in own._settings().keys() & {"no_decay", "parts"}:
                 setattr(self, name, getattr(own, name))
         if self._is_from_config:  # A saved model must open, even if a pattern's layer is frozen.
-            self.no_decay = without_unmatched(rule.no_decay, [p.path for p in built.parameters])
-        exclusions = self._located_exclusions(variables)
+            for name, value in without_unmatched(own, built.parameters).items():
+                built.dropped[name] = getattr(own, name)
+                setattr(self, name, value)
+        exclusions, built.storage = self._located_exclusions(variables), _storage(self._rule())
         rules = decayed_rules(self._rule(), built.parameters, exclusions.of(variables))
         tensors = [Tensor((), *p, own, -1) for p, own in zip(built.parameters, rules, strict=True)]
         layout, paths = self._layout(variables, tensors)
 
         first = len(self._variables)
         with BACKEND.once():
-            self._guard.build(layout, paths)
-            self._is_building = True  # Keras makes the EMA and the accumulators by `add_variable`.
+            self._guard.build(layout, paths, variables)
+            # Keras makes the EMA and the accumulators by `add_variable`.
+            self._building = Building(
+                dict(zip(map(self._var_key, variables), tensors, strict=True))
+            )
             try:
                 super().build(variables)
             finally:
-                self._is_building = False
+                self._building = None
             built.slots.extend(map(self._add_slots, variables, tensors))
             self._guard.state.made.extend(self._variables[first:])
             with keras.name_scope(self.name, caller=self):
-                self._track_variable(saved_state.Stamp(rule, layout))
+                stamp = saved_state.Stamp(rule, layout, self._lr_meanings(), self._learning_rate)
+                self._track_variable(stamp)
         self._built, self._exclusions = built, exclusions
 
     def get_config(self) -> dict[str, Any]:
         """Every resolved argument as plain values, with the exclusions from weight decay."""
         arguments = to_arguments(self._rule()._to_dict(), self._kind)
         del arguments["learning_rate"]
-        config = {**super().get_config(), **arguments}
-        if self._exclusions != Exclusions():
-            config["exclusions"] = {k: list(v) for k, v in asdict(self._exclusions).items()}
-        return config
+        return super().get_config() | arguments | self._exclusions.config()
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """The optimizer that `get_config` describes."""
-        arguments = dict(config)
+        arguments, applied = _in_todays_terms(config)
         exclusions = Exclusions(**arguments.pop("exclusions", {}))
         lr = arguments.get("learning_rate")
         # A scheduler may have left the lr below 0, where no optimizer can start.
@@ -159,26 +163,44 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
         if overshot:
             optimizer.learning_rate = lr
         optimizer._exclusions, optimizer._is_from_config = exclusions, True
+        optimizer._applied_factor = applied
         return optimizer
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Load a value for each of `variables`. State that does not fit changes nothing."""
         if not self.built:
             raise ValueError("build the optimizer before calling set_weights")
-        saved_state.load(self.variables, weights)
+        saved_state.State(self, self.variables, list(weights)).load()
+
+    def save_own_variables(self, store: Any) -> None:
+        """Only our own classes load this, so int8 slots are saved as codes."""
+        for at, variable in enumerate(self.variables):
+            store[str(at)] = raw(variable).numpy()
+        forget_reads(self.variables)  # A LossScaleOptimizer has saved them too.
+        saved_state.save_owners(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         """Load from a `.keras` or `.weights.h5` file. State that does not fit changes nothing."""
-        values = [np.asarray(store[str(at)]) for at in range(len(store.keys()))]
-        never_stepped = not values or (values[0].shape == () and values[0] == 0)
+        values = saved_state.Stored(store)
+        never_stepped = not len(values) or (values[0].shape == () and values[0] == 0)
         if self.built and not never_stepped:
             try:
-                saved_state.load(self.variables, values)
+                state = saved_state.State(self, self.variables, values)
             except OtherVariablesError as error:
                 warn_of_skipping(error)
+            else:
+                state.load_from(store, then=self._keep_patterns)
         elif self.built or not never_stepped:
             reason = "the saved one took no step itself" if self.built else "it is not built yet"
             warn_of_skipping(reason)
+
+    def _keep_patterns(self) -> None:
+        """If the state fits, no layer was frozen. A step must refuse one that matches nothing."""
+        for name, value in self._built.dropped.items():
+            setattr(self, name, value)
+
+    def _lr_meanings(self) -> dict[str, Conversion | None]:
+        return lr_meanings(self._rule(), self._applied_factor)
 
     # What the step asks for.
 
@@ -222,12 +244,6 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
 
     # Helpers.
 
-    def _located_exclusions(self, variables: list[Any]) -> Exclusions:
-        if keys := getattr(self, "_listed_keys", None):
-            listed = [self._var_key(variable) in keys for variable in variables]
-            return replace(self._exclusions, listed=listed)
-        return self._exclusions.located([path_of(variable) for variable in variables])
-
     def _layout(self, variables: list[Any], tensors: list[Tensor]) -> tuple[list[str], list[str]]:
         """A line for each variable that `build` makes, and the path of its parameter."""
         options = {"average": self.use_ema, "accumulator": self.gradient_accumulation_steps}
@@ -235,18 +251,32 @@ class RuleOptimizer(RuleStep, BACKEND.Optimizer):  # type: ignore[name-defined]
         for variable, t in zip(variables, tensors, strict=True):
             made = [(name, t.dtype, t.shape) for name, used in options.items() if used]
             if is_updated(variable):
-                made += [(name, *t.slot(name)) for name in t.program.slots]
+                made += [(x, self._narrow_dtype(t, x), t.slot(x)[1]) for x in t.program.slots]
             layout += [f"{name} {dtype}{shape}" for name, dtype, shape in made]
             paths += [t.path] * len(made)
         return layout, paths
 
     def _add_slots(self, variable: Any, tensor: Tensor) -> dict[str, Any]:
         names = tensor.program.slots if is_updated(variable) else ()
-        return {name: add_slot(self, variable, tensor, name, name) for name in names}
+        return {name: raw(self._add_slot(variable, tensor, name, name)) for name in names}
 
 
 def _storage(rule: Rule) -> tuple[Any, ...]:
     return {name: slot.axes for name, slot in rule._all_slots.items()}, rule.slot_dtype, rule.kahan
+
+
+def _in_todays_terms(config: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
+    """With what a config means by the keys that it lacks. Also as for `with_real_lr`."""
+    is_partition = config.get("rule") == Partition._name
+    implied = (Partition if is_partition else Rule)._implied(config)
+    if config.get("use_ema") or config.get("gradient_accumulation_steps"):  # They round too.
+        implied["rounding"] = "nearest"
+    has_factor = "reference_lr" not in config and isinstance(config.get("learning_rate"), float)
+    return (
+        with_real_lr(implied | dict(config))
+        if is_partition and has_factor
+        else (implied | dict(config), 1.0)
+    )
 
 
 def _rule_without_lr(given: Mapping[str, Any], kind: type[Rule]) -> Rule:

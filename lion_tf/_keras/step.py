@@ -10,16 +10,20 @@ all-reduce cannot be. `lion_tf.optimizers` needs no other. Our own classes also
 - replace `_learning_rate` with a float64 variable.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from lion_core._backend import (
+    HALF,
     MAX_COUNT,
     Form,
     Rule,
+    Tensor,
     check_parameter,
     is_row_local,
     name_of,
@@ -30,18 +34,46 @@ from .._backends import BACKEND
 from .._backends.base import Update
 from . import averages
 from .arguments import rule_lr
-from .variables import describe, dtype_of, is_updated, is_variable
+from .codes import Codes
+from .exclusions import Exclusions
+from .variables import (
+    add_beside,
+    describe,
+    dtype_of,
+    holding,
+    is_updated,
+    is_variable,
+    path_of,
+    start_of,
+    widened,
+)
 
 #: Before Keras 3.10, counting the step is left to `_backend_apply_gradients`.
 _APPLY_COUNTS = tuple(map(int, keras.version().split(".")[:2])) >= (3, 10)
+
+
+class Building:
+    """Keras and TensorFlow do not look inside a plain object.
+
+    Attributes:
+        tensors: Each variable that has a rule, by its key.
+    """
+
+    def __init__(self, tensors: dict[Any, Tensor]) -> None:
+        self.tensors = tensors
 
 
 class RuleStep(keras.optimizers.Optimizer):
     """Takes the place of Keras's clipping, decay and update. A subclass keeps the state."""
 
     _kind: type[Rule]
+    _exclusions = Exclusions()
     #: The slots that are stored with the opposite sign, unless as 8-bit codes.
     _negated: tuple[str, ...] = ()
+    #: Whether int8 codes get a last axis of length 1.
+    _pads_codes = False
+    #: During the build, what it needs to know.
+    _building: Building | None = None
 
     def _rule(self) -> Rule:
         """The rule that the attributes describe. Its lr is not the live one."""
@@ -57,9 +89,72 @@ class RuleStep(keras.optimizers.Optimizer):
     def _current_rule(self) -> Rule:
         return self._rule()._with(lr=rule_lr(self.learning_rate))
 
-    def _stands_aside(self, variables: list[Any]) -> bool:
+    def _falls_back(self, variables: list[Any]) -> bool:
         """Whether to leave this step to the next class."""
         return False
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Any] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
+        var_list = list(var_list or ())
+        names = sorted(var_names) if isinstance(var_names, set) else var_names or ()
+        exclusions = Exclusions.given(var_list, names)
+        super().exclude_from_weight_decay(var_list, var_names)
+        self._exclusions, self._listed_keys = exclusions, frozenset(map(self._var_key, var_list))
+
+    def _located_exclusions(self, variables: list[Any]) -> Exclusions:
+        if keys := getattr(self, "_listed_keys", None):
+            listed = [self._var_key(variable) in keys for variable in variables]
+            return replace(self._exclusions, listed=listed)
+        return self._exclusions.located([path_of(variable) for variable in variables])
+
+    # Making and resetting state.
+
+    def add_variable_from_reference(
+        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
+    ) -> Any:
+        """As in Keras, but 16-bit gradients are accumulated in float32."""
+        tensor = self._building and self._building.tensors.get(self._var_key(reference_variable))
+        if tensor and name == "gradient_accumulator" and is_stochastic(tensor.rule, tensor.dtype):
+            make = partial(widened, np.zeros(tensor.shape, np.float32), tensor.dtype)
+            return add_beside(self, reference_variable, make, name)
+        return super().add_variable_from_reference(reference_variable, name, initializer)
+
+    def _add_slot(self, variable: Any, tensor: Tensor, slot: str, name: str) -> Any:
+        start, narrow = start_of(tensor, slot), self._narrow_dtype(tensor, slot)
+        if start.dtype == np.int8:
+            make = partial(Codes, start, slot in self._negated, self._pads_codes)
+        elif narrow != tensor.program.slots[slot]:
+            make = partial(widened, start, narrow)
+        else:
+            make = partial(holding, start)
+        is_sharded = start.shape == tensor.shape and BACKEND.can_shard(start.dtype.name)
+        return add_beside(self, variable, make, name, is_sharded)
+
+    def _narrow_dtype(self, tensor: Tensor, slot: str) -> str:
+        """That of the slot under `rounding="nearest"`."""
+        dtype, is_full = tensor.program.slots[slot], slot not in tensor.program.axes
+        asked = tensor.rule._alone().slot_dtype == "float16" and is_full and dtype == "float32"
+        return "float16" if asked else dtype
+
+    def _negated_slots(self) -> set[int]:
+        """The ids of their variables."""
+        each = map(self._slots_of, filter(is_updated, self._trainable_variables))
+        return {id(x) for slots in each for name, x in slots.items() if name in self._negated}
+
+    def _start_anew(self) -> None:
+        """Give the count and the slots the values that they were built with."""
+        for held in (self._iterations, *getattr(self, "_accumulated_gradients", ())):
+            held.assign(np.zeros(held.shape, dtype_of(held)))
+        for variable, rule in zip(
+            self._trainable_variables, self._tensor_rules(self._rule()), strict=True
+        ):
+            tensor = Tensor((), *describe(variable), rule, -1)
+            for slot, held in self._slots_of(variable).items() if is_updated(variable) else ():
+                held.assign(start_of(tensor, slot))
+
+    # The step.
 
     @BACKEND.untranslated
     def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
@@ -69,7 +164,7 @@ class RuleStep(keras.optimizers.Optimizer):
             trainable_variables = self._trainable_variables
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
-            if grads and not self._stands_aside(trainable_variables):
+            if grads and not self._falls_back(trainable_variables):
                 grads = self._checked(grads, trainable_variables)
         # In a graph, the count must wait too for the shapes that are checked only when it runs.
         with BACKEND.after(grads):
@@ -83,7 +178,12 @@ class RuleStep(keras.optimizers.Optimizer):
         for grad, parameter in zip(grads, parameters, strict=True):
             if grad is not None:
                 check_parameter(parameter.path, parameter.dtype)
-        return BACKEND.gradients(grads, parameters, keep_rows=self._goes_straight_to_rule())
+        grads = BACKEND.gradients(grads, parameters, keep_rows=self._goes_straight_to_rule())
+        if self.loss_scale_factor and self._rule().rounding == "stochastic":
+            # Unscaled in float16, a gradient would underflow after all.
+            narrow = (g is not None and name_of(g.dtype) in HALF for g in grads)
+            return [_cast(g, "float32") if x else g for g, x in zip(grads, narrow, strict=True)]
+        return grads
 
     def _goes_straight_to_rule(self) -> bool:
         """Repeated rows are summed first, so all that precedes the rule needs the dense form."""
@@ -92,10 +192,10 @@ class RuleStep(keras.optimizers.Optimizer):
 
     def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
         """Keras calls this after unscaling, and before the constraints."""
-        if self._stands_aside(trainable_variables):
+        if self._falls_back(trainable_variables):
             return super()._backend_apply_gradients(grads, trainable_variables)
         # Summing here, ahead of every branch, leaves each replica to itself below.
-        grads = BACKEND.summed(grads)
+        grads = self._summed(grads)
         if self.gradient_accumulation_steps:
             self._accumulate(grads, trainable_variables)
         else:
@@ -105,6 +205,9 @@ class RuleStep(keras.optimizers.Optimizer):
         if not _APPLY_COUNTS:
             self._iterations.assign_add(1)
         return None
+
+    def _summed(self, grads: list[Any]) -> list[Any]:
+        return BACKEND.summed(grads)
 
     def _accumulate(self, grads: list[Any], variables: list[Any]) -> None:
         steps = self.gradient_accumulation_steps
@@ -121,9 +224,15 @@ class RuleStep(keras.optimizers.Optimizer):
     def _move_averages(self) -> None:
         both = zip(self._trainable_variables, self._model_variables_moving_average, strict=True)
         pairs = [(variable, average) for variable, average in both if average is not None]
+        has_16_bits = any(dtype_of(variable) in HALF for variable, _ in pairs)
+        rules = self._tensor_rules(self._rule()) if has_16_bits else None
         for variable, average in pairs:
             if is_updated(variable):
-                moved = averages.moved(average, variable, self.ema_momentum, self.iterations)
+                rule = rules and rules[self._get_variable_index(variable)]
+                calls = (
+                    self._iterations if rule and is_stochastic(rule, dtype_of(average)) else None
+                )
+                moved = averages.moved(average, variable, self.ema_momentum, self.iterations, calls)
                 BACKEND.write(average, moved)
             else:  # Keras ends `fit` by assigning the averages, which must leave this one alone.
                 BACKEND.write(average, BACKEND.copy(variable))
@@ -164,6 +273,11 @@ class RuleStep(keras.optimizers.Optimizer):
             if name not in found or (name not in program.axes and dtype_of(found[name]) != dtype):
                 raise slots_changed(found)
         return {name: found[name] for name in program.slots}
+
+
+def is_stochastic(rule: Rule, dtype: str) -> bool:
+    """Whether nothing may be lost to the rounding of a tensor's 16 bits."""
+    return dtype in HALF and all(x.rounding == "stochastic" for x in rule._parts.values() or [rule])
 
 
 def slots_changed(slots: Iterable[str]) -> ValueError:

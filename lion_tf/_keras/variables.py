@@ -1,8 +1,10 @@
-"""What an optimizer needs to know of a model's variable, and making a slot for one."""
+"""What an optimizer needs to know of a model's variable, and making one of its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from lion_core._backend import NUMPY, SUPPORTED, Driver, Tensor, name_of
 
@@ -39,17 +41,36 @@ def is_updated(variable: Any) -> bool:
     return name_of(variable.dtype) in SUPPORTED and not overwritten
 
 
-def add_holding(optimizer: Any, name: str, value: Any, **options: Any) -> Any:
+def holding(value: Any, kind: Any = keras.Variable, **options: Any) -> Any:
+    return kind(lambda shape, dtype: value, value.shape, value.dtype.name, **options)
+
+
+def widened(value: Any, narrow: str, **options: Any) -> Any:
+    """A float32 variable, where `rounding="nearest"` has one of 16 bits. Each loads the other."""
+    variable = holding(np.asarray(value, np.float32), BACKEND.Widened, **options)
+    variable.narrow = narrow
+    return variable
+
+
+def add(optimizer: Any, make: Callable[..., Any], name: str, **options: Any) -> Any:
     """A new variable of the optimizer, which no subclass takes for one of its own."""
-    return keras.optimizers.Optimizer.add_variable(
-        optimizer, value.shape, lambda shape, dtype: value, value.dtype.name, name=name, **options
-    )
+    with BACKEND.once():
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            variable = make(trainable=False, name=name, **options)
+        optimizer._track_variable(variable)
+    return variable
 
 
-def add_slot(optimizer: Any, variable: Any, tensor: Tensor, slot: str, name: str) -> Any:
-    """A new slot, on the devices of its variable and sharded like it."""
-    start = tensor.program.initial_values(NUMPY, tensor.rule._hypers)[slot]
-    value, layout = Driver().full(tensor, slot, start, None), getattr(variable, "_layout", None)
-    options = {"layout": layout} if layout and value.shape == tensor.shape else {}
+def add_beside(
+    optimizer: Any, variable: Any, make: Callable[..., Any], name: str, is_sharded: bool = True
+) -> Any:
+    """A new slot on the devices of its variable. One that `is_sharded` has its layout."""
+    layout = is_sharded and getattr(variable, "_layout", None)
+    name = f"{path_of(variable).replace('/', '_')}_{name}"
     with BACKEND.once(), BACKEND.scope(optimizer, beside=variable):
-        return add_holding(optimizer, f"{tensor.path.replace('/', '_')}_{name}", value, **options)
+        return add(optimizer, make, name, **{"layout": layout} if layout else {})
+
+
+def start_of(tensor: Tensor, slot: str) -> np.ndarray:
+    start = tensor.program.initial_values(NUMPY, tensor.rule._hypers)[slot]
+    return Driver().full(tensor, slot, start, None)

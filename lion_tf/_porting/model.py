@@ -8,6 +8,7 @@ from lion_core._backend import Rule
 
 from .._keras.exclusions import decayed_rules
 from .._keras.optimizer import RuleOptimizer
+from .._keras.step import RuleStep
 from .._keras.variables import describe, is_updated, path_of
 
 
@@ -66,7 +67,7 @@ def _is_module(model: Any) -> bool:
 
 def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
     """The outcome of `exclude_from_weight_decay`."""
-    if isinstance(optimizer, RuleOptimizer):
+    if isinstance(optimizer, RuleOptimizer if optimizer.built else RuleStep):
         own = optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
         return own.of(variables)
     if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):

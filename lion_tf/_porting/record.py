@@ -10,6 +10,7 @@ import numpy as np
 from lion_core._backend import Observed, Recording, Rule, StrPath
 
 from .._backends import BACKEND, check_backend
+from .._backends.base import UnsupportedError
 from .._keras import averages
 from .._keras.variables import describe, dtype_of, is_variable
 from . import stock
@@ -148,7 +149,7 @@ class _Hook:
         variables = trained_variables(optimizer, model)
         try:
             rules = variable_rules(optimizer, stock.rule_of(optimizer), variables)
-        except (TypeError, ValueError):  # The formula is not known.
+        except UnsupportedError:  # The formula is not known.
             return {name: _Tensor(variable, None, {}) for name, variable in variables.items()}
         rules = {n: stock.as_stored(optimizer, x, dtype_of(variables[n])) for n, x in rules.items()}
         return {

@@ -32,7 +32,7 @@ from lion_core._backend import (
 )
 
 from .._backends import BACKEND
-from .._keras.arguments import rule_lr
+from .._keras.arguments import check_lr, rule_lr
 from .._keras.optimizer import RuleOptimizer
 from .._keras.variables import dtype_of
 from . import stock
@@ -54,6 +54,7 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
             f"the optimizer has accumulated {pending} of {inner.gradient_accumulation_steps} "
             "gradients: take the snapshot right after an update"
         )
+    check_lr(inner.learning_rate)
     for note in _left_out(inner):
         warnings.warn(note, stacklevel=2)
     rules = variable_rules(inner, rule, variables)
@@ -196,7 +197,7 @@ def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, Any]:
 
 def _to_array(variable: Any) -> np.ndarray:
     """A copy in the stored dtype: under mixed precision a Keras variable may cast its value."""
-    return np.array(BACKEND.known(variable))
+    return np.array(BACKEND.known(BACKEND.read(variable)))
 
 
 def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:

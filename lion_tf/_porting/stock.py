@@ -8,8 +8,11 @@ import numpy as np
 
 from lion_core._backend import Rule, as_stock, working
 
+from .._backends.base import UnsupportedError
+from .._keras import drop_in
 from .._keras.arguments import rule_lr
-from .._keras.drop_in import KINDS, DropIn, negated_slots, stock_rule, stock_slots
+from .._keras.dialect import KINDS, negated_slots, stock_rule, stock_slots
+from .._keras.drop_in import DropIn
 from .._keras.optimizer import RuleOptimizer
 from .._keras.step import RuleStep
 
@@ -35,7 +38,7 @@ def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
 def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:
     """A weight's rule, with the dtypes in which this optimizer keeps its slots."""
     if isinstance(optimizer, DropIn):
-        return optimizer._as_stored(rule, dtype)
+        return drop_in.as_stored(rule, dtype)
     return rule if isinstance(optimizer, RuleOptimizer) else as_stock(rule, dtype)
 
 
@@ -71,7 +74,7 @@ def _stock(optimizer: Any) -> type:
     for stock in KINDS:
         if stock.__name__ == own.__name__ and own is type(stock.__new__(stock)):
             return stock
-    raise TypeError(
+    raise UnsupportedError(
         f"{own.__module__}.{own.__qualname__} is not an optimizer whose formula is known: "
         f"those are lion_tf's own, and Keras's {', '.join(x.__name__ for x in KINDS)}"
     )

@@ -9,6 +9,7 @@ import lion_tf
 from lion_conformance import convert
 from lion_core import SGD, AdamW, Lion, Part, Partition, Schedule
 from tests.convert.support import assert_same_run, refusal
+from tests.support.second_release import FOLDER
 
 slow = pytest.mark.slow
 COSINE = optimizers.schedules.CosineDecay(0.01, 10)
@@ -115,3 +116,23 @@ def test_what_keras_does_not_save_is_asked_for(path, capsys):
     assert "fails its checksum" in refusal(capsys, path)
     Subclass().save(path)
     assert "not compiled" in refusal(capsys, path)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("again", [False, True], ids=["as released", "saved again"])
+@pytest.mark.parametrize("name", ["partition-set", "muon", "bfloat16", "drop-in-int8"])
+def test_a_released_file_gives_the_run_that_keras_loads(name, again, path):
+    file = FOLDER / "keras" / f"{name}.keras"
+    model = keras.saving.load_model(file)
+    if again:
+        model.save(file := path)
+    live = lion_tf.snapshot(model.optimizer, model)
+    assert_same_run(convert(file), live, lambda x: x.removeprefix("model/"))
+
+
+def test_an_lr_far_below_zero_is_refused(path, capsys):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
+    saved(path, model, optimizers.SGD())
+    model.optimizer.learning_rate = -0.5
+    model.save(path)
+    assert "the learning rate is -0.5" in refusal(capsys, path)

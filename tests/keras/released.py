@@ -11,6 +11,8 @@ from lion_core import SGD, Muon, Part, Partition, RMSprop
 from lion_tf import optimizers
 from tests.support.second_release import AFTER, BEFORE, FOLDER, RUNS, flat, tensors
 
+from .runs import apply
+
 PARTS = [Part(SGD(0.3), max_rank=1), RMSprop(0.007)]
 AVERAGES = {"use_ema": True, "ema_overwrite_frequency": 1, "gradient_accumulation_steps": 3}
 
@@ -64,9 +66,7 @@ def start(name, **settings):
 def go_on(model, steps):
     variables = model.trainable_variables
     for step in steps:
-        grads = tensors(step, variables[0].dtype).values()
-        grads = [keras.ops.convert_to_tensor(grad, grad.dtype.name) for grad in grads]
-        model.optimizer.apply(grads, variables)
+        apply(model.optimizer, tensors(step, variables[0].dtype).values(), variables)
     return flat({variable.name: variable.numpy() for variable in variables})
 
 

@@ -19,11 +19,24 @@ def variable(seed=0, dtype="float32", name="kernel", **options):
     return keras.Variable(normal(seed, dtype), dtype=dtype, name=name, **options)
 
 
+def apply(optimizer, arrays, variables):
+    grads = [keras.ops.convert_to_tensor(array, array.dtype.name) for array in arrays]
+    if keras.backend.backend() != "jax" or not hasattr(optimizer, "inner_optimizer"):
+        return optimizer.apply(grads, variables)
+    if not optimizer.built:  # On JAX, a LossScaleOptimizer has only stateless steps.
+        optimizer.build(variables)
+    old = ([v.value for v in held] for held in (optimizer.variables, variables))
+    weights, state = optimizer.stateless_apply(next(old), grads, next(old))
+    for held, value in zip(variables + optimizer.variables, weights + state, strict=True):
+        held.assign(value)
+    return None
+
+
 def stepped(optimizer, variables, steps):
     """The variables' values after these steps, each of which has its own seeded gradients."""
     for step in steps:
         grads = [normal([step, at], v.dtype, v.shape) for at, v in enumerate(variables)]
-        optimizer.apply([keras.ops.convert_to_tensor(g, g.dtype.name) for g in grads], variables)
+        apply(optimizer, grads, variables)
     return values(variables)
 
 

@@ -22,7 +22,7 @@ def test_on(backend, marks):
     options = [here.parent, f"--ignore={here}", "-q", "-m", marks]
     result = subprocess.run(
         [sys.executable, "-c", WITHOUT_TENSORFLOW, *options],
-        env=os.environ | {"KERAS_BACKEND": backend},
+        env=os.environ | {"KERAS_BACKEND": backend, "JAX_NUM_CPU_DEVICES": "2"},
         capture_output=True,
         text=True,
     )

@@ -13,7 +13,8 @@ import lion_core
 import lion_tf
 from lion_core._porting.trace.reading import Trace
 from lion_tf import optimizers
-from lion_tf._keras.drop_in import KINDS
+from lion_tf._backends import BACKEND
+from lion_tf._keras.dialect import KINDS
 
 from .runs import (
     assert_all_close,
@@ -140,16 +141,19 @@ def test_each_argument(name, argument):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_values_are_those_of_the_rule_with_stocks_storage(name, dtype):
     stock, w = getattr(keras.optimizers, name), variable(dtype=dtype)
-    if dtype != "float32" and name in ("Nadam", "Adafactor"):
-        pytest.skip("stock keeps a small slot in 16 bits, which no rule does")
     storage = {} if dtype == "float32" else {"slot_dtype": dtype, "kahan": False}
     rule = KINDS[stock](0.125, like="keras", **storage)
     twin = variable(dtype=dtype)
     ours, theirs = getattr(optimizers, name)(0.125), stock()
     expected = stepped(lion_tf.from_rule(rule), [twin], range(3))
     assert_all_identical(stepped(ours, [w], range(3)), expected)
-    theirs.build([w])
-    assert layout(ours) == layout(theirs)
+    nearest = getattr(optimizers, name)(rounding="nearest")
+    for optimizer in (theirs, nearest):
+        optimizer.build([w])
+    assert layout(nearest) == layout(theirs)
+    is_wider = dtype == "float16" or (dtype == "bfloat16" and name in ("Nadam", "Adafactor"))
+    for (_, own, shape), (_, stocks, same) in zip(layout(ours), layout(theirs), strict=True):
+        assert (own, shape) in {(stocks, same), ("float32" if is_wider else stocks, same)}
 
 
 @pytest.mark.parametrize(
@@ -357,6 +361,17 @@ def test_what_no_rule_computes_is_served_by_stock_with_one_warning(build, reason
         assert_as_stock(lambda library, _: build(library))
     (said,) = [str(x.message) for x in caught if "Keras takes" in str(x.message)]
     assert reason in said
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+@pytest.mark.parametrize("inside", ["check_variables", "apply_updates"])
+def test_any_other_error_is_not_swallowed(inside, error, monkeypatch):
+    def fail(*args):
+        raise error("a fault of ours")
+
+    monkeypatch.setattr(BACKEND, inside, fail)
+    with pytest.raises(error, match="a fault of ours"):
+        stepped(optimizers.SGD(), [variable()], [0])
 
 
 def test_an_option_or_a_step_that_would_be_ignored_is_refused():

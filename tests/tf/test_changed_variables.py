@@ -1,11 +1,14 @@
 """Saved state when the trained variables change, or a subclass adds variables of its own."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import lion_tf
+from tests.keras.test_loading import Alike
 
 from .runs import normal
 from .test_saving import by_checkpoint, by_weights_file, state_of
@@ -193,3 +196,19 @@ def test_a_snapshot_says_that_it_lacks_the_variables_of_a_subclass():
         snap = lion_tf.snapshot(model.optimizer, model)
     with pytest.warns(UserWarning, match="the state that Summing adds is not part"):
         lion_tf.restore(snap, model.optimizer, model)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_checkpoint_tells_one_frozen_layer_from_its_like(frozen, is_built, tmp_path):
+    source, target = Alike(lion_tf.Adam(), frozen=0), Alike(lion_tf.Adam(), frozen)
+    step(source)
+    if is_built:
+        target.optimizer.build(target.trainable_variables)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        by_checkpoint(source, target, tmp_path)
+        target.optimizer.build(target.trainable_variables)
+    assert sum("for other variables than" in str(x.message) for x in caught) == frozen
+    assert weights_of(target) == weights_of(source)
+    assert (inner_state(target) == inner_state(source)) == (not frozen)
+    assert int(target.optimizer.iterations) == (not frozen)

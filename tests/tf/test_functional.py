@@ -225,3 +225,14 @@ def test_a_graph_checks_its_state_when_it_runs():
         step(changed(state, momentum=tf.constant(0.9, tf.float64)), weight, weight)
     with pytest.raises(tf.errors.InvalidArgumentError, match="not that of SGD"):
         step(state._replace(rule_id=tf.constant(Lion._id)), weight, weight)
+
+
+def test_int8_codes_may_be_zeroed_but_not_masked():
+    optimizer, weights = lion_tf.functional(SGD(0.5, 0.5, slot_dtype="int8")), {"w": tf.ones(256)}
+    state, _ = optimizer.next(optimizer.initialize(weights), weights, weights)
+    held = state.slots["momentum_buffer"]
+    held["w"] *= tf.cast(tf.range(256) > 3, tf.int8)
+    with pytest.raises(ValueError, match="'momentum_buffer/w' holds int8 codes"):
+        optimizer.next(state, weights, weights)
+    held["w"] *= 0
+    assert np.unique(optimizer.next(state, weights, weights)[1]["w"]).tolist() == [0.5]

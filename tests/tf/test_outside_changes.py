@@ -170,3 +170,11 @@ def test_record_refuses_a_variable_that_is_listed_twice(tmp_path):
     with lion_tf.record(optimizer, tmp_path), pytest.raises(ValueError, match="is listed twice"):
         optimizer.apply([tf.ones(2)] * 2, [variable] * 2)
     assert variable.numpy().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("library", [lion_tf, keras.optimizers], ids=["ours", "stock"])
+def test_a_snapshot_refuses_an_lr_that_is_far_below_zero(library):
+    optimizer = library.SGD()
+    optimizer.learning_rate = -0.1
+    with pytest.raises(ValueError, match=r"the learning rate is -0\.1"):
+        lion_tf.snapshot(optimizer, [tf.Variable([1.0])])

@@ -1,5 +1,7 @@
 """MirroredStrategy: every replica reaches the values of one process on the summed gradients."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -120,12 +122,14 @@ def test_a_variable_that_the_replicas_share_is_refused(strategy):
         strategy.run(lambda: optimizer.apply([tf.ones(1)], [variable]))
 
 
-def test_a_drop_in_sums_as_stock_does_and_leaves_clipping_each_replica_to_it(strategy):
+def test_a_drop_in_sums_as_stock_does_and_clips_each_replica_first(strategy):
     steps = pairs(2)
     rule, summed = SGD(0.125, like="keras"), [{"w": a + b} for a, b in steps]
     for copy in run_mirrored(strategy, lambda: lion_tf.optimizers.SGD(0.125), PARAMS, steps):
         assert_identical(copy, reference(rule, PARAMS, summed)[0]["w"])
-    with pytest.warns(UserWarning, match="clips each replica's gradient"):
-        ours = run_mirrored(strategy, lambda: lion_tf.optimizers.SGD(clipnorm=1.0), PARAMS, steps)
-    stock = run_mirrored(strategy, lambda: keras.optimizers.SGD(clipnorm=1.0), PARAMS, steps)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        ours = run_mirrored(
+            strategy, lambda: lion_tf.optimizers.SGD(0.125, clipnorm=1.0), PARAMS, steps
+        )
+    stock = run_mirrored(strategy, lambda: keras.optimizers.SGD(0.125, clipnorm=1.0), PARAMS, steps)
     assert_identical(ours, stock)

@@ -185,3 +185,32 @@ def test_saved_exclusions_report_other_variables(is_built):
         optimizer.build(variables)
     with pytest.warns(UserWarning, match="var_list now holds none"):
         lion_tf.Lion.from_config(optimizer.get_config()).build(variables[1:])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_checkpoint_has_wider_state_whole_for_us_and_in_16_bits_for_stock(is_async, tmp_path):
+    makers = [lion_tf.optimizers.Adam, lion_tf.optimizers.Adam, keras.optimizers.Adam]
+    source, ours, stock = (built(make(), seed, "float16") for seed, make in enumerate(makers))
+    source.optimizer.variables[-1].assign(tf.fill([7], 1e-9))
+    checkpoint = tf.train.Checkpoint(source)
+    path = checkpoint.write(tmp_path / "state", tf.train.CheckpointOptions(enable_async=is_async))
+    checkpoint.sync()
+    tf.train.Checkpoint(ours).read(path).expect_partial()
+    tf.train.Checkpoint(stock).read(path).expect_partial()
+    assert state_of(ours.optimizer) == state_of(source.optimizer)
+    assert state_of(stock.optimizer)[2:] == [
+        np.float16(x).tolist() for x in state_of(source.optimizer)[2:]
+    ]
+
+
+@pytest.mark.parametrize("library", [lion_tf.optimizers, keras.optimizers])
+def test_a_checkpoint_refuses_int8_codes_for_numbers_and_the_reverse(library, tmp_path):
+    w = keras.Variable(tf.ones(256))
+    coded, plain = lion_tf.optimizers.SGD(0.1, 0.5, slot_dtype="int8"), library.SGD(0.1, 0.5)
+    for optimizer in (coded, coded, plain):
+        optimizer.apply([tf.ones(256)], [w])
+    for source, target in ((coded, plain), (plain, coded)):
+        before = state_of(target)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="dtype int8"):
+            by_checkpoint(source, target, tmp_path)
+        assert state_of(target) == before

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from lion_core._compile.codes import converted
+from lion_core._compile.tracing import program_for
+from lion_core._ir.shapes import Form
 from lion_core._porting.schedules import from_keras
 from lion_core._porting.snapshot import Reading
 from lion_core._util.extras import require
@@ -77,12 +80,8 @@ def _optimizer(about: Mapping[str, Any], **changes: Any) -> Any:
     settings = {**about["config"], **changes}
     if isinstance(settings["learning_rate"], dict):
         settings["learning_rate"] = keras.optimizers.schedules.PolynomialDecay(1.0, 1, 1.0)
-    return kind(**settings) if module.startswith("keras") else _ours(kind, settings)
-
-
-def _ours(kind: Any, settings: dict[str, Any]) -> Any:
     settings.pop("exclusions", None)
-    return kind(**settings)
+    return kind.from_config(settings)  # type: ignore[attr-defined]
 
 
 def _probe(about: Mapping[str, Any], arrays: Mapping[str, Stored]) -> tuple[Any, list[Any]]:
@@ -112,9 +111,12 @@ def _run(
     names: list[str],
     unsure: bool,
 ) -> Run:
+    from lion_tf._keras.arguments import check_lr
+    from lion_tf._keras.codes import raw
     from lion_tf._porting import stock
 
-    saved = {id(own): array for own, array in zip(optimizer.variables, state, strict=True)}
+    check_lr(_optimizer(about).learning_rate)
+    saved = {id(raw(own)): array for own, array in zip(optimizer.variables, state, strict=True)}
     held = [{s: saved[id(x)] for s, x in stock.slots_of(optimizer, p).items()} for p in probes]
     rule, per_update = stock.rule_of(_optimizer(about)), optimizer.gradient_accumulation_steps or 1
     full = [name for name, slot in rule._all_slots.items() if slot.axes is None]
@@ -158,16 +160,21 @@ def _run(
         weight = variables[name].array
         own_rule = (undecayed if out else rule)._for_tensor(name, len(weight.shape))
         convert = partial(stock.converted, optimizer, rule, weight.dtype.name)
-        ours = {slot: _converted(convert, slot, array) for slot, array in slots.items()}
+        coded = program_for(own_rule, weight.dtype.name, form=Form(weight.shape, -1)).coded
+        ours = {slot: _converted(convert, slot, x, slot in coded) for slot, x in slots.items()}
         run.readings[name] = Reading(own_rule, count, weight, ours)
     return run
 
 
-def _converted(convert: Any, slot: str, array: Stored) -> np.ndarray | Stored:
-    def read() -> np.ndarray:
-        return np.asarray(convert({slot: np.asarray(array)})[slot])
+def _converted(convert: Any, slot: str, array: Stored, is_coded: bool) -> np.ndarray | Stored:
+    """A drop-in saves the numbers that its codes stand for."""
 
-    return Stored(array.shape, array.dtype, read) if array.shape else read()
+    def read() -> np.ndarray:
+        found = np.asarray(convert({slot: np.asarray(array)})[slot])
+        return converted(found, "int8") if is_coded else found
+
+    dtype = np.dtype("int8") if is_coded else array.dtype
+    return Stored(array.shape, dtype, read) if array.shape else read()
 
 
 def _excluded(about: Mapping[str, Any], variables: list[Variable]) -> list[bool]:
