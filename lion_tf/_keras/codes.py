@@ -21,10 +21,10 @@ class Codes(BACKEND.Variable):  # type: ignore[name-defined]
 
     Attributes:
         raw: The step's own way to the codes.
-        was_read: Whether a script may hold its numbers, and have cast them to its dtype.
+        read_as: "array" or "tensor", if a script may hold its numbers, and cast them to its dtype.
     """
 
-    was_read = False
+    read_as = ""
 
     def __init__(self, codes: np.ndarray, negated: bool, padded: bool, **options: Any) -> None:
         """The numbers may be `negated`. If `padded`, it has a last axis that no other slot has."""
@@ -38,14 +38,14 @@ class Codes(BACKEND.Variable):  # type: ignore[name-defined]
         return BACKEND.read_only(super().value)
 
     def numpy(self) -> np.ndarray:
-        self.was_read = True
+        self.read_as = "array"
         return numbers(self.raw.numpy(), self._negated)
 
     def __array__(self, dtype: Any = None, **_: Any) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> Any:
-        self.was_read = True
+        self.read_as = "tensor"
         found = BACKEND.elementwise(_decoding(), "float32", {"codes": BACKEND.read(self.raw)})
         return -found if self._negated else found
 
@@ -55,7 +55,7 @@ class Codes(BACKEND.Variable):  # type: ignore[name-defined]
         if keras.ops.is_tensor(value):
             return self.raw.store(self._checked(value))
         array = np.asarray(value)
-        self._refuse_cast(array)
+        self._refuse_cast(array, "array")
         if array.shape not in (self._own_shape, tuple(self.shape)):
             raise ValueError(f"{self.path!r} has shape {self._own_shape}, got {array.shape}")
         if array.dtype != np.int8:  # Those are codes from a file.
@@ -72,19 +72,19 @@ class Codes(BACKEND.Variable):  # type: ignore[name-defined]
             if not self._is_masked(tensor):
                 return tensor
         elif (known := BACKEND.known(tensor)) is not None and not np.any(known):
-            self._refuse_cast(known)
+            self._refuse_cast(known, "tensor")
             return np.zeros(self.shape, np.int8)
         raise TypeError(
             f"{self.path!r} holds int8 codes, which cannot be computed with: "
             "change the numbers of its numpy(), and assign that array"
         )
 
-    def _refuse_cast(self, array: np.ndarray) -> None:
-        if array.dtype == np.int8 and self.was_read:
+    def _refuse_cast(self, array: np.ndarray, given_as: str) -> None:
+        read_as, self.read_as = self.read_as, ""
+        if array.dtype == np.int8 and read_as == given_as:
             raise TypeError(
                 f"{self.path!r} holds int8 codes, but its numbers are floats: assign them as such"
             )
-        self.was_read = False
 
     def _is_masked(self, codes: Any) -> bool:
         """Whether it differs from the present codes only by zeros, and is not all zeros."""
@@ -118,7 +118,7 @@ def forget_reads(variables: Iterable[Any]) -> None:
     """After those of a file that is saved, and before one is loaded."""
     for variable in variables:
         if isinstance(variable, Codes):
-            variable.was_read = False
+            variable.read_as = ""
 
 
 def raw(slot: Any) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core._backend import Rule, are_codes, check_rule_id, name_of
+from lion_core._backend import Rule, check_rule_id, name_of
 
 from .._backends import BACKEND
 from . import owners
-from .codes import Codes, forget_reads, numbers, raw
+from .codes import forget_reads, numbers, raw
 from .misfit import FOREIGN, OtherVariablesError, warn_of_skipping
 from .partition import Conversion, LearningRate
 
@@ -99,7 +99,6 @@ class State:
 
     def load(self) -> None:
         negated = self._optimizer._negated_slots()
-        forget_reads(self._variables)
         for at, variable in enumerate(self._variables):
             value = self._value(at)
             if value.dtype == np.int8 and "float" in variable.dtype:
@@ -118,6 +117,7 @@ class State:
 
         def load() -> None:
             owners.check(marks, trained, lambda variable: variable.numpy())
+            forget_reads(self._variables)
             self.load()
             then()
 
@@ -165,8 +165,6 @@ def _check(variable: Any, value: np.ndarray) -> None:
         raise OtherVariablesError(
             f"the state for {variable.path!r} has shape {value.shape}, but must have {shape}"
         )
-    if isinstance(variable, Codes) and value.dtype == np.int8 and not are_codes(value):
-        raise ValueError(f"the state for {variable.path!r} holds numbers that were cast to int8")
     if (value.dtype == np.int16) != (variable.dtype == "int16") and value.any():
         raise ValueError(
             f"the state for {variable.path!r} has dtype {value.dtype}, but must have "

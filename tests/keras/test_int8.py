@@ -156,5 +156,5 @@ def test_fit_in_a_loss_scale_optimizer_resumes_exactly(build, tmp_path):
 
 def test_numbers_that_a_loader_has_cast_are_not_taken_for_codes():
     optimizer = trained(lion_tf.SGD, slot_dtype="int8").optimizer
-    with pytest.raises(ValueError, match="numbers that were cast to int8"):
+    with pytest.raises(TypeError, match="its numbers are floats"):
         optimizer.set_weights([v.numpy().astype(v.dtype) for v in optimizer.variables])
