@@ -8,15 +8,22 @@
 [0.75, 1.25]
 """
 
+import typing as _typing
+
 from . import _moved, _rules, extend  # noqa: F401
 from ._clip import Clip
 from ._no_decay import NoDecay
 from ._partition import Part, Partition
-from ._porting.snapshot import Snapshot
 from ._reference import State
 from ._rule import Rule
 from ._rules import *
 from ._schedule import Schedule
+from ._util.doors import doors as _doors
+
+if _typing.TYPE_CHECKING:
+    from lion_porting.snapshot import Snapshot
+else:
+    __getattr__, __dir__ = _doors(__name__, {"Snapshot": "lion_porting.snapshot"})
 
 __all__ = [
     "Clip",

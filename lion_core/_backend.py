@@ -69,26 +69,6 @@ from ._ir.storage import add_update, load, stochastic, store
 from ._ir.value import Value, symbol, where
 from ._no_decay import NoDecay, exclusions, is_excluded
 from ._partition import Part, Partition
-from ._porting.codec import StrPath
-from ._porting.schedules import from_keras, from_lambda, from_optax, from_torch
-from ._porting.snapshot import (
-    Forecast,
-    Other,
-    Plan,
-    Reading,
-    Scheduled,
-    Snapshot,
-    Target,
-    build_snapshot,
-    check_snapshot,
-    check_torch_steps,
-    checked_schedule,
-    forecast,
-    is_statistic,
-    warn,
-    with_torch_clip,
-)
-from ._porting.trace import Observed, Recording, as_stock
 from ._rule import Rule, check_rule
 from ._rules import SGD, Adafactor, Adam, AdamW, Lamb, Lion, Muon
 from ._schedule import Schedule
@@ -107,6 +87,7 @@ from ._util.checks import (
     slot_dtypes,
     whole_number,
 )
+from ._util.doors import doors
 from ._util.extras import require
 from ._util.lists import listed
 from ._util.nest import Keys, Leaves

@@ -9,17 +9,26 @@
 [0.75, 1.25]
 """
 
+import typing as _typing
+
+from lion_core._backend import doors as _doors
 from lion_core._backend import require as _require
 
 _require("lion_jax", "jax", "jax", "optax")
 
-from . import _factories, _moved  # noqa: F401
+from . import _factories
 from ._engine.arguments import from_rule
 from ._factories import *
-from ._porting.record import record
-from ._porting.snapshot import restore, snapshot
 from ._state import State
 from ._step import step
+
+if _typing.TYPE_CHECKING:
+    from lion_porting.libraries.optax.live import record, restore, snapshot
+else:
+    __getattr__, __dir__ = _doors(
+        __name__,
+        dict.fromkeys(["record", "restore", "snapshot"], "lion_porting.libraries.optax.live"),
+    )
 
 __all__ = ["State", "from_rule", "record", "restore", "snapshot", "step"]
 __all__ += _factories.__all__

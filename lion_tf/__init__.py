@@ -13,6 +13,7 @@ import typing as _typing
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
+from lion_core._backend import doors as _doors
 from lion_core._backend import require as _require
 
 _has_backend = _find_spec("tensorflow") or _os.environ.get("KERAS_BACKEND") in ("jax", "torch")
@@ -28,21 +29,27 @@ except ModuleNotFoundError as _error:
 from . import _classes, optimizers
 from ._classes import *
 from ._from_rule import from_rule
-from ._porting.record import record
-from ._porting.snapshot import restore, snapshot
 
 if _typing.TYPE_CHECKING or _sys.modules.get("tensorflow"):
     from ._functional import State, functional
+
+if _typing.TYPE_CHECKING:
+    from lion_porting.libraries.keras.live import record, restore, snapshot
+else:
+    _door, __dir__ = _doors(
+        __name__,
+        dict.fromkeys(["record", "restore", "snapshot"], "lion_porting.libraries.keras.live"),
+    )
+
+    def __getattr__(name: str) -> _typing.Any:
+        """Only these two need TensorFlow whatever Keras's backend is."""
+        if name not in ("State", "functional"):
+            return _door(name)
+        _require(f"lion_tf.{name}", "tensorflow", "tensorflow")
+        return getattr(_import_module("._functional", __name__), name)
+
 
 __all__ = ["from_rule", "optimizers", "record", "restore", "snapshot"]
 __all__ += _classes.__all__
 if _find_spec("tensorflow"):
     __all__ += ["State", "functional"]
-
-
-def __getattr__(name: str) -> _typing.Any:
-    """Only these need TensorFlow whatever Keras's backend is."""
-    if name not in ("State", "functional"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _require(f"lion_tf.{name}", "tensorflow", "tensorflow")
-    return getattr(_import_module("._functional", __name__), name)

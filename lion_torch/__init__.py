@@ -1,5 +1,8 @@
 """lion-suite's optimizers for PyTorch."""
 
+import typing as _typing
+
+from lion_core._backend import doors as _doors
 from lion_core._backend import require as _require
 
 _require("lion_torch", "torch", "torch")
@@ -9,8 +12,14 @@ from . import optim as optim  # Not in `__all__`, where it would hide a script's
 from ._from_rule import from_rule
 from ._optim.functional import lion
 from ._optimizers import *
-from ._porting.record import record
-from ._porting.snapshot import restore, snapshot
+
+if _typing.TYPE_CHECKING:
+    from lion_porting.libraries.torch.live import record, restore, snapshot
+else:
+    __getattr__, __dir__ = _doors(
+        __name__,
+        dict.fromkeys(["record", "restore", "snapshot"], "lion_porting.libraries.torch.live"),
+    )
 
 __all__ = ["from_rule", "lion", "record", "restore", "snapshot"]
 __all__ += _optimizers.__all__

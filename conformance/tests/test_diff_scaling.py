@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from conformance.tests.traces import cli, run
-from lion_conformance._porting.diff import pairing
 from lion_core import SGD
-from lion_core._porting.mapping import Link
+from lion_porting.diff import pairing
+from lion_porting.mapping import Link
 
 
 def renamed(change):

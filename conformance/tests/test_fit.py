@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lion_conformance._harness.vectors import streams
-from lion_conformance._porting import fit
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay
+from lion_porting import fit
 
 #: The matrices are too large to be looked at whole.
 SHAPES = {"embedding": (300, 16), "weight": (16, 40), "bias": (40,)}

@@ -13,7 +13,7 @@ from conformance.tests import homemade, stock, wrong
 from lion_conformance import identify
 from lion_conformance._cli import main
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
-from lion_core._porting.differences import differences
+from lion_porting.differences import differences
 from tests.support import timm_optim
 
 ODD = {"lr": 0.0137, "betas": (0.83, 0.9713)}

@@ -6,8 +6,8 @@ import pytest
 from conformance.tests.traces import FIXTURES, TRACE, VECTOR, cli
 from lion_conformance._harness import vectors
 from lion_core import SGD, Lion, Schedule
-from lion_core._porting import codec
-from lion_core._porting.trace import Trace
+from lion_core._files import container
+from lion_porting.trace import Trace
 
 
 def lists(arrays):
@@ -100,6 +100,6 @@ def test_a_bad_file_gets_one_line(tmp_path, capsys, content, message):
     [({"tensors": ["x"]}, {}), ({"steps": 5}, {}), ({}, {"grad/w": np.ones((2, 3), np.float32)})],
 )
 def test_a_vector_that_contradicts_itself(tmp_path, capsys, header, tensors):
-    file = codec.File(VECTOR)
-    codec.write(tmp_path / "file", "vector", file.header | header, {**file, **tensors})
+    file = container.File(VECTOR)
+    container.write(tmp_path / "file", "vector", file.header | header, {**file, **tensors})
     assert "not a sound vector" in cli(capsys, "inspect", tmp_path / "file")[1]

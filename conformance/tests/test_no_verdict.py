@@ -10,7 +10,7 @@ from conformance.tests.traces import cli, recording, run
 from lion_conformance import assert_conforms, identify, translate
 from lion_conformance._harness.check.probes import ACCIDENTS, probes
 from lion_core import SGD
-from lion_core._porting.trace import Observed
+from lion_porting.trace import Observed
 
 COMMANDS = [["check"], ["identify"], ["translate", "--to", "jax"]]
 MODULES = {

@@ -18,7 +18,7 @@ from lion_conformance._harness.check.judge import judge
 from lion_conformance._harness.check.probes import probes
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lion, RMSprop, Schedule, Yogi
 from lion_core._define.spelling import stock_settings
-from lion_core._porting.differences import differences
+from lion_porting.differences import differences
 from tests.support import timm_optim
 
 pytestmark = pytest.mark.usefixtures("small_large_tensor")

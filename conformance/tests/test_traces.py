@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from conformance.tests.traces import cli, noise, recording, run
-from lion_core._porting import codec
-from lion_core._porting.trace import Observed, Trace
-from lion_core._porting.trace.files import step_path
+from lion_core._files import container
+from lion_porting.trace import Observed, Trace
+from lion_porting.trace.files import step_path
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_stray_files_do_no_harm(tmp_path, capsys):
 
 
 def rewrite(path, drop=None, **fields):
-    file = codec.File(path)
+    file = container.File(path)
     arrays = {key: np.array(array) for key, array in file.items() if key != drop}
-    codec.write(path, "trace", file.header | fields, arrays)
+    container.write(path, "trace", file.header | fields, arrays)
 
 
 def replace_bytes(path, change):

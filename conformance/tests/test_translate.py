@@ -35,9 +35,9 @@ from lion_core import (
     Schedule,
     Yogi,
 )
-from lion_core._porting.differences import differences
-from lion_tf._porting.stock import rule_of
-from lion_torch._porting.stock import rules_of
+from lion_porting.differences import differences
+from lion_porting.libraries.keras.live.stock import rule_of
+from lion_porting.libraries.torch.live.stock import rules_of
 from tests.support import timm_optim
 from tests.support.own_rules import Signum
 

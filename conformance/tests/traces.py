@@ -7,7 +7,7 @@ import numpy as np
 
 from lion_conformance._cli import main
 from lion_core import Adam
-from lion_core._porting.trace import Observed, Recording
+from lion_porting.trace import Observed, Recording
 
 FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 TRACE, VECTOR = FIXTURES / "trace-v1", FIXTURES / "vector-v1.safetensors"

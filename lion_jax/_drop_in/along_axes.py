@@ -13,7 +13,7 @@ from lion_core._backend import Adafactor, Keys, Leaves, Muon, Rule
 from .._engine.arguments import is_live
 from .._engine.trees import TREES
 from .._engine.unsupported import UnsupportedError
-from .._porting import stock
+from . import states
 from .calls import Meaning, check_slot_dtype, defaults_of, plainly, transformation_for
 from .transformation import DropIn, OneRule, extends
 
@@ -85,21 +85,21 @@ class _Muon(DropIn):
         if sorted(getattr(state, "inner_states", ())) != ["adam", "muon"]:
             raise self._not_our_state(type(state).__name__)
         results: Leaves = {}
-        states, left = {}, set(TREES.present(grads))
+        inner, left = {}, set(TREES.present(grads))
         for label, half in {"muon": self.matrices, "adam": self.others}.items():
             masked = state.inner_states[label]
-            trees = [tree for part in stock.parts(masked) for tree in part.slots.values()]
+            trees = [tree for part in states.parts(masked) for tree in part.slots.values()]
             own = {keys for tree in trees for keys in TREES.present(tree)}
             axes = self._axes(grads, own) if label == "muon" else {}
             found, new = half._run(
                 method, _only(own, grads), masked.inner_state, _only(own, params), axes
             )
             results |= TREES.present(found)
-            states[label], left = masked._replace(inner_state=new), left - own
+            inner[label], left = masked._replace(inner_state=new), left - own
         for keys in left:
             raise ValueError(f"the state has no slot for {TREES.path(keys)!r}")
         model = grads if params is None else params
-        return TREES.replaced(model, results), state._replace(inner_states=states)
+        return TREES.replaced(model, results), state._replace(inner_states=inner)
 
     def _axes(self, grads: Any, among: set[Keys]) -> dict[Keys, dict[str, Any]]:
         """Muon's settings for each tensor."""

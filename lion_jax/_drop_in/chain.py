@@ -15,8 +15,8 @@ from lion_core._backend import HALF, Keys, Leaves
 
 from .._engine import callers, deferral
 from .._engine.trees import TREES, is_inexact_array
-from .._porting.stock import is_count
 from .._state import State
+from .states import is_count
 from .storage import widened
 
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from .._checked import Checked, register
 from .._engine.codes import REMEDY
 from .._engine.trees import TREES
-from .._porting.stock import is_count
 from .._state import State
+from .states import is_count
 
 
 class Seal(State):

@@ -18,10 +18,9 @@ from .._engine.arguments import Constant
 from .._engine.transformation import Transformation
 from .._engine.trees import TREES, applied, is_inexact_array
 from .._engine.unsupported import UnsupportedError
-from .._porting import stock
-from .._porting.stock import Part
 from .._state import State, claimed
-from . import coded
+from . import coded, states
+from .states import Part
 from .storage import AsStored, check_supported, dtypes_of, is_wider, too_narrow_widened, widened
 
 
@@ -109,7 +108,7 @@ class OneRule(DropIn):
         if self.extended or any(TREES.dtype_of(x) == "float16" for x in jax.tree.leaves(params)):
             state = self._extended(state, params)
         if not jax.tree.leaves(params) and (mapped := callers.mapped_state()) is not None:
-            counts = any(map(stock.is_count, jax.tree.leaves(mapped)))
+            counts = any(map(states.is_count, jax.tree.leaves(mapped)))
             return _with_count(state) if counts and not _counts(state, rule) else state
         return self._counting(state, params)
 
@@ -121,7 +120,7 @@ class OneRule(DropIn):
         def changes(part: Part) -> dict[str, Any]:
             return part.with_slots(part.slots | too_narrow_widened(rule, part.slots))
 
-        return stock.rebuilt(state, rule, changes)
+        return states.rebuilt(state, rule, changes)
 
     def _counting(self, state: Any, params: Any) -> Any:
         """With a count if it has none, and something is rounded stochastically."""
@@ -133,14 +132,14 @@ class OneRule(DropIn):
     def _extended(self, state: Any, params: Any) -> Any:
         """With the slots that the rule starts from, in optax's dtypes unless it names others."""
         rule = self.ours.rule
-        parts = stock.parts(state, rule)
+        parts = states.parts(state, rule)
         theirs = self._slots(parts)
         chosen = theirs if isinstance(rule.slot_dtype, str) else dict(rule.slot_dtype or ())
         dtypes = dtypes_of({name: tree for name, tree in theirs.items() if name not in chosen})
         own = AsStored(rule, self.ours.live, self.ours.mask, dtypes).init(params)
         for name in theirs.keys() & own.slots.keys():
             theirs[name] = TREES.replaced(theirs[name], TREES.present(own.slots.pop(name)))
-        state = stock.rebuilt(state, rule, lambda part: self._fields(part, theirs))
+        state = states.rebuilt(state, rule, lambda part: self._fields(part, theirs))
         looked_at = (state, own) if jax.tree.leaves(params) else callers.mapped_state()
         added = own if own.slots or self._lacks_a_count(parts) else None
         if rule._has_int8 and coded.has_codes(looked_at):
@@ -153,7 +152,7 @@ class OneRule(DropIn):
         rule = self.ours.rule
         self._check_state(state)
         state = self._counting(self._sealed(state), params)
-        parts = stock.parts(state, rule)
+        parts = states.parts(state, rule)
         slots = self._slots(parts)
         if params is None and rule.rounding == "stochastic":
             grads = self._as_their_parameters(grads, parts, slots)
@@ -176,16 +175,16 @@ class OneRule(DropIn):
             fields = self._fields(part, new.slots)
             if part.is_ours:
                 return fields | {"count": new.count, "rule_id": new.rule_id}
-            if isinstance(part.state, stock.RoundingCount):
+            if isinstance(part.state, states.RoundingCount):
                 return {"count": part.state.count + 1}
             if name := part.count_field:
                 fields[name] = optax.safe_int32_increment(getattr(part.state, name))
             return fields
 
-        return result, stock.rebuilt(state, rule, changes)
+        return result, states.rebuilt(state, rule, changes)
 
     def _check_state(self, state: Any) -> None:
-        parts = stock.parts(state, self.ours.rule)
+        parts = states.parts(state, self.ours.rule)
         is_chain = isinstance(state, tuple | list) and not hasattr(state, "_fields")
         if not parts or not is_chain or self._lacks_a_count(parts):
             raise self._not_our_state([part.kind for part in parts] or type(state).__name__)
@@ -226,7 +225,7 @@ class OneRule(DropIn):
 
     def _signed(self, part: Part, name: str, tree: Any) -> Any:
         """From optax's sign to ours, or back."""
-        if not stock.is_negated(part, self.ours.rule, name):
+        if not states.is_negated(part, self.ours.rule, name):
             return tree
         leaves = TREES.leaves(tree)
         return TREES.replaced(tree, {k: -x for k, x in leaves.items() if is_inexact_array(x)})
@@ -271,14 +270,14 @@ class OneRule(DropIn):
             param, grad = (jax.ShapeDtypeStruct((2, 2), x) for x in (dtype, grad_dtype))
             _, state = jax.eval_shape(lambda p, g: update(g, init(p), p), param, grad)
             slots = {
-                k: x for part in stock.parts(state, self.ours.rule) for k, x in part.slots.items()
+                k: x for part in states.parts(state, self.ours.rule) for k, x in part.slots.items()
             }
             self._widened[dtype, grad_dtype] = dtypes_of(slots).get((), {})
         return self._widened[dtype, grad_dtype]
 
 
 def _counts(state: Any, rule: Any) -> bool:
-    return any(part.count_field for part in stock.parts(state, rule))
+    return any(part.count_field for part in states.parts(state, rule))
 
 
 def _schedule_counts(parts: list[Part]) -> dict[str, Any]:

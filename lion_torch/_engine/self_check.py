@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lion_core._backend import CHUNK, FORMATS, Program, Rule, program_for, to_numpy, working
 
-from .._porting.arrays import to_tensor
 from . import capture
+from .arrays import to_tensor
 from .plan import Entry, plan
 from .state import completed
 from .step import Work, take_step

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._porting.differences import differences
+from lion_porting.differences import differences
 
 ALIKE = [
     (Adam(), AdamW(weight_decay=0)),

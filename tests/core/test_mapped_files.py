@@ -10,8 +10,8 @@ from safetensors import safe_open
 
 from conformance.tests.traces import FIXTURES, RULE, run
 from lion_core import Snapshot
-from lion_core._porting import codec
-from lion_core._porting.trace import Trace
+from lion_core._files import container
+from lion_porting.trace import Trace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
 
@@ -57,9 +57,9 @@ def test_loaded_snapshots_outlive_a_save_over_their_file(path):
 
 def test_only_that_file_is_taken_into_memory_and_each_read_is_still_a_copy(path):
     elsewhere = path.with_name("elsewhere")
-    codec.write(elsewhere, "trace", {}, {"x": np.ones(3)})
-    snap, file = Snapshot.load(path), codec.File(elsewhere)
-    codec.write(elsewhere, "trace", {}, {"x": np.zeros(3)})
+    container.write(elsewhere, "trace", {}, {"x": np.ones(3)})
+    snap, file = Snapshot.load(path), container.File(elsewhere)
+    container.write(elsewhere, "trace", {}, {"x": np.zeros(3)})
     file["x"][:] = 5
     assert file["x"].tolist() == [1, 1, 1]
     assert is_mapped(path)

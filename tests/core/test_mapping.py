@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from lion_core._porting.mapping import match
+from lion_porting.mapping import match
 from tests.porting.work import lines_run
 
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from lion_core._porting.mapping import draft, match
+from lion_porting.mapping import draft, match
 
 RANDOM = np.random.default_rng(0)
 QKV = ("query", "key", "value")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lion_core import NAdam, Snapshot
-from lion_core._porting.snapshot import Plan, Reading, Target, build_snapshot
+from lion_porting.snapshot import Plan, Reading, Target, build_snapshot
 from tests.support.own_rules import RowsAndColumns
 
 W = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)

@@ -7,9 +7,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 from lion_core import AdamW, Clip, Schedule, Snapshot
-from lion_core._porting import codec
-from lion_core._porting.snapshot import Reading, build_snapshot
+from lion_core._files import container
 from lion_core._util import progress
+from lion_porting.snapshot import Reading, build_snapshot
 from tests.support.identical import assert_identical
 
 #: Never write this file again: it stands for the files that users have.
@@ -77,7 +77,7 @@ def test_only_a_file_with_untrained_tensors_needs_version_2(tmp_path):
     for version, untrained in ((1, {}), (2, statistics)):
         more = {"scheduled": True, "schedules": scheduled, "untrained": untrained}
         build_snapshot("torch", RULE, 7, readers, **more).save(path)
-        assert codec.File(path).header["version"] == version
+        assert container.File(path).header["version"] == version
         np.testing.assert_equal(dict(Snapshot.load(path).untrained), untrained)
         assert Snapshot.load(path)._header.schedules == scheduled
     path.write_bytes(path.read_bytes().replace(np.float32([33, 44]).tobytes(), bytes(8)))
@@ -164,18 +164,18 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_file_that_contradicts_itself_is_refused(message, tmp_path):
-    file = codec.File(FIXTURE)
+    file = container.File(FIXTURE)
     header, tensors = file.header, dict(file)
     FAULTS[message](header, tensors)
-    codec.write(tmp_path / "run", "snapshot", header, tensors)
+    container.write(tmp_path / "run", "snapshot", header, tensors)
     with pytest.raises(ValueError, match=f"run is not a sound snapshot: .*{message}"):
         Snapshot.load(tmp_path / "run")
 
 
 def test_another_writer_may_add_fields_and_leave_the_point_out_of_a_number(tmp_path):
-    file = codec.File(FIXTURE)
+    file = container.File(FIXTURE)
     file.header["scheduler"]["plateau"]["best"] = 2
-    codec.write(tmp_path / "run", "snapshot", {**file.header, "writer": "mine"}, file)
+    container.write(tmp_path / "run", "snapshot", {**file.header, "writer": "mine"}, file)
     assert Snapshot.load(tmp_path / "run")._header.scheduler["plateau"]["best"] == 2
 
 
@@ -202,9 +202,9 @@ ODD_HEADERS = {
 
 @pytest.mark.parametrize("message", ODD_HEADERS)
 def test_a_refusal_is_one_short_line_of_text(message, tmp_path):
-    file = codec.File(FIXTURE)
+    file = container.File(FIXTURE)
     ODD_HEADERS[message](file.header)
-    codec.write(tmp_path / "run", "snapshot", file.header, file)
+    container.write(tmp_path / "run", "snapshot", file.header, file)
     with pytest.raises(ValueError, match=f"not a sound snapshot: .*{message}") as caught:
         Snapshot.load(tmp_path / "run")
     assert str(caught.value).isprintable()

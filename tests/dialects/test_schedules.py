@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 from torch.optim import lr_scheduler as torch_lr
 
 from lion_core import SGD, Schedule
-from lion_core._porting.schedules import from_keras, from_optax, from_transformers
-from lion_torch._porting.schedulers import schedule_of
+from lion_porting.libraries.torch.live.schedulers import schedule_of
+from lion_porting.schedules import from_keras, from_optax, from_transformers
 
 STEPS, LR = 24, 0.5
 S = Schedule

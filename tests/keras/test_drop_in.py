@@ -11,7 +11,7 @@ import pytest
 
 import lion_core
 import lion_tf
-from lion_core._porting.trace.reading import Trace
+from lion_porting.trace.reading import Trace
 from lion_tf import optimizers
 from lion_tf._backends import BACKEND
 from lion_tf._keras.dialect import KINDS

@@ -1,8 +1,11 @@
 """Writes `tests/fixtures/v2/porting`: snapshots and traces of runs in torch."""
 
+import pickle
+
 import numpy as np
 import torch
 
+import lion_conformance
 import lion_torch
 from lion_torch import optim
 from tests.support.second_release import AFTER, BEFORE, FOLDER, RUNS, flat, tensors
@@ -25,6 +28,20 @@ def go_on(optimizer, params, steps):
     return flat({key: to_numpy(param) for key, param in params.items()})
 
 
+def results():
+    """What porting's functions return, which a user may pickle."""
+    optimizer, params = start("stock")
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    for step in BEFORE:
+        go_on(optimizer, params, [step])
+        scheduler.step()
+    return (
+        lion_torch.snapshot(optimizer, params, scheduler),
+        lion_conformance.identify(lambda params: torch.optim.SGD(params, 0.1)),
+        lion_conformance.translate("torch.optim.SGD(lr=0.1)", to="jax"),
+    )
+
+
 NAMES = [*RUNS, "drop-in"]
 TRACED = ["partition", "int8", "own-rule", "bfloat16", "stock"]
 
@@ -37,6 +54,7 @@ if __name__ == "__main__":
         lion_torch.snapshot(*run).save(folder / f"{name}.safetensors")
         found[name] = go_on(*run, AFTER)
     np.savez(folder / "values.npz", **found)
+    (folder / "results.pkl").write_bytes(pickle.dumps(results()))
     for name in TRACED:
         optimizer, params = start(name)
         with lion_torch.record(optimizer, folder / f"{name}-trace", params):

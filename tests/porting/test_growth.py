@@ -10,8 +10,8 @@ import lion_jax
 import lion_tf
 import lion_torch
 from lion_core import Lion, Snapshot
-from lion_core._porting import codec
-from lion_core._porting.trace import Observed, Recording, Trace
+from lion_core._files import container
+from lion_porting.trace import Observed, Recording, Trace
 
 from .work import lines_run
 
@@ -95,8 +95,8 @@ def test_a_private_trace_stays_private_and_a_killed_step_is_cleared(tmp_path):
 )
 def test_an_odd_step_is_refused_in_one_short_line_of_text(change, message, tmp_path):
     add_step(recording(tmp_path))
-    file = codec.File(tmp_path / "step-000000001.safetensors")
-    codec.write(file.path, "trace", file.header | change, file)
+    file = container.File(tmp_path / "step-000000001.safetensors")
+    container.write(file.path, "trace", file.header | change, file)
     with pytest.raises(ValueError, match=message) as caught:
         list(Trace(tmp_path))
     assert str(caught.value).isprintable()

@@ -17,8 +17,8 @@ import lion_core
 import lion_jax
 import lion_tf
 import lion_torch
-from lion_conformance._porting.diff.replay import Replay
-from lion_core._porting.trace import Trace
+from lion_porting.diff.replay import Replay
+from lion_porting.trace import Trace
 
 from . import ports
 from .test_stock import stock_optimizers

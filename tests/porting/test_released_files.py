@@ -1,6 +1,7 @@
 """The second release's snapshots go on to the values that it reached, and its traces compare."""
 
 import json
+import pickle
 
 import pytest
 
@@ -10,7 +11,7 @@ from lion_core import Snapshot
 from tests.support.identical import assert_identical
 from tests.support.second_release import AFTER, BEFORE, FOLDER, values
 
-from .released import NAMES, TRACED, go_on, start
+from .released import NAMES, TRACED, go_on, results, start
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -30,3 +31,11 @@ def test_a_trace_compares_with_a_new_one_of_its_run(name, tmp_path, capsys):
         go_on(optimizer, params, BEFORE)
     assert main(["diff", "--json", str(FOLDER / "porting" / f"{name}-trace"), str(tmp_path)]) == 0
     assert json.loads(capsys.readouterr().out)["verdict"] == "identical"
+
+
+def test_pickled_results_open_whole(tmp_path):
+    old, new = pickle.loads((FOLDER / "porting" / "results.pkl").read_bytes()), results()
+    for name, (snap, *_) in {"old": old, "new": new}.items():
+        snap.save(tmp_path / name)
+    assert (tmp_path / "old").read_bytes() == (tmp_path / "new").read_bytes()
+    assert [(type(x), x.rule) for x in old] == [(type(x), x.rule) for x in new]

@@ -25,7 +25,7 @@ from lion_core import (
     RMSprop,
     Schedule,
 )
-from lion_torch._porting.stock import rules_of
+from lion_porting.libraries.torch.live.stock import rules_of
 from tests.support import timm_optim
 from tests.support.rules import ANY_SHAPE
 

@@ -37,7 +37,8 @@ def _is_ours(kind):
 
 
 def _is_exported(kind):
-    return hasattr(importlib.import_module(kind.__module__.partition(".")[0]), kind.__name__)
+    modules = map(importlib.import_module, PACKAGES)
+    return any(getattr(x, kind.__name__, None) is kind for x in modules if "." not in x.__name__)
 
 
 def _public_base(kind):

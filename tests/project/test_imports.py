@@ -1,4 +1,7 @@
-"""Imports point one way: lion_conformance -> adapters -> lion_core. None goes in a circle."""
+"""Imports point one way: commands -> lion_porting -> harness -> adapters -> lion_core.
+
+Only the doors in each package's `__init__.py` lead back up, and they open at their first use.
+"""
 
 import ast
 import re
@@ -24,7 +27,13 @@ ALLOWED = {
     "lion_core": {"llvmlite"},
     **{adapter: {"lion_core", *framework} for adapter, framework in ADAPTERS.items()},
     "lion_tf": {"lion_core", "keras", "tensorflow", "jax", "torch"},  # Keras's backends.
-    "conformance/lion_conformance": {"lion_core", "matplotlib", *ADAPTERS, *FRAMEWORKS, *READERS},
+    "conformance/lion_conformance": {"lion_core", "lion_porting", *ADAPTERS, *FRAMEWORKS},
+    "conformance/lion_porting": {
+        *("lion_core", "lion_conformance", "matplotlib"),
+        *ADAPTERS,
+        *FRAMEWORKS,
+        *READERS,
+    },
 }
 #: Each source file, by the name of its module.
 FILES = {
@@ -37,7 +46,12 @@ FILES = {
 
 
 def imported(module):
-    """The modules that it names, also in functions and for type checkers alone."""
+    """The modules that it names, also in functions and for type checkers alone, but for doors."""
+    has_doors = "." not in module
+    return (x for x in named(module) if not (has_doors and x.startswith("lion_porting")))
+
+
+def named(module):
     path = FILES[module]
     package = module if path.name == "__init__.py" else module.rpartition(".")[0]
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
@@ -66,6 +80,11 @@ def test_a_package_imports_only_what_lies_below_it(folder):
 def test_an_adapter_imports_one_module_of_the_core(adapter):
     found = {name for _, name in imports_of(adapter) if name.startswith("lion_core")}
     assert found == {"lion_core._backend"}
+
+
+def test_the_harness_knows_nothing_of_porting():
+    users = {m for m, name in imports_of("lion_conformance") if name.startswith("lion_porting")}
+    assert all(module.startswith("lion_conformance._cli.") for module in users)
 
 
 def test_no_import_goes_in_a_circle():
@@ -98,8 +117,18 @@ def test_the_private_hooks_of_a_framework_are_in_one_file(pattern, owner):
     assert users <= {owner}
 
 
-def test_the_spec_and_the_command_line_load_nothing_optional():
-    script = "import sys, lion_core, lion_conformance._cli; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "lion_core" in loaded
-    assert not set(loaded) & {*FRAMEWORKS, *ADAPTERS, *READERS, "llvmlite", "matplotlib"}
+def loaded_by(*modules):
+    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert loaded >= set(modules)
+    return loaded
+
+
+def test_the_spec_the_commands_and_the_codecs_load_nothing_optional():
+    codecs = [x for x in FILES if x.startswith("lion_porting.libraries") and ".live" not in x]
+    loaded = loaded_by("lion_core", "lion_conformance._cli", *codecs)
+    assert not loaded & {*FRAMEWORKS, *ADAPTERS, *READERS, "llvmlite", "matplotlib"}
+
+
+def test_training_loads_no_porting():
+    assert "lion_porting" not in loaded_by("lion_conformance", *ADAPTERS, "lion_jax.optax")

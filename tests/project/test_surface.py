@@ -19,6 +19,6 @@ def test_the_public_surface_is_as_pinned():
 def test_nothing_else_is_public(package):
     module = importlib.import_module(package)
     inside = pkgutil.iter_modules(getattr(module, "__path__", []))
-    names = [*vars(module), *(found.name for found in inside)]
+    names = [*dir(module), *(found.name for found in inside)]
     public = {*module.__all__, *DROP_INS.get(package, ())}
     assert {name for name in names if not name.startswith("_")} == public

@@ -10,10 +10,10 @@ import pytest
 import tensorflow as tf
 
 import lion_tf
-from lion_conformance._porting.diff.replay import Replay
 from lion_core import Clip, NAdam, NoDecay, Schedule
 from lion_core import extend as ex
-from lion_core._porting.trace import Trace
+from lion_porting.diff.replay import Replay
+from lion_porting.trace import Trace
 from tests.support.own_rules import NovoGrad, RowsAndColumns, Signum
 
 from .runs import (

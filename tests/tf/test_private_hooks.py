@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lion_tf
-from lion_core._porting.trace import Trace
+from lion_porting.trace import Trace
 from lion_tf import _tf_private
 
 from .runs import assert_follows, assert_same, reference, small_model, stream

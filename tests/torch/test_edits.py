@@ -8,8 +8,8 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_core._porting.trace.reading import Trace
 from lion_core._util.checks import MAX_COUNT
+from lion_porting.trace.reading import Trace
 from tests.support import timm_optim
 
 from .support import MODES, frozen, through_a_file

@@ -11,7 +11,7 @@ import lion_core
 import lion_torch
 from lion_core import extend as ex
 from lion_core._backend import reads_shapes
-from lion_core._porting.trace.reading import Trace
+from lion_porting.trace.reading import Trace
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns, Signum
 
 from .support import MODES, NADAM, RECIPE, Twin, arrays, rule_name, through_a_file, to_torch

@@ -8,8 +8,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from lion_porting.convert import convert
+
 from .._common.files import read_json
-from .._porting.convert import convert
 from .common import AGREES, print_error, print_json, print_table
 from .rule_text import parse_rule, parse_setting
 

@@ -6,14 +6,14 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from lion_core._porting.mapping import explicit
-from lion_core._porting.trace import Trace
 from lion_core._util.lists import one_line
+from lion_porting.diff import Report, compare, plot
+from lion_porting.diff.gaps import percent
+from lion_porting.diff.layers import layer_of
+from lion_porting.diff.report import shown
+from lion_porting.mapping import explicit
+from lion_porting.trace import Trace
 
-from .._porting.diff import Report, compare, plot
-from .._porting.diff.gaps import percent
-from .._porting.diff.layers import layer_of
-from .._porting.diff.report import shown
 from .common import AGREES, DIFFERS, LONGEST_TEXT, as_in_a_rule, print_json, print_table
 
 

@@ -7,8 +7,9 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
+from lion_porting.identify import examine
+
 from .._common.targets.text import optimizer_from
-from .._porting.identify import examine
 from .common import AGREES, DIFFERS, Progress, print_json
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lion_core._util.lists import shortened
+from lion_porting.inspect import summarise
 
-from .._porting.inspect import summarise
 from .common import AGREES, print_json, print_table
 
 _LISTED_TENSORS = 40

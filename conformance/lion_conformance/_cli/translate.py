@@ -8,9 +8,10 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from .._porting.translate import FRAMEWORKS
-from .._porting.translate.source import NoEquivalent, read
-from .._porting.translate.translation import written
+from lion_porting.translate import FRAMEWORKS
+from lion_porting.translate.source import NoEquivalent, read
+from lion_porting.translate.translation import written
+
 from .common import AGREES, DIFFERS, as_in_a_rule, print_error, print_json
 
 

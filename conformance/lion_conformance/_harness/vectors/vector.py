@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lion_core import Rule
-from lion_core._porting import codec
+from lion_core._files import container
 from lion_core._reference import as_reals
 
 from ..._common.arrays import Values
@@ -64,7 +64,7 @@ def load(name: str) -> Vector:
 
 def read(path: Path, sums: dict[str, str] | None = None) -> Vector:
     checksums.verify(path, sums or checksums.read(path.parent))
-    file = codec.File(path, "vector")
+    file = container.File(path, "vector")
     header = file.header
     stream = Stream(
         params={tensor: file[f"param/{tensor}"] for tensor in header["tensors"]},
@@ -103,7 +103,7 @@ def save(vector: Vector, folder: Path, expected: bool = True) -> Path:
         for key, tensor in _tensors(vector)
         if expected or not key.startswith("expected/")
     }
-    codec.write(path := folder / f"{vector.name}{SUFFIX}", "vector", header, tensors)
+    container.write(path := folder / f"{vector.name}{SUFFIX}", "vector", header, tensors)
     return path
 
 

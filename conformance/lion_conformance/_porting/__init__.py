@@ -1,1 +1,0 @@
-"""The tools behind `diff`, `identify`, `translate` and `inspect`."""

@@ -1,0 +1,1 @@
+"""What each library's optimizers hold. Only the modules in each `live` need the library."""

@@ -1,0 +1,1 @@
+"""Keras's optimizers, and ours for that library."""

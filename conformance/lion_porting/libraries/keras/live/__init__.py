@@ -1,0 +1,6 @@
+"""Snapshots and traces of Keras optimizers."""
+
+from .recording import record
+from .snapshots import restore, snapshot
+
+__all__ = ["record", "restore", "snapshot"]

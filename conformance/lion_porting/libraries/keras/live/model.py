@@ -1,0 +1,74 @@
+"""The variables of a model that an optimizer trains, with the name and the rule of each."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from lion_core import Rule
+from lion_tf._keras.exclusions import decayed_rules
+from lion_tf._keras.optimizer import RuleOptimizer
+from lion_tf._keras.step import RuleStep
+from lion_tf._keras.variables import describe, is_updated, path_of
+
+
+class Module(Protocol):
+    """A Keras model or layer, or a `tf.Module`."""
+
+    @property
+    def trainable_variables(self) -> Sequence[Any]: ...
+
+
+Model: TypeAlias = Module | Mapping[str, Any] | Sequence[Any]
+
+
+def named_variables(model: Any) -> dict[str, Any]:
+    """Paths need not differ, so a second "dense/kernel" is called "dense/kernel#2"."""
+    if isinstance(model, Mapping):
+        return dict(model)
+    if not (_is_module(model) or isinstance(model, list | tuple)):
+        raise TypeError(f"model must be a model or its variables, got {type(model).__name__}")
+    seen: Counter[str] = Counter()
+    named = {}
+    for variable in model if isinstance(model, list | tuple) else model.variables:
+        path = path_of(variable)
+        seen[path] += 1
+        named[path if seen[path] == 1 else f"{path}#{seen[path]}"] = variable
+    return named
+
+
+def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
+    """The variables that the optimizer trains or will be built for, in its order and by name."""
+    named = named_variables(model)
+    trainable = model.trainable_variables if _is_module(model) else named.values()
+    if not named:
+        raise ValueError("the model has no variables: build it first")
+    names = {optimizer._var_key(variable): name for name, variable in named.items()}
+    found = {}
+    for variable in optimizer._trainable_variables if optimizer.built else trainable:
+        path = path_of(variable)
+        if optimizer._var_key(variable) not in names:
+            raise ValueError(f"the optimizer's variable {path!r} is not one of the model's")
+        found[names[optimizer._var_key(variable)]] = variable
+    return found
+
+
+def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
+    """The rule of each variable that has one."""
+    listed = list(variables.values())
+    rules = decayed_rules(rule, list(map(describe, listed)), _excluded(optimizer, listed))
+    named = zip(variables.items(), rules, strict=True)
+    return {n: own for (n, v), own in named if is_updated(v)}
+
+
+def _is_module(model: Any) -> bool:
+    return hasattr(type(model), "trainable_variables")
+
+
+def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
+    """The outcome of `exclude_from_weight_decay`."""
+    if isinstance(optimizer, RuleOptimizer if optimizer.built else RuleStep):
+        own = optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
+        return own.of(variables)
+    if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return [optimizer._is_excluded_from_weight_decay(variable) for variable in variables]
+    return [not optimizer._use_weight_decay(variable) for variable in variables]

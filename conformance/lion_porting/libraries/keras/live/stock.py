@@ -1,0 +1,81 @@
+"""Reading the rule and the slots out of a Keras optimizer: ours, or one of Keras's own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from lion_core import Rule
+from lion_core._ir.dtypes import working
+from lion_porting.trace import as_stock
+from lion_tf._backends.base import UnsupportedError
+from lion_tf._keras import drop_in
+from lion_tf._keras.arguments import rule_lr
+from lion_tf._keras.dialect import KINDS, negated_slots, stock_rule, stock_slots
+from lion_tf._keras.drop_in import DropIn
+from lion_tf._keras.optimizer import RuleOptimizer
+from lion_tf._keras.step import RuleStep
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside a LossScaleOptimizer, or else the argument."""
+    wraps = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if wraps else optimizer
+
+
+def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
+    """The rule as it is now, with its live lr, and without `exclude_from_weight_decay`."""
+    optimizer = unwrapped(optimizer)
+    if isinstance(optimizer, RuleOptimizer):
+        return optimizer._current_rule()
+    if isinstance(optimizer, DropIn):
+        rule = optimizer._rule(variables)
+    else:
+        rule = stock_rule(optimizer, _stock(optimizer), {}, variables)
+    return rule._with(lr=rule_lr(optimizer.learning_rate))
+
+
+def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:
+    """A weight's rule, with the dtypes in which this optimizer keeps its slots."""
+    if isinstance(optimizer, DropIn):
+        return drop_in.as_stored(rule, dtype)
+    return rule if isinstance(optimizer, RuleOptimizer) else as_stock(rule, dtype)
+
+
+def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
+    """A built optimizer's variables for one weight, by our names. See also `converted`."""
+    if isinstance(optimizer, RuleStep):
+        return optimizer._slots_of(variable)
+    return stock_slots(optimizer, KINDS[_stock(optimizer)], variable)
+
+
+def scalar_slots(optimizer: Any, rule: Rule) -> list[str]:
+    """Those that a stock optimizer keeps once for all weights, in the dtype of the first."""
+    scalars = [name for name, slot in rule.slots.items() if slot.axes == ()]
+    return [] if isinstance(optimizer, RuleOptimizer) else scalars
+
+
+def converted(optimizer: Any, rule: Rule, dtype: str, slots: Mapping[str, Any]) -> dict[str, Any]:
+    """A weight's arrays with our signs and our dtype for small slots. It also gives signs back."""
+    if isinstance(optimizer, RuleOptimizer):
+        return dict(slots)
+    negated = [
+        slot for slot in negated_slots(type(rule)) if slot in slots and slots[slot].dtype != np.int8
+    ]
+    found = {slot: np.asarray(-x) if slot in negated else x for slot, x in slots.items()}
+    small = found.keys() & {name for name, slot in rule._all_slots.items() if slot.axes is not None}
+    return found | {slot: found[slot].real.astype(working(dtype)) for slot in small}
+
+
+def _stock(optimizer: Any) -> type:
+    """A subclass of a stock optimizer is unknown, but for the one that Keras makes on torch."""
+    own = type(optimizer)
+    stock: Any
+    for stock in KINDS:
+        if stock.__name__ == own.__name__ and own is type(stock.__new__(stock)):
+            return stock
+    raise UnsupportedError(
+        f"{own.__module__}.{own.__qualname__} is not an optimizer whose formula is known: "
+        f"those are lion_tf's own, and Keras's {', '.join(x.__name__ for x in KINDS)}"
+    )

@@ -1,0 +1,1 @@
+"""optax's transformations, and ours for that library."""

@@ -1,0 +1,1 @@
+"""torch's optimizers, and ours for that library."""

@@ -1,0 +1,165 @@
+"""`record`, for any torch optimizer."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lion_core import Rule
+from lion_core._files.container import StrPath
+from lion_core._ir.dtypes import name_of
+from lion_porting.trace import Observed, Recording, as_stock
+from lion_torch._engine.arrays import copy_of, to_array
+from lion_torch._optim import groups
+from lion_torch._optim.stepping import Stepping
+
+from .model import Model, named_in_groups, parameter_names
+from .stock import counts_updates, slots_of, step_of, tensor_rules_of, unwrapped, updates_of
+
+_closed: WeakSet[Any] = WeakSet()  # The wrappers of `step` whose recording has ended.
+
+
+def record(
+    optimizer: Optimizer,
+    folder: StrPath,
+    model: Model | None = None,
+    *,
+    start: int = 1,
+    stop: int | None = None,
+    last: int | None = None,
+    overwrite: bool = False,
+) -> Recording:
+    """Write the weights, gradients and lr of each coming step to a trace, for `lion-suite diff`.
+
+    Sharded tensors are gathered: then every rank must call this, each with a folder of its own.
+
+    Args:
+        optimizer: Any optimizer. For ours and the stock ones, the trace also holds the rule.
+        folder: It is made if need be.
+        model: A module, or tensors by name. It gives the optimizer's parameters their names.
+        start: The first step to keep. A run's first update is step 1.
+        stop: The last step to keep.
+        last: Keep only this many of the latest steps.
+        overwrite: Replace a trace that the folder holds. Otherwise that is a FileExistsError.
+
+    Returns:
+        The recording, which `close()` or a `with` block ends early. That restores `step`.
+    """
+    optimizer = unwrapped(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    names = None if model is None else parameter_names(model)
+    _parameters(optimizer, names)
+    kind = f"{type(optimizer).__module__.split('.')[0]}.{type(optimizer).__name__}"
+    recording = Recording(
+        folder, "torch", kind, start=start, stop=stop, last=last, overwrite=overwrite
+    )
+    step = optimizer.step
+
+    # Step hooks would run twice for a subclass that calls its parent's step.
+    @wraps(step)
+    def recorded(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        watch = _Watch(recording, self, names)
+        if args and callable(args[0]):
+            args = (watch.after(args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs["closure"] = watch.after(kwargs["closure"])
+        else:
+            watch.observe()
+        loss = step(*args, **kwargs)
+        watch.finish()
+        return loss
+
+    # An lr scheduler wraps `step` in turn, and needs a bound method for that.
+    optimizer.step = MethodType(recorded, optimizer)  # type: ignore[method-assign]
+    recording._on_close(partial(_unwrap, optimizer, recorded))
+    return recording
+
+
+def _unwrap(optimizer: Any, wrapper: Callable[..., Any]) -> None:
+    """A wrapper that another has wrapped since only hands calls on, until that one goes too."""
+    _closed.add(wrapper)
+    while getattr(optimizer.step, "__func__", None) in _closed:
+        optimizer.step = optimizer.step.__wrapped__
+        if optimizer.step == MethodType(type(optimizer).step, optimizer):
+            del optimizer.step
+
+
+class _Watch:
+    """One call of `step`."""
+
+    def __init__(self, recording: Recording, optimizer: Any, names: dict[Tensor, str] | None):
+        self._recording, self._optimizer, self._names = recording, optimizer, names
+        self._count = 0
+        self._seen: dict[str, Observed] = {}
+
+    def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """The closure makes the gradients, so they are observed after its first call."""
+
+        def observed() -> Any:
+            loss = closure()
+            self.observe()
+            return loss
+
+        return observed
+
+    @torch.compiler.disable
+    def observe(self) -> None:
+        optimizer = self._optimizer
+        if counts_updates(optimizer):
+            self._recording._seek(updates_of(optimizer))
+        if self._seen or self._recording._skips():
+            return
+        self._count, rules = updates_of(optimizer), _rules(optimizer)
+        for name, (param, group) in _parameters(optimizer, self._names).items():
+            state, rule = optimizer.state.get(param, {}), rules.get(param)
+            rule = None if rule and groups.below_zero(type(rule), group) else rule
+            self._seen[name] = Observed(
+                copy_of(param),
+                None if param.grad is None else copy_of(self._unscaled(param.grad)),
+                rule,
+                None if group.get("lr") is None else float(group["lr"]),
+                step_of(state, group, self._count),
+                slots_of(state, rule) if rule and self._recording._needs_slots() else {},
+            )
+
+    @torch.compiler.disable
+    def finish(self) -> None:
+        optimizer = self._optimizer
+        if getattr(optimizer, "found_inf", None):  # GradScaler had a fused optimizer skip it.
+            return
+        if not self._seen:
+            self._recording._pass()
+        elif not counts_updates(optimizer) or updates_of(optimizer) != self._count:
+            found = _parameters(optimizer, self._names)
+            after = {name: to_array(param) for name, (param, _) in found.items()}
+            self._recording._add(self._count, self._seen, after)
+
+    def _unscaled(self, grad: Tensor) -> Tensor:
+        """GradScaler leaves the unscaling to a fused optimizer."""
+        scale = getattr(self._optimizer, "grad_scale", None)
+        return grad / scale.to(grad.device) if isinstance(scale, Tensor) else grad
+
+
+def _parameters(optimizer: Optimizer, names: dict[Tensor, str] | None) -> dict[str, Any]:
+    """In the model's order, from which `diff` takes that of the layers."""
+    every = named_in_groups(optimizer, names).items()
+    found = {name: (p, its) for name, (p, its) in every if p.requires_grad or p.grad is not None}
+    if not found:
+        raise ValueError("there is nothing to record: the optimizer's parameters are all frozen")
+    return {name: found[name] for name in (names or {}).values() if name in found} or found
+
+
+def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
+    """Each parameter's rule, where the formula is known."""
+    try:
+        rules = tensor_rules_of(optimizer)
+    except (TypeError, ValueError):
+        return {}
+    ours = isinstance(optimizer, Stepping)
+    return rules if ours else {p: as_stock(rule, name_of(p.dtype)) for p, rule in rules.items()}

@@ -1,0 +1,86 @@
+"""The schedules of Hugging Face's transformers, by the names that its Trainer takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lion_core._schedule import Schedule
+
+from .building import Scheduled, reading
+
+#: The function that a live `LambdaLR` calls, and the schedule's name.
+_LAMBDAS = {
+    "_get_constant_lambda": "constant",
+    "_get_constant_schedule_with_warmup_lr_lambda": "constant_with_warmup",
+    "_get_linear_schedule_with_warmup_lr_lambda": "linear",
+    "_get_cosine_schedule_with_warmup_lr_lambda": "cosine",
+    "_get_cosine_with_hard_restarts_schedule_with_warmup_lr_lambda": "cosine_with_restarts",
+    "_get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda": "cosine_warmup_with_min_lr",
+    "_get_polynomial_decay_schedule_with_warmup_lr_lambda": "polynomial",
+    "_get_inverse_sqrt_schedule_lr_lambda": "inverse_sqrt",
+    "_get_wsd_scheduler_lambda": "warmup_stable_decay",
+}
+
+
+def from_transformers(
+    name: str, lr: float, warmup: int, total: int, options: Mapping[str, Any] | None = None
+) -> Scheduled:
+    """From the arguments of `transformers.get_scheduler`, and the optimizer's default lr."""
+    with reading(f"the {name} schedule of transformers"):
+        rest = {key: value for key, value in (options or {}).items() if value is not None}
+        schedule = _read(name, lr, warmup, total, rest)
+        if rest:
+            raise ValueError(f"its option {', '.join(map(str, rest))} is not known")
+        return lr, schedule
+
+
+def from_lambda(function: Any, lr: float) -> Scheduled:
+    """From what a `LambdaLR` calls."""
+    inner, options = getattr(function, "func", function), dict(getattr(function, "keywords", {}))
+    with reading("this LambdaLR"):
+        theirs = getattr(inner, "__module__", "") == "transformers.optimization"
+        if not theirs or inner.__name__ not in _LAMBDAS:
+            raise ValueError("its function is not one of transformers'")
+    warmup, total = options.pop("num_warmup_steps", 0), options.pop("num_training_steps", 0)
+    name, default_lr = _LAMBDAS[inner.__name__], options.pop("lr_init", lr)
+    return lr, from_transformers(name, default_lr, warmup, total, options)[1]
+
+
+def _read(name: str, lr: float, warmup: int, total: int, options: dict[str, Any]) -> Schedule:
+    """Removes the options that it reads."""
+    if name in ("constant", "constant_with_warmup"):
+        options.clear()  # As transformers does.
+        return Schedule(warmup_steps=0 if name == "constant" else warmup)
+    if name == "inverse_sqrt":
+        timescale = options.pop("timescale", 0 if warmup else 10_000)
+        return Schedule(name, warmup_steps=warmup, timescale=timescale * (timescale != warmup))
+    until = max(total, warmup + 1)  # A short run may end within its warm-up.
+    if name == "linear":
+        return Schedule(name, until, warmup_steps=warmup)
+    if name == "polynomial":
+        end, power = options.pop("lr_end", 1e-7) / lr, options.pop("power", 1.0)
+        return Schedule(name, until, warmup_steps=warmup, end=end, power=power)
+    if name == "cosine_with_restarts":
+        return Schedule("cosine", until, warmup_steps=warmup, cycles=options.pop("num_cycles", 1))
+    if (cycles := options.pop("num_cycles", 0.5)) != 0.5:
+        raise ValueError(f"num_cycles={cycles} is not half a wave")
+    if name == "warmup_stable_decay":
+        return _warmup_stable_decay(warmup, total, options)
+    end = options.pop("min_lr") / lr if "min_lr" in options else options.pop("min_lr_rate", 0.0)
+    if name in ("cosine", "cosine_with_min_lr"):
+        return Schedule("cosine", until, warmup_steps=warmup, end=end)
+    if name == "cosine_warmup_with_min_lr":  # It counts from 1.
+        if warmup < 2:
+            raise ValueError("it has fewer than 2 steps of warm-up")
+        start = options.pop("warmup_lr_rate", 1 / warmup)
+        return Schedule("cosine", until - 1, warmup_steps=warmup - 1, start=start, end=end)
+    raise ValueError("it is no function of the step alone, or is not known")
+
+
+def _warmup_stable_decay(warmup: int, total: int, options: dict[str, Any]) -> Schedule:
+    decay, low = options.pop("num_decay_steps"), options.pop("min_lr_ratio", 0.0)
+    stable = options.pop("num_stable_steps", total - warmup - decay)
+    kind, shape = options.pop("decay_type", "cosine"), options.pop("warmup_type", "linear")
+    rise: Any = {"warmup_steps": warmup, "warmup": shape, "start": low} if warmup else {}
+    if not decay:
+        return Schedule("piecewise", boundaries=(warmup + stable,), factors=(low,), **rise)
+    return Schedule(kind, warmup + stable + decay, stable_steps=stable, end=low, **rise)

@@ -1,0 +1,192 @@
+"""What a snapshot holds."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from lion_core._define.mismatch import check_slot_shape
+from lion_core._files.container import StrPath
+from lion_core._ir.dtypes import SUPPORTED, check_parameter
+from lion_core._rule import Rule
+from lion_core._util.checks import whole_number
+from lion_core._util.lazy import Lazy, Stored
+from lion_core._util.lists import one_line
+from lion_core._util.progress import progress
+
+from . import file
+from .file import Entry, Header, Scheduled, slot_key, weight_key
+from .forecast import Forecast
+from .recipe import Shapes, recipe
+
+
+class Snapshot:
+    """A run between two steps, in no framework's terms: rule, counts, slots and weights.
+
+    It comes from an adapter's `snapshot` or from `Snapshot.load`; the constructor is private. Any
+    adapter's `restore` takes it. It holds copies, so the run may go on.
+    """
+
+    def __init__(self, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
+        self._header, self._arrays = header, arrays
+
+    @property
+    def rule(self) -> Rule:
+        """The rule, with the live lr. In torch it is the first group's.
+
+        The snapshot also knows what each tensor overrides, and `restore` compares that.
+        """
+        return self._header.rule
+
+    @property
+    def recipe(self) -> Rule:
+        """All that is needed to go on: each group's settings, the base lr, schedule and clipping.
+
+        It is one rule, with `no_decay` if that says how the groups differ, and else a `Partition`.
+        Any `from_rule` takes it, and finds the groups' tensors under its own model's names.
+        """
+        return self._recipe(None)
+
+    def recipe_with(self, mapping: Mapping[str, Any] | StrPath) -> Rule:
+        """The recipe, for a model whose names and shapes do not show the groups. See `restore`."""
+        return self._recipe(mapping)
+
+    @property
+    def count(self) -> int:
+        """The updates so far, or 0 if the optimizer kept no count."""
+        return self._header.count or 0
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """The trained tensors, with the names and layouts of the framework that they came from."""
+        return Lazy({n: partial(self._arrays.__getitem__, weight_key(n)) for n in self._tensors})
+
+    @property
+    def untrained(self) -> Mapping[str, np.ndarray]:
+        """Batch-norm statistics. From a checkpoint, also frozen weights and other buffers."""
+        names = self._header.untrained
+        return Lazy({n: partial(self._arrays.__getitem__, weight_key(n)) for n in names})
+
+    def save(self, path: StrPath, *, slot_dtype: Any = None) -> None:
+        """Write one file, whole or not at all.
+
+        Args:
+            path: By convention it ends in ".safetensors".
+            slot_dtype: "int8", "bfloat16", "float16" or "float32", for all slots or by slot.
+                Wider slots are rounded to it, so a restored run is no longer identical.
+        """
+        file.write(path, self._header, self._arrays, slot_dtype)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Open a file and check all of it. Tensors stay on disk until they are needed."""
+        return cls(*file.read(path))
+
+    def __repr__(self) -> str:
+        return (
+            f"<Snapshot of {len(self._tensors)} tensors from {one_line(self._header.framework)}, "
+            f"after {self.count} updates of {self.rule}>"
+        )
+
+    @property
+    def _tensors(self) -> Mapping[str, Entry]:
+        return self._header.tensors
+
+    @property
+    def _shapes(self) -> Shapes:
+        weights = self.weights  # A pickle of version 0.1 has no shapes.
+        return self._header.shapes or {name: weights[name].shape for name in weights}
+
+    def _recipe(self, mapping: Any) -> Rule:
+        @cache
+        def whole(rule: Rule, scheduled: Scheduled | None) -> Rule:
+            return rule._with(lr=scheduled[0], schedule=scheduled[1]) if scheduled else rule
+
+        schedules = self._header.schedules
+        if self._header.scheduled and self._tensors.keys() - schedules.keys():
+            warnings.warn(
+                "the recipe lacks the schedule, since the snapshot has no equal of its scheduler. "
+                "It has the last lr: give it an lr and a schedule with dataclasses.replace",
+                stacklevel=3,
+            )
+        rules = {name: whole(x.rule, schedules.get(name)) for name, x in self._tensors.items()}
+        return recipe(rules, self._shapes, mapping)
+
+    def _slot(self, slot: str) -> Mapping[str, np.ndarray]:
+        """One slot of each tensor that has it."""
+        names = [name for name, entry in self._tensors.items() if slot in entry.slots]
+        return Lazy(
+            {name: partial(self._arrays.__getitem__, slot_key(slot, name)) for name in names}
+        )
+
+
+class Reading(NamedTuple):
+    """One tensor as an adapter found it. The arrays are copies or stay in their file.
+
+    Slots have our signs.
+    """
+
+    rule: Rule
+    step: int
+    weight: np.ndarray | Stored
+    slots: Mapping[str, np.ndarray | Stored]
+
+
+def build_snapshot(
+    framework: str,
+    rule: Rule,
+    count: int | None,
+    readers: Mapping[str, Callable[[], Reading]],
+    *,
+    scheduled: bool,
+    scheduler: dict[str, Any] | None = None,
+    forecasts: Mapping[str, Forecast] | None = None,
+    schedules: Mapping[str, Scheduled] | None = None,
+    untrained: Mapping[str, np.ndarray | Stored] | None = None,
+) -> Snapshot:
+    """The snapshot of these tensors. Slots that do not exist yet get their starting values."""
+    if not readers:
+        raise ValueError("there is nothing to take a snapshot of: the optimizer trains no tensor")
+    untrained = {name: x for name, x in (untrained or {}).items() if x.dtype.name in SUPPORTED}
+    tensors, arrays = {}, {weight_key(name): array for name, array in untrained.items()}
+    for name in progress(readers, "taking a snapshot"):
+        own, step, weight, found = readers[name]()
+        check_parameter(name, weight.dtype.name)
+        own = own._alone()._with(no_decay=None)
+        needed = own._slots_of(weight.shape)
+        slots = {s: found[s] if s in found else _initial(own, s, weight) for s in needed}
+        if "carry" in found:
+            slots["carry"] = found["carry"]
+        for slot, array in slots.items():
+            check_slot_shape(own, slot, name, array.shape, weight.shape)
+            arrays[slot_key(slot, name)] = array
+        arrays[weight_key(name)] = weight
+        step = whole_number(f"the step of {name!r}", step)
+        tensors[name] = Entry(own, step, tuple(slots))
+    count = None if count is None else whole_number("the count of updates", count)
+    about = dict(forecasts or {}), dict(schedules or {}), tuple(untrained)
+    shapes = {name: tuple(arrays[weight_key(name)].shape) for name in tensors}
+    header = Header(framework, rule, count, scheduled, scheduler, tensors, *about, shapes)
+    for array in arrays.values():
+        if not isinstance(array, Stored):
+            array.flags.writeable = False
+    return Snapshot(header, Lazy({key: partial(np.asarray, x) for key, x in arrays.items()}))
+
+
+def _initial(rule: Rule, slot: str, weight: np.ndarray | Stored) -> np.ndarray | Stored:
+    def made() -> np.ndarray:
+        return rule.init(np.asarray(weight)).slots[slot]
+
+    array = made()
+    return Stored(array.shape, array.dtype, made) if isinstance(weight, Stored) else array
+
+
+def check_snapshot(snap: Any) -> Snapshot:
+    if not isinstance(snap, Snapshot):
+        raise TypeError(
+            f"snap must be a lion_core.Snapshot, from snapshot() or Snapshot.load(path), "
+            f"got {type(snap).__name__}"
+        )
+    return snap

@@ -1,0 +1,269 @@
+"""The snapshot file: writing it, and refusing one that is damaged or contradicts itself."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lion_core._compile.codes import converted
+from lion_core._define.mismatch import check_slot_shape
+from lion_core._files import container
+from lion_core._files.container import StrPath, checksum, header_field
+from lion_core._ir.dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
+from lion_core._ir.ops import BLOCK
+from lion_core._rule import Rule
+from lion_core._schedule import Schedule, to_dict
+from lion_core._util.checks import (
+    Several,
+    flag,
+    non_negative,
+    refuse_unknown,
+    slot_dtypes,
+    text,
+    whole_number,
+)
+from lion_core._util.lazy import Stored
+from lion_core._util.lists import listed, sharing
+from lion_core._util.progress import progress
+
+from .forecast import Forecast
+from .precision import check_range
+
+_MAX_FORECAST = 256
+
+#: A base lr, and what multiplies it.
+Scheduled = tuple[float, Schedule | None]
+
+
+class Entry(NamedTuple):
+    """One tensor's own rule (with the outcome of `no_decay`), its updates, and its slots' names."""
+
+    rule: Rule
+    step: int
+    slots: tuple[str, ...]
+
+
+class Header(NamedTuple):
+    """All of a snapshot but its arrays.
+
+    Attributes:
+        count: None if the optimizer kept no count.
+        scheduled: Whether a scheduler of the framework's own moves the live lr.
+        scheduler: The counters of a torch scheduler.
+        forecasts: By tensor, where the framework's scheduler will take its lr, if that is known.
+        schedules: By tensor, the base lr and the schedule that equal that scheduler, if any do.
+        untrained: The names of the tensors that have no state, such as batch-norm statistics.
+        shapes: Those of the trained tensors. A file has them in its arrays alone.
+    """
+
+    framework: str
+    rule: Rule
+    count: int | None  # type: ignore[assignment]  # It hides `tuple.count`.
+    scheduled: bool
+    scheduler: dict[str, Any] | None
+    tensors: dict[str, Entry]
+    forecasts: Mapping[str, Forecast] = {}
+    schedules: Mapping[str, Scheduled] = {}
+    untrained: tuple[str, ...] = ()
+    shapes: Mapping[str, tuple[int, ...]] = {}
+
+
+def weight_key(name: str) -> str:
+    return f"weights/{name}"
+
+
+def slot_key(slot: str, name: str) -> str:
+    return f"slots/{slot}/{name}"
+
+
+def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_dtype: Any) -> None:
+    lower = _requested_dtypes(header, slot_dtype)
+    dtypes: dict[str, str | None] = dict.fromkeys(map(weight_key, header.untrained))
+    for name, entry in header.tensors.items():
+        dtypes |= {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
+    stored, sums, zeroed = {}, {}, []
+    for key, dtype in progress(dtypes.items(), "saving"):
+        array = arrays[key]
+        if dtype and _shrinks(array, dtype):
+            if check_range(repr(key), array, dtype):
+                zeroed.append(key)
+            array = converted(array, dtype)
+        # It is read once more for writing, so that one tensor at a time is in memory.
+        stored[key] = Stored(
+            array.shape, array.dtype, partial(_cast, arrays, key, array.dtype.name)
+        )
+        sums[key] = checksum(array)
+        del array
+    if zeroed:
+        warnings.warn(
+            f"slot_dtype rounds values in {listed(zeroed)} to 0, which can make the next steps "
+            "far too large. bfloat16 has the range of float32.",
+            stacklevel=3,
+        )
+    base = header.rule._to_dict()
+    overrides = {r: _overrides(base, r) for r in {entry.rule for entry in header.tensors.values()}}
+    tensors = [
+        {"name": name, "step": entry.step, "slots": entry.slots, "overrides": overrides[entry.rule]}
+        for name, entry in header.tensors.items()
+    ]
+    fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
+    del fields["shapes"]
+    fields["forecasts"] = [{"tensors": names, "lrs": x} for x, names in sharing(header.forecasts)]
+    fields["schedules"] = [
+        {"tensors": names, "lr": lr, "schedule": schedule and to_dict(schedule)}
+        for (lr, schedule), names in sharing(header.schedules)
+    ]
+    container.write(path, "snapshot", fields, stored, version=2 if header.untrained else 1)
+
+
+def _cast(arrays: Mapping[str, np.ndarray], key: str, dtype: str) -> np.ndarray:
+    return converted(arrays[key], dtype)
+
+
+def _shrinks(array: np.ndarray, dtype: str) -> bool:
+    fits = array.dtype.name not in COMPLEX and (dtype != "int8" or array.size >= BLOCK)
+    return fits and to_numpy(dtype).itemsize < array.itemsize
+
+
+def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
+    file = container.File(path, "snapshot")
+    with container.refusing(path, "is not a sound snapshot: "):
+        header = _header(file.header, len(file))
+        shapes = _check_arrays(header, file, header_field(file.header, "crc32", dict))
+    return header._replace(shapes=shapes), file
+
+
+def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
+    """Small slots keep their precision, as they do in a rule."""
+    rules = dict.fromkeys(entry.rule for entry in header.tensors.values())
+    slots = (item for rule in rules for item in rule._all_slots.items())
+    names = {name: None for name, slot in slots if slot.axes is None}
+    request = slot_dtypes("slot_dtype", slot_dtype)
+    by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
+    refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))
+    return by_slot
+
+
+def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    """The settings that depart from the base, or all of them for another kind of rule."""
+    own = rule._to_dict()
+    if own["rule"] != base["rule"]:
+        return own
+    return {
+        name: value for name, value in own.items() if value != base[name] and name != "no_decay"
+    }
+
+
+def _header(fields: dict[str, Any], held: int) -> Header:
+    optional = ("forecasts", "schedules", "untrained")
+    fields = {name: [] for name in optional} | fields
+    if any(len(header_field(fields, name, list)) > held for name in ("tensors", *optional)):
+        raise ValueError("it lists more tensors or forecasts than it holds tensors")
+    base = header_field(fields, "rule", dict)
+    rule = Rule._from_dict(base)
+    tensors, rules = {}, {}
+    for item in header_field(fields, "tensors", list):
+        name, overrides = header_field(item, "name", str), header_field(item, "overrides", dict)
+        if name in tensors:
+            raise ValueError(f"it lists {name!r} twice")
+        if (key := repr(overrides)) not in rules:
+            inherited = {} if "rule" in overrides else base
+            rules[key] = Rule._from_dict({**inherited, **overrides, "no_decay": None})
+        step = whole_number(f"the step of {name!r}", header_field(item, "step", int))
+        tensors[name] = Entry(rules[key], step, tuple(header_field(item, "slots", list)))
+    count = header_field(fields, "count", int, type(None))
+    return Header(
+        header_field(fields, "framework", str),
+        rule,
+        None if count is None else whole_number("count", count),
+        flag("scheduled", header_field(fields, "scheduled", bool)),
+        _scheduler(header_field(fields, "scheduler", dict, type(None))),
+        tensors,
+        _forecasts(fields["forecasts"]),
+        _schedules(fields["schedules"]),
+        Several(text)("untrained", fields["untrained"]),
+    )
+
+
+def _schedules(items: list[Any]) -> dict[str, Scheduled]:
+    found: dict[str, Scheduled] = {}
+    for item in items:
+        lr = non_negative("a schedule's lr", header_field(item, "lr", float, int))
+        schedule = header_field(item, "schedule", dict, type(None))
+        scheduled = lr, None if schedule is None else Schedule(**schedule)
+        found |= dict.fromkeys(header_field(item, "tensors", list), scheduled)
+    return found
+
+
+def _forecasts(items: list[Any]) -> dict[str, Forecast]:
+    found: dict[str, Forecast] = {}
+    for item in items:
+        if len(pairs := header_field(item, "lrs", list)) > _MAX_FORECAST:
+            raise ValueError(f"a forecast has {len(pairs)} lrs; the limit is {_MAX_FORECAST}")
+        lrs = tuple(
+            (whole_number("a forecast's step", steps), non_negative("a forecast's lr", lr))
+            for steps, lr in pairs
+        )
+        found |= dict.fromkeys(header_field(item, "tensors", list), lrs)
+    return found
+
+
+def _scheduler(counters: dict[str, Any] | None) -> dict[str, Any] | None:
+    if counters is not None:
+        whole_number("scheduler.steps", header_field(counters, "steps", int))
+        if "plateau" in counters:
+            header_field(counters["plateau"], "best", float, int, type(None))
+            for name in ("num_bad_epochs", "cooldown_counter"):
+                whole_number(
+                    f"scheduler.plateau.{name}", header_field(counters["plateau"], name, int)
+                )
+    return counters
+
+
+def _check_arrays(header: Header, file: container.File, sums: dict[str, Any]) -> dict[str, Any]:
+    """Returns the trained tensors' shapes."""
+
+    def checked(key: str) -> np.ndarray:
+        if key not in unlisted:
+            raise ValueError(f"the tensor {key!r} is missing")
+        array = file[key]
+        if sums.get(key) != checksum(array):
+            raise ValueError(f"the tensor {key!r} is damaged: its checksum is wrong")
+        unlisted.remove(key)
+        return array
+
+    if not header.tensors:
+        raise ValueError("it lists no tensor")
+    unlisted, shapes = set(file), {}
+    for name, entry in progress(header.tensors.items(), "checking the file"):
+        weight = checked(weight_key(name))
+        check_parameter(name, weight.dtype.name)
+        shapes[name] = weight.shape
+        needed = tuple(entry.rule._slots_of(weight.shape))
+        allowed = (needed, (*needed, "carry")) if weight.dtype.name in HALF else (needed,)
+        if entry.slots not in allowed:
+            raise ValueError(
+                f"{name!r} has the slots {list(entry.slots)}, "
+                f"but its {entry.rule._name} needs {list(needed)}"
+            )
+        for slot in entry.slots:
+            array = checked(slot_key(slot, name))
+            check_slot_shape(entry.rule, slot, name, array.shape, weight.shape)
+            if array.dtype.name not in _possible_dtypes(entry.rule, slot, weight):
+                raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
+    for name in header.untrained:
+        check_parameter(name, checked(weight_key(name)).dtype.name)
+    if unlisted:
+        raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
+    return shapes
+
+
+def _possible_dtypes(rule: Rule, slot: str, weight: np.ndarray) -> list[str]:
+    if slot == "carry":
+        return ["int16"]
+    is_full = rule._slots_of(weight.shape)[slot].axes is None
+    is_complex = weight.dtype.name in COMPLEX and is_full
+    coded = ["int8"] if is_full and not is_complex and weight.size >= BLOCK else []
+    return [dtype for dtype in SUPPORTED if (dtype in COMPLEX) == is_complex] + coded

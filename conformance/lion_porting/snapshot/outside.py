@@ -1,0 +1,44 @@
+"""What a training loop does outside its optimizer, as settings of the rule."""
+
+import math
+from collections.abc import Mapping
+
+from lion_core._clip import Clip
+from lion_core._rule import Rule
+from lion_core._util.checks import record
+
+from .file import Scheduled
+
+#: `torch.nn.utils.clip_grad_norm_` adds it to the norm.
+_TORCH_CLIP_EPS = 1e-6
+
+
+def with_torch_clip(rule: Rule, clip: Clip | None) -> Rule:
+    """With the clipping of `torch.nn.utils` before each step."""
+    if (clip := record(Clip, "Clip(global_norm=1.0)")("clip", clip)) is None:
+        return rule
+    if rule.clip:
+        raise ValueError("both the loop and the optimizer clip, and a rule can do so once")
+    return rule._with(clip=clip, clip_eps=0.0 if clip.value else _TORCH_CLIP_EPS)
+
+
+def checked_schedule(scheduled: Scheduled, rule: Rule, count: int) -> Scheduled:
+    """Raises ValueError unless it leads to the rule's live lr after `count` updates."""
+    lr, schedule = scheduled
+    if rule.schedule:
+        raise ValueError("the optimizer has a schedule of its own")
+    live = rule._with(lr=lr, schedule=schedule)._next_lr(count)
+    if not math.isclose(live, rule.lr, rel_tol=1e-4, abs_tol=1e-6 * lr):
+        raise ValueError(
+            f"after {count} updates the lr is {rule.lr:.6g}, but the schedule gives {live:.6g} "
+            f"from a base of {lr:.6g}"
+        )
+    return scheduled
+
+
+def check_torch_steps(group: Mapping[str, object], steps: int, count: int | None) -> None:
+    """Raises ValueError unless a group's scheduler moves only the lr, and once for each update."""
+    if steps != count:
+        raise ValueError(f"the scheduler took {steps} steps in {count} updates")
+    if "max_momentum" in group:
+        raise ValueError("the scheduler also moves the momentum")

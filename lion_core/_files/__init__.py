@@ -1,0 +1,1 @@
+"""The file format that vectors, snapshots and traces share."""

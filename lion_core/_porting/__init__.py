@@ -1,1 +1,0 @@
-"""Snapshots and traces: their files, and matching tensors between frameworks."""

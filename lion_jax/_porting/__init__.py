@@ -1,1 +1,0 @@
-"""Snapshots and traces of optax states."""

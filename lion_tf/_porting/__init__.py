@@ -1,1 +1,0 @@
-"""Snapshots and traces of Keras optimizers."""

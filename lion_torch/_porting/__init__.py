@@ -1,1 +1,0 @@
-"""Snapshots and traces of torch optimizers."""
