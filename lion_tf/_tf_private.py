@@ -63,6 +63,11 @@ class RestoredVariable(keras.Variable):
 
     restored: Callable[[Any], Any] | None = None
 
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        """Under a strategy, Keras hands over the `tf.Variable`, which `convert_as` may change."""
+        tensors = super()._serialize_to_tensors().items()
+        return {k: x.read_value() if isinstance(x, tf.Variable) else x for k, x in tensors}
+
     def _restore_from_tensors(self, tensors: Mapping[str, Any]) -> Any:
         convert = self.restored or (lambda value: value)
         return super()._restore_from_tensors({k: convert(x) for k, x in tensors.items()})

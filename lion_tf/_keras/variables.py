@@ -42,7 +42,10 @@ def is_updated(variable: Any) -> bool:
 
 
 def holding(value: Any, kind: Any = keras.Variable, **options: Any) -> Any:
-    return kind(lambda shape, dtype: value, value.shape, value.dtype.name, **options)
+    variable = kind(lambda shape, dtype: value, value.shape, value.dtype.name, **options)
+    if value.dtype.name in ("float64", "complex128") and value.any():
+        variable.assign(value)  # On torch, an initializer's values pass through float32.
+    return variable
 
 
 def widened(value: Any, narrow: str, **options: Any) -> Any:

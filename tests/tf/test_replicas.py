@@ -133,3 +133,14 @@ def test_a_drop_in_sums_as_stock_does_and_clips_each_replica_first(strategy):
         )
     stock = run_mirrored(strategy, lambda: keras.optimizers.SGD(0.125, clipnorm=1.0), PARAMS, steps)
     assert_identical(ours, stock)
+
+
+def test_a_checkpoint_holds_the_codes_of_mirrored_int8_slots(strategy, tmp_path):
+    with strategy.scope():
+        w = keras.Variable(tf.ones(256))
+        source, target = (lion_tf.SGD(0.1, 0.5, slot_dtype="int8") for _ in range(2))
+        for optimizer in (source, target):
+            optimizer.build([w])
+    source.variables[-1].assign(np.full(256, 0.75))
+    tf.train.Checkpoint(target).read(tf.train.Checkpoint(source).write(tmp_path / "state"))
+    assert np.unique(target.variables[-1].numpy()).tolist() == [0.75]
