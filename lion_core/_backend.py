@@ -45,6 +45,7 @@ from ._define.spelling import (
     USUAL,
     argument_names,
     errors_spelled,
+    hyperparameter_names,
     stock_settings,
     to_settings,
 )

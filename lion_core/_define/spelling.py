@@ -8,6 +8,7 @@ from typing import Any
 from .._util.checks import DEFAULT
 from .definition import Definition
 from .dialect import Dialect
+from .settings import hyperparameters
 
 #: The names that a library uses in every optimizer. A pair takes two arguments.
 USUAL: dict[str, dict[str, tuple[str, ...]]] = {
@@ -73,3 +74,12 @@ def errors_spelled(kind: type[Definition], library: str) -> Iterator[None]:
             names |= {f"{setting}[{at}]" if own[1:] else setting: x for at, x in enumerate(own)}
         message = re.sub(r"^\S+(?= must)", lambda word: names.get(word[0], word[0]), str(error))
         raise type(error)(message) from None
+
+
+def hyperparameter_names(rule: Definition) -> dict[str, str]:
+    """For each of optax's arguments that is one number, its name in `rule._hypers`."""
+    names: dict[str, str] = {}
+    for setting, arguments in argument_names(type(rule), "optax").items():
+        if len(own := hyperparameters(setting, getattr(rule, setting))) == len(arguments):
+            names |= zip(arguments, own, strict=True)
+    return names

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lion_core._backend import BUILT_IN, Rule, hyperparameters
+from lion_core._backend import BUILT_IN, Rule
 
 from .._checked import Checked
-from .._engine.arguments import hyperparameter_names
 from .._engine.trees import TREES
 from .._state import State
 
@@ -167,34 +166,6 @@ def rebuilt(state: Any, rule: Any, changes: Callable[[Part], dict[str, Any]]) ->
 def is_count(node: Any) -> bool:
     """Whether it is a `RoundingCount` as the state holds it."""
     return getattr(node, "dtype", None) == np.uint32 and node.shape == ()
-
-
-def scalar(value: Any) -> Any:
-    """The Python number in an array, or in the variable of flax.nnx that wraps one."""
-    return jax.tree.leaves(value)[0].item()
-
-
-def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
-    """The rule with the numbers that the state holds, where those are not just its own, rounded.
-
-    A rule has no negative number, so what a schedule has rounded to below 0 becomes 0.
-    """
-    numbers, names = dict(rule._hypers), hyperparameter_names(rule)
-    for argument, value in injected.items():
-        name, array = names.get(argument, argument), jax.tree.leaves(value)[0]
-        if name in numbers and array.dtype.type(numbers[name]) != array:
-            numbers[name] = max(float(array), 0.0)
-    settings = {}
-    for name in rule._settings():
-        keys = hyperparameters(name, getattr(rule, name))
-        if own := [numbers[key] for key in keys if key in numbers]:
-            settings[name] = own if isinstance(getattr(rule, name), tuple) else own[0]
-    return rule._with(**settings)
-
-
-def signed(part: Part, rule: Rule, slot: str, array: Any) -> Any:
-    """From the part's sign to ours, or back. 8-bit codes always have ours."""
-    return -array if is_negated(part, rule, slot) and array.dtype != "int8" else array
 
 
 def is_negated(part: Part, rule: Rule, slot: str) -> bool:

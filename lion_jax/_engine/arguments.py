@@ -17,11 +17,10 @@ from lion_core._backend import (
     HALF,
     OPTAX_SLOT_DTYPES,
     Rule,
-    argument_names,
     check_rule,
     errors_spelled,
     finite,
-    hyperparameters,
+    hyperparameter_names,
     non_negative,
     slot_dtypes,
     to_settings,
@@ -114,15 +113,6 @@ def resolve(kind: type[Rule], arguments: Mapping[str, Any]) -> Transformation:
     for name, dtype in one_slot.items():
         rule = _with_slot_dtype(rule, name, dtype)
     return Transformation(rule, {names[name]: at for name, at in live.items()}, mask)
-
-
-def hyperparameter_names(rule: Rule) -> dict[str, str]:
-    """For each of optax's arguments that is one number, its name in `rule._hypers`."""
-    names: dict[str, str] = {}
-    for setting, arguments in argument_names(type(rule), "optax").items():
-        if len(own := hyperparameters(setting, getattr(rule, setting))) == len(arguments):
-            names |= zip(arguments, own, strict=True)
-    return names
 
 
 @contextmanager

@@ -221,7 +221,10 @@ def placed_like(array: Any, other: Any, axes: tuple[int, ...] | None = None) -> 
 
 def exclude(rule: Any, tensors: list[Tensor], mask: Any, params: Any) -> list[Tensor]:
     """The tensors, without weight decay where `no_decay` or optax's `mask` says so."""
-    tensors = apply_no_decay(rule, tensors)
+    return masked(apply_no_decay(rule, tensors), mask, params)
+
+
+def masked(tensors: list[Tensor], mask: Any, params: Any) -> list[Tensor]:
     if mask is None or not tensors:
         return tensors
     # A mask in the shape of an equinox model can be called too, but its leaves cannot.

@@ -164,3 +164,13 @@ def test_nnx_as_two_items_with_statistics(tmp_path):
     live = lion_jax.snapshot(optimizer.opt_state, params, ADAMW, batch_stats=statistics)
     assert len(live.untrained) == 2
     assert_same_run(convert(tmp_path / "1", rule=ADAMW), live)
+
+
+@pytest.mark.parametrize("momentum", [None, 0.9])
+def test_a_count_in_the_model_is_not_the_optimizers(tmp_path, momentum):
+    rule = SGD(0.1, momentum or 0.0, schedule=Schedule("cosine", 10), like="optax")
+    state = trained(optax.sgd(optax.cosine_decay_schedule(0.1, 10), momentum), steps=3)
+    model = {**state.params, "dropout": {"rngs": {"count": jnp.uint32(6)}}}
+    found = convert(saved(tmp_path / "run", {"model": model, "state": state.opt_state}), rule=rule)
+    assert found.count == 3
+    assert_same_run(found, lion_jax.snapshot(state.opt_state, state.params, rule))

@@ -287,3 +287,22 @@ def test_a_distributed_checkpoint_of_two_ranks(tmp_path):
     assert len(list(tmp_path.glob("step/*.distcp"))) == 2
     live = Snapshot.load(tmp_path / "live0.safetensors")
     assert_same_run(convert(tmp_path / "step", clip=None), live)
+
+
+def test_a_plateau_has_the_settings_of_the_live_one(path):
+    model = network()
+    optimizer = optim.AdamW(decay_groups(model), lr=0.01)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.25, patience=7)
+    train(model, optimizer)
+    scheduler.step(1.0)
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    torch.save({name: part.state_dict() for name, part in parts.items()}, path)
+    with pytest.warns(UserWarning, match="follows a metric"):
+        found = convert(path, clip=None)
+    assert (
+        found._header.scheduler
+        == lion_torch.snapshot(optimizer, model, scheduler)._header.scheduler
+    )
+    optimizer = optim.AdamW(decay_groups(model), lr=0.01)
+    with pytest.warns(UserWarning, match="patience"):
+        lion_torch.restore(found, optimizer, model, lr_scheduler.ReduceLROnPlateau(optimizer))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lion_core import NAdam, Snapshot
-from lion_porting.snapshot import Plan, Reading, Target, build_snapshot
+from lion_porting.snapshot import Plan, Reading, Run, Target
 from tests.support.own_rules import RowsAndColumns
 
 W = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -12,8 +12,8 @@ AXES = {"rows": np.float32([1, 2, 3, 4]), "columns": np.float32([5, 6, 7])}
 
 
 def snapshot(rule, **tensors):
-    readers = {name: lambda x=x: Reading(rule, 1, *x) for name, x in tensors.items()}
-    return build_snapshot("torch", rule, 1, readers, scheduled=False)
+    readings = {name: Reading(rule, 1, *x) for name, x in tensors.items()}
+    return Run("torch", 1, readings).snapshot(rule)
 
 
 def restored(snap, weight, mapping=None):

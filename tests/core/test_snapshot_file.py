@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 from lion_core import AdamW, Clip, Schedule, Snapshot
 from lion_core._files import container
 from lion_core._util import progress
-from lion_porting.snapshot import Reading, build_snapshot
+from lion_porting.snapshot import Reading, Run
 from tests.support.identical import assert_identical
 
 #: Never write this file again: it stands for the files that users have.
@@ -54,8 +54,7 @@ TENSORS = {
 
 
 def fresh():
-    readers = {name: lambda reading=reading: reading for name, reading in TENSORS.items()}
-    return build_snapshot("torch", RULE, 7, readers, scheduled=True, scheduler=SCHEDULER)
+    return Run("torch", 7, TENSORS, {}, dict.fromkeys(TENSORS), {}, SCHEDULER).snapshot(RULE)
 
 
 def assert_holds_everything(snap):
@@ -73,10 +72,9 @@ def assert_holds_everything(snap):
 def test_only_a_file_with_untrained_tensors_needs_version_2(tmp_path):
     path, statistics = tmp_path / "run.safetensors", {"bn.running_var": np.float32([33, 44])}
     scheduled = {"fc.bias": (0.5, Schedule("linear", 9))}
-    readers = {name: lambda reading=reading: reading for name, reading in TENSORS.items()}
     for version, untrained in ((1, {}), (2, statistics)):
-        more = {"scheduled": True, "schedules": scheduled, "untrained": untrained}
-        build_snapshot("torch", RULE, 7, readers, **more).save(path)
+        more = {"schedules": scheduled, "untrained": untrained}
+        Run("torch", 7, TENSORS, **more).snapshot(RULE).save(path)
         assert container.File(path).header["version"] == version
         np.testing.assert_equal(dict(Snapshot.load(path).untrained), untrained)
         assert Snapshot.load(path)._header.schedules == scheduled
@@ -128,7 +126,7 @@ def test_a_precision_that_cannot_hold_the_slots_is_refused_or_warned_of(tmp_path
     with pytest.raises(TypeError, match="slot_dtype must be"):
         fresh().save(tmp_path / "run", slot_dtype="uint8")
     assert not list(tmp_path.iterdir())
-    snap = build_snapshot("jax", RULE, 7, {"w": lambda: TENSORS["fc.weight"]}, scheduled=False)
+    snap = Run("jax", 7, {"w": TENSORS["fc.weight"]}).snapshot(RULE)
     with pytest.warns(UserWarning, match="rounds values in 'slots/exp_avg_sq/w' to 0"):
         snap.save(tmp_path / "run", slot_dtype="float16")
 
@@ -212,7 +210,7 @@ def test_a_refusal_is_one_short_line_of_text(message, tmp_path):
 
 
 def test_a_snapshot_shows_as_short_text_whatever_its_file_says(tmp_path):
-    snap = build_snapshot(ODD, RULE, 7, {ODD: lambda: TENSORS["phase"]}, scheduled=False)
+    snap = Run(ODD, 7, {ODD: TENSORS["phase"]}).snapshot(RULE)
     for shown in (repr(snap), repr(snap.weights)):
         assert shown.isprintable()
         assert len(shown) < 1000

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,16 @@ from lion_core._util.checks import DEFAULT, Optional, non_negative, record
 from lion_core._util.lists import listed, one_line
 
 from ..snapshot import (
+    Run,
     Scheduled,
     Snapshot,
-    build_snapshot,
     checked_schedule,
     forecast,
     with_torch_clip,
 )
 from . import distributed, keras_file, orbax, torch_file, torch_run, trainer
 from .files import damage_in
-from .run import Given, Run
+from .given import Given
 
 
 def convert(
@@ -176,14 +176,5 @@ def _snapshot(run: Run) -> Snapshot:
 
     if not run.readings:
         raise ValueError("its optimizer trains no tensor")
-    return build_snapshot(
-        run.framework,
-        next(iter(run.readings.values())).rule,
-        run.count,
-        {name: partial(run.readings.__getitem__, name) for name in run.readings},
-        scheduled=bool(run.base_lrs or run.schedules),
-        scheduler=run.scheduler,
-        forecasts={name: ahead(scheduled) for name, scheduled in run.schedules.items()},
-        schedules=run.schedules,
-        untrained=run.untrained,
-    )
+    forecasts = {name: ahead(scheduled) for name, scheduled in run.schedules.items()}
+    return run.snapshot(next(iter(run.readings.values())).rule, forecasts)

@@ -3,25 +3,22 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from lion_core._compile.codes import converted
-from lion_core._compile.tracing import program_for
-from lion_core._ir.shapes import Form
+from lion_core._compile.schedule import factor_at
 from lion_core._util.extras import require
 from lion_core._util.lazy import Stored
 
-from ..schedules import from_keras
-from ..snapshot import Reading
+from ..libraries.keras import codec
+from ..snapshot import Run
 from . import keras_layers, positions
 from .files import Archive, Span, Window, read_json
+from .given import Given
 from .keras_layers import Variable
-from .run import Given, Run
 
 WEIGHTS = "model.weights.h5"
 
@@ -119,63 +116,29 @@ def _run(
     check_lr(_optimizer(about).learning_rate)
     saved = {id(raw(own)): array for own, array in zip(optimizer.variables, state, strict=True)}
     held = [{s: saved[id(x)] for s, x in stock.slots_of(optimizer, p).items()} for p in probes]
-    rule, per_update = stock.rule_of(_optimizer(about)), optimizer.gradient_accumulation_steps or 1
+    rule = stock.rule_of(_optimizer(about))
     full = [name for name, slot in rule._all_slots.items() if slot.axes is None]
     if unsure and rule.slots:
         shapes = {name: variables[name].array.shape for name in names}
         pairs = zip(held, shapes.values(), strict=True)
         group = [next((own[s].shape for s in full if s in own), shape) for own, shape in pairs]
         names = positions.by_place(shapes, {name: variables[name].place for name in names}, group)
-    count, pending = divmod(int(np.asarray(saved[id(optimizer._iterations)])), per_update)
-    if pending:
-        raise ValueError(f"it was saved after {pending} of an update's {per_update} gradients")
     if optimizer.use_ema:
         warnings.warn("the moving average of the weights is not part of a snapshot", stacklevel=2)
-
-    run = Run("keras", count, {}, {n: v.array for n, v in variables.items() if n not in set(names)})
-    if isinstance(schedule := about["config"]["learning_rate"], dict):
-        try:
-            if per_update > 1:
-                raise ValueError("it counts accumulated gradients")
-            lr, own = from_keras(schedule)
-            rule = rule._with(lr=rule._with(lr=lr, schedule=own)._next_lr(count))
-            run = run._replace(
-                base_lrs=dict.fromkeys(names, lr), schedules=dict.fromkeys(names, (lr, own))
-            )
-        except ValueError as error:
-            lacks = {"schedule": f"the schedule is not known ({error})"}
-            run = run._replace(base_lrs=dict.fromkeys(names), lacks=lacks)
-    if (
-        rule.weight_decay
-        and "exclusions" not in about["config"]
-        and about["module"].startswith("keras")
-    ):
+    trained, left_out = {}, _excluded(about, [variables[name] for name in names])
+    for name, slots, out in zip(names, held, left_out, strict=True):
+        own_rule, weight = rule._with(weight_decay=0.0) if out else rule, variables[name].array
+        trained[name] = own_rule._for_tensor(name, len(weight.shape)), weight, slots
+    iterations = int(np.asarray(saved[id(optimizer._iterations)]))
+    run = codec.decode(about["config"], iterations, trained, stock.is_stock(optimizer))
+    for name, (lr, schedule) in run.schedules.items():  # The config does not have the live lr.
+        reading, live = run.readings[name], lr * factor_at(schedule, run.count or 0)
+        run.readings[name] = reading._replace(rule=reading.rule._with(lr=live))
+    is_saved = "exclusions" in about["config"] or not about["module"].startswith("keras")
+    if rule.weight_decay and not is_saved:
         unsaid = "Keras does not save the variables of exclude_from_weight_decay"
         run = run._replace(lacks={**run.lacks, "no_decay": unsaid})
-
-    undecayed, left_out = (
-        rule._with(weight_decay=0.0),
-        _excluded(about, [variables[n] for n in names]),
-    )
-    for name, slots, out in zip(names, held, left_out, strict=True):
-        weight = variables[name].array
-        own_rule = (undecayed if out else rule)._for_tensor(name, len(weight.shape))
-        convert = partial(stock.converted, optimizer, rule, weight.dtype.name)
-        coded = program_for(own_rule, weight.dtype.name, form=Form(weight.shape, -1)).coded
-        ours = {slot: _converted(convert, slot, x, slot in coded) for slot, x in slots.items()}
-        run.readings[name] = Reading(own_rule, count, weight, ours)
-    return run
-
-
-def _converted(convert: Any, slot: str, array: Stored, is_coded: bool) -> np.ndarray | Stored:
-    """A drop-in saves the numbers that its codes stand for."""
-
-    def read() -> np.ndarray:
-        found = np.asarray(convert({slot: np.asarray(array)})[slot])
-        return converted(found, "int8") if is_coded else found
-
-    dtype = np.dtype("int8") if is_coded else array.dtype
-    return Stored(array.shape, dtype, read) if array.shape else read()
+    return run._replace(untrained={n: v.array for n, v in variables.items() if n not in trained})
 
 
 def _excluded(about: Mapping[str, Any], variables: list[Variable]) -> list[bool]:

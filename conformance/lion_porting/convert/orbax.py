@@ -1,26 +1,23 @@
 """An orbax checkpoint, read through tensorstore. It names each array by its path in the tree."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterator
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.dense import tensor_rules
-from lion_core._define.mismatch import check_rule_id
 from lion_core._define.registry import name_of_id
-from lion_core._define.settings import hyperparameters
-from lion_core._define.spelling import argument_names
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 
-from ..snapshot import Reading
+from ..libraries.optax import codec
+from ..snapshot import Run
 from .files import Span, read_json, stored
-from .run import Given, Run
+from .given import Given
 
 Keys = tuple[str, ...]
 Tree = dict[Keys, Stored]
@@ -45,17 +42,14 @@ def read(path: Path, given: Given) -> Run:
         for item in items
         for keys, array in _arrays(item).items()
     }
-    ids = [int(np.asarray(x)) for keys, x in tree.items() if keys[-1] == "rule_id"]
+    ids = list(_numbers(tree, "rule_id").values())
     if (rule := given.rule) is None:
         example = f"{name_of_id(ids[0])}(lr=...)" if ids else "AdamW(lr=..., like='optax')"
         raise ValueError(
             f'an optax state does not say what was computed. Give --rule (rule=): "{example}", '
             "with its schedule, clip and no_decay"
         )
-    for number in ids:
-        check_rule_id(rule, number)
-    if not ids and any(own.like != "optax" for own in _rules_in(rule)):
-        raise ValueError(f'its state is optax\'s own, so the rule needs like="optax", got {rule}')
+    codec.check_origin(rule, ids)
     _check_injected(rule, tree)
     return _run(tree, rule, bool(ids) and not _is_drop_ins(tree, rule), given.weights)
 
@@ -63,7 +57,7 @@ def read(path: Path, given: Given) -> Run:
 def _is_drop_ins(tree: Tree, rule: Rule) -> bool:
     """Whether optax's fields hold the slots, and our state at their end at most a carry."""
     names = {keys[keys.index("slots") + 1] for keys in tree if "slots" in keys[:-1]}
-    like_optax = all(own.like == "optax" for own in _rules_in(rule))
+    like_optax = all(own.like == "optax" for own in codec.rules_in(rule))
     return like_optax and bool(rule._all_slots) and not names & rule._all_slots.keys()
 
 
@@ -76,60 +70,30 @@ class _Held(NamedTuple):
 
 
 def _run(tree: Tree, rule: Rule, ours: bool, choice: str | None) -> Run:
-    fields = None if ours else {field for own in _rules_in(rule) for field in _slot_names(own)}
+    fields = (
+        None if ours else {field for own in codec.rules_in(rule) for field in codec.slot_names(own)}
+    )
     readings = [(keys, held) for keys in tree for held in _as_slot(keys, fields)]
     root = _root(tree, [held for _, held in readings] if rule._all_slots else None, choice)
     weights = _below(tree, root)
     readings = [
         (k, x) for k, x in readings if x.param in weights and not _is_in_state(root, x.owner)
     ]
-    slots, owners = _slots(tree, readings), {x.param: x.owner for _, x in reversed(readings)}
-    count, steps, has_schedule = _counts(tree, {held.owner for _, held in readings})
-
-    floats = {"/".join(keys): keys for keys, x in weights.items() if x.dtype.kind not in "iub"}
-    has_slotless = any(not own._all_slots for own in _rules_in(rule))
-    shapes = {n: weights[keys].shape for n, keys in floats.items() if has_slotless or keys in slots}
-    rules = tensor_rules(rule._for_model(shapes), list(shapes), list(map(len, shapes.values())))
-    run = Run("jax", count, {}, {n: weights[keys] for n, keys in floats.items() if n not in shapes})
-    for name, own in zip(shapes, rules, strict=True):
-        held, needed = slots.get(floats[name], {}), own._slots_of(shapes[name]).keys()
-        held = held if ours else _from_optax(held, own._alone(), needed)
-        if held.keys() - {"carry"} != needed:
-            raise ValueError(
-                f"its state for {name!r} has the slots {list(held)}, but {own._alone()._name} "
-                f"needs {list(needed)}"
-            )
-        step = steps.get(owners.get(floats[name]), 1 if count is None else count)
-        run.readings[name] = Reading(own, step, weights[floats[name]], held)
+    parts, may_be_scheduled = _parts(tree, root, readings)
+    codec.check_between_updates(parts)
+    if (count := codec.count_of(parts)) is None:  # A TrainState's.
+        count = max(_numbers(tree, "step").values(), default=None)
+    floats = {"/".join(keys): x for keys, x in weights.items() if x.dtype.kind not in "iub"}
+    trained = codec.decode([(rule, parts)], floats, count)
     statistics = {"/".join(k): x for k, x in _below(tree, (*root[:-1], "batch_stats")).items()}
+    untrained = {name: x for name, x in floats.items() if name not in trained} | statistics
     unsaid = {"schedule": "its state has a count that may be a schedule's, but the rule has none"}
-    lacks = unsaid if has_schedule and not rule.schedule else {}
-    return run._replace(untrained={**run.untrained, **statistics}, lacks=lacks)
+    lacks = unsaid if may_be_scheduled and not rule.schedule else {}
+    return Run("jax", count, trained, untrained, lacks=lacks)
 
 
 def _below(tree: Tree, root: Keys) -> Tree:
     return {keys[len(root) :]: x for keys, x in tree.items() if keys[: len(root)] == root}
-
-
-def _rules_in(rule: Rule) -> list[Rule]:
-    return list(rule._parts.values()) or [rule]
-
-
-def _slot_names(rule: Rule) -> dict[str, str]:
-    """Ours, by optax's."""
-    return {its: slot for x in rule.dialects["optax"]._family() for slot, its in x.slots.items()}
-
-
-def _from_optax(
-    held: Mapping[str, Stored], rule: Rule, needed: Container[str]
-) -> dict[str, Stored]:
-    """With our names and signs. Adafactor has an array of shape (1,) where it needs no slot."""
-    slots = {_slot_names(rule).get(field, field): array for field, array in held.items()}
-    buffer = slots.get("momentum_buffer")
-    # optax applies the lr together with the minus sign, so a buffer that has one has both.
-    if buffer and getattr(rule, "lr_in_buffer", False) and buffer.dtype != np.int8:
-        slots["momentum_buffer"] = replace(buffer, read=lambda: np.asarray(-buffer.read()))
-    return {k: x for k, x in slots.items() if k in needed or k == "carry" or x.shape != (1,)}
 
 
 def _as_slot(keys: Keys, fields: Container[str] | None) -> Iterator[_Held]:
@@ -172,35 +136,51 @@ def _is_in_state(root: Keys, owner: Keys) -> bool:
     return root[: len(owner)] == owner or owner[: len(root)] == root
 
 
-def _slots(tree: Tree, readings: list[tuple[Keys, _Held]]) -> dict[Keys, dict[str, Stored]]:
-    """By each parameter's path. Refuses a state that has more than these."""
-    slots: dict[Keys, dict[str, Stored]] = defaultdict(dict)
-    for keys, (_, field, param) in readings:
-        if field in slots[param]:
-            raise ValueError(f"its state has the slot {field!r} of {'/'.join(param)!r} twice")
-        slots[param][field] = tree[keys]
+def _parts(
+    tree: Tree, root: Keys, readings: list[tuple[Keys, _Held]]
+) -> tuple[list[codec.Part], bool]:
+    """The state, and whether some count may be a schedule's. Refuses one that has other slots."""
+    slots: dict[Keys, dict[str, dict[str, Stored]]] = defaultdict(lambda: defaultdict(dict))
+    for keys, (owner, field, param) in readings:
+        if tree[(*root, *param)].dtype.kind not in "iub":
+            slots[owner][field]["/".join(param)] = tree[keys]
     read = {keys for keys, _ in readings}
-    for owner in {held.owner for _, held in readings}:
+    for owner in slots:
         held = (own for own in _below(tree, owner) if own[1:])
         if strays := ["/".join(own) for own in held if (*owner, *own) not in read]:
             raise ValueError(f"the rule has no slot, or no parameter, for {listed(strays)}")
-    return slots
+
+    # Other things count too: a model's random streams, metrics, and what is around MultiSteps.
+    ours, accumulating = _numbers(tree, "rule_id"), _numbers(tree, "gradient_step")
+    tops = [*accumulating] or [tuple(takewhile(_is_outside, x)) for x in (*slots, *ours)] or [()]
+    counts = {
+        owner: count
+        for owner, count in _numbers(tree, "count").items()
+        if owner[: len(root)] != root and any(owner[: len(top)] == top for top in tops)
+    }
+    pending = _numbers(tree, "mini_step")
+    parts = [codec.Part("schedule", n, {}, pending[owner]) for owner, n in accumulating.items()]
+    for owner in dict.fromkeys([*slots, *counts]):
+        role: Any = "ours" if owner in ours else "slots" if owner in slots else "schedule"
+        parts.append(codec.Part(role, counts.get(owner), slots.get(owner, {})))
+    # Where optax has no count, a drop-in keeps a bare one for its rounding.
+    bare = (
+        x for k, x in tree.items() if k[-1].isdecimal() and (x.shape, x.dtype) == ((), "uint32")
+    )
+    parts += [codec.Part("rounding", int(np.asarray(x))) for x in bare]
+    injected = {keys[:-2] for keys in tree if keys[-2:-1] == ("hyperparams",)}
+    return parts, bool(counts.keys() - {*slots, *ours, *injected})
 
 
-def _counts(tree: Tree, owners: set[Keys]) -> tuple[int | None, dict[Any, int], bool]:
-    """The updates, each state's own count, and whether some count may be a schedule's."""
-    numbers: dict[str, dict[Keys, int]] = defaultdict(dict)
-    for keys, array in tree.items():
-        if not array.shape and array.dtype.kind in "iu":
-            # Where optax has no count, a drop-in keeps a bare one for its rounding.
-            is_bare = keys[-1].isdecimal() and array.dtype == np.uint32
-            numbers["" if is_bare else keys[-1]][keys[:-1]] = int(np.asarray(array))
-    if pending := max(numbers["mini_step"].values(), default=0):
-        raise ValueError(f"MultiSteps had accumulated {pending} gradients when it was saved")
-    counts, injected = numbers["count"], {k[:-2] for k in tree if k[-2:-1] == ("hyperparams",)}
-    own = {owner: n for owner, n in counts.items() if owner in owners | numbers["rule_id"].keys()}
-    best = own or numbers["gradient_step"] or counts or numbers[""] or numbers["step"]
-    return max(best.values(), default=None), own, bool(counts.keys() - own.keys() - injected)
+def _is_outside(key: str) -> bool:
+    """Whether a key is not one of those that lead into a chain or one of optax's wrappers."""
+    return not key.isdecimal() and not key.startswith("inner_")
+
+
+def _numbers(tree: Tree, field: str) -> dict[Keys, int]:
+    """By the path of each state that has that field."""
+    own = {keys[:-1]: x for keys, x in tree.items() if keys[-1] == field}
+    return {k: int(np.asarray(x)) for k, x in own.items() if not x.shape and x.dtype.kind in "iu"}
 
 
 def _check_injected(rule: Rule, tree: Tree) -> None:
@@ -209,13 +189,10 @@ def _check_injected(rule: Rule, tree: Tree) -> None:
     injected = {
         k[-1]: x for k, x in tree.items() if k[-2:-1] == ("hyperparams",) and k[-1] not in moving
     }
-    for setting, arguments in argument_names(type(rule), "optax").items():
-        numbers = hyperparameters(setting, getattr(rule, setting)).values()
-        for argument, number in zip(arguments, numbers, strict=False):
-            if argument in injected and (
-                saved := np.asarray(injected[argument])
-            ) != saved.dtype.type(number):
-                raise ValueError(f"its state has {argument}={saved:.6g}, but the rule has {number}")
+    for argument, (name, saved) in codec.moved(rule, injected).items():
+        raise ValueError(
+            f"its state has {argument}={saved:.6g}, but the rule has {rule._hypers[name]}"
+        )
 
 
 def _listed(tree: Tree) -> str:

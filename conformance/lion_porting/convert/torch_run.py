@@ -1,6 +1,5 @@
 """A run from the dicts that torch code saves: the model's, the optimizer's and the scheduler's."""
 
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -11,19 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.codes import converted
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import to_numpy
-from lion_core._ir.shapes import Form
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 
+from ..libraries.torch import codec
+from ..libraries.torch.rules import Group, is_ours, plain, rules_of
 from ..schedules import from_torch
-from ..snapshot import Reading, Scheduled, check_torch_steps, checked_schedule
+from ..snapshot import Run, Scheduled
 from . import positions, torch_file
 from .files import safetensors_in
-from .run import Given, Run
-from .torch_rules import Group, has_carry, is_ours, plain, rules_of
+from .given import Given
 
 Weights = Mapping[str, Stored]
 #: From the shapes at each group's positions, to their names.
@@ -90,51 +86,23 @@ def assembled(
 ) -> Run:
     """`updates` is the trainer's count, which serves if the optimizer has none."""
     names = _names(weights, saved, given.names, namer)
-    counters = None if scheduler is None else _counters(scheduler)
-    holders = [holder for each in saved for holder in (each.group, *each.states)]
-    steps = [int(plain(holder["step"])) for holder in holders if "step" in holder]
-    count = max(steps, default=updates)
-    if is_ours(saved[0].group) or saved[0].rule.schedule:
-        count = int(plain(saved[0].group["updates"]))
-    elif count is None and counters and "plateau" not in counters:
-        count = counters["steps"]
-
-    readings, lacks = {}, {}
-    base_lrs: dict[str, float] = {}
-    schedules: dict[str, Scheduled] = {}
-    for (group, rule, states), own in zip(saved, names, strict=True):
-        units = {}  # In version 0.1 a Partition's lr was a factor on each part's.
-        for name, state in zip(own, states, strict=True):
-            step = int(plain(state.get("step", group.get("step", count or 1)))) if state else 0
-            its = rule._for_tensor(name, len(weights[name].shape))
-            units[name] = next((part.lr for part in its._parts.values()), 1.0)
-            kept = [*rule._all_slots, *["carry"] * has_carry(group)]
-            slots = {
-                slot: _as_stored(state[slot], slot, its._alone(), weights[name].shape)
-                for slot in kept
-                if state.get(slot) is not None
-            }
-            readings[name] = Reading(its._alone(), step, weights[name], slots)
-        if "initial_lr" in group or scheduler is not None:
-            base_lrs |= {
-                name: plain(group.get("initial_lr", rule.lr)) * units[name] for name in own
-            }
-            try:
-                group = {key: plain(value) for key, value in group.items()}
-                lr, schedule = _schedule(group, rule, schedule_of, counters, count)
-                schedules |= {name: (lr * units[name], schedule) for name in own}
-            except ValueError as error:
-                lacks["schedule"] = f"the schedule is not known ({error})"
-    trained = {id(reading.weight) for reading in readings.values()}
-    untrained = {name: x for name, x in _untied(weights).items() if id(x) not in trained}
-    return Run("torch", count, readings, untrained, base_lrs, schedules, counters, lacks)
+    trained = {}
+    for number, ((group, rule, states), own) in enumerate(zip(saved, names, strict=True)):
+        seen = group["param_names"] if len(group.get("param_names", ())) == len(own) else own
+        for name, called, state in zip(own, seen, states, strict=True):
+            its = rule._for_tensor(called, len(weights[name].shape))
+            trained[name] = codec.Trained(number, its, weights[name], state)
+    groups = [(each.group, each.rule) for each in saved]
+    run = codec.decode(groups, trained, scheduler, lambda _, group: schedule_of(group), updates)
+    held = {id(weights[name]) for name in trained}
+    return run._replace(untrained={n: x for n, x in _untied(weights).items() if id(x) not in held})
 
 
 def groups_of(
     optimizer: Mapping[str, Any], name: str | None, hint: str | None = None
 ) -> list[Saved]:
     state = {str(key): own for key, own in optimizer.get("state", {}).items()}
-    groups = optimizer["param_groups"]
+    groups = list(map(plain, optimizer["param_groups"]))
     states = [[state.get(str(key), {}) for key in group["params"]] for group in groups]
     held = {slot: x for own in states for each in own for slot, x in each.items() if x is not None}
     held.pop("step", None)
@@ -209,48 +177,6 @@ def _shape(saved: Saved, state: Mapping[str, Any]) -> positions.Shape | None:
     whole = [key for key, x in slots if x.axes is None or (x.axes and not is_ours(saved.group))]
     shapes = [state[key].shape for key in whole if state.get(key) is not None]
     return np.broadcast_shapes(*shapes) if shapes else None
-
-
-def _as_stored(slot: Stored, name: str, rule: Rule, parameter: positions.Shape) -> Stored:
-    """A file has the values of 8-bit codes, a sharded carry in float32, and axes of length 1."""
-    shape, dtype = rule._slot_shape(name, parameter), slot.dtype.name
-    if len(slot.shape) <= len(shape) or math.prod(slot.shape) != math.prod(shape):
-        shape = slot.shape
-    if name == "carry" and dtype == "float32":
-        dtype = "int16"
-    elif rule._has_int8 and name in program_for(rule, "float32", form=Form(parameter)).coded:
-        dtype = "int8"
-    if (shape, dtype) == (slot.shape, slot.dtype.name):
-        return slot
-    return Stored(shape, to_numpy(dtype), lambda: converted(slot.read(), dtype).reshape(shape))
-
-
-def _schedule(
-    group: Group, rule: Rule, schedule_of: Callable[[Group], Scheduled], counters: Any, count: Any
-) -> Scheduled:
-    scheduled = schedule_of(group)
-    check_torch_steps(group, counters["steps"], count)
-    try:
-        return checked_schedule(scheduled, rule, count or 0)
-    except ValueError:
-        if not group.get("lr_factor"):
-            raise
-    _, unit, factors = group["lr_factor"]  # Its scheduler may be one of version 0.1.
-    factor, schedule = schedule_of({**group, **factors})
-    return checked_schedule((factor * unit, schedule), rule, count or 0)
-
-
-def _counters(scheduler: Mapping[str, Any]) -> dict[str, Any]:
-    while "last_epoch" not in scheduler:  # A ChainedScheduler counts in its parts.
-        scheduler = scheduler["_schedulers"][0]
-    found: dict[str, Any] = {"steps": max(int(scheduler["last_epoch"]), 0)}
-    if "num_bad_epochs" in scheduler:
-        best = plain(scheduler["best"])
-        found["plateau"] = {
-            name: scheduler[name] for name in ("num_bad_epochs", "cooldown_counter")
-        }
-        found["plateau"]["best"] = float(best) if math.isfinite(best) else None
-    return found
 
 
 def _dicts(tree: Any) -> Iterator[tuple[str, dict[Any, Any]]]:

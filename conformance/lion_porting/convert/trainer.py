@@ -9,14 +9,14 @@ from typing import Any
 
 from lion_core import Clip
 
+from ..libraries.torch.rules import Group
 from ..schedules import from_torch, from_transformers
-from ..snapshot import Scheduled, with_torch_clip
+from ..snapshot import Run, Scheduled, with_torch_clip
 from . import positions, torch_file, torch_run
 from .architecture import Architecture
 from .files import Span, read_json
+from .given import Given
 from .pickles import Inert
-from .run import Given, Run
-from .torch_rules import Group
 from .torch_run import Weights
 
 FILES = ("optimizer.pt", "scheduler.pt", "trainer_state.json", "training_args.bin")

@@ -1,24 +1,19 @@
 """What a snapshot holds."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from lion_core._define.mismatch import check_slot_shape
 from lion_core._files.container import StrPath
-from lion_core._ir.dtypes import SUPPORTED, check_parameter
 from lion_core._rule import Rule
-from lion_core._util.checks import whole_number
-from lion_core._util.lazy import Lazy, Stored
+from lion_core._util.lazy import Lazy
 from lion_core._util.lists import one_line
-from lion_core._util.progress import progress
 
 from . import file
 from .file import Entry, Header, Scheduled, slot_key, weight_key
-from .forecast import Forecast
 from .recipe import Shapes, recipe
 
 
@@ -120,67 +115,6 @@ class Snapshot:
         return Lazy(
             {name: partial(self._arrays.__getitem__, slot_key(slot, name)) for name in names}
         )
-
-
-class Reading(NamedTuple):
-    """One tensor as an adapter found it. The arrays are copies or stay in their file.
-
-    Slots have our signs.
-    """
-
-    rule: Rule
-    step: int
-    weight: np.ndarray | Stored
-    slots: Mapping[str, np.ndarray | Stored]
-
-
-def build_snapshot(
-    framework: str,
-    rule: Rule,
-    count: int | None,
-    readers: Mapping[str, Callable[[], Reading]],
-    *,
-    scheduled: bool,
-    scheduler: dict[str, Any] | None = None,
-    forecasts: Mapping[str, Forecast] | None = None,
-    schedules: Mapping[str, Scheduled] | None = None,
-    untrained: Mapping[str, np.ndarray | Stored] | None = None,
-) -> Snapshot:
-    """The snapshot of these tensors. Slots that do not exist yet get their starting values."""
-    if not readers:
-        raise ValueError("there is nothing to take a snapshot of: the optimizer trains no tensor")
-    untrained = {name: x for name, x in (untrained or {}).items() if x.dtype.name in SUPPORTED}
-    tensors, arrays = {}, {weight_key(name): array for name, array in untrained.items()}
-    for name in progress(readers, "taking a snapshot"):
-        own, step, weight, found = readers[name]()
-        check_parameter(name, weight.dtype.name)
-        own = own._alone()._with(no_decay=None)
-        needed = own._slots_of(weight.shape)
-        slots = {s: found[s] if s in found else _initial(own, s, weight) for s in needed}
-        if "carry" in found:
-            slots["carry"] = found["carry"]
-        for slot, array in slots.items():
-            check_slot_shape(own, slot, name, array.shape, weight.shape)
-            arrays[slot_key(slot, name)] = array
-        arrays[weight_key(name)] = weight
-        step = whole_number(f"the step of {name!r}", step)
-        tensors[name] = Entry(own, step, tuple(slots))
-    count = None if count is None else whole_number("the count of updates", count)
-    about = dict(forecasts or {}), dict(schedules or {}), tuple(untrained)
-    shapes = {name: tuple(arrays[weight_key(name)].shape) for name in tensors}
-    header = Header(framework, rule, count, scheduled, scheduler, tensors, *about, shapes)
-    for array in arrays.values():
-        if not isinstance(array, Stored):
-            array.flags.writeable = False
-    return Snapshot(header, Lazy({key: partial(np.asarray, x) for key, x in arrays.items()}))
-
-
-def _initial(rule: Rule, slot: str, weight: np.ndarray | Stored) -> np.ndarray | Stored:
-    def made() -> np.ndarray:
-        return rule.init(np.asarray(weight)).slots[slot]
-
-    array = made()
-    return Stored(array.shape, array.dtype, made) if isinstance(weight, Stored) else array
 
 
 def check_snapshot(snap: Any) -> Snapshot:

@@ -1,7 +1,6 @@
 """What a training loop does outside its optimizer, as settings of the rule."""
 
 import math
-from collections.abc import Mapping
 
 from lion_core._clip import Clip
 from lion_core._rule import Rule
@@ -34,11 +33,3 @@ def checked_schedule(scheduled: Scheduled, rule: Rule, count: int) -> Scheduled:
             f"from a base of {lr:.6g}"
         )
     return scheduled
-
-
-def check_torch_steps(group: Mapping[str, object], steps: int, count: int | None) -> None:
-    """Raises ValueError unless a group's scheduler moves only the lr, and once for each update."""
-    if steps != count:
-        raise ValueError(f"the scheduler took {steps} steps in {count} updates")
-    if "max_momentum" in group:
-        raise ValueError("the scheduler also moves the momentum")

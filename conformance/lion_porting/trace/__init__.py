@@ -1,6 +1,6 @@
 """Traces: a folder with a run's weights, gradients and lr, one file a step. See docs/formats.md.
 
-An adapter only reads its framework's objects, and hands what it found to a `Recording`.
+The code in `libraries` only reads a framework's state, and hands what it found to a `Recording`.
 """
 
 from .files import Entry, Start, Step

@@ -15,6 +15,7 @@ from lion_tf._backends.base import UnsupportedError
 from lion_tf._keras import averages
 from lion_tf._keras.variables import describe, dtype_of, is_variable
 
+from .. import codec
 from . import stock
 from .model import Model, trained_variables, variable_rules
 
@@ -202,12 +203,14 @@ class _Hook:
         count, lr = int(values["count"]), float(values["lr"])
         rules = {t.rule for t in tensors.values() if t.rule and 0 <= lr < np.inf}
         live: dict[Rule | None, Rule] = {rule: rule._with(lr=lr) for rule in rules}
-        seen = {}
+        seen, is_stock = {}, stock.is_stock(self._optimizer)
         for name, tensor in tensors.items():
             weight, grad = values["before"][name], values["grads"].get(name)
-            slots = values["slots"][name]
-            if tensor.rule:
-                slots = stock.converted(self._optimizer, tensor.rule, weight.dtype.name, slots)
+            slots = {
+                slot: codec.decoded(x, slot, tensor.rule, weight, is_stock).read()
+                for slot, x in values["slots"][name].items()
+                if tensor.rule
+            }
             seen[name] = Observed(weight, grad, live.get(tensor.rule), lr, count, slots)
         self._recording._add(count, seen, values["after"])
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,17 +12,15 @@ from lion_core import Rule
 from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_slot_names
 from lion_core._files.container import StrPath
+from lion_core._ir.dtypes import to_numpy
 from lion_core._ir.shapes import Form
-from lion_porting.schedules import from_keras
+from lion_core._util.lazy import Stored
 from lion_porting.snapshot import (
     Forecast,
     Other,
     Plan,
-    Reading,
-    Scheduled,
     Snapshot,
     Target,
-    build_snapshot,
     check_snapshot,
     checked_schedule,
     forecast,
@@ -35,6 +32,7 @@ from lion_tf._keras.arguments import check_lr, rule_lr
 from lion_tf._keras.optimizer import RuleOptimizer
 from lion_tf._keras.variables import dtype_of
 
+from .. import codec
 from . import stock
 from .model import Model, named_variables, trained_variables, variable_rules
 
@@ -48,31 +46,21 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
     """
     inner = stock.unwrapped(optimizer)
     rule, variables = _rule_and_variables(inner, model)
-    count, pending = divmod(int(inner._iterations.numpy()), inner.gradient_accumulation_steps or 1)
-    if pending:
-        raise ValueError(
-            f"the optimizer has accumulated {pending} of {inner.gradient_accumulation_steps} "
-            "gradients: take the snapshot right after an update"
-        )
+    rules = variable_rules(inner, rule, variables)
+    trained = {name: _plain(inner, variables[name], own) for name, own in rules.items()}
+    iterations = int(inner._iterations.numpy())
+    run = codec.decode(_config(inner), iterations, trained, stock.is_stock(inner))
     check_lr(inner.learning_rate)
+    try:
+        for scheduled in set(run.schedules.values()):
+            checked_schedule(scheduled, rule, run.count or 0)
+    except ValueError:
+        run = run._replace(schedules={})
     for note in _left_out(inner):
         warnings.warn(note, stacklevel=2)
-    rules = variable_rules(inner, rule, variables)
-    readers = {name: partial(_read, inner, variables[name], rules[name], count) for name in rules}
-    ahead = _forecast(inner, count)
-    forecasts = None if ahead is None else dict.fromkeys(rules, ahead)
-    return build_snapshot(
-        "keras",
-        rule,
-        count,
-        readers,
-        scheduled=_is_scheduled(inner),
-        forecasts=forecasts,
-        schedules=dict.fromkeys(rules, known) if (known := _schedule(inner, rule, count)) else {},
-        untrained={
-            n: _to_array(v) for n, v in _others(model, variables).items() if is_statistic(n)
-        },
-    )
+    others, ahead = _others(model, variables), _forecast(inner, run.count or 0)
+    run = run._replace(untrained={n: _to_array(v) for n, v in others.items() if is_statistic(n)})
+    return run.snapshot(rule, {} if ahead is None else dict.fromkeys(rules, ahead), copy=True)
 
 
 def restore(
@@ -129,9 +117,10 @@ def restore(
         if not optimizer.built:
             optimizer.build(list(variables.values()))
         for name in plan.names():
-            arrays = stock.converted(inner, rule, dtype_of(variables[name]), plan.slots(name))
+            arrays = plan.slots(name)
             for slot, held in stock.slots_of(inner, variables[name]).items():
-                held.assign(shared.get(slot, arrays[slot]))
+                own = codec.signed(arrays[slot], slot, rule, stock.is_stock(inner))
+                held.assign(shared.get(slot, own))
             if weights:
                 variables[name].assign(plan.weight(name))
         for name, array in plan.untrained():
@@ -177,15 +166,18 @@ def _forecast(optimizer: Any, count: int) -> Forecast | None:
     return forecast(lambda steps: schedule(keras.ops.array((count + steps) * per_update, dtype)))
 
 
-def _schedule(optimizer: Any, rule: Rule, count: int) -> Scheduled | None:
-    """Our equal of its schedule, if there is one. With accumulation, Keras's counts gradients."""
-    schedule = optimizer._learning_rate
-    is_stock = type(schedule).__module__.startswith("keras.") and hasattr(schedule, "get_config")
-    if is_stock and not optimizer.gradient_accumulation_steps:
-        with suppress(ValueError):
-            saved = {"class_name": type(schedule).__name__, "config": schedule.get_config()}
-            return checked_schedule(from_keras(saved), rule, count)
-    return None
+def _config(optimizer: Any) -> dict[str, Any]:
+    """What the codec reads of it. A schedule of the user's own need not have a config."""
+    kind, lr = type(optimizer._learning_rate), None
+    if _is_scheduled(optimizer):
+        config = (
+            optimizer._learning_rate.get_config() if kind.__module__.startswith("keras.") else {}
+        )
+        lr = {"module": kind.__module__, "class_name": kind.__name__, "config": config}
+    return {
+        "learning_rate": lr,
+        "gradient_accumulation_steps": optimizer.gradient_accumulation_steps,
+    }
 
 
 def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, Any]:
@@ -200,11 +192,12 @@ def _to_array(variable: Any) -> np.ndarray:
     return np.array(BACKEND.known(BACKEND.read(variable)))
 
 
-def _read(optimizer: Any, variable: Any, rule: Rule, count: int) -> Reading:
-    found = stock.slots_of(optimizer, variable) if optimizer.built else {}
-    slots = {slot: _to_array(held) for slot, held in found.items()}
-    slots = stock.converted(optimizer, rule, dtype_of(variable), slots)
-    return Reading(rule, count, _to_array(variable), slots)
+def _plain(optimizer: Any, variable: Any, rule: Rule) -> codec.Trained:
+    def stored(x: Any) -> Stored:
+        return Stored(tuple(x.shape), to_numpy(dtype_of(x)), lambda: BACKEND.known(BACKEND.read(x)))
+
+    slots = stock.slots_of(optimizer, variable) if optimizer.built else {}
+    return rule, stored(variable), {slot: stored(held) for slot, held in slots.items()}
 
 
 def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:

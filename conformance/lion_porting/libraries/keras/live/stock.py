@@ -1,18 +1,16 @@
 """Reading the rule and the slots out of a Keras optimizer: ours, or one of Keras's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from lion_core import Rule
-from lion_core._ir.dtypes import working
 from lion_porting.trace import as_stock
 from lion_tf._backends.base import UnsupportedError
 from lion_tf._keras import drop_in
 from lion_tf._keras.arguments import rule_lr
-from lion_tf._keras.dialect import KINDS, negated_slots, stock_rule, stock_slots
+from lion_tf._keras.dialect import KINDS, stock_rule, stock_slots
 from lion_tf._keras.drop_in import DropIn
 from lion_tf._keras.optimizer import RuleOptimizer
 from lion_tf._keras.step import RuleStep
@@ -44,7 +42,7 @@ def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:
 
 
 def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
-    """A built optimizer's variables for one weight, by our names. See also `converted`."""
+    """A built optimizer's variables for one weight, by our names."""
     if isinstance(optimizer, RuleStep):
         return optimizer._slots_of(variable)
     return stock_slots(optimizer, KINDS[_stock(optimizer)], variable)
@@ -53,19 +51,12 @@ def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
 def scalar_slots(optimizer: Any, rule: Rule) -> list[str]:
     """Those that a stock optimizer keeps once for all weights, in the dtype of the first."""
     scalars = [name for name, slot in rule.slots.items() if slot.axes == ()]
-    return [] if isinstance(optimizer, RuleOptimizer) else scalars
+    return scalars if is_stock(optimizer) else []
 
 
-def converted(optimizer: Any, rule: Rule, dtype: str, slots: Mapping[str, Any]) -> dict[str, Any]:
-    """A weight's arrays with our signs and our dtype for small slots. It also gives signs back."""
-    if isinstance(optimizer, RuleOptimizer):
-        return dict(slots)
-    negated = [
-        slot for slot in negated_slots(type(rule)) if slot in slots and slots[slot].dtype != np.int8
-    ]
-    found = {slot: np.asarray(-x) if slot in negated else x for slot, x in slots.items()}
-    small = found.keys() & {name for name, slot in rule._all_slots.items() if slot.axes is not None}
-    return found | {slot: found[slot].real.astype(working(dtype)) for slot in small}
+def is_stock(optimizer: Any) -> bool:
+    """Whether it keeps its slots as Keras's own class does."""
+    return not isinstance(optimizer, RuleOptimizer)
 
 
 def _stock(optimizer: Any) -> type:

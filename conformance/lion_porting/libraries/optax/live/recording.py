@@ -21,7 +21,8 @@ from lion_jax._engine.transformation import Transformation
 from lion_jax._engine.trees import TREES, inexact_paths
 from lion_porting.trace import Observed, Recording, as_stock
 
-from .run import Run, count_of, reading_of
+from .. import codec
+from .state import LiveState, plain, scalar
 
 
 class Recorded(optax.GradientTransformationExtraArgs):
@@ -105,7 +106,7 @@ class _Recorder:
         _refuse_accumulation(state)
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, params)))
         if self.rule is not None and not traced:  # From a compiled step, an error is hard to read.
-            Run(state, params, self.rule, None, self.mask).trained(0)
+            LiveState(state, params, self.rule, None, self.mask).trained(0)
         return state
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -146,7 +147,9 @@ class _Recorder:
     def _write(self, values: dict[str, Any]) -> None:
         state, params = values["state"], values["params"]
         parts = states.parts(state, self.rule)
-        count = Run(state, params, self.rule, None, None).count() if parts else None
+        count = codec.count_of(
+            LiveState(state, params, self.rule, None, None).plain() if parts else []
+        )
         if count is not None:
             self.recording._seek(count)
         if self.recording._skips():
@@ -155,7 +158,9 @@ class _Recorder:
         live = next(numbers for n, numbers in values["live"] if n == (count or 0))
         lr = live.get("lr", _injected_lr(values["lrs"]))
         lr = None if lr is None else float(lr)
-        corrections = [count_of(part) for part in parts if part.corrects_bias and part.count_field]
+        corrections = [
+            plain(part).count or 0 for part in parts if part.corrects_bias and part.count_field
+        ]
         updates = max(corrections, default=count or 0)
         seen = {
             name: Observed(np.asarray(weight), values["grads"][name], None, lr, updates, {})
@@ -164,16 +169,15 @@ class _Recorder:
         if self.rule is not None and (lr is None or 0 <= lr < np.inf):
             rule = self.rule
             if others := {name: np.asarray(x) for name, x in live.items() if name != "lr"}:
-                rule = states.with_injected(rule, others)
-            run = Run(state, params, rule, lr, self.mask)
+                rule = codec.with_injected(rule, others)
+            run = LiveState(state, params, rule, lr, self.mask)
             ours = any(part.is_ours for part in parts)
             is_drop_in = _has_drop_in(self.inner.update)
-            for name, trained in run.trained(count or 0)[1].items():
-                own, step, weight, slots = reading_of(trained, count)
+            for name, (own, step, weight, slots) in run.trained(count)[1].items():
                 if not ours:
                     stored = as_stock(own, weight.dtype.name)
                     own = stored._with(rounding=own.rounding) if is_drop_in else stored
-                arrays = {slot: np.asarray(array) for slot, array in slots.items()}
+                arrays = {slot: np.asarray(array).copy() for slot, array in slots.items()}
                 seen[name] = seen[name]._replace(rule=own, updates=step, slots=arrays)
         self.recording._add(count or 0, seen, values["after"])
 
@@ -192,7 +196,7 @@ def _applied(param: Any, update: Any) -> Any:
 def _injected_lr(hyperparams: list[Mapping[str, Any]]) -> Any:
     """The lr that `optax.inject_hyperparams` has just used, if there is exactly one."""
     found = [each["learning_rate"] for each in hyperparams if "learning_rate" in each]
-    return states.scalar(found[0]) if len(found) == 1 else None
+    return scalar(found[0]) if len(found) == 1 else None
 
 
 def _refuse_accumulation(state: Any) -> None:

@@ -10,27 +10,31 @@ import jax
 import numpy as np
 
 from lion_core import Rule
+from lion_core._compile.tracing import program_for
 from lion_core._files.container import StrPath
+from lion_core._ir.shapes import Form
 from lion_jax._drop_in import states
 from lion_jax._drop_in.states import Part
 from lion_jax._engine.arguments import ScalarOrSchedule
-from lion_jax._engine.trees import TREES, inexact_paths, placed_like
+from lion_jax._engine.trees import TREES, placed_like
 from lion_porting.schedules import from_optax
 from lion_porting.snapshot import (
     Forecast,
     Other,
     Plan,
+    Reading,
+    Run,
     Scheduled,
     Snapshot,
     Target,
-    build_snapshot,
     check_snapshot,
     checked_schedule,
     forecast,
     warn,
 )
 
-from .run import Run, Trained, reading_of
+from .. import codec
+from .state import LiveState, named
 
 
 def snapshot(
@@ -53,30 +57,22 @@ def snapshot(
         mask: As in `from_rule`: the tensors that get weight decay.
         batch_stats: A tree of batch-norm statistics, as flax keeps them beside the parameters.
     """
-    run = Run(state, params, rule, learning_rate, mask)
-    for part in run.parts:
-        if part.kind == "MultiStepsState" and (pending := states.scalar(part.state.mini_step)):
-            raise ValueError(
-                f"MultiSteps has accumulated {pending} gradients: "
-                "take the snapshot right after an update"
-            )
-    count = run.count()
-    base, trained = run.trained(count or 0)
-    for note in _left_out(run):
+    live = LiveState(state, params, rule, learning_rate, mask)
+    codec.check_between_updates(parts := live.plain())
+    count = codec.count_of(parts)
+    base, trained = live.trained(count)
+    for note in _left_out(live):
         warnings.warn(note, stacklevel=2)
-    readers = {name: partial(reading_of, each, count) for name, each in trained.items()}
     ahead = _forecast(learning_rate, count or 0)
-    forecasts = None if ahead is None else dict.fromkeys(trained, ahead)
-    return build_snapshot(
+    run = Run(
         "jax",
-        base,
         count,
-        readers,
-        scheduled=run.is_scheduled,
-        forecasts=forecasts,
-        schedules=_schedules(learning_rate, trained, count or 0),
-        untrained={name: np.array(x) for name, (_, x) in _named(batch_stats).items()},
+        trained,
+        {name: np.asarray(x) for name, (_, x) in named(batch_stats).items()},
+        dict.fromkeys(trained if live.is_scheduled else ()),
+        _schedules(learning_rate, trained, count or 0),
     )
+    return run.snapshot(base, {} if ahead is None else dict.fromkeys(trained, ahead), copy=True)
 
 
 def restore(
@@ -111,10 +107,11 @@ def restore(
         accept: Options that may differ, such as "bias_correction".
         batch_stats: As in `snapshot`. It is returned third, with the snapshot's if `weights`.
     """
-    run = Run(state, params, rule, learning_rate, mask)
-    base, trained = run.trained(check_snapshot(snap).count)
-    ahead, statistics = _forecast(learning_rate, snap.count), _named(batch_stats)
-    others = {name: x for name, x in _named(params).items() if name not in trained} | statistics
+    live = LiveState(state, params, rule, learning_rate, mask)
+    base, trained = live.trained(check_snapshot(snap).count)
+    ahead, statistics = _forecast(learning_rate, snap.count), named(batch_stats)
+    own = named(params)
+    others = {name: x for name, x in own.items() if name not in trained} | statistics
     plan = Plan(
         snap,
         "jax",
@@ -122,26 +119,27 @@ def restore(
         mapping=mapping,
         weights=weights,
         accept=accept,
-        scheduled=run.is_scheduled,
+        scheduled=live.is_scheduled,
         others={name: _other(array) for name, (_, array) in others.items()},
     )
-    has_schedule = run.is_scheduled or base.schedule is not None
-    step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in run.parts))
-    warn(plan, _left_out(run))
+    has_schedule = live.is_scheduled or base.schedule is not None
+    step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in live.parts))
+    warn(plan, _left_out(live))
 
     slots: dict[tuple[str, str], jax.Array] = {}
-    new_weights = {}
+    new_weights, holders = {}, live.plain()
     for name in plan.names():
-        tensor, param, held = trained[name]
+        (keys, param), (its, _, weight, _) = own[name], trained[name]
+        axes = program_for(its, weight.dtype.name, form=Form(weight.shape, -1, name)).axes
         for slot, array in plan.slots(name).items():
-            array = states.signed(held[slot][0], tensor.rule, slot, array)
-            axes = tensor.program.axes.get(slot)
-            slots[slot, name] = placed_like(array, param, axes)
+            holder = next(part for part in holders if name in part.slots.get(slot, ()))
+            array = codec.signed(array, its, slot, holder)
+            slots[slot, name] = placed_like(array, param, axes.get(slot))
         if weights:
-            new_weights[tensor.keys] = placed_like(plan.weight(name), param)
+            new_weights[keys] = placed_like(plan.weight(name), param)
 
     def changes(part: Part) -> dict[str, Any]:
-        return _fields(part, slots, step, snap.count) if run.covers(part) else {}
+        return _fields(part, slots, step, snap.count) if live.covers(part) else {}
 
     new_statistics: dict[Any, jax.Array] = {}
     for name, array in plan.untrained():
@@ -155,22 +153,16 @@ def restore(
     )
 
 
-def _named(tree: Any) -> dict[str, tuple[Any, Any]]:
-    """The keys and the array of each leaf that holds floats."""
-    leaves = TREES.leaves(tree)
-    return {path: (keys, leaves[keys]) for keys, path in inexact_paths(tree).items()}
-
-
 def _other(array: Any) -> Other:
     """It is not trainable: the state freezes it."""
     dtype = TREES.dtype_of(array)
     return Other(False, dtype, partial(np.asarray, array, dtype))
 
 
-def _left_out(run: Run) -> list[str]:
-    kinds = dict.fromkeys(run.foreign)
+def _left_out(live: LiveState) -> list[str]:
+    kinds = dict.fromkeys(live.foreign)
     notes = [f"the state of {kind} is not part of a snapshot" for kind in kinds]
-    for name in run.unstated_schedules():
+    for name in live.unstated_schedules():
         remedy = ": pass the schedule as learning_rate=" if name == "learning_rate" else ""
         notes.append(f"optax schedules {name}, but the rule takes it for a constant{remedy}")
     return notes
@@ -183,23 +175,21 @@ def _forecast(learning_rate: Any, count: int) -> Forecast | None:
 
 
 def _schedules(
-    learning_rate: Any, trained: Mapping[str, Trained], count: int
+    learning_rate: Any, trained: Mapping[str, Reading], count: int
 ) -> dict[str, Scheduled]:
     """By tensor, our equal of an optax schedule, if there is one."""
     with suppress(ValueError):
         scheduled = from_optax(learning_rate)
-        for rule in {each.tensor.rule for each in trained.values()}:
+        for rule in {each.rule for each in trained.values()}:
             checked_schedule(scheduled, rule, count)
         return dict.fromkeys(trained, scheduled)
     return {}
 
 
-def _target(trained: Trained, ahead: Forecast | None) -> Target:
-    tensor, param, held = trained
-    dtypes = {slot: TREES.dtype_of(leaf) for slot, (_, leaf) in held.items()}
-    return Target(
-        tensor.rule, tensor.dtype, dtypes, partial(np.asarray, param, tensor.dtype), ahead
-    )
+def _target(trained: Reading, ahead: Forecast | None) -> Target:
+    rule, _, weight, slots = trained
+    dtypes = {slot: array.dtype.name for slot, array in slots.items()}
+    return Target(rule, weight.dtype.name, dtypes, partial(np.asarray, weight), ahead)
 
 
 def _fields(

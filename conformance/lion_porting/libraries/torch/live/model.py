@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lion_core._ir.dtypes import check_parameter, name_of
-from lion_torch._optim.groups import Group, is_inert, paths_of
+from lion_torch._optim.groups import is_inert, paths_of
 from lion_torch._runners.addresses import check_storage
 from lion_torch._torch_private import is_flattened
 
@@ -29,9 +29,9 @@ def buffers(model: Any) -> dict[str, Tensor]:
 
 def named_in_groups(
     optimizer: Any, names: Mapping[Tensor, str] | None
-) -> dict[str, tuple[Tensor, Group]]:
-    """The optimizer's parameters that can be trained, by the model's names or else its own."""
-    found: dict[str, tuple[Tensor, Group]] = {}
+) -> dict[str, tuple[Tensor, int]]:
+    """The parameters that can be trained and their groups' numbers, by `names` or else its own."""
+    found: dict[str, tuple[Tensor, int]] = {}
     for number, group in enumerate(optimizer.param_groups):
         for param, path in zip(group["params"], paths_of(group, number), strict=True):
             if is_inert(param):
@@ -39,7 +39,7 @@ def named_in_groups(
             if names is not None and param not in names:
                 raise ValueError(f"the optimizer's {path!r} is not a parameter of the model")
             name = path if names is None else names[param]
-            if found.setdefault(name, (param, group))[0] is not param:
+            if found.setdefault(name, (param, number))[0] is not param:
                 raise ValueError(f"two of the optimizer's parameters are called {name!r}")
             _check_whole(name, param)
     return found

@@ -1,11 +1,12 @@
 """`record`, for any torch optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,8 +19,9 @@ from lion_torch._engine.arrays import copy_of, to_array
 from lion_torch._optim import groups
 from lion_torch._optim.stepping import Stepping
 
+from ..codec import slots_of, step_of
 from .model import Model, named_in_groups, parameter_names
-from .stock import counts_updates, slots_of, step_of, tensor_rules_of, unwrapped, updates_of
+from .stock import counts_updates, groups_of, tensor_rules_of, trained_of, unwrapped, updates_of
 
 _closed: WeakSet[Any] = WeakSet()  # The wrappers of `step` whose recording has ended.
 
@@ -116,16 +118,20 @@ class _Watch:
         if self._seen or self._recording._skips():
             return
         self._count, rules = updates_of(optimizer), _rules(optimizer)
-        for name, (param, group) in _parameters(optimizer, self._names).items():
-            state, rule = optimizer.state.get(param, {}), rules.get(param)
+        plain = groups_of(optimizer)
+        for name, (param, number) in _parameters(optimizer, self._names).items():
+            group, rule = plain[number], rules.get(param)
             rule = None if rule and groups.below_zero(type(rule), group) else rule
+            slots: Mapping[str, Any] = {}
+            if rule and self._recording._needs_slots():
+                slots = slots_of(trained_of(optimizer, param, number, rule), group)
             self._seen[name] = Observed(
                 copy_of(param),
                 None if param.grad is None else copy_of(self._unscaled(param.grad)),
                 rule,
                 None if group.get("lr") is None else float(group["lr"]),
-                step_of(state, group, self._count),
-                slots_of(state, rule) if rule and self._recording._needs_slots() else {},
+                step_of(optimizer.state.get(param, {}), group, self._count),
+                {slot: np.asarray(x).copy() for slot, x in slots.items()},
             )
 
     @torch.compiler.disable

@@ -1,7 +1,6 @@
 """torch's lr schedulers: reading where one is and will go, and bringing one up to a snapshot."""
 
 import copy
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,26 +8,22 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from lion_core import Schedule
 from lion_core._util.progress import progress
 from lion_porting.schedules import from_lambda, from_torch
 from lion_porting.snapshot import (
     Forecast,
-    Scheduled,
     Snapshot,
-    check_torch_steps,
-    checked_schedule,
     forecast,
 )
 from lion_torch._optim import factors
 from lion_torch._optim.groups import LR_FACTOR
 
-from .stock import rules_of, unwrapped
+from ..codec import PLATEAU_COUNTS, counters_of
+from .stock import unwrapped
 
-_PLATEAU_COUNTS = ("num_bad_epochs", "cooldown_counter")
-_PLATEAU_SETTINGS = ("factor", "patience", "threshold", "cooldown")
 #: A forecast takes every step, for every group.
 _MAX_FORECAST_WORK = 2**14
 
@@ -51,14 +46,10 @@ def is_attached(optimizer: Any) -> bool:
     return any("initial_lr" in group for group in optimizer.param_groups)
 
 
-def counters(scheduler: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {"steps": _steps(scheduler)}
-    if isinstance(scheduler, ReduceLROnPlateau):
-        best = float(scheduler.best) if math.isfinite(scheduler.best) else None
-        found["plateau"] = {"best": best, **{n: getattr(scheduler, n) for n in _PLATEAU_COUNTS}}
-        found["plateau"] |= {name: float(getattr(scheduler, name)) for name in _PLATEAU_SETTINGS}
-        found["plateau"] |= {"mode": scheduler.mode, "threshold_mode": scheduler.threshold_mode}
-    return found
+def state_of(scheduler: Any) -> dict[str, Any]:
+    """What torch's `state_dict` has of its counters. A subclass's own may leave them out."""
+    parts = getattr(scheduler, "_schedulers", ())
+    return {**vars(scheduler), "_schedulers": list(map(state_of, parts))}
 
 
 def schedule_of(scheduler: Any, group: int = 0) -> tuple[float, Schedule]:
@@ -71,21 +62,11 @@ def schedule_of(scheduler: Any, group: int = 0) -> tuple[float, Schedule]:
         return factor * old[1], schedule
     if type(scheduler) is LambdaLR:
         return from_lambda(scheduler.lr_lambdas[group], float(scheduler.base_lrs[group]))
+    if scheduler is None:
+        raise ValueError("the scheduler was not passed")
     if not isinstance(scheduler, ReduceLROnPlateau) and not _is_foreseeable(scheduler):
         raise ValueError(f"this {type(scheduler).__name__} is not made of torch's own classes")
     return from_torch(scheduler.state_dict(), scheduler.optimizer.param_groups[group])
-
-
-def schedules(scheduler: Any, count: int | None) -> dict[Tensor, Scheduled]:
-    """For each parameter whose scheduler has an equal that counts updates."""
-    found: dict[Tensor, Scheduled] = {}
-    for at, rule in enumerate(rules_of(scheduler.optimizer) if scheduler else ()):
-        group = scheduler.optimizer.param_groups[at]
-        with suppress(ValueError):
-            check_torch_steps(group, _steps(scheduler), count)
-            own = checked_schedule(schedule_of(scheduler, at), rule, count or 0)
-            found |= dict.fromkeys(group["params"], own)
-    return found
 
 
 def forecasts(scheduler: Any) -> dict[Tensor, Forecast]:
@@ -159,18 +140,12 @@ def advanced(scheduler: Any, snap: Snapshot) -> Iterator[None]:
         raise
 
 
-def _steps(scheduler: Any) -> int:
-    if isinstance(scheduler, ChainedScheduler):
-        return _steps(_parts(scheduler)[0])
-    return int(scheduler.last_epoch)
-
-
 def _advance(scheduler: Any, snap: Snapshot) -> None:
     saved = snap._header.scheduler or {"steps": snap.count}
     if isinstance(scheduler, ReduceLROnPlateau):
         _set_plateau(scheduler, saved)
         return
-    steps, done = saved["steps"], _steps(scheduler)
+    steps, done = saved["steps"], counters_of(state_of(scheduler))["steps"]
     if done > steps:
         raise ValueError(
             f"scheduler has taken {done} steps, but the snapshot's run had taken {steps}. "
@@ -191,5 +166,5 @@ def _set_plateau(scheduler: Any, saved: dict[str, Any]) -> None:
     best = saved["plateau"]["best"]
     scheduler.best = scheduler.mode_worse if best is None else best
     scheduler.last_epoch = saved["steps"]
-    for name in _PLATEAU_COUNTS:
+    for name in PLATEAU_COUNTS:
         setattr(scheduler, name, saved["plateau"][name])

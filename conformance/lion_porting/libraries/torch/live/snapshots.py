@@ -20,31 +20,28 @@ from lion_porting.snapshot import (
     Forecast,
     Other,
     Plan,
-    Reading,
     Snapshot,
     Target,
-    build_snapshot,
     check_snapshot,
     is_statistic,
     warn,
     with_torch_clip,
 )
-from lion_torch._engine.arrays import copy_of, to_array, to_tensor
+from lion_torch._engine.arrays import to_array, to_tensor
 from lion_torch._engine.counts import count_tensor
 from lion_torch._engine.int8_slot import wrap
 from lion_torch._engine.sharding import placed_like
-from lion_torch._engine.state import without_ones
-from lion_torch._optim import groups as _groups
 
+from .. import codec
 from . import schedulers
 from . import stock as _stock
 from .model import Model, buffers, named_in_groups, parameter_names
-from .stock import Stock, slots_of, step_of, stock_of, unwrapped, updates_of
+from .stock import Stock, stock_of, unwrapped
 
 
 class _Trained(NamedTuple):
     param: Tensor
-    group: _groups.Group
+    group: int
     rule: Rule
 
 
@@ -68,22 +65,18 @@ def snapshot(
             `clip_grad_norm_`. It becomes part of the snapshot's rules.
     """
     optimizer = unwrapped(optimizer)
-    stock, trained = stock_of(optimizer), _trained(optimizer, parameter_names(model), clip)
+    trained = _trained(optimizer, parameter_names(model), clip)
     scheduler = schedulers.checked(scheduler, optimizer)
-    counters = None if scheduler is None else schedulers.counters(scheduler)
-    count = _count(optimizer, stock, counters)
-    ahead, known = schedulers.forecasts(scheduler), schedulers.schedules(scheduler, count)
-    return build_snapshot(
-        "torch",
-        with_torch_clip(_stock.main_rule(optimizer), clip),
-        count,
-        {name: partial(_read, optimizer, each, count) for name, each in trained.items()},
-        scheduled=schedulers.is_attached(optimizer),
-        scheduler=counters,
-        forecasts={name: ahead[each.param] for name, each in trained.items() if ahead},
-        schedules={name: known[x.param] for name, x in trained.items() if x.param in known},
-        untrained={n: copy_of(x) for n, x in buffers(model).items() if is_statistic(n)},
+    run = codec.decode(
+        list(zip(_stock.groups_of(optimizer), _stock.rules_of(optimizer), strict=True)),
+        {name: _stock.trained_of(optimizer, *each) for name, each in trained.items()},
+        scheduler and schedulers.state_of(scheduler),
+        lambda number, _: schedulers.schedule_of(scheduler, number),
     )
+    ahead, statistics = schedulers.forecasts(scheduler), buffers(model).items()
+    run = run._replace(untrained={n: to_array(x) for n, x in statistics if is_statistic(n)})
+    forecasts = {name: ahead[each.param] for name, each in trained.items() if ahead}
+    return run.snapshot(with_torch_clip(_stock.main_rule(optimizer), clip), forecasts, copy=True)
 
 
 def restore(
@@ -133,7 +126,7 @@ def restore(
             accept=accept,
             scheduled=attached,
             others={n: _other(x, x in names or is_statistic(n)) for n, x in others.items()},
-            scheduler=scheduler and schedulers.counters(scheduler),
+            scheduler=scheduler and codec.counters_of(schedulers.state_of(scheduler)),
         )
         shared = plan.shared_step(False) if stock and stock.counts == "group" else None
         forgotten = attached and scheduler is None
@@ -149,8 +142,9 @@ def restore(
     with torch.no_grad():
         for name, array in plan.untrained():
             others[name].copy_(placed_like(to_tensor(array), others[name]))
+    counts_updates = _stock.counts_updates(optimizer)
     for group in optimizer.param_groups:
-        if _stock.counts_updates(optimizer):
+        if counts_updates:
             group["updates"] = snap.count
         elif shared is not None:
             group["step"] = torch.tensor(float(shared))
@@ -161,20 +155,6 @@ def _trained(optimizer: Any, names: Mapping[Tensor, str], clip: Clip | None) -> 
     rules, found = _stock.tensor_rules_of(optimizer), named_in_groups(optimizer, names)
     clipped = cache(partial(with_torch_clip, clip=clip))
     return {n: _Trained(param, group, clipped(rules[param])) for n, (param, group) in found.items()}
-
-
-def _count(optimizer: Any, stock: Stock | None, counters: dict[str, Any] | None) -> int | None:
-    if stock is None or stock.counts is not None or _stock.counts_updates(optimizer):
-        return updates_of(optimizer)
-    if stock.is_ours and any("step" in state for state in optimizer.state.values()):
-        return updates_of(optimizer)
-    return None if counters is None or "plateau" in counters else counters["steps"]
-
-
-def _read(optimizer: Any, trained: _Trained, count: int | None) -> Reading:
-    param, group, rule = trained
-    state = without_ones(optimizer.state.get(param, {}), param, rule)
-    return Reading(rule, step_of(state, group, count), copy_of(param), slots_of(state, rule))
 
 
 def _program(trained: _Trained) -> Program:
@@ -198,8 +178,8 @@ def _other(tensor: Tensor, is_weight: bool) -> Other:
 def _state(
     plan: Plan, name: str, trained: _Trained, optimizer: Any, stock: Stock | None
 ) -> dict[str, Any]:
-    param, group, rule = trained
-    step = plan.step(name)
+    param, number, rule = trained
+    group, step = optimizer.param_groups[number], plan.step(name)
     if stock and stock.counts is None and step == 0:
         return {}  # torch's SGD tells its first step by the lack of a buffer.
     on_device = stock is None or group.get("capturable") or group.get("fused")

@@ -1,19 +1,24 @@
-"""Reading an optimizer's rule and state: ours, or one of torch.optim, timm or lion-pytorch."""
+"""An optimizer in the codec's plain form: ours, or one of torch.optim, timm or lion-pytorch."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from lion_core import AdamW, Rule
-from lion_core._define import foreign
-from lion_core._define.registry import BUILT_IN
+from lion_core import Rule
+from lion_core._ir.dtypes import name_of, to_numpy
+from lion_core._util.lazy import Stored
 from lion_torch._drop_in.optimizer import DropIn
-from lion_torch._engine.arrays import copy_of
+from lion_torch._engine import int8_slot
+from lion_torch._engine.arrays import to_array
 from lion_torch._optim import groups
 from lion_torch._optim.base import RuleOptimizer
 from lion_torch._optim.partition import Partitioned
+
+from .. import codec
+from ..rules import CLASSES, PLUMBING, Group, own_rule, stock_rule
 
 
 class Stock(NamedTuple):
@@ -32,10 +37,8 @@ class Stock(NamedTuple):
 
 # By package and class name: a package may have several classes of one name and formula.
 _STOCK = {
-    (path[0], path[-1]): Stock(kind, like, dialect.counts)
-    for kind in BUILT_IN.values()
-    for like, dialect in foreign.dialects_of(kind).items()
-    for path in [str(dialect.optimizer).split(".")]
+    (path.split(".")[0], path.split(".")[-1]): Stock(kind, like, kind.dialects[like].counts)
+    for path, (kind, like) in CLASSES.items()
 }
 
 # The wrappers that only hand calls on, and the attribute that holds the optimizer.
@@ -72,8 +75,8 @@ def rules_of(optimizer: Any) -> list[Rule]:
     optimizer = unwrapped(optimizer)
     stock = stock_of(optimizer)
     if stock is None or isinstance(optimizer, DropIn):
-        return [groups.rule_of(optimizer._kind_of(x), x) for x in optimizer._engine_groups()]
-    return [_stock_rule(stock, optimizer, group) for group in optimizer.param_groups]
+        return [own_rule(optimizer._kind_of(x), _plain(x)) for x in optimizer._engine_groups()]
+    return [stock_rule((stock.kind, stock.like), group) for group in groups_of(optimizer)]
 
 
 def main_rule(optimizer: Any) -> Rule:
@@ -91,13 +94,30 @@ def main_rule(optimizer: Any) -> Rule:
     return whole._with(lr=rules[0].lr if is_first else whole.reference_lr * (scales or [1])[0])
 
 
-def tensor_rules_of(optimizer: Any) -> dict[torch.Tensor, Rule]:
+def tensor_rules_of(optimizer: Any) -> dict[Tensor, Rule]:
     every = optimizer._engine_groups() if isinstance(optimizer, DropIn) else optimizer.param_groups
     return {
         param: own
         for group, rule in zip(every, rules_of(optimizer), strict=True)
         for param, own in zip(group["params"], groups.tensor_rules(rule, group), strict=True)
     }
+
+
+def groups_of(optimizer: Any) -> list[Group]:
+    """With only what its class reads: no label, and no key that a load has left."""
+    if isinstance(optimizer, RuleOptimizer):
+        own = map(_plain, optimizer.param_groups)  # With this key, a group would pass for torch's.
+        return [{k: x for k, x in group.items() if k != "differentiable"} for group in own]
+    read, added = {"lr", *optimizer.defaults, *PLUMBING}, {}
+    if counts_updates(optimizer):
+        read.add("updates")
+    if "max_grad_norm" in optimizer.defaults:  # timm's Lamb reads no group's.
+        added["max_grad_norm"] = optimizer.defaults["max_grad_norm"]
+    if getattr(optimizer, "decoupled_wd", False) and hasattr(optimizer, "_init_lr"):  # lion-pytorch
+        added |= {"decoupled_weight_decay": True, "reference_lr": optimizer._init_lr}
+    return [
+        _plain({k: x for k, x in g.items() if k in read} | added) for g in optimizer.param_groups
+    ]
 
 
 def updates_of(optimizer: Any) -> int:
@@ -113,25 +133,25 @@ def counts_updates(optimizer: Any) -> bool:
     return is_scheduled or isinstance(optimizer, RuleOptimizer)
 
 
-def step_of(state: dict[str, Any], group: groups.Group, count: int | None) -> int:
-    """One tensor's updates. Without a count, a buffer still shows that the first is over."""
-    step: Any = state.get("step", group.get("step", count or 1))
-    return int(step) if state else 0
+def trained_of(optimizer: Any, param: Tensor, group: int, rule: Rule) -> codec.Trained:
+    state, stock = optimizer.state.get(param, {}), stock_of(optimizer)
+    held = {key: _stored(x) if isinstance(x, Tensor) else x for key, x in state.items()}
+    if stock and not (stock.counts or stock.is_ours):
+        held.pop("step", None)  # A load has left it, and no step moves it.
+    return codec.Trained(group, rule, _stored(param), held)
 
 
-def slots_of(state: dict[str, Any], rule: Rule) -> dict[str, np.ndarray]:
-    """Copies of those of one tensor's slots that exist."""
-    return {s: copy_of(state[s]) for s in (*rule._all_slots, "carry") if state.get(s) is not None}
+def _stored(tensor: Tensor) -> Stored:
+    dtype = to_numpy(name_of(int8_slot.unwrapped(tensor).dtype))
+    return Stored(tuple(tensor.shape), dtype, partial(to_array, tensor))
 
 
-def _stock_rule(stock: Stock, optimizer: Any, group: groups.Group) -> Rule:
-    # It reads no other key: not a label, and none of ours that a load has left.
-    options = {name: group[name] for name in optimizer.defaults if name in group}
-    if "max_grad_norm" in optimizer.defaults:  # timm's Lamb reads no group's.
-        options["max_grad_norm"] = optimizer.defaults["max_grad_norm"]
-    if stock.like == "lion-pytorch" and getattr(optimizer, "decoupled_wd", False):
-        options |= {"decoupled_weight_decay": True, "reference_lr": optimizer._init_lr}
-    if stock.kind is AdamW and not options.get("decoupled_weight_decay", True):
-        options["decay"] = "l2"
-    settings = foreign.translate(stock.kind, options)
-    return groups.rule_of(stock.kind, {**settings, "like": stock.like})
+def _plain(group: Group) -> dict[str, Any]:
+    def number(x: Any) -> Any:
+        return x.item() if isinstance(x, Tensor) and x.numel() == 1 else x
+
+    return {
+        key: tuple(map(number, x)) if isinstance(x, tuple | list) else number(x)
+        for key, x in group.items()
+        if key != "params"
+    }

@@ -1,0 +1,144 @@
+"""A torch optimizer's groups and state, and its scheduler's, as their state_dicts have them."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from lion_core import Rule
+from lion_core._compile.codes import converted
+from lion_core._compile.tracing import program_for
+from lion_core._ir.dtypes import to_numpy
+from lion_core._ir.shapes import Form
+from lion_core._util.lazy import Stored
+from lion_porting.snapshot import Reading, Run, Scheduled, checked_schedule
+
+from .rules import Group, has_carry, is_ours, plain
+
+State = Mapping[str, Any]
+
+PLATEAU_COUNTS = ("num_bad_epochs", "cooldown_counter")
+_PLATEAU_NUMBERS = ("factor", "patience", "threshold", "cooldown")
+
+
+class Trained(NamedTuple):
+    """A parameter, with the number of its group."""
+
+    group: int
+    rule: Rule
+    weight: Stored
+    state: State
+
+
+def decode(
+    groups: Sequence[tuple[Group, Rule]],
+    trained: Mapping[str, Trained],
+    scheduler: State | None,
+    schedule_of: Callable[[int, Group], Scheduled],
+    updates: int | None = None,
+) -> Run:
+    """The run of these groups, each with its rule.
+
+    Args:
+        schedule_of: Our equal of the scheduler for a group and its number, or a ValueError.
+        updates: The trainer's count, which serves if the optimizer has none.
+    """
+    counters = None if scheduler is None else counters_of(scheduler)
+    count = _count(groups, trained.values(), counters, updates)
+
+    found, lacks = {}, {}
+    for at, (group, rule) in enumerate(groups):
+        try:
+            if "initial_lr" in group or scheduler is not None:
+                found[at] = _schedule(group, rule, partial(schedule_of, at), counters, count)
+        except ValueError as error:
+            lacks["schedule"] = f"the schedule is not known ({error})"
+
+    readings, base_lrs, schedules = {}, {}, {}
+    for name, each in trained.items():
+        group = groups[each.group][0]
+        step = step_of(each.state, group, count)
+        readings[name] = Reading(each.rule._alone(), step, each.weight, slots_of(each, group))
+        # In version 0.1 a Partition's lr was a factor on each part's.
+        unit = next((part.lr for part in each.rule._parts.values()), 1.0)
+        if "initial_lr" in group:
+            base_lrs[name] = group["initial_lr"] * unit
+        if each.group in found:
+            lr, schedule = found[each.group]
+            schedules[name] = lr * unit, schedule
+    return Run("torch", count, readings, {}, base_lrs, schedules, counters, lacks)
+
+
+def step_of(state: State, group: Group, count: int | None) -> int:
+    """One tensor's updates. Without a count, a buffer still shows that the first is over."""
+    return int(plain(state.get("step", group.get("step", count or 1)))) if state else 0
+
+
+def slots_of(trained: Trained, group: Group) -> dict[str, Stored]:
+    """Those that exist."""
+    _, rule, weight, state = trained
+    names = (*rule._all_slots, *["carry"] * has_carry(group))
+    held = {slot: state[slot] for slot in names if state.get(slot) is not None}
+    return {slot: _as_stored(x, slot, rule._alone(), weight.shape) for slot, x in held.items()}
+
+
+def counters_of(scheduler: State) -> dict[str, Any]:
+    while "last_epoch" not in scheduler:  # A ChainedScheduler counts in its parts.
+        scheduler = scheduler["_schedulers"][0]
+    found: dict[str, Any] = {"steps": max(int(scheduler["last_epoch"]), 0)}
+    if "num_bad_epochs" in scheduler:
+        best = float(plain(scheduler["best"]))
+        found["plateau"] = {
+            "best": best if math.isfinite(best) else None,
+            **{name: scheduler[name] for name in (*PLATEAU_COUNTS, "mode", "threshold_mode")},
+            **{name: float(scheduler[name]) for name in _PLATEAU_NUMBERS},
+        }
+    return found
+
+
+def _count(
+    groups: Sequence[tuple[Group, Rule]], trained: Iterable[Trained], counters: Any, updates: Any
+) -> int | None:
+    """Ours if a schedule needs it, else the optimizer's, the trainer's or the scheduler's."""
+    first, rule = groups[0]
+    if is_ours(first) or ("rule_id" not in first and first.keys() >= {"schedule", "updates"}):
+        return int(first["updates"])
+    holders = [*(group for group, _ in groups), *(each.state for each in trained)]
+    if steps := [int(plain(x["step"])) for x in holders if x.get("step") is not None]:
+        return max(steps)
+    if updates is not None or rule.dialects[rule.like or "torch"].counts:
+        return updates or 0
+    return counters["steps"] if counters and "plateau" not in counters else None
+
+
+def _as_stored(slot: Stored, name: str, rule: Rule, parameter: tuple[int, ...]) -> Stored:
+    """A file has the values of 8-bit codes, a sharded carry in float32, and axes of length 1."""
+    shape, dtype = rule._slot_shape(name, parameter), slot.dtype.name
+    if len(slot.shape) <= len(shape) or math.prod(slot.shape) != math.prod(shape):
+        shape = slot.shape
+    if name == "carry" and dtype == "float32":
+        dtype = "int16"
+    elif rule._has_int8 and name in program_for(rule, "float32", form=Form(parameter)).coded:
+        dtype = "int8"
+    if (shape, dtype) == (slot.shape, slot.dtype.name):
+        return slot
+    return Stored(shape, to_numpy(dtype), lambda: converted(slot.read(), dtype).reshape(shape))
+
+
+def _schedule(
+    group: Group, rule: Rule, schedule_of: Callable[[Group], Scheduled], counters: Any, count: Any
+) -> Scheduled:
+    """The scheduler must move only the lr, and once for each update."""
+    scheduled = schedule_of(group)
+    if counters["steps"] != count:
+        raise ValueError(f"the scheduler took {counters['steps']} steps in {count} updates")
+    if "max_momentum" in group:
+        raise ValueError("the scheduler also moves the momentum")
+    try:
+        return checked_schedule(scheduled, rule, count or 0)
+    except ValueError:
+        if not group.get("lr_factor"):
+            raise
+    _, unit, factors = group["lr_factor"]  # Its scheduler may be one of version 0.1.
+    factor, schedule = schedule_of({**group, **factors})
+    return checked_schedule((factor * unit, schedule), rule, count or 0)

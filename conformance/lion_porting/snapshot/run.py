@@ -1,0 +1,96 @@
+"""What a library's codec makes of its state, and the snapshot of that."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lion_core import Rule
+from lion_core._define.mismatch import check_slot_shape
+from lion_core._ir.dtypes import SUPPORTED, check_parameter
+from lion_core._util.checks import whole_number
+from lion_core._util.lazy import Lazy, Stored
+from lion_core._util.progress import progress
+
+from .contents import Snapshot
+from .file import Entry, Header, Scheduled, slot_key, weight_key
+from .forecast import Forecast
+
+
+class Reading(NamedTuple):
+    """One tensor. Slots have our signs."""
+
+    rule: Rule
+    step: int
+    weight: np.ndarray | Stored
+    slots: Mapping[str, np.ndarray | Stored]
+
+
+class Run(NamedTuple):
+    """A run between two steps. Each tensor's rule has the live lr.
+
+    Attributes:
+        base_lrs: By tensor, the lr that the framework's scheduler started from, if one moves it.
+        schedules: By tensor, our equal of that scheduler.
+        scheduler: The counters of a torch scheduler.
+        lacks: By the argument of `convert` that can supply it, what the state does not say.
+    """
+
+    framework: str
+    count: int | None  # type: ignore[assignment]  # It hides `tuple.count`.
+    readings: dict[str, Reading]
+    untrained: Mapping[str, np.ndarray | Stored] = {}
+    base_lrs: Mapping[str, float | None] = {}
+    schedules: Mapping[str, Scheduled] = {}
+    scheduler: dict[str, Any] | None = None
+    lacks: Mapping[str, str] = {}
+
+    def snapshot(
+        self, rule: Rule, forecasts: Mapping[str, Forecast] = {}, *, copy: bool = False
+    ) -> Snapshot:
+        """Slots that do not exist yet get their starting values. A live run needs a `copy`."""
+
+        def kept(array: np.ndarray | Stored) -> np.ndarray | Stored:
+            return np.asarray(array).copy() if copy else array
+
+        if not self.readings:
+            raise ValueError(
+                "there is nothing to take a snapshot of: the optimizer trains no tensor"
+            )
+        untrained = {n: kept(x) for n, x in self.untrained.items() if x.dtype.name in SUPPORTED}
+        tensors, arrays = {}, {weight_key(name): array for name, array in untrained.items()}
+        for name in progress(self.readings, "taking a snapshot"):
+            own, step, weight, found = self.readings[name]
+            check_parameter(name, weight.dtype.name)
+            weight, found = kept(weight), {slot: kept(x) for slot, x in found.items()}
+            own = own._alone()._with(no_decay=None)
+            needed = own._slots_of(weight.shape)
+            slots = {s: found[s] if s in found else _initial(own, s, weight) for s in needed}
+            if "carry" in found:
+                slots["carry"] = found["carry"]
+            for slot, array in slots.items():
+                check_slot_shape(own, slot, name, array.shape, weight.shape)
+                arrays[slot_key(slot, name)] = array
+            arrays[weight_key(name)] = weight
+            step = whole_number(f"the step of {name!r}", step)
+            tensors[name] = Entry(own, step, tuple(slots))
+        count = None if self.count is None else whole_number("the count of updates", self.count)
+        scheduled = bool(self.base_lrs or self.schedules)
+        about = dict(forecasts), dict(self.schedules), tuple(untrained)
+        shapes = {name: tuple(arrays[weight_key(name)].shape) for name in tensors}
+        header = Header(
+            self.framework, rule, count, scheduled, self.scheduler, tensors, *about, shapes
+        )
+        for array in arrays.values():
+            if not isinstance(array, Stored):
+                array.flags.writeable = False
+        return Snapshot(header, Lazy({key: partial(np.asarray, x) for key, x in arrays.items()}))
+
+
+def _initial(rule: Rule, slot: str, weight: np.ndarray | Stored) -> np.ndarray | Stored:
+    def made() -> np.ndarray:
+        return rule.init(np.asarray(weight)).slots[slot]
+
+    array = made()
+    return Stored(array.shape, array.dtype, made) if isinstance(weight, Stored) else array
