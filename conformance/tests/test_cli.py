@@ -167,7 +167,7 @@ def test_a_rule_of_ones_own_gets_vectors_on_request(tmp_path):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     own = ["--import", "mine", "--rule", "tests.NovoGrad(lr=0.1)"]
-    assert "Passed: 18 identical." in program(*NUMPY, *own).stdout
+    assert "Passed: 20 identical." in program(*NUMPY, *own).stdout
     assert program("check", *own, "--save", "out").returncode == 0
     saved = "out/tests.novograd-float16.safetensors"
     assert "tests.NovoGrad(lr=0.1)" in program("inspect", saved, *own[:2]).stdout
