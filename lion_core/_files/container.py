@@ -26,7 +26,7 @@ from .streaming import save_file
 StrPath = str | os.PathLike[str]
 
 #: The newest version of each kind of file. Every older one must stay readable.
-VERSIONS = {"vector": 1, "snapshot": 2, "trace": 1}
+VERSIONS = {"vector": 1, "snapshot": 3, "trace": 1}
 MAX_HEADER_BYTES = 32 * 2**20
 
 _KEY = "lion-suite"

@@ -31,7 +31,8 @@ def assert_same_run(found, live, name_of=str, count=None):
             assert a[name].dtype == b[own].dtype, name
             np.testing.assert_array_equal(values(a[name]), values(b[own]), name, strict=True)
     for name, array in live.untrained.items():
-        np.testing.assert_array_equal(found.untrained[name_of(name)], array, name)
+        if name not in live._header.transient:
+            np.testing.assert_array_equal(found.untrained[name_of(name)], array, name)
 
 
 def refusal(capsys, checkpoint, *options):

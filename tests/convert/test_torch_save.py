@@ -72,7 +72,8 @@ def test_each_optimizer_with_ties_buffers_frozen_tensors_and_groups(path, make):
     snap = convert(path, path.with_name("run.safetensors"), clip=None)
     assert_same_run(snap, live)
     assert_same_run(Snapshot.load(path.with_name("run.safetensors")), live)
-    assert [*snap.untrained] == ["frozen.weight", "bn.running_mean", "bn.running_var"]
+    statistics = ["bn.running_mean", "bn.running_var", "bn.num_batches_tracked"]
+    assert [*snap.untrained] == ["frozen.weight", *statistics]
     assert snap.recipe == live.recipe
     assert snap.recipe.schedule == Schedule("cosine", 10, warmup_steps=2, start=0.25)
 

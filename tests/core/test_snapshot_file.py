@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn, int4
 
 from lion_core import AdamW, Clip, Schedule, Snapshot
 from lion_core._files import container
 from lion_core._util import progress
-from lion_porting.snapshot import Reading, Run
+from lion_porting.snapshot import Averages, LossScale, Reading, Run
 from tests.support.identical import assert_identical
 
 #: Never write this file again: it stands for the files that users have.
@@ -81,6 +81,68 @@ def test_only_a_file_with_untrained_tensors_needs_version_2(tmp_path):
     path.write_bytes(path.read_bytes().replace(np.float32([33, 44]).tobytes(), bytes(8)))
     with pytest.raises(ValueError, match=r"running_var' is damaged"):
         Snapshot.load(path)
+
+
+UNTRAINED = {
+    "bn.num_batches_tracked": np.array(2**40 + 1),
+    "mask": np.array([True, False]),
+    "inv_freq": np.float32([1, 0.5]),
+}
+COMPANIONS = {
+    "loss_scale": LossScale(1024.0, 3, 2000, 2.0, 0.5),
+    "averages": Averages({"fc.weight": np.float32([[6, 5, 4], [3, 2, 1]])}, 4, 0.75, True),
+    "transient": ("inv_freq",),
+}
+
+
+def newest(**changes):
+    more = {"untrained": UNTRAINED, **COMPANIONS, **changes}
+    return Run("torch", 7, TENSORS, base_lrs=dict.fromkeys(TENSORS), scheduler=SCHEDULER, **more)
+
+
+def test_the_file_of_version_3_opens_with_all_its_content(tmp_path):
+    newest().snapshot(RULE).save(tmp_path / "new")
+    for path in (FIXTURE.with_name("snapshot-v3.safetensors"), tmp_path / "new"):
+        assert container.File(path).header["version"] == 3
+        assert_holds_everything(snap := Snapshot.load(path))
+        for name, array in UNTRAINED.items():
+            np.testing.assert_array_equal(snap.untrained[name], array, strict=True)
+        assert snap.averages["fc.weight"].tolist() == [[6, 5, 4], [3, 2, 1]]
+        assert (snap.loss_scale, snap._header.loss_scale) == (1024, (1024, 3, 2000, 2, 0.5))
+        assert (snap._header.averages[1:], snap._header.transient) == (
+            (4, 0.75, True),
+            ("inv_freq",),
+        )
+
+
+def test_a_dtype_that_the_file_lacks_is_widened_or_refused():
+    narrow = {"scale": np.array([0.5, 448], float8_e4m3fn), "codes": np.array([-8, 7], int4)}
+    held = newest(untrained=narrow, transient=()).snapshot(RULE).untrained
+    assert (held["scale"].tolist(), held["codes"].tolist()) == ([0.5, 448], [-8, 7])
+    with pytest.raises(TypeError, match="'words' has dtype <U1"):
+        newest(untrained={"words": np.array(["a"])}).snapshot(RULE)
+
+
+NEWEST_FAULTS = {
+    "loss_scale.scale": lambda h, t: h["loss_scale"].pop("scale"),
+    "loss_scale.finite_steps": lambda h, t: h["loss_scale"].update(finite_steps=-1),
+    "averages.decay": lambda h, t: h["averages"].update(decay=2),
+    "need their count": lambda h, t: h["averages"].update(count=None),
+    "'averages/mask' is missing": lambda h, t: h["averages"]["tensors"].append("mask"),
+    "average of 'fc.weight' has shape": lambda h, t: t.update(
+        {"averages/fc.weight": t["averages/fc.weight"].ravel()}
+    ),
+}
+
+
+@pytest.mark.parametrize("message", NEWEST_FAULTS)
+def test_an_unsound_loss_scale_or_average_is_refused(message, tmp_path):
+    file = container.File(FIXTURE.with_name("snapshot-v3.safetensors"))
+    header, tensors = file.header, dict(file)
+    NEWEST_FAULTS[message](header, tensors)
+    container.write(tmp_path / "run", "snapshot", header, tensors, version=3)
+    with pytest.raises(ValueError, match=f"run is not a sound snapshot: .*{message}"):
+        Snapshot.load(tmp_path / "run")
 
 
 def test_the_file_of_version_2_opens_with_all_its_content():

@@ -4,6 +4,7 @@ The code in `libraries` only reads and writes a framework's state. It makes a `R
 asks a `Plan` for the values to put back.
 """
 
+from .companions import Averages, LossScale
 from .contents import Snapshot, check_snapshot
 from .file import Scheduled
 from .forecast import Forecast, forecast
@@ -13,7 +14,9 @@ from .restoring import Plan, Target, warn
 from .run import Reading, Run
 
 __all__ = [
+    "Averages",
     "Forecast",
+    "LossScale",
     "Other",
     "Plan",
     "Reading",

@@ -13,7 +13,7 @@ from lion_core._util.lazy import Lazy
 from lion_core._util.lists import one_line
 
 from . import file
-from .file import Entry, Header, Scheduled, slot_key, weight_key
+from .file import Entry, Header, Scheduled, average_key, slot_key, weight_key
 from .recipe import Shapes, recipe
 
 
@@ -60,9 +60,20 @@ class Snapshot:
 
     @property
     def untrained(self) -> Mapping[str, np.ndarray]:
-        """Batch-norm statistics. From a checkpoint, also frozen weights and other buffers."""
+        """The rest of the model's state: frozen weights, batch-norm statistics, other buffers."""
         names = self._header.untrained
         return Lazy({n: partial(self._arrays.__getitem__, weight_key(n)) for n in names})
+
+    @property
+    def averages(self) -> Mapping[str, np.ndarray]:
+        """The averaged weights by the model's names, as the run kept them. Empty if it had none."""
+        names = self._header.averaged
+        return Lazy({n: partial(self._arrays.__getitem__, average_key(n)) for n in names})
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The factor on the loss, if the run scaled it."""
+        return None if self._header.loss_scale is None else self._header.loss_scale.scale
 
     def save(self, path: StrPath, *, slot_dtype: Any = None) -> None:
         """Write one file, whole or not at all.

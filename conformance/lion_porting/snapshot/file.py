@@ -28,6 +28,7 @@ from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed, sharing
 from lion_core._util.progress import progress
 
+from .companions import Averages, LossScale
 from .forecast import Forecast
 from .precision import check_range
 
@@ -56,6 +57,9 @@ class Header(NamedTuple):
         schedules: By tensor, the base lr and the schedule that equal that scheduler, if any do.
         untrained: The names of the tensors that have no state, such as batch-norm statistics.
         shapes: Those of the trained tensors. A file has them in its arrays alone.
+        averaged: The names of the tensors that have an average.
+        averages: What is known of those, without their arrays.
+        transient: The untrained tensors that the model's own saved state leaves out.
     """
 
     framework: str
@@ -68,10 +72,18 @@ class Header(NamedTuple):
     schedules: Mapping[str, Scheduled] = {}
     untrained: tuple[str, ...] = ()
     shapes: Mapping[str, tuple[int, ...]] = {}
+    loss_scale: LossScale | None = None
+    averaged: tuple[str, ...] = ()
+    averages: Averages = Averages({})
+    transient: tuple[str, ...] = ()
 
 
 def weight_key(name: str) -> str:
     return f"weights/{name}"
+
+
+def average_key(name: str) -> str:
+    return f"averages/{name}"
 
 
 def slot_key(slot: str, name: str) -> str:
@@ -81,6 +93,7 @@ def slot_key(slot: str, name: str) -> str:
 def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_dtype: Any) -> None:
     lower = _requested_dtypes(header, slot_dtype)
     dtypes: dict[str, str | None] = dict.fromkeys(map(weight_key, header.untrained))
+    dtypes |= dict.fromkeys(map(average_key, header.averaged))
     for name, entry in header.tensors.items():
         dtypes |= {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
     stored, sums, zeroed = {}, {}, []
@@ -109,13 +122,27 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
         for name, entry in header.tensors.items()
     ]
     fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
-    del fields["shapes"]
+    for name in ("shapes", "loss_scale", "averaged", "averages", "transient"):
+        del fields[name]
+    fields |= (newest := _fields_of_version_3(header))
     fields["forecasts"] = [{"tensors": names, "lrs": x} for x, names in sharing(header.forecasts)]
     fields["schedules"] = [
         {"tensors": names, "lr": lr, "schedule": schedule and to_dict(schedule)}
         for (lr, schedule), names in sharing(header.schedules)
     ]
-    container.write(path, "snapshot", fields, stored, version=2 if header.untrained else 1)
+    floats = all(stored[weight_key(name)].dtype.name in SUPPORTED for name in header.untrained)
+    version = 3 if newest or not floats else 2 if header.untrained else 1
+    container.write(path, "snapshot", fields, stored, version=version)
+
+
+def _fields_of_version_3(header: Header) -> dict[str, Any]:
+    about = {name: x for name, x in header.averages._asdict().items() if name != "weights"}
+    fields = {
+        "loss_scale": header.loss_scale and header.loss_scale._asdict(),
+        "averages": header.averaged and {"tensors": header.averaged, **about},
+        "transient": header.transient,
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 def _cast(arrays: Mapping[str, np.ndarray], key: str, dtype: str) -> np.ndarray:
@@ -157,7 +184,7 @@ def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
 
 
 def _header(fields: dict[str, Any], held: int) -> Header:
-    optional = ("forecasts", "schedules", "untrained")
+    optional = ("forecasts", "schedules", "untrained", "transient")
     fields = {name: [] for name in optional} | fields
     if any(len(header_field(fields, name, list)) > held for name in ("tensors", *optional)):
         raise ValueError("it lists more tensors or forecasts than it holds tensors")
@@ -184,7 +211,22 @@ def _header(fields: dict[str, Any], held: int) -> Header:
         _forecasts(fields["forecasts"]),
         _schedules(fields["schedules"]),
         Several(text)("untrained", fields["untrained"]),
+        transient=Several(text)("transient", fields["transient"]),
+        **_companions(fields),
     )
+
+
+def _companions(fields: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if "loss_scale" in fields:
+        held = header_field(fields, "loss_scale", dict)
+        found["loss_scale"] = LossScale._make(map(held.get, LossScale._fields)).checked()
+    if "averages" in fields:
+        held = header_field(fields, "averages", dict)
+        found["averaged"] = Several(text)("averages.tensors", header_field(held, "tensors", list))
+        about: Any = map(held.get, Averages._fields[1:])
+        found["averages"] = Averages({}, *about).checked()
+    return found
 
 
 def _schedules(items: list[Any]) -> dict[str, Scheduled]:
@@ -253,11 +295,19 @@ def _check_arrays(header: Header, file: container.File, sums: dict[str, Any]) ->
             check_slot_shape(entry.rule, slot, name, array.shape, weight.shape)
             if array.dtype.name not in _possible_dtypes(entry.rule, slot, weight):
                 raise TypeError(f"slot {slot!r} of {name!r} has dtype {array.dtype.name}")
-    for name in header.untrained:
-        check_parameter(name, checked(weight_key(name)).dtype.name)
+    every = shapes | {name: checked(weight_key(name)).shape for name in header.untrained}
+    for name in header.averaged:
+        check_average(name, checked(average_key(name)).shape, every)
     if unlisted:
         raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
     return shapes
+
+
+def check_average(name: str, shape: tuple[int, ...], shapes: Mapping[str, Any]) -> None:
+    if name not in shapes:
+        raise ValueError(f"there is an average of {name!r}, but the model has no such tensor")
+    if shape != shapes[name]:
+        raise ValueError(f"the average of {name!r} has shape {shape}, but it has {shapes[name]}")
 
 
 def _possible_dtypes(rule: Rule, slot: str, weight: np.ndarray) -> list[str]:

@@ -137,11 +137,10 @@ def _untrained(
         if (path := _statistic(name)) and path[:-1] in layers:
             source = sources.get((*layers[path[:-1]], path[-1]))
             own[name] = explicit.Entry((source,) if source else (), None)
-    if not snap.untrained or not targets:
+    floats = {n: x for n, x in snap.untrained.items() if x.dtype.name in SUPPORTED}
+    if not floats or not targets:
         return {}
-    found = match(
-        snap.untrained, Lazy(targets), own, verify=False, same_framework=same, conventions=True
-    )
+    found = match(floats, Lazy(targets), own, verify=False, same_framework=same, conventions=True)
     found._replace(problems={n: x for n, x in found.problems.items() if n in entries}).check()
     # A buffer may be anything, so its size alone does not make it a frozen weight.
     return {

@@ -1,6 +1,6 @@
 """What a library's codec makes of its state, and the snapshot of that."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,13 +8,15 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._define.mismatch import check_slot_shape
-from lion_core._ir.dtypes import SUPPORTED, check_parameter
+from lion_core._files.streaming import DTYPES
+from lion_core._ir.dtypes import COMPLEX, check_parameter
 from lion_core._util.checks import whole_number
 from lion_core._util.lazy import Lazy, Stored
 from lion_core._util.progress import progress
 
+from .companions import Averages, LossScale
 from .contents import Snapshot
-from .file import Entry, Header, Scheduled, slot_key, weight_key
+from .file import Entry, Header, Scheduled, average_key, check_average, slot_key, weight_key
 from .forecast import Forecast
 
 
@@ -31,10 +33,12 @@ class Run(NamedTuple):
     """A run between two steps. Each tensor's rule has the live lr.
 
     Attributes:
+        untrained: All else in the model's state, of any dtype: frozen weights and buffers.
         base_lrs: By tensor, the lr that the framework's scheduler started from, if one moves it.
         schedules: By tensor, our equal of that scheduler.
         scheduler: The counters of a torch scheduler.
         lacks: By the argument of `convert` that can supply it, what the state does not say.
+        transient: Those of `untrained` that the model's own saved state leaves out.
     """
 
     framework: str
@@ -45,6 +49,9 @@ class Run(NamedTuple):
     schedules: Mapping[str, Scheduled] = {}
     scheduler: dict[str, Any] | None = None
     lacks: Mapping[str, str] = {}
+    loss_scale: LossScale | None = None
+    averages: Averages | None = None
+    transient: Collection[str] = ()
 
     def snapshot(
         self, rule: Rule, forecasts: Mapping[str, Forecast] = {}, *, copy: bool = False
@@ -58,7 +65,7 @@ class Run(NamedTuple):
             raise ValueError(
                 "there is nothing to take a snapshot of: the optimizer trains no tensor"
             )
-        untrained = {n: kept(x) for n, x in self.untrained.items() if x.dtype.name in SUPPORTED}
+        untrained = {name: kept(_storable(name, x)) for name, x in self.untrained.items()}
         tensors, arrays = {}, {weight_key(name): array for name, array in untrained.items()}
         for name in progress(self.readings, "taking a snapshot"):
             own, step, weight, found = self.readings[name]
@@ -79,13 +86,33 @@ class Run(NamedTuple):
         scheduled = bool(self.base_lrs or self.schedules)
         about = dict(forecasts), dict(self.schedules), tuple(untrained)
         shapes = {name: tuple(arrays[weight_key(name)].shape) for name in tensors}
+        averages = (self.averages or Averages({})).checked()
+        every = shapes | {name: tuple(x.shape) for name, x in untrained.items()}
+        for name, array in averages.weights.items():
+            check_average(name, tuple(array.shape), every)
+            arrays[average_key(name)] = kept(_storable(name, array))
         header = Header(
             self.framework, rule, count, scheduled, self.scheduler, tensors, *about, shapes
+        )._replace(
+            loss_scale=self.loss_scale and self.loss_scale.checked(),
+            averaged=tuple(averages.weights),
+            averages=averages._replace(weights={}),
+            transient=tuple(self.transient),
         )
         for array in arrays.values():
             if not isinstance(array, Stored):
                 array.flags.writeable = False
         return Snapshot(header, Lazy({key: partial(np.asarray, x) for key, x in arrays.items()}))
+
+
+def _storable(name: str, array: np.ndarray | Stored) -> np.ndarray | Stored:
+    """A dtype that the file lacks, such as float8 or int4, is widened to one with its values."""
+    if array.dtype.name in (*DTYPES, *COMPLEX):
+        return array
+    for wider in map(np.dtype, ("int8", "float32")):
+        if np.can_cast(array.dtype, wider):
+            return Stored(array.shape, wider, partial(np.asarray, array, wider))
+    raise TypeError(f"the model's {name!r} has dtype {array.dtype}, which a snapshot cannot hold")
 
 
 def _initial(rule: Rule, slot: str, weight: np.ndarray | Stored) -> np.ndarray | Stored:
