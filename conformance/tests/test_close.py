@@ -52,6 +52,12 @@ def test_the_reference_has_no_error_and_the_approximation_has_some(monkeypatch):
     assert 0 < check_close(Reference(vector.rule, stream.params), vector.rule, stream).error < 1e-5
 
 
+def test_a_carried_weight_may_be_flushed_to_zero():
+    vector = vectors.load("sgd-bfloat16-subnormals")
+    driver = Reference(vector.rule, vector.stream.params)
+    assert check_close(driver, vector.rule, vector.stream).flips == 0
+
+
 def test_8_bit_codes_that_are_one_level_off_are_not_close():
     vector = vectors.load("adam-int8-slots")
     driver = Reference(vector.rule, vector.stream.params)

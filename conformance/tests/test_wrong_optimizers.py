@@ -134,10 +134,11 @@ def test_close_catches_steps_that_are_a_thousandth_too_long(name):
     assert judge(start, vector, close=True).status == "differs"
 
 
-def test_close_catches_16_bit_steps_that_are_lost():
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_close_catches_16_bit_steps_that_are_lost(rounding):
     vector = vectors.load("lion-case-lost-steps")
-    outcome = judge(hidden_slots(vector.rule._with(kahan=False)), vector, close=True)
-    assert outcome.status == "differs"
+    uncarried = vector.rule._with(kahan=False, rounding=rounding)
+    assert judge(hidden_slots(uncarried), vector, close=True).status == "differs"
 
 
 def test_close_catches_a_nan_where_there_should_be_none():

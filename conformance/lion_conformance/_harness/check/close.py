@@ -14,6 +14,8 @@ from lion_core._compile.dense import tensor_rules
 from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
+from lion_core._define.definition import Definition
+from lion_core._ir.dtypes import FORMATS, to_numpy
 from lion_core._ir.shapes import Form
 from lion_core._reference import as_reals
 
@@ -24,6 +26,9 @@ from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing,
 from ..vectors.streams import Stream
 from .identical import read
 from .outcome import Difference, Differs
+
+_Inputs = dict[str, Bounded]
+_Scalars = dict[Program, _Inputs]
 
 
 class Closeness(NamedTuple):
@@ -37,10 +42,11 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
     ranks = [param.ndim for param in stream.params.values()]
     rules = tensor_rules(rule, list(stream.params), ranks)
     tensors = [
-        _Tensor(name, program_for(own, x.dtype.name, form=Form(x.shape, driver.output_axis)), start)
+        _Tensor(name, own, Form(x.shape, driver.output_axis), start)
         for (name, x), own in zip(stream.params.items(), rules, strict=True)
     ]
     programs = [tensor.program for tensor in tensors]
+    distinct = {*programs, *(tensor.unrounded for tensor in tensors)}
     for step, grads, lr in stream:
         hypers = rule._hypers if lr is None else {**rule._hypers, "lr": lr}
         inputs = [tensor.operands(grads) for tensor in tensors]
@@ -50,14 +56,14 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
             if program.reads("grad_norm")
         ]
         norms = global_norm(RoundingOps(flips=False), clipped)
-        scalars = {program: step_scalars(program, hypers, step - 1) for program in set(programs)}
+        scalars = {program: step_scalars(program, hypers, step - 1) for program in distinct}
         for given, program in zip(inputs, programs, strict=True):
-            given |= {**scalars[program], "grad_norm": norms.get(program.work)}
+            given["grad_norm"] = norms.get(program.work)
         driver.step(grads, lr)
         actual = read(driver, step, start)
         with np.errstate(all="ignore"):
             for tensor, given in zip(tensors, inputs, strict=True):
-                tensor.follow(step, given, actual)
+                tensor.follow(step, given, scalars, actual)
     flips = sum(tensor.flips for tensor in tensors)
     return Closeness(flips, max(tensor.relative_error for tensor in tensors))
 
@@ -65,13 +71,17 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
 class _Tensor:
     """One tensor along a run: the optimizer's parameter, and the reference's slots."""
 
-    def __init__(self, name: str, program: Program, start: Values) -> None:
-        self.name, self.program = name, program
-        self.param = start["param", name]
+    def __init__(self, name: str, rule: Definition, form: Form, start: Values) -> None:
+        self.name, self.param = name, start["param", name]
+        dtype = self.param.dtype.name
+        self.program = program = program_for(rule, dtype, form=form)
         self.slots = {slot: Bounded(as_reals(start[slot, name])) for slot in program.slots}
         # In place of a carry: where the sum of all updates puts the parameter.
         self.carry = self.slots.pop("carry", None)
-        self.position = Bounded(wide(self.param))
+        self.position = _maybe_flushed(wide(self.param), 0.0)
+        # A 16-bit program's own update is the weight's rounded move, so the sum takes another's.
+        is_carried = self.carry is not None
+        self.unrounded = program_for(rule, program.work, dtype, form) if is_carried else program
         self.flips = 0
         self.errors = self.distance = 0.0
 
@@ -83,12 +93,12 @@ class _Tensor:
         slots = self.slots if self.carry is None else {**self.slots, "carry": self.carry}
         return operands(self.param, grads[self.name], slots)
 
-    def follow(self, step: int, inputs: dict[str, Bounded], actual: Values) -> None:
+    def follow(self, step: int, inputs: _Inputs, scalars: _Scalars, actual: Values) -> None:
         """Check one step of the optimizer, and move on to where it went."""
         ops = RoundingOps(flips=False)
-        strict = lenient = self._predict(ops, inputs)
+        strict = lenient = self._predict(ops, inputs, scalars)
         if ops.doubts.any():
-            lenient = self._predict(RoundingOps(flips=True), inputs)
+            lenient = self._predict(RoundingOps(flips=True), inputs, scalars)
         for part in ("param", *self.slots):
             if (part, self.name) in actual:
                 self._check(step, part, lenient[part], actual[part, self.name])
@@ -104,15 +114,21 @@ class _Tensor:
         if self.carry is not None:
             self.position = lenient["position"]
 
-    def _predict(self, ops: RoundingOps, inputs: dict[str, Bounded]) -> dict[str, Bounded]:
-        result = ops.call(self.program.dense(ops.guarded), inputs)
+    def _predict(self, ops: RoundingOps, inputs: _Inputs, scalars: _Scalars) -> _Inputs:
+        result = ops.call(self.program.dense(ops.guarded), inputs | scalars[self.program])
         if self.carry is None:
             return result
+        widened = {
+            name: inputs[name]._replace(value=inputs[name].value.astype(to_numpy(kind)))
+            for name, kind in {"param": self.program.work, **self.unrounded.slots}.items()
+        }
+        given = inputs | widened | scalars[self.unrounded]
+        update = ops.call(self.unrounded.dense(ops.guarded), given)["update"]
         # Each step may cost a float32 rounding, but the 16-bit one is paid only once.
-        update, dtype = result["update"], self.param.dtype.name
+        dtype = self.param.dtype.name
         value = self.position.value + wide(update.value)
         lost = np.where(np.isfinite(value), 2 * spacing(value, "float32"), 0)
-        position = Bounded(value, self.position.error + update.error + lost)
+        position = _maybe_flushed(value, self.position.error + update.error + lost)
         error = position.error + spacing(value, dtype)
         return {**result, "position": position, "param": Bounded(value.astype(dtype), error)}
 
@@ -124,3 +140,8 @@ class _Tensor:
             allowed = np.broadcast_to(expected.error, wrong.shape)
             values = wide(expected.value), wide(actual), allowed
             raise Differs(Difference.first(step, (part, self.name), actual, wrong, *values))
+
+
+def _maybe_flushed(value: np.ndarray, error: Any) -> Bounded:
+    """A position whose subnormal float32s may have become 0."""
+    return Bounded(value, error + np.where(abs(value) < FORMATS["float32"].tiny, abs(value), 0))
