@@ -17,8 +17,9 @@ FLIPS = [
     (name, option, value)
     for name, kind in SHAPELESS.items()
     for option, about in kind._settings().items()
-    # The carry exists only for 16-bit parameters, where no library is the standard.
-    if option != "kahan" and (isinstance(about.check, OneOf) or type(about.default) is bool)
+    # These two act only on 16-bit parameters, where no library is the standard.
+    if option not in ("kahan", "rounding")
+    if isinstance(about.check, OneOf) or type(about.default) is bool
     for value in getattr(about.check, "choices", (False, True))
     if any(type(case.rule) is kind and getattr(case.rule, option) != value for case in CASES)
 ]
