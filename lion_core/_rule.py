@@ -117,7 +117,7 @@ class Rule(Definition):
         if type(version) is not int or version < 1:
             raise ValueError(f"the rule's version must be a whole number from 1, got {version!r}")
         if version > _JSON_VERSION:
-            raise ValueError(
+            raise registry.Unknown(
                 f"the rule has version {version!r}, and this lion-suite reads {_JSON_VERSION}: "
                 "upgrade lion-suite"
             )

@@ -11,6 +11,7 @@ from lion_conformance._common.files import decoded, read_rule
 from lion_conformance._harness import vectors
 from lion_conformance._harness.vectors import checksums
 from lion_core._define.mismatch import check_shape
+from lion_core._define.registry import Unknown
 from lion_core._files import container
 from lion_core._util.progress import progress
 
@@ -48,6 +49,7 @@ def _rule(path: Path) -> Fields:
 
 
 def _vector(path: Path) -> Fields:
+    checksums.verify(path, checksums.read(path.parent))
     try:
         vector = vectors.read(path)
         stream = vector.stream
@@ -57,6 +59,8 @@ def _vector(path: Path) -> Fields:
             check_shape("the gradient", name, stream.grads[name].shape[1:], param.shape)
             expected = vector.expected[stream.steps]["param", name]
             check_shape("the expected value", name, expected.shape, param.shape)
+    except Unknown as error:
+        raise ValueError(f"{path} cannot be read here: {error}") from None
     except KeyError as error:
         raise ValueError(f"{path} is not a sound vector: {error} is missing") from None
     except (IndexError, TypeError, ValueError) as error:

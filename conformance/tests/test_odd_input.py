@@ -123,7 +123,7 @@ def test_a_damaged_vector_is_refused(installed, capsys):
     for command in (["check", "--list"], ["inspect", installed]):
         code, error = cli(capsys, *command)
         assert code == 2
-        assert "sgd-zeros.safetensors is damaged" in error
+        assert "sgd-zeros.safetensors is not the file that SHA256SUMS lists" in error
 
 
 def test_a_lost_vector_is_missed(installed, capsys):
@@ -205,5 +205,5 @@ def test_a_plot_that_fails_leaves_the_earlier_one(tmp_path, capsys, monkeypatch)
         raise KeyboardInterrupt
 
     monkeypatch.setattr("matplotlib.backends.backend_svg.RendererSVG.finalize", interrupt)
-    assert cli(capsys, "diff", trace, trace, "--plot", path)[0] == 130
+    assert cli(capsys, "diff", trace, trace, "--plot", path, "--force")[0] == 130
     assert path.read_text() == "earlier"

@@ -13,6 +13,10 @@ _FIRST = ("Lion", "Lamb", "SGD", "Yogi", "Adagrad", "Adam", "AdamW", "RMSprop")
 _LOWEST, _END = 2**8, 2**24  # A float32 holds any of them.
 
 
+class Unknown(ValueError):
+    """A file may be sound, and still have a rule that is not loaded or is of a later version."""
+
+
 def id_for(name: str) -> int:
     if name in _FIRST:
         return _FIRST.index(name) + 1
@@ -39,7 +43,7 @@ def origin(kind: type) -> str:
 def named(name: str) -> Any:
     """The class of a rule that a file names. A file never makes us import anything."""
     if name not in RULES:
-        raise ValueError(
+        raise Unknown(
             f"unknown rule {name!r}; the known ones are {', '.join(BUILT_IN)}. If it is your own, "
             "its class is not loaded: import its module first (in a command: --import MODULE)"
         )

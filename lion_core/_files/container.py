@@ -2,28 +2,25 @@
 
 import functools
 import json
-import os
-import shutil
-import stat
-import struct
-import uuid
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
 
+from .._define.registry import Unknown
 from .._ir.dtypes import COMPLEX, real, to_numpy
 from .._util import strict_json
 from .._util.lazy import Lazy, Stored
 from .._util.lists import one_line
-from .mapped import Mapped, displace
+from . import formats
+from .mapped import Mapped
+from .replacing import StrPath as StrPath
+from .replacing import write_whole
 from .streaming import save_file
-
-StrPath = str | os.PathLike[str]
 
 #: The newest version of each kind of file. Every older one must stay readable.
 VERSIONS = {"vector": 1, "snapshot": 3, "trace": 1}
@@ -31,7 +28,6 @@ MAX_HEADER_BYTES = 32 * 2**20
 
 _KEY = "lion-suite"
 _DAMAGED = "is damaged: its header"
-_WORKSPACE = ".lion-suite.partial"
 
 
 def write(
@@ -42,31 +38,19 @@ def write(
     mode: int | None = None,
     version: int = 1,
 ) -> None:
-    """Write a file in one piece or not at all. Equal contents give equal bytes.
-
-    A symbolic link is followed. Without a `mode`, a file that is replaced hands on its own.
-    """
+    """Write a file as `write_whole` does. Equal contents give equal bytes."""
     stored = {name: _as_reals(tensor) for name, tensor in tensors.items()}
     pairs = sorted(name for name, tensor in tensors.items() if tensor.dtype.name in COMPLEX)
     full = {**header, "kind": kind, "version": version, "complex": pairs}
     text = json.dumps(full, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
-    target = Path(os.path.realpath(path))
-    try:
-        with refusing(path):
-            _parse_header(text)  # Write nothing that we would refuse to read.
-            if os.path.lexists(target):
-                old = target.stat().st_mode
-                if not stat.S_ISREG(old):  # Renaming would replace a pipe or a device.
-                    raise FileExistsError("it exists, and is not a regular file")
-                mode = old if mode is None else mode
-            save = functools.partial(_save, target, stored, text, mode)
-            try:
-                save(target.with_name(_WORKSPACE))
-            except OSError:  # A save beside this one took the workspace over.
-                save(target.with_name(f".{uuid.uuid4().hex}.partial"))
-    except OSError as error:
-        raise type(error)(one_line(f"cannot write {path}: {error.strerror or error}")) from error
+    def fill(partial: Path) -> None:
+        save_file(stored, partial, {_KEY: text})
+        _raw_header(partial)
+
+    with refusing(path):
+        _parse_header(text)  # Write nothing that we would refuse to read.
+        write_whole(path, fill, mode)
 
 
 def _as_reals(tensor: np.ndarray | Stored) -> Stored:
@@ -76,31 +60,13 @@ def _as_reals(tensor: np.ndarray | Stored) -> Stored:
     return Stored(shape, dtype, lambda: np.ascontiguousarray(tensor, own).view(dtype))
 
 
-def _save(
-    target: Path, tensors: dict[str, Stored], text: str, mode: int | None, workspace: Path
-) -> None:
-    """The workspace is a folder, so that a later save finds what a killed one has left."""
-    partial = workspace / uuid.uuid4().hex
-    shutil.rmtree(workspace, ignore_errors=True)  # What a killed save has left.
-    try:
-        workspace.mkdir(0o700)
-        partial.touch()
-        mode = partial.stat().st_mode if mode is None else mode
-        save_file(tensors, partial, {_KEY: text})
-        _raw_header(partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(stat.S_IMODE(mode))
-        displace(target, lambda: partial.replace(target))
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)
-
-
 @contextmanager
 def refusing(path: StrPath, verdict: str = "") -> Iterator[None]:
     """Errors about a file's content become one short line of text that starts with its path."""
     try:
         yield
+    except Unknown as error:
+        raise Unknown(f"{one_line(path)} cannot be read here: {one_line(error)}") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{one_line(path)} {verdict}{one_line(error)}") from None
 
@@ -112,15 +78,13 @@ class File(Lazy):
         """Raises ValueError unless the file is ours, whole, readable, and of that `kind`."""
         self.path = Path(path)
         with refusing(path):
-            raw = _raw_header(self.path)
+            self.header = _header_of(self.path)
+            if kind is not None and self.header["kind"] != kind:
+                raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
             try:
                 file = Mapped(self.path)
             except SafetensorError as error:
-                raise ValueError(f"is truncated or damaged: {error}") from None
-            strict_json.loads(raw, _DAMAGED)  # safetensors lets the last of two keys win.
-            self.header = _parse_header(file.metadata.get(_KEY))
-            if kind is not None and self.header["kind"] != kind:
-                raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
+                raise ValueError(f"is damaged: {error}") from None
         # Readers that held `self` would keep the file open until the next garbage collection.
         source = file, self.path, frozenset(self.header["complex"])
         super().__init__({name: functools.partial(_read, *source, name) for name in file.names})
@@ -153,25 +117,42 @@ def header_field(fields: Any, name: str, *kinds: type) -> Any:
     return fields[name]
 
 
+def own_header(path: Path) -> dict[str, Any]:
+    """Empty unless the file is one of ours, whole and of a version that we know."""
+    with suppress(ValueError, OSError):
+        return _header_of(path)
+    return {}
+
+
+def _header_of(path: Path) -> dict[str, Any]:
+    raw = _raw_header(path)
+    entries = strict_json.loads(raw, "is no safetensors file after all: its header")
+    formats.check_whole(entries, len(raw), path.stat().st_size)
+    metadata = entries.get("__metadata__")
+    if not isinstance(metadata, dict) or not isinstance(metadata.get(_KEY), str):
+        raise ValueError(
+            "is a safetensors file of plain tensors, such as weights, but not one of lion-suite's"
+        )
+    return _parse_header(metadata[_KEY])
+
+
 def _raw_header(path: Path) -> bytes:
     if path.is_fifo():  # Opening it would wait for a writer.
         raise ValueError("is a pipe, not a regular file")
     with path.open("rb") as file:
-        start = file.read(9)
-        if len(start) < 9:
-            raise ValueError("is empty or truncated")
-        if start[8:] != b"{":
-            raise ValueError("is not a lion-suite file: it is not in the safetensors format")
-        (length,) = struct.unpack("<Q", start[:8])
-        if length > MAX_HEADER_BYTES:
+        start = file.read(formats.START)
+        if (known := formats.format_of(start)) != formats.SAFETENSORS:
+            if formats.may_be_cut(start):
+                raise ValueError(f"is empty or truncated: it has {len(start)} bytes")
+            what = f"{known}, and " if known else ""
+            raise ValueError(f"is not a lion-suite file: it is {what}not in the safetensors format")
+        if (length := int.from_bytes(start[:8], "little")) > MAX_HEADER_BYTES:
             raise ValueError(f"has {length} bytes of metadata; the limit is {MAX_HEADER_BYTES}")
         file.seek(8)
-        return file.read(length)
+        return file.read(formats.header_length(start, path.stat().st_size))
 
 
-def _parse_header(text: str | None) -> dict[str, Any]:
-    if text is None:
-        raise ValueError("is a safetensors file, but not one of lion-suite's")
+def _parse_header(text: str) -> dict[str, Any]:
     header = strict_json.loads(text, _DAMAGED)
     fields = header if isinstance(header, dict) else {}
     kind, version, pairs = (fields.get(name) for name in ("kind", "version", "complex"))

@@ -18,7 +18,6 @@ class Mapped:
         self._file = safe_open(path, framework="numpy")
         self._copies: dict[str, np.ndarray] = {}
         self.names: list[str] = self._file.keys()
-        self.metadata: dict[str, str] = self._file.metadata() or {}
         _OPEN.add(self)
 
     def read(self, name: str) -> np.ndarray:

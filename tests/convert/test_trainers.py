@@ -67,7 +67,7 @@ def test_a_trainer_of_a_plain_module_and_its_partial_folders(tmp_path, capsys):
     names = [name for name, _ in model.named_parameters()]
     assert_same_run(convert(folder, names=names), live_snapshot(trainer))
 
-    with pytest.raises(ValueError, match="is part of the checkpoint"):
+    with pytest.raises(ValueError, match=r"is part of .*checkpoint-2"):
         convert(folder, folder / "model.safetensors", names=names)
     for _ in range(2):
         convert(folder, folder / "run.safetensors", names=names)

@@ -268,7 +268,7 @@ ODD_FILES = {
     "has 'a' twice": raw_file(entry(), '{"in":[{"a":1,"a":2}],' + json.dumps(HEADER)[1:]),
     "has 'x' twice": raw_file(f"{entry(dtype='I32')},{entry()}"),
     "upgrade": raw_file(entry(), HEADER | {"kind": ODD}),
-    "truncated or damaged": raw_file(entry(dtype=ODD)),
+    "is damaged: .*variant": raw_file(entry(dtype=ODD)),
     "pairs of reals": raw_file(entry(ODD), HEADER | {"complex": [ODD]}),
     "dtype": raw_file(entry(dtype="F8_E4M3", shape=[4])),
     "is damaged": raw_file(entry(shape=[1] * 100)),

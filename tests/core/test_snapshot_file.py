@@ -265,7 +265,7 @@ def test_a_refusal_is_one_short_line_of_text(message, tmp_path):
     file = container.File(FIXTURE)
     ODD_HEADERS[message](file.header)
     container.write(tmp_path / "run", "snapshot", file.header, file)
-    with pytest.raises(ValueError, match=f"not a sound snapshot: .*{message}") as caught:
+    with pytest.raises(ValueError, match=f"(not a sound snapshot|here): .*{message}") as caught:
         Snapshot.load(tmp_path / "run")
     assert str(caught.value).isprintable()
     assert len(str(caught.value)) < 1000

@@ -47,9 +47,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, metavar="SECONDS", help="for one vector; by default 300")
     add("--list", action="store_true", help="show the vectors and what they catch; run nothing")
     add("--save", type=Path, metavar="FOLDER", help="write the vectors there; run nothing")
+    add("--force", action="store_true", help="let --save replace files that it did not write")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.force and not args.save:
+        raise ValueError("--force goes with --save")
     sources = {"MODULE:NAME": args.target, "--command": args.program, "--results": args.results}
     given = [name for name, value in sources.items() if value is not None]
     if len(given) > 1:

@@ -4,16 +4,20 @@ import argparse
 import sys
 from collections import Counter
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
+
+from lion_core._files.container import own_header
+from lion_core._files.replacing import check_output
 
 from .._harness.check.hints import with_purposes
 from .._harness.check.known import KnownFailures, complaint
 from .._harness.check.outcome import Outcome
 from .._harness.modes import MODES, Mode, workers
 from .._harness.modes.workers import Results
-from .._harness.vectors import Vector, checksums, making, save, shipped
+from .._harness.vectors import SUFFIX, Vector, checksums, making, save, shipped
 from .common import AGREES, COULD_NOT_RUN, DIFFERS, Progress, print_json, print_table
-from .rule_text import parse_rule
+from .rule_text import parse_rule, rule_file
 
 _TIMEOUT = 300.0
 _FAILURES_SHOWN = 5  # For each mode.
@@ -27,10 +31,7 @@ def run(args: argparse.Namespace) -> int:
         _list(vectors, args.json)
         return AGREES
     if args.save:
-        args.save.mkdir(parents=True, exist_ok=True)
-        if (args.save / checksums.NAME).exists():
-            raise FileExistsError(f"{args.save} holds vectors already: choose another folder")
-        checksums.write(args.save, [save(vector, args.save) for vector in vectors])
+        _save(vectors, args)
         _list(vectors, args.json)
         return AGREES
     modes = _chosen_modes(args, device)
@@ -55,6 +56,23 @@ def run(args: argparse.Namespace) -> int:
         _print_results(results)
         print("", *map(complaint, stale), message, sep="\n")
     return code
+
+
+def _save(vectors: list[Vector], args: argparse.Namespace) -> None:
+    folder, inputs = args.save, [rule_file(args.rule), args.known_failures]
+    if (folder / checksums.NAME).exists() and not args.force:
+        raise FileExistsError(
+            f"{folder} holds vectors already, or another {checksums.NAME}: "
+            "choose another folder, or give --force"
+        )
+    for name in (checksums.NAME, *(vector.name + SUFFIX for vector in vectors)):
+        check_output(folder / name, inputs, _is_vector, args.force)
+    folder.mkdir(parents=True, exist_ok=True)
+    checksums.write(folder, [save(vector, folder) for vector in vectors])
+
+
+def _is_vector(path: Path) -> bool:
+    return own_header(path).get("kind") == "vector"
 
 
 def every_vector(args: argparse.Namespace) -> list[Vector]:

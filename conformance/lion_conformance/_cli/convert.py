@@ -4,15 +4,17 @@ The options supply what a checkpoint does not hold. If one is needed, the comman
 """
 
 import argparse
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
-from lion_porting.convert import convert
+from lion_core._files.replacing import check_output
+from lion_porting.convert import convert, is_converted
 
 from .._common.files import read_json
 from .common import AGREES, print_error, print_json, print_table
-from .rule_text import parse_rule, parse_setting
+from .rule_text import parse_rule, parse_setting, rule_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +30,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--schedule", help="such as \"Schedule('cosine', 1000, warmup_steps=100)\"")
     add("--clip", help='the loop\'s clipping, such as "Clip(global_norm=1.0)", or None')
     add("--no-decay", help='such as "NoDecay(max_rank=1)", "[\'bias\']" or None')
+    add("--force", action="store_true", help="let OUT replace a file that convert did not write")
     add("--json", action="store_true", help="print the summary as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    modules = [getattr(sys.modules.get(name), "__file__", None) for name in args.modules or ()]
+    inputs = [args.checkpoint, args.weights, args.names, rule_file(args.rule), *modules]
+    check_output(args.out, inputs, is_converted, args.force)
     given: dict[str, Any] = {name: getattr(args, name) for name in ("weights", "optimizer", "lr")}
     given["names"] = args.names and read_json(args.names, "list of names")
     given["rule"] = args.rule and parse_rule(args.rule)
@@ -40,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
             given[name] = parse_setting(name, text)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        snap = convert(args.checkpoint, args.out, **given)
+        snap = convert(args.checkpoint, args.out, force=args.force, **given)
     notes = list(dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning))
     with warnings.catch_warnings(action="ignore"):  # A note says so if the schedule is missing.
         recipe = snap.recipe

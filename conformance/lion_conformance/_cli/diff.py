@@ -30,14 +30,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the relative gap in gradients that counts as rounding; by default 1e-4 in float32",
     )
     add("--plot", type=Path, metavar="FILE", help="draw the gaps by step and tensor")
+    add("--force", action="store_true", help="let --plot replace a file that it did not write")
     add("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
         raise ValueError(f"--tolerance must be finite and at least 0, got {args.tolerance}")
+    if args.force and not args.plot:
+        raise ValueError("--force goes with --plot")
     if args.plot:
-        plot.check(args.plot)
+        traces = [file for folder in (args.a, args.b) for file in folder.glob("*.safetensors")]
+        plot.check(args.plot, [args.mapping, *traces], args.force)
     mapping = explicit.load(args.mapping) if args.mapping else None
     a, b = Trace(args.a), Trace(args.b)
     report = compare(a, b, mapping=mapping, tolerance=args.tolerance)

@@ -17,10 +17,14 @@ def rule_named(name: str) -> type[Rule] | None:
     return RULES.get(name) or next(alike, None)
 
 
+def rule_file(text: str | None) -> Path | None:
+    return Path(text) if text and text.lower().endswith(".json") else None
+
+
 def parse_rule(text: str) -> Rule:
     """A rule from its name, from a call with literal arguments, or from the path of its JSON."""
-    if text.endswith(".json"):
-        return read_rule(Path(text))
+    if path := rule_file(text):
+        return read_rule(path)
     if kind := rule_named(text):
         return kind()
     try:

@@ -8,7 +8,8 @@ from typing import Any
 
 from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._compile.schedule import factor_at
-from lion_core._files.container import File, StrPath
+from lion_core._files.container import StrPath, own_header
+from lion_core._files.replacing import check_output
 from lion_core._no_decay import check_no_decay, exclusions
 from lion_core._rule import check_rule
 from lion_core._util.checks import DEFAULT, Optional, non_negative, record
@@ -23,7 +24,7 @@ from ..snapshot import (
     with_torch_clip,
 )
 from . import distributed, keras_file, orbax, torch_file, torch_run, trainer
-from .files import damage_in
+from .files import Span, damage_in
 from .given import Given
 
 
@@ -39,6 +40,7 @@ def convert(
     schedule: Schedule | None = None,
     clip: Clip | None = DEFAULT,
     no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    force: bool = False,
 ) -> Snapshot:
     """The snapshot of a trainer's checkpoint. Its tensors stay there until they are needed.
 
@@ -57,10 +59,11 @@ def convert(
         schedule: What moves the lr, by updates.
         clip: The clipping that the training loop does, or None if it does none.
         no_decay: The tensors that are excluded from weight decay, or None if there are none.
+        force: `out` may replace a file that `convert` did not write, unless it is an input.
     """
     path = Path(checkpoint)
     if out is not None:
-        _check_output(Path(out), [path, *([Path(weights)] if weights else [])])
+        check_output(Path(out), [path, weights], is_converted, force)
     lr = Optional(non_negative)("lr", lr)
     schedule = record(Schedule, 'Schedule("cosine", 1000)')("schedule", schedule)
     if lr is not None and schedule is None:
@@ -92,15 +95,9 @@ def convert(
     return snap
 
 
-def _check_output(out: Path, inputs: list[Path]) -> None:
-    """It may be in the checkpoint's folder, and replace an earlier snapshot there."""
-    if out.exists() and any(out.resolve().is_relative_to(x.resolve()) for x in inputs):
-        try:
-            File(out, "snapshot")
-        except (ValueError, OSError):
-            raise ValueError(
-                f"{one_line(out)} is part of the checkpoint: choose another name"
-            ) from None
+def is_converted(path: Path) -> bool:
+    """A snapshot that a training run saved may be that run's only checkpoint."""
+    return own_header(path).get("converted") is True
 
 
 def _read(path: Path, given: Given) -> Run:
@@ -122,6 +119,10 @@ def _read(path: Path, given: Given) -> Run:
     if any(path.glob("*.distcp")):
         raise ValueError("it has no .metadata, so this distributed checkpoint was not finished")
     held = listed(sorted(each.name for each in path.iterdir())) or "nothing"
+    for file in filter(Path.is_file, path.iterdir()):
+        Span.of(file)  # It refuses a pointer.
+    if (path / "config.json").exists() or (path / "adapter_config.json").exists():
+        raise ValueError(f"it is a saved model without its optimizer's state: it holds {held}")
     raise ValueError(f"it is no checkpoint's folder. Name one checkpoint; this holds {held}")
 
 
@@ -177,4 +178,5 @@ def _snapshot(run: Run) -> Snapshot:
     if not run.readings:
         raise ValueError("its optimizer trains no tensor")
     forecasts = {name: ahead(scheduled) for name, scheduled in run.schedules.items()}
-    return run.snapshot(next(iter(run.readings.values())).rule, forecasts)
+    snap = run.snapshot(next(iter(run.readings.values())).rule, forecasts)
+    return Snapshot(snap._header._replace(converted=True), snap._arrays)

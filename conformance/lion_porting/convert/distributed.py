@@ -16,7 +16,8 @@ _Chunks = dict[tuple[int, ...], Span]
 
 
 def load(folder: Path) -> dict[Any, Any]:
-    metadata = pickles.loads(Span.of(folder / ".metadata").bytes(pickles.LIMIT)).state
+    shards = sum(x.stat().st_size for x in folder.iterdir() if x.suffix == ".distcp") // 1024
+    metadata = pickles.loads(Span.of(folder / ".metadata").bytes(pickles.LIMIT), {}, shards).state
     chunks: dict[str, _Chunks] = {}
     for index, where in metadata["storage_data"].items():
         name = where.state["relative_path"]

@@ -12,15 +12,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
+from lion_core._files import container, formats
 from lion_core._files.streaming import DTYPES
 from lion_core._ir.dtypes import to_numpy
 from lion_core._util import strict_json
 from lion_core._util.lazy import Stored
-from lion_core._util.lists import one_line
+from lion_core._util.lists import listed, one_line
 
 _CHUNK = 2**20
+_REMEDIES = {
+    "before 1.6": "load it and save it again",
+    "HDF5": 'for a Keras model, give the file of model.save("NAME.keras")',
+    "MessagePack": "restore it, and save it with orbax or take a snapshot",
+    "archive": "unpack it first",
+}
 
 
 class Unreadable(ValueError):
@@ -35,8 +42,9 @@ def damage_in(path: Path) -> Iterator[None]:
     except (Unreadable, ImportError, Warning):
         raise
     except Exception as error:
-        worded = type(error) in (ValueError, TypeError, FileNotFoundError, PermissionError)
-        cause = error if worded else f"it is damaged ({type(error).__name__}: {error})"
+        worded = isinstance(error, ValueError | TypeError | OSError)
+        unexpected = f"it is not laid out as expected ({type(error).__name__}: {error})"
+        cause = error if worded else unexpected
         raise Unreadable(f"cannot convert {one_line(path)}: {one_line(cause, 800)}") from None
 
 
@@ -55,11 +63,19 @@ class Span(NamedTuple):
     def of(cls, path: Path) -> "Span":
         if not path.is_file():
             raise ValueError(f"{path.name} is {'no regular file' if path.exists() else 'missing'}")
-        return cls(path, 0, path.stat().st_size)
+        span = cls(path, 0, path.stat().st_size)
+        if pointer := formats.pointer_in(span.first_bytes()):
+            raise ValueError(f"{path.name} is {pointer}")
+        return span
+
+    def first_bytes(self) -> bytes:
+        return self.part(0, min(self.size, formats.START)).bytes(1)
 
     def part(self, start: int, size: int) -> "Span":
-        if not 0 <= start <= start + size <= self.size:
-            raise ValueError(f"{self.path.name} is truncated or damaged")
+        if min(start, size) < 0:
+            raise ValueError(f"{self.path.name} is damaged: it lists data before its own start")
+        if start + size > self.size:
+            raise ValueError(f"{self.path.name} is truncated: it ends before the data it lists")
         return Span(self.path, self.start + start, size)
 
     def array(self, dtype: Any = np.uint8) -> np.ndarray:
@@ -100,12 +116,20 @@ class Archive:
         try:
             self.entries = {x.filename: x for x in zipfile.ZipFile(Window(span)).infolist()}
         except zipfile.BadZipFile:
-            raise ValueError(f"{span.path.name} is truncated, or is no checkpoint") from None
+            self.entries = {}
+        # zipfile also finds an archive at the end of another file, such as a tar archive.
+        if not self.entries or formats.format_of(span.first_bytes()) != formats.ZIP:
+            raise ValueError(f"{span.path.name} is {_instead_of_zip(span)}")
         self._span, self._sound = span, set[str]()
+
+    def described(self) -> str:
+        if all(name.endswith(".npy") for name in self.entries):
+            return "an .npz file of NumPy arrays"
+        return f"a zip archive of {listed(list(self.entries))}"
 
     def unchecked(self, name: str) -> Span:
         if (entry := self.entries.get(name)) is None:
-            raise ValueError(f"{self._span.path.name} lacks {name}")
+            raise ValueError(f"{self._span.path.name} lacks {name}: it is {self.described()}")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"{name} in {self._span.path.name} has been compressed")
         lengths = struct.unpack("<HH", self._span.part(entry.header_offset + 26, 4).bytes(1))
@@ -123,6 +147,34 @@ class Archive:
         return span
 
 
+def _instead_of_zip(span: Span) -> str:
+    start = span.first_bytes()
+    if formats.may_be_cut(start):
+        return f"empty or truncated: it has {len(start)} bytes"
+    known = formats.format_of(start)
+    if known == formats.ZIP:
+        is_empty = start.startswith(b"PK\5\6")
+        return "an empty zip archive" if is_empty else "truncated: its zip directory is missing"
+    if known == formats.SAFETENSORS:
+        if kind := container.own_header(span.path).get("kind"):
+            return f"a {kind} file of lion-suite's already, which `lion-suite inspect` shows"
+        return (
+            f"{known}: plain tensors, such as a model's weights. "
+            "Name the checkpoint that has the optimizer's state"
+        )
+    if known is None:
+        return "in no checkpoint's format"
+    remedy = next((f": {x}" for word, x in _REMEDIES.items() if word in known), "")
+    return f"{known}, which is not read{remedy}"
+
+
+def check_fetched(folder: Path) -> None:
+    """Refuses a folder in which a pointer stands for a file."""
+    for path in folder.rglob("*"):
+        if path.is_file() and path.stat().st_size < formats.START:
+            Span.of(path)
+
+
 def read_json(span: Span) -> Any:
     """Configurations nest deeply, and a log may hold NaN."""
     return strict_json.loads(span.bytes(256), span.path.name, depth=100)
@@ -131,13 +183,24 @@ def read_json(span: Span) -> Any:
 def safetensors_in(path: Path) -> dict[str, Stored]:
     """Without those whose dtype NumPy lacks."""
     span = Span.of(path)
-    with damage_in(path), safe_open(path, "numpy"):  # It checks the header against the file.
-        (length,) = struct.unpack("<Q", span.part(0, 8).bytes(1))
+    start = span.first_bytes()
+    if (known := formats.format_of(start)) != formats.SAFETENSORS:
+        what = "empty or truncated" if formats.may_be_cut(start) else known or "of another format"
+        raise ValueError(f"{path.name} is {what}, and no safetensors file")
+    with container.refusing(path.name):
+        length = formats.header_length(start, span.size)
+    entries = read_json(span.part(8, length))
+    with container.refusing(path.name):
+        formats.check_whole(entries, length, span.size)
+        try:
+            safe_open(path, "numpy")  # It checks the rest of the header against the file.
+        except SafetensorError as error:
+            raise ValueError(f"is refused by safetensors: {error}") from None
     found, dtypes = {}, {code: to_numpy(name) for name, code in DTYPES.items()}
-    for name, about in read_json(span.part(8, length)).items():
+    for name, about in entries.items():
         if name != "__metadata__" and (dtype := dtypes.get(about["dtype"])) is not None:
-            shape, start = about["shape"], 8 + length + about["data_offsets"][0]
-            data = span.part(start, math.prod(shape) * dtype.itemsize)
+            shape, offset = about["shape"], 8 + length + about["data_offsets"][0]
+            data = span.part(offset, math.prod(shape) * dtype.itemsize)
             found[name] = stored(path, shape, dtype, partial(_shaped, data, dtype, shape))
     return found
 

@@ -16,7 +16,7 @@ from lion_core._util.lists import listed
 
 from ..libraries.optax import codec
 from ..snapshot import Run
-from .files import Span, read_json, stored
+from .files import Span, check_fetched, read_json, stored
 from .given import Given
 
 Keys = tuple[str, ...]
@@ -35,6 +35,7 @@ def read(path: Path, given: Given) -> Run:
     items = items_in(path)
     if "orbax-checkpoint-tmp" in path.name or any("orbax-checkpoint-tmp" in x.name for x in items):
         raise ValueError("orbax did not finish saving it")
+    check_fetched(path)
     if steps := [item.name for item in items if item != path and item.name.isdecimal()]:
         raise ValueError(f"name the folder of one step, of {listed(steps)}")
     tree = {
@@ -227,9 +228,8 @@ def _arrays(folder: Path) -> Tree:
                 spec, kvstore=shared / f"{'.'.join(keys)}/", read=True, context=one
             ).result()
         except ValueError as error:
-            raise ValueError(
-                f"{'/'.join(keys)} is missing or damaged: {str(error)[:120]}"
-            ) from None
+            cause = str(error)[:200]
+            raise ValueError(f"tensorstore cannot open {'/'.join(keys)}: {cause}") from None
         keys = keys[:-1] if len(keys) > 1 and keys[-1] == "value" else keys  # In flax.nnx.
         found[keys] = stored(folder, array.shape, array.dtype.numpy_dtype, partial(_read, array))
     return found

@@ -2,11 +2,12 @@
 
 import io
 import pickle
-import pickletools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+from . import pickle_limits
 
 #: In MiB. Tensors are not in the pickle.
 LIMIT = 256
@@ -61,8 +62,15 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 }
 
 
-def loads(data: bytes, builders: Mapping[str, Callable[..., Any]] | None = None) -> Any:
-    """`builders` are our own functions, by the name that each stands in for."""
+def loads(
+    data: bytes, builders: Mapping[str, Callable[..., Any]] | None = None, tensors: int = 0
+) -> Any:
+    """Raises ValueError past the limits, which grow with the `tensors` that lie beside it.
+
+    Args:
+        builders: Our own functions, by the name that each stands in for.
+    """
+    pickle_limits.check(data, tensors)
     known = _PLAIN | dict(builders or {})
 
     class Unpickler(pickle.Unpickler):
@@ -75,7 +83,4 @@ def loads(data: bytes, builders: Mapping[str, Callable[..., Any]] | None = None)
         def persistent_load(self, key: Any) -> Any:
             return key
 
-    for at, (code, number, _) in enumerate(pickletools.genops(data)):
-        if code.name.endswith("PUT") and number > at:  # type: ignore[operator]
-            raise ValueError("its pickle is damaged")  # A table of that size would be allocated.
     return Unpickler(io.BytesIO(data)).load()

@@ -33,10 +33,10 @@ def load(path: Path) -> Any:
 
 def load_from(span: Span) -> Any:
     """Tensors become `Stored`, and tied ones the same object. Other objects become `Inert`."""
-    if span.size and span.part(0, 1).bytes(1) == b"\x80":
-        raise ValueError("it is a bare pickle, as torch wrote before 1.6: save it again")
     archive = Archive(span)
     folder = next(iter(archive.entries), "").partition("/")[0]
+    if f"{folder}/data.pkl" not in archive.entries:
+        raise ValueError(f"{span.path.name} is {archive.described()}, and no file of torch.save")
     if (order := f"{folder}/byteorder") in archive.entries and archive.checked(order).size == 3:
         raise ValueError("it was written on a big-endian machine")
     views: dict[Any, Stored] = {}
@@ -55,7 +55,8 @@ def load_from(span: Span) -> Any:
         "torch._utils._rebuild_parameter_with_state": lambda data, *rest: data,
         "torch._tensor._rebuild_from_type_v2": lambda build, kind, args, state: build(*args),
     }
-    return pickles.loads(archive.checked(f"{folder}/data.pkl").bytes(pickles.LIMIT), builders)
+    data = archive.checked(f"{folder}/data.pkl").bytes(pickles.LIMIT)
+    return pickles.loads(data, builders, len(archive.entries))
 
 
 def _view(
@@ -64,7 +65,10 @@ def _view(
     steps = [stride * dtype.itemsize for stride in strides]
     last = sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
     size = last + dtype.itemsize if all(shape) else 0
-    span = archive.unchecked(name).part(offset * dtype.itemsize if size else 0, size)
+    storage, start = archive.unchecked(name), offset * dtype.itemsize if size else 0
+    if not 0 <= start <= start + size <= storage.size:
+        raise ValueError(f"a tensor of shape {shape} was saved with {storage.size} bytes of data")
+    span = storage.part(start, size)
     if math.prod(shape) * dtype.itemsize > max(size, 2**20):  # Expanded, so no parameter.
         return pickles.Inert()
 

@@ -26,7 +26,7 @@ Weights = Mapping[str, Stored]
 Namer = Callable[[list[positions.Group]], list[list[str]]]
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "module")
-_MAX_DEPTH = 4
+_MAX_DEPTH, _NESTS = 4, (dict, list, tuple)
 _NAMES = "[n for n, p in model.named_parameters() if p.requires_grad]"
 
 
@@ -189,7 +189,8 @@ def _dicts(tree: Any) -> Iterator[tuple[str, dict[Any, Any]]]:
                 seen.add(id(node))
                 yield from [(path, node)] if isinstance(node, dict) else []
                 children = node.items() if isinstance(node, dict) else enumerate(node)
-                keyed = ((key, x) for key, x in children if isinstance(key, str | int))
+                nests = ((key, x) for key, x in children if isinstance(x, _NESTS) and x)
+                keyed = ((str(key)[:200], x) for key, x in nests if isinstance(key, str | int))
                 below += [(f"{path}/{key}".lstrip("/"), x) for key, x in keyed]
         level = below
 

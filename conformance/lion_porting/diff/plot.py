@@ -1,12 +1,16 @@
 """The picture of a comparison: how far apart the runs are, by step and tensor."""
 
 import io
+import re
 import textwrap
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lion_core._files.replacing import check_output, write_whole
 from lion_core._util.extras import require
 from lion_core._util.lists import one_line
 
@@ -19,9 +23,13 @@ _TITLE_WIDTH = 130
 _MARK = "#059669"
 #: From `_LOWEST` to 1. Rounding is blue, and what is more than that turns warm.
 _COLOURS = ((0, "#eff6ff"), (0.42, "#93c5fd"), (0.56, "#fde68a"), (0.78, "#ea580c"), (1, "#450a0a"))
+#: In a plot's metadata, with the checksum of the rest: a plot that was edited is no longer ours.
+_STAMP = "lion-suite diff {:08x}"
+_STAMP_FIELDS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
+_MAX_BYTES = 2**26
 
 
-def check(path: Path) -> None:
+def check(path: Path, inputs: Iterable[Path | None], force: bool) -> None:
     """Refuse before the long work what would fail after it."""
     require("--plot", "plot", "matplotlib")
     from matplotlib.backend_bases import FigureCanvasBase
@@ -31,6 +39,25 @@ def check(path: Path) -> None:
         raise ValueError(f"--plot needs a file that ends in .png, .svg or .pdf, got {path}")
     if not path.parent.is_dir():
         raise ValueError(f"--plot: the folder {path.parent} does not exist")
+    check_output(path, inputs, _is_stamped, force)
+
+
+def _is_stamped(path: Path) -> bool:
+    picture = path.read_bytes() if path.stat().st_size < _MAX_BYTES else b""
+    found = re.search(rb"lion-suite diff [0-9a-f]{8}", picture)
+    return found is not None and _stamped(_with(picture, found[0], 0)) == picture
+
+
+def _stamped(picture: bytes) -> bytes:
+    return _with(picture, _STAMP.format(0).encode(), zlib.crc32(picture))
+
+
+def _with(picture: bytes, old: bytes, checksum: int) -> bytes:
+    """With another stamp. In a PNG the CRC of its chunk follows it."""
+    stamps = [old, _STAMP.format(checksum).encode()]
+    if picture.startswith(b"\x89PNG"):
+        stamps = [x + zlib.crc32(b"tEXtSoftware\0" + x).to_bytes(4) for x in stamps]
+    return picture.replace(stamps[0], stamps[1], 1)
 
 
 def draw(report: Report, title: list[str], path: Path) -> None:
@@ -70,9 +97,10 @@ def draw(report: Report, title: list[str], path: Path) -> None:
         # matplotlib's own wrapping would read the title as mathematics after all.
         lines = [textwrap.fill(one_line(line), _TITLE_WIDTH) for line in title]
         figure.suptitle("\n".join(lines), fontsize=11)
-        picture = io.BytesIO()  # Drawing takes seconds, in which an earlier plot stays whole.
-        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
-    path.write_bytes(picture.getvalue())
+        picture, kind = io.BytesIO(), path.suffix[1:].lower()
+        stamp = {_STAMP_FIELDS[kind]: _STAMP.format(0)} if kind in _STAMP_FIELDS else None
+        figure.savefig(picture, format=kind, dpi=130, metadata=stamp)
+    write_whole(path, lambda partial: partial.write_bytes(_stamped(picture.getvalue())))
 
 
 def _draw_range(axes: Any, name: str, edges: np.ndarray, table: np.ndarray) -> None:

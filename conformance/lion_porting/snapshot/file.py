@@ -60,6 +60,7 @@ class Header(NamedTuple):
         averaged: The names of the tensors that have an average.
         averages: What is known of those, without their arrays.
         transient: The untrained tensors that the model's own saved state leaves out.
+        converted: Whether `convert` made it, and so may replace its file. It is not read back.
     """
 
     framework: str
@@ -76,6 +77,7 @@ class Header(NamedTuple):
     averaged: tuple[str, ...] = ()
     averages: Averages = Averages({})
     transient: tuple[str, ...] = ()
+    converted: bool = False
 
 
 def weight_key(name: str) -> str:
@@ -122,8 +124,9 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
         for name, entry in header.tensors.items()
     ]
     fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
-    for name in ("shapes", "loss_scale", "averaged", "averages", "transient"):
+    for name in ("shapes", "loss_scale", "averaged", "averages", "transient", "converted"):
         del fields[name]
+    fields |= {"converted": True} if header.converted else {}
     fields |= (newest := _fields_of_version_3(header))
     fields["forecasts"] = [{"tensors": names, "lrs": x} for x, names in sharing(header.forecasts)]
     fields["schedules"] = [

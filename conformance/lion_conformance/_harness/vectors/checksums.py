@@ -4,14 +4,17 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from lion_core._files import formats
+from lion_core._files.replacing import write_whole
+
 from ..._common.files import decoded, read_bytes
 
 NAME = "SHA256SUMS"
 
 
 def write(folder: Path, vectors: Iterable[Path]) -> None:
-    lines = (f"{_digest(path)}  {path.name}\n" for path in sorted(vectors))
-    (folder / NAME).write_bytes("".join(lines).encode())
+    lines = [f"{_digest(read_bytes(x, 'vector'))}  {x.name}\n" for x in sorted(vectors)]
+    write_whole(folder / NAME, lambda partial: partial.write_bytes("".join(lines).encode()))
 
 
 def read(folder: Path) -> dict[str, str]:
@@ -24,10 +27,12 @@ def read(folder: Path) -> dict[str, str]:
 
 def verify(path: Path, sums: dict[str, str]) -> None:
     """Refuse a vector that is too large, or is listed with another checksum."""
-    digest = _digest(path)
-    if sums.get(path.name, digest) != digest:
-        raise ValueError(f"{path} is damaged: its checksum is not the one in {NAME}")
+    data = read_bytes(path, "vector")
+    if pointer := formats.pointer_in(data):
+        raise ValueError(f"{path} is {pointer}")
+    if sums.get(path.name, digest := _digest(data)) != digest:
+        raise ValueError(f"{path} is not the file that {NAME} lists: its checksum differs")
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(read_bytes(path, "vector")).hexdigest()
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
