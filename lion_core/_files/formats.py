@@ -18,7 +18,7 @@ _POINTERS = {
 _FORMATS = {
     rb'.{4}\0{4}\{(["}\s]|\Z)': SAFETENSORS,
     rb"PK(\x03\x04|\x05\x06)": ZIP,
-    rb"\x80[\x02-\x05].{0,9}\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19": "a file of torch.save from before 1.6",
+    rb"\x80[\x02-\x05].{0,9}\x8a\nl\xfc\x9cF\xf9 j": "a file of torch.save from before 1.6",
     rb"\x80[\x02-\x05]": "a Python pickle",
     rb"\x89HDF\r\n": "an HDF5 file, such as Keras's .h5",
     rb"\x93NUMPY": "a NumPy array",
