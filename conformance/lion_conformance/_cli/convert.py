@@ -24,7 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("out", type=Path, metavar="OUT", help="the snapshot to write, such as run.safetensors")
     add("--names", type=Path, metavar="FILE", help="JSON: the trained parameters' names, in order")
     add("--weights", metavar="KEY", help="the weights' key, or for torch the file that has them")
-    add("--optimizer", metavar="CLASS", help="a torch optimizer, such as torch.optim.AdamW")
+    about = "a torch optimizer, such as torch.optim.AdamW; for orbax, the key of its state"
+    add("--optimizer", metavar="CLASS", help=about)
     add("--rule", help="for orbax, such as \"AdamW(lr=3e-4, like='optax')\", or a .json file")
     add("--lr", type=float, help="the base lr of --schedule")
     add("--schedule", help="such as \"Schedule('cosine', 1000, warmup_steps=100)\"")

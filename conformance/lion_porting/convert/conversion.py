@@ -53,7 +53,8 @@ def convert(
         out: Save the snapshot here too.
         names: The trained parameters' names in the model's order, or a list for each group.
         weights: The weights' key in the checkpoint, or for torch the file that has them.
-        optimizer: A torch optimizer's class, such as "torch.optim.AdamW".
+        optimizer: A torch optimizer's class, such as "torch.optim.AdamW". For orbax, the key of
+            its state.
         rule: For orbax, what the transformation computes.
         lr: The base lr of `schedule`.
         schedule: What moves the lr, by updates.
@@ -104,7 +105,7 @@ def _read(path: Path, given: Given) -> Run:
     if not path.exists():
         raise ValueError("there is no such file or folder")
     if orbax.items_in(path):
-        _refuse_unused(given, "an orbax checkpoint", "names", "optimizer")
+        _refuse_unused(given, "an orbax checkpoint", "names")
         return orbax.read(path, given)
     if path.suffix == ".keras" or (path / keras_file.WEIGHTS).exists():
         _refuse_unused(given, "a Keras model", "weights", "optimizer", "rule")
