@@ -174,3 +174,14 @@ def test_a_count_in_the_model_is_not_the_optimizers(tmp_path, momentum):
     found = convert(saved(tmp_path / "run", {"model": model, "state": state.opt_state}), rule=rule)
     assert found.count == 3
     assert_same_run(found, lion_jax.snapshot(state.opt_state, state.params, rule))
+
+
+@slow
+@pytest.mark.parametrize("zarr3", [False, True])
+def test_an_array_in_several_chunks(tmp_path, zarr3):
+    params = {"w": jax.random.normal(jax.random.key(0), (30, 50))}
+    tree = {"params": params, "state": optax.adam(0.1).init(params)}
+    small = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=1000), tree)
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=zarr3))
+    checkpointer.save(tmp_path / "step", args=ocp.args.PyTreeSave(tree, small))
+    assert (convert(tmp_path / "step", rule=ADAMW).weights["w"] == params["w"]).all()

@@ -1,7 +1,13 @@
 """An orbax checkpoint, read through tensorstore. It names each array by its path in the tree."""
 
+import ctypes
+import itertools
+import os
+import platform
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +23,7 @@ from .given import Given
 from .optax_tree import Keys, Saved
 
 _STEP = re.compile(r"((checkpoint|ckpt|step|epoch)_?)?\d+")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 
 
@@ -93,4 +100,33 @@ def _opener(folder: Path, metadata: dict[str, Any]) -> Any:
 
 
 def _read(array: Any) -> np.ndarray:
-    return array.read().result()
+    """One chunk at a time. tensorstore decodes it whole and then copies it, so it counts twice."""
+    whole, chunk = np.empty(array.shape, array.dtype.numpy_dtype), array.chunk_layout.read_chunk
+    with _returning_memory():
+        if not whole.ndim or tuple(chunk.shape) == whole.shape:
+            return array.read().result()
+        edges = [range(0, n, step) for n, step in zip(whole.shape, chunk.shape, strict=True)]
+        for corner in itertools.product(*edges):
+            ends = np.minimum(np.add(corner, chunk.shape), whole.shape).tolist()
+            box = tuple(map(slice, corner, ends))
+            whole[box] = array[box].read().result()
+    return whole
+
+
+@contextmanager
+def _returning_memory() -> Iterator[None]:
+    """glibc would keep up to 64 MiB that each of tensorstore's threads has freed.
+
+    So blocks are mapped apart meanwhile. The thresholds then go to where glibc itself takes them.
+    """
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
