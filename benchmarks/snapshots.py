@@ -4,7 +4,7 @@ AdamW on GPT-2 small's shapes, with every matrix transposed and every name lost 
 half runs in a process of its own. Extra memory is the peak resident size above the size before, so
 it needs Linux, and it counts the pages of the file that are mapped.
 
-With `--convert` it measures `convert` on a `torch.save` of the same run instead.
+With `--convert` it measures `convert` on a `torch.save` and an orbax checkpoint of that run.
 With `--growth` it times a restore in torch of 300 and of 3,000 tensors of one shape instead.
 """
 
@@ -86,7 +86,28 @@ def conversion(model: str, path: str) -> dict[str, float]:
     return measured(lambda: convert(path, f"{path}.converted", clip=None))
 
 
+def orbax_checkpoint(model: str, path: str) -> dict[str, float]:
+    import optax
+    import orbax.checkpoint as ocp
+
+    params = {f"p{at}": w for at, w in enumerate(random_arrays(model, 0.02))}
+    _, state = optax.adam(0.1).update(params, optax.adam(0.1).init(params))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(f"{path}.orbax", {"params": params, "opt_state": state})
+    return {}
+
+
+def orbax_conversion(model: str, path: str) -> dict[str, float]:
+    import tensorstore  # noqa: F401  # Its code is no tensor.
+
+    from lion_conformance import convert
+
+    rule = lion_core.Adam(like="optax")
+    return measured(lambda: convert(f"{path}.orbax", f"{path}.converted", rule=rule))
+
+
 CONVERTING = {"torch.save": checkpoint, "convert": conversion}
+CONVERTING |= {"orbax": orbax_checkpoint, "convert orbax": orbax_conversion}
 
 
 def restore_seconds(count: int, scale: float) -> float:
@@ -138,9 +159,12 @@ def main() -> int:
         size = path.stat().st_size
     print(f"{arguments.model}: a file of {size / 1e6:.0f} MB")
     if arguments.convert:
-        result, largest = results["convert"], results["torch.save"]["largest"]
-        print(f"convert: {result['seconds']:.1f} s, {result['bytes'] / 1e6:.0f} MB")
-        print(f"that is {result['bytes'] / largest:.2f} x the largest tensor")
+        for name in ("convert", "convert orbax"):
+            seconds, extra = results[name]["seconds"], results[name]["bytes"]
+            tensors = extra / results["torch.save"]["largest"]
+            print(
+                f"{name}: {seconds:.1f} s, {extra / 1e6:.0f} MB, {tensors:.2f} x the largest tensor"
+            )
         return 0
     for name, result in results.items():
         print(f"{name}: {result['seconds']:.1f} s, {result['bytes'] / size:.2f} x the file's size")

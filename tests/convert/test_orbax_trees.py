@@ -195,7 +195,11 @@ def test_a_partition_needs_a_rule_that_divides_alike(converted):
         with pytest.raises(ValueError, match=r"'fast', 'slow'.*give --rule"):
             converted(tree, rule)
     found = converted(tree, Partition([Part(ADAM, "a"), rest]))
-    assert {name: x.rule.lr for name, x in found._tensors.items()} == {"a": 0.1, "b": 1e-3, "c": 1e-3}
+    assert {name: x.rule.lr for name, x in found._tensors.items()} == {
+        "a": 0.1,
+        "b": 1e-3,
+        "c": 1e-3,
+    }
     assert [*found.untrained] == ["d"]
 
 
