@@ -112,6 +112,11 @@ class Part(NamedTuple):
         stateless = self.kind in _WRAPPERS or not jax.tree.leaves(self.state)
         return stateless or self.corrects_bias or self.kind in _COUNTS
 
+    @property
+    def own_fields(self) -> dict[str, Any]:
+        """All but the states inside it."""
+        return {name: x for name, x in self.state._asdict().items() if name not in _INNER}
+
     def with_slots(self, slots: Mapping[str, Any]) -> dict[str, Any]:
         """The fields to replace, for these trees."""
         if self.is_ours:

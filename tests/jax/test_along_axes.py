@@ -127,8 +127,9 @@ def test_traces_of_optax_and_of_the_rule_agree(name, tmp_path):
 
 def test_an_average_beside_adafactor_is_not_its_momentum():
     params, optimizer = draw(0, shapes=MODEL), stock.chain(stock.adafactor(0.1), stock.ema(0.5))
-    with pytest.warns(UserWarning, match="EmaState is not part of a snapshot"):
-        lion_jax.snapshot(optimizer.init(params), params, Adafactor(0.1, like="optax"))
+    snap = lion_jax.snapshot(optimizer.init(params), params, Adafactor(0.1, like="optax"))
+    assert not snap._slot("exp_avg")
+    assert "EmaState/count" in snap._other_state
 
 
 def test_adafactor_takes_our_options():

@@ -75,10 +75,15 @@ def test_7_of_21_tensors_in_either_direction(source, target):
 @every_pair
 @pytest.mark.parametrize("frozen", [False, True])
 def test_tensors_outside_the_optimizer_that_keep_their_fresh_weights(source, target, frozen):
-    snap, (_, restore) = source(NAMES[:7])[0](), target(NAMES[:7], FRESH, frozen=frozen)
+    snap = source(NAMES[:7], {name: WEIGHTS[name] for name in NAMES[:7]})[0]()
+    take, restore = target(NAMES[:7], FRESH, frozen=frozen)
     with pytest.warns(UserWarning, match="14 of the model's tensors get no weights, .*: 'w07', "):
         restore(snap, weights=True)
     restore(snap, weights=True, mapping=dict.fromkeys(NAMES[7:]))
+    returned = restore(source(NAMES[:7])[0](), weights=True)
+    np.testing.assert_equal(
+        np.array((returned[1] if returned else take().untrained)["w20"]), [20, 20.5]
+    )
 
 
 @pytest.mark.parametrize("kind", [in_torch, in_keras])

@@ -83,7 +83,7 @@ def test_one_tensor_that_was_not_ported_stops_everything(kind, home):
 def test_weights_are_set_on_request(kind, home):
     run = kind.ours(RULE, random_tensors(99))
     if kind is not TorchRun:
-        with pytest.raises(ValueError, match="matches no tensor by value or name"):
+        with pytest.raises(ValueError, match="if the layer follows a flatten"):
             run.restore(home.snapshot(), weights=True)
         assert_same_weights(run.weights, random_tensors(99))
     mapping = None if kind is TorchRun else run.mapping_from_torch
@@ -321,5 +321,3 @@ def test_keras_fit_goes_on_after_a_restore():
     lion_tf.restore(linear_snapshot(), model.optimizer, model, weights=True)
     model.train_on_batch(np.ones((1, 2)), np.ones((1, 3)))
     assert lion_tf.snapshot(model.optimizer, model).count == 2
-    with pytest.warns(UserWarning, match="use_ema"):
-        lion_tf.snapshot(lion_tf.AdamW(use_ema=True), model)

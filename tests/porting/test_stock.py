@@ -19,7 +19,6 @@ from lion_core import (
     Adam,
     AdamW,
     Clip,
-    Lion,
     NAdam,
     NoDecay,
     RMSprop,
@@ -289,5 +288,3 @@ def test_an_optax_state_must_fit_the_rule_that_describes_it():
         JaxRun(optax.lion(0.1), Adam(like="optax")).snapshot()
     with pytest.raises(ValueError, match="the state belongs to Yogi, not to Adam"):
         JaxRun(lion_jax.yogi(), Adam()).snapshot()
-    with pytest.warns(UserWarning, match="the state of EmaState is not part of a snapshot"):
-        JaxRun(optax.chain(lion_jax.lion(), optax.ema(0.9)), Lion()).snapshot()

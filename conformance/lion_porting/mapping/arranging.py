@@ -26,10 +26,9 @@ def conventional(a: Tensor, b: Tensor) -> Layout | None:
         return same_order if fits and not is_head else None
     if None in (a.inputs_first, b.inputs_first):
         return None
-    if a.is_transposed_convolution or b.is_transposed_convolution:
-        return None
     if len(a.shape) == len(b.shape) > 2:
-        return _convolution(a, b)
+        ways = convolutions(a, b)
+        return ways[0] if len(ways) == 1 else None
     if (a.inputs, a.outputs) != (b.inputs, b.outputs) or max(len(a.shape), len(b.shape)) > 3:
         return None
     if a.inputs_first == b.inputs_first:
@@ -37,15 +36,47 @@ def conventional(a: Tensor, b: Tensor) -> Layout | None:
     return Layout(a.shape, _matrix_shape(a), (1, 0), b.shape)
 
 
-def _convolution(a: Tensor, b: Tensor) -> Layout | None:
-    """Between (outputs, inputs, *window) and (*window, inputs, outputs)."""
+def may_be_transposed(a: Tensor, b: Tensor) -> bool:
+    """Whether they could be a transposed convolution's, whose window may have to be flipped."""
+    if a.transposed or b.transposed:
+        return True
+    return None in (a.transposed, b.transposed) and not (a.is_certain or b.is_certain)
+
+
+def convolutions(a: Tensor, b: Tensor) -> list[Layout]:
+    """The layouts between two kernels that their shapes allow, with the likelier one first."""
+    if None in (a.inputs_first, b.inputs_first) or not len(a.shape) == len(b.shape) > 2:
+        return []
+    mirrors = [False]
+    if may_be_transposed(a, b):
+        kinds = ([False, True] if x.adjoint is None else [x.adjoint] for x in (a, b))
+        mirrors = [old != new for old, new in product(*kinds)]
+        if not is_transposed(a, b):
+            mirrors.insert(0, False)
+    found = (_convolution(a, b, mirror) for mirror in dict.fromkeys(mirrors))
+    return [layout for layout in found if layout]
+
+
+def is_transposed(a: Tensor, b: Tensor) -> bool:
+    """One of them shows it, and the other's class does not deny it."""
+    return any(x.transposed for x in (a, b)) and all(x.transposed for x in (a, b) if x.is_certain)
+
+
+def _convolution(a: Tensor, b: Tensor, mirror: bool) -> Layout | None:
+    """Between (outputs, inputs, *window) and (*window, inputs, outputs).
+
+    A `mirror` exchanges the inputs with the outputs and flips the window.
+    """
     rank = len(a.shape)
-    axes = (rank - 1, rank - 2, *range(rank - 2)) if a.inputs_first else (*range(2, rank), 1, 0)
-    axes = tuple(range(rank)) if a.inputs_first == b.inputs_first else axes
+    channels = (rank - 1, rank - 2) if a.inputs_first else (0, 1)
+    window = [axis for axis in range(rank) if axis not in channels]
+    outputs, inputs = channels[::-1] if mirror else channels
+    axes = (*window, inputs, outputs) if b.inputs_first else (outputs, inputs, *window)
+    flipped = tuple(at for at, axis in enumerate(axes) if mirror and axis in window)
     moved = [a.shape[axis] for axis in axes]
     # Keras has a depthwise kernel's axis of length 1 elsewhere.
     fits = [n for n in moved if n != 1] == [n for n in b.shape if n != 1]
-    return Layout(a.shape, a.shape, axes, b.shape) if fits else None
+    return Layout(a.shape, a.shape, axes, b.shape, flipped) if fits else None
 
 
 def regrouped(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Iterator[list[Arrange]]:

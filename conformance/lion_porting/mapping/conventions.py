@@ -1,7 +1,8 @@
 """What the names and shapes of one model say of its layers, where values say nothing.
 
-A `kernel` has its inputs first, and torch's `weight` its outputs. GPT-2's `c_` layers come both
-ways, so for those, as for any other name, biases decide.
+A layer's class decides, if it is known. Otherwise a `kernel` has its inputs first, and torch's
+`weight` its outputs. GPT-2's `c_` layers come both ways, so for those, as for any other name,
+biases decide.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+from .known import Known
 from .layouts import Shape
 from .names import Words, split, words
 
@@ -28,8 +30,12 @@ _PURPOSES = {
     "positions": r"\b(wpe|embed_positions|pos(ition(al)?)?_emb\w*)",
 }
 _TABLE = re.compile(r"(wte|wpe|(\b|_)emb(ed(dings?)?)?(_tokens|_positions)?)[.\d]*$")
-_TRANSPOSED = re.compile(r"transpose|deconv|(\b|_)up(\b|_|\d|conv|sampl)", re.IGNORECASE)
+_TRANSPOSED = re.compile(r"conv(\dd)?_?transpose|transposed?_?conv")
+_MAYBE_TRANSPOSED = re.compile(r"transpose|deconv|tconv|convt|(\b|_)ups?(\b|_|\d|conv|sampl)")
+#: By custom these names count layers as they run. That holds unless the model's code denies it.
+_COUNTED = re.compile(r"(norm|ln|bn|conv|fc|linear|dense|layers?|blocks?|stage)_?\d+$")
 QKV = ("query", "key", "value")
+_HEADS = (*QKV, "out")
 
 
 class Tensor(NamedTuple):
@@ -41,6 +47,10 @@ class Tensor(NamedTuple):
         purpose: A key of `_PURPOSES`, or "".
         inputs_first: For a kernel, if that is known.
         output_axes: How many axes its outputs take: 2 if they are split by attention head.
+        is_certain: Its layer's class is known.
+        transposed: Whether it is a transposed convolution's. None if only a word hints at that.
+        adjoint: As in `known.LAYOUTS`, should it be one's. None for flax's, which come both ways.
+        unordered: The modules around it whose numbers may not be the order in which they run.
     """
 
     name: str
@@ -50,6 +60,10 @@ class Tensor(NamedTuple):
     purpose: str
     inputs_first: bool | None = None
     output_axes: int = 1
+    is_certain: bool = False
+    transposed: bool | None = False
+    adjoint: bool | None = False
+    unordered: Words = ()
 
     @property
     def size(self) -> int:
@@ -60,6 +74,8 @@ class Tensor(NamedTuple):
         """Of a kernel whose orientation is known, or a vector."""
         if self.kind != "kernel":
             return self.size
+        if self.transposed and self.adjoint:
+            return self.shape[-2 if self.inputs_first else 1]
         return math.prod(self.shape[-self.output_axes :]) if self.inputs_first else self.shape[0]
 
     @property
@@ -71,27 +87,31 @@ class Tensor(NamedTuple):
         """A bias is one, even if it is split by attention head."""
         return self.kind in ("bias", "vector")
 
-    @property
-    def is_transposed_convolution(self) -> bool:
-        return len(self.shape) > 2 and bool(_TRANSPOSED.search(self.name))
-
 
 class Model(dict[str, Tensor]):
-    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, shapes: Mapping[str, Shape], known: Known = Known()) -> None:  # noqa: B008
         biases = {words(name)[:-1]: x for name, x in shapes.items() if words(name)[-1] == "bias"}
-        super().__init__({name: _tensor(name, shape, biases) for name, shape in shapes.items()})
+        super().__init__({name: _tensor(name, x, biases, known) for name, x in shapes.items()})
         kernels = [x for x in self.values() if x.kind == "kernel"]
         shown = {x.name: _shown_orientation(x, biases.get(x.layer)) for x in kernels}
         around: dict[tuple[Words, bool], set[bool]] = defaultdict(set)
         for tensor in kernels:
-            if (own := shown[tensor.name]) is not None:
+            if (own := shown[tensor.name]) is not None and len(tensor.shape) == 2:
                 for key in _surroundings(tensor):
                     around[key].add(own)
         for tensor in kernels:
             if (own := shown[tensor.name]) is None:
                 near = next(filter(None, map(around.get, _surroundings(tensor))), set())
                 own = _orientation(tensor, near)
-            self[tensor.name] = tensor._replace(inputs_first=own)
+            tensor = tensor._replace(inputs_first=own)
+            if len(tensor.shape) > 2 and not tensor.is_certain and tensor.purpose not in _HEADS:
+                tensor = _as_convolution(tensor, biases.get(tensor.layer), known.framework)
+            self[tensor.name] = tensor
+
+    @cached_property
+    def adjoints(self) -> set[bool]:
+        """The ways in which its transposed convolutions are known to be held."""
+        return {x.adjoint for x in self.values() if x.transposed and x.adjoint is not None}
 
     def layers_of(self, names: Iterable[str]) -> list[Tensor]:
         """These tensors, and the others of their layers."""
@@ -114,7 +134,7 @@ class Model(dict[str, Tensor]):
     @cached_property
     def _channels(self) -> list[int]:
         """The widths of the convolutions, with the last one's last."""
-        kernels = (x for x in self.values() if len(x.shape) > 2 and x.purpose not in (*QKV, "out"))
+        kernels = (x for x in self.values() if len(x.shape) > 2 and x.purpose not in _HEADS)
         widths = [
             max(x.shape[0], x.shape[-1]) if x.inputs_first is None else x.outputs
             for x in kernels
@@ -132,7 +152,7 @@ class Model(dict[str, Tensor]):
         return {(x.layer[:-1], x.outputs) for x in inside}
 
 
-def _tensor(name: str, shape: Shape, biases: Mapping[Words, Shape]) -> Tensor:
+def _tensor(name: str, shape: Shape, biases: Mapping[Words, Shape], known: Known) -> Tensor:
     *path, role = words(name)
     layer = tuple(path) if role in ("weight", "bias") else (*path, role)
     text, spelled = ".".join(layer), split(name)[-1]
@@ -146,7 +166,46 @@ def _tensor(name: str, shape: Shape, biases: Mapping[Words, Shape]) -> Tensor:
     else:
         kind = "kernel" if role in ("weight", "reverse_embeddings") else "other"
     by_head = len(shape) == 3 and (purpose in QKV or len(biases.get(layer, ())) == 2)
-    return Tensor(name, shape, layer, kind, purpose, None, 1 + by_head)
+    unordered = tuple(_unordered(name, known))
+    tensor = Tensor(name, shape, layer, kind, purpose, None, 1 + by_head, unordered=unordered)
+    if (held := known.layouts.get(name)) is None or len(shape) < 2:
+        return tensor
+    if held == "table":
+        return tensor._replace(kind=held, is_certain=True)
+    transposed = held in ("adjoint", "dilated")
+    return tensor._replace(
+        kind="kernel",
+        inputs_first=spelled == "kernel" if transposed else held == "inputs_first",
+        is_certain=True,
+        transposed=transposed,
+        adjoint=held == "adjoint",
+    )
+
+
+def _unordered(name: str, known: Known) -> Iterator[str]:
+    """A number after a word is the user's own, but flax and Keras put theirs after a "_"."""
+    own_number = r"[a-z]_?\d+$" if known.framework == "torch" else r"[a-z]\d+$"
+    for module in re.finditer(r"[^./]+(?=[./])", name):
+        text = module[0].lower()
+        is_usual = not re.search(own_number, text) or bool(_COUNTED.search(text))
+        if not known.in_turn.get(name[: module.end()], is_usual):
+            yield text
+
+
+def _as_convolution(tensor: Tensor, bias: Shape | None, framework: str) -> Tensor:
+    """With what its name and its bias say of whether it is a transposed one, and of which kind."""
+    inner, outer = tensor.shape[-2:] if tensor.inputs_first else tensor.shape[1::-1]
+    outputs = math.prod(bias) if bias and inner != outer else None
+    # A depthwise kernel of Keras's has the same shape, with an outer length of 1.
+    is_adjoint = outputs == inner and outer != 1 and tensor.inputs_first is not None
+    own = split(tensor.name)[-2:][0]
+    hint = None if _MAYBE_TRANSPOSED.search(tensor.name.lower()) else False
+    adjoint: bool | None = is_adjoint or framework != "jax"
+    if framework == "jax" and tensor.inputs_first and outputs not in (inner, outer):
+        adjoint = None
+    return tensor._replace(
+        transposed=is_adjoint or bool(_TRANSPOSED.search(own)) or hint, adjoint=adjoint
+    )
 
 
 def _comes_both_ways(tensor: Tensor) -> bool:
@@ -162,6 +221,8 @@ def _surroundings(tensor: Tensor) -> Iterator[tuple[Words, bool]]:
 
 def _shown_orientation(tensor: Tensor, bias: Shape | None) -> bool | None:
     first, last = tensor.shape[0], tensor.shape[-1]
+    if tensor.is_certain:
+        return tensor.inputs_first
     if len(tensor.shape) != 2 or first == last:
         return None
     if bias is not None and math.prod(bias) in (first, last):

@@ -19,6 +19,9 @@ def choice_of_source(candidates: Sequence[str]) -> list[str]:
 
 def choice_of_layout(source: str, options: Sequence[Layout], after_flatten: bool) -> dict[str, Any]:
     first = options[0]
+    flips = " or ".join(
+        str(list(x.flipped)) for x in options[:_CANDIDATES] if x.split == first.split
+    )
     orders = " or ".join(str(list(x.axes)) for x in options[:_CANDIDATES] if x.split == first.split)
     entry: dict[str, Any] = {"from": source}
     if after_flatten:
@@ -26,7 +29,10 @@ def choice_of_layout(source: str, options: Sequence[Layout], after_flatten: bool
         orders = "the order of those axes here"
     elif first.split != first.source_shape:
         entry["split"] = first.split
-    return entry | {"transpose": f"? {orders}", "reshape": first.shape}
+    entry["transpose"] = f"? {orders}"
+    if any(x.flipped for x in options):
+        entry["flip"] = f"? {flips}, as for transpose"
+    return entry | {"reshape": first.shape}
 
 
 def with_fused(drafts: Mapping[str, Any], sources: list[Tensor], targets: Model) -> dict[str, Any]:

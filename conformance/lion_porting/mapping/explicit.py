@@ -18,7 +18,7 @@ from .names import Words, words
 
 #: In MiB.
 _FILE_LIMIT = 16
-_OPERATIONS = ("from", "concatenate", "split", "take", "transpose", "reshape")
+_OPERATIONS = ("from", "concatenate", "split", "take", "transpose", "flip", "reshape")
 
 
 class Entry(NamedTuple):
@@ -185,4 +185,5 @@ def _arranged(entry: Mapping[str, Any], *arrays: np.ndarray) -> np.ndarray:
         axis, index = entry["take"]
         array = array.take(int(index), axis)
     array = array.transpose(entry["transpose"]) if "transpose" in entry else array
+    array = np.flip(array, entry["flip"]) if "flip" in entry else array
     return array.reshape(entry["reshape"]) if "reshape" in entry else array

@@ -1,4 +1,4 @@
-"""Layouts: split the axes, permute them, and join them again.
+"""Layouts: split the axes, permute them, flip some, and join them again.
 
 That covers a dense layer's transpose, a convolution's axes, attention heads, and the layer after a
 flatten, whose inputs run over (channel, row, column) in one model and (row, column, channel) in
@@ -7,12 +7,12 @@ the other.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice, permutations
+from dataclasses import dataclass, replace
+from itertools import combinations, islice, permutations
 
 import numpy as np
 
-from .values import equal_in
+from .values import all_equal, equal_in, may_flip
 
 Shape = tuple[int, ...]
 #: The length and the stride in the source of each of the target's axes, innermost first.
@@ -26,26 +26,34 @@ _SAMPLE = 64
 
 @dataclass(frozen=True)
 class Layout:
-    """`array.reshape(split).transpose(axes).reshape(shape)`."""
+    """`array.reshape(split).transpose(axes)`, with the axes `flipped` reversed, in `shape`."""
 
     source_shape: Shape
     split: Shape
     axes: Shape
     shape: Shape
+    flipped: Shape = ()
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(self.split).transpose(self.axes).reshape(self.shape)
+        return self.moved(array).reshape(self.shape)
+
+    def moved(self, array: np.ndarray) -> np.ndarray:
+        """Before the last reshape, which may have to copy."""
+        moved = array.reshape(self.split).transpose(self.axes)
+        return np.flip(moved, self.flipped) if self.flipped else moved
 
     @property
     def keeps_order(self) -> bool:
-        return self.axes == tuple(sorted(self.axes))
+        return self.axes == tuple(sorted(self.axes)) and not self.flipped
 
     def __str__(self) -> str:
         """As code for an explicit mapping."""
         moved = tuple(self.split[axis] for axis in self.axes)
+        steps = ("::-1" if axis in self.flipped else ":" for axis in range(len(moved)))
         calls = [
             f".reshape({self.split})" * (self.split != self.source_shape),
-            f".transpose({self.axes})" * (not self.keeps_order),
+            f".transpose({self.axes})" * (self.axes != tuple(sorted(self.axes))),
+            f"[{', '.join(steps)}]" * bool(self.flipped),
             f".reshape({self.shape})" * (moved != self.shape),
         ]
         return f"lambda w: w{''.join(calls)}"
@@ -69,24 +77,25 @@ def by_shape(source: Shape, target: Shape) -> list[Layout]:
 def by_values(source: np.ndarray, target: np.ndarray, dtype: str) -> list[Layout]:
     """The layouts that turn the source into the target, compared in `dtype`.
 
-    Axes are split only if no order of whole axes will do.
+    Axes are flipped or split only if no order of whole axes will do.
     """
 
     def fits(layout: Layout) -> bool:
-        moved = source.reshape(layout.split).transpose(layout.axes)
-        return _all_equal(dtype, moved, target.reshape(moved.shape))
+        moved = layout.moved(source)
+        return all_equal(dtype, moved, target.reshape(moved.shape))
 
-    if whole := list(filter(fits, by_shape(source.shape, target.shape))):
+    orders = by_shape(source.shape, target.shape)
+    flipped = (x for order in orders if may_flip(source.shape) for x in _flips(order))
+    if whole := list(filter(fits, orders)) or list(filter(fits, flipped)):
         return whole
     walks = _walks(source.reshape(-1), target.reshape(-1), dtype)
     layouts = (_layout(walk, source.shape, target.shape) for walk in walks)
     return list(islice(filter(fits, layouts), _MAX_LISTED))
 
 
-def _all_equal(dtype: str, a: np.ndarray, b: np.ndarray) -> bool:
-    """A sample comes first, since most comparisons fail."""
-    sparse = tuple(slice(None, None, max(1, n // 8)) for n in a.shape)
-    return bool(equal_in(dtype, a[sparse], b[sparse]).all() and equal_in(dtype, a, b).all())
+def _flips(layout: Layout) -> Iterator[Layout]:
+    axes = range(len(layout.axes))
+    return (replace(layout, flipped=x) for n in axes for x in combinations(axes, n + 1))
 
 
 def _walks(source: np.ndarray, target: np.ndarray, dtype: str) -> Iterator[_Walk]:

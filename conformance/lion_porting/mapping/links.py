@@ -38,12 +38,14 @@ class Matching(NamedTuple):
         problems: For each other target, a sentence that says why not, with the candidates.
         unused: The sources that no link reads.
         drafts: For each problem, what its entry in a mapping has to choose from.
+        assumed: By target, the other layout, where one was taken for being its library's default.
     """
 
     links: dict[str, Link]
     problems: dict[str, str]
     unused: list[str]
     drafts: Mapping[str, Any] = {}
+    assumed: Mapping[str, Callable[..., np.ndarray]] = {}
 
     def check(self) -> None:
         """Raise ValueError unless every target is settled."""

@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ from lion_core._util.progress import progress
 
 from . import arranging, draft, explicit, layouts, structure
 from .conventions import Model
+from .known import Known
 from .layouts import Layout
 from .links import Link, Matching
-from .names import Names
-from .values import Summary, casts_between, equal_in, fingerprint, summarise
+from .names import Names, split
+from .values import Summary, all_equal, casts_between, fingerprint, summaries, summarise
 
 Weights = Mapping[str, np.ndarray]
 #: For each open target, the sources with its values. Targets with the same ones share one set, so
@@ -31,6 +34,7 @@ def match(
     verify: bool = True,
     same_framework: bool = False,
     conventions: bool = False,
+    known: tuple[Known, Known] = (Known(), Known()),
 ) -> Matching:
     """Find each target tensor among the source's. It never guesses: see `Matching.check`.
 
@@ -44,24 +48,33 @@ def match(
             the mapping. Its link is then not `verified`.
         same_framework: Where values do not show a layout, equal shapes mean equal layouts.
         conventions: Also go by the layers' sizes and numbers, and by each framework's usual layout.
+        known: Of the source's model and the target's.
     """
-    return _Matcher(source, target, verify, same_framework, conventions).run(mapping)
+    return _Matcher(source, target, verify, same_framework, conventions, known).run(mapping)
 
 
 class _Matcher:
     def __init__(
-        self, source: Weights, target: Weights, verify: bool, same: bool, conventions: bool
+        self,
+        source: Weights,
+        target: Weights,
+        verify: bool,
+        same: bool,
+        conventions: bool,
+        known: tuple[Known, Known],
     ) -> None:
         self.source, self.target = source, target
         self.verify, self.same_framework = verify, same
-        self.sources = _summaries(source)
-        self.targets = _summaries(target)
+        self.sources = summaries(source)
+        self.targets = summaries(target)
         self.names = Names(source, target)
         self.conventions = conventions
         self.old, self.new = (
-            Model({name: about.shape for name, about in side.items()})
-            for side in (self.sources, self.targets)
+            Model({name: about.shape for name, about in side.items()}, own)
+            for side, own in zip((self.sources, self.targets), known, strict=True)
         )
+        self.assumed: dict[str, Layout] = {}
+        self.doubts: dict[str, str] = {}
         self.drafts: dict[str, Any] = {}
         self.compared: dict[tuple[bytes, bytes], list[Layout] | None] = {}
         self.links: dict[str, Link] = {}
@@ -72,9 +85,12 @@ class _Matcher:
         entries = explicit.read(mapping, self.sources, self.targets)
         for name, entry in entries.items():
             self._follow(name, entry)
+            if name in self.links and self.links[name].whole:
+                self.names.learn(entry.sources[0], name)
         pending = self._candidates([name for name in self.targets if name not in entries])
         self._settle_unique(pending, learn=True)
         if self.conventions and not self.verify:
+            self._settle_named(pending, only_learnt=True)
             self._settle_by_structure(pending)
         self._settle_named(pending)
         if self.conventions and self.verify and pending:
@@ -89,6 +105,7 @@ class _Matcher:
             {name: self.problems[name] for name in self.targets if name in self.problems},
             unused,
             draft.with_fused(drafts, [self.old[name] for name in unused], self.new),
+            self.assumed,
         )
 
     def _follow(self, name: str, entry: explicit.Entry) -> None:
@@ -112,7 +129,7 @@ class _Matcher:
     def _holds(self, name: str, sources: Sequence[str], arrange: Any) -> bool:
         made, found = np.asarray(arrange(*(self.source[x] for x in sources))), self.target[name]
         casts = casts_between(summarise(made).precision, self.targets[name].precision)
-        return any(equal_in(dtype, made, found).all() for dtype in casts)
+        return any(all_equal(dtype, made, found) for dtype in casts)
 
     def _regroup(self, name: str, sources: tuple[str, ...], parts: Sequence[str], how: str) -> None:
         """Link one of the `parts` of a fused source, or a target that fuses several sources."""
@@ -134,9 +151,13 @@ class _Matcher:
     def _settle_by_structure(self, pending: _Pending) -> None:
         """A pair of layers counts only if values and the mapping have said nothing else of them."""
         free = self.old.keys() - self.taken
-        for layer in structure.pairs(self.old.layers_of(free), self.new.layers_of(pending)):
-            linked = ((x, a) for a, b in layer for x in b if x in self.links)
+        pairs = structure.pairs(self.old.layers_of(free), self.new.layers_of(pending))
+        for layer, in_doubt in pairs:
+            linked = [(x, a) for a, b in layer for x in b if x in self.links]
             if any(self.links[name].sources != sources for name, sources in linked):
+                continue
+            if in_doubt and not linked:
+                self.doubts |= {name: sources[0] for sources, parts in layer for name in parts}
                 continue
             for sources, parts in layer:
                 if not (free >= set(sources) and pending.keys() >= set(parts)):
@@ -153,32 +174,44 @@ class _Matcher:
                         self._regroup(name, sources, parts, "structure")
 
     def _candidates(self, targets: list[str]) -> _Pending:
-        """Only tensors that share a fingerprint are compared, and of equal ones only the first."""
+        """Only tensors that share landmarks are compared, and of equal ones only the first."""
         olds = _twins(self.sources, (name for name in self.sources if name not in self.taken))
         news = _twins(self.targets, targets)
         precisions: dict[int, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
-        for side, summaries in enumerate((self.sources, self.targets)):
-            for about in summaries.values():
+        for side, model in enumerate((self.sources, self.targets)):
+            for about in model.values():
                 precisions[about.size][side].add(about.precision)
 
-        def keys(weights: Weights, name: str, about: Summary, side: int) -> list[tuple[Any, ...]]:
-            """One for each precision that the other side has at this size, and each cast to it."""
-            found = []
+        def keys(about: Summary, side: int) -> Iterator[tuple[Any, ...]]:
+            """For each precision that the other side has at this size, and each cast to it."""
             for other in precisions[about.size][1 - side]:
                 pair = (other, about.precision) if side else (about.precision, other)
-                for dtype in casts_between(*pair):
-                    found.append((about.size, pair, dtype, fingerprint(weights[name], dtype)))
-            return found
+                for dtype, marks in product(casts_between(*pair), about.landmarks):
+                    yield dtype, about.size, pair, fingerprint(marks, dtype)
 
         index = defaultdict(list)
-        for name in progress(olds, "sorting weights"):
-            for key in keys(self.source, name, self.sources[name], 0):
+        for name in olds:
+            for key in keys(self.sources[name], 0):
                 index[key].append(name)
+
+        @cache
+        def by_fingerprint(key: tuple[Any, ...]) -> dict[int, list[str]]:
+            found = defaultdict(list)
+            for name in index[key]:
+                found[fingerprint(self.source[name], key[0])].append(name)
+            return found
+
+        def near(name: str) -> Iterator[str]:
+            for key in keys(self.targets[name], 1):
+                if len(index[key]) < 2:
+                    yield from index[key]
+                else:
+                    yield from by_fingerprint(key)[fingerprint(self.target[name], key[0])]
+
         with_twins = cache(lambda firsts: frozenset(s for first in firsts for s in olds[first]))
         found: _Pending = {}
         for name in progress(news, "matching weights"):
-            near = (s for key in keys(self.target, name, self.targets[name], 1) for s in index[key])
-            fitting = frozenset(s for s in near if self._fits(s, name) is not None)
+            fitting = frozenset(s for s in near(name) if self._fits(s, name) is not None)
             found |= dict.fromkeys(news[name], with_twins(fitting))
         return {name: found[name] for name in targets}
 
@@ -194,7 +227,8 @@ class _Matcher:
         if a.size != b.size:
             return None
         for dtype in casts_between(a.precision, b.precision):
-            if not equal_in(dtype, a.end_values, b.end_values).all():
+            marks = zip(a.landmarks, b.landmarks, strict=False)
+            if all(fingerprint(x, dtype) != fingerprint(y, dtype) for x, y in marks):
                 continue
             if a.constant and b.constant:
                 return (
@@ -226,10 +260,12 @@ class _Matcher:
                 if telling and learn:
                     self.names.learn(source, name)
 
-    def _settle_named(self, pending: _Pending) -> None:
+    def _settle_named(self, pending: _Pending, only_learnt: bool = False) -> None:
         named = {}
         for name, candidates in pending.items():
             sources = [s for s in self.names.sources_for(name) if s not in self.taken]
+            if (only_learnt or name in self.doubts) and not self.names.is_learnt(name):
+                continue
             if self.verify or (candidates and not self.targets[name].constant):
                 sources = [source for source in sources if source in candidates]
             if len(sources) == 1:
@@ -245,17 +281,22 @@ class _Matcher:
         self.taken.add(source)
         a, b, fits = self.sources[source], self.targets[name], self._fits(source, name)
         options = fits or layouts.by_shape(a.shape, b.shape)
+        old, new = self.old[source], self.new[name]
         usual, flattened = self._usual(source, name), False
-        if self.same_framework and a.shape == b.shape and (not fits or fits[0].keeps_order):
+        is_alike = self.same_framework and self._held_alike(source, name)
+        if is_alike and a.shape == b.shape and (not fits or fits[0].keeps_order):
             options = [layouts.unchanged(a.shape)]
         elif not fits:
-            is_torch = self.new[name].inputs_first is False  # Its layers come in their order.
+            is_torch = new.inputs_first is False  # Its layers come in their order.
             model, own = (self.new, name) if is_torch else (self.old, source)
-            alike = (
-                usual is not None and self.old[source].inputs_first == self.new[name].inputs_first
-            )
+            alike = usual is not None and old.inputs_first == new.inputs_first
             flattened = not alike and model.may_follow_flatten(own)
-            options = [usual] if usual and len(options) != 1 else options
+            if usual:
+                options = [usual]
+            elif self.conventions and options and arranging.may_be_transposed(old, new):
+                options = self._transposed_convolutions(source, name, options)
+        elif usual and usual.flipped and self._holds(name, [source], usual):
+            options = [usual]  # A symmetric window does not show the flip.
         shown = [str(option) for option in options]
         shown += [
             "or one that also reorders the inputs, if the layer follows a flatten"
@@ -272,6 +313,34 @@ class _Matcher:
             self.drafts[name] = draft.choice_of_layout(source, options, flattened)
         else:
             self.links[name] = Link((source,), options[0], True, how, fits is not None)
+
+    def _held_alike(self, source: str, target: str) -> bool:
+        """Within one framework too, flax's layers differ from equinox's, and Conv1D from Linear."""
+        a, b = self.old[source], self.new[target]
+        if a.kind != "kernel" or b.kind != "kernel" or not self.conventions:
+            return True
+        if a.is_certain and b.is_certain:
+            return (a.inputs_first, a.adjoint) == (b.inputs_first, b.adjoint)
+        if None not in (a.inputs_first, b.inputs_first) and a.inputs_first != b.inputs_first:
+            return a.name == b.name
+        return split(source)[-1] == split(target)[-1]
+
+    def _transposed_convolutions(
+        self, source: str, name: str, orders: list[Layout]
+    ) -> list[Layout]:
+        """Where both of flax's kinds fit, it is the default one unless the model has the other."""
+        old, new = self.old[source], self.new[name]
+        ways = arranging.convolutions(old, new)
+        if not ways:
+            window = tuple(range(len(orders[0].axes)))
+            window = window[:-2] if new.inputs_first else window[2:]
+            return [*orders, *(replace(x, flipped=window) for x in orders)]
+        shown = (self.new if new.adjoint is None else self.old).adjoints
+        if len(ways) == 1 or True in shown or not arranging.is_transposed(old, new):
+            return ways
+        if not shown:
+            self.assumed[name] = ways[1]
+        return ways[:1]
 
     def _usual(self, source: str, target: str) -> Layout | None:
         return (
@@ -297,7 +366,12 @@ class _Matcher:
             named = [s for s in self.names.sources_for(name) if s not in self.taken]
             size, is_bias = self.new[name].size, self.new[name].kind == "bias"
             alike = by_size[size, is_bias] or by_size[size, not is_bias]
-            if len(own) > 1:
+            if name in self.doubts and len(own) != 1:
+                likely = self.doubts[name]
+                why = f"is {likely!r} only if both models run these layers in the order of their "
+                why += "numbers, which nothing shows. Map its layer"
+                own = [likely, *(x for x in own or alike if x != likely)]
+            elif len(own) > 1:
                 why = f"has the values of several tensors. Map it to one of {shown(candidates)}"
             elif own and claims[own[0]] > 1:
                 rival = next(other for other in rivals[own[0]] if other != name)
@@ -321,7 +395,3 @@ def _twins(summaries: Mapping[str, Summary], names: Iterable[str]) -> dict[str, 
     for name in names:
         groups[summaries[name].digest].append(name)
     return {group[0]: group for group in groups.values()}
-
-
-def _summaries(weights: Weights) -> dict[str, Summary]:
-    return {name: summarise(weights[name]) for name in progress(weights, "reading weights")}

@@ -28,8 +28,11 @@ class Names:
         self._layers: dict[Words, set[Words]] = {}
 
     def learn(self, source: str, target: str) -> None:
-        """Values showed that these are one tensor, so their layers are one layer."""
+        """Values or the user showed that these are one tensor, so their layers are one layer."""
         self._layers.setdefault(self._targets[target][:-1], set()).add(self._sources[source][:-1])
+
+    def is_learnt(self, target: str) -> bool:
+        return self._targets[target][:-1] in self._layers
 
     def sources_for(self, target: str) -> list[str]:
         """The sources that go by the target's name. What values showed outranks the spelling."""

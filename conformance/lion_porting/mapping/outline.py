@@ -24,7 +24,7 @@ def possible_sources(
         return [name for name in sources if name not in taken]
 
     old, new, names = Model(sources), Model(targets), Names(sources, targets)
-    for layer in structure.pairs(old.layers_of(free()), new.layers_of(targets.keys() - found)):
+    for layer, _ in structure.pairs(old.layers_of(free()), new.layers_of(targets.keys() - found)):
         found = {name: own for own, parts in layer for name in parts} | found
     left = free()
     by_size, by_rank = defaultdict(list), defaultdict(list)

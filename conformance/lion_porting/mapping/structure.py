@@ -2,6 +2,7 @@
 
 A series is the layers whose names differ only in numbers, in the order of those. Two series are
 one if each is the only one in its model with those names, that purpose or those sizes.
+Where layers of equal sizes may not run in the order of their numbers, the pairs are in doubt.
 """
 
 import re
@@ -36,20 +37,32 @@ class _Layer(NamedTuple):
     numbers: tuple[tuple[int, ...], ...]
     sizes: tuple[Any, ...]
     tensors: dict[bool, Parts]
+    unordered: Words
 
 
 _Series = list[_Layer]
 
 
-def pairs(source: list[Tensor], target: list[Tensor]) -> Iterator[list[tuple[Parts, Parts]]]:
-    """For each pair of layers, the sources and targets of its weight and of its bias."""
+class Pair(NamedTuple):
+    """Two layers: the sources and targets of the weight and of the bias.
+
+    Attributes:
+        in_doubt: Only their numbers pair them, and those may not be the order in which they run.
+    """
+
+    tensors: list[tuple[Parts, Parts]]
+    in_doubt: bool
+
+
+def pairs(source: list[Tensor], target: list[Tensor]) -> Iterator[Pair]:
     fused = [any(x.purpose == "qkv" for x in model) for model in (source, target)]
     sides = [_layers(source, fused == [False, True]), _layers(target, fused == [True, False])]
     for series, key in _PASSES:
         while found := list(_unique(series(sides[0]), series(sides[1]), key)):
-            for a, b in found:
-                yield [(a.tensors[x], b.tensors[x]) for x in a.tensors.keys() & b.tensors.keys()]
-            done = [{pair[at].name for pair in found} for at in (0, 1)]
+            for a, b, in_doubt in found:
+                shared = a.tensors.keys() & b.tensors.keys()
+                yield Pair([(a.tensors[x], b.tensors[x]) for x in shared], in_doubt)
+            done = [{a.name for a, _, _ in found}, {b.name for _, b, _ in found}]
             sides = [
                 [x for x in side if x.name not in own]
                 for side, own in zip(sides, done, strict=True)
@@ -62,6 +75,10 @@ def _names(series: _Series) -> Hashable:
 
 def _sizes(series: _Series) -> Hashable:
     return tuple(layer.sizes for layer in series)
+
+
+def _stem_and_sizes(series: _Series) -> Hashable:
+    return series[0].stem, _sizes(series)
 
 
 def _purpose_and_sizes(series: _Series) -> Hashable:
@@ -87,6 +104,7 @@ def _norms(layers: list[_Layer]) -> list[_Series]:
 #: What makes a series, and what must be equal in two.
 _PASSES: list[tuple[Callable[[list[_Layer]], list[_Series]], Callable[[_Series], Hashable]]] = [
     (_series, _names),
+    (_series, _stem_and_sizes),
     (_series, _purpose_and_sizes),
     (partial(_series, cut=True), _purpose_and_sizes),
     (_series, _sizes),
@@ -97,14 +115,31 @@ _PASSES: list[tuple[Callable[[list[_Layer]], list[_Series]], Callable[[_Series],
 
 def _unique(
     sources: list[_Series], targets: list[_Series], key: Callable[[_Series], Hashable]
-) -> Iterator[tuple[_Layer, _Layer]]:
+) -> Iterator[tuple[_Layer, _Layer, bool]]:
     found: dict[Hashable, tuple[list[_Series], ...]] = defaultdict(lambda: ([], []))
     for at, side in enumerate((sources, targets)):
         for series in side:
             found[key(series)][at].append(series)
     for a, b in found.values():
         if len(a) == len(b) == 1 and len({a[0][0].purpose, b[0][0].purpose} - set(_LOOSE)) < 2:
-            yield from zip(a[0], b[0], strict=True)
+            rivalled = _rivalled(a[0]) | _rivalled(b[0])
+            for old, new in zip(a[0], b[0], strict=True):
+                yield old, new, bool({old.sizes, new.sizes} & rivalled) and not _agree(old, new)
+
+
+def _rivalled(series: _Series) -> set[tuple[Any, ...]]:
+    """The sizes that layers share of which either could run first."""
+    modules = defaultdict(set)
+    for layer in series:
+        modules[layer.sizes].add(layer.unordered)
+    return {sizes for sizes, own in modules.items() if len(own) > 1}
+
+
+def _agree(a: _Layer, b: _Layer) -> bool:
+    """Whether both models spell out the numbers in doubt alike, so that no order is needed."""
+    old, new = (re.findall(r"\d+", " ".join(x.unordered)) for x in (a, b))
+    is_named = a.name == b.name and not "".join(a.name).isdecimal()
+    return is_named or (a.stem, a.numbers) == (b.stem, b.numbers) or old == new != []
 
 
 def _layers(model: list[Tensor], fuse: bool) -> list[_Layer]:
@@ -124,7 +159,8 @@ def _layers(model: list[Tensor], fuse: bool) -> list[_Layer]:
             main = next(iter(roles.values()))
             names = {bias: tuple(x.name for x in own) for bias, own in roles.items()}
             purpose, sizes = "qkv" if fused else main[0].purpose, (*_measured(main), *roles)
-            found.append(_Layer(short[name], purpose, *_numbered(main[0]), sizes, names))
+            about = *_numbered(main[0]), sizes, names, main[0].unordered
+            found.append(_Layer(short[name], purpose, *about))
     return found
 
 

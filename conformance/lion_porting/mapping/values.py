@@ -1,11 +1,16 @@
 """Comparing weights that may have been cast on their way from one model to another."""
 
 import hashlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from lion_core._ir.dtypes import HALF, cast, to_numpy
+from lion_core._ir.dtypes import HALF, SUPPORTED, cast, to_numpy
+from lion_core._util.progress import progress
+from lion_core._util.tiles import tiles
 
 _SAMPLE = 256
 _CHUNK = 2**16
@@ -17,41 +22,67 @@ class Summary(NamedTuple):
 
     Attributes:
         precision: The narrowest dtype that holds its values.
-        ends: Its first and last element, which no layout moves.
+        landmarks: Its first and last element, which only a flip moves. For a convolution's kernel
+            also its corners, which flips and whole axes only exchange.
         constant: Whether all elements are equal, so that they show no layout.
-        digest: Equal for tensors with the same shape, dtype and values.
+        digest: Within one model, equal just for tensors with the same shape, dtype and values.
     """
 
     shape: tuple[int, ...]
     size: int
     precision: str
-    ends: tuple[complex, complex]
+    landmarks: tuple[np.ndarray, ...]
     constant: bool
     digest: bytes
 
-    @property
-    def end_values(self) -> np.ndarray:
-        values = np.array(self.ends)
-        return values if self.precision.startswith("complex") else values.real
+
+def summaries(weights: Mapping[str, np.ndarray]) -> dict[str, Summary]:
+    """Only tensors that a sample does not tell apart are read whole."""
+    found = {name: summarise(weights[name]) for name in progress(weights, "reading weights")}
+    counts = Counter(about.digest for about in found.values())
+    for name, about in found.items():
+        if counts[about.digest] > 1 and not about.constant:
+            found[name] = about._replace(digest=_digest(weights[name], about.digest))
+    return found
 
 
 def summarise(array: np.ndarray) -> Summary:
-    digest = hashlib.sha256(repr((array.shape, array.dtype)).encode())
-    with np.errstate(invalid="ignore"):  # Adding 0 turns -0 into 0.
-        digest.update((array.reshape(-1) + array.dtype.type(0)).view(np.uint8).data)
-    if not array.size:
-        return Summary(array.shape, 0, array.dtype.name, (0, 0), True, digest.digest())
-    first, last = array.flat[0], array.flat[-1]
-    constant = bool(first == last and (array == first).all())
-    precision = array.dtype.name if constant else _precision(array)
-    ends = complex(first), complex(last)
-    return Summary(array.shape, array.size, precision, ends, constant, digest.digest())
+    sample = array.flat[:: max(1, array.size // _SAMPLE)]
+    landmarks = [array.flat[[0, -1]] if array.size else sample]
+    if array.size and may_flip(array.shape):
+        landmarks.append(
+            array[tuple(slice(None, None, max(1, n - 1)) for n in array.shape)].flatten()
+        )
+    constant = not array.size or _everywhere(sample, array, lambda x: x == sample[0])
+    precision = array.dtype.name if constant else _precision(sample, array)
+    digest = _digest(sample, repr((array.shape, array.dtype, constant)).encode())
+    return Summary(array.shape, array.size, precision, tuple(landmarks), constant, digest)
+
+
+def may_flip(shape: tuple[int, ...]) -> bool:
+    """Whether it could be a convolution's kernel."""
+    return 2 < len(shape) <= 5
+
+
+def _digest(array: np.ndarray, start: bytes) -> bytes:
+    digest = hashlib.sha256(start)
+    for tile in tiles(array.shape, square=False):
+        with np.errstate(invalid="ignore"):  # Adding 0 turns -0 into 0.
+            digest.update((array[tile].reshape(-1) + array.dtype.type(0)).view(np.uint8).data)
+    return digest.digest()
+
+
+def _everywhere(sample: np.ndarray, array: np.ndarray, holds: Callable[..., np.ndarray]) -> bool:
+    parts = (array[tile] for tile in tiles(array.shape, square=False))
+    return bool(holds(sample).all()) and all(holds(part).all() for part in parts)
 
 
 def casts_between(a: str, b: str) -> tuple[str, ...]:
     """The dtypes in which to compare tensors of these precisions. Agreeing in one is enough."""
     if a.startswith("complex") != b.startswith("complex"):
         return ()
+    if a not in SUPPORTED or b not in SUPPORTED:
+        return (a if a == b else "float64",)
     sizes = {name: to_numpy(name).itemsize for name in (a, b)}
     return tuple(name for name, size in sizes.items() if size == min(sizes.values()))
 
@@ -61,6 +92,17 @@ def equal_in(dtype: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = cast(a, dtype), cast(b, dtype)
     with np.errstate(invalid="ignore"):
         return (a == b) | ((a != a) & (b != b))
+
+
+def all_equal(dtype: str, a: np.ndarray, b: np.ndarray) -> bool:
+    """Of arrays of one shape. A sample comes first, since most comparisons fail."""
+    sparse = tuple(slice(None, None, max(1, n // 8)) for n in a.shape)
+    parts = chain([sparse], tiles(a.shape, square=a.strides != b.strides))
+    with np.errstate(invalid="ignore"):
+        return all(
+            (a.dtype == b.dtype and (a[x] == b[x]).all()) or equal_in(dtype, a[x], b[x]).all()
+            for x in parts
+        )
 
 
 def fingerprint(array: np.ndarray, dtype: str) -> int:
@@ -81,11 +123,10 @@ def fingerprint(array: np.ndarray, dtype: str) -> int:
     return total % 2**64
 
 
-def _precision(array: np.ndarray) -> str:
+def _precision(sample: np.ndarray, array: np.ndarray) -> str:
     own = array.dtype.name
     narrower = {"float64": (*HALF, "float32"), "float32": HALF, "complex128": ("complex64",)}
-    sample = array.flat[:: max(1, array.size // _SAMPLE)]
     for dtype in narrower.get(own, ()):
-        if all(equal_in(own, cast(part, dtype), part).all() for part in (sample, array)):
+        if _everywhere(sample, array, lambda x, to=dtype: equal_in(own, cast(x, to), x)):
             return dtype
     return own

@@ -9,7 +9,7 @@ from .contents import Snapshot, check_snapshot
 from .file import Scheduled
 from .forecast import Forecast, forecast
 from .outside import checked_schedule, with_torch_clip
-from .placing import Other, is_statistic
+from .placing import Model
 from .restoring import Plan, Target, warn
 from .run import Reading, Run
 
@@ -17,7 +17,7 @@ __all__ = [
     "Averages",
     "Forecast",
     "LossScale",
-    "Other",
+    "Model",
     "Plan",
     "Reading",
     "Run",
@@ -27,7 +27,6 @@ __all__ = [
     "check_snapshot",
     "checked_schedule",
     "forecast",
-    "is_statistic",
     "warn",
     "with_torch_clip",
 ]

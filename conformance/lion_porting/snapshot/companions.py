@@ -1,7 +1,7 @@
 """What a run keeps beside its optimizer's slots: the loss scale, and averaged weights."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class LossScale(NamedTuple):
     def checked(self) -> Self:
         """With Python's own numbers. Raises ValueError or TypeError for what no scaler holds."""
         counts = ("finite_steps", "growth_interval")
-        numbers = {
+        numbers: dict[str, Any] = {
             name: (whole_number if name in counts else non_negative)(f"loss_scale.{name}", value)
             for name, value in self._asdict().items()
             if value is not None or name in ("scale", "finite_steps")

@@ -72,9 +72,9 @@ def _other_lrs(old: Side, new: Side, count: int) -> list[str]:
     found = []
     before, after = old.rule._next_lr(count), new.rule._next_lr(count)
     if not math.isclose(before, after, rel_tol=_LR_TOLERANCE):
-        found.append(_both("the lr of the next step", before, after))
+        found.append(both("the lr of the next step", before, after))
     if old.moves != new.moves:
-        found.append(_both("the lr", *("scheduled" if s.moves else "constant" for s in (old, new))))
+        found.append(both("the lr", *("scheduled" if s.moves else "constant" for s in (old, new))))
     if found:
         return found
     for side, which in ((old, "the snapshot's scheduler"), (new, "the scheduler here")):
@@ -90,7 +90,7 @@ def _other_lrs(old: Side, new: Side, count: int) -> list[str]:
     if not gaps:
         return []
     worst = max(gaps, key=gaps.__getitem__)
-    return [_both(f"the schedule differs: the lr {worst} steps on", olds[worst], news[worst])]
+    return [both(f"the schedule differs: the lr {worst} steps on", olds[worst], news[worst])]
 
 
 def other_plateau(old: dict[str, Any] | None, new: dict[str, Any] | None) -> list[str]:
@@ -99,17 +99,17 @@ def other_plateau(old: dict[str, Any] | None, new: dict[str, Any] | None) -> lis
     if before and not after:
         return ["the snapshot's ReduceLROnPlateau has no counterpart here"]
     return [
-        _both(f"ReduceLROnPlateau's {name}", before[name], value)
+        both(f"ReduceLROnPlateau's {name}", before[name], value)
         for name, value in (after or {}).items()
         if before and before.get(name, value) != value
     ]
 
 
 def described(difference: Difference) -> str:
-    return _both(difference.setting, difference.a, difference.b)
+    return both(difference.setting, difference.a, difference.b)
 
 
-def _both(what: str, old: Any, new: Any) -> str:
+def both(what: str, old: Any, new: Any) -> str:
     return f"{what} is {one_line(repr(old))} in the snapshot and {one_line(repr(new))} here"
 
 

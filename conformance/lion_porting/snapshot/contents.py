@@ -1,24 +1,24 @@
 """What a snapshot holds."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
 
-from lion_core._files.container import StrPath
+from lion_core._files.container import File, StrPath
 from lion_core._rule import Rule
 from lion_core._util.lazy import Lazy
 from lion_core._util.lists import one_line
 
 from . import file
-from .file import Entry, Header, Scheduled, average_key, slot_key, weight_key
+from .file import Entry, Header, Scheduled, average_key, other_key, slot_key, weight_key
 from .recipe import Shapes, recipe
 
 
 class Snapshot:
-    """A run between two steps, in no framework's terms: rule, counts, slots and weights.
+    """A run between two steps, in no framework's terms: rule, counts, slots and model.
 
     It comes from an adapter's `snapshot` or from `Snapshot.load`; the constructor is private. Any
     adapter's `restore` takes it. It holds copies, so the run may go on.
@@ -56,19 +56,17 @@ class Snapshot:
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
         """The trained tensors, with the names and layouts of the framework that they came from."""
-        return Lazy({n: partial(self._arrays.__getitem__, weight_key(n)) for n in self._tensors})
+        return self._by_name(weight_key, self._tensors)
 
     @property
     def untrained(self) -> Mapping[str, np.ndarray]:
         """The rest of the model's state: frozen weights, batch-norm statistics, other buffers."""
-        names = self._header.untrained
-        return Lazy({n: partial(self._arrays.__getitem__, weight_key(n)) for n in names})
+        return self._by_name(weight_key, self._header.untrained)
 
     @property
     def averages(self) -> Mapping[str, np.ndarray]:
         """The averaged weights by the model's names, as the run kept them. Empty if it had none."""
-        names = self._header.averaged
-        return Lazy({n: partial(self._arrays.__getitem__, average_key(n)) for n in names})
+        return self._by_name(average_key, self._header.averaged)
 
     @property
     def loss_scale(self) -> float | None:
@@ -101,9 +99,21 @@ class Snapshot:
         return self._header.tensors
 
     @property
+    def _model_state(self) -> Mapping[str, np.ndarray]:
+        return self._by_name(weight_key, (*self._tensors, *self._header.untrained))
+
+    @property
+    def _other_state(self) -> Mapping[str, np.ndarray]:
+        return self._by_name(other_key, self._header.other_state)
+
+    @property
     def _shapes(self) -> Shapes:
         weights = self.weights  # A pickle of version 0.1 has no shapes.
         return self._header.shapes or {name: weights[name].shape for name in weights}
+
+    def _moved_to(self, path: StrPath) -> Self:
+        self.save(path)
+        return type(self)(self._header, File(path, "snapshot"))
 
     def _recipe(self, mapping: Any) -> Rule:
         @cache
@@ -123,9 +133,10 @@ class Snapshot:
     def _slot(self, slot: str) -> Mapping[str, np.ndarray]:
         """One slot of each tensor that has it."""
         names = [name for name, entry in self._tensors.items() if slot in entry.slots]
-        return Lazy(
-            {name: partial(self._arrays.__getitem__, slot_key(slot, name)) for name in names}
-        )
+        return self._by_name(partial(slot_key, slot), names)
+
+    def _by_name(self, key: Callable[[str], str], names: Iterable[str]) -> Lazy:
+        return Lazy({name: partial(self._arrays.__getitem__, key(name)) for name in names})
 
 
 def check_snapshot(snap: Any) -> Snapshot:

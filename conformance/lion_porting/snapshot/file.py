@@ -28,6 +28,7 @@ from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed, sharing
 from lion_core._util.progress import progress
 
+from ..mapping.known import LAYOUTS, Known
 from .companions import Averages, LossScale
 from .forecast import Forecast
 from .precision import check_range
@@ -61,6 +62,8 @@ class Header(NamedTuple):
         averages: What is known of those, without their arrays.
         transient: The untrained tensors that the model's own saved state leaves out.
         converted: Whether `convert` made it, and so may replace its file. It is not read back.
+        other_state: The names of the arrays of optax's transformations that are no part of a rule.
+        layouts: As in `Known`, and so is `in_turn`.
     """
 
     framework: str
@@ -78,6 +81,13 @@ class Header(NamedTuple):
     averages: Averages = Averages({})
     transient: tuple[str, ...] = ()
     converted: bool = False
+    other_state: tuple[str, ...] = ()
+    layouts: Mapping[str, str] = {}
+    in_turn: Mapping[str, bool] = {}
+
+    @property
+    def known(self) -> Known:
+        return Known(self.framework, self.layouts, self.in_turn)
 
 
 def weight_key(name: str) -> str:
@@ -88,6 +98,10 @@ def average_key(name: str) -> str:
     return f"averages/{name}"
 
 
+def other_key(name: str) -> str:
+    return f"other/{name}"
+
+
 def slot_key(slot: str, name: str) -> str:
     return f"slots/{slot}/{name}"
 
@@ -96,6 +110,7 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
     lower = _requested_dtypes(header, slot_dtype)
     dtypes: dict[str, str | None] = dict.fromkeys(map(weight_key, header.untrained))
     dtypes |= dict.fromkeys(map(average_key, header.averaged))
+    dtypes |= dict.fromkeys(map(other_key, header.other_state))
     for name, entry in header.tensors.items():
         dtypes |= {weight_key(name): None} | {slot_key(s, name): lower.get(s) for s in entry.slots}
     stored, sums, zeroed = {}, {}, []
@@ -124,9 +139,11 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
         for name, entry in header.tensors.items()
     ]
     fields = {**header._asdict(), "rule": base, "tensors": tensors, "crc32": sums}
-    for name in ("shapes", "loss_scale", "averaged", "averages", "transient", "converted"):
+    for name in Header._fields[Header._fields.index("shapes") :]:
         del fields[name]
-    fields |= {"converted": True} if header.converted else {}
+    hints: dict[str, Any] = {"layouts": dict(header.layouts), "in_turn": dict(header.in_turn)}
+    hints["converted"] = header.converted
+    fields |= {name: value for name, value in hints.items() if value}
     fields |= (newest := _fields_of_version_3(header))
     fields["forecasts"] = [{"tensors": names, "lrs": x} for x, names in sharing(header.forecasts)]
     fields["schedules"] = [
@@ -144,6 +161,7 @@ def _fields_of_version_3(header: Header) -> dict[str, Any]:
         "loss_scale": header.loss_scale and header.loss_scale._asdict(),
         "averages": header.averaged and {"tensors": header.averaged, **about},
         "transient": header.transient,
+        "other_state": header.other_state,
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -187,7 +205,7 @@ def _overrides(base: dict[str, Any], rule: Rule) -> dict[str, Any]:
 
 
 def _header(fields: dict[str, Any], held: int) -> Header:
-    optional = ("forecasts", "schedules", "untrained", "transient")
+    optional = ("forecasts", "schedules", "untrained", "transient", "other_state")
     fields = {name: [] for name in optional} | fields
     if any(len(header_field(fields, name, list)) > held for name in ("tensors", *optional)):
         raise ValueError("it lists more tensors or forecasts than it holds tensors")
@@ -215,8 +233,17 @@ def _header(fields: dict[str, Any], held: int) -> Header:
         _schedules(fields["schedules"]),
         Several(text)("untrained", fields["untrained"]),
         transient=Several(text)("transient", fields["transient"]),
+        other_state=Several(text)("other_state", fields["other_state"]),
+        layouts=_table(fields, "layouts", LAYOUTS),
+        in_turn=_table(fields, "in_turn", (False, True)),
         **_companions(fields),
     )
+
+
+def _table(fields: dict[str, Any], name: str, values: tuple[Any, ...]) -> dict[str, Any]:
+    """Of hints, so one that a later version brings is passed over."""
+    table = header_field(fields, name, dict) if name in fields else {}
+    return {key: value for key, value in table.items() if value in values}
 
 
 def _companions(fields: dict[str, Any]) -> dict[str, Any]:
@@ -301,6 +328,8 @@ def _check_arrays(header: Header, file: container.File, sums: dict[str, Any]) ->
     every = shapes | {name: checked(weight_key(name)).shape for name in header.untrained}
     for name in header.averaged:
         check_average(name, checked(average_key(name)).shape, every)
+    for name in header.other_state:
+        checked(other_key(name))
     if unlisted:
         raise ValueError(f"its header does not list {listed(sorted(unlisted))}")
     return shapes

@@ -1,7 +1,7 @@
 """Planning a restore: every check comes first, and then the values to write."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +14,20 @@ from lion_core._ir.dtypes import check_parameter, to_numpy, working
 from lion_core._ir.shapes import Form, output_axis_of
 from lion_core._rule import Rule
 from lion_core._util.checks import flag, refuse_unknown
+from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 from lion_core._util.progress import progress
 
 from ..differences import differences
 from ..mapping import Link
 from . import comparing, small_slots
+from .accompanying import Companions
+from .companions import Averages, LossScale
 from .contents import Snapshot
 from .file import Entry
 from .forecast import Forecast
-from .placing import Other, place
-from .precision import check_range, loses_precision
+from .placing import Model, place
+from .precision import check_range, check_values, loses_precision, own_copy
 
 
 class Target(NamedTuple):
@@ -33,14 +36,12 @@ class Target(NamedTuple):
     Attributes:
         rule: Its own rule, with the lr that it will have once the counts are restored.
         slots: The dtype in which the optimizer keeps each slot.
-        weight: Reads its present values.
         forecast: Where the framework's scheduler will take its lr, if that is known.
     """
 
     rule: Rule
     dtype: str
     slots: dict[str, str]
-    weight: Callable[[], np.ndarray]
     forecast: Forecast | None
 
 
@@ -49,30 +50,34 @@ class Plan:
 
     Attributes:
         notes: What the user must be told, each with the tensors that it concerns.
+        companions: The loss scale, the averages and optax's other state.
     """
 
     def __init__(
         self,
         snap: Snapshot,
-        framework: str,
+        model: Model,
         targets: Mapping[str, Target],
         *,
         mapping: Any,
         weights: bool,
         accept: Collection[str],
         scheduled: bool,
-        others: Mapping[str, Other],
         scheduler: dict[str, Any] | None = None,
+        loss_scale: LossScale | None = None,
+        averages: Averages | None = None,
+        other_state: Mapping[str, Stored] = {},
     ) -> None:
         """Raises ValueError or TypeError if the restore cannot be done.
 
         Args:
             scheduled: Whether a scheduler of the framework's own moves the target's lr.
-            others: The model's tensors that are no targets.
             scheduler: The counters of the target's torch scheduler.
+            loss_scale: The target's own, and so are `averages` and `other_state`.
         """
+        framework = model.known.framework
         targets = {name: x._replace(rule=x.rule._alone()) for name, x in targets.items()}
-        self._snap, self._targets, self._others = snap, targets, others
+        self._snap, self._targets, self._model = snap, targets, model
         self._old_weights, self._output_axis = snap.weights, output_axis_of(framework)
         self._old_slots = {s: snap._slot(s) for s in _slot_names(snap)}
         self.notes: dict[str, list[str]] = {}
@@ -80,11 +85,22 @@ class Plan:
         for name, target in targets.items():
             check_parameter(name, target.dtype)
         self._check_kind()
-        readers, weights = {n: x.weight for n, x in targets.items()}, flag("weights", weights)
-        self._links, self._untrained, notes = place(
-            snap, framework, readers, others, mapping, weights
+        self._sets_weights = flag("weights", weights)
+        whole = weights or (
+            averages is not None and not snap.averages.keys() <= snap._tensors.keys()
         )
-        self.notes |= {note: [] for note in notes}
+        self._links, self._every_link, notes, self.assumed = place(
+            snap, model, targets, mapping, weights, whole
+        )
+        self.companions = Companions(
+            snap, framework, self._every_link, loss_scale, averages, other_state
+        )
+        self.notes |= {note: [] for note in (*notes, *self.companions.notes)}
+        state = snap._model_state
+        for name, link in self._every_link.items() if weights else ():
+            dtype = model.tensors[name].dtype.name
+            if any(state[source].dtype.name != dtype for source in link.sources):
+                check_values(f"the snapshot's weight for {name!r}", link.apply(state), dtype)
         self._check_formulas(accept)
         theirs = snap._header.scheduler
         for note in comparing.other_plateau(theirs, scheduler):
@@ -94,7 +110,7 @@ class Plan:
         forecasts = snap._header.forecasts if comparable else {}
         for name, link in progress(self._links.items(), "checking the state"):
             self._compare(name, link, scheduled, forecasts)
-            self._check_storage(name, link, weights)
+            self._check_storage(name)
         has_state = any(entry.step for entry in snap._tensors.values())
         has_schedule = scheduled or any(target.rule.schedule for target in targets.values())
         if snap._header.count is None and has_state and has_schedule:
@@ -123,15 +139,13 @@ class Plan:
     def slots(self, name: str) -> dict[str, np.ndarray]:
         """New arrays in the target's layout and dtypes, with our signs."""
         dtypes = self._targets[name].slots.items()
-        return {slot: _own_copy(self._moved(name, slot), dtype) for slot, dtype in dtypes}
+        return {s: own_copy(converted(self._moved(name, s), dtype), dtype) for s, dtype in dtypes}
 
-    def weight(self, name: str) -> np.ndarray:
-        return _own_copy(self._links[name].apply(self._old_weights), self._targets[name].dtype)
-
-    def untrained(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The values for the model's other tensors. There are none unless weights are restored."""
-        for name, link in self._untrained.items():
-            yield name, _own_copy(link.apply(self._snap.untrained), self._others[name].dtype)
+    def weights(self) -> Iterator[tuple[str, np.ndarray]]:
+        """New arrays for the model's tensors, trained or not. None unless weights are restored."""
+        state, tensors = self._snap._model_state, self._model.tensors
+        for name in progress(self._every_link if self._sets_weights else {}, "setting weights"):
+            yield name, own_copy(self._every_link[name].apply(state), tensors[name].dtype.name)
 
     def _check_kind(self) -> None:
         """Matching takes a while, and its errors would distract from this one."""
@@ -183,12 +197,8 @@ class Plan:
             for note in comparing.other_hyperparameters(there, here, new.dtype, self._snap.count):
                 self._note(note, name)
 
-    def _check_storage(self, name: str, link: Link, weights: bool) -> None:
+    def _check_storage(self, name: str) -> None:
         target = self._targets[name]
-        if weights and not link.verified:
-            check_range(
-                f"the snapshot's weight for {name!r}", link.apply(self._old_weights), target.dtype
-            )
         if any("carry" in entry.slots for entry in self._entries(name)) and not self._carries(name):
             self._note("the rounding error carried for 16-bit weights is dropped", name)
         for slot, dtype in target.slots.items():
@@ -203,7 +213,7 @@ class Plan:
     def _moved(self, name: str, slot: str) -> np.ndarray:
         link, new = self._links[name], self._targets[name]
         if slot == "carry" and not self._carries(name):
-            return np.zeros(link.apply(self._old_weights).shape, np.int16)
+            return np.zeros(self._shape(name), np.int16)
         about = self._declared(name).get(slot, Slot())
         if lacking := [x for x in link.sources if slot not in self._snap._tensors[x].slots]:
             raise ValueError(
@@ -250,7 +260,7 @@ class Plan:
         return rule._slots_of(self._shape(name)) if reads_shapes(rule) else rule.slots
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        return self._links[name].apply(self._old_weights).shape
+        return self._model.tensors[name].shape
 
     def _carries(self, name: str) -> bool:
         """The carry's unit depends on the weight's dtype, so it moves only between equal ones."""
@@ -287,6 +297,12 @@ def warn(plan: Plan, more: Collection[str] = ()) -> None:
     if lines := [*plan._lines(plan.notes), *more]:
         text = "\n  ".join(["the restored run will differ from the snapshot's:", *lines])
         warnings.warn(text, stacklevel=3)
+    if plan.assumed:
+        warnings.warn(
+            "flax's ConvTranspose is taken to have its default, transpose_kernel=False, which "
+            f"equal widths cannot show. Otherwise pass mapping={{{', '.join(plan.assumed)}}}",
+            stacklevel=3,
+        )
 
 
 def _checked_accept(accept: Any) -> list[str]:
@@ -301,8 +317,3 @@ def _checked_accept(accept: Any) -> list[str]:
 
 def _slot_names(snap: Snapshot) -> set[str]:
     return {slot for entry in snap._tensors.values() for slot in entry.slots}
-
-
-def _own_copy(array: np.ndarray, dtype: str) -> np.ndarray:
-    """A framework may adopt the array's memory and write to it."""
-    return np.array(converted(array, dtype), order="C")

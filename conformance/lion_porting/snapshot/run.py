@@ -8,15 +8,26 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._define.mismatch import check_slot_shape
+from lion_core._files.container import StrPath
 from lion_core._files.streaming import DTYPES
 from lion_core._ir.dtypes import COMPLEX, check_parameter
 from lion_core._util.checks import whole_number
 from lion_core._util.lazy import Lazy, Stored
 from lion_core._util.progress import progress
 
+from ..mapping import Known
 from .companions import Averages, LossScale
 from .contents import Snapshot
-from .file import Entry, Header, Scheduled, average_key, check_average, slot_key, weight_key
+from .file import (
+    Entry,
+    Header,
+    Scheduled,
+    average_key,
+    check_average,
+    other_key,
+    slot_key,
+    weight_key,
+)
 from .forecast import Forecast
 
 
@@ -39,6 +50,9 @@ class Run(NamedTuple):
         scheduler: The counters of a torch scheduler.
         lacks: By the argument of `convert` that can supply it, what the state does not say.
         transient: Those of `untrained` that the model's own saved state leaves out.
+        other_state: The arrays of optax's transformations that are no part of a rule, each under
+            its state's name and a "/".
+        known: What the model's classes and code show.
     """
 
     framework: str
@@ -52,6 +66,13 @@ class Run(NamedTuple):
     loss_scale: LossScale | None = None
     averages: Averages | None = None
     transient: Collection[str] = ()
+    other_state: Mapping[str, np.ndarray | Stored] = {}
+    known: Known = Known()
+
+    def taken(self, rule: Rule, forecasts: Mapping[str, Forecast], out: StrPath | None) -> Snapshot:
+        """The snapshot of a run that goes on: a copy in memory, or else the file `out`."""
+        snap = self.snapshot(rule, forecasts, copy=out is None)
+        return snap if out is None else snap._moved_to(out)
 
     def snapshot(
         self, rule: Rule, forecasts: Mapping[str, Forecast] = {}, *, copy: bool = False
@@ -91,6 +112,7 @@ class Run(NamedTuple):
         for name, array in averages.weights.items():
             check_average(name, tuple(array.shape), every)
             arrays[average_key(name)] = kept(_storable(name, array))
+        arrays |= {other_key(n): kept(_storable(n, x)) for n, x in self.other_state.items()}
         header = Header(
             self.framework, rule, count, scheduled, self.scheduler, tensors, *about, shapes
         )._replace(
@@ -98,6 +120,9 @@ class Run(NamedTuple):
             averaged=tuple(averages.weights),
             averages=averages._replace(weights={}),
             transient=tuple(self.transient),
+            other_state=tuple(self.other_state),
+            layouts=self.known.layouts,
+            in_turn=self.known.in_turn,
         )
         for array in arrays.values():
             if not isinstance(array, Stored):

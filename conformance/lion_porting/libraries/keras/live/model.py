@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
+import keras
+
 from lion_core import Rule
+from lion_porting.mapping.known import Known, in_turn
 from lion_tf._keras.exclusions import decayed_rules
 from lion_tf._keras.optimizer import RuleOptimizer
 from lion_tf._keras.step import RuleStep
@@ -19,6 +22,9 @@ class Module(Protocol):
 
 
 Model: TypeAlias = Module | Mapping[str, Any] | Sequence[Any]
+
+#: By the name of a layer's class, or of a base.
+_LAYOUTS = {"BaseConvTranspose": "adjoint", "BaseConv": "inputs_first", "Dense": "inputs_first"}
 
 
 def named_variables(model: Any) -> dict[str, Any]:
@@ -58,6 +64,35 @@ def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> 
     rules = decayed_rules(rule, list(map(describe, listed)), _excluded(optimizer, listed))
     named = zip(variables.items(), rules, strict=True)
     return {n: own for (n, v), own in named if is_updated(v)}
+
+
+def layers_of(model: Any) -> list[Any]:
+    """With the model itself."""
+    return model._flatten_layers() if isinstance(model, keras.Layer) else []
+
+
+def known_of(model: Any) -> Known:
+    names = {id(variable): name for name, variable in named_variables(model).items()}
+    layouts: dict[str, str] = {}
+    turns: dict[str, bool] = {}
+    for layer in layers_of(model):
+        kinds = (_LAYOUTS[x.__name__] for x in type(layer).__mro__ if x.__name__ in _LAYOUTS)
+        if (kind := next(kinds, None)) and layer.weights and id(layer.weights[0]) in names:
+            layouts[names[id(layer.weights[0])]] = kind
+        if type(layer).call is keras.Sequential.call:
+            turns |= in_turn({str(at): x.path for at, x in enumerate(layer.layers) if x.path})
+        elif not type(layer).call.__module__.startswith("keras."):
+            turns |= in_turn(_children(layer), type(layer).call)
+    return Known("keras", layouts, turns)
+
+
+def _children(layer: Any) -> dict[str, str]:
+    found: dict[str, Any] = {}
+    for name, value in vars(layer).items():
+        members = {f"{name}.{n}": x for n, x in enumerate(value)} if isinstance(value, list) else {}
+        if name != "_layers":
+            found |= members or {name: value}
+    return {name: x.path for name, x in found.items() if isinstance(x, keras.Layer) and x.path}
 
 
 def _is_module(model: Any) -> bool:

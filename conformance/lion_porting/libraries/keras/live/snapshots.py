@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from functools import partial
 from typing import Any
 
 import keras
@@ -15,36 +14,41 @@ from lion_core._files.container import StrPath
 from lion_core._ir.dtypes import to_numpy
 from lion_core._ir.shapes import Form
 from lion_core._util.lazy import Stored
+from lion_core._util.lists import listed
 from lion_porting.snapshot import (
+    Averages,
     Forecast,
-    Other,
+    LossScale,
     Plan,
     Snapshot,
     Target,
     check_snapshot,
     checked_schedule,
     forecast,
-    is_statistic,
     warn,
 )
+from lion_porting.snapshot import Model as Restored
 from lion_tf._backends import BACKEND
 from lion_tf._keras.arguments import check_lr, rule_lr
 from lion_tf._keras.optimizer import RuleOptimizer
-from lion_tf._keras.variables import dtype_of
+from lion_tf._keras.variables import dtype_of, is_updated
 
 from .. import codec
 from . import stock
-from .model import Model, named_variables, trained_variables, variable_rules
+from .model import Model, known_of, layers_of, named_variables, trained_variables, variable_rules
 
 
-def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
-    """A copy of the optimizer's rule, count and slots, and of the weights that it trains.
+def snapshot(
+    optimizer: keras.optimizers.Optimizer, model: Model, *, out: StrPath | None = None
+) -> Snapshot:
+    """A copy of the optimizer's rule, count, slots, averages and loss scale, and of all weights.
 
     Args:
         optimizer: One of ours or of `keras.optimizers`, alone or in a `LossScaleOptimizer`.
         model: A model, or variables in a list or by name.
+        out: Write the snapshot to this file, one tensor at a time, instead of into memory.
     """
-    inner = stock.unwrapped(optimizer)
+    optimizer, inner = _outermost(optimizer, model), stock.unwrapped(optimizer)
     rule, variables = _rule_and_variables(inner, model)
     rules = variable_rules(inner, rule, variables)
     trained = {name: _plain(inner, variables[name], own) for name, own in rules.items()}
@@ -56,11 +60,16 @@ def snapshot(optimizer: keras.optimizers.Optimizer, model: Model) -> Snapshot:
             checked_schedule(scheduled, rule, run.count or 0)
     except ValueError:
         run = run._replace(schedules={})
-    for note in _left_out(inner):
+    for note in _left_out(inner) + _vocabularies(model):
         warnings.warn(note, stacklevel=2)
-    others, ahead = _others(model, variables), _forecast(inner, run.count or 0)
-    run = run._replace(untrained={n: _to_array(v) for n, v in others.items() if is_statistic(n)})
-    return run.snapshot(rule, {} if ahead is None else dict.fromkeys(rules, ahead), copy=True)
+    run = run._replace(
+        untrained={n: _stored(v) for n, v in _weights(model, variables).items() if n not in rules},
+        known=known_of(model),
+        loss_scale=_loss_scale(optimizer),
+        averages=_averages(inner, variables) if iterations else None,  # Until then they are zeros.
+    )
+    ahead = _forecast(inner, run.count or 0)
+    return run.taken(rule, {} if ahead is None else dict.fromkeys(rules, ahead), out)
 
 
 def restore(
@@ -85,46 +94,56 @@ def restore(
         mapping: By the variables' paths: the snapshot's name; `(name, function)` or
             `(names, function)`, where the function makes this tensor of those NumPy arrays; or
             None to leave the tensor alone. Names may be patterns, and the dict a JSON file.
-        weights: Also set the weights, and batch-norm statistics.
+        weights: Also set the weights, trainable or not.
             Otherwise the model must have the snapshot's already.
         accept: Options that may differ, such as "bias_correction".
     """
-    inner = stock.unwrapped(optimizer)
+    optimizer, inner = _outermost(optimizer, model), stock.unwrapped(optimizer)
     rule, variables = _rule_and_variables(inner, model)
     per_update = inner.gradient_accumulation_steps or 1
     count = check_snapshot(snap).count
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
         rule = rule._with(lr=rule_lr(inner._learning_rate(count * per_update)))
     rules = variable_rules(inner, rule, variables)
-    ahead, others = _forecast(inner, count), _others(model, variables)
+    ahead, held = _forecast(inner, count), _weights(model, variables)
+    present = {name: _stored(variable) for name, variable in held.items()}
+    trainable = [name for name, x in held.items() if x.trainable and name not in variables]
     plan = Plan(
         snap,
-        "keras",
+        Restored(known_of(model), present, trainable),
         {name: _target(inner, variables[name], rules[name], ahead) for name in rules},
         mapping=mapping,
         weights=weights,
         accept=accept,
         scheduled=_is_scheduled(inner),
-        others={
-            n: Other(v.trainable, dtype_of(v), partial(_to_array, v)) for n, v in others.items()
-        },
+        loss_scale=_loss_scale(optimizer),
+        averages=_averages(inner, variables),
     )
     step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
     shared, notes = _shared_scalars(inner, rule, plan)
-    warn(plan, _left_out(inner) + notes)
+    if inner.use_ema and snap.averages and plan.companions.count and not step:
+        notes.append("the snapshot's optimizer kept no count, so Keras starts the average anew")
+    warn(plan, _left_out(inner) + _vocabularies(model) * weights + notes)
 
     with BACKEND.scope(inner):
         if not optimizer.built:
             optimizer.build(list(variables.values()))
         for name in plan.names():
             arrays = plan.slots(name)
-            for slot, held in stock.slots_of(inner, variables[name]).items():
+            for slot, variable in stock.slots_of(inner, variables[name]).items():
                 own = codec.signed(arrays[slot], slot, rule, stock.is_stock(inner))
-                held.assign(shared.get(slot, own))
-            if weights:
-                variables[name].assign(plan.weight(name))
-        for name, array in plan.untrained():
-            others[name].assign(array)
+                variable.assign(shared.get(slot, own))
+        for name, array in plan.weights():
+            held[name].assign(array)
+        for layer in layers_of(model) if weights else ():
+            if hasattr(layer, "finalize_state") and layer.weights:  # It works from copies of them.
+                layer.finalize_state()
+        averages = _average_variables(inner, variables)
+        for name, array in plan.companions.averages(present):
+            averages[name].assign(array)
+        if scale := plan.companions.loss_scale:
+            optimizer.dynamic_scale.assign(scale.scale)
+            optimizer.step_counter.assign(scale.finite_steps)
         inner._iterations.assign(step * per_update)
         for accumulator in getattr(inner, "_accumulated_gradients", ()):
             accumulator.assign(keras.ops.zeros(accumulator.shape, accumulator.dtype))
@@ -148,10 +167,47 @@ def _shared_scalars(optimizer: Any, rule: Rule, plan: Plan) -> tuple[dict[str, A
 
 
 def _left_out(optimizer: Any) -> list[str]:
-    held = ["the moving average of the weights (use_ema)"] if optimizer.use_ema else []
-    if isinstance(optimizer, RuleOptimizer) and optimizer._guard.state.added:
-        held.append(f"the state that {type(optimizer).__name__} adds")
-    return [f"{what} is not part of a snapshot" for what in held]
+    adds = isinstance(optimizer, RuleOptimizer) and bool(optimizer._guard.state.added)
+    return [f"the state that {type(optimizer).__name__} adds is not part of a snapshot"] * adds
+
+
+def _vocabularies(model: Any) -> list[str]:
+    names = [layer.name for layer in layers_of(model) if hasattr(layer, "get_vocabulary")]
+    return [f"the vocabulary of {listed(names)} is not part of a snapshot"] * bool(names)
+
+
+def _outermost(optimizer: Any, model: Any) -> Any:
+    """`compile` wraps the optimizer of a float16 model without being asked."""
+    compiled = getattr(model, "optimizer", None)
+    return compiled if stock.unwrapped(compiled) is optimizer else optimizer
+
+
+def _loss_scale(optimizer: Any) -> LossScale | None:
+    if optimizer is stock.unwrapped(optimizer):
+        return None
+    fresh = LossScale(optimizer.initial_scale, 0, optimizer.dynamic_growth_steps, 2.0, 0.5)
+    if not optimizer.built:
+        return fresh
+    scale, steps = (
+        np.asarray(_stored(x)) for x in (optimizer.dynamic_scale, optimizer.step_counter)
+    )
+    return fresh._replace(scale=float(scale), finite_steps=int(steps))
+
+
+def _averages(optimizer: Any, variables: Mapping[str, Any]) -> Averages | None:
+    if not optimizer.use_ema:
+        return None
+    held = {name: _stored(x) for name, x in _average_variables(optimizer, variables).items()}
+    count = int(optimizer._iterations.numpy())
+    return Averages(held, count, float(optimizer.ema_momentum))
+
+
+def _average_variables(optimizer: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Until it is built, the variables stand for their averages, which will be like them."""
+    if not optimizer.use_ema or not optimizer.built:
+        return {name: x for name, x in variables.items() if is_updated(x)}
+    pairs = zip(variables, optimizer._model_variables_moving_average, strict=True)
+    return {name: x for name, x in pairs if x is not None and is_updated(variables[name])}
 
 
 def _is_scheduled(optimizer: Any) -> bool:
@@ -180,24 +236,22 @@ def _config(optimizer: Any) -> dict[str, Any]:
     }
 
 
-def _others(model: Any, trained: Mapping[str, Any]) -> dict[str, Any]:
-    """The weights that the optimizer does not train."""
+def _weights(model: Any, trained: Mapping[str, Any]) -> dict[str, Any]:
+    """All of them, but no metrics or seeds."""
     named = named_variables(model)
-    weights = set(map(id, getattr(model, "weights", named.values())))  # No metrics or seeds.
-    return {n: v for n, v in named.items() if n not in trained and id(v) in weights}
+    weights = set(map(id, getattr(model, "weights", named.values())))
+    return {n: v for n, v in named.items() if n in trained or id(v) in weights}
 
 
-def _to_array(variable: Any) -> np.ndarray:
-    """A copy in the stored dtype: under mixed precision a Keras variable may cast its value."""
-    return np.array(BACKEND.known(BACKEND.read(variable)))
+def _stored(variable: Any) -> Stored:
+    """In the stored dtype: under mixed precision a Keras variable may cast its value."""
+    dtype = to_numpy(dtype_of(variable))
+    return Stored(tuple(variable.shape), dtype, lambda: BACKEND.known(BACKEND.read(variable)))
 
 
 def _plain(optimizer: Any, variable: Any, rule: Rule) -> codec.Trained:
-    def stored(x: Any) -> Stored:
-        return Stored(tuple(x.shape), to_numpy(dtype_of(x)), lambda: BACKEND.known(BACKEND.read(x)))
-
     slots = stock.slots_of(optimizer, variable) if optimizer.built else {}
-    return rule, stored(variable), {slot: stored(held) for slot, held in slots.items()}
+    return rule, _stored(variable), {slot: _stored(held) for slot, held in slots.items()}
 
 
 def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -> Target:
@@ -206,4 +260,4 @@ def _target(optimizer: Any, variable: Any, rule: Rule, ahead: Forecast | None) -
     slots = program_for(stock.as_stored(optimizer, rule, dtype), dtype, form=form).slots
     if optimizer.built:
         check_slot_names(rule, stock.slots_of(optimizer, variable), slots)
-    return Target(rule, dtype, slots, partial(_to_array, variable), ahead)
+    return Target(rule, dtype, slots, ahead)

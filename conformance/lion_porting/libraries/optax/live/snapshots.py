@@ -1,13 +1,12 @@
 """`snapshot` and `restore`, for our transformations and optax's own."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from lion_core import Rule
 from lion_core._compile.tracing import program_for
@@ -20,7 +19,7 @@ from lion_jax._engine.trees import TREES, placed_like
 from lion_porting.schedules import from_optax
 from lion_porting.snapshot import (
     Forecast,
-    Other,
+    Model,
     Plan,
     Reading,
     Run,
@@ -34,7 +33,11 @@ from lion_porting.snapshot import (
 )
 
 from .. import codec
-from .state import LiveState, named
+from . import companions
+from .model import Leaf, arrays_of, known_of, replaced, state_of
+from .state import LiveState
+
+_BATCH_NORM = re.compile(r"batch_?norm", re.IGNORECASE)
 
 
 def snapshot(
@@ -45,34 +48,53 @@ def snapshot(
     learning_rate: ScalarOrSchedule | None = None,
     mask: Any = None,
     batch_stats: Any = None,
+    averages: Any = None,
+    ema_decay: float | None = None,
+    loss_scale: Any = None,
+    out: StrPath | None = None,
 ) -> Snapshot:
-    """A copy of the state's counts and slots, of the weights that it trains, and the rule.
+    """A copy of the state's counts and slots, of the model's arrays, and the rule.
 
     Args:
         state: Of one of our transformations or optax's, inside any of optax's usual wrappers.
-        params: The parameters.
+        params: The parameters, frozen ones too. They may be a module of equinox or flax.nnx.
         rule: What the transformation computes, which its state does not say. For one of optax's
             own it has `like="optax"`. For `optax.partition` it may be a dict by label.
         learning_rate: As in `from_rule`: the number or optax schedule in place of the rule's lr.
         mask: As in `from_rule`: the tensors that get weight decay.
-        batch_stats: A tree of batch-norm statistics, as flax keeps them beside the parameters.
+        batch_stats: A tree with the rest of the model's state, such as batch-norm statistics.
+        averages: Averaged weights: a tree like `params`, or the state of an `optax.ema` over them.
+        ema_decay: Their decay. `optax.ema`'s state needs it.
+        loss_scale: flax's `DynamicScale` or jmp's `DynamicLossScale`.
+        out: Write the snapshot to this file, one tensor at a time, instead of into memory.
     """
     live = LiveState(state, params, rule, learning_rate, mask)
     codec.check_between_updates(parts := live.plain())
     count = codec.count_of(parts)
     base, trained = live.trained(count)
-    for note in _left_out(live):
+    own, rest = state_of(params, batch_stats)
+    notes = _unstated(live)
+    norms = [name for name in own if _BATCH_NORM.search(name)]
+    if batch_stats is None and norms and all(name in trained for name in norms):
+        notes.append(
+            f"{norms[0]!r} is a batch norm's, whose statistics are missing: pass batch_stats="
+        )
+    for note in notes:
         warnings.warn(note, stacklevel=2)
     ahead = _forecast(learning_rate, count or 0)
     run = Run(
         "jax",
         count,
         trained,
-        {name: np.asarray(x) for name, (_, x) in named(batch_stats).items()},
+        {name: leaf.stored for name, leaf in (own | rest).items() if name not in trained},
         dict.fromkeys(trained if live.is_scheduled else ()),
         _schedules(learning_rate, trained, count or 0),
+        loss_scale=companions.loss_scale_of(loss_scale),
+        averages=companions.averages_of(averages, ema_decay, own | rest),
+        other_state={name: leaf.stored for name, leaf in _other_state(live).items()},
+        known=known_of(params),
     )
-    return run.snapshot(base, {} if ahead is None else dict.fromkeys(trained, ahead), copy=True)
+    return run.taken(base, {} if ahead is None else dict.fromkeys(trained, ahead), out)
 
 
 def restore(
@@ -87,12 +109,16 @@ def restore(
     learning_rate: ScalarOrSchedule | None = None,
     mask: Any = None,
     batch_stats: Any = None,
+    averages: Any = None,
+    ema_decay: float | None = None,
+    loss_scale: Any = None,
 ) -> tuple[Any, ...]:
     """The state with the slots and counts of a snapshot from any framework, and the parameters.
 
     Tensors are matched by their values, and then by name. If that is ambiguous, or the formula
     would change, it raises ValueError. Hyperparameters that differ are reported in a warning,
-    and stay as they are.
+    and stay as they are. Each of `batch_stats`, `averages` and `loss_scale` that is passed is
+    returned too, in that order.
 
     Args:
         snap: From any adapter's `snapshot`, or from `Snapshot.load`.
@@ -105,63 +131,71 @@ def restore(
             dict a JSON file.
         weights: Return the snapshot's weights. Otherwise `params` must hold them already.
         accept: Options that may differ, such as "bias_correction".
-        batch_stats: As in `snapshot`. It is returned third, with the snapshot's if `weights`.
+        batch_stats: As in `snapshot`. It gets the snapshot's if `weights`.
+        averages: As in `snapshot`, and so are `ema_decay` and `loss_scale`.
     """
     live = LiveState(state, params, rule, learning_rate, mask)
     base, trained = live.trained(check_snapshot(snap).count)
-    ahead, statistics = _forecast(learning_rate, snap.count), named(batch_stats)
-    own = named(params)
-    others = {name: x for name, x in own.items() if name not in trained} | statistics
+    ahead, other_state = _forecast(learning_rate, snap.count), _other_state(live)
+    own, rest = state_of(params, batch_stats)
+    leaves = own | rest
     plan = Plan(
         snap,
-        "jax",
+        Model(known_of(params), {name: leaf.stored for name, leaf in leaves.items()}),
         {name: _target(each, ahead) for name, each in trained.items()},
         mapping=mapping,
         weights=weights,
         accept=accept,
         scheduled=live.is_scheduled,
-        others={name: _other(array) for name, (_, array) in others.items()},
+        loss_scale=companions.loss_scale_of(loss_scale),
+        averages=companions.averages_of(averages, ema_decay, leaves),
+        other_state={name: leaf.stored for name, leaf in other_state.items()},
     )
     has_schedule = live.is_scheduled or base.schedule is not None
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in live.parts))
-    warn(plan, _left_out(live))
+    warn(plan, _unstated(live))
 
     slots: dict[tuple[str, str], jax.Array] = {}
-    new_weights, holders = {}, live.plain()
+    holders = live.plain()
     for name in plan.names():
-        (keys, param), (its, _, weight, _) = own[name], trained[name]
+        param, (its, _, weight, _) = own[name].array, trained[name]
         axes = program_for(its, weight.dtype.name, form=Form(weight.shape, -1, name)).axes
         for slot, array in plan.slots(name).items():
             holder = next(part for part in holders if name in part.slots.get(slot, ()))
             array = codec.signed(array, its, slot, holder)
             slots[slot, name] = placed_like(array, param, axes.get(slot))
-        if weights:
-            new_weights[keys] = placed_like(plan.weight(name), param)
+    others = {n: other_state[n].like(x) for n, x in plan.companions.other_state().items()}
+    owners = iter(live.foreign)
 
     def changes(part: Part) -> dict[str, Any]:
-        return _fields(part, slots, step, snap.count) if live.covers(part) else {}
+        if live.covers(part):
+            return _fields(part, slots, step, snap.count)
+        owner = next(owners)
+        return replaced(part.own_fields, _leaves_of(owner, part), others)
 
-    new_statistics: dict[Any, jax.Array] = {}
-    for name, array in plan.untrained():
-        keys, old = others[name]
-        (new_statistics if name in statistics else new_weights)[keys] = placed_like(array, old)
-    restored = states.rebuilt(state, rule, changes), TREES.replaced(params, new_weights)
-    return (
-        restored
-        if batch_stats is None
-        else (*restored, TREES.replaced(batch_stats, new_statistics))
-    )
-
-
-def _other(array: Any) -> Other:
-    """It is not trainable: the state freezes it."""
-    dtype = TREES.dtype_of(array)
-    return Other(False, dtype, partial(np.asarray, array, dtype))
+    new = {name: leaves[name].like(array) for name, array in plan.weights()}
+    restored = [states.rebuilt(state, rule, changes), replaced(params, own, new)]
+    if batch_stats is not None:
+        restored.append(replaced(batch_stats, rest, new))
+    if averages is not None:
+        present = {n: Leaf(x.keys, new.get(n, x.array)).stored for n, x in leaves.items()}
+        arrays = plan.companions.averages(present)
+        restored.append(companions.with_averages(averages, arrays, plan.companions.count))
+    if scale := plan.companions.loss_scale:
+        restored.append(companions.with_loss_scale(loss_scale, scale))
+    return tuple(restored)
 
 
-def _left_out(live: LiveState) -> list[str]:
-    kinds = dict.fromkeys(live.foreign)
-    notes = [f"the state of {kind} is not part of a snapshot" for kind in kinds]
+def _other_state(live: LiveState) -> dict[str, Leaf]:
+    return {n: x for each in live.foreign.items() for n, x in _leaves_of(*each).items()}
+
+
+def _leaves_of(owner: str, part: Part) -> dict[str, Leaf]:
+    return {f"{owner}/{name}": leaf for name, leaf in arrays_of(part.own_fields).items()}
+
+
+def _unstated(live: LiveState) -> list[str]:
+    notes = []
     for name in live.unstated_schedules():
         remedy = ": pass the schedule as learning_rate=" if name == "learning_rate" else ""
         notes.append(f"optax schedules {name}, but the rule takes it for a constant{remedy}")
@@ -189,7 +223,7 @@ def _schedules(
 def _target(trained: Reading, ahead: Forecast | None) -> Target:
     rule, _, weight, slots = trained
     dtypes = {slot: array.dtype.name for slot, array in slots.items()}
-    return Target(rule, weight.dtype.name, dtypes, partial(np.asarray, weight), ahead)
+    return Target(rule, weight.dtype.name, dtypes, ahead)
 
 
 def _fields(
@@ -204,9 +238,5 @@ def _fields(
     numbers = {part.count_field: step if part.corrects_bias else count} if part.count_field else {}
     if part.kind == "MultiStepsState":
         numbers |= {"mini_step": 0, "acc_grads": 0}
-    filled = {name: _filled(getattr(part.state, name), number) for name, number in numbers.items()}
+    filled = {n: companions.filled(getattr(part.state, n), x) for n, x in numbers.items()}
     return part.with_slots(trees) | filled
-
-
-def _filled(tree: Any, number: int) -> Any:
-    return jax.tree.map(lambda x: placed_like(np.full(x.shape, number, x.dtype), x), tree)

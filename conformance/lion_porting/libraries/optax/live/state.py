@@ -28,7 +28,7 @@ class LiveState:
 
     Attributes:
         parts: The states whose slots and counts belong to a snapshot.
-        foreign: The class names of the others.
+        foreign: The others, by their class names. A second of one class has "#2" after it.
     """
 
     def __init__(self, state: Any, params: Any, rule: Any, learning_rate: Any, mask: Any) -> None:
@@ -44,7 +44,10 @@ class LiveState:
                 node._check()
         self._accumulates = any(part.accumulated for part in found)
         self.parts = [part for part in found if self.covers(part)]
-        self.foreign = [part.kind for part in found if not self.covers(part)]
+        self.foreign: dict[str, Part] = {}
+        for part in (part for part in found if not self.covers(part)):
+            earlier = sum(x.kind == part.kind for x in self.foreign.values())
+            self.foreign[part.kind + f"#{earlier + 1}" * bool(earlier)] = part
 
     def covers(self, part: Part) -> bool:
         """Outside of MultiSteps a count is of micro-batches, and no state says how many."""

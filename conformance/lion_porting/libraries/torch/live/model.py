@@ -1,16 +1,46 @@
 """The model that gives an optimizer's parameters their names in snapshots and traces."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from lion_core._ir.dtypes import check_parameter, name_of
+from lion_core._ir.dtypes import check_parameter, name_of, to_numpy
+from lion_core._util.lazy import Stored
+from lion_porting.mapping.known import Known, in_turn
+from lion_torch._engine import int8_slot
+from lion_torch._engine.arrays import to_array, to_tensor
+from lion_torch._engine.sharding import placed_like
 from lion_torch._optim.groups import is_inert, paths_of
 from lion_torch._runners.addresses import check_storage
 from lion_torch._torch_private import is_flattened
 
 Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+#: By the name of a module's class, or of a base. Conv1D is that of transformers.
+_LAYOUTS = {
+    "Conv1D": "inputs_first",
+    "_ConvTransposeNd": "adjoint",
+    **dict.fromkeys(("Linear", "_ConvNd"), "outputs_first"),
+    **dict.fromkeys(("Embedding", "EmbeddingBag"), "table"),
+}
+
+
+class State(NamedTuple):
+    """A model's parameters and buffers.
+
+    Attributes:
+        transient: The buffers that `state_dict` leaves out.
+        left_out: What is in `state_dict`, but no plain tensor.
+    """
+
+    names: dict[Tensor, str]
+    tensors: dict[str, Tensor]
+    transient: list[str]
+    left_out: list[str]
+    known: Known
 
 
 def parameter_names(model: Any) -> dict[Tensor, str]:
@@ -21,10 +51,66 @@ def parameter_names(model: Any) -> dict[Tensor, str]:
     return names
 
 
-def buffers(model: Any) -> dict[str, Tensor]:
-    """A module's, without those that have no values."""
-    named = model.named_buffers() if isinstance(model, nn.Module) else ()
-    return {name: x for name, x in named if not x.is_meta and not nn.parameter.is_lazy(x)}
+def state_of(model: Any) -> State:
+    names = parameter_names(model)
+    found, transient, left_out = {name: x for x, name in names.items()}, [], []
+    layouts: dict[str, str] = {}
+    turns: dict[str, bool] = {}
+    if isinstance(model, nn.Module):
+        found |= model.named_buffers()
+    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        prefix = f"{path}." if path else ""
+        transient += [prefix + name for name in module._non_persistent_buffers_set]
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            left_out.append(f"{prefix}_extra_state")
+        if hasattr(module, "_packed_params") and not isinstance(module._packed_params, nn.Module):
+            left_out.append(f"{prefix}_packed_params")
+        kinds = (_LAYOUTS[x.__name__] for x in type(module).__mro__ if x.__name__ in _LAYOUTS)
+        if f"{prefix}weight" in found and (kind := next(kinds, None)):
+            layouts[f"{prefix}weight"] = kind
+        turns |= _turns(module, prefix)
+    tensors = {name: x for name, x in found.items() if _is_plain(x)}
+    left_out += [name for name in found if name not in tensors and name not in transient]
+    transient = sorted(name for name in transient if name in tensors)
+    return State(names, tensors, transient, left_out, Known("torch", layouts, turns))
+
+
+def _turns(module: nn.Module, prefix: str) -> dict[str, bool]:
+    children = {}
+    for name, child in module.named_children():
+        children[name] = prefix + name
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            children |= {f"{name}.{x}": f"{prefix}{name}.{x}" for x, _ in child.named_children()}
+    forward = type(module).forward
+    if forward is nn.Sequential.forward:
+        return {
+            name: x for name, x in in_turn(children).items() if not name.split(".")[-1].isdecimal()
+        }
+    return in_turn(children, forward)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it has values, and those are all that it holds."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return False
+    is_wrapper = hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "full_tensor")
+    return tensor.layout == torch.strided and not is_wrapper
+
+
+def stored(tensor: Tensor) -> Stored:
+    """Of an 8-bit slot the codes, and of float8 the values in float32."""
+    shape, dtype = tuple(tensor.shape), name_of(int8_slot.unwrapped(tensor).dtype)
+    if dtype.startswith("float8"):
+        return Stored(shape, to_numpy("float32"), lambda: to_array(tensor.float()))
+    return Stored(shape, to_numpy(dtype), partial(to_array, tensor))
+
+
+def assign(tensor: Tensor, array: Any) -> None:
+    values = to_tensor(array)
+    with torch.no_grad():
+        if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+            tensor.data = tensor.contiguous()  # It was expanded, so that elements share memory.
+        tensor.copy_(placed_like(values, tensor) if hasattr(tensor, "full_tensor") else values)
 
 
 def named_in_groups(

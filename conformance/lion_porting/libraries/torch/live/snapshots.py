@@ -1,5 +1,6 @@
 """`snapshot` and `restore`, for our optimizers and the stock ones."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,26 +17,26 @@ from lion_core._compile.tracing import program_for
 from lion_core._files.container import StrPath
 from lion_core._ir.dtypes import name_of
 from lion_core._ir.shapes import Form
+from lion_core._util.lists import listed
 from lion_porting.snapshot import (
     Forecast,
-    Other,
     Plan,
     Snapshot,
     Target,
     check_snapshot,
-    is_statistic,
     warn,
     with_torch_clip,
 )
-from lion_torch._engine.arrays import to_array, to_tensor
+from lion_porting.snapshot import Model as Restored
+from lion_torch._engine.arrays import to_tensor
 from lion_torch._engine.counts import count_tensor
 from lion_torch._engine.int8_slot import wrap
 from lion_torch._engine.sharding import placed_like
 
 from .. import codec
-from . import schedulers
+from . import companions, schedulers
 from . import stock as _stock
-from .model import Model, buffers, named_in_groups, parameter_names
+from .model import Model, State, assign, named_in_groups, state_of, stored
 from .stock import Stock, stock_of, unwrapped
 
 
@@ -51,8 +52,11 @@ def snapshot(
     scheduler: LRScheduler | None = None,
     *,
     clip: Clip | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    averaged: torch.nn.Module | None = None,
+    out: StrPath | None = None,
 ) -> Snapshot:
-    """A copy of the optimizer's rule, counts and slots, and of the weights that it trains.
+    """A copy of the optimizer's rule, counts and slots, and of the model's parameters and buffers.
 
     Sharded tensors are gathered: every rank must call this, and each gets the whole snapshot.
 
@@ -63,9 +67,13 @@ def snapshot(
             its steps stand for the count of updates.
         clip: What the loop does before each step, such as `Clip(global_norm=1.0)` for
             `clip_grad_norm_`. It becomes part of the snapshot's rules.
+        scaler: The loop's `GradScaler`. That of an optimizer from accelerate is found by itself.
+        averaged: An `AveragedModel`, or another copy of the model that holds averaged weights.
+        out: Write the snapshot to this file, one tensor at a time, instead of into memory.
     """
-    optimizer = unwrapped(optimizer)
-    trained = _trained(optimizer, parameter_names(model), clip)
+    scaler, optimizer = companions.scaler_of(optimizer, scaler), unwrapped(optimizer)
+    state = state_of(model)
+    trained = _trained(optimizer, state.names, clip)
     scheduler = schedulers.checked(scheduler, optimizer)
     run = codec.decode(
         list(zip(_stock.groups_of(optimizer), _stock.rules_of(optimizer), strict=True)),
@@ -73,10 +81,19 @@ def snapshot(
         scheduler and schedulers.state_of(scheduler),
         lambda number, _: schedulers.schedule_of(scheduler, number),
     )
-    ahead, statistics = schedulers.forecasts(scheduler), buffers(model).items()
-    run = run._replace(untrained={n: to_array(x) for n, x in statistics if is_statistic(n)})
+    for note in _left_out(state, trained):
+        warnings.warn(note, stacklevel=2)
+    averages = companions.averaged_tensors(averaged, state.tensors)
+    run = run._replace(
+        untrained={name: stored(x) for name, x in state.tensors.items() if name not in trained},
+        transient=state.transient,
+        known=state.known,
+        loss_scale=companions.loss_scale_of(scaler),
+        averages=companions.averages_of(averaged, averages),
+    )
+    ahead = schedulers.forecasts(scheduler)
     forecasts = {name: ahead[each.param] for name, each in trained.items() if ahead}
-    return run.snapshot(with_torch_clip(_stock.main_rule(optimizer), clip), forecasts, copy=True)
+    return run.taken(with_torch_clip(_stock.main_rule(optimizer), clip), forecasts, out)
 
 
 def restore(
@@ -89,6 +106,8 @@ def restore(
     *,
     accept: Collection[str] = (),
     clip: Clip | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    averaged: torch.nn.Module | None = None,
 ) -> None:
     """Give the optimizer the slots and counts of a snapshot from any framework.
 
@@ -104,44 +123,50 @@ def restore(
         mapping: By the model's names: the snapshot's name; `(name, function)` or
             `(names, function)`, where the function makes this tensor of those NumPy arrays; or
             None to leave the tensor alone. Names may be patterns, and the dict a JSON file.
-        weights: Also set the weights, and batch-norm statistics.
+        weights: Also set the parameters, frozen or not, and the buffers.
             Otherwise the model must have the snapshot's already.
         accept: Options that may differ, such as "bias_correction".
-        clip: As in `snapshot`.
+        clip: As in `snapshot`, and so are `scaler` and `averaged`.
     """
-    optimizer = unwrapped(optimizer)
+    scaler, optimizer = companions.scaler_of(optimizer, scaler), unwrapped(optimizer)
     stock, scheduler = stock_of(optimizer), schedulers.checked(scheduler, optimizer)
     with schedulers.advanced(scheduler, check_snapshot(snap)):
-        names = parameter_names(model)
-        trained, attached = _trained(optimizer, names, clip), schedulers.is_attached(optimizer)
+        state = state_of(model)
+        trained, attached = (
+            _trained(optimizer, state.names, clip),
+            schedulers.is_attached(optimizer),
+        )
         ahead = schedulers.forecasts(scheduler)
         targets = {name: _target(t, stock, ahead.get(t.param)) for name, t in trained.items()}
-        others = {n: p for p, n in names.items() if n not in trained} | buffers(model)
+        tensors = state.tensors | {name: each.param for name, each in trained.items()}
+        present = {name: stored(x) for name, x in tensors.items()}
+        trainable = [name for name, x in tensors.items() if x.requires_grad]
+        averages = companions.averaged_tensors(averaged, state.tensors)
         plan = Plan(
             snap,
-            "torch",
+            Restored(state.known, present, trainable, state.transient),
             targets,
             mapping=mapping,
             weights=weights,
             accept=accept,
             scheduled=attached,
-            others={n: _other(x, x in names or is_statistic(n)) for n, x in others.items()},
+            loss_scale=companions.loss_scale_of(scaler),
+            averages=companions.averages_of(averaged, averages),
             scheduler=scheduler and codec.counters_of(schedulers.state_of(scheduler)),
         )
         shared = plan.shared_step(False) if stock and stock.counts == "group" else None
         forgotten = attached and scheduler is None
-        warn(plan, ["the lr scheduler was not passed, so it stays where it is"] * forgotten)
-        states = {x: _state(plan, x, trained[x], optimizer, stock) for x in plan.names()}
+        notes = ["the lr scheduler was not passed, so it stays where it is"] * forgotten
+        warn(plan, notes + _left_out(state, trained) * weights)
 
-    for name, state in states.items():
-        param = trained[name].param
-        optimizer.state[param] = state
-        if weights:
-            with torch.no_grad():
-                param.copy_(placed_like(to_tensor(plan.weight(name)), param))
-    with torch.no_grad():
-        for name, array in plan.untrained():
-            others[name].copy_(placed_like(to_tensor(array), others[name]))
+    for name in plan.names():
+        optimizer.state[trained[name].param] = _state(plan, name, trained[name], optimizer, stock)
+    for name, array in plan.weights():
+        assign(tensors[name], array)
+    for name, array in plan.companions.averages(present):
+        assign(averages[name], array)
+    companions.set_count(averaged, plan.companions.count)
+    companions.set_loss_scale(scaler, plan.companions.loss_scale)
     counts_updates = _stock.counts_updates(optimizer)
     for group in optimizer.param_groups:
         if counts_updates:
@@ -168,11 +193,12 @@ def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -
     program, names = _program(trained), rule._slots_of(param.shape)
     in_stock = {name: program.work if name in program.axes else dtype for name in names}
     slots = in_stock if stock and not stock.is_ours else program.slots
-    return Target(rule, dtype, slots, partial(to_array, param), forecast)
+    return Target(rule, dtype, slots, forecast)
 
 
-def _other(tensor: Tensor, is_weight: bool) -> Other:
-    return Other(tensor.requires_grad, name_of(tensor.dtype), partial(to_array, tensor), is_weight)
+def _left_out(state: State, trained: Collection[str]) -> list[str]:
+    names = [name for name in state.left_out if name not in trained]
+    return [f"a snapshot holds plain tensors, so not the model's {listed(names)}"] * bool(names)
 
 
 def _state(
@@ -189,7 +215,9 @@ def _state(
     for slot, array in plan.slots(name).items():
         whole = to_tensor(np.asarray(array))
         if slot not in small:
-            state[slot] = placed_like(whole, param)
+            is_placed = type(param) in (Tensor, torch.nn.Parameter) and param.is_cpu
+            is_placed = is_placed and whole.stride() == param.stride()
+            state[slot] = whole if is_placed else placed_like(whole, param)
         elif stock and small[slot]:
             upright = rule._slot_shape(slot, param.shape, keepdims=True)
             is_wide = stock.is_ours and rule.rounding == "stochastic"

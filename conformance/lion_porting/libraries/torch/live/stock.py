@@ -1,24 +1,20 @@
 """An optimizer in the codec's plain form: ours, or one of torch.optim, timm or lion-pytorch."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lion_core import Rule
-from lion_core._ir.dtypes import name_of, to_numpy
-from lion_core._util.lazy import Stored
 from lion_torch._drop_in.optimizer import DropIn
-from lion_torch._engine import int8_slot
-from lion_torch._engine.arrays import to_array
 from lion_torch._optim import groups
 from lion_torch._optim.base import RuleOptimizer
 from lion_torch._optim.partition import Partitioned
 
 from .. import codec
 from ..rules import CLASSES, PLUMBING, Group, own_rule, stock_rule
+from .model import stored
 
 
 class Stock(NamedTuple):
@@ -135,15 +131,10 @@ def counts_updates(optimizer: Any) -> bool:
 
 def trained_of(optimizer: Any, param: Tensor, group: int, rule: Rule) -> codec.Trained:
     state, stock = optimizer.state.get(param, {}), stock_of(optimizer)
-    held = {key: _stored(x) if isinstance(x, Tensor) else x for key, x in state.items()}
+    held = {key: stored(x) if isinstance(x, Tensor) else x for key, x in state.items()}
     if stock and not (stock.counts or stock.is_ours):
         held.pop("step", None)  # A load has left it, and no step moves it.
-    return codec.Trained(group, rule, _stored(param), held)
-
-
-def _stored(tensor: Tensor) -> Stored:
-    dtype = to_numpy(name_of(int8_slot.unwrapped(tensor).dtype))
-    return Stored(tuple(tensor.shape), dtype, partial(to_array, tensor))
+    return codec.Trained(group, rule, stored(param), held)
 
 
 def _plain(group: Group) -> dict[str, Any]:
