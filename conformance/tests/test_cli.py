@@ -17,7 +17,7 @@ from lion_conformance._harness import modes
 from lion_conformance._harness import vectors as _vectors
 from lion_conformance._harness.modes import workers
 from lion_conformance._harness.vectors import checksums
-from lion_core import AdamW, Clip, Lion, Schedule
+from lion_core import AdamW, Clip, Lion, Part, Partition, Schedule
 from tests.support import own_rules
 
 NUMPY = ["check", "--backend", "numpy"]
@@ -227,3 +227,24 @@ def test_a_rule_can_be_a_name_a_call_or_a_file(tmp_path):
     assert parse_rule(repr(rule)) == parse_rule(str(tmp_path / "rule.json")) == rule
     assert parse_rule("lion") == Lion()
     assert parse_rule("lion_core.Lion(clip=lion_core.Clip(norm=2))") == Lion(clip=Clip(norm=2))
+
+
+PRINTED = [
+    Partition.muon(["embed", r"\.head$"], lr=0.02, clip=Clip(global_norm=1.0)),
+    Partition([Part(Lion(0.0), max_rank=1), AdamW(like="optax")], slot_dtype={"exp_avg": "int8"}),
+    Lion(schedule=Schedule("joined", boundaries=(9,), parts=(Schedule(), Schedule("linear", 9)))),
+]
+
+
+@pytest.mark.parametrize("rule", PRINTED)
+def test_a_rule_is_read_as_it_is_printed(rule):
+    assert parse_rule(f" {rule!r}\n") == rule
+
+
+def test_a_partition_is_read_as_it_is_written_and_is_translated(cli):
+    text = "Partition.muon(['embed'], others=Lion())"
+    assert parse_rule(text) == Partition.muon(["embed"], others=Lion())
+    code, out, _ = cli("translate", repr(PRINTED[0]), "--to", "jax", "--json")
+    assert (code, json.loads(out)["rule"]) == (0, PRINTED[0]._to_saved())
+    with pytest.raises(ValueError, match="is not a rule"):
+        parse_rule("Part(Lion())")

@@ -7,7 +7,7 @@ from typing import Any
 
 #: The bytes that are needed to tell.
 START = 1024
-SAFETENSORS, ZIP = "a safetensors file", "a zip archive"
+SAFETENSORS, ZIP, HDF5 = "a safetensors file", "a zip archive", "an HDF5 file"
 
 _POINTERS = {
     rb"version https://(git-lfs|hawser)\.github\.com/spec/": (
@@ -20,7 +20,7 @@ _FORMATS = {
     rb"PK(\x03\x04|\x05\x06)": ZIP,
     rb"\x80[\x02-\x05].{0,9}\x8a\nl\xfc\x9cF\xf9 j": "a file of torch.save from before 1.6",
     rb"\x80[\x02-\x05]": "a Python pickle",
-    rb"\x89HDF\r\n": "an HDF5 file, such as Keras's .h5",
+    rb"\x89HDF\r\n": HDF5,
     rb"\x93NUMPY": "a NumPy array",
     rb"GGUF": "a GGUF model",
     rb".{4}TFL3": "a LiteRT model",

@@ -20,7 +20,7 @@ WIDTH = 1 + _SAMPLES
 
 def marks(variables: Sequence[Any]) -> np.ndarray:
     """A row for each variable: its path's checksum, and a few of its values."""
-    rows = [[_checksum(v), *_samples(v.numpy())] for v in variables]
+    rows = [[_checksum(v), *samples(v.numpy())] for v in variables]
     return np.array(rows, np.float64).reshape(-1, WIDTH)
 
 
@@ -34,7 +34,7 @@ def check(saved: Any, variables: Sequence[Any], loaded: Callable[[Any], Any]) ->
 
 def _differs(row: Any, values: Any) -> bool:
     """A file may be loaded in 16 bits, and loading sets LoRA's matrices to zero."""
-    found = _samples(0 if values is None else values)
+    found = samples(0 if values is None else values)
     return bool(found.any()) and not np.allclose(found, row[1:], 2**-7, 2**-24, equal_nan=True)
 
 
@@ -46,6 +46,6 @@ def _checksum(variable: Any) -> int:
     return zlib.crc32(_path(variable).encode())
 
 
-def _samples(values: Any) -> np.ndarray:
+def samples(values: Any) -> np.ndarray:
     flat = np.asarray(values).reshape(-1)
     return np.resize(flat[:: flat.size // _SAMPLES or 1].real.astype(np.float64), _SAMPLES)

@@ -136,3 +136,114 @@ def test_an_lr_far_below_zero_is_refused(path, capsys):
     model.optimizer.learning_rate = -0.5
     model.save(path)
     assert "the learning rate is -0.5" in refusal(capsys, path)
+
+
+def sequential(*parts):
+    return keras.Sequential([keras.Input((3,)), *parts], name="net")
+
+
+def bare(name):
+    return name.removeprefix("net/")
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("wrapped", [True, False], ids=["by the user", "by compile"])
+def test_the_loss_scale_and_the_averages_are_kept(path, wrapped):
+    model, inner = sequential(layers.Dense(2, name="head")), optimizers.Adam(use_ema=True)
+    model.dtype_policy = "float32" if wrapped else "mixed_float16"
+    model.compile(optimizers.LossScaleOptimizer(inner, 64.0, 3) if wrapped else inner, "mse")
+    for _ in range(4):
+        model.optimizer.apply([1.0 * x for x in model.weights], model.weights)
+    model.save(path)
+    snap = convert(path)
+    assert snap._header.loss_scale[:3] == ((128, 1, 3) if wrapped else (2**15, 4, 2000))
+    assert snap._header.averages[1:] == (4, 0.99, False)
+    for own, average in zip(model.weights, inner._model_variables_moving_average, strict=True):
+        np.testing.assert_array_equal(snap.averages[bare(own.path)], average.numpy())
+
+
+class Parametric(layers.Layer):
+    """With a counter and a constant, which the config does not show to be untrained."""
+
+    def build(self, shape):
+        self.calls = self.add_weight((), "zeros", "int32", trainable=False, name="variable_1")
+        self.table = self.add_weight((7,), "ones", trainable=False, name="variable_2")
+        self.kernel = self.add_weight((3, 3), name="variable_0")
+
+    def call(self, x):
+        return x @ self.kernel
+
+
+class LossHead(layers.Dense):
+    pass
+
+
+def test_a_layer_may_have_any_name(path):
+    model = sequential(Parametric(name="metrics"), LossHead(2, name="optimizer"))
+    live = saved(path, model, optimizers.Adam())
+    assert_same_run(found := convert(path), live, bare)
+    assert found.untrained["metrics/variable_2"].shape == (7,)
+
+
+@slow
+def test_merged_lora_factors_are_named_as_the_cause(path, capsys):
+    for model in (sequential(layers.Dense(3)), Subclass()):
+        model.layers[0].enable_lora(2)
+        saved(path, model, optimizers.Adam())
+        assert "lion_tf.snapshot of the live run" in refusal(capsys, path)
+
+
+@slow
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+def test_an_optimizer_without_its_config_is_asked_for(tmp_path, capsys, name):
+    model, path = sequential(layers.Dense(2), layers.Dense(2)), tmp_path / name
+    model.optimizer = optimizers.Adam(0.5, beta_2=0.9)
+    model.optimizer.learning_rate = 0.25
+    model.optimizer.apply([1.0 * x for x in model.weights], model.weights)
+    (model.save if name.endswith("keras") else model.save_weights)(path)
+    assert "without its config" in refusal(capsys, path)
+    found = convert(path, optimizer="keras.optimizers.Adam(0.5, beta_2=0.9)")
+    assert_same_run(found, lion_tf.snapshot(model.optimizer, model), bare)
+    for wrong in ("keras.optimizers.Lion()", "keras.optimizers.Adam(amsgrad=True)"):
+        assert "stored by position" in refusal(capsys, path, "--optimizer", wrong)
+    assert "a call such as" in refusal(capsys, path, "--optimizer", "optax.adam(0.1)")
+
+
+@slow
+def test_one_of_a_gans_optimizers_is_asked_for(path, capsys):
+    model = Subclass()
+    model.compile()
+    model.save(path)
+    assert "never built" in refusal(capsys, path)
+    model.g_opt, model.critic = optimizers.Adam(), optimizers.SGD(momentum=0.5)
+    for optimizer, layer in ((model.g_opt, model.first), (model.critic, model.second)):
+        optimizer.apply([1.0 + x for x in layer.weights], layer.weights)
+    model.save(path)
+    assert "optimizers 'critic', 'g_opt'" in refusal(capsys, path)
+    choice = "critic=keras.optimizers.SGD(momentum=0.5)"
+    assert "Give --names" in refusal(capsys, path, "--optimizer", choice)
+    found = convert(path, optimizer=choice, names=[x.path for x in model.second.weights])
+    assert_same_run(found, lion_tf.snapshot(model.critic, model.second))
+
+
+@slow
+def test_an_optimizer_in_another_order_than_the_model_is_asked_about(path, capsys):
+    model = sequential(layers.Dense(3), layers.Dense(3))
+    model.compile(optimizers.Adam(), "mse")
+    backwards = model.weights[::-1]
+    model.optimizer.apply([1.0 + x for x in backwards], backwards)
+    model.save(path)
+    assert "unlike the model" in refusal(capsys, path)
+    found = convert(path, names=[x.path for x in backwards])
+    assert_same_run(found, lion_tf.snapshot(model.optimizer, model))
+
+
+@slow
+@pytest.mark.parametrize("kind", [lion_tf.Lion, lion_tf.optimizers.Adam])
+def test_our_optimizers_save_what_shows_their_order(path, capsys, kind):
+    live = saved(path, model := Subclass(name="net"), kind())
+    names = [variable.path for variable in model.trainable_variables]
+    found = convert(path)
+    assert_same_run(found, live, lambda name: "/".join(name.split("/")[-2:]))
+    with pytest.raises(ValueError, match="was saved for"):
+        convert(path, names=names[2:] + names[:2])

@@ -46,9 +46,9 @@ class Progress:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
+def print_table(rows: Sequence[Sequence[object]], longest: int = LONGEST_TEXT) -> None:
     """The first row is the heading."""
-    texts = [[one_line(cell, LONGEST_TEXT) for cell in row] for row in rows]
+    texts = [[one_line(cell, longest) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     for row in texts:
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))

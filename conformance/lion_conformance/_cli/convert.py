@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("out", type=Path, metavar="OUT", help="the snapshot to write, such as run.safetensors")
     add("--names", type=Path, metavar="FILE", help="JSON: the trained parameters' names, in order")
     add("--weights", metavar="KEY", help="the weights' key, or for torch the file that has them")
-    about = "a torch optimizer, such as torch.optim.AdamW; for orbax, the key of its state"
+    about = "such as torch.optim.AdamW; for orbax its state's key; for Keras its call"
     add("--optimizer", metavar="CLASS", help=about)
     add("--rule", help="for orbax, such as \"AdamW(lr=3e-4, like='optax')\", or a .json file")
     add("--lr", type=float, help="the base lr of --schedule")
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(AGREES, {**fields, "recipe": recipe, "notes": notes})
         return AGREES
     rows = [(f"{name}:", "not kept" if value is None else value) for name, value in fields.items()]
-    print_table([("wrote:", args.out), *rows, ("recipe:", recipe)])
+    print_table([("wrote:", args.out), *rows, ("recipe:", recipe)], sys.maxsize)  # For --rule.
     for note in notes:
         print_error(f"Note: {note}")
     return AGREES

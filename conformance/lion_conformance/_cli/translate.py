@@ -4,6 +4,7 @@ Exit codes: 0 translated, 1 no rule reproduces it or a part is left out, 2 could
 """
 
 import argparse
+import re
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -13,6 +14,7 @@ from lion_porting.translate.source import NoEquivalent, read
 from lion_porting.translate.translation import written
 
 from .common import AGREES, DIFFERS, as_in_a_rule, print_error, print_json
+from .rule_text import parse_rule, rule_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +29,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def _is_rule(text: str) -> bool:
+    """As the commands print one. Without `like=`, a bare `AdamW(...)` may be any library's."""
+    is_printed = re.match(r"\s*((lion_core\.)?Partition[(.]|\w+\(.*\blike=)", text)
+    return bool(is_printed or rule_file(text))
+
+
 def run(args: argparse.Namespace) -> int:
     about = {"source": args.source, "to": args.to}
     try:
         with redirect_stdout(sys.stderr):
-            source = read(args.source)
+            source = read(parse_rule(args.source) if _is_rule(args.source) else args.source)
     except NoEquivalent as error:
         if args.json:
             nothing: dict[str, Any] = {"rule": None, "code": None, "stock_code": None, "lacks": {}}

@@ -54,7 +54,7 @@ def convert(
         names: The trained parameters' names in the model's order, or a list for each group.
         weights: The weights' key in the checkpoint, or for torch the file that has them.
         optimizer: A torch optimizer's class, such as "torch.optim.AdamW". For orbax, the key of
-            its state.
+            its state. For Keras, its call, where the file lacks its config.
         rule: For orbax, what the transformation computes.
         lr: The base lr of `schedule`.
         schedule: What moves the lr, by updates.
@@ -107,8 +107,8 @@ def _read(path: Path, given: Given) -> Run:
     if orbax.items_in(path):
         _refuse_unused(given, "an orbax checkpoint", "names")
         return orbax.read(path, given)
-    if path.suffix == ".keras" or (path / keras_file.WEIGHTS).exists():
-        _refuse_unused(given, "a Keras model", "weights", "optimizer", "rule")
+    if keras_file.is_keras(path):
+        _refuse_unused(given, "a Keras model", "weights", "rule")
         return keras_file.read(path, given)
     _refuse_unused(given, "a torch checkpoint", "rule")
     if not path.is_dir():

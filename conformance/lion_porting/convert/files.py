@@ -24,7 +24,7 @@ from lion_core._util.lists import listed, one_line
 _CHUNK = 2**20
 _REMEDIES = {
     "before 1.6": "load it and save it again",
-    "HDF5": 'for a Keras model, give the file of model.save("NAME.keras")',
+    "HDF5": "a Keras file must be named NAME.keras or NAME.weights.h5",
     "MessagePack": "restore it, and save it with orbax or take a snapshot",
     "archive": "unpack it first",
 }

@@ -1,8 +1,9 @@
-"""A `.keras` file. No layer is built: only the optimizer is, over tiny variables."""
+"""A file of Keras's. No layer is built: only the optimizer is, over tiny variables."""
 
-import warnings
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,75 +11,144 @@ from typing import Any
 import numpy as np
 
 from lion_core._compile.schedule import factor_at
+from lion_core._files import formats
 from lion_core._util.extras import require
 from lion_core._util.lazy import Stored
+from lion_core._util.lists import listed
 
 from ..libraries.keras import codec
-from ..snapshot import Run
-from . import keras_layers, positions
+from ..snapshot import Averages, Run
+from . import keras_layers, keras_optimizer, positions
 from .files import Archive, Span, Window, read_json
 from .given import Given
 from .keras_layers import Variable
+from .keras_optimizer import Saved
 
 WEIGHTS = "model.weights.h5"
 
+_NAMES = "--names FILE.json (names=): [v.path for v in model.trainable_variables]"
 _Variables = Mapping[str, Variable]
 
 
+def is_keras(path: Path) -> bool:
+    return path.name.endswith((".keras", ".weights.h5")) or (path / WEIGHTS).exists()
+
+
 def read(path: Path, given: Given) -> Run:
-    require("Converting a Keras model", "tensorflow", "keras", "h5py")
-    import h5py
-
-    entry = (lambda x: Span.of(path / x)) if path.is_dir() else Archive(Span.of(path)).checked
-    config, root = read_json(entry("config.json")), h5py.File(Window(entry(WEIGHTS)), "r")
-    about = (config.get("compile_config") or {}).get("optimizer")
-    group = keras_layers.children(root).get("optimizer")
-    if not isinstance(about, dict) or group is None:
-        raise ValueError("it holds no optimizer: the model was not compiled")
-    about = about["config"].get("inner_optimizer", about)  # Of a LossScaleOptimizer.
-    group = keras_layers.children(group).get("inner_optimizer", group)
-    state, variables = (
-        keras_layers.own_arrays(path, group),
-        keras_layers.variables(path, root, config),
-    )
-
-    if given.names is not None:
-        variables, attempts = _renamed(variables, given.names), [list(given.names)]
-    else:  # A layer may have been frozen after the optimizer was built.
-        weights = [
-            n for n, v in variables.items() if not v.is_statistic and v.array.dtype.kind != "i"
-        ]
-        attempts = [[name for name in weights if not variables[name].frozen], weights]
-    try:
-        for names in attempts:
-            optimizer, probes = _probe(about, {name: variables[name].array for name in names})
-            if len(optimizer.variables) == len(state):
-                return _run(about, optimizer, probes, state, variables, names, given.names is None)
-        raise positions.Undecided(f"its {len(state)} variables do not fit {len(names)} weights")
-    except positions.Undecided as error:
+    config, root = _opened(path)
+    saved = keras_optimizer.read(path, root, config, given.optimizer)
+    variables = keras_layers.variables(path, root, config)
+    if merged := [name for name, x in variables.items() if x.has_lora and not x.frozen]:
         raise ValueError(
-            f"its optimizer's state is stored by position, and {error}. "
-            "Give --names FILE.json (names=): [v.path for v in model.trainable_variables]"
+            f"Keras merged the LoRA factors of {listed(merged)} when it saved them, so the file "
+            "lacks the tensors that were trained: take lion_tf.snapshot of the live run"
+        )
+    try:
+        if given.names is not None:
+            variables = _renamed(variables, given.names)
+        owners = _owners(saved, variables, keras_layers.name_of(root))
+        if given.names is not None:
+            names = _fitting(saved, variables, [list(given.names)])
+        elif owners and all(len(own) == 1 for own in owners):
+            names = _fitting(saved, variables, [[name for (name,) in owners]])
+        else:
+            names = _fitting(saved, variables, _attempts(saved, variables))
+            names = _ordered(saved, variables, names)
+        for name, own in zip(names, owners, strict=False):
+            if own and name not in own:
+                raise positions.Undecided(f"what would be for {name!r} was saved for {listed(own)}")
+        return _run(saved, variables, names)
+    except positions.Undecided as error:
+        shapes = {x.array.shape for x in variables.values()}
+        if odd := [str(x.shape) for x in saved.state if len(x.shape) > 1 and x.shape not in shapes]:
+            raise ValueError(
+                f"its optimizer has variables of shape {listed([*dict.fromkeys(odd)])}, and no "
+                "weight does. Keras leaves the factors of enable_lora out of a file, so for those "
+                f"take lion_tf.snapshot of the live run. Else, {error}: give {_NAMES}"
+            ) from None
+        raise ValueError(
+            f"its optimizer's state is stored by position, and {error}. Give {_NAMES}"
         ) from None
 
 
-def _optimizer(about: Mapping[str, Any], **changes: Any) -> Any:
-    """One of Keras's or ours. Keras would import what a config names, so it gets no such entry."""
-    import keras
+def _opened(path: Path) -> tuple[dict[str, Any], Any]:
+    """The model's config, which `save_weights` does not write, and the root of its weights."""
+    if path.is_file() and formats.format_of(Span.of(path).first_bytes()) == formats.HDF5:
+        config, weights = {}, Span.of(path)
+    else:
+        entry = (lambda x: Span.of(path / x)) if path.is_dir() else Archive(Span.of(path)).checked
+        config, weights = read_json(entry("config.json")), entry(WEIGHTS)
+    require("Converting a Keras model", "tensorflow", "keras", "h5py")
+    import h5py
 
-    module, name = about.get("module") or "", about["class_name"]
-    kind = getattr(keras.optimizers, name, None) if module.startswith("keras") else None
-    if module.startswith("lion_tf"):
-        import lion_tf.optimizers  # noqa: F401  # It registers our classes.
+    root = h5py.File(Window(weights), "r")
+    if not config and "vars" not in root:
+        raise ValueError(
+            "it is an HDF5 file in another layout than Keras 3's, such as a legacy .h5 model: "
+            'load it, and save it with model.save("NAME.keras")'
+        )
+    return config, root
 
-        kind = keras.saving.get_registered_object(about["registered_name"])
-    if not isinstance(kind, type) or not issubclass(kind, keras.optimizers.Optimizer):
-        raise ValueError(f"its optimizer {module}.{name} is not one whose formula is known")
-    settings = {**about["config"], **changes}
-    if isinstance(settings["learning_rate"], dict):
-        settings["learning_rate"] = keras.optimizers.schedules.PolynomialDecay(1.0, 1, 1.0)
-    settings.pop("exclusions", None)
-    return kind.from_config(settings)  # type: ignore[attr-defined]
+
+def _owners(saved: Saved, variables: _Variables, model: str | None) -> list[list[str]]:
+    """For each position of one of our optimizers, the weights that have its marks."""
+    if saved.marks is None:
+        return []
+    from lion_tf._keras.owners import samples
+
+    found = defaultdict(list)
+    for name, variable in variables.items():
+        if variable.array.dtype.kind not in "iubOS":
+            found[samples(variable.array).tobytes()].append(name)
+
+    def has_path(name: str, checksum: float) -> bool:
+        return checksum in (zlib.crc32(path.encode()) for path in (name, f"{model}/{name}"))
+
+    alike = ((found[row[1:].tobytes()], row[0]) for row in saved.marks)
+    return [[name for name in own if has_path(name, checksum)] or own for own, checksum in alike]
+
+
+def _attempts(saved: Saved, variables: _Variables) -> list[list[str]]:
+    """A layer may have been frozen after the build, and a variable may never have been trained."""
+    floats = [name for name, x in variables.items() if x.array.dtype.kind not in "iub"]
+    weights = [name for name in floats if not variables[name].is_statistic]
+    unfrozen = [name for name in weights if not variables[name].frozen]
+    shapes = {x.shape for x in saved.state[2:]}
+    with_slots = [name for name in unfrozen if variables[name].array.shape in shapes]
+    return [unfrozen, weights, with_slots]
+
+
+def _fitting(saved: Saved, variables: _Variables, attempts: list[list[str]]) -> list[str]:
+    """The first for which the optimizer makes as many variables as were saved."""
+    for names in filter(None, attempts):
+        optimizer, _ = _probe(saved.about, {name: variables[name].array for name in names})
+        if len(optimizer.variables) == len(saved.state):
+            return names
+    raise positions.Undecided(
+        f"its {len(saved.state)} variables do not fit {len(attempts[0])} weights"
+    )
+
+
+def _ordered(saved: Saved, variables: _Variables, names: list[str]) -> list[str]:
+    """By the slots' shapes. Among equal ones the model's order decides, if the others keep it."""
+    from ..libraries.keras.live import stock
+
+    rule = stock.rule_of(keras_optimizer.built(saved.about))
+    if not rule.slots:
+        return names
+    _, held, _ = _held(saved, variables, names)
+    full = [name for name, slot in rule._all_slots.items() if slot.axes is None]
+    shapes = {name: variables[name].array.shape for name in names}
+    pairs = zip(held, shapes.values(), strict=True)
+    group = [next((own[s].shape for s in full if s in own), shape) for own, shape in pairs]
+    found = positions.by_place(shapes, {name: variables[name].place for name in names}, group)
+    turns = {name: at for at, name in enumerate(found)}
+    for a, b in pairwise(names if len(set(group)) < len(group) else ()):
+        places = zip(variables[a].place, variables[b].place, strict=False)
+        apart = next((x for x in places if x[0] != x[1]), ("",))
+        if all(isinstance(part, int) for part in apart) and turns[a] > turns[b]:
+            raise positions.Undecided(f"it has {b!r} before {a!r}, unlike the model")
+    return found
 
 
 def _probe(about: Mapping[str, Any], arrays: Mapping[str, Stored]) -> tuple[Any, list[Any]]:
@@ -87,7 +157,8 @@ def _probe(about: Mapping[str, Any], arrays: Mapping[str, Stored]) -> tuple[Any,
 
     from ..libraries.keras.live import stock
 
-    optimizer = _optimizer(about, **{"no_decay": None} if "no_decay" in about["config"] else {})
+    changes = {"no_decay": None} if "no_decay" in about["config"] else {}
+    optimizer = keras_optimizer.built(about, **changes)
     rule, probes = stock.rule_of(optimizer), []
     for name, array in arrays.items():
         own, tiny = rule._for_tensor(name, len(array.shape)), [min(n, 2) for n in array.shape]
@@ -99,37 +170,42 @@ def _probe(about: Mapping[str, Any], arrays: Mapping[str, Stored]) -> tuple[Any,
     return optimizer, probes
 
 
-def _run(
-    about: Mapping[str, Any],
-    optimizer: Any,
-    probes: list[Any],
-    state: list[Stored],
-    variables: _Variables,
-    names: list[str],
-    unsure: bool,
-) -> Run:
-    from lion_tf._keras.arguments import check_lr
+def _held(
+    saved: Saved, variables: _Variables, names: list[str]
+) -> tuple[Any, list[dict[str, Stored]], dict[int, Stored]]:
+    """A probe, each weight's slots, and the saved array by the id of each variable of the probe."""
     from lion_tf._keras.codes import raw
 
     from ..libraries.keras.live import stock
 
-    check_lr(_optimizer(about).learning_rate)
-    saved = {id(raw(own)): array for own, array in zip(optimizer.variables, state, strict=True)}
-    held = [{s: saved[id(x)] for s, x in stock.slots_of(optimizer, p).items()} for p in probes]
-    rule = stock.rule_of(_optimizer(about))
-    full = [name for name, slot in rule._all_slots.items() if slot.axes is None]
-    if unsure and rule.slots:
-        shapes = {name: variables[name].array.shape for name in names}
-        pairs = zip(held, shapes.values(), strict=True)
-        group = [next((own[s].shape for s in full if s in own), shape) for own, shape in pairs]
-        names = positions.by_place(shapes, {name: variables[name].place for name in names}, group)
-    if optimizer.use_ema:
-        warnings.warn("the moving average of the weights is not part of a snapshot", stacklevel=2)
+    optimizer, probes = _probe(saved.about, {name: variables[name].array for name in names})
+    arrays = {id(raw(own)): x for own, x in zip(optimizer.variables, saved.state, strict=True)}
+    held = [{s: arrays[id(x)] for s, x in stock.slots_of(optimizer, p).items()} for p in probes]
+    return optimizer, held, arrays
+
+
+def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
+    from lion_tf._keras.arguments import check_lr
+    from lion_tf._keras.saved_state import Stamp
+
+    from ..libraries.keras.live import stock
+
+    optimizer, held, arrays = _held(saved, variables, names)
+    for own, array in zip(optimizer.variables, saved.state, strict=True):
+        if len(own.shape) != len(array.shape):
+            raise positions.Undecided(f"its variable of shape {array.shape} is no {own.name}")
+    if isinstance(stamp := optimizer.variables[0], Stamp):
+        stamp.check_rule(np.asarray(saved.state[0]))
+    about = saved.about
+    if (last := arrays.get(id(optimizer._learning_rate))) is not None:  # A callback may set it.
+        about = {**about, "config": {**about["config"], "learning_rate": np.asarray(last).item()}}
+    check_lr(keras_optimizer.built(about).learning_rate)
+    rule = stock.rule_of(keras_optimizer.built(about))
     trained, left_out = {}, _excluded(about, [variables[name] for name in names])
     for name, slots, out in zip(names, held, left_out, strict=True):
         own_rule, weight = rule._with(weight_decay=0.0) if out else rule, variables[name].array
         trained[name] = own_rule._for_tensor(name, len(weight.shape)), weight, slots
-    iterations = int(np.asarray(saved[id(optimizer._iterations)]))
+    iterations = int(np.asarray(arrays[id(optimizer._iterations)]))
     run = codec.decode(about["config"], iterations, trained, stock.is_stock(optimizer))
     for name, (lr, schedule) in run.schedules.items():  # The config does not have the live lr.
         reading, live = run.readings[name], lr * factor_at(schedule, run.count or 0)
@@ -138,7 +214,12 @@ def _run(
     if rule.weight_decay and not is_saved:
         unsaid = "Keras does not save the variables of exclude_from_weight_decay"
         run = run._replace(lacks={**run.lacks, "no_decay": unsaid})
-    return run._replace(untrained={n: v.array for n, v in variables.items() if n not in trained})
+    if optimizer.use_ema and iterations:  # Until the first step they are zeros.
+        pairs = zip(names, optimizer._model_variables_moving_average, strict=True)
+        averages = {name: arrays[id(x)] for name, x in pairs}
+        run = run._replace(averages=Averages(averages, iterations, float(optimizer.ema_momentum)))
+    untrained = {name: x.array for name, x in variables.items() if name not in trained}
+    return run._replace(untrained=untrained, loss_scale=saved.loss_scale)
 
 
 def _excluded(about: Mapping[str, Any], variables: list[Variable]) -> list[bool]:

@@ -27,6 +27,11 @@ _VARIABLES = {
     r"dense$|conv\dd": ("kernel", "bias"),
 }
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")
+_OPTIMIZER = re.compile(
+    r"optim|(?<![a-z])(opt|sgd|ada(m[wax]*|grad|delta|factor)|nadam|rm_?sprop|lion|lamb|muon)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 #: The attributes of Keras's own composite layers, in the order in which they are made.
 _PARTS = [
     ("query_dense", "key_dense", "value_dense", "output_dense"),
@@ -42,6 +47,7 @@ class Variable(NamedTuple):
     place: Place
     frozen: bool
     array: Stored
+    has_lora: bool
 
     @property
     def is_statistic(self) -> bool:
@@ -66,6 +72,32 @@ def own_arrays(path: Path, group: Any) -> list[Stored]:
     return [_stored(path, datasets[str(at)]) for at in range(len(datasets))]
 
 
+def optimizer_groups(group: Any) -> dict[str, Any]:
+    """By their paths. A model's attributes may hold several, and an inner model its own."""
+    found = {}
+    for key, child in children(group).items():
+        if key != "vars" and _is_optimizer(child):
+            found[child.name.lstrip("/")] = child
+        elif key != "vars" and hasattr(child, "keys"):
+            found |= optimizer_groups(child)
+    return found
+
+
+def _is_optimizer(group: Any) -> bool:
+    """The file has no classes. It begins with a count or our stamp, and is named as one."""
+    own = children(group).get("vars") if hasattr(group, "keys") else None
+    first = None if own is None else children(own).get("0")
+    if (
+        own is None
+        or first is None
+        or first.shape not in ((), (2,))
+        or first.dtype.kind not in "iu"
+    ):
+        return False
+    words = f"{group.name.rpartition('/')[2]} {own.attrs.get('name', '')}"
+    return bool(_OPTIMIZER.search(words))
+
+
 def children(group: Any) -> dict[str, Any]:
     """Keras writes no link, and one may lead to another file."""
     if any(type(group.get(key, getlink=True)).__name__ != "HardLink" for key in group):
@@ -86,13 +118,14 @@ def _walk(
     path: Path, group: Any, config: Any, layers: tuple[str, ...], place: Place, frozen: bool
 ) -> Iterator[Variable]:
     """`config` is the layer's own, or that of the layer around a list or a private layer."""
-    name, settings = _name(group), config.get("config", {})
+    name, settings = name_of(group), config.get("config", {})
     own = settings if name == settings.get("name") else {}
     frozen = not own.get("trainable", not frozen)
     arrays = own_arrays(path, group)
     hints = [config["class_name"]] if own else [group.name.rpartition("/")[2], name or ""]
     for at, role in enumerate(_roles(hints, own, arrays)):
-        yield Variable(layers, role, (*place, at), frozen, arrays[at])
+        has_lora = at == 0 and bool(own.get("lora_rank"))
+        yield Variable(layers, role, (*place, at), frozen, arrays[at], has_lora)
 
     inner = list(_layer_configs(settings))
     numbers = {each["config"]["name"]: at for at, each in enumerate(inner)}
@@ -100,9 +133,9 @@ def _walk(
     attributes = {key.lstrip("_") for key in below}
     parts = next((known for known in _PARTS if attributes >= set(known)), ())
     for key, child in below.items():
-        if (not place and key == "optimizer") or re.fullmatch(r".*metrics?|_?loss.*", key):
+        if _is_optimizer(child):
             continue
-        called = _name(child)
+        called = name_of(child)
         stem, _, number = key.rpartition("_")
         step: Place = (key,)
         if called in numbers and "layers" in settings:
@@ -116,7 +149,7 @@ def _walk(
         yield from _walk(path, child, its, chain, (*place, *step), frozen)
 
 
-def _name(group: Any) -> str | None:
+def name_of(group: Any) -> str | None:
     """None for a list of layers."""
     own = children(group).get("vars")
     if own is not None and "name" not in own.attrs:
@@ -139,10 +172,9 @@ def _roles(hints: list[str], settings: Mapping[str, Any], arrays: list[Stored]) 
         kind = re.sub(r"_\d+$|_", "", hint.lower())
         for pattern, known in _VARIABLES.items():
             roles = [role for role in known if not off.get(role)]
-            if re.search(pattern, kind) and len(arrays) in (
-                len(roles),
-                len(roles) - ("bias" in roles),
-            ):
+            counts = len(roles), len(roles) - ("bias" in roles)
+            is_kernel = bool(arrays) and ("bias" not in roles or len(arrays[0].shape) > 1)
+            if re.search(pattern, kind) and len(arrays) in counts and is_kernel:
                 return roles[: len(arrays)]
     shapes = [array.shape for array in arrays]
     if len(set(shapes)) == 1 and len(shapes[0]) == 1 and len(shapes) in (2, 4):

@@ -11,7 +11,7 @@ from .building import Scheduled, exponential, joined, reading, relative, segment
 def from_keras(serialized: Mapping[str, Any]) -> Scheduled:
     """From a "class_name" and its "config". Keras's steps are micro-batches."""
     with reading(f"Keras's {serialized.get('class_name')}"):
-        if not str(serialized.get("module", "keras")).startswith("keras"):
+        if str(serialized.get("module", "keras")).partition(".")[0] != "keras":
             raise ValueError("it is not Keras's own")
         return relative(_read(serialized["class_name"], serialized["config"]))
 
