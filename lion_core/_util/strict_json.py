@@ -18,6 +18,10 @@ def loads(text: str | bytes, what: str, depth: int = MAX_DEPTH) -> Any:
             return found
     except RecursionError:
         pass
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        where = f"{error}, near {near!r}" if error.doc.strip() else "it is empty"
+        raise ValueError(f"{what} is not valid JSON: {where}") from None
     except ValueError as error:
         raise ValueError(f"{what} is not valid JSON: {error}") from None
     raise ValueError(f"{what} is nested more than {depth} levels deep")

@@ -247,3 +247,14 @@ def test_our_optimizers_save_what_shows_their_order(path, capsys, kind):
     assert_same_run(found, live, lambda name: "/".join(name.split("/")[-2:]))
     with pytest.raises(ValueError, match="was saved for"):
         convert(path, names=names[2:] + names[:2])
+
+
+@slow
+def test_the_config_shows_layouts_and_what_runs_in_turn(path):
+    up = [layers.Conv1DTranspose(3, 2, name=f"up{at}") for at in (2, 1)]
+    head = keras.Sequential([layers.Dense(3, name=f"fc{at}") for at in (1, 2)], name="head")
+    live = saved(path, sequential(layers.Reshape((1, 3)), *up, head), optimizers.Adam())._header
+    found = convert(path)._header
+    assert found.layouts == {bare(name): x for name, x in live.layouts.items()}
+    assert found.in_turn == {bare(name): x for name, x in live.in_turn.items()}
+    assert (found.layouts["up1/kernel"], found.in_turn["up1"]) == ("adjoint", False)

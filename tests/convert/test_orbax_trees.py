@@ -50,8 +50,8 @@ def test_nnx_with_dropout_and_statistics(converted, momentum, form):
         optimizer.update(model, nnx.grad(lambda m: (m(W) * m(W)).sum())(model))
     rule = SGD(0.1, momentum or 0.0, schedule=Schedule("cosine", 10), like="optax")
     found = converted({"model": form(nnx.state(model)), "opt": form(nnx.state(optimizer))}, rule)
-    params, statistics = nnx.state(model, nnx.Param), nnx.state(model, nnx.BatchStat)
-    assert (found.count, [*found.untrained]) == (3, ["layers/1/mean", "layers/1/var"])
+    params, statistics = nnx.state(model, nnx.Param, ...)
+    assert (found.count, len(found.untrained), found.untrained["layers/2/rngs/count"]) == (3, 4, 6)
     assert_same_run(
         found, lion_jax.snapshot(optimizer.opt_state, params, rule, batch_stats=statistics)
     )

@@ -57,7 +57,7 @@ def read(path: Path, given: Given) -> Run:
         for name, own in zip(names, owners, strict=False):
             if own and name not in own:
                 raise positions.Undecided(f"what would be for {name!r} was saved for {listed(own)}")
-        return _run(saved, variables, names)
+        return _run(saved, variables, names)._replace(known=keras_layers.known(variables, config))
     except positions.Undecided as error:
         shapes = {x.array.shape for x in variables.values()}
         if odd := [str(x.shape) for x in saved.state if len(x.shape) > 1 and x.shape not in shapes]:
@@ -102,7 +102,7 @@ def _owners(saved: Saved, variables: _Variables, model: str | None) -> list[list
             found[samples(variable.array).tobytes()].append(name)
 
     def has_path(name: str, checksum: float) -> bool:
-        return checksum in (zlib.crc32(path.encode()) for path in (name, f"{model}/{name}"))
+        return checksum in [zlib.crc32(path.encode()) for path in (name, f"{model}/{name}")]
 
     alike = ((found[row[1:].tobytes()], row[0]) for row in saved.marks)
     return [[name for name in own if has_path(name, checksum)] or own for own, checksum in alike]

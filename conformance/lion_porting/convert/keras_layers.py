@@ -11,6 +11,7 @@ import numpy as np
 from lion_core._ir.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 
+from ..mapping.known import Known, in_turn
 from .files import stored
 from .positions import Place, sortable
 
@@ -26,6 +27,7 @@ _VARIABLES = {
     "prelu": ("alpha",),
     r"dense$|conv\dd": ("kernel", "bias"),
 }
+_LAYOUTS = {r"Conv\dDTranspose": "adjoint", r"Conv\dD|Dense": "inputs_first"}
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")
 _OPTIMIZER = re.compile(
     r"optim|(?<![a-z])(opt|sgd|ada(m[wax]*|grad|delta|factor)|nadam|rm_?sprop|lion|lamb|muon)"
@@ -48,6 +50,7 @@ class Variable(NamedTuple):
     frozen: bool
     array: Stored
     has_lora: bool
+    layout: str | None
 
     @property
     def is_statistic(self) -> bool:
@@ -64,6 +67,24 @@ def variables(path: Path, root: Any, config: Mapping[str, Any]) -> dict[str, Var
         seen[name] += 1
         found[name if seen[name] == 1 else f"{name}#{seen[name]}"] = variable
     return found
+
+
+def known(variables: Mapping[str, Variable], config: Mapping[str, Any]) -> Known:
+    """What the config shows: the layers' classes, and that a Sequential runs them in turn."""
+    paths = {
+        variable.layers[:end]: "/".join(parts[: len(parts) - 1 - len(variable.layers) + end])
+        for name, variable in variables.items()
+        for parts in [name.split("/")]
+        for end in range(1, len(variable.layers) + 1)
+    }
+    turns, level = dict[str, bool](), [((), config)]
+    for chain, own in level:
+        inner = list(_layer_configs(own.get("config", {})))
+        chains: list[Any] = [(*chain, each["config"]["name"]) for each in inner]
+        if own.get("class_name") == "Sequential":
+            turns |= in_turn({str(at): paths[x] for at, x in enumerate(chains) if x in paths})
+        level += zip(chains, inner, strict=True)
+    return Known("keras", {name: x.layout for name, x in variables.items() if x.layout}, turns)
 
 
 def own_arrays(path: Path, group: Any) -> list[Stored]:
@@ -125,13 +146,15 @@ def _walk(
     hints = [config["class_name"]] if own else [group.name.rpartition("/")[2], name or ""]
     for at, role in enumerate(_roles(hints, own, arrays)):
         has_lora = at == 0 and bool(own.get("lora_rank"))
-        yield Variable(layers, role, (*place, at), frozen, arrays[at], has_lora)
+        kinds = (x for pattern, x in _LAYOUTS.items() if re.fullmatch(pattern, hints[0]))
+        layout = next(kinds, None) if own and at == 0 else None
+        yield Variable(layers, role, (*place, at), frozen, arrays[at], has_lora, layout)
 
     inner = list(_layer_configs(settings))
     numbers = {each["config"]["name"]: at for at, each in enumerate(inner)}
     below = {key: x for key, x in children(group).items() if key != "vars"}
     attributes = {key.lstrip("_") for key in below}
-    parts = next((known for known in _PARTS if attributes >= set(known)), ())
+    parts = next((own for own in _PARTS if attributes >= set(own)), ())
     for key, child in below.items():
         if _is_optimizer(child):
             continue
@@ -170,8 +193,8 @@ def _roles(hints: list[str], settings: Mapping[str, Any], arrays: list[Stored]) 
     off = {"gamma": not settings.get("scale", True), "beta": not settings.get("center", True)}
     for hint in hints:
         kind = re.sub(r"_\d+$|_", "", hint.lower())
-        for pattern, known in _VARIABLES.items():
-            roles = [role for role in known if not off.get(role)]
+        for pattern, usual in _VARIABLES.items():
+            roles = [role for role in usual if not off.get(role)]
             counts = len(roles), len(roles) - ("bias" in roles)
             is_kernel = bool(arrays) and ("bias" not in roles or len(arrays[0].shape) > 1)
             if re.search(pattern, kind) and len(arrays) in counts and is_kernel:

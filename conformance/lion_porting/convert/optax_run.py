@@ -132,11 +132,7 @@ def _check_explained(tree: Tree, at: Layout, rest: list[Keys]) -> None:
 
 def _names(saved: Saved, root: Keys, is_nnx: bool) -> dict[Keys, str]:
     """In flax.nnx, "value" ends every path and is in no name. Elsewhere it is a key like others."""
-    arrays = below(saved.arrays, root)
-    streams = {
-        keys[:-1] for keys in arrays if keys[-1:] == ("key",) and not _is_float(arrays[keys])
-    }
-    own = [keys for keys in arrays if keys[:-1] not in streams or _is_float(arrays[keys])]
+    own = list(below(saved.arrays, root))
     boxed = {keys for keys in own if (*root, *keys) in saved.boxed}
     is_nnx = is_nnx or any(keys[-1] in _FLAX_NAMES for keys in boxed if keys)
     kept = set() if is_nnx and len(boxed) == len(own) else boxed
