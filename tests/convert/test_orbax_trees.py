@@ -100,7 +100,8 @@ def test_replicas_count_once(converted, tx, rule, lead):
 def test_replicas_without_any_count(converted):
     params, state = stepped(optax.sgd(0.1, 0.9), {"w": W, "b": W[:, 0] + 1})
     tree, live = {"params": params, "state": state}, lion_jax.snapshot(state, params, MOMENTUM)
-    for each in (tree, jax.tree.map(lambda x: jnp.stack([x, x]), tree)):
+    copies = jax.tree.map(lambda x: jnp.stack([x, x]), tree)
+    for each in (tree, copies, copies | {"step": 3}):
         np.testing.assert_array_equal(converted(each, MOMENTUM).weights["w"], live.weights["w"])
     with pytest.raises(ValueError, match="no count of updates"):
         converted(tree, MOMENTUM, schedule=Schedule("cosine", 10))
@@ -201,6 +202,27 @@ def test_a_partition_needs_a_rule_that_divides_alike(converted):
         "c": 1e-3,
     }
     assert [*found.untrained] == ["d"]
+
+
+@slow
+@pytest.mark.parametrize("first", [ADAM_TX, optax.set_to_zero()], ids=["adam", "frozen"])
+def test_a_part_without_slots_is_not_taken_to_be_frozen(converted, first):
+    tx = optax.partition({"a": first, "b": optax.sgd(0.1)}, {"a": "a", "b": "b"})
+    params, state = stepped(tx, {"a": W, "b": W})
+    sgd, tree = SGD(0.1, like="optax"), {"params": params, "opt_state": state}
+    with pytest.raises(ValueError, match="give --rule"):
+        converted(tree, ADAM if first is ADAM_TX else sgd)
+    rule = Partition([Part(ADAM if first is ADAM_TX else sgd._with(lr=0.0), "a"), sgd])
+    assert converted(tree, rule)._tensors["b"].rule.lr == 0.1
+
+
+@slow
+def test_plain_sgd_has_the_count_of_its_nnx_optimizer(converted):
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    optimizer.update(model, nnx.state(model))
+    tree = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
+    assert converted(tree, SGD(0.1, like="optax")).count == 1
 
 
 @slow

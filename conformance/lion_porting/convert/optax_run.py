@@ -1,6 +1,5 @@
-"""The run in a saved tree of parameters and optax's state. All of that state must be explained."""
+"""The run in a saved tree of parameters and optax's state."""
 
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -9,26 +8,18 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._define.registry import BUILT_IN, name_of_id
+from lion_core._define.registry import name_of_id
 from lion_core._util.lazy import Stored
-from lion_core._util.lists import listed
 
 from ..libraries.optax import codec
-from ..snapshot import Averages, LossScale, Reading, Run
+from ..snapshot import Averages, LossScale, Run
 from . import optax_tree
 from .given import Given
+from .optax_checks import Slots, check_explained, check_injected, check_labels, unsaid
 from .optax_tree import AVERAGED, Keys, Layout, Saved, Tree, as_slot, below, is_in, nearest, shown
 
 _COUNTS = ("count", "gradient_step", "mini_step", "rule_id")
-#: What else optax's wrappers keep, on which no later update depends, or which is checked.
-_EXPLAINED = re.compile(
-    r".*/(notfinite_count|last_finite|total_notfinite|ns_coeffs|hyperparams/\w+)"
-    r"|.*/(acc_grads|found_nan|skip_state)(/.*)?"
-)
 _FLAX_NAMES = ("kernel", "bias", "scale", "embedding", "lora_a")
-
-#: By the path of a state: by field, and then by the parameter's name.
-_Slots = dict[Keys, dict[str, dict[str, Stored]]]
 
 
 def read(saved: Saved, given: Given) -> Run:
@@ -48,12 +39,13 @@ def read(saved: Saved, given: Given) -> Run:
     trained_keys = [(*at.root, *x.param) for x in held.values()]
     floats = [(*at.root, *keys) for keys, x in params.items() if _is_float(x)]
     replicated = list(dict.fromkeys([*(trained_keys or floats), *held, *counts]))
-    tree = optax_tree.unreplicated(saved, replicated, counts or steps)
-    _check_explained(tree, at, [k for k in inside if k not in held and k not in counts])
+    stacked = [keys for keys in steps if saved.arrays[keys].shape]
+    tree = optax_tree.unreplicated(saved, replicated, counts or stacked)
+    check_explained(tree, at, [k for k in inside if k not in held and k not in counts])
 
     names = _names(saved, at.root, bool(saved.boxed & {*counts, *steps}))
     model = {name: tree[(*at.root, *keys)] for keys, name in names.items()}
-    slots: _Slots = defaultdict(lambda: defaultdict(dict))
+    slots: Slots = defaultdict(lambda: defaultdict(dict))
     for keys, (owner, field, param) in held.items():
         if _is_float(params[param]):
             slots[owner][field][names[param]] = tree[keys]
@@ -70,10 +62,11 @@ def read(saved: Saved, given: Given) -> Run:
         if _is_float(x) and (name in with_slots or not _is_statistic(name, model))
     }
     trained = codec.decode([(rule, parts)], weights, count)
-    _check_labels(rule, slots, trained)
-    _check_injected({keys: tree[keys] for keys in inside}, slots, trained)
+    empty = [keys for keys in saved.empty if at.state is not None and is_in(keys, at.state)]
+    check_labels(rule, slots, trained, empty if weights.keys() - with_slots else [])
+    check_injected({keys: tree[keys] for keys in inside}, slots, trained)
     run = Run("jax", count, trained, {n: x for n, x in model.items() if n not in trained})
-    run = run._replace(lacks=_unsaid(saved, at, rule, slots, numbers))
+    run = run._replace(lacks=unsaid(saved, empty, rule, slots, numbers))
     return _with_companions(run, saved._replace(arrays=tree), at, names)
 
 
@@ -108,26 +101,13 @@ def _is_count(keys: Keys, array: Stored) -> bool:
 
 
 def _steps(tree: Tree, at: Layout) -> list[Keys]:
-    """The "step" of a TrainState or an nnx.Optimizer, which lies beside the state or above it."""
+    """The "step" of a TrainState or an nnx.Optimizer: the one that lies nearest to the state."""
+    steps = [keys for keys, x in tree.items() if keys[-1] == "step" and not _is_float(x)]
+    own = [x for x in steps if not any(is_in(x, path) for path in (at.root, *at.copies))]
     state = at.root if at.state is None else at.state
-    steps = ((*state[:end], "step") for end in range(len(state), -1, -1))
-    return [keys for keys in steps if keys in tree and not is_in(keys, at.root)][:1]
-
-
-def _check_explained(tree: Tree, at: Layout, rest: list[Keys]) -> None:
-    """Refuses what a transformation keeps that the rule does not compute, wherever it lies."""
-    strays = [keys for keys in rest if not _EXPLAINED.fullmatch("/".join(keys))]
-    known = [at.root, *at.copies, *at.others, *([] if at.state is None else [at.state])]
-    fields = {field for kind in BUILT_IN.values() for field in codec.slot_names(kind)} - {"ema"}
-    for keys in tree:
-        if not any(is_in(keys, path) for path in known):
-            strays += [keys for x in as_slot(keys, fields) if (*at.root, *x.param) in tree][:1]
-    strays += [keys for x in at.copies if x[-1] in fields for keys in tree if is_in(keys, x)]
-    if strays:
-        raise ValueError(
-            f"the rule has no slot, or no parameter, for {shown(strays)}: "
-            "it computes something else than the transformation that kept those"
-        )
+    found = nearest([x for x in own if is_in(state, x[:-1]) or "opt" in x[-2].lower()], state)
+    shortest = [keys for keys in found if len(keys) == min(map(len, found))]
+    return shortest if len(shortest) == 1 else []
 
 
 def _names(saved: Saved, root: Keys, is_nnx: bool) -> dict[Keys, str]:
@@ -148,7 +128,7 @@ def _is_statistic(name: str, model: Container[str]) -> bool:
     return layer != name and f"{layer}mean" in model and f"{layer}var" in model
 
 
-def _parts(slots: _Slots, numbers: Mapping[Keys, int]) -> list[codec.Part]:
+def _parts(slots: Slots, numbers: Mapping[Keys, int]) -> list[codec.Part]:
     """Around MultiSteps, a count is one of micro-batches."""
     accumulating = [keys[:-1] for keys in numbers if keys[-1] == "gradient_step"]
     parts = [
@@ -174,83 +154,6 @@ def _count(rule: Rule, parts: list[codec.Part], steps: Mapping[Keys, int]) -> in
         if len(indices) > 1 and not any(x.role == "ours" for x in parts):
             raise ValueError(f"it has the counts {sorted(indices)}, and a schedule follows one")
     return count
-
-
-def _label(keys: Keys) -> str | None:
-    return keys[keys.index("inner_states") + 1] if "inner_states" in keys[:-1] else None
-
-
-def _check_labels(rule: Rule, slots: _Slots, trained: Mapping[str, Reading]) -> None:
-    """`optax.partition` shows which tensors share a transformation, though not its settings."""
-    rules: dict[str, set[Rule]] = defaultdict(set)
-    for owner, fields in slots.items():
-        if (label := _label(owner)) is not None:
-            rules[label] |= {trained[name].rule for own in fields.values() for name in own}
-    mixed = [
-        x for x, own in rules.items() if len({r._alone().excluded_from_decay() for r in own}) > 1
-    ]
-    if mixed or (len(rules) > 1 and not rule._parts and len(set().union(*rules.values())) == 1):
-        raise ValueError(
-            f"optax.partition divides its tensors into {listed(list(rules))}, and the rule does "
-            "not: give --rule (rule=) a Partition with a Part for each"
-        )
-
-
-def _check_injected(state: Tree, slots: _Slots, trained: Mapping[str, Reading]) -> None:
-    """Refuses a rule that contradicts the settings in the state, as of `inject_hyperparams`."""
-    for keys, array in state.items():
-        is_injected = keys[-2:-1] == ("hyperparams",)
-        if not is_injected and keys[-1] != "ns_coeffs":
-            continue
-        owner, argument, saved = keys[: -1 - is_injected], keys[-1], np.asarray(array)
-        names = [n for x in slots if is_in(x, owner) for own in slots[x].values() for n in own]
-        rules = list(dict.fromkeys(trained[name].rule._alone() for name in names or trained))
-        moving = state.get((*owner, "hyperparams_states", argument, "count"))
-        if not is_injected:
-            own: Any = getattr(rules[0], "ns_coefficients", saved)
-            fits = not names or (np.size(own) == saved.size and np.allclose(own, saved, 1e-2))
-        elif moving is None:
-            found = [codec.moved(rule, {argument: saved}) for rule in rules]
-            fits = not all(found)
-            own = fits or rules[0]._hypers[found[0][argument][0]]
-        elif argument == "learning_rate":  # It is that of the last update.
-            own = rules[0]._next_lr(max(int(np.asarray(moving)) - 1, 0))
-            error = max(1e-4, 2 * float(np.spacing(saved.dtype.type(1))))
-            fits = not rules[0].schedule or np.isclose(own, float(saved), error, 1e-6 * rules[0].lr)
-        else:
-            note = f"optax schedules {argument}, but the rule takes it for a constant"
-            warnings.warn(f"{note}: its last value was {float(saved):.6g}", stacklevel=5)
-            continue
-        if not fits:
-            value = ", ".join(f"{float(x):.6g}" for x in saved.flat)
-            raise ValueError(f"its state has {argument}={value}, but the rule has {own}")
-
-
-def _unsaid(
-    saved: Saved, at: Layout, rule: Rule, slots: _Slots, numbers: Mapping[Keys, int]
-) -> dict[str, str]:
-    """What the state shows a trace of, and the rule lacks."""
-    rules, found = codec.rules_in(rule), {}
-    empty = [keys for keys in saved.empty if at.state is not None and is_in(keys, at.state)]
-    injected = {keys[:-2] for keys in saved.arrays if keys[-2:-1] == ("hyperparams",)}
-    ours = {keys[:-1] for keys in numbers if keys[-1] == "rule_id"}
-    counted = {keys[:-1] for keys in numbers if keys[-1] == "count"} - {*slots, *ours, *injected}
-    indexed = [x for x in counted if "hyperparams_states" not in x or x[-1] == "learning_rate"]
-    if indexed and not any(own.schedule for own in rules):
-        found["schedule"] = "its state has a count that may be a schedule's, but the rule has none"
-    masks = [k for k in empty if k[-1] == "inner_state" and k[-3:-2] != ("inner_states",)]
-    is_masked = any(keys[:-1] not in injected for keys in masks)
-    if is_masked and not any(x.no_decay or not x.lr for x in rules):
-        found["no_decay"] = (
-            "its state shows a mask, but the rule has none. If it freezes tensors, they need a "
-            "Part with lr=0 in --rule. If it is for weight decay"
-        )
-    chained = [keys for keys in empty if keys[-1].isdecimal()]
-    first = min(slots, default=())
-    is_preceded = any(is_in(first, k[:-1]) and k < first[: len(k)] for k in chained)
-    if is_preceded and not any(x.clip or (x.weight_decay and x.decay == "l2") for x in rules):
-        found["clip"] = "its chain begins with a step that may be a clip, but the rule has none"
-    return found
 
 
 def _with_companions(run: Run, saved: Saved, at: Layout, names: Mapping[Keys, str]) -> Run:

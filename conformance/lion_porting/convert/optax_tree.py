@@ -153,13 +153,19 @@ def _pairs(tree: Tree, fields: Container[str] | None) -> list[tuple[Keys, Keys]]
     slots: dict[tuple[Keys, str], set[Keys]] = defaultdict(set)
     for held in (held for keys in tree for held in as_slot(keys, fields)):
         slots[held[:2]].add(held.param)
+    # A slot's tree is a part of its parameters' tree, so any one leaf finds the candidates.
+    fitting = [
+        (root, owner, field, params)
+        for (owner, field), params in slots.items()
+        for root in starts[max(params, key=len)]
+        if not _overlap(root, owner) and all((*root, *param) in tree for param in params)
+        if any(params) or tree[root].shape == tree.get((*owner, field), tree[root]).shape
+    ]
+    trees = {(*owner, *own) for _, owner, x, _ in fitting for own in ([x], ["slots", x])}
     found: dict[tuple[Keys, Keys], set[Keys]] = defaultdict(set)
-    trees = {(*owner, *own) for owner, field in slots for own in ([field], ["slots", field])}
-    for (owner, _), params in slots.items():
-        # A slot's tree is a part of its parameters' tree, so any one leaf finds the candidates.
-        for root in (x for x in starts[max(params, key=len)] if x not in trees):
-            if not _overlap(root, owner) and all((*root, *param) in tree for param in params):
-                found[root, _state_around(owner, root)] |= params
+    for root, owner, _, params in fitting:
+        if root not in trees:
+            found[root, _state_around(owner, root)] |= params
 
     def rank(pair: tuple[Keys, Keys]) -> tuple[int, ...]:
         return -len(found[pair]), -max(map(len, found[pair]))
