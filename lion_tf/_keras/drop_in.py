@@ -70,8 +70,8 @@ class DropIn(RuleStep):
         if own.is_from_config and self._exclusions.config():
             pairs = zip(variables, self._exclusions.of(variables), strict=True)
             self._stock.exclude_from_weight_decay(self, [v for v, is_out in pairs if is_out])
-        has_16_bits = any(name_of(variable.dtype) in HALF for variable in variables)
-        if not own.options and (not has_16_bits or self._obstacle(variables, self)):
+        is_float32 = all(name_of(variable.dtype) == "float32" for variable in variables)
+        if not own.options and (is_float32 or self._obstacle(variables, self)):
             return super().build(variables)
         parameters = [describe(variable) for variable in variables]
         if own.is_from_config and "no_decay" in own.options:
@@ -108,7 +108,9 @@ class DropIn(RuleStep):
         tensor = self._building and self._building.tensors.get(self._var_key(reference_variable))
         for stocks, slot in own.names if tensor else ():
             dtype = tensor and stocks == name and tensor.program.slots.get(slot)
-            if tensor and dtype and (own.options or dtype != tensor.dtype):
+            # Stock would start it from a float32, and leave an imaginary part at 0.
+            is_wide = dtype not in ("float32", *HALF)
+            if tensor and dtype and (own.options or dtype != tensor.dtype or is_wide):
                 return self._add_slot(reference_variable, tensor, slot, stocks)
         widens, own.widens = own.widens, False
         try:
