@@ -66,7 +66,7 @@ def spoiled(tmp_path, monkeypatch, spoiled_results):
 
 @pytest.fixture
 def without_jax(monkeypatch):
-    for mode in ("jax/eager", "jax/jit"):
+    for mode in [label for label in modes.MODES if label.startswith("jax/")]:
         absent = dataclasses.replace(modes.MODES[mode], needs=("a_module_that_nobody_has",))
         monkeypatch.setitem(modes.MODES, mode, absent)
 

@@ -1,5 +1,6 @@
 """The execution modes: that they run where they say, and how processes share the vectors."""
 
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -57,3 +58,49 @@ def test_right_values_from_plain_operations_do_not_pass_for_the_kernel(monkeypat
     outcome = MODES["torch/fused"].run(VECTOR)
     assert outcome.status == "error"
     assert "plain operations ran instead" in outcome.detail
+
+
+DROP_INS = ["torch/drop-in", "tensorflow/drop-in", "jax/drop-in"]
+
+
+@pytest.mark.parametrize("label", DROP_INS)
+def test_a_drop_in_that_ignores_a_setting_differs(label, monkeypatch):
+    vector, driver = load("adamw-near-ties"), MODES[label].backend.load()
+    start = driver.start_drop_in
+
+    def undecayed(build, *arguments, **options):
+        return start(partial(build, weight_decay=0.0), *arguments, **options)
+
+    assert MODES[label].run(vector).status == "identical"
+    monkeypatch.setattr(driver, "start_drop_in", undecayed)
+    assert MODES[label].run(vector).status == "differs"
+
+
+@pytest.mark.parametrize(
+    ("label", "unsupported", "said"),
+    [
+        ("torch/drop-in", {"differentiable": True}, "takes this optimizer's steps"),
+        ("jax/drop-in", {"mu_dtype": "int8"}, "optax's own code runs"),
+    ],
+)
+def test_stocks_own_step_does_not_pass_for_a_drop_in(label, unsupported, said, monkeypatch):
+    driver = MODES[label].backend.load()
+    start = driver.start_drop_in
+    monkeypatch.setattr(
+        driver,
+        "start_drop_in",
+        lambda build, *x, **k: start(partial(build, **unsupported), *x, **k),
+    )
+    outcome = MODES[label].run(load("adamw-zeros"))
+    assert outcome.status == "error"
+    assert said in outcome.detail
+
+
+def test_an_optimizer_that_a_library_lacks_is_not_run():
+    outcome = MODES["torch/drop-in"].run(VECTOR)
+    assert (outcome.status, outcome.detail) == ("not run", "lion_torch.optim has no Lion")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_the_keras_drop_in_starts_a_slot_as_the_rule_does(dtype):
+    assert MODES["tensorflow/drop-in"].run(load(f"adagrad-{dtype}")).status == "identical"

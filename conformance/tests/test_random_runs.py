@@ -65,5 +65,7 @@ def random_vector(name, dtype):
 )
 def test_all_modes_agree(name, dtype):
     vector = random_vector(name, dtype)
-    outcomes = {mode.label: mode.run(vector) for mode in MODES.values() if "cpu" in mode.devices}
+    # A process has only one Keras backend, and a drop-in only its library's rules.
+    modes = [x for x in MODES.values() if x.backend.keras == "tensorflow" and not x.drop_in]
+    outcomes = {mode.label: mode.run(vector) for mode in modes if "cpu" in mode.devices}
     assert {label: str(x) for label, x in outcomes.items() if not x.passed} == {}

@@ -1,6 +1,5 @@
-"""The values of the NumPy reference, from `apply` and from `fit`."""
+"""The values of the NumPy reference, from `fit`. `lion-suite check` runs the vectors."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import keras
@@ -8,9 +7,6 @@ import numpy as np
 import pytest
 
 import lion_tf
-from lion_conformance._common.drivers.keras import Optimizer
-from lion_conformance._harness.check.judge import judge
-from lion_conformance._harness.vectors import shipped
 from lion_core import AdamW, Clip, Lamb, Schedule, Snapshot
 from lion_core._define.registry import BUILT_IN
 from lion_tf import optimizers
@@ -18,25 +14,7 @@ from tests.support.own_rules import OWN_RULES
 
 from .runs import assert_all_identical, fitted, model_with, normal, stepped, values, variable
 
-BACKEND = keras.backend.backend()
 RECIPE = {"schedule": Schedule("cosine", 9, warmup_steps=2, start=0.1), "weight_decay": 0.1}
-
-
-class Ours(Optimizer):
-    def slots(self):
-        return {
-            (slot, name): np.array(held.numpy())
-            for name, weight in self._variables.items()
-            for slot, held in self.optimizer._slots_of(weight).items()
-        }
-
-
-def with_64_bits(wanted):
-    if BACKEND != "jax":
-        return nullcontext()
-    import jax
-
-    return jax.enable_x64(wanted)
 
 
 def reference(rule, gradients):
@@ -51,23 +29,6 @@ def reference(rule, gradients):
 
 def gradients(steps):
     return [normal([step, 0]) for step in range(steps)]
-
-
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="`lion-suite check` runs them")
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize(
-    "vector",
-    [
-        pytest.param(x, id=x.name, marks=[] if x.core else pytest.mark.slow)
-        for x in shipped()
-        if x.stream.steps <= 100
-    ],
-)
-def test_vector(vector):
-    params = vector.stream.params
-    with with_64_bits(any(p.dtype.name in ("float64", "complex128") for p in params.values())):
-        found = judge(lambda x: Ours(lion_tf.from_rule(vector.rule), x), vector, close=False)
-    assert found.status == "identical", found.detail
 
 
 @pytest.mark.sampled(1)

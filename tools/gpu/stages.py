@@ -18,7 +18,7 @@ from benchmarks.cases import ACCELERATOR_CASES, AGAINST_FUSED, Case
 from benchmarks.shapes import SHAPES
 from lion_conformance._cli.common import COULD_NOT_RUN, Progress
 from lion_conformance._common.isolated import isolated
-from lion_conformance._harness.modes import BACKENDS, DEVICES, MODES, workers
+from lion_conformance._harness.modes import DEVICES, MODES, workers
 from lion_conformance._harness.vectors import Vector, shipped
 from tools import gpu
 
@@ -75,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu", description=gpu.__doc__)
-    add, backends = parser.add_argument, [name for name in BACKENDS if name != "numpy"]
+    add = parser.add_argument
+    backends = list(dict.fromkeys(x.backend.name for x in MODES.values() if "cuda" in x.devices))
     accelerator = "mps" if sys.platform == "darwin" else "cuda"
     add("--device", choices=DEVICES, default=accelerator, help="cuda is ROCm too; cpu rehearses")
     add("--minutes", type=float, default=9, help="stop after this long (default: 9)")

@@ -6,8 +6,6 @@ from typing import Any
 
 from lion_core import Adafactor, Muon, Part, Partition, Rule
 
-PATHS = {"Adafactor": "optax.adafactor", "Muon": "optax.contrib.muon"}
-
 
 def read(name: str, arguments: Mapping[str, Any]) -> Rule:
     """The rule that `lion_jax.optax` runs for that call. Raises ValueError if it has none."""

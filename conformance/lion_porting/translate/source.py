@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lion_conformance._common.targets.spelling import OPTAX_BY_HAND
 from lion_conformance._common.targets.target import (
     describe,
     is_from_optax,
@@ -249,7 +250,7 @@ def _read_optax(source: Any) -> Source | None:
     if callable(given.get("learning_rate")):
         with _no_equivalent():
             given["learning_rate"], schedule = from_optax(given["learning_rate"])
-    for name, own in along_axes.PATHS.items():
+    for name, own in OPTAX_BY_HAND.items():
         if unbound(source) is pkgutil.resolve_name(own):
             lr = 1.0 if name == "Adafactor" else BUILT_IN[name]().lr  # optax's own None is 1.
             with _no_equivalent():

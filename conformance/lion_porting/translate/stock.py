@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lion_conformance._common.targets.spelling import LIBRARIES
+from lion_conformance._common.targets.spelling import LIBRARIES, OPTAX_BY_HAND, stock_path
 from lion_core import Adafactor, Clip, Muon, NoDecay, Rule
 from lion_core._clip import kind_and_limit
 from lion_core._define.spelling import KERAS_CLIPS, stock_settings, to_arguments
@@ -32,8 +32,7 @@ class _Stock(NamedTuple):
 
     @property
     def path(self) -> str:
-        by_hand = along_axes.PATHS.get(self.kind._name) if self.like == "optax" else None
-        return self.kind.dialects[self.like].optimizer or by_hand or ""
+        return stock_path(self.kind, self.like)
 
     def takes(self, setting: str) -> bool:
         return setting in stock_settings(self.kind, self.like)
@@ -129,7 +128,7 @@ def _optax(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
         del arguments["ns_coeffs"]  # optax counts its rows from the last step.
         matched["ns_coefficients"] = stock.kind()._defaults()["ns_coefficients"]
     written, computed = code.written(arguments | more), computed._with(**matched)
-    has_mask = bool(computed.weight_decay) and stock.path not in along_axes.PATHS.values()
+    has_mask = bool(computed.weight_decay) and stock.path not in OPTAX_BY_HAND.values()
     masked = rule.no_decay == _BY_RANK and (l2 or has_mask)
     mask = [_MASK] if masked else []
     if masked:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lion_core._ir.dtypes import working
 from lion_core._ir.shapes import output_axis_of
 
 from ..arrays import Tensors, Values
@@ -62,6 +63,11 @@ class Driver(ABC):
 def check_devices(found: Iterable[str], wanted: str) -> None:
     if others := set(found) - {wanted}:
         raise RuntimeError(f"the parameters are on {', '.join(sorted(others))}, not on {wanted}")
+
+
+def is_wide(params: Tensors) -> bool:
+    """Whether a step needs float64, which JAX and Keras must be told."""
+    return any(working(param.dtype.name) == "float64" for param in params.values())
 
 
 #: Starts a fresh run from some parameters.

@@ -11,10 +11,9 @@ import numpy as np
 import optax
 
 from lion_core import Rule
-from lion_core._ir.dtypes import working
 
 from ..arrays import Tensors, Values
-from .base import Driver, check_devices, slot_values
+from .base import Driver, check_devices, is_wide, slot_values
 
 #: From a learning rate, or None for its own, to a gradient transformation.
 Factory = Callable[[Any], Any]
@@ -33,7 +32,7 @@ class Transformation(Driver):
     ) -> None:
         self.takes_lr = takes_lr
         self._device = find_device(device)
-        self._wide = any(working(param.dtype.name) == "float64" for param in params.values())
+        self._wide = is_wide(params)
         factory = lru_cache(maxsize=1)(factory)  # A new closure in `lax.cond` is compiled anew.
         self._update: Callable[..., Any] = partial(_update, factory)
         self._names = list(params)
@@ -82,18 +81,29 @@ class Transformation(Driver):
             jax.config.update("jax_enable_x64", before)
 
 
-class _Ours(Transformation):
-    def __init__(self, rule: Rule, params: Tensors, device: str, jit: bool) -> None:
+class _OnDevice(Transformation):
+    def check_placement(self) -> None:
+        found = (str(device) for param in self._params.values() for device in param.devices())
+        check_devices(found, str(self._device))
+
+
+class _Ours(_OnDevice):
+    def __init__(self, rule: Rule, params: Tensors, device: str, jit: bool, step: bool) -> None:
         super().__init__(partial(_from_rule, rule), params, device=device)
         if jit:
-            self._update = _compiled_update(rule)
+            self._update = _compiled_update(rule, step)
 
     def slots(self) -> Values:
         return slot_values(self._state.slots)
 
-    def check_placement(self) -> None:
-        found = (str(device) for param in self._params.values() for device in param.devices())
-        check_devices(found, str(self._device))
+
+class _DropIn(_OnDevice):
+    def __init__(self, build: Callable[..., Any], params: Tensors, device: str) -> None:
+        def factory(lr: Any) -> Any:
+            return build() if lr is None else build(learning_rate=lr)
+
+        super().__init__(factory, params, device=device)
+        self._update = jax.jit(partial(_update, factory))
 
 
 def _update(factory: Factory, params: Any, grads: Any, state: Any, lr: Any) -> tuple[Any, Any]:
@@ -107,14 +117,28 @@ def _from_rule(rule: Rule, lr: Any) -> Any:
     return lion_jax.from_rule(rule, learning_rate=lr)
 
 
+def _step(factory: Factory, params: Any, grads: Any, state: Any, lr: Any) -> tuple[Any, Any]:
+    import lion_jax
+
+    return lion_jax.step(factory(lr), grads, state, params)
+
+
 @lru_cache(maxsize=16)
-def _compiled_update(rule: Rule) -> Callable[..., Any]:
+def _compiled_update(rule: Rule, step: bool) -> Callable[..., Any]:
     """Runs of one rule on the same shapes share their compiled step."""
-    return jax.jit(partial(_update, partial(_from_rule, rule)))
+    factory = partial(_from_rule, rule)
+    if step:  # It overwrites what is donated.
+        return jax.jit(partial(_step, factory), donate_argnums=(0, 2))
+    return jax.jit(partial(_update, factory))
 
 
-def start(rule: Rule, params: Tensors, device: str, jit: bool) -> Driver:
-    return _Ours(rule, params, device, jit)
+def start(rule: Rule, params: Tensors, device: str, jit: bool, step: bool = False) -> Driver:
+    """With `step`, a compiled run calls `lion_jax.step`."""
+    return _Ours(rule, params, device, jit, step)
+
+
+def start_drop_in(build: Callable[..., Any], params: Tensors, device: str) -> Driver:
+    return _DropIn(build, params, device)
 
 
 def find_device(device: str) -> Any:

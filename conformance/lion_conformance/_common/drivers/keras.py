@@ -1,12 +1,16 @@
 """Optimizers in Keras, on whichever backend it uses."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
-from ..arrays import Tensors
-from .base import Driver
+from lion_core import Rule
+
+from ..arrays import Tensors, Values
+from .base import Driver, is_wide
 
 
 class Optimizer(Driver):
@@ -48,5 +52,39 @@ class Optimizer(Driver):
         return {name: np.array(variable.numpy()) for name, variable in self._variables.items()}
 
 
+class Built(Optimizer):
+    """One that is built here, where Keras gives its learning rate the working precision."""
+
+    def __init__(self, build: Callable[[], Any], params: Tensors) -> None:
+        before = keras.config.floatx()
+        keras.config.set_floatx("float64" if is_wide(params) else "float32")
+        try:
+            super().__init__(build(), params)
+        finally:
+            keras.config.set_floatx(before)
+
+
+class Ours(Built):
+    def __init__(self, rule: Rule, params: Tensors) -> None:
+        import lion_tf
+
+        super().__init__(partial(lion_tf.from_rule, rule), params)
+
+    def slots(self) -> Values:
+        return {
+            (slot, name): np.array(value.numpy())
+            for name, variable in self._variables.items()
+            for slot, value in self.optimizer._slots_of(variable).items()
+        }
+
+
 def tensor(array: np.ndarray) -> Any:
     return keras.ops.convert_to_tensor(array, array.dtype.name)
+
+
+def start(rule: Rule, params: Tensors, device: str) -> Driver:
+    return Ours(rule, params)
+
+
+def device_name(device: str) -> str | None:
+    return "CPU" if device == "cpu" else None

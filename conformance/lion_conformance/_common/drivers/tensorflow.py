@@ -1,31 +1,28 @@
 """Our optimizers in TensorFlow: through Keras, and in the functional form."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 import lion_tf
 from lion_core import Rule
-from lion_core._ir.dtypes import HALF, working
+from lion_core._ir.dtypes import HALF
 
 from ..arrays import Tensors, Values
 from .base import Driver, check_devices, slot_values
-from .keras import Optimizer
+from .keras import Built, Ours
 
 _DEVICES = {"cpu": "CPU", "cuda": "GPU", "mps": "GPU"}
 
 
-class _Keras(Optimizer):
-    def __init__(self, rule: Rule, params: Tensors, device: str, jit_compile: bool | None) -> None:
+class _OnDevice(Built):
+    def __init__(self, what: Any, params: Tensors, device: str, jit_compile: bool | None) -> None:
         self._device = device
-        wide = any(working(param.dtype.name) == "float64" for param in params.values())
-        with on(device), _floatx("float64" if wide else "float32"):
-            super().__init__(lion_tf.from_rule(rule), params)
+        with on(device):
+            super().__init__(what, params)
         self._update = super()._apply
         if jit_compile is not None:
             self._update = tf.function(self._update, jit_compile=jit_compile, autograph=False)
@@ -34,15 +31,12 @@ class _Keras(Optimizer):
         with on(self._device):
             self._update(grads)
 
-    def slots(self) -> Values:
-        return {
-            (slot, name): np.array(value.numpy())
-            for name, variable in self._variables.items()
-            for slot, value in self.optimizer._slots_of(variable).items()
-        }
-
     def check_placement(self) -> None:
         _check_devices((variable.value for variable in self._variables.values()), self._device)
+
+
+class _Keras(_OnDevice, Ours):
+    """It is given a rule, and shows its slots."""
 
 
 class _Functional(Driver):
@@ -92,17 +86,6 @@ def on(device: str) -> Any:
     return tf.device(f"/{_DEVICES[device]}:0")
 
 
-@contextmanager
-def _floatx(dtype: str) -> Iterator[None]:
-    """Keras gives its learning rate this dtype."""
-    before = keras.config.floatx()
-    keras.config.set_floatx(dtype)
-    try:
-        yield
-    finally:
-        keras.config.set_floatx(before)
-
-
 def start(
     rule: Rule,
     params: Tensors,
@@ -114,6 +97,11 @@ def start(
     if functional:
         return _Functional(rule, params, device)
     return _Keras(rule, params, device, jit_compile)
+
+
+def start_drop_in(build: Callable[..., Any], params: Tensors, device: str) -> Driver:
+    """Inside `tf.function`, as in `fit`."""
+    return _OnDevice(build, params, device, jit_compile=False)
 
 
 def device_name(device: str) -> str | None:

@@ -47,7 +47,12 @@ class Optimizer(Driver):
         return {name: _to_numpy(param) for name, param in self._params.items()}
 
 
-class _Ours(Optimizer):
+class _OnDevice(Optimizer):
+    def check_placement(self) -> None:
+        check_devices((param.device.type for param in self._params.values()), self._device)
+
+
+class _Ours(_OnDevice):
     def __init__(self, rule: Rule, params: Tensors, device: str, options: dict[str, bool]) -> None:
         import lion_torch
 
@@ -72,7 +77,7 @@ class _Ours(Optimizer):
         }
 
     def check_placement(self) -> None:
-        check_devices((param.device.type for param in self._params.values()), self._device)
+        super().check_placement()
         steppers = self.optimizer._steppers.values()
         ran = {batch.kind.mode for stepper in steppers for batch in stepper._batches}
         if self._fused and ran - {"fused", "triton"}:
@@ -94,6 +99,10 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 def start(rule: Rule, params: Tensors, device: str, **options: bool) -> Driver:
     return _Ours(rule, params, device, options)
+
+
+def start_drop_in(build: Callable[..., Any], params: Tensors, device: str) -> Driver:
+    return _OnDevice(lambda named: build(list(named.items())), params, device)
 
 
 def device_name(device: str) -> str | None:

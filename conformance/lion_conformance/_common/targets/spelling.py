@@ -16,8 +16,17 @@ from lion_core._util.checks import DEFAULT
 #: The libraries with optimizers for each framework. Our adapter spells settings as the first does.
 LIBRARIES = {"torch": ("torch", "timm", "lion-pytorch"), "keras": ("keras",), "jax": ("optax",)}
 
+#: optax's factories whose arguments their dialect does not describe.
+OPTAX_BY_HAND = {"Adafactor": "optax.adafactor", "Muon": "optax.contrib.muon"}
+
 _TIMM_CLIPS = {"global_norm": "max_grad_norm"}
 _NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def stock_path(kind: type[Rule], library: str) -> str:
+    """The import path of a library's optimizer for a rule, or "" if it has none."""
+    by_hand = OPTAX_BY_HAND.get(kind._name) if library == "optax" else None
+    return (library in kind.dialects and (kind.dialects[library].optimizer or by_hand)) or ""
 
 
 def parameters(target: Any) -> dict[str, Parameter]:

@@ -133,7 +133,7 @@ class _Share:
 
 def _start(backend: Backend, device: str, log: Path) -> tuple[str, str | None]:
     """In the new process. Returns the framework's version, and the device's name if it has one."""
-    os.environ.update(ENVIRONMENT[device], KERAS_BACKEND="tensorflow")
+    os.environ.update(ENVIRONMENT[device], KERAS_BACKEND=backend.keras)
     with log.open("ab") as file:  # Frameworks print as they please.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
