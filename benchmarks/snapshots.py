@@ -1,8 +1,8 @@
-"""Time and extra memory of a snapshot's way from torch to JAX: `python -m benchmarks.snapshots`.
+"""Time and extra memory of saving and restoring a snapshot: `python -m benchmarks.snapshots`.
 
-AdamW on GPT-2 small's shapes, with every matrix transposed and every name lost on the way. Each
-half runs in a process of its own. Extra memory is the peak resident size above the size before, so
-it needs Linux, and it counts the pages of the file that are mapped.
+AdamW on GPT-2 small's shapes, in a process for each framework. Each way takes turns with
+safetensors alone, and its best time counts. Extra memory is the peak resident size above the size
+before, less what a restore in JAX returns. It needs Linux, and counts the file's mapped pages.
 
 With `--convert` it measures `convert` on a `torch.save` and an orbax checkpoint of that run.
 With `--growth` it times a restore in torch of 300 and of 3,000 tensors of one shape instead.
@@ -10,6 +10,7 @@ With `--growth` it times a restore in torch of 300 and of 3,000 tensors of one s
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,16 +19,15 @@ import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import lion_core
 
 from .measure import resident_growth
 from .shapes import SHAPES, random_arrays
+from .snapshot_runs import RULE, RUNS
 
-RULE = lion_core.AdamW()
-MAX_SECONDS, MAX_FILE_SIZES = 60, 2
+MAX_TIME, MAX_TENSORS, ROUNDS = 2, 2, 3
 FEW, MANY, MAX_GROWTH = 300, 3000, 15
 
 
@@ -37,35 +37,77 @@ def measured(work: Callable[[], object]) -> dict[str, float]:
     return {"seconds": time.perf_counter() - start, "bytes": grown}
 
 
-def save(model: str, path: str) -> dict[str, float]:
-    import torch
+def framework(name: str, model: str, folder: str) -> dict[str, Any]:
+    """By way, the best seconds and the most extra bytes."""
+    from safetensors import numpy as plain
 
-    import lion_torch
+    ours, theirs = Path(folder, "snapshot"), Path(folder, "plain")
+    weights = dict(zip(names_of(model), random_arrays(model, 0.02), strict=True))
+    run, largest = RUNS[name](weights), max(x.nbytes for x in weights.values())
+    del weights
 
-    params = {f"p{at}": torch.from_numpy(w) for at, w in enumerate(random_arrays(model, 0.02))}
-    optimizer = lion_torch.from_rule(RULE._with(lr=0.0), params.items(), fused=False)
-    for param in params.values():
-        param.grad = param.detach()
-    optimizer.step()  # At lr 0 it fills the slots, and the other process can make the same weights.
-    optimizer.param_groups[0]["lr"] = RULE.lr
-    return measured(lambda: lion_torch.snapshot(optimizer, params).save(path))
+    def save_plain() -> None:
+        plain.save_file(run.arrays(), theirs)
+        with theirs.open("rb+") as file:  # As a snapshot is, before it replaces the old one.
+            os.fsync(file.fileno())
+
+    ways: dict[str, Callable[[], object]] = {
+        "safetensors: save": save_plain,
+        "snapshot(out=)": lambda: run.snapshot(out=ours),
+        "snapshot().save()": lambda: run.snapshot().save(ours),
+        "safetensors: load": lambda: run.assign(plain.load_file(theirs)),
+        "restore(weights=True)": lambda: run.restore(lion_core.Snapshot.load(ours), weights=True),
+        "restore() of a port": lambda: run.restore(lion_core.Snapshot.load(Path(folder, "port"))),
+    }
+    write_port(run.snapshot(out=ours), Path(folder, "port"))
+    found = {way: [measured(work)] for way, work in ways.items()}
+    for _ in range(ROUNDS - 1):
+        for way, work in ways.items():
+            found[way].append(measured(work))
+    returned = ours.stat().st_size * (name == "jax")
+    kept = {"safetensors: load": returned, "restore(weights=True)": returned}
+    kept["restore() of a port"] = returned * 2 // 3
+    return {
+        way: {
+            "seconds": min(x["seconds"] for x in rounds),
+            "tensors": max(0, max(x["bytes"] for x in rounds) - kept.get(way, 0)) / largest,
+        }
+        for way, rounds in found.items()
+    }
 
 
-def restore(model: str, path: str) -> dict[str, float]:
-    import jax
+def names_of(model: str) -> list[str]:
+    return [f"p{at}" for at in range(len(SHAPES[model]))]
 
-    import lion_jax
 
-    params = [jax.numpy.array(np.ascontiguousarray(w.T)) for w in random_arrays(model, 0.02)]
-    state = jax.block_until_ready(lion_jax.from_rule(RULE).init(params))
-    return measured(
-        lambda: jax.block_until_ready(
-            lion_jax.restore(lion_core.Snapshot.load(path), state, params, RULE)
+def write_port(snap: lion_core.Snapshot, path: Path) -> None:
+    """The run with every matrix transposed and every name lost, so that only values match them."""
+    from lion_porting.snapshot import Reading, Run
+
+    readings = {
+        f"other{at}": Reading(
+            RULE, 1, snap.weights[name].T, {s: snap._slot(s)[name].T for s in RULE.slots}
         )
-    )
+        for at, name in enumerate(reversed(list(snap.weights)))
+    }
+    Run("numpy", 1, readings).snapshot(RULE).save(path)
 
 
-HALVES = {"snapshot and save": save, "load and restore": restore}
+def against_safetensors(model: str, names: list[str], command: list[str]) -> int:
+    met, alone = True, 1.0
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            found = json.loads(subprocess.check_output([*command, name, folder]))
+            size = Path(folder, "snapshot").stat().st_size
+        print(f"{name}, {model}: a file of {size / 1e6:.0f} MB")
+        for way, result in found.items():
+            alone = result["seconds"] if way.startswith("safetensors") else alone
+            ratio, tensors = result["seconds"] / alone, result["tensors"]
+            print(f"  {way:22} {result['seconds']:5.2f} s {ratio:5.2f} x {tensors:5.2f} tensors")
+            if way in ("snapshot(out=)", "restore(weights=True)"):
+                met = met and ratio <= MAX_TIME and tensors <= MAX_TENSORS
+    print(f"within {MAX_TIME} x the time, and {MAX_TENSORS} of the largest tensor: {met}")
+    return 0 if met else 1
 
 
 def checkpoint(model: str, path: str) -> dict[str, float]:
@@ -140,6 +182,7 @@ def growth() -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="gpt2")
+    parser.add_argument("--frameworks", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--convert", action="store_true")
     parser.add_argument("--growth", action="store_true")
     parser.add_argument("--half", nargs=2, help=argparse.SUPPRESS)
@@ -148,33 +191,23 @@ def main() -> int:
         return growth()
     if arguments.half:
         name, path = arguments.half
-        print(json.dumps((HALVES | CONVERTING)[name](arguments.model, path)))
+        work = partial(framework, name) if name in RUNS else CONVERTING[name]
+        print(json.dumps(work(arguments.model, path)))
         return 0
 
+    command = [sys.executable, "-m", __spec__.name, "--model", arguments.model, "--half"]
+    if not arguments.convert:
+        return against_safetensors(arguments.model, arguments.frameworks, command)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "run.safetensors"
-        command = [sys.executable, "-m", __spec__.name, "--model", arguments.model, "--half"]
-        halves = CONVERTING if arguments.convert else HALVES
-        results = {n: json.loads(subprocess.check_output([*command, n, path])) for n in halves}
+        results = {n: json.loads(subprocess.check_output([*command, n, path])) for n in CONVERTING}
         size = path.stat().st_size
     print(f"{arguments.model}: a file of {size / 1e6:.0f} MB")
-    if arguments.convert:
-        for name in ("convert", "convert orbax"):
-            seconds, extra = results[name]["seconds"], results[name]["bytes"]
-            tensors = extra / results["torch.save"]["largest"]
-            print(
-                f"{name}: {seconds:.1f} s, {extra / 1e6:.0f} MB, {tensors:.2f} x the largest tensor"
-            )
-        return 0
-    for name, result in results.items():
-        print(f"{name}: {result['seconds']:.1f} s, {result['bytes'] / size:.2f} x the file's size")
-    seconds = sum(result["seconds"] for result in results.values())
-    extra = max(result["bytes"] for result in results.values())
-    met = seconds < MAX_SECONDS and extra < MAX_FILE_SIZES * size
-    print(
-        f"under {MAX_SECONDS} s in all, and {MAX_FILE_SIZES} x the file: {'yes' if met else 'NO'}"
-    )
-    return 0 if met else 1
+    for name in ("convert", "convert orbax"):
+        seconds, extra = results[name]["seconds"], results[name]["bytes"]
+        tensors = extra / results["torch.save"]["largest"]
+        print(f"{name}: {seconds:.1f} s, {extra / 1e6:.0f} MB, {tensors:.2f} x the largest tensor")
+    return 0
 
 
 if __name__ == "__main__":

@@ -81,6 +81,7 @@ from ._util.checks import (
     finite,
     flag,
     fraction,
+    live,
     non_negative,
     positive,
     refuse_unknown,

@@ -19,6 +19,7 @@ from ._util.checks import (
     Several,
     brief,
     checked,
+    live,
     refuse_unknown,
     regular_expression,
     whole_number,
@@ -179,7 +180,8 @@ class Partition(Rule, name="Partition"):
         lr, unit, its = np.array([self.lr, self.reference_lr, own], work)
         if its == unit or self.lr == self.reference_lr:
             return self.lr if its == unit else own
-        return float(str(lr / (unit or 1) * its))
+        scaled: float = live(float(str(lr / (unit or 1) * its)))
+        return scaled
 
     @property
     def _first_lr(self) -> float:

@@ -84,7 +84,10 @@ def _snapshot(path: Path) -> Fields:
         "updates": snap._header.count,
         "slots": list(dict.fromkeys(slot for entry in entries for slot in entry.slots)),
         "rules": list(dict.fromkeys(entry.rule for entry in entries)),
-        "tensors": _tensors(snap.weights),
+        "tensors": _tensors(snap._viewed().weights),
+        "untrained": len(snap.untrained),
+        "averages": len(snap.averages),
+        "loss_scale": snap.loss_scale,
     }
 
 

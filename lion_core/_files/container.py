@@ -3,7 +3,7 @@
 import functools
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,11 @@ def refusing(path: StrPath, verdict: str = "") -> Iterator[None]:
 
 
 class File(Lazy):
-    """An open file: its checked `header`, and its tensors, each read when it is asked for."""
+    """An open file: its checked `header`, and its tensors, each read when it is asked for.
+
+    Attributes:
+        views: The same tensors, to be read and soon let go. A snapshot's are not copied.
+    """
 
     def __init__(self, path: StrPath, kind: str | None = None) -> None:
         """Raises ValueError unless the file is ours, whole, readable, and of that `kind`."""
@@ -82,18 +86,21 @@ class File(Lazy):
             if kind is not None and self.header["kind"] != kind:
                 raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
             try:
-                file = Mapped(self.path)
+                file = Mapped(self.path, viewed=kind == "snapshot")
             except SafetensorError as error:
                 raise ValueError(f"is damaged: {error}") from None
         # Readers that held `self` would keep the file open until the next garbage collection.
-        source = file, self.path, frozenset(self.header["complex"])
-        super().__init__({name: functools.partial(_read, *source, name) for name in file.names})
+        source = self.path, frozenset(self.header["complex"])
+        super().__init__({x: functools.partial(_read, file.read, *source, x) for x in file.names})
+        self.views = Lazy({x: functools.partial(_read, file.view, *source, x) for x in file.names})
 
 
-def _read(file: Mapped, path: Path, complex_names: frozenset[str], name: str) -> np.ndarray:
+def _read(
+    read: Callable[[str], np.ndarray], path: Path, complex_names: frozenset[str], name: str
+) -> np.ndarray:
     with refusing(path, "is damaged: "):
         try:
-            tensor = file.read(name)
+            tensor = read(name)
         except (AttributeError, SafetensorError):
             raise ValueError(f"{name!r} has a dtype that NumPy lacks") from None
         if name not in complex_names:

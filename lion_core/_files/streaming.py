@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,4 +50,7 @@ def save_file(
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for name in progress(order, "writing"):
-            file.write(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data)
+            start = file.tell()
+            size = file.write(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data)
+            if size > 2**20 and hasattr(os, "posix_fadvise"):  # The disk starts now, not at fsync.
+                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)

@@ -48,7 +48,20 @@ def finite(name: str, value: Any) -> float:
     return number
 
 
+class Overshot(float):
+    """A setting that a running optimizer has below 0. No rule starts so, but one may hold it."""
+
+
+def live(value: Any) -> Any:
+    """A running optimizer's setting, for a rule. What float32 has only rounded below 0 is 0."""
+    if isinstance(value, float) and value < 0:
+        return Overshot(value) if value < -(2.0**-23) else 0.0
+    return value
+
+
 def non_negative(name: str, value: Any) -> float:
+    if isinstance(value, Overshot):
+        return Overshot(finite(name, value))
     number = _number(name, value)
     if not 0 <= number <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite and at least 0, got {number}")
@@ -65,6 +78,8 @@ def positive(name: str, value: Any) -> float:
 
 
 def fraction(name: str, value: Any) -> float:
+    if isinstance(value, Overshot):
+        return non_negative(name, value)
     number = _number(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} must lie in [0, 1], got {number}")

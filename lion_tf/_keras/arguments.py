@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import keras
 
-from lion_core._backend import DEFAULT, KERAS_CLIPS, Clip, Rule, Several, fraction, spelling
+from lion_core._backend import DEFAULT, KERAS_CLIPS, Clip, Rule, Several, fraction, live, spelling
 
 from .._backends import BACKEND
 from .variables import is_variable
@@ -73,15 +73,10 @@ def to_rule(arguments: Mapping[str, Any], kind: type[Rule]) -> Rule:
         return kind(**settings)
 
 
-def rule_lr(live: Any) -> float:
-    """An optimizer's present lr as a rule holds it: 0 if a schedule has rounded it below that."""
-    return max(float(BACKEND.known(live)), 0.0)
-
-
-def check_lr(live: Any) -> None:
-    """Refuse one that is further below 0 than a schedule in float32 can round it."""
-    if (lr := float(BACKEND.known(live))) < -(2.0**-23):
-        raise ValueError(f"the learning rate is {lr:g}, but a snapshot holds none below 0")
+def rule_lr(present: Any) -> float:
+    """An optimizer's present lr as a rule holds it."""
+    lr: float = live(float(BACKEND.known(present)))
+    return lr
 
 
 def from_older_lion(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def settings_of(rule: Rule, given: Mapping[str, Any]) -> Group:
     plain = rule._to_dict()
     entries = {name: plain[name] for name in rule._settings()}
     entries |= {name: tuple(x) for name, x in entries.items() if isinstance(x, list)}
-    entries |= {name: -entries[name] for name in below_zero(type(rule), given)}
+    entries |= {name: -abs(entries[name]) for name in below_zero(type(rule), given)}
     tensors = [name for name in entries if isinstance(given.get(name), Tensor)]
     kept = {name: given[name] for name in tensors + labels(given)}
     return {**entries, **kept, "like": rule.like, "rule_id": rule._id}

@@ -130,12 +130,12 @@ def test_a_released_file_gives_the_run_that_keras_loads(name, again, path):
     assert_same_run(convert(file), live, lambda x: x.removeprefix("model/"))
 
 
-def test_an_lr_far_below_zero_is_refused(path, capsys):
+def test_an_lr_far_below_zero_is_kept(path):
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
     saved(path, model, optimizers.SGD())
     model.optimizer.learning_rate = -0.5
     model.save(path)
-    assert "the learning rate is -0.5" in refusal(capsys, path)
+    assert convert(path).rule.lr == -0.5
 
 
 def sequential(*parts):

@@ -1,5 +1,7 @@
 """Snapshots and traces: optax's own states, tensors without slots, and the end of a recording."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import optax
@@ -70,3 +72,20 @@ def test_a_closed_recording_has_all_its_steps_and_goes_on_without_a_callback(tmp
     recorded.close()
     assert len(list(tmp_path.glob("*step*"))) == 2
     assert_same_run(actual, reference(Lion(), params, stream))
+
+
+def test_a_snapshot_outlives_the_donation_of_its_arrays():
+    rule, params = SGD(0.5, momentum=0.5), {"w": jax.numpy.arange(4096.0) + 1}
+    optimizer = lion_jax.from_rule(rule)
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state):
+        updates, state = optimizer.update(params, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, state = step(params, optimizer.init(params))
+    snap = lion_jax.snapshot(state, params, rule)
+    for _ in range(3):
+        params, state = jax.block_until_ready(step(params, state))
+    np.testing.assert_array_equal(snap.weights["w"], np.arange(1, 4097) / 2)
+    np.testing.assert_array_equal(snap._slot("momentum_buffer")["w"], np.arange(1, 4097))

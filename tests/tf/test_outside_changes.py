@@ -173,8 +173,7 @@ def test_record_refuses_a_variable_that_is_listed_twice(tmp_path):
 
 
 @pytest.mark.parametrize("library", [lion_tf, keras.optimizers], ids=["ours", "stock"])
-def test_a_snapshot_refuses_an_lr_that_is_far_below_zero(library):
+def test_a_snapshot_keeps_an_lr_that_is_far_below_zero(library):
     optimizer = library.SGD()
     optimizer.learning_rate = -0.1
-    with pytest.raises(ValueError, match=r"the learning rate is -0\.1"):
-        lion_tf.snapshot(optimizer, [tf.Variable([1.0])])
+    assert lion_tf.snapshot(optimizer, [tf.Variable([1.0])]).rule.lr == np.float32(-0.1)

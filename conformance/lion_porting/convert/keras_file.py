@@ -185,7 +185,6 @@ def _held(
 
 
 def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
-    from lion_tf._keras.arguments import check_lr
     from lion_tf._keras.saved_state import Stamp
 
     from ..libraries.keras.live import stock
@@ -199,7 +198,6 @@ def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
     about = saved.about
     if (last := arrays.get(id(optimizer._learning_rate))) is not None:  # A callback may set it.
         about = {**about, "config": {**about["config"], "learning_rate": np.asarray(last).item()}}
-    check_lr(keras_optimizer.built(about).learning_rate)
     rule = stock.rule_of(keras_optimizer.built(about))
     trained, left_out = {}, _excluded(about, [variables[name] for name in names])
     for name, slots, out in zip(names, held, left_out, strict=True):

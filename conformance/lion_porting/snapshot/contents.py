@@ -81,7 +81,7 @@ class Snapshot:
             slot_dtype: "int8", "bfloat16", "float16" or "float32", for all slots or by slot.
                 Wider slots are rounded to it, so a restored run is no longer identical.
         """
-        file.write(path, self._header, self._arrays, slot_dtype)
+        file.write(path, self._header, self._viewed()._arrays, slot_dtype)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -110,6 +110,11 @@ class Snapshot:
     def _shapes(self) -> Shapes:
         weights = self.weights  # A pickle of version 0.1 has no shapes.
         return self._header.shapes or {name: weights[name].shape for name in weights}
+
+    def _viewed(self) -> Self:
+        """The same, for work that keeps none of its arrays."""
+        arrays = self._arrays
+        return type(self)(self._header, arrays.views) if isinstance(arrays, File) else self
 
     def _moved_to(self, path: StrPath) -> Self:
         self.save(path)

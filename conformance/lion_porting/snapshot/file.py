@@ -16,8 +16,10 @@ from lion_core._ir.ops import BLOCK
 from lion_core._rule import Rule
 from lion_core._schedule import Schedule, to_dict
 from lion_core._util.checks import (
+    Overshot,
     Several,
     flag,
+    live,
     non_negative,
     refuse_unknown,
     slot_dtypes,
@@ -151,7 +153,9 @@ def write(path: StrPath, header: Header, arrays: Mapping[str, np.ndarray], slot_
         for (lr, schedule), names in sharing(header.schedules)
     ]
     floats = all(stored[weight_key(name)].dtype.name in SUPPORTED for name in header.untrained)
-    version = 3 if newest or not floats else 2 if header.untrained else 1
+    rules = (header.rule, *overrides)
+    is_overshot = any(isinstance(x, Overshot) for rule in rules for x in vars(rule).values())
+    version = 3 if newest or is_overshot or not floats else 2 if header.untrained else 1
     container.write(path, "snapshot", fields, stored, version=version)
 
 
@@ -210,7 +214,8 @@ def _header(fields: dict[str, Any], held: int) -> Header:
     if any(len(header_field(fields, name, list)) > held for name in ("tensors", *optional)):
         raise ValueError("it lists more tensors or forecasts than it holds tensors")
     base = header_field(fields, "rule", dict)
-    rule = Rule._from_dict(base)
+    rule_of = live_rule if fields["version"] >= 3 else Rule._from_dict
+    rule = rule_of(base)
     tensors, rules = {}, {}
     for item in header_field(fields, "tensors", list):
         name, overrides = header_field(item, "name", str), header_field(item, "overrides", dict)
@@ -218,7 +223,7 @@ def _header(fields: dict[str, Any], held: int) -> Header:
             raise ValueError(f"it lists {name!r} twice")
         if (key := repr(overrides)) not in rules:
             inherited = {} if "rule" in overrides else base
-            rules[key] = Rule._from_dict({**inherited, **overrides, "no_decay": None})
+            rules[key] = rule_of({**inherited, **overrides, "no_decay": None})
         step = whole_number(f"the step of {name!r}", header_field(item, "step", int))
         tensors[name] = Entry(rules[key], step, tuple(header_field(item, "slots", list)))
     count = header_field(fields, "count", int, type(None))
@@ -257,6 +262,13 @@ def _companions(fields: dict[str, Any]) -> dict[str, Any]:
         about: Any = map(held.get, Averages._fields[1:])
         found["averages"] = Averages({}, *about).checked()
     return found
+
+
+def live_rule(data: Any) -> Rule:
+    """From JSON that was written of a running optimizer."""
+    return Rule._from_dict(
+        {k: live(x) for k, x in data.items()} if isinstance(data, dict) else data
+    )
 
 
 def _schedules(items: list[Any]) -> dict[str, Scheduled]:
@@ -300,7 +312,7 @@ def _check_arrays(header: Header, file: container.File, sums: dict[str, Any]) ->
     def checked(key: str) -> np.ndarray:
         if key not in unlisted:
             raise ValueError(f"the tensor {key!r} is missing")
-        array = file[key]
+        array = file.views[key]
         if sums.get(key) != checksum(array):
             raise ValueError(f"the tensor {key!r} is damaged: its checksum is wrong")
         unlisted.remove(key)

@@ -75,7 +75,7 @@ class Plan:
             scheduler: The counters of the target's torch scheduler.
             loss_scale: The target's own, and so are `averages` and `other_state`.
         """
-        framework = model.known.framework
+        snap, framework = snap._viewed(), model.known.framework
         targets = {name: x._replace(rule=x.rule._alone()) for name, x in targets.items()}
         self._snap, self._targets, self._model = snap, targets, model
         self._old_weights, self._output_axis = snap.weights, output_axis_of(framework)

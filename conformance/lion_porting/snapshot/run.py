@@ -80,7 +80,11 @@ class Run(NamedTuple):
         """Slots that do not exist yet get their starting values. A live run needs a `copy`."""
 
         def kept(array: np.ndarray | Stored) -> np.ndarray | Stored:
-            return np.asarray(array).copy() if copy else array
+            if not copy:
+                return array
+            values = np.asarray(array)
+            # No step writes to an array of JAX's. Even donation spares one that NumPy sees.
+            return values if self.framework == "jax" and _is_borrowed(values) else values.copy()
 
         if not self.readings:
             raise ValueError(
@@ -128,6 +132,10 @@ class Run(NamedTuple):
             if not isinstance(array, Stored):
                 array.flags.writeable = False
         return Snapshot(header, Lazy({key: partial(np.asarray, x) for key, x in arrays.items()}))
+
+
+def _is_borrowed(array: np.ndarray) -> bool:
+    return not array.flags.writeable and not isinstance(array.base, np.ndarray)
 
 
 def _storable(name: str, array: np.ndarray | Stored) -> np.ndarray | Stored:

@@ -16,6 +16,7 @@ from lion_core._ir.dtypes import check_gradient, check_parameter
 from lion_core._rule import Rule
 from lion_core._util.checks import whole_number
 from lion_core._util.lazy import Lazy
+from lion_porting.snapshot.file import live_rule
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -141,7 +142,7 @@ class Step(_File):
                 raise ValueError("it lists more rules or tensors than it holds tensors")
             if len(slots) > _MAX_SLOTS:
                 raise ValueError(f"it lists {len(slots)} slots; the limit is {_MAX_SLOTS}")
-            rules = [Rule._from_dict(data) for data in described]
+            rules = [live_rule(data) for data in described]
             self.entries = {header_field(item, "name", str): _entry(item, rules) for item in items}
             if not items or len(self.entries) != len(items):
                 raise ValueError("it must list at least one tensor, and none twice")

@@ -14,6 +14,7 @@ from lion_core._define.settings import hyperparameters
 from lion_core._define.spelling import hyperparameter_names
 from lion_core._ir.dtypes import COMPLEX
 from lion_core._ir.shapes import Form
+from lion_core._util.checks import live
 from lion_core._util.lazy import Stored
 from lion_porting.snapshot import Reading
 
@@ -119,8 +120,7 @@ def moved(rule: Rule, injected: Mapping[str, Any]) -> dict[str, tuple[str, float
 
 
 def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
-    """A rule has no negative number, so what a schedule has rounded to below 0 becomes 0."""
-    numbers = dict(rule._hypers) | {name: max(x, 0.0) for name, x in moved(rule, injected).values()}
+    numbers = dict(rule._hypers) | {name: live(x) for name, x in moved(rule, injected).values()}
     settings = {}
     for name in rule._settings():
         keys = hyperparameters(name, getattr(rule, name))

@@ -10,7 +10,7 @@ from lion_core import AdamW, Rule
 from lion_core._define import foreign
 from lion_core._define.registry import BUILT_IN, name_of_id, named
 from lion_core._define.spelling import stock_settings
-from lion_core._util.checks import finite
+from lion_core._util.checks import finite, live
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 from lion_porting.differences import differences
@@ -137,10 +137,10 @@ def _added(kind: type[Rule], group: Group) -> dict[str, Any]:
 
 
 def own_rule(kind: type[Rule], group: Group) -> Rule:
-    """From a group with our names. What a scheduler has taken below 0 becomes 0."""
+    """From a group with our names. A scheduler may have taken a number below 0."""
     labels = [name for name in _OURS - {"kahan"} | {"decay"} if isinstance(group.get(name), bool)]
     settings = {name: group[name] for name in kind._settings() if name in group.keys() - labels}
     for name in settings.keys() & {"lr", "weight_decay", "momentum"}:
         if isinstance(settings[name], float) and kind._settings()[name].check is not finite:
-            settings[name] = max(settings[name], 0.0)
+            settings[name] = live(settings[name])
     return kind(**settings, like=group.get("like"))

@@ -29,7 +29,7 @@ from lion_porting.snapshot import (
 )
 from lion_porting.snapshot import Model as Restored
 from lion_tf._backends import BACKEND
-from lion_tf._keras.arguments import check_lr, rule_lr
+from lion_tf._keras.arguments import rule_lr
 from lion_tf._keras.optimizer import RuleOptimizer
 from lion_tf._keras.variables import dtype_of, is_updated
 
@@ -54,7 +54,6 @@ def snapshot(
     trained = {name: _plain(inner, variables[name], own) for name, own in rules.items()}
     iterations = int(inner._iterations.numpy())
     run = codec.decode(_config(inner), iterations, trained, stock.is_stock(inner))
-    check_lr(inner.learning_rate)
     try:
         for scheduled in set(run.schedules.values()):
             checked_schedule(scheduled, rule, run.count or 0)

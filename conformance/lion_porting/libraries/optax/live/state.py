@@ -12,7 +12,7 @@ from lion_core._compile.driver import Tensor
 from lion_core._define.mismatch import check_slot_names
 from lion_core._ir.dtypes import to_numpy
 from lion_core._rule import check_rule
-from lion_core._util.checks import finite
+from lion_core._util.checks import finite, live
 from lion_core._util.lazy import Stored
 from lion_jax._checked import Checked
 from lion_jax._drop_in import states
@@ -114,7 +114,7 @@ class LiveState:
         if self._learning_rate is None:
             return rule
         lr = self._learning_rate(count) if self.is_scheduled else self._learning_rate
-        return rule._with(lr=max(finite("learning_rate", lr), 0.0))
+        return rule._with(lr=live(finite("learning_rate", lr)))
 
 
 def plain(part: Part) -> codec.Part:

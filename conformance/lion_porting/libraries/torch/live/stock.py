@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lion_core import Rule
+from lion_core._util.checks import live
 from lion_torch._drop_in.optimizer import DropIn
 from lion_torch._optim import groups
 from lion_torch._optim.base import RuleOptimizer
@@ -87,7 +88,9 @@ def main_rule(optimizer: Any) -> Rule:
     if not is_scaled or any(a._with(lr=b.lr) != b for a, b in zip(rules, parts, strict=True)):
         return rules[0]
     is_first = parts[0].lr == whole.reference_lr
-    return whole._with(lr=rules[0].lr if is_first else whole.reference_lr * (scales or [1])[0])
+    return whole._with(
+        lr=rules[0].lr if is_first else live(whole.reference_lr * (scales or [1])[0])
+    )
 
 
 def tensor_rules_of(optimizer: Any) -> dict[Tensor, Rule]:
