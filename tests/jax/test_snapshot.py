@@ -74,6 +74,12 @@ def test_a_closed_recording_has_all_its_steps_and_goes_on_without_a_callback(tmp
     assert_same_run(actual, reference(Lion(), params, stream))
 
 
+def test_a_replicated_state_is_refused_with_the_remedy():
+    params = {"w": np.ones((2, 3), np.float32)}
+    with pytest.raises(ValueError, match="as after pmap or vmap: pass one copy"):
+        lion_jax.snapshot(jax.vmap(optax.lion(0.1).init)(params), params, Lion(like="optax"))
+
+
 def test_a_snapshot_outlives_the_donation_of_its_arrays():
     rule, params = SGD(0.5, momentum=0.5), {"w": jax.numpy.arange(4096.0) + 1}
     optimizer = lion_jax.from_rule(rule)

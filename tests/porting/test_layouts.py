@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections import OrderedDict
+from functools import partial
 
 import equinox as eqx
 import flax.linen as fl
@@ -87,6 +88,30 @@ def test_flaxs_other_kind_is_seen_from_its_shape_or_its_class_and_else_offered()
     assert_moves(home, run, window, eval(str(caught[0].message).split("mapping=")[1]))
 
 
+def test_a_single_channel_does_not_hide_flaxs_other_kind():
+    home = Torch(nn.Sequential(nn.ConvTranspose2d(1, 4, 2, 2), nn.Tanh()))
+    make = partial(fl.ConvTranspose, 4, (2, 2), (2, 2), "VALID", transpose_kernel=True)
+    run = linen(shape := (2, 3, 3, 1), Compact((make,)))
+    assert_same_outputs(home.shaken(), run.restore(home.snapshot()), shape)
+
+
+class Decoder(fl.Module):
+    @fl.compact
+    def __call__(self, x):
+        return fl.ConvTranspose(2, (2, 2), (2, 2), "VALID")(fl.Dense(12)(x).reshape(-1, 2, 2, 3))
+
+
+def test_a_layer_whose_outputs_become_an_image_is_asked_for():
+    parts = nn.Linear(4, 12), nn.Unflatten(1, (3, 2, 2)), nn.ConvTranspose2d(3, 2, 2, 2)
+    home, run = Torch(nn.Sequential(*parts)).shaken(), linen(FLAT, Decoder())
+    with pytest.raises(ValueError, match=r"(?s)where 2 of.*reorders the outputs"):
+        run.restore(home.snapshot())
+    kernel = {"from": "0.weight", "split": [3, 4, 4], "transpose": [2, 1, 0], "reshape": [4, 12]}
+    bias = {"from": "0.bias", "split": [3, 4], "transpose": [1, 0], "reshape": [12]}
+    run.restore(home.snapshot(), {"Dense_0/kernel": kernel, "Dense_0/bias": bias})
+    assert_same_outputs(home, run, FLAT)
+
+
 def test_slots_are_flipped_as_the_user_flipped_the_weights():
     home = transposed("torch", 4, (2, 2))
     home.model(torch.randn(2, 4, 3, 3)).sum().backward()
@@ -130,6 +155,33 @@ def test_a_lone_square_layer(a, b, tmp_path):
     home = SQUARES[a]().shaken()
     home.snapshot().save(tmp_path / "run")
     assert_same_outputs(home, SQUARES[b]().restore(Snapshot.load(tmp_path / "run")), FLAT)
+
+
+def test_a_square_weight_of_an_unknown_class_goes_into_a_conv1d_only_under_its_own_name():
+    home, run = SQUARES["Conv1D"]().shaken(), SQUARES["Conv1D"]()
+
+    def snapshot(rename):
+        named = {rename(name): x for name, x in home.model.named_parameters()}
+        return lion_torch.snapshot(home.optimizer, named)
+
+    with pytest.raises(ValueError, match="do not show the layout"):
+        run.restore(snapshot(lambda name: name.replace("proj", "out")))
+    assert_same_outputs(home, run.restore(snapshot("module.{}".format)), FLAT)
+
+
+def test_gpt2s_names_over_linear_layers_reach_its_conv1d():
+    def block(make):
+        return Torch(nn.Sequential(OrderedDict(c_proj=make(4, 4), c_fc=make(4, 8))))
+
+    home = block(nn.Linear).shaken()
+    snap = lion_torch.snapshot(home.optimizer, home.model.named_parameters())
+    assert_same_outputs(home, block(lambda i, o: Conv1D(o, i)).restore(snap), FLAT)
+
+
+def test_inputs_are_not_taken_for_outputs():
+    home, run = Torch(nn.Linear(4, 6, bias=False)), Torch(nn.Linear(6, 4, bias=False))
+    with pytest.raises(ValueError, match=r"has shape \(4, 6\), but 'weight' has \(6, 4\)"):
+        run.restore(home.snapshot())
 
 
 class InTurn(nn.Module):

@@ -53,8 +53,9 @@ def convolutions(a: Tensor, b: Tensor) -> list[Layout]:
         mirrors = [old != new for old, new in product(*kinds)]
         if not is_transposed(a, b):
             mirrors.insert(0, False)
-    found = (_convolution(a, b, mirror) for mirror in dict.fromkeys(mirrors))
-    return [layout for layout in found if layout]
+    found = [x for mirror in dict.fromkeys(mirrors) if (x := _convolution(a, b, mirror))]
+    exact = [x for x in found if tuple(a.shape[axis] for axis in x.axes) == b.shape]
+    return exact or found
 
 
 def is_transposed(a: Tensor, b: Tensor) -> bool:

@@ -83,6 +83,21 @@ class Tensor(NamedTuple):
         return self.size // max(self.outputs, 1)
 
     @property
+    def is_convolution(self) -> bool:
+        return self.kind == "kernel" and len(self.shape) > 2 and self.purpose not in _HEADS
+
+    @property
+    def comes_both_ways(self) -> bool:
+        """So its name gives it no orientation: if it has one, that was shown."""
+        return self.layer[-1:] in (("c_attn",), ("c_fc",), ("c_proj",))
+
+    @property
+    def channels(self) -> int:
+        """The inputs at one position."""
+        window = self.shape[:-2] if self.inputs_first else self.shape[2:]
+        return self.inputs // max(math.prod(window), 1) if self.is_convolution else self.inputs
+
+    @property
     def is_vector(self) -> bool:
         """A bias is one, even if it is split by attention head."""
         return self.kind in ("bias", "vector")
@@ -104,7 +119,7 @@ class Model(dict[str, Tensor]):
                 near = next(filter(None, map(around.get, _surroundings(tensor))), set())
                 own = _orientation(tensor, near)
             tensor = tensor._replace(inputs_first=own)
-            if len(tensor.shape) > 2 and not tensor.is_certain and tensor.purpose not in _HEADS:
+            if tensor.is_convolution and not tensor.is_certain:
                 tensor = _as_convolution(tensor, biases.get(tensor.layer), known.framework)
             self[tensor.name] = tensor
 
@@ -130,6 +145,31 @@ class Model(dict[str, Tensor]):
             return False
         lengths = [tensor.inputs] if known else tensor.shape
         return any(n > c and n % c == 0 for n in lengths for c in channels)
+
+    def may_precede_unflatten(self, name: str) -> bool:
+        """Whether its outputs could become a convolution's input at several positions."""
+        tensor = self[name]
+        layers = self._unflattened
+        return tensor.layer in layers or (tensor.is_vector and tensor.size in layers.values())
+
+    @cached_property
+    def channels_last(self) -> bool | None:
+        """As its first convolution has them."""
+        return next((x.inputs_first for x in self.values() if x.is_convolution), None)
+
+    @cached_property
+    def _unflattened(self) -> dict[Words, int]:
+        """The dense layers that could feed the next convolution, or the first transposed one."""
+        kernels = [x for x in self.values() if x.kind == "kernel" and x.inputs_first is not None]
+        decoder = [x for x in kernels if x.transposed][:1]
+        found = {}
+        for dense, after in zip(kernels, [*kernels[1:], None], strict=False):
+            if len(dense.shape) != 2 or (after and after.channels == dense.outputs):
+                continue
+            widths = [x.channels for x in (after, *decoder) if x and x.is_convolution]
+            if any(1 < n < dense.outputs and dense.outputs % n == 0 for n in widths):
+                found[dense.layer] = dense.outputs
+        return found
 
     @cached_property
     def _channels(self) -> list[int]:
@@ -201,22 +241,16 @@ def _as_convolution(tensor: Tensor, bias: Shape | None, framework: str) -> Tenso
     own = split(tensor.name)[-2:][0]
     hint = None if _MAYBE_TRANSPOSED.search(tensor.name.lower()) else False
     adjoint: bool | None = is_adjoint or framework != "jax"
-    if framework == "jax" and tensor.inputs_first and outputs not in (inner, outer):
-        adjoint = None
+    if framework != "keras" and tensor.inputs_first and not is_adjoint:
+        adjoint = False if outputs == outer else None
     return tensor._replace(
         transposed=is_adjoint or bool(_TRANSPOSED.search(own)) or hint, adjoint=adjoint
     )
 
 
-def _comes_both_ways(tensor: Tensor) -> bool:
-    return tensor.layer[-1:] in (("c_attn",), ("c_fc",), ("c_proj",))
-
-
 def _surroundings(tensor: Tensor) -> Iterator[tuple[Words, bool]]:
     """The modules that hold it, from the innermost."""
-    return (
-        (tensor.layer[:n], _comes_both_ways(tensor)) for n in reversed(range(len(tensor.layer)))
-    )
+    return ((tensor.layer[:n], tensor.comes_both_ways) for n in reversed(range(len(tensor.layer))))
 
 
 def _shown_orientation(tensor: Tensor, bias: Shape | None) -> bool | None:
@@ -236,6 +270,6 @@ def _orientation(tensor: Tensor, near: set[bool]) -> bool | None:
     usual = {True} if spelled in ("kernel", "reverse_embeddings") else set()
     if spelled == "weight" and "/" not in tensor.name:
         usual = {False}
-    if len(tensor.shape) > 2 or _comes_both_ways(tensor):
+    if len(tensor.shape) > 2 or tensor.comes_both_ways:
         usual, near = (usual, set()) if len(tensor.shape) > 2 else (set(), near)
     return next(iter(usual | near)) if len(usual | near) == 1 else None

@@ -17,15 +17,15 @@ def choice_of_source(candidates: Sequence[str]) -> list[str]:
     return list(candidates[: 8 * _CANDIDATES])
 
 
-def choice_of_layout(source: str, options: Sequence[Layout], after_flatten: bool) -> dict[str, Any]:
+def choice_of_layout(source: str, options: Sequence[Layout], reordered: str) -> dict[str, Any]:
     first = options[0]
     flips = " or ".join(
         str(list(x.flipped)) for x in options[:_CANDIDATES] if x.split == first.split
     )
     orders = " or ".join(str(list(x.axes)) for x in options[:_CANDIDATES] if x.split == first.split)
     entry: dict[str, Any] = {"from": source}
-    if after_flatten:
-        entry["split"] = f"? {list(first.split)}, with the inputs' axis split as before the flatten"
+    if reordered:
+        entry["split"] = f"? {list(first.split)}, with the {reordered}' axis split as in the image"
         orders = "the order of those axes here"
     elif first.split != first.source_shape:
         entry["split"] = first.split

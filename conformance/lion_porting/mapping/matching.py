@@ -282,7 +282,7 @@ class _Matcher:
         a, b, fits = self.sources[source], self.targets[name], self._fits(source, name)
         options = fits or layouts.by_shape(a.shape, b.shape)
         old, new = self.old[source], self.new[name]
-        usual, flattened = self._usual(source, name), False
+        usual, flattened = self._usual(source, name), ""
         is_alike = self.same_framework and self._held_alike(source, name)
         if is_alike and a.shape == b.shape and (not fits or fits[0].keeps_order):
             options = [layouts.unchanged(a.shape)]
@@ -290,17 +290,22 @@ class _Matcher:
             is_torch = new.inputs_first is False  # Its layers come in their order.
             model, own = (self.new, name) if is_torch else (self.old, source)
             alike = usual is not None and old.inputs_first == new.inputs_first
-            flattened = not alike and model.may_follow_flatten(own)
+            flattened = "inputs" * (not alike and model.may_follow_flatten(own))
+            if self.conventions and self.old.channels_last != self.new.channels_last:
+                model, own = (self.old, source) if self.new.channels_last else (self.new, name)
+                flattened = flattened or "outputs" * model.may_precede_unflatten(own)
             if usual:
                 options = [usual]
             elif self.conventions and options and arranging.may_be_transposed(old, new):
                 options = self._transposed_convolutions(source, name, options)
+            elif old.is_certain and new.is_certain and old.kind == new.kind == "kernel":
+                options = []  # Its inputs would become outputs.
         elif usual and usual.flipped and self._holds(name, [source], usual):
             options = [usual]  # A symmetric window does not show the flip.
         shown = [str(option) for option in options]
-        shown += [
-            "or one that also reorders the inputs, if the layer follows a flatten"
-        ] * flattened
+        if flattened:
+            place = "follows a flatten" if flattened == "inputs" else "feeds a convolution"
+            shown.append(f"or one that also reorders the {flattened}, if the layer {place}")
         if fits is None and self.verify:
             self.problems[name] = f"does not hold the values of {source!r}, in any layout"
         elif not options:
@@ -322,7 +327,7 @@ class _Matcher:
         if a.is_certain and b.is_certain:
             return (a.inputs_first, a.adjoint) == (b.inputs_first, b.adjoint)
         if None not in (a.inputs_first, b.inputs_first) and a.inputs_first != b.inputs_first:
-            return a.name == b.name
+            return not a.comes_both_ways and (source.endswith(target) or target.endswith(source))
         return split(source)[-1] == split(target)[-1]
 
     def _transposed_convolutions(
@@ -343,9 +348,12 @@ class _Matcher:
         return ways[:1]
 
     def _usual(self, source: str, target: str) -> Layout | None:
-        return (
-            arranging.conventional(self.old[source], self.new[target]) if self.conventions else None
-        )
+        a, b = self.old[source], self.new[target]
+        unsure = [x for x in (a, b) if not (x.is_certain or x.comes_both_ways)]
+        is_alike = self.same_framework and split(source)[-1] == split(target)[-1]
+        if is_alike and len(unsure) == 1 and a.inputs_first != b.inputs_first:
+            return None  # One is a Conv1D's, and the other may be too.
+        return arranging.conventional(a, b) if self.conventions else None
 
     def _why_not(self, pending: _Pending) -> Iterator[tuple[str, str]]:
         free, claims = self._claims(pending)

@@ -138,7 +138,12 @@ def named(tree: Any) -> dict[str, tuple[Any, Any]]:
 
 def scalar(value: Any) -> Any:
     """The Python number in an array, or in the variable of flax.nnx that wraps one."""
-    return jax.tree.leaves(value)[0].item()
+    if (array := jax.tree.leaves(value)[0]).size != 1:
+        raise ValueError(
+            f"the state has a count of shape {array.shape}, as after pmap or vmap: pass one copy "
+            "of it and of params, such as flax.jax_utils.unreplicate gives"
+        )
+    return array.item()
 
 
 def _arrays(tree: Any) -> dict[str, Stored]:
