@@ -125,7 +125,7 @@ def checkpoint(model: str, path: str) -> dict[str, float]:
 def conversion(model: str, path: str) -> dict[str, float]:
     from lion_conformance import convert
 
-    return measured(lambda: convert(path, f"{path}.converted", clip=None))
+    return measured(lambda: convert(path, f"{path}.converted", order="model", clip=None))
 
 
 def orbax_checkpoint(model: str, path: str) -> dict[str, float]:

@@ -41,13 +41,17 @@ def batch(model):
     return {"input_ids": TOKENS, "labels": TOKENS}
 
 
-def trained(model, folder, steps, **options):
-    """Each step has the whole batch."""
+def loss(model):
+    return model(**batch(model)).loss
+
+
+def trained(model, folder, steps, own=None, **options):
+    """Each step has the whole batch. `own` is for the Trainer, and the rest for its arguments."""
     columns = batch(model)
     rows = [{key: x[at] for key, x in columns.items()} for at in range(len(TOKENS))]
     options = {"learning_rate": 0.01, "weight_decay": 0.1, "save_steps": steps} | options
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
-    args = transformers.TrainingArguments(folder, max_steps=steps, **options, **quiet)
-    trainer = transformers.Trainer(model, args, train_dataset=rows)
+    args = transformers.TrainingArguments(folder, max_steps=steps, **quiet | options)
+    trainer = transformers.Trainer(model, args, train_dataset=rows, **own or {})
     trainer.train()
     return trainer

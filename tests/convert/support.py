@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import lion_torch
 from lion_conformance._cli import main
 from lion_core._compile.codes import converted
 
@@ -33,6 +34,23 @@ def assert_same_run(found, live, name_of=str, count=None):
     for name, array in live.untrained.items():
         if name not in live._header.transient:
             np.testing.assert_array_equal(found.untrained[name_of(name)], array, name)
+
+
+def assert_goes_on(snap, model, loss, goal, share=1e-3, steps=3):
+    """The snapshot's recipe takes a fresh model to `goal`, within a share of the way there."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = lion_torch.from_rule(snap.recipe, trained.items(), fused=False)
+    lion_torch.restore(snap, optimizer, model, weights=True)
+
+    def distance():
+        return torch.cat([(p - goal[name]).flatten() for name, p in trained.items()]).norm()
+
+    way = distance()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+    assert distance() < share * way
 
 
 def refusal(capsys, checkpoint, *options):

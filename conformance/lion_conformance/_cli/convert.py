@@ -19,14 +19,16 @@ from .rule_text import parse_rule, parse_setting, rule_file
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    about = "of a Trainer, Lightning, torch.save, torch.distributed.checkpoint, orbax or Keras"
+    about = "of a Trainer, Lightning, DeepSpeed, torch (also distributed), orbax or Keras"
     add("checkpoint", type=Path, metavar="CHECKPOINT", help=about)
     add("out", type=Path, metavar="OUT", help="the snapshot to write, such as run.safetensors")
     add("--names", type=Path, metavar="FILE", help="JSON: the trained parameters' names, in order")
+    add("--order", choices=["model"], help="each torch group keeps model.parameters()'s order")
     add("--weights", metavar="KEY", help="the weights' key, or for torch the file that has them")
     about = "such as torch.optim.AdamW; for orbax its state's key; for Keras its call"
     add("--optimizer", metavar="CLASS", help=about)
     add("--rule", help="for orbax, such as \"AdamW(lr=3e-4, like='optax')\", or a .json file")
+    add("--updates", type=int, metavar="N", help="so far, if a torch optimizer keeps no count")
     add("--lr", type=float, help="the base lr of --schedule")
     add("--schedule", help="such as \"Schedule('cosine', 1000, warmup_steps=100)\"")
     add("--clip", help='the loop\'s clipping, such as "Clip(global_norm=1.0)", or None')
@@ -39,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     modules = [getattr(sys.modules.get(name), "__file__", None) for name in args.modules or ()]
     inputs = [args.checkpoint, args.weights, args.names, rule_file(args.rule), *modules]
     check_output(args.out, inputs, is_converted, args.force)
-    given: dict[str, Any] = {name: getattr(args, name) for name in ("weights", "optimizer", "lr")}
+    plain = ("order", "weights", "optimizer", "updates", "lr")
+    given: dict[str, Any] = {name: getattr(args, name) for name in plain}
     given["names"] = args.names and read_json(args.names, "list of names")
     given["rule"] = args.rule and parse_rule(args.rule)
     for name in ("schedule", "clip", "no_decay"):

@@ -27,11 +27,10 @@ class Architecture:
     """
 
     def __init__(self, config: dict[str, Any], saved: Mapping[str, Stored]) -> None:
-        if not (find_spec("transformers") and find_spec("torch")):
-            raise Undecided("transformers and torch, which know the order, are not installed")
+        self._model = built(config, (config.get("architectures") or [""])[0], 100 + 4 * len(saved))
+        self._saved, self.rest = saved, dict(saved)
         import torch
 
-        self._model, self._saved, self.rest = _built(config, len(saved)), saved, dict(saved)
         aliases: dict[Any, list[str]] = {}
         for alias, param in self._model.named_parameters(remove_duplicate=False):
             aliases.setdefault(param, []).append(alias)
@@ -77,16 +76,22 @@ class Architecture:
         return whole
 
 
-def _built(config: dict[str, Any], saved: int) -> Any:
+def check_installed() -> None:
+    if not (find_spec("transformers") and find_spec("torch")):
+        raise Undecided("transformers and torch, which know the order, are not installed")
+
+
+def built(config: dict[str, Any], name: str, limit: int) -> Any:
+    """The class of this name on the meta device, unless it has over `limit` parameters."""
+    check_installed()
     import torch
     import transformers
     from torch.nn.modules.module import register_module_parameter_registration_hook
 
-    name = (config.get("architectures") or [""])[0]
     kind: Any = getattr(transformers, name, None)
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
         raise Undecided(f"the installed transformers has no {name!r}, which would give the order")
-    budget = iter(range(100 + 4 * saved))
+    budget = iter(range(limit))
 
     def count(*_: Any) -> None:
         if next(budget, None) is None:

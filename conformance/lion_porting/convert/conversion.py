@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._compile.schedule import factor_at
@@ -12,7 +12,7 @@ from lion_core._files.container import StrPath, own_header
 from lion_core._files.replacing import check_output
 from lion_core._no_decay import check_no_decay, exclusions
 from lion_core._rule import check_rule
-from lion_core._util.checks import DEFAULT, Optional, non_negative, record
+from lion_core._util.checks import DEFAULT, OneOf, Optional, non_negative, record, whole_number
 from lion_core._util.lists import listed, one_line
 
 from ..snapshot import (
@@ -23,7 +23,7 @@ from ..snapshot import (
     forecast,
     with_torch_clip,
 )
-from . import distributed, keras_file, orbax, torch_file, torch_run, trainer
+from . import deepspeed, distributed, keras_file, orbax, torch_file, torch_run, trainer
 from .files import Span, damage_in
 from .given import Given
 
@@ -33,9 +33,11 @@ def convert(
     out: StrPath | None = None,
     *,
     names: Sequence[str] | Sequence[Sequence[str]] | None = None,
+    order: Literal["model"] | None = None,
     weights: StrPath | None = None,
     optimizer: str | None = None,
     rule: Rule | None = None,
+    updates: int | None = None,
     lr: float | None = None,
     schedule: Schedule | None = None,
     clip: Clip | None = DEFAULT,
@@ -48,14 +50,17 @@ def convert(
     warning names it.
 
     Args:
-        checkpoint: The folder of a Hugging Face Trainer, of torch's distributed checkpoints or of
-            orbax; a Lightning `.ckpt`; a `torch.save` of model and optimizer; or a `.keras` file.
+        checkpoint: The folder of a Hugging Face Trainer, of DeepSpeed, of torch's distributed
+            checkpoints or of orbax; a Lightning `.ckpt`; a `torch.save` of model and optimizer; or
+            a `.keras` file.
         out: Save the snapshot here too.
         names: The trained parameters' names in the model's order, or a list for each group.
+        order: "model" says that each group of a torch optimizer keeps the model's order.
         weights: The weights' key in the checkpoint, or for torch the file that has them.
         optimizer: A torch optimizer's class, such as "torch.optim.AdamW". For orbax, the key of
             its state. For Keras, its call, where the file lacks its config.
         rule: For orbax, what the transformation computes.
+        updates: The updates so far, for a torch optimizer that does not count them.
         lr: The base lr of `schedule`.
         schedule: What moves the lr, by updates.
         clip: The clipping that the training loop does, or None if it does none.
@@ -69,6 +74,8 @@ def convert(
     schedule = record(Schedule, 'Schedule("cosine", 1000)')("schedule", schedule)
     if lr is not None and schedule is None:
         raise ValueError("lr is the base of a schedule: give that too")
+    order = Optional(OneOf(("model",)))("order", order)
+    updates = Optional(whole_number)("updates", updates)
     said = {"schedule"} if schedule else set()
     if clip is not DEFAULT:
         clip, said = record(Clip, "Clip(global_norm=1.0)")("clip", clip), said | {"clip"}
@@ -80,7 +87,7 @@ def convert(
             **{k: x for k, x in settings.items() if x not in (DEFAULT, None)}
         )
         schedule, clip, no_decay = None, None, None
-    given = Given(names, None if weights is None else str(weights), optimizer, rule)
+    given = Given(names, None if weights is None else str(weights), optimizer, rule, order, updates)
 
     with damage_in(path):
         run = _read(path, given)
@@ -105,18 +112,20 @@ def _read(path: Path, given: Given) -> Run:
     if not path.exists():
         raise ValueError("there is no such file or folder")
     if orbax.items_in(path):
-        _refuse_unused(given, "an orbax checkpoint", "names")
+        _refuse_unused(given, "an orbax checkpoint", "names", "order", "updates")
         return orbax.read(path, given)
     if keras_file.is_keras(path):
-        _refuse_unused(given, "a Keras model", "weights", "rule")
+        _refuse_unused(given, "a Keras model", "weights", "rule", "order", "updates")
         return keras_file.read(path, given)
     _refuse_unused(given, "a torch checkpoint", "rule")
     if not path.is_dir():
         return torch_run.read(torch_file.load(path), given)
-    if (path / ".metadata").exists():
+    if distributed.metadata_in(path):
         return torch_run.read(distributed.load(path), given)
     if any((path / name).exists() for name in trainer.FILES):
         return trainer.read(path, given)
+    if deepspeed.step_in(path):
+        return deepspeed.read(path, given)
     if any(path.glob("*.distcp")):
         raise ValueError("it has no .metadata, so this distributed checkpoint was not finished")
     held = listed(sorted(each.name for each in path.iterdir())) or "nothing"
@@ -138,7 +147,7 @@ def _with_schedule(run: Run, lr: float | None, schedule: Schedule | None) -> Run
     if schedule is None or (lr is None and None in run.base_lrs.values()):
         raise ValueError(f"{run.lacks['schedule']}, so the lr is unknown: give --lr and --schedule")
     if run.count is None:
-        raise ValueError("it has no count of updates, which a schedule needs")
+        raise ValueError("it has no count of updates, which a schedule needs: give --updates")
     readings, schedules = {}, {}
     for name, reading in run.readings.items():
         known = run.base_lrs.get(name, reading.rule.lr)

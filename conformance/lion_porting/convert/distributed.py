@@ -1,66 +1,123 @@
 """A folder of `torch.distributed.checkpoint`, as the dict that was saved."""
 
 import math
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lion_core._files.streaming import DTYPES
 from lion_core._ir.dtypes import SUPPORTED, to_numpy
 
 from . import pickles, torch_file
-from .files import Span, stored
+from .files import Span, read_json, stored
 
-_Chunks = dict[tuple[int, ...], Span]
+_Shape = tuple[int, ...]
+#: By where it starts, each chunk's shape and what opens it.
+_Chunks = dict[_Shape, tuple[_Shape, Callable[[], Any]]]
+
+_INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
+
+
+def metadata_in(folder: Path) -> list[Path]:
+    """With `use_collectives=False`, each rank describes what it has written."""
+    ranks = {x.name.removesuffix(".metadata")[2:]: x for x in folder.glob("__*.metadata")}
+    own = [ranks[rank] for rank in sorted(filter(str.isdecimal, ranks), key=int)]
+    return [folder / ".metadata"] if (folder / ".metadata").exists() else own
 
 
 def load(folder: Path) -> dict[Any, Any]:
-    shards = sum(x.stat().st_size for x in folder.iterdir() if x.suffix == ".distcp") // 1024
-    metadata = pickles.loads(Span.of(folder / ".metadata").bytes(pickles.LIMIT), {}, shards).state
-    chunks: dict[str, _Chunks] = {}
-    for index, where in metadata["storage_data"].items():
-        name = where.state["relative_path"]
-        if where.state.get("transform_descriptors") or Path(name).name != name:
-            raise ValueError(f"{name} is not a plain file of this folder")
-        span = Span.of(folder / name).part(where.state["offset"], where.state["length"])
-        chunks.setdefault(index.state["fqn"], {})[index.state.get("offset") or ()] = span
+    """Dicts keep the order that they were saved in. Of what ranks share, it is the first's."""
+    files = list(folder.glob("*.distcp"))
+    described = metadata_in(folder) or [folder / ".metadata"]
+    if described != [folder / ".metadata"]:
+        ranks = max((int(x.name.split("_")[2]) for x in files), default=0) + 1
+        described = [folder / f"__{rank}.metadata" for rank in range(max(ranks, len(described)))]
+    shards = sum(x.stat().st_size for x in files) // 1024
+    paths: dict[str, Any] = {}
+    abouts: dict[str, Any] = {}
+    chunks: dict[str, _Chunks] = defaultdict(dict)
+    for file in described:
+        metadata = pickles.loads(Span.of(file).bytes(pickles.LIMIT), {}, shards).state
+        # Only the planner's entries are in order. The others are by the rank that wrote them.
+        paths = paths | (metadata["planner_data"] or {})
+        abouts = metadata["state_dict_metadata"] | abouts
+        for name, own in _chunks(folder, metadata).items():
+            chunks[name] = own | chunks[name]
     tree: dict[Any, Any] = {}
-    for name, about in metadata["state_dict_metadata"].items():
-        *parents, last = (metadata["planner_data"] or {}).get(name, [name])
+    for name in paths | abouts:
+        *parents, last = paths.get(name, [name])
         node = tree
         for key in parents:
             node = node.setdefault(key, {})
-        is_tensor = about.name.endswith("TensorStorageMetadata")
-        own = chunks[name]
-        node[last] = _tensor(folder, name, about.state, own) if is_tensor else _object(own)
+        if abouts[name].name.endswith("TensorStorageMetadata"):
+            node[last] = _tensor(folder, name, abouts[name].state, chunks[name], shards)
+        else:
+            node[last] = chunks[name][()][1]()
     return _with_lists(tree)
 
 
-def _object(chunks: _Chunks) -> Any:
-    return torch_file.load_from(chunks[()])
+def _chunks(folder: Path, metadata: Mapping[str, Any]) -> dict[str, _Chunks]:
+    sizes = {
+        (name, chunk.state["offsets"]): chunk.state["sizes"]
+        for name, about in metadata["state_dict_metadata"].items()
+        for chunk in (about.state or {}).get("chunks", ())
+    }
+    found: dict[str, _Chunks] = defaultdict(dict)
+    headers = cache(_header)
+    for index, where in metadata["storage_data"].items():
+        file = where.state["relative_path"]
+        if where.state.get("transform_descriptors") or Path(file).name != file:
+            raise ValueError(f"{file} is not a plain file of this folder")
+        whole, name = Span.of(folder / file), index.state["fqn"]
+        span, start = (
+            whole.part(where.state["offset"], where.state["length"]),
+            index.state.get("offset") or (),
+        )
+        found[name][start] = (
+            sizes.get((name, start), ()),
+            partial(_opened, whole, span, name, headers),
+        )
+    return found
 
 
-def _tensor(folder: Path, name: str, about: dict[str, Any], chunks: _Chunks) -> Any:
-    dtype = about["properties"].state[0].name.removeprefix("torch.")
-    if dtype not in (*SUPPORTED, "int8", "int16", "int32", "int64"):
+def _opened(file: Span, span: Span, name: str, headers: Callable[..., Any]) -> Any:
+    """In the safetensors format, each tensor's span starts at the one header of them all."""
+    if file.part(span.start, 4).bytes(1) == b"PK\3\4":
+        return torch_file.load_from(span)
+    start, entries = headers(file, span.start)
+    about = entries[name]
+    data = file.part(start + about["data_offsets"][0], span.size)
+    return data.array(to_numpy(next(x for x, code in DTYPES.items() if code == about["dtype"])))
+
+
+def _header(file: Span, start: int) -> tuple[int, Any]:
+    length = int.from_bytes(file.part(start, 8).bytes(1), "little")
+    return start + 8 + length, read_json(file.part(start + 8, length))
+
+
+def _tensor(folder: Path, name: str, about: dict[str, Any], chunks: _Chunks, kib: int) -> Any:
+    dtype, shape = about["properties"].state[0].name.removeprefix("torch."), about["size"]
+    if dtype not in (*SUPPORTED, *_INTEGERS):
         return pickles.Inert()
-    shape, boxes = about["size"], {x.state["offsets"]: x.state["sizes"] for x in about["chunks"]}
-    boxes = {start: sizes for start, sizes in boxes.items() if all(sizes)}
-    held = sum(span.size for span in chunks.values())
-    if sum(map(math.prod, boxes.values())) != math.prod(shape) or math.prod(shape) > held:
+    boxes = {start: own for start, own in chunks.items() if all(own[0])}
+    covered = sum(math.prod(sizes) for sizes, _ in boxes.values())
+    if covered != math.prod(shape) or covered > 2048 * (kib + 1):  # The least is 4 bits each.
         raise ValueError(f"its shards do not cover {name!r}")
-    read = partial(_joined, shape, to_numpy(dtype), [(s, n, chunks[s]) for s, n in boxes.items()])
-    return stored(folder, shape, to_numpy(dtype), read)
+    return stored(folder, shape, to_numpy(dtype), partial(_joined, shape, to_numpy(dtype), boxes))
 
 
-def _joined(shape: Any, dtype: np.dtype, boxes: list[tuple[Any, Any, Span]]) -> np.ndarray:
+def _joined(shape: _Shape, dtype: np.dtype, boxes: _Chunks) -> np.ndarray:
     if len(boxes) == 1:
-        return np.asarray(torch_file.load_from(boxes[0][2]), dtype).reshape(shape)
+        ((_, opened),) = boxes.values()
+        return np.asarray(opened(), dtype).reshape(shape)
     whole = np.zeros(shape, dtype)
-    for starts, sizes, span in boxes:
+    for starts, (sizes, opened) in boxes.items():
         box = tuple(slice(start, start + n) for start, n in zip(starts, sizes, strict=True))
-        whole[box] = np.asarray(torch_file.load_from(span)).reshape(sizes)
+        whole[box] = np.asarray(opened()).reshape(sizes)
     return whole
 
 

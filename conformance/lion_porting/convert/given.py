@@ -12,3 +12,5 @@ class Given(NamedTuple):
     weights: str | None
     optimizer: str | None
     rule: Rule | None
+    order: str | None
+    updates: int | None

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,10 +16,35 @@ Group = Sequence[Shape | None]
 Place = tuple[int | str, ...]
 
 _MAX_STATES = 256
+#: What DDP, torch.compile, FSDP and PEFT add to a name.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module|modules_to_save|default)\."
+    r"|(?<=lora_magnitude_vector)\.default\.weight$|\.default$"
+)
 
 
 class Undecided(ValueError):
     """The names cannot be recovered."""
+
+
+def by_shape(shapes: Mapping[str, Shape], groups: Sequence[Group]) -> list[list[str]]:
+    """Each group's names, where each position's shape is that of one tensor alone.
+
+    Positions without a shape must have no state, so that it does not matter which is which.
+    """
+    holders, wanted = defaultdict(list), Counter(x for group in groups for x in group)
+    for name, own in shapes.items():
+        holders[own if own in wanted else None].append(name)
+    for shape, times in wanted.items():
+        if len(holders[shape]) < times:
+            raise Undecided("the weights do not have its shapes")
+        if shape is not None and len(holders[shape]) > 1:
+            raise Undecided(f"{listed(holders[shape])} have one shape")
+    if None in wanted and (len(holders[None]) > wanted[None] or sum(None in x for x in groups) > 1):
+        raise Undecided(
+            f"it does not show whether, or in which group, {listed(holders[None])} train"
+        )
+    return [[holders[shape].pop(0) for shape in group] for group in groups]
 
 
 def in_order(
@@ -89,29 +114,87 @@ def by_place(shapes: Mapping[str, Shape], places: Mapping[str, Place], group: Gr
     for name in sorted(shapes, key=lambda name: sortable(places[name])):
         queues[shapes[name]].append(name)
     for a, b in (pair for queue in queues.values() for pair in pairwise(queue)):
-        parts = next((x for x in zip(places[a], places[b], strict=False) if x[0] != x[1]), ("",))
-        if not all(isinstance(part, int) for part in parts):
+        if not _are_ordered(places[a], places[b]):
             raise Undecided(f"{a!r} and {b!r} have one shape, and their order is not saved")
     turns = {shape: iter(queue) for shape, queue in queues.items()}
     return [next(turns[shape]) for shape in group]
+
+
+def by_places(
+    shapes: Mapping[str, Shape],
+    places: Mapping[str, Place],
+    groups: Sequence[Group],
+    undecayed: Collection[str] | None = None,
+) -> list[list[str]]:
+    """As `in_order`, where the order is known in part.
+
+    Args:
+        undecayed: The names in the second of a trainer's two groups.
+    """
+    holders = [set(group) for group in groups]
+    held = set().union(*holders)
+    names = [name for name, shape in shapes.items() if held & {shape, None}]
+    names.sort(key=lambda name: sortable(places[name]))
+    if all(_are_ordered(places[a], places[b]) for a, b in pairwise(names)):
+        return in_order({name: shapes[name] for name in names}, groups, undecayed or ())
+
+    def group_of(name: str) -> int:
+        fitting = [at for at, own in enumerate(holders) if shapes[name] in own]
+        if len(fitting) != 1 and (undecayed is None or len(groups) != 2):
+            raise Undecided(f"shapes do not show in which group {name!r} trains")
+        return fitting[0] if len(fitting) == 1 else int(name in (undecayed or ()))
+
+    found = [
+        by_place({name: shapes[name] for name in names if group_of(name) == at}, places, group)
+        for at, group in enumerate(groups)
+    ]
+    if not all(is_walk([places[name] for name in own]) for own in found):
+        raise Undecided("the weights, in their order, do not have its shapes")
+    return found
+
+
+def _are_ordered(a: Place, b: Place) -> bool:
+    parts = next((x for x in zip(a, b, strict=False) if x[0] != x[1]), ("",))
+    return all(isinstance(part, int) for part in parts)
+
+
+def is_walk(places: Sequence[Place]) -> bool:
+    """Whether each module's tensors lie together, and numbered modules in their order."""
+    left: set[Place] = set()
+    for a, b in pairwise(places):
+        at = next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
+        if at is not None:
+            x, y = a[at], b[at]
+            if b[: at + 1] in left or (isinstance(x, int) and isinstance(y, int) and x > y):
+                return False
+            left.add(a[: at + 1])
+    return True
+
+
+def place_of(name: str) -> Place:
+    return tuple(int(part) if part.isdecimal() else part for part in name.split("."))
 
 
 def sortable(place: Place) -> list[tuple[bool, int | str]]:
     return [(isinstance(part, str), part) for part in place]
 
 
-def resolved(names: Any, saved: Collection[str]) -> list[str]:
+def spelled(names: Iterable[str], saved: Collection[str]) -> list[str | None]:
     """As the weights are called in the file, which wrappers and adapters change."""
+    spellings = defaultdict(list)
+    for name in saved:
+        spellings[_WRAPPERS.sub("", name)].append(name)
+    found = ([name] if name in saved else spellings[_WRAPPERS.sub("", name)] for name in names)
+    return [own[0] if len(own) == 1 else None for own in found]
 
-    def bare(name: str) -> str:
-        return re.sub(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|default)\.", "", name)
 
-    spellings = {bare(name): name for name in saved}
-    found = [name if name in saved else spellings.get(bare(name)) for name in checked(names)]
+def resolved(names: Any, saved: Collection[str]) -> list[str]:
+    """As `spelled`, where each must be there."""
+    found = spelled(checked(names), saved)
     if None in found:
         unknown = [name for name, own in zip(names, found, strict=True) if own is None]
         raise ValueError(f"the weights lack {listed(unknown)}; they are {listed(list(saved))}")
-    return list(map(str, found))
+    return checked(found)
 
 
 def checked(names: Any) -> list[str]:

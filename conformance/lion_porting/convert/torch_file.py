@@ -1,6 +1,8 @@
 """A file of `torch.save`, read without torch. Its tensors stay on disk."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 from lion_core._ir.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 
-from . import pickles
+from . import pickles, quantized
 from .files import Archive, Span, damage_in, stored
 
 _STORAGES = {
@@ -19,11 +21,20 @@ _STORAGES = {
     "torch.DoubleStorage": "float64",
     "torch.ComplexFloatStorage": "complex64",
     "torch.ComplexDoubleStorage": "complex128",
+    "torch.BoolStorage": "bool",
+    "torch.ByteStorage": "uint8",
     "torch.CharStorage": "int8",
     "torch.ShortStorage": "int16",
     "torch.IntStorage": "int32",
     "torch.LongStorage": "int64",
 }
+
+
+@dataclass(frozen=True, eq=False)
+class View(Stored):
+    """A tensor of the file. Of a flat one, `elements(start, count)` is a part."""
+
+    elements: Callable[[int, int], Stored]
 
 
 def load(path: Path) -> Any:
@@ -49,14 +60,18 @@ def load_from(span: Span) -> Any:
         view = _view(archive, name, dtype, offset, tuple(shape), tuple(strides))
         return views.setdefault((name, offset, shape, strides), view) if all(shape) else view
 
-    builders = {
+    builders: dict[str, Callable[..., Any]] = {
         "torch._utils._rebuild_tensor_v2": tensor,
         "torch._utils._rebuild_parameter": lambda data, *rest: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *rest: data,
-        "torch._tensor._rebuild_from_type_v2": lambda build, kind, args, state: build(*args),
+        "torch._tensor._rebuild_from_type_v2": _subclass,
     }
     data = archive.checked(f"{folder}/data.pkl").bytes(pickles.LIMIT)
     return pickles.loads(data, builders, len(archive.entries))
+
+
+def _subclass(build: Any, kind: Any, args: Any, attributes: Any) -> Any:
+    return quantized.decoded(kind.name, args, attributes) or build(*args)
 
 
 def _view(
@@ -76,4 +91,10 @@ def _view(
         archive.checked(name)
         return np.ndarray(shape, dtype, span.array(), strides=steps)
 
-    return stored(span.path, shape, dtype, read)
+    def elements(first: int, count: int) -> Stored:
+        if len(shape) != 1 or not 0 <= first <= first + count <= shape[0]:
+            raise ValueError(f"a tensor of shape {shape} lacks {count} elements from {first}")
+        return _view(archive, name, dtype, offset + first * strides[0], (count,), strides)
+
+    whole = stored(span.path, shape, dtype, read)
+    return View(whole.shape, dtype, whole.read, elements)

@@ -1,113 +1,181 @@
-"""The folder that Hugging Face's Trainer saves."""
+"""The folder that Hugging Face's Trainer saves: alone, under FSDP or under DeepSpeed."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lion_core import Clip
-
-from ..libraries.torch.rules import Group
-from ..schedules import from_torch, from_transformers
-from ..snapshot import Run, Scheduled, with_torch_clip
-from . import positions, torch_file, torch_run
+from ..libraries.torch import codec
+from ..libraries.torch.rules import Group, plain
+from ..schedules import from_trainer
+from ..snapshot import Run, Scheduled
+from . import deepspeed, distributed, peft, positions, torch_file, torch_run, torch_tree
 from .architecture import Architecture
 from .files import Span, read_json
 from .given import Given
 from .pickles import Inert
-from .torch_run import Weights
+from .torch_run import Loop, Namer, Saved
+from .torch_tree import Weights
 
 FILES = ("optimizer.pt", "scheduler.pt", "trainer_state.json", "training_args.bin")
 
-_WEIGHTS = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin")
+#: FSDP's own come first, since they have the names that its optimizer has.
+_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0", "model.safetensors")
+_MORE_WEIGHTS = ("adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
+_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_0")
+#: The values of `optim` whose classes compute AdamW, and whose keys do not show that.
+_ADAMW = ("adamw_torch_8bit", "adamw_torch_4bit", "adamw_apex_fused")
 #: The names that the Trainer puts into its second group, which has no decay.
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
 def read(folder: Path, given: Given) -> Run:
-    if missing := [name for name in FILES if not (folder / name).exists()]:
+    by_deepspeed = deepspeed.step_in(folder)
+    missing = [name for name in FILES[2 if by_deepspeed else 1 :] if not (folder / name).exists()]
+    file = next((folder / name for name in _OPTIMIZERS if (folder / name).exists()), None)
+    if missing := ["optimizer.pt"] * (not file and not by_deepspeed) + missing:
         raise ValueError(
             f"it lacks {' and '.join(missing)}: the save was not finished, or was of the model only"
         )
-    args = torch_file.load(folder / "training_args.bin").state
-    state = read_json(Span.of(folder / "trainer_state.json"))
-    scheduler = torch_file.load(folder / "scheduler.pt")
-    optimizer = torch_run.as_optimizer(torch_file.load(folder / "optimizer.pt"))
-    if optimizer is None:
-        raise ValueError("optimizer.pt holds no optimizer's state_dict")
-    is_adamw = _value(args["optim"]).startswith("adamw_torch")
-    saved = torch_run.groups_of(optimizer, given.optimizer, "torch.optim.AdamW" * is_adamw)
-    if (limit := args["max_grad_norm"]) and limit > 0 and math.isfinite(limit):
-        clip = Clip(global_norm=limit)
-        saved = [each._replace(rule=with_torch_clip(each.rule, clip)) for each in saved]
-    weights = torch_run.weights_in(Path(given.weights)) if given.weights else _weights(folder)
-    weights, namer = _named(folder, weights)
-    return torch_run.assembled(
-        weights,
-        saved,
-        given,
-        namer,
-        scheduler,
-        partial(_schedule, args, state["max_steps"], scheduler),
-        state["global_step"],
+    args = _arguments(folder)
+    hint = "torch.optim.AdamW" if args["optim"].startswith("adamw_torch") else None
+    if by_deepspeed or not file:
+        weights, saved, loop = deepspeed.load(folder, given, hint)
+        groups = [each.group for each in saved]  # It leaves out an empty one.
+        is_own = _is_own(args, [*groups, {**groups[0], "weight_decay": 0}][: max(2, len(groups))])
+        return torch_run.assembled(weights, saved, given, _loop(folder, args, is_own, loop))
+
+    optimizer = _optimizer(file)
+    is_own = _is_own(args, plain(optimizer["param_groups"]))
+    name = given.optimizer or ("torch.optim.AdamW" if is_own and args["optim"] in _ADAMW else None)
+    saved = torch_run.groups_of(optimizer, name, hint if is_own else None)
+    saved = torch_run.clipped(saved, args["max_grad_norm"])
+    home = _adapter_in(folder) or folder
+    weights = (
+        torch_tree.weights_in(Path(given.weights)) if given.weights else _weights(folder, home)
+    )
+    if file.name != "optimizer.pt":
+        weights, namer = _under_fsdp(weights, saved), None
+    elif (home / peft.CONFIG).exists():
+        weights, namer = _adapter(home, "default" if home == folder else home.name, weights, saved)
+    else:
+        weights, namer = _whole(folder, weights)
+    given = given._replace(order="model") if is_own else given
+    loop = _loop(folder, args, is_own, torch_run.loop_in({})._replace(shows_clip=True))
+    return torch_run.assembled(weights, saved, given, loop, namer)
+
+
+def _arguments(folder: Path) -> dict[str, Any]:
+    """An enum is pickled by its value or its name."""
+    args = dict(torch_file.load(folder / "training_args.bin").state)
+    for key in ("optim", "lr_scheduler_type"):
+        args[key] = str(args[key].args[-1] if isinstance(args[key], Inert) else args[key]).lower()
+    return args
+
+
+def _is_own(args: Mapping[str, Any], groups: list[Group]) -> bool:
+    """Whether the Trainer made these groups from its arguments. A user's own may have any order."""
+    betas = args["adam_beta1"], args["adam_beta2"]
+    is_adam = args["optim"].startswith("adam")
+    return [group.get("weight_decay") for group in groups] == [args["weight_decay"], 0] and all(
+        math.isclose(
+            x.get("initial_lr", args["learning_rate"]), args["learning_rate"], rel_tol=1e-6
+        )
+        and (not is_adam or tuple(x.get("betas", ())) == betas)
+        for x in groups
     )
 
 
-def _weights(folder: Path) -> Weights:
-    for name in _WEIGHTS:
-        if (index := folder / f"{name}.index.json").exists():
+def _optimizer(path: Path) -> Mapping[str, Any]:
+    tree = distributed.load(path)["optimizer"] if path.is_dir() else torch_file.load(path)
+    if (optimizer := torch_tree.as_optimizer(tree)) is None:
+        raise ValueError(f"{path.name} holds no optimizer's state_dict")
+    return optimizer
+
+
+def _adapter_in(folder: Path) -> Path | None:
+    """One that is not called "default" has a folder of its own."""
+    found = [*folder.glob(peft.CONFIG), *folder.glob(f"*/{peft.CONFIG}")]
+    return found[0].parent if len(found) == 1 or (folder / peft.CONFIG).exists() else None
+
+
+def _weights(folder: Path, home: Path) -> Weights:
+    for path in [*(folder / x for x in _WEIGHTS), *(home / x for x in _MORE_WEIGHTS)]:
+        if (index := path.with_name(f"{path.name}.index.json")).exists():
             shards = dict.fromkeys(read_json(Span.of(index))["weight_map"].values())
-            parts = [torch_run.weights_in(folder / Path(shard).name) for shard in shards]
-            return {name: tensor for part in parts for name, tensor in part.items()}
-        if (folder / name).exists():
-            return torch_run.weights_in(folder / name)
-    raise ValueError(f"it has no weights: none of {', '.join(_WEIGHTS)}")
+            parts = [torch_tree.weights_in(path.with_name(Path(shard).name)) for shard in shards]
+            return torch_tree.Unordered({name: x for part in parts for name, x in part.items()})
+        if path.is_dir():
+            return torch_tree.weights(torch_tree.dicts(distributed.load(path)), None)
+        if path.exists():
+            return torch_tree.weights_in(path)
+    raise ValueError(f"it has no weights: none of {', '.join((*_WEIGHTS, *_MORE_WEIGHTS))}")
 
 
-def _named(folder: Path, weights: Weights) -> tuple[Weights, torch_run.Namer]:
+def _under_fsdp(weights: Weights, saved: list[Saved]) -> Weights:
+    """The state is stored by the model's names, which an adapter's weights do not have."""
+    own = [name for each in saved for name in each.group["params"] if isinstance(name, str)]
+    names = dict(zip(positions.spelled(own, weights), own, strict=True))
+    return torch_tree.Unordered({names.get(name, name): x for name, x in weights.items()})
+
+
+def _adapter(
+    folder: Path, name: str, weights: Weights, saved: list[Saved]
+) -> tuple[Weights, Namer]:
+    names = peft.in_model(folder, name, weights)
+
+    def namer(groups: list[positions.Group]) -> list[list[str]]:
+        # PEFT also saves an embedding that it adapts, which is frozen.
+        shapes = torch_tree.trainable(weights)
+        shapes = {n: x for n, x in shapes.items() if not n.endswith(".base_layer.weight")}
+        places, undecayed = peft.places(folder, weights, saved), _undecayed(shapes)
+        found = positions.by_places(shapes, places, groups, undecayed)
+        return [[names[each] for each in group] for group in found]
+
+    return {names[each]: tensor for each, tensor in weights.items()}, namer
+
+
+def _whole(folder: Path, weights: Weights) -> tuple[Weights, Namer]:
     """safetensors sorts the weights by name, so their order has to come from elsewhere."""
-    if not (folder / "config.json").exists():
-        return weights, partial(_by_place, weights, "")
-    try:
-        model = Architecture(read_json(Span.of(folder / "config.json")), weights)
-    except positions.Undecided as error:
-        return weights, partial(_by_place, weights, f" ({error})")
-    own = {name: x.shape for name, x in model.parameters.items()}
-    undecayed = model.norms | set(filter(_UNDECAYED.search, own))
-    return model.parameters | model.rest, partial(positions.in_order, own, undecayed=undecayed)
+    why = ""
+    if (folder / "config.json").exists():
+        try:
+            model = Architecture(read_json(Span.of(folder / "config.json")), weights)
+        except positions.Undecided as error:
+            why = f" ({error})"
+        else:
+            own = {name: x.shape for name, x in model.parameters.items()}
+            spared = model.norms | _undecayed(own)
+            return model.parameters | model.rest, partial(positions.in_order, own, undecayed=spared)
+
+    def namer(groups: list[positions.Group]) -> list[list[str]]:
+        try:
+            return torch_run.in_saved_order(weights, groups, _undecayed(weights))
+        except positions.Undecided as error:
+            raise positions.Undecided(f"{error}{why}") from None
+
+    return weights, namer
 
 
-def _by_place(weights: Weights, why: str, shapes: list[positions.Group]) -> list[list[str]]:
-    own = torch_run.trainable(weights)
-    undecayed = set(filter(_UNDECAYED.search, own))
-    holders = [set(group) for group in shapes]
-
-    def group_of(name: str) -> int:
-        fitting = [at for at, held in enumerate(holders) if own[name] in held]
-        return fitting[0] if len(fitting) == 1 else int(name in undecayed and len(shapes) == 2)
-
-    places = {n: tuple(int(x) if x.isdecimal() else x for x in n.split(".")) for n in own}
-    try:
-        return [
-            positions.by_place({n: own[n] for n in own if group_of(n) == at}, places, group)
-            for at, group in enumerate(shapes)
-        ]
-    except positions.Undecided as error:
-        raise positions.Undecided(f"{error}{why}") from None
+def _undecayed(names: Iterable[str]) -> set[str]:
+    return set(filter(_UNDECAYED.search, names))
 
 
-def _schedule(args: Mapping[str, Any], total: int, scheduler: Any, group: Group) -> Scheduled:
-    if "lr_lambdas" not in scheduler:
-        return from_torch(scheduler, group)
-    warmup = args["warmup_steps"] or args.get("warmup_ratio") or 0
-    warmup = int(warmup) if warmup >= 1 else math.ceil(total * warmup)
-    kind, more = _value(args["lr_scheduler_type"]), args.get("lr_scheduler_kwargs") or {}
-    _, schedule = from_transformers(kind, args["learning_rate"], warmup, total, more)
-    return group["initial_lr"], schedule
+def _loop(folder: Path, args: Mapping[str, Any], is_own: bool, loop: Loop) -> Loop:
+    """The Trainer steps its scheduler once for each update that is not skipped."""
+    state = read_json(Span.of(folder / "trainer_state.json"))
+    if (folder / "scheduler.pt").exists():
+        own = torch_run.loop_in({"": torch_file.load(folder / "scheduler.pt")})
+        loop = loop._replace(scheduler=own.scheduler, schedule_of=own.schedule_of)
+    if (folder / "scaler.pt").exists() and (scaler := torch_file.load(folder / "scaler.pt")):
+        loop = loop._replace(loss_scale=codec.loss_scale_of(scaler))
+    if not loop.scheduler or "lr_lambdas" not in loop.scheduler:
+        return loop._replace(updates=state["global_step"])
+    scheduler = plain(loop.scheduler)
 
+    def schedule_of(group: Group) -> Scheduled:
+        return group["initial_lr"], from_trainer(args, state, scheduler, is_own)
 
-def _value(member: Any) -> str:
-    """Of an enum, which is pickled by its value or its name."""
-    return str(member.args[-1] if isinstance(member, Inert) else member).lower()
+    return loop._replace(schedule_of=schedule_of, updates=scheduler["last_epoch"])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lion_core._schedule import Schedule
+from lion_core._util.lists import listed
 
 from .building import Scheduled, exponential, joined, reading, relative, segment, stepped
 
@@ -14,6 +15,19 @@ _REFUSED = {
     "step_ratio": "it is a CyclicLR",
     "_schedulers": "it multiplies several schedules (ChainedScheduler)",
 }
+#: The public attributes of torch's own classes. Any other belongs to a subclass.
+_KNOWN = {
+    "base_lrs",
+    "last_epoch",
+    "verbose",
+    "gamma",
+    "step_size",
+    "milestones",
+    "factor",
+    "power",
+}
+_KNOWN |= {"start_factor", "end_factor", "total_iters", "T_max", "eta_min", "T_0", "T_i", "T_mult"}
+_KNOWN |= {"T_cur", "total_steps", "cycle_momentum", "use_beta1"}
 
 
 def from_torch(state: Mapping[str, Any], group: Mapping[str, Any]) -> Scheduled:
@@ -32,6 +46,8 @@ def _read(state: Mapping[str, Any], group: Mapping[str, Any]) -> Schedule:
     for key, reason in _REFUSED.items():
         if key in state:
             raise ValueError(reason)
+    if unknown := [key for key in state if key not in _KNOWN and not key.startswith("_")]:
+        raise ValueError(f"it has {listed(unknown)}, unlike torch's own classes")
     lr = float(group["initial_lr"])
     if "_schedule_phases" in state:
         return _one_cycle(state, group)
@@ -48,7 +64,8 @@ def _read(state: Mapping[str, Any], group: Mapping[str, Any]) -> Schedule:
         low, until = lr * state["factor"], state["total_iters"]
         return Schedule("piecewise", peak=low, boundaries=(until,), factors=(lr,))
     if "milestones" in state:
-        return stepped(lr, {at: state["gamma"] ** n for at, n in state["milestones"].items()})
+        times = state["milestones"]  # A distributed checkpoint turns every key into a string.
+        return stepped(lr, {int(float(at)): state["gamma"] ** n for at, n in times.items()})
     if "gamma" in state:
         return exponential(lr, state["gamma"], state.get("step_size", 1), "step_size" in state)
     raise ValueError("it is of none of torch's own classes")

@@ -1,8 +1,10 @@
 """The schedules of Hugging Face's transformers, by the names that its Trainer takes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from lion_core._compile.schedule import factor_at
 from lion_core._schedule import Schedule
 
 from .building import Scheduled, reading
@@ -19,6 +21,10 @@ _LAMBDAS = {
     "_get_inverse_sqrt_schedule_lr_lambda": "inverse_sqrt",
     "_get_wsd_scheduler_lambda": "warmup_stable_decay",
 }
+#: What a user's own scheduler most often is.
+_COMMON = ("linear", "cosine", "constant_with_warmup", "inverse_sqrt")
+#: A run may have been resumed with other arguments, so only the last logs are compared.
+_LOGS = 3
 
 
 def from_transformers(
@@ -43,6 +49,52 @@ def from_lambda(function: Any, lr: float) -> Scheduled:
     warmup, total = options.pop("num_warmup_steps", 0), options.pop("num_training_steps", 0)
     name, default_lr = _LAMBDAS[inner.__name__], options.pop("lr_init", lr)
     return lr, from_transformers(name, default_lr, warmup, total, options)[1]
+
+
+def from_trainer(
+    args: Mapping[str, Any], state: Mapping[str, Any], scheduler: Mapping[str, Any], is_own: bool
+) -> Schedule:
+    """The one that a Trainer's arguments name. It may have been given another, which is not saved.
+
+    Args:
+        state: Its trainer_state.json, whose logged lrs the schedule must give.
+        is_own: It made its optimizer. Otherwise the lrs must also rule out other schedules.
+    """
+    total, steps, base = state["max_steps"], scheduler["last_epoch"], scheduler["base_lrs"][0]
+    warmup = args["warmup_steps"] or args.get("warmup_ratio") or 0
+    warmup = int(warmup) if warmup >= 1 else math.ceil(total * warmup)
+    name, options = args["lr_scheduler_type"], args.get("lr_scheduler_kwargs") or {}
+    _, schedule = from_transformers(name, args["learning_rate"], warmup, total, options)
+    # An lr is logged before or after the scheduler's step, which a skipped update does not take.
+    skipped = max(state["global_step"] - steps, 0)
+    logs = [x for x in state["log_history"] if "learning_rate" in x][-_LOGS:]
+    seen = [(x["step"], skipped + 1, x["learning_rate"]) for x in logs]
+    seen.append((steps, 0, scheduler["_last_lr"][0]))
+
+    def misses(schedule: Schedule) -> list[tuple[int, float]]:
+        def gives(step: int, lr: float) -> bool:
+            ours = base * factor_at(schedule, step)
+            return math.isclose(ours, lr, rel_tol=1e-5, abs_tol=1e-7 * base)
+
+        return [
+            (step, lr)
+            for step, early, lr in seen
+            if not any(gives(at, lr) for at in range(step, max(step - early, 0) - 1, -1))
+        ]
+
+    if missed := misses(schedule):
+        step, lr = missed[0]
+        raise ValueError(
+            f"its arguments name a {name} one, which lacks the lr {lr:.6g} of step {step}"
+        )
+    if not is_own and steps < total:
+        for other in _COMMON:
+            _, rival = from_transformers(other, base, warmup, total)
+            if rival != schedule and not misses(rival):
+                raise ValueError(
+                    f"it was given an optimizer, and its lrs fit both {name} and {other}"
+                )
+    return schedule
 
 
 def _read(name: str, lr: float, warmup: int, total: int, options: dict[str, Any]) -> Schedule:

@@ -11,7 +11,7 @@ from lion_core._compile.tracing import program_for
 from lion_core._ir.dtypes import to_numpy
 from lion_core._ir.shapes import Form
 from lion_core._util.lazy import Stored
-from lion_porting.snapshot import Reading, Run, Scheduled, checked_schedule
+from lion_porting.snapshot import LossScale, Reading, Run, Scheduled, checked_schedule
 
 from .rules import Group, has_carry, is_ours, plain
 
@@ -36,6 +36,7 @@ def decode(
     scheduler: State | None,
     schedule_of: Callable[[int, Group], Scheduled],
     updates: int | None = None,
+    loss_scale: LossScale | None = None,
 ) -> Run:
     """The run of these groups, each with its rule.
 
@@ -44,7 +45,7 @@ def decode(
         updates: The trainer's count, which serves if the optimizer has none.
     """
     counters = None if scheduler is None else counters_of(scheduler)
-    count = _count(groups, trained.values(), counters, updates)
+    count = _count(groups, [x.state for x in trained.values()], counters, updates, loss_scale)
 
     found, lacks = {}, {}
     for at, (group, rule) in enumerate(groups):
@@ -66,7 +67,8 @@ def decode(
         if each.group in found:
             lr, schedule = found[each.group]
             schedules[name] = lr * unit, schedule
-    return Run("torch", count, readings, {}, base_lrs, schedules, counters, lacks)
+    run = Run("torch", count, readings, {}, base_lrs, schedules, counters, lacks)
+    return run._replace(loss_scale=loss_scale)
 
 
 def step_of(state: State, group: Group, count: int | None) -> int:
@@ -96,19 +98,50 @@ def counters_of(scheduler: State) -> dict[str, Any]:
     return found
 
 
-def _count(
-    groups: Sequence[tuple[Group, Rule]], trained: Iterable[Trained], counters: Any, updates: Any
-) -> int | None:
-    """Ours if a schedule needs it, else the optimizer's, the trainer's or the scheduler's."""
+def loss_scale_of(scaler: State) -> LossScale:
+    """Of a `GradScaler`."""
+    keys = ("scale", "_growth_tracker", "growth_interval", "growth_factor", "backoff_factor")
+    return LossScale(*(plain(scaler[key]) for key in keys))
+
+
+def own_count(groups: Sequence[tuple[Group, Rule]], states: Iterable[State]) -> int | None:
+    """The optimizer's count of updates, if it keeps one. Ours is the one that a schedule needs."""
     first, rule = groups[0]
     if is_ours(first) or ("rule_id" not in first and first.keys() >= {"schedule", "updates"}):
         return int(first["updates"])
-    holders = [*(group for group, _ in groups), *(each.state for each in trained)]
+    holders = [*(group for group, _ in groups), *states]
     if steps := [int(plain(x["step"])) for x in holders if x.get("step") is not None]:
         return max(steps)
-    if updates is not None or rule.dialects[rule.like or "torch"].counts:
-        return updates or 0
-    return counters["steps"] if counters and "plateau" not in counters else None
+    return 0 if rule.dialects[rule.like or "torch"].counts else None
+
+
+def _count(
+    groups: Sequence[tuple[Group, Rule]],
+    states: Iterable[State],
+    counters: Any,
+    updates: int | None,
+    loss_scale: LossScale | None,
+) -> int | None:
+    """Where the schedule is: the optimizer's count, else the trainer's or the scheduler's."""
+    steps = counters["steps"] if counters and "plateau" not in counters else None
+    count = own_count(groups, states)
+    count = updates if count is None else count
+    if count is None or steps is None:
+        return steps if count is None else count
+    is_scheduled = any(rule.schedule for _, rule in groups)
+    return steps if not is_scheduled and _were_skipped(steps, count, loss_scale) else count
+
+
+def _were_skipped(steps: int, count: int, loss_scale: LossScale | None) -> bool:
+    """Whether the scheduler went on through updates that a loss scaler left out.
+
+    One that steps with each batch of an accumulated gradient takes at least 3 steps in 2 updates.
+    Early on a larger share overflows, and the scale has then backed off once for each.
+    """
+    if steps <= count or 2 * steps < 3 * count:
+        return steps > count
+    backoff = loss_scale and loss_scale.backoff_factor
+    return bool(loss_scale and backoff and loss_scale.scale == 2**16 * backoff ** (steps - count))
 
 
 def _as_stored(slot: Stored, name: str, rule: Rule, parameter: tuple[int, ...]) -> Stored:
