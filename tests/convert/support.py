@@ -36,11 +36,11 @@ def assert_same_run(found, live, name_of=str, count=None):
             np.testing.assert_array_equal(found.untrained[name_of(name)], array, name)
 
 
-def assert_goes_on(snap, model, loss, goal, share=1e-3, steps=3):
+def assert_goes_on(snap, model, loss, goal, share=1e-3, steps=3, **more):
     """The snapshot's recipe takes a fresh model to `goal`, within a share of the way there."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = lion_torch.from_rule(snap.recipe, trained.items(), fused=False)
-    lion_torch.restore(snap, optimizer, model, weights=True)
+    lion_torch.restore(snap, optimizer, model, weights=True, **more)
 
     def distance():
         return torch.cat([(p - goal[name]).flatten() for name, p in trained.items()]).norm()

@@ -182,7 +182,7 @@ def test_a_schedule_goes_on_through_skipped_updates(path, steps, skipped, is_cod
     snap = convert(path, schedule=Schedule("linear", 60) if is_code else None, clip=None)
     assert (snap.recipe.lr, snap.recipe.schedule) == (0.01, Schedule("linear", 60))
     assert snap._header.loss_scale[:2] == (scaler.get_scale(), steps - 1 - skipped[-1])
-    assert_goes_on(snap, unlike(), loss, train(model, optimizer, scheduler))
+    assert_goes_on(snap, unlike(), loss, train(model, optimizer, scheduler), scaler=scaler)
 
 
 def test_a_scheduler_that_steps_with_each_batch_has_skipped_nothing(path):

@@ -12,6 +12,7 @@ from torch.optim import swa_utils
 from lion_core._util.lists import listed
 from lion_porting.snapshot import Averages, LossScale
 
+from .. import codec
 from .model import state_of, stored
 
 #: What DistributedDataParallel, `AveragedModel` and `torch.compile` put before a name.
@@ -28,12 +29,7 @@ def scaler_of(optimizer: Any, scaler: Any) -> Any:
 
 
 def loss_scale_of(scaler: Any) -> LossScale | None:
-    if scaler is None:
-        return None
-    state = scaler.state_dict()
-    return LossScale(
-        state["scale"], state["_growth_tracker"], *map(state.get, LossScale._fields[2:])
-    )
+    return None if scaler is None else codec.loss_scale_of(scaler.state_dict())
 
 
 def set_loss_scale(scaler: Any, new: LossScale | None) -> None:

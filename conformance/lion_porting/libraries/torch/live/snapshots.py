@@ -80,6 +80,7 @@ def snapshot(
         {name: _stock.trained_of(optimizer, *each) for name, each in trained.items()},
         scheduler and schedulers.state_of(scheduler),
         lambda number, _: schedulers.schedule_of(scheduler, number),
+        loss_scale=companions.loss_scale_of(scaler),
     )
     for note in _left_out(state, trained):
         warnings.warn(note, stacklevel=2)
@@ -88,7 +89,6 @@ def snapshot(
         untrained={name: stored(x) for name, x in state.tensors.items() if name not in trained},
         transient=state.transient,
         known=state.known,
-        loss_scale=companions.loss_scale_of(scaler),
         averages=companions.averages_of(averaged, averages),
     )
     ahead = schedulers.forecasts(scheduler)
