@@ -102,7 +102,7 @@ def _opener(folder: Path, metadata: dict[str, Any]) -> Any:
 def _read(array: Any) -> np.ndarray:
     """One chunk at a time. tensorstore decodes it whole and then copies it, so it counts twice."""
     whole, chunk = np.empty(array.shape, array.dtype.numpy_dtype), array.chunk_layout.read_chunk
-    with _returning_memory():
+    with _returning_memory(whole.nbytes):
         if not whole.ndim or tuple(chunk.shape) == whole.shape:
             return array.read().result()
         edges = [range(0, n, step) for n, step in zip(whole.shape, chunk.shape, strict=True)]
@@ -114,19 +114,20 @@ def _read(array: Any) -> np.ndarray:
 
 
 @contextmanager
-def _returning_memory() -> Iterator[None]:
+def _returning_memory(size: int) -> Iterator[None]:
     """glibc would keep up to 64 MiB that each of tensorstore's threads has freed.
 
     So blocks are mapped apart meanwhile. The thresholds then go to where glibc itself takes them.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if is_tuned or platform.libc_ver()[0] != "glibc":
+    if size < 2**20 or is_tuned or platform.libc_ver()[0] != "glibc":
         yield
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, 2**20)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**17)
+    libc.malloc_trim(0)
     try:
         yield
     finally:
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
