@@ -124,7 +124,10 @@ class Rule(Definition):
         kind = registry.named(name)
         if not issubclass(kind, cls):
             raise ValueError(f"the JSON holds {name}, not {cls.__name__}")
-        refuse_unknown(name, given, [*kind._settings(), "like"])
+        try:
+            refuse_unknown(name, given, [*kind._settings(), "like"])
+        except ValueError as error:  # A later version of the rule may have it.
+            raise registry.Unknown(str(error)) from None
         return kind(**(kind._defaults() | kind._implied(given) | given))
 
 

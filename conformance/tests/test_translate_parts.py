@@ -18,6 +18,7 @@ import lion_torch
 from conformance.tests import homemade
 from lion_conformance import identify, translate
 from lion_conformance._cli import main
+from lion_conformance._common.targets.text import optimizer_from
 from lion_core import SGD, Adafactor, AdamW, Clip, NoDecay, Partition, Schedule
 
 SLOW = Schedule("cosine", 100_000)
@@ -291,3 +292,26 @@ def test_the_nearest_stock_muon_or_adafactor_can_be_built(rule, to):
     found, namespace = translate(rule, to), {"model": torch.nn.Linear(2, 2, bias=False)}
     exec(found.stock_code, namespace)
     assert bool(found.lacks) == ((rule.like, to) not in [(None, "torch"), ("optax", "jax")])
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "warmup_init=True, weight_decay=0.1",
+        "lr=0.01, relative_step=False, scale_parameter=False, beta1=0.9, eps=(1e-8, 0.01)",
+    ],
+)
+def test_the_adafactor_of_transformers_is_read(arguments):
+    text = f"transformers.Adafactor(model.parameters(), {arguments})"
+    found = translate(text, "jax")
+    theirs, start = optimizer_from(text), np.random.default_rng(0).normal(size=(3, 4))
+    param = torch.tensor(start, requires_grad=True)
+    optimizer, weights, state = theirs([param]), start, found.rule.init(start)
+    for grad in np.random.default_rng(1).normal(size=(3, 3, 4)):
+        param.grad = torch.tensor(grad)
+        optimizer.step()
+        weights, state = found.rule.step(weights, grad, state)
+    np.testing.assert_allclose(weights - start, param.detach().numpy() - start, 1e-6)
+    assert translate(optimizer, "keras").rule == found.rule

@@ -75,7 +75,7 @@ class Span(NamedTuple):
         if min(start, size) < 0:
             raise ValueError(f"{self.path.name} is damaged: it lists data before its own start")
         if start + size > self.size:
-            raise ValueError(f"{self.path.name} is truncated: it ends before the data it lists")
+            raise ValueError(f"{self.path.name} is too short: truncated, or from another save")
         return Span(self.path, self.start + start, size)
 
     def array(self, dtype: Any = np.uint8) -> np.ndarray:

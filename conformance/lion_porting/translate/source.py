@@ -26,11 +26,14 @@ from ..differences import differences
 from ..identify import identify
 from ..identify.confirm import STEPS
 from ..identify.probed import Probed
+from ..libraries.torch import third_party
 from ..schedules import from_keras, from_optax
 from . import along_axes
 
 _KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
-_LIBRARIES = ("torch", "timm", "lion_pytorch", "lion_torch", "keras", "lion_tf")
+_LIBRARIES = ("torch", "timm", "transformers", "lion_pytorch", "lion_torch", "keras", "lion_tf")
+#: Of its steps' size. A rule that is further off is no suggestion.
+_NEAR = 0.05
 
 
 class NoEquivalent(ValueError):
@@ -99,10 +102,13 @@ def _probe(factory: Any, optimizer: Any) -> Source:
             factory, schedule = chains.without_schedule(optimizer) or (factory, None)
     found = identify(factory)
     if found.rule is None:
-        raise NoEquivalent(
-            f"none of our rules reproduces this optimizer. The nearest is {found.nearest!r}. "
-            + " ".join(found.notes)
+        nearest = f"The nearest is {found.nearest!r}. " + " ".join(found.notes)
+        far = (
+            "None that probing tries comes near it. It does not try Adafactor or Muon: "
+            "`lion-suite check --rule` tests for one of those."
         )
+        hint = nearest if found.error < _NEAR else far
+        raise NoEquivalent(f"none of our rules reproduces this optimizer. {hint}")
     if is_optax:
         _refuse(unprobed.parts_beyond(optimizer, found.rule))
     notes = ["The rule was found by probing, which sees only what acts on its own small tensors."]
@@ -131,10 +137,12 @@ def _no_equivalent() -> Iterator[None]:
 
 def _read_scheduler(scheduler: Any) -> Source:
     from ..libraries.torch.live.schedulers import schedule_of
-    from ..libraries.torch.live.stock import rules_of, unwrapped
+    from ..libraries.torch.live.stock import unwrapped
 
     optimizer = unwrapped(scheduler.optimizer)
-    rules = rules_of(optimizer)
+    rules = _group_rules(optimizer)
+    if all(map(third_party.ignores_lr, rules)):
+        return Source(_one_rule(rules, optimizer.param_groups), (), _alterations(optimizer))
     with _no_equivalent():
         schedules = [schedule_of(scheduler, group) for group in range(len(rules))]
     rules = [_scheduled(rule, *own) for rule, own in zip(rules, schedules, strict=True)]
@@ -183,9 +191,18 @@ def _read_instance(optimizer: Any) -> Rule | None:
 
 
 def _read_torch(optimizer: Any) -> Rule:
-    from ..libraries.torch.live.stock import rules_of
+    return _one_rule(_group_rules(optimizer), optimizer.param_groups)
 
-    return _one_rule(rules_of(optimizer), optimizer.param_groups)
+
+def _group_rules(optimizer: Any) -> list[Rule]:
+    from ..libraries.torch.live.stock import rules_of, unwrapped
+
+    own = unwrapped(optimizer)
+    name = third_party.recognised(own.defaults) or ""
+    package, *_, called = name.split(".") if name else ("", "")
+    if (type(own).__module__.partition(".")[0], type(own).__name__) == (package, called):
+        return [third_party.rule_of(name, group) for group in own.param_groups]
+    return rules_of(optimizer)
 
 
 def _one_rule(rules: list[Rule], groups: list[dict[str, Any]]) -> Rule:
