@@ -17,6 +17,8 @@ class Run(NamedTuple):
     restore: Callable[..., object]
     arrays: Callable[[], Arrays]
     assign: Callable[[Arrays], object]
+    #: Drops the state that a fresh optimizer lacks.
+    clear: Callable[[], object] = list
 
 
 def in_torch(weights: Arrays) -> Run:
@@ -38,6 +40,7 @@ def in_torch(weights: Arrays) -> Run:
         partial(lion_torch.restore, optimizer=optimizer, model=params),
         lambda: {name: x.numpy() for name, x in tensors().items()},
         lambda new: [x.copy_(torch.from_numpy(new[name])) for name, x in tensors().items()],
+        optimizer.state.clear,
     )
 
 

@@ -2,7 +2,7 @@
 
 AdamW on GPT-2 small's shapes, in a process for each framework. Each way takes turns with
 safetensors alone, and its best time counts. Extra memory is the peak resident size above the size
-before, less what a restore in JAX returns. It needs Linux, and counts the file's mapped pages.
+before, less the state that a restore makes. It needs Linux, and counts the file's mapped pages.
 
 With `--convert` it measures `convert` on a `torch.save` and an orbax checkpoint of that run.
 With `--growth` it times a restore in torch of 300 and of 3,000 tensors of one shape instead.
@@ -60,13 +60,15 @@ def framework(name: str, model: str, folder: str) -> dict[str, Any]:
         "restore() of a port": lambda: run.restore(lion_core.Snapshot.load(Path(folder, "port"))),
     }
     write_port(run.snapshot(out=ours), Path(folder, "port"))
-    found = {way: [measured(work)] for way, work in ways.items()}
-    for _ in range(ROUNDS - 1):
+    size, found = ours.stat().st_size, {way: [] for way in ways}
+    for _ in range(ROUNDS):
         for way, work in ways.items():
+            if way.startswith("restore"):
+                run.clear()
             found[way].append(measured(work))
-    returned = ours.stat().st_size * (name == "jax")
-    kept = {"safetensors: load": returned, "restore(weights=True)": returned}
-    kept["restore() of a port"] = returned * 2 // 3
+    slots, made = size * 2 // 3 * (name != "keras"), size * (name == "jax")
+    kept = {"safetensors: load": made, "restore(weights=True)": made or slots}
+    kept["restore() of a port"] = slots
     return {
         way: {
             "seconds": min(x["seconds"] for x in rounds),

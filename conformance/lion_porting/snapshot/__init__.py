@@ -10,6 +10,7 @@ from .file import Scheduled
 from .forecast import Forecast, forecast
 from .outside import checked_schedule, with_torch_clip
 from .placing import Model
+from .precision import own_copy
 from .restoring import Plan, Target, warn
 from .run import Reading, Run
 
@@ -27,6 +28,7 @@ __all__ = [
     "check_snapshot",
     "checked_schedule",
     "forecast",
+    "own_copy",
     "warn",
     "with_torch_clip",
 ]

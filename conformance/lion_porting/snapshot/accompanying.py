@@ -12,7 +12,7 @@ from ..mapping import Link
 from .companions import Averages, LossScale
 from .comparing import both
 from .contents import Snapshot
-from .precision import check_values, own_copy
+from .precision import check_values
 
 #: By framework, what takes a loss scale and what takes averages.
 _REMEDIES = {
@@ -61,11 +61,11 @@ class Companions:
                 array, factor = np.asarray(present[name]), self._share(own, self.count)
             if factor != 1 and array.dtype.name in SUPPORTED:
                 array = array * to_numpy(working(held.dtype.name)).type(factor)
-            yield name, own_copy(array, held.dtype.name)
+            yield name, array
 
     def other_state(self) -> dict[str, np.ndarray]:
         saved = self._snap._other_state
-        return {n: own_copy(saved[n], x.dtype.name) for n, x in self._other_state.items()}
+        return {name: saved[name] for name in self._other_state}
 
     def _loss_scale(self, new: LossScale | None, remedy: str) -> LossScale | None:
         old = self._snap._header.loss_scale

@@ -136,16 +136,19 @@ class Plan:
             self._note(f"the count becomes {step}, but the snapshot's is {self._snap.count}")
         return step
 
-    def slots(self, name: str) -> dict[str, np.ndarray]:
-        """New arrays in the target's layout and dtypes, with our signs."""
-        dtypes = self._targets[name].slots.items()
-        return {s: own_copy(converted(self._moved(name, s), dtype), dtype) for s, dtype in dtypes}
+    def slots(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
+        return ((slot, self.slot(name, slot)) for slot in self._targets[name].slots)
+
+    def slot(self, name: str, slot: str) -> np.ndarray:
+        """A new array in the target's layout and dtype, with our sign."""
+        dtype = self._targets[name].slots[slot]
+        return own_copy(converted(self._moved(name, slot), dtype), dtype)
 
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
-        """New arrays for the model's tensors, trained or not. None unless weights are restored."""
-        state, tensors = self._snap._model_state, self._model.tensors
+        """For the model's tensors, if weights are restored. A framework needs its `own_copy`."""
+        state = self._snap._model_state
         for name in progress(self._every_link if self._sets_weights else {}, "setting weights"):
-            yield name, own_copy(self._every_link[name].apply(state), tensors[name].dtype.name)
+            yield name, self._every_link[name].apply(state)
 
     def _check_kind(self) -> None:
         """Matching takes a while, and its errors would distract from this one."""

@@ -25,6 +25,7 @@ from lion_porting.snapshot import (
     check_snapshot,
     checked_schedule,
     forecast,
+    own_copy,
     warn,
 )
 from lion_porting.snapshot import Model as Restored
@@ -128,18 +129,17 @@ def restore(
         if not optimizer.built:
             optimizer.build(list(variables.values()))
         for name in plan.names():
-            arrays = plan.slots(name)
             for slot, variable in stock.slots_of(inner, variables[name]).items():
-                own = codec.signed(arrays[slot], slot, rule, stock.is_stock(inner))
+                own = codec.signed(plan.slot(name, slot), slot, rule, stock.is_stock(inner))
                 variable.assign(shared.get(slot, own))
         for name, array in plan.weights():
-            held[name].assign(array)
+            held[name].assign(_own(array, held[name]))
         for layer in layers_of(model) if weights else ():
             if hasattr(layer, "finalize_state") and layer.weights:  # It works from copies of them.
                 layer.finalize_state()
         averages = _average_variables(inner, variables)
         for name, array in plan.companions.averages(present):
-            averages[name].assign(array)
+            averages[name].assign(_own(array, averages[name]))
         if scale := plan.companions.loss_scale:
             optimizer.dynamic_scale.assign(scale.scale)
             optimizer.step_counter.assign(scale.finite_steps)
@@ -158,7 +158,7 @@ def _shared_scalars(optimizer: Any, rule: Rule, plan: Plan) -> tuple[dict[str, A
     """For each slot that all weights share, the value that has moved furthest; and the warnings."""
     shared, notes = {}, []
     for slot in stock.scalar_slots(optimizer, rule):
-        values = np.unique([plan.slots(name)[slot] for name in plan.names()])
+        values = np.unique([plan.slot(name, slot) for name in plan.names()])
         shared[slot] = values[np.argmax(abs(values - rule.slots[slot].initial))]
         if len(values) > 1:
             notes.append(f"the tensors differ in {slot!r}, but Keras keeps one: {shared[slot]:.6g}")
@@ -246,6 +246,10 @@ def _stored(variable: Any) -> Stored:
     """In the stored dtype: under mixed precision a Keras variable may cast its value."""
     dtype = to_numpy(dtype_of(variable))
     return Stored(tuple(variable.shape), dtype, lambda: BACKEND.known(BACKEND.read(variable)))
+
+
+def _own(array: np.ndarray, variable: Any) -> np.ndarray:
+    return own_copy(array, dtype_of(variable))
 
 
 def _plain(optimizer: Any, variable: Any, rule: Rule) -> codec.Trained:

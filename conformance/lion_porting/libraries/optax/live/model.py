@@ -11,6 +11,7 @@ from lion_core._ir.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_jax._engine.trees import TREES, placed_like
 from lion_porting.mapping.known import Known, in_turn
+from lion_porting.snapshot import own_copy
 
 #: By the library and the name of a module's class, or of a base.
 _LAYOUTS = {
@@ -41,6 +42,7 @@ class Leaf(NamedTuple):
 
     def like(self, values: Any) -> Any:
         """The leaf that takes this one's place."""
+        values = own_copy(values, self.stored.dtype.name)
         if self.is_key:
             return jax.random.wrap_key_data(values, impl=jax.random.key_impl(self.array))
         return placed_like(values, self.array)

@@ -160,7 +160,7 @@ def restore(
     for name in plan.names():
         param, (its, _, weight, _) = own[name].array, trained[name]
         axes = program_for(its, weight.dtype.name, form=Form(weight.shape, -1, name)).axes
-        for slot, array in plan.slots(name).items():
+        for slot, array in plan.slots(name):
             holder = next(part for part in holders if name in part.slots.get(slot, ()))
             array = codec.signed(array, its, slot, holder)
             slots[slot, name] = placed_like(array, param, axes.get(slot))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lion_core._ir.dtypes import check_parameter, name_of, to_numpy
 from lion_core._util.lazy import Stored
 from lion_porting.mapping.known import Known, in_turn
+from lion_porting.snapshot import own_copy
 from lion_torch._engine import int8_slot
 from lion_torch._engine.arrays import to_array, to_tensor
 from lion_torch._engine.sharding import placed_like
@@ -19,6 +20,7 @@ from lion_torch._torch_private import is_flattened
 
 Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
+_CHUNK = 2**20
 #: By the name of a module's class, or of a base. Conv1D is that of transformers.
 _LAYOUTS = {
     "Conv1D": "inputs_first",
@@ -106,11 +108,19 @@ def stored(tensor: Tensor) -> Stored:
 
 
 def assign(tensor: Tensor, array: Any) -> None:
-    values = to_tensor(array)
+    """A few rows at a time, unless it is sharded."""
+    dtype = stored(tensor).dtype.name
+    if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        tensor.data = tensor.contiguous()  # It was expanded, so that elements share memory.
     with torch.no_grad():
-        if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
-            tensor.data = tensor.contiguous()  # It was expanded, so that elements share memory.
-        tensor.copy_(placed_like(values, tensor) if hasattr(tensor, "full_tensor") else values)
+        if hasattr(tensor, "full_tensor"):
+            tensor.copy_(placed_like(to_tensor(own_copy(array, dtype)), tensor))
+        elif array.size <= _CHUNK:
+            tensor.copy_(to_tensor(own_copy(array, dtype)))
+        else:
+            rows = max(1, _CHUNK * len(array) // array.size)
+            for top in range(0, len(array), rows):
+                tensor[top : top + rows].copy_(to_tensor(own_copy(array[top : top + rows], dtype)))
 
 
 def named_in_groups(

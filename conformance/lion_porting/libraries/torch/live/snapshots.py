@@ -212,12 +212,10 @@ def _state(
     device = param.device if on_device else "cpu"  # torch.optim's place for counts and scalars.
     small = _program(trained).axes
     state: dict[str, Any] = {}
-    for slot, array in plan.slots(name).items():
+    for slot, array in plan.slots(name):
         whole = to_tensor(np.asarray(array))
         if slot not in small:
-            is_placed = type(param) in (Tensor, torch.nn.Parameter) and param.is_cpu
-            is_placed = is_placed and whole.stride() == param.stride()
-            state[slot] = whole if is_placed else placed_like(whole, param)
+            state[slot] = placed_like(whole, param)
         elif stock and small[slot]:
             upright = rule._slot_shape(slot, param.shape, keepdims=True)
             is_wide = stock.is_ours and rule.rounding == "stochastic"
