@@ -70,7 +70,7 @@ def in_keras(weights: Arrays) -> Run:
     model = [keras.Variable(x, name=name) for name, x in weights.items()]
     optimizer = lion_tf.from_rule(RULE)
     optimizer.build(model)
-    variables = [*model, *(x for x in optimizer.variables if x.shape)]
+    variables = [*model, *(x for x in optimizer.variables if x.shape and x.dtype == "float32")]
     for slot in variables[len(model) :]:
         slot.assign(keras.ops.ones(slot.shape))
     return Run(
