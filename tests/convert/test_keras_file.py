@@ -7,6 +7,7 @@ from keras import layers, optimizers
 
 import lion_tf
 from lion_conformance import convert
+from lion_conformance._cli.rule_text import parse_rule
 from lion_core import SGD, AdamW, Lion, Part, Partition, Schedule
 from tests.convert.support import assert_same_run, refusal
 from tests.support.second_release import FOLDER
@@ -258,3 +259,25 @@ def test_the_config_shows_layouts_and_what_runs_in_turn(path):
     assert found.layouts == {bare(name): x for name, x in live.layouts.items()}
     assert found.in_turn == {bare(name): x for name, x in live.in_turn.items()}
     assert (found.layouts["up1/kernel"], found.in_turn["up1"]) == ("adjoint", False)
+
+
+@slow
+def test_a_pretrained_inner_models_optimizer_is_passed_over(path):
+    inner = keras.Sequential([keras.Input((3,)), layers.Dense(3, name="base")], name="inner")
+    saved(path, inner, optimizers.Lion())
+    inner.trainable = False
+    live = saved(path, sequential(inner, layers.Dense(3)), optimizers.Muon())
+    found = convert(path, no_decay=None)
+    assert (len(found.weights), len(found.untrained), found.recipe) == (2, 2, live.recipe)
+    assert parse_rule(repr(found.rule)) == found.rule
+
+
+@slow
+def test_a_vocabulary_that_is_left_out_is_named(path):
+    (words := layers.TextVectorization(output_sequence_length=2)).adapt(["a b"])
+    model = keras.Sequential([keras.Input((1,), dtype="string"), words, layers.Embedding(5, 3)])
+    model.compile(optimizers.Adam())
+    model.optimizer.build(model.trainable_variables)
+    model.save(path)
+    with pytest.warns(UserWarning, match="vocabularies"):
+        convert(path)

@@ -188,5 +188,5 @@ def _snapshot(run: Run) -> Snapshot:
     if not run.readings:
         raise ValueError("its optimizer trains no tensor")
     forecasts = {name: ahead(scheduled) for name, scheduled in run.schedules.items()}
-    snap = run.snapshot(next(iter(run.readings.values())).rule, forecasts)
+    snap = run.snapshot(next(iter(run.readings.values())).rule._alone(), forecasts)
     return Snapshot(snap._header._replace(converted=True), snap._arrays)

@@ -1,5 +1,6 @@
 """A file of Keras's. No layer is built: only the optimizer is, over tiny variables."""
 
+import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -76,7 +77,11 @@ def _opened(path: Path) -> tuple[dict[str, Any], Any]:
     if path.is_file() and formats.format_of(Span.of(path).first_bytes()) == formats.HDF5:
         config, weights = {}, Span.of(path)
     else:
-        entry = (lambda x: Span.of(path / x)) if path.is_dir() else Archive(Span.of(path)).checked
+        archive = None if path.is_dir() else Archive(Span.of(path))
+        entry = archive.checked if archive else lambda name: Span.of(path / name)
+        held = archive.entries if archive else map(Path.as_posix, path.rglob("*"))
+        if any(name.endswith("/vocabulary.txt") for name in held):
+            warnings.warn("its layers' vocabularies are not part of a snapshot", stacklevel=5)
         config, weights = read_json(entry("config.json")), entry(WEIGHTS)
     require("Converting a Keras model", "tensorflow", "keras", "h5py")
     import h5py

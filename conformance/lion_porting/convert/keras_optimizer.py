@@ -44,6 +44,8 @@ def read(path: Path, root: Any, config: Mapping[str, Any], given: str | None) ->
         raise ValueError("its optimizer was never built, so it has no state: it took no step")
     chosen = re.fullmatch(r"([\w/]+) *= *(.*)", given or "", re.DOTALL)
     key, call = chosen.groups() if chosen else (None, given)
+    if key not in states and "optimizer" in used:  # An inner model's is from its own training.
+        used = [x for x in used if not x.endswith("/optimizer")]
     keys = [x for x in used if x == key] if key in states or len(used) > 1 else used
     if len(keys) != 1:
         raise ValueError(
