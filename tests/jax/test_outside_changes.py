@@ -107,10 +107,12 @@ def test_a_snapshot_looks_through_lookahead_and_says_what_it_leaves_out():
     rule, (start, stream) = Adam(0.1), problem(shapes=ONE, steps=2)
     optimizer = optax.lookahead(lion_jax.from_rule(rule), 3, 0.5)
     params, state = train(optimizer, optax.LookaheadParams.init_synced(start), stream)
-    with pytest.warns(UserWarning, match="LookaheadState is not part"):
-        snap = lion_jax.snapshot(state, params.fast, rule)
-    with pytest.warns(UserWarning, match="LookaheadState is not part"):
-        restored, _ = lion_jax.restore(snap, optimizer.init(params), params.fast, rule)
+    with pytest.warns(UserWarning, match=r"pass averages=params.slow"):
+        lion_jax.snapshot(state, params.fast, rule)
+    snap = lion_jax.snapshot(state, params.fast, rule, averages=params.slow)
+    fresh = optimizer.init(params), params.fast, rule
+    restored, _, slow = lion_jax.restore(snap, *fresh, averages=params.fast)
+    assert_same_tree((restored, slow), (state, params.slow))
     assert_same_run((params.fast, restored.fast_state), reference(rule, start, stream))
 
 

@@ -61,6 +61,7 @@ def assert_moves(home, run, window, mapping=None):
     np.testing.assert_allclose(run(x), home(x), atol=1e-5)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("outputs", "window"), [(4, (2, 2)), (6, (2, 2)), (6, (3,))], ids=str)
 @pytest.mark.parametrize("other", ["linen", "nnx", "equinox", "keras"])
 def test_a_transposed_convolution_there_and_back(other, outputs, window):

@@ -73,7 +73,7 @@ def snapshot(
     count = codec.count_of(parts)
     base, trained = live.trained(count)
     own, rest = state_of(params, batch_stats)
-    notes = _unstated(live)
+    notes = _unstated(live, averages)
     norms = [name for name in own if _BATCH_NORM.search(name)]
     if batch_stats is None and norms and all(name in trained for name in norms):
         notes.append(
@@ -153,7 +153,7 @@ def restore(
     )
     has_schedule = live.is_scheduled or base.schedule is not None
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in live.parts))
-    warn(plan, _unstated(live))
+    warn(plan, _unstated(live, averages))
 
     slots: dict[tuple[str, str], jax.Array] = {}
     holders = live.plain()
@@ -194,8 +194,9 @@ def _leaves_of(owner: str, part: Part) -> dict[str, Leaf]:
     return {f"{owner}/{name}": leaf for name, leaf in arrays_of(part.own_fields).items()}
 
 
-def _unstated(live: LiveState) -> list[str]:
-    notes = []
+def _unstated(live: LiveState, averages: Any) -> list[str]:
+    is_slow = "LookaheadState" in live.foreign and averages is None
+    notes = ["lookahead's slow weights are left out: pass averages=params.slow"] * is_slow
     for name in live.unstated_schedules():
         remedy = ": pass the schedule as learning_rate=" if name == "learning_rate" else ""
         notes.append(f"optax schedules {name}, but the rule takes it for a constant{remedy}")
