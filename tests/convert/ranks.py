@@ -1,7 +1,7 @@
 """One of two processes that train with a real library, and save after 3 and after 6 updates.
 
-`python -m tests.convert.ranks FOLDER RANK JOB` leaves a folder for each of the job's runs. Both
-ranks have the whole batch, so that one process can go on from a checkpoint.
+`python -m tests.convert.ranks FOLDER RANK JOB` leaves a folder for each of the job's runs. Each
+update sees the whole batch, so that one process can go on from a checkpoint.
 """
 
 import os
@@ -37,21 +37,24 @@ ZERO = {
         },
     ),
 }
-FSDP = {"fsdp-full": "FULL_STATE_DICT", "fsdp-sharded": "SHARDED_STATE_DICT"}
+DISTRIBUTED = ["sharded", "sharded-apart", "sharded-safetensors", "replicas", "replicas-apart"]
+FSDP = {
+    "fsdp-full": "FULL_STATE_DICT",
+    "fsdp-sharded": "SHARDED_STATE_DICT",
+    "fsdp-sharded-lora": "SHARDED_STATE_DICT",
+}
+TRAINERS_ZERO = {"trainer-zero-2": 2, "trainer-zero-2-lora": 2, "trainer-zero-3": 3}
+TRAINER = {"save_steps": 3, "logging_steps": 1}
 
 
-def unbiased(in_16_bits=False):
+def plain(name):
     """A bias before a norm has no gradient but its rounding errors, which Adam would follow."""
     model = network()
+    if name.startswith("replicas"):
+        return nn.Sequential(nn.Embedding(7, 7), *(nn.Linear(7, 7, bias=False) for _ in range(4)))
     model.wide.bias = None
-    model.bn = nn.Identity() if in_16_bits else model.bn
+    model.bn = nn.Identity() if "16" in name else model.bn
     return model
-
-
-def squares():
-    torch.manual_seed(0)
-    layers = (nn.Linear(7, 7, bias=False) for _ in range(4))
-    return nn.Sequential(nn.Embedding(7, 7), *layers)
 
 
 def keep(name, weights):
@@ -60,9 +63,9 @@ def keep(name, weights):
 
 
 def checkpoints():
-    for name in ("sharded", "sharded-apart", "sharded-safetensors", "replicas", "replicas-apart"):
+    for name in DISTRIBUTED:
         is_sharded = name.startswith("sharded")
-        model = fully_shard(unbiased()) if is_sharded else squares()
+        model = fully_shard(plain(name)) if is_sharded else plain(name)
         optimizer = torch.optim.AdamW(decay_groups(model) if is_sharded else model.parameters())
         train(model, optimizer)
         both = model.state_dict(), optimizer.state_dict()
@@ -89,11 +92,11 @@ def zero():
     deepspeed = imported_deepspeed()
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch's plain kernels do it.
     for name, (stage, rest) in ZERO.items():
-        model, optimizer, scheduler = unbiased("16" in name), None, None
+        model, optimizer, scheduler = plain(name), None, None
         if "optimizer" not in rest:
             optimizer = torch.optim.AdamW(decay_groups(model), 0.01)
             scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
-        options = {"stage": stage, "sub_group_size": 30, "round_robin_gradients": stage == 2}
+        options = {"stage": stage, "sub_group_size": 30, "round_robin_gradients": name == "zero-2"}
         config = {"train_micro_batch_size_per_gpu": 7, "zero_optimization": options, **rest}
         engine, *_ = deepspeed.initialize(
             None, model, optimizer, decay_groups(model), lr_scheduler=scheduler, config=config
@@ -104,7 +107,8 @@ def zero():
                 engine.step()
             engine.save_checkpoint(f"{name}/checkpoint-{step}")
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        keep(name, {n: deepspeed.utils.safe_get_full_fp32_param(p) for n, p in trained.items()})
+        master = deepspeed.utils.safe_get_full_fp32_param  # It is wrong after a round robin.
+        keep(name, {n: p if name == "zero-2" else master(p) for n, p in trained.items()})
 
 
 def llama(name):
@@ -129,10 +133,12 @@ def trainers_under_fsdp():
         made(self, *args, **options)
         if fsdp_plugin:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            state.PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     state.AcceleratorState.__init__ = with_fsdp
-    for name, kind in [*FSDP.items(), *((f"{n}-lora", x) for n, x in FSDP.items())]:
+    for name, kind in FSDP.items():
         options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": kind}}
+        options["per_device_train_batch_size"] = 2
         trainer = hugging_face.trained(llama(name), name, 6, **TRAINER, **options)
         assert trainer.is_fsdp_enabled
         keep(name, {n: x.full_tensor() for n, x in trainer.model.named_parameters()})
@@ -143,16 +149,14 @@ def trainers_under_deepspeed():
 
     deepspeed = imported_deepspeed()
     auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
-    for name, stage in {"trainer-zero-2": 2, "trainer-zero-2-lora": 2, "trainer-zero-3": 3}.items():
+    for name, stage in TRAINERS_ZERO.items():
         config = {**auto, "zero_optimization": {"stage": stage}}
-        options = {"deepspeed": config, "use_cpu": False}
+        options = {"deepspeed": config, "use_cpu": False, "per_device_train_batch_size": 4}
         trainer = hugging_face.trained(llama(name), name, 6, **TRAINER, **options)
         assert trainer.is_deepspeed_enabled
         trained = {n: p for n, p in trainer.model.named_parameters() if p.requires_grad}
         keep(name, {n: deepspeed.utils.safe_get_full_fp32_param(p) for n, p in trained.items()})
 
-
-TRAINER = {"save_steps": 3, "logging_steps": 1, "per_device_train_batch_size": 2}
 
 if __name__ == "__main__":
     folder, rank, job = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]

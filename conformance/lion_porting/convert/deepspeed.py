@@ -133,7 +133,10 @@ def _is_flat(slot: str, value: Any) -> bool:
 
 
 def _in_stage_2(engine: Any, ranks: Sequence[Any], masters: Sequence[Any]) -> Iterator[_Located]:
-    """Stages 1 and 2 join a group's tensors, and give each rank one run of that."""
+    """Stages 1 and 2 join a group's tensors, and give each rank one run of that.
+
+    The order is that of "param_shapes": "param_slice_mappings" ignores `round_robin_gradients`.
+    """
     for flat, shapes in enumerate(engine["param_shapes"]):
         bounds = [0, *accumulate(own[flat].shape[0] for own in masters)]
         gaps = ranks[0].get("param_alignment_paddings")
@@ -142,11 +145,6 @@ def _in_stage_2(engine: Any, ranks: Sequence[Any], masters: Sequence[Any]) -> It
             end = start + math.prod(shape)
             cuts = [min(max(bound, start), end) for bound in bounds]
             pieces = [(r, cuts[r] - bounds[r], cuts[r + 1] - cuts[r]) for r in range(len(ranks))]
-            for rank, begin, size in pieces:
-                mapped = ranks[rank].get("param_slice_mappings")
-                where = mapped[flat].get(name) if size and mapped else None
-                if where and (where.state["start"], where.state["numel"]) != (begin, size):
-                    raise ValueError(f"its ranks do not hold {name!r} where its shapes put it")
             yield name, tuple(shape), flat, pieces
             start = end + (gaps[flat][at] if gaps else 0)
         if not 0 <= bounds[-1] - start < 4 * len(ranks):
