@@ -70,6 +70,10 @@ def check(run):
         model, loss = ranks.plain(name), loss_of
     if job == "checkpoints":
         options = {"clip": None, "order": "model" if name.startswith("replicas") else None}
+    if name.startswith("fsdp-sharded"):
+        with pytest.warns(UserWarning, match="give --clip"):
+            convert(run / "checkpoint-3")
+        options = {"clip": Clip(global_norm=1.0)}
     snap = convert(run / "checkpoint-3", **options)
     assert snap.weights.keys() == {n for n, p in model.named_parameters() if p.requires_grad}
     # One process goes on in float32, and 16-bit ranks had rounded weights and gradients.

@@ -33,14 +33,16 @@ _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNOREC
 
 def read(folder: Path, given: Given) -> Run:
     by_deepspeed = deepspeed.step_in(folder)
-    missing = [name for name in FILES[2 if by_deepspeed else 1 :] if not (folder / name).exists()]
+    is_sharded = (folder / "optimizer_0").exists()  # Then the Trainer does not save its arguments.
+    needed = FILES[2:] if by_deepspeed else FILES[1:3] if is_sharded else FILES[1:]
+    missing = [name for name in needed if not (folder / name).exists()]
     file = next((folder / name for name in _OPTIMIZERS if (folder / name).exists()), None)
     if missing := ["optimizer.pt"] * (not file and not by_deepspeed) + missing:
         raise ValueError(
             f"it lacks {' and '.join(missing)}: the save was not finished, or was of the model only"
         )
-    args = _arguments(folder)
-    hint = "torch.optim.AdamW" if args["optim"].startswith("adamw_torch") else None
+    args = _arguments(folder) if (folder / "training_args.bin").exists() else {}
+    hint = "torch.optim.AdamW" if args.get("optim", "").startswith("adamw_torch") else None
     if by_deepspeed or not file:
         weights, saved, loop = deepspeed.load(folder, given, hint)
         groups = [each.group for each in saved]  # It leaves out an empty one.
@@ -48,10 +50,10 @@ def read(folder: Path, given: Given) -> Run:
         return torch_run.assembled(weights, saved, given, _loop(folder, args, is_own, loop))
 
     optimizer = _optimizer(file)
-    is_own = _is_own(args, plain(optimizer["param_groups"]))
+    is_own = bool(args) and _is_own(args, plain(optimizer["param_groups"]))
     name = given.optimizer or ("torch.optim.AdamW" if is_own and args["optim"] in _ADAMW else None)
     saved = torch_run.groups_of(optimizer, name, hint if is_own else None)
-    saved = torch_run.clipped(saved, args["max_grad_norm"])
+    saved = torch_run.clipped(saved, args.get("max_grad_norm"))
     home = _adapter_in(folder) or folder
     weights = (
         torch_tree.weights_in(Path(given.weights)) if given.weights else _weights(folder, home)
@@ -63,7 +65,7 @@ def read(folder: Path, given: Given) -> Run:
     else:
         weights, namer = _whole(folder, weights)
     given = given._replace(order="model") if is_own else given
-    loop = _loop(folder, args, is_own, torch_run.loop_in({})._replace(shows_clip=True))
+    loop = _loop(folder, args, is_own, torch_run.loop_in({})._replace(shows_clip=bool(args)))
     return torch_run.assembled(weights, saved, given, loop, namer)
 
 

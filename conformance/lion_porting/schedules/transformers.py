@@ -25,6 +25,8 @@ _LAMBDAS = {
 _COMMON = ("linear", "cosine", "constant_with_warmup", "inverse_sqrt")
 #: A run may have been resumed with other arguments, so only the last logs are compared.
 _LOGS = 3
+#: A step, by how many steps it may be late, and its lr.
+_Seen = list[tuple[int, int, float]]
 
 
 def from_transformers(
@@ -57,44 +59,52 @@ def from_trainer(
     """The one that a Trainer's arguments name. It may have been given another, which is not saved.
 
     Args:
+        args: Under FSDP with sharded state, none are saved.
         state: Its trainer_state.json, whose logged lrs the schedule must give.
         is_own: It made its optimizer. Otherwise the lrs must also rule out other schedules.
     """
     total, steps, base = state["max_steps"], scheduler["last_epoch"], scheduler["base_lrs"][0]
-    warmup = args["warmup_steps"] or args.get("warmup_ratio") or 0
-    warmup = int(warmup) if warmup >= 1 else math.ceil(total * warmup)
-    name, options = args["lr_scheduler_type"], args.get("lr_scheduler_kwargs") or {}
-    _, schedule = from_transformers(name, args["learning_rate"], warmup, total, options)
     # An lr is logged before or after the scheduler's step, which a skipped update does not take.
     skipped = max(state["global_step"] - steps, 0)
     logs = [x for x in state["log_history"] if "learning_rate" in x][-_LOGS:]
     seen = [(x["step"], skipped + 1, x["learning_rate"]) for x in logs]
     seen.append((steps, 0, scheduler["_last_lr"][0]))
-
-    def misses(schedule: Schedule) -> list[tuple[int, float]]:
-        def gives(step: int, lr: float) -> bool:
-            ours = base * factor_at(schedule, step)
-            return math.isclose(ours, lr, rel_tol=1e-5, abs_tol=1e-7 * base)
-
-        return [
-            (step, lr)
-            for step, early, lr in seen
-            if not any(gives(at, lr) for at in range(step, max(step - early, 0) - 1, -1))
-        ]
-
-    if missed := misses(schedule):
-        step, lr = missed[0]
-        raise ValueError(
-            f"its arguments name a {name} one, which lacks the lr {lr:.6g} of step {step}"
-        )
-    if not is_own and steps < total:
-        for other in _COMMON:
-            _, rival = from_transformers(other, base, warmup, total)
-            if rival != schedule and not misses(rival):
-                raise ValueError(
-                    f"it was given an optimizer, and its lrs fit both {name} and {other}"
-                )
+    if not args:
+        return _fitted(seen, base, total)
+    warmup = args["warmup_steps"] or args.get("warmup_ratio") or 0
+    warmup = int(warmup) if warmup >= 1 else math.ceil(total * warmup)
+    name, options = args["lr_scheduler_type"], args.get("lr_scheduler_kwargs") or {}
+    _, schedule = from_transformers(name, args["learning_rate"], warmup, total, options)
+    if missed := _missed(seen, base, schedule):
+        raise ValueError(f"its arguments name a {name} one, which lacks {missed}")
+    for other in () if is_own or steps >= total else _COMMON:
+        _, rival = from_transformers(other, base, warmup, total)
+        if rival != schedule and not _missed(seen, base, rival):
+            raise ValueError(f"it was given an optimizer, and its lrs fit both {name} and {other}")
     return schedule
+
+
+def _missed(seen: _Seen, base: float, schedule: Schedule) -> str | None:
+    for step, early, lr in seen:
+        ours = (base * factor_at(schedule, at) for at in range(max(step - early, 0), step + 1))
+        if not any(math.isclose(x, lr, rel_tol=1e-5, abs_tol=1e-7 * base) for x in ours):
+            return f"the lr {lr:.6g} of step {step}"
+    return None
+
+
+def _fitted(seen: _Seen, base: float, total: int) -> Schedule:
+    """The last lr gives a line's or a cosine's warm-up, and two others must confirm one of them."""
+    step, _, lr = seen[-1]
+    factor = min(max(lr / base, 0.0), 1.0)
+    shares = {"linear": 1 - factor, "cosine": math.acos(2 * factor - 1) / math.pi}
+    warmups = {k: round((step - x * total) / (1 - x)) for k, x in shares.items() if x < 1}
+    found = [
+        Schedule(k, total, warmup_steps=x) for k, x in warmups.items() if 0 <= x < step < total
+    ]
+    found = [schedule for schedule in found if not _missed(seen, base, schedule)]
+    if len(found) != 1 or len({lr for *_, lr in seen}) < 3:
+        raise ValueError("it has no training_args.bin, and its logged lrs do not show a decay")
+    return found[0]
 
 
 def _read(name: str, lr: float, warmup: int, total: int, options: dict[str, Any]) -> Schedule:
