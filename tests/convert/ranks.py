@@ -2,6 +2,7 @@
 
 `python -m tests.convert.ranks FOLDER RANK JOB` leaves a folder for each of the job's runs. Each
 update sees the whole batch, so that one process can go on from a checkpoint.
+DeepSpeed compiles its own Adam at the first use.
 """
 
 import os

@@ -1,6 +1,6 @@
 """Checkpoints that two ranks wrote go on in one process, as their own runs did.
 
-Most runs are also kept in `ranks-v1.tar.xz`, so that the readers are tested without ranks.
+The runs are also kept in `ranks-v1.tar.xz`, so that the readers are tested without ranks.
 """
 
 import os
@@ -17,6 +17,8 @@ from safetensors.torch import load_file
 
 from lion_conformance import convert
 from lion_core import Clip, Schedule
+from lion_core._compile.schedule import factor_at
+from lion_porting.schedules import from_deepspeed
 from tests.convert import hugging_face, ranks
 from tests.convert.support import assert_goes_on, loss_of, refusal
 
@@ -137,3 +139,34 @@ def test_tensor_parallelism_is_refused(kept, tmp_path, capsys):
 
 def test_replicas_state_by_position_is_asked_for(kept, capsys):
     assert "--order model" in refusal(capsys, kept / "replicas" / "checkpoint-3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warmup_type", ["log", "linear"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("WarmupLR", {"warmup_min_lr": 0.001, "warmup_max_lr": 0.02}),
+        ("WarmupDecayLR", {"total_num_steps": 12, "warmup_min_lr": 0.001, "warmup_max_lr": 0.02}),
+        ("WarmupCosineLR", {"total_num_steps": 12, "warmup_min_ratio": 0.1}),
+    ],
+)
+def test_deepspeeds_schedules_give_every_later_lr(kind, options, warmup_type):
+    from deepspeed.runtime import lr_schedules
+
+    options = options | {"warmup_num_steps": 4, "warmup_type": warmup_type}
+    config = {"scheduler": {"type": kind, "params": options}, "optimizer": {"params": {"lr": 0.01}}}
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
+    scheduler, lrs = getattr(lr_schedules, kind)(optimizer, **options), []
+    for _ in range(15):
+        lrs.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    for steps in range(1, 15):
+        if (kind, warmup_type) == ("WarmupCosineLR", "linear") and steps <= 4:
+            with pytest.raises(ValueError, match="overlaps its cosine"):
+                from_deepspeed(config, steps, {})
+            continue
+        lr, schedule = from_deepspeed(config, steps, {})
+        assert [lr * factor_at(schedule, at) for at in range(steps, 15)] == pytest.approx(
+            lrs[steps:]
+        )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 
-from ..libraries.torch.rules import plain
+from ..libraries.torch.rules import Group, plain
 from ..schedules import from_deepspeed
 from ..snapshot import LossScale, Run
 from . import torch_file, torch_run, torch_tree
@@ -27,6 +27,8 @@ Shape = tuple[int, ...]
 _Pieces = list[tuple[int, int, int]]
 #: A tensor's name and shape, the number of the flat tensor that has it, and where it is in that.
 _Located = tuple[str, Shape, int, _Pieces]
+#: From the optimizer's groups, the class that a trainer says it has.
+_Hint = Callable[[list[Group]], str | None]
 
 _MODELS = "*mp_rank_*_model_states.pt"
 
@@ -45,7 +47,9 @@ def read(folder: Path, given: Given) -> Run:
     return torch_run.assembled(weights, saved, given, loop)
 
 
-def load(folder: Path, given: Given, hint: str | None = None) -> tuple[Weights, list[Saved], Loop]:
+def load(
+    folder: Path, given: Given, hint_of: _Hint = lambda _: None
+) -> tuple[Weights, list[Saved], Loop]:
     """The weights are the float32 ones that the optimizer trains."""
     if given.weights is not None:
         raise ValueError("--weights has no meaning for a checkpoint of DeepSpeed")
@@ -65,6 +69,7 @@ def load(folder: Path, given: Given, hint: str | None = None) -> tuple[Weights, 
     if optimizer is None:
         cause = "16-bit training without ZeRO is not read" if engine["optimizer"] else "it has none"
         raise ValueError(f"it holds no optimizer's state_dict: {cause}")
+    hint = hint_of(plain(optimizer["param_groups"]))
     name = given.optimizer or _adam(engine, optimizer["param_groups"][0], hint)
     limit = _clip(engine, ranks)
     saved = torch_run.clipped(torch_run.groups_of(optimizer, name, hint), limit)

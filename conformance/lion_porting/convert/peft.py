@@ -170,7 +170,7 @@ def _scores(layers: list[tuple[Stored, Stored]], moments: list[tuple[Stored, Sto
         raise Undecided("a rank of 1 shows too little")
     left = np.tensordot(b, db, (2, 2)).transpose(0, 2, 1, 3)
     right = np.tensordot(da, a, (2, 2)).transpose(2, 0, 1, 3)
-    drift = -np.tensordot(b, np.sign(db), 2 * [(1, 2)]) / np.outer(size(b), size(np.sign(db)))
+    drift = -np.tensordot(b, np.sign(db), ((1, 2), (1, 2))) / np.outer(size(b), size(np.sign(db)))
     return (left * right).sum((2, 3)) / (size(left) * size(right)) + drift
 
 

@@ -80,7 +80,8 @@ def loss_scale(nodes: Nodes) -> LossScale | None:
 
 def are_updates(steps: int, nodes: Nodes, weights: Weights) -> bool | None:
     """Whether the file's other counts show that a scheduler's steps are updates, or None."""
-    numbers = [(str(k), plain(x)) for node in nodes.values() for k, x in node.items()]
+    entries = ((k, x) for node in nodes.values() for k, x in node.items() if isinstance(k, str))
+    numbers = [(k, plain(x)) for k, x in entries if _STEPS.fullmatch(k) or k.startswith("epoch")]
     counts = [x for key, x in numbers if type(x) is int and _STEPS.fullmatch(key)]
     counts += [plain(x) for name, x in weights.items() if name.endswith("num_batches_tracked")]
     if any(abs(count - steps) <= 1 for count in counts):
@@ -140,9 +141,8 @@ def averages(nodes: Nodes, trained: Weights) -> Averages | None:
 def check_trained(weights: Weights, averages: Averages) -> None:
     """When a fit ends, Lightning copies the average into the model."""
     names = [name for name in trainable(weights) if name in averages.weights]
-    if (averages.count or 0) > 1 and all(
-        np.array_equal(weights[name], averages.weights[name]) for name in names
-    ):
+    same = (np.array_equal(weights[name], averages.weights[name]) for name in names)
+    if names and (averages.count or 0) > 1 and all(same):
         raise ValueError(_ONLY_AVERAGED + "their key")
 
 

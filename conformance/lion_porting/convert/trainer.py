@@ -44,10 +44,7 @@ def read(folder: Path, given: Given) -> Run:
     args = _arguments(folder) if (folder / "training_args.bin").exists() else {}
     hint = "torch.optim.AdamW" if args.get("optim", "").startswith("adamw_torch") else None
     if by_deepspeed or not file:
-        weights, saved, loop = deepspeed.load(folder, given, hint)
-        groups = [each.group for each in saved]  # It leaves out an empty one.
-        is_own = _is_own(args, [*groups, {**groups[0], "weight_decay": 0}][: max(2, len(groups))])
-        return torch_run.assembled(weights, saved, given, _loop(folder, args, is_own, loop))
+        return _under_deepspeed(folder, given, args, hint)
 
     optimizer = _optimizer(file)
     is_own = bool(args) and _is_own(args, plain(optimizer["param_groups"]))
@@ -67,6 +64,16 @@ def read(folder: Path, given: Given) -> Run:
     given = given._replace(order="model") if is_own else given
     loop = _loop(folder, args, is_own, torch_run.loop_in({})._replace(shows_clip=bool(args)))
     return torch_run.assembled(weights, saved, given, loop, namer)
+
+
+def _under_deepspeed(folder: Path, given: Given, args: Mapping[str, Any], hint: str | None) -> Run:
+    def is_own(groups: list[Group]) -> bool:
+        """DeepSpeed leaves out an empty group."""
+        return _is_own(args, groups if groups[1:] else [*groups, {**groups[0], "weight_decay": 0}])
+
+    weights, saved, loop = deepspeed.load(folder, given, lambda x: hint if is_own(x) else None)
+    loop = _loop(folder, args, is_own([each.group for each in saved]), loop)
+    return torch_run.assembled(weights, saved, given, loop)
 
 
 def _arguments(folder: Path) -> dict[str, Any]:
