@@ -1,13 +1,8 @@
 """An orbax checkpoint, read through tensorstore. It names each array by its path in the tree."""
 
-import ctypes
 import itertools
-import os
-import platform
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +18,6 @@ from .given import Given
 from .optax_tree import Keys, Saved
 
 _STEP = re.compile(r"((checkpoint|ckpt|step|epoch)_?)?\d+")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 
 
@@ -101,33 +95,12 @@ def _opener(folder: Path, metadata: dict[str, Any]) -> Any:
 
 def _read(array: Any) -> np.ndarray:
     """One chunk at a time. tensorstore decodes it whole and then copies it, so it counts twice."""
-    whole, chunk = np.empty(array.shape, array.dtype.numpy_dtype), array.chunk_layout.read_chunk
-    with _returning_memory(whole.nbytes):
-        if not whole.ndim or tuple(chunk.shape) == whole.shape:
-            return array.read().result()
-        edges = [range(0, n, step) for n, step in zip(whole.shape, chunk.shape, strict=True)]
-        for corner in itertools.product(*edges):
-            ends = np.minimum(np.add(corner, chunk.shape), whole.shape).tolist()
-            box = tuple(map(slice, corner, ends))
-            whole[box] = array[box].read().result()
+    chunk = tuple(array.chunk_layout.read_chunk.shape or ())
+    if not array.ndim or chunk == array.shape:
+        return array.read().result()
+    whole = np.empty(array.shape, array.dtype.numpy_dtype)
+    edges = [range(0, n, step) for n, step in zip(whole.shape, chunk, strict=True)]
+    for corner in itertools.product(*edges):
+        box = tuple(map(slice, corner, np.minimum(np.add(corner, chunk), whole.shape).tolist()))
+        whole[box] = array[box].read().result()
     return whole
-
-
-@contextmanager
-def _returning_memory(size: int) -> Iterator[None]:
-    """glibc would keep up to 64 MiB that each of tensorstore's threads has freed.
-
-    So blocks are mapped apart meanwhile. The thresholds then go to where glibc itself takes them.
-    """
-    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if size < 2**20 or is_tuned or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**17)
-    libc.malloc_trim(0)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
