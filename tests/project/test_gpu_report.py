@@ -133,6 +133,14 @@ def test_bad_arguments_are_refused(arguments, capsys):
     assert f"error: {arguments[0]}" in capsys.readouterr().err
 
 
+def test_a_file_that_is_no_report_is_not_replaced(tmp_path, capsys):
+    (notes := tmp_path / "notes.md").write_text("# Notes")
+    with pytest.raises(SystemExit):
+        stages.main(["--output", str(notes)])
+    assert "did not write it" in capsys.readouterr().err
+    assert notes.read_text() == "# Notes"
+
+
 def command(folder, *arguments, without=()):
     """Where those modules cannot be imported, in any of its processes."""
     hook = f"import sys; sys.modules.update(dict.fromkeys({without}))"

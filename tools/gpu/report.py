@@ -22,6 +22,7 @@ from lion_conformance._harness.check.outcome import Outcome
 from lion_conformance._harness.modes import Mode
 from lion_conformance._harness.modes.workers import OUT_OF_TIME, Results
 from lion_conformance._harness.vectors import Vector
+from lion_core._files.replacing import write_whole
 
 from .torch_checks import FAILED, NOT_RUN, PASSED
 
@@ -30,6 +31,12 @@ _PACKAGES = (
     *("lion-pytorch", "torch-optimi"),
 )
 _FAILURES_SHOWN = 10  # For each mode.
+_TITLE = "# lion-suite on "
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_TITLE)) == _TITLE.encode()
 
 
 class Report:
@@ -130,17 +137,12 @@ class Report:
             "Checks": table(["Check", "Result", "Cause"], checks),
         }
         parts = [
-            f"# lion-suite on {self.device}\n\n{self.verdict()[1]} {took}\n\n",
+            f"{_TITLE}{self.device}\n\n{self.verdict()[1]} {took}\n\n",
             *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
             markdown(timings, level_with_peers(measured), (), every_peer=True),
         ]
         text = without_private("".join(parts)).rstrip() + "\n"
-        partial = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(self._path, lambda partial: partial.write_text(text, encoding="utf-8"))
         return text
 
     def _absence(self, backend: str) -> str | None:

@@ -20,10 +20,11 @@ from lion_conformance._cli.common import COULD_NOT_RUN, Progress
 from lion_conformance._common.isolated import isolated
 from lion_conformance._harness.modes import DEVICES, MODES, workers
 from lion_conformance._harness.vectors import Vector, shipped
+from lion_core._files.replacing import check_output
 from tools import gpu
 
 from . import torch_checks
-from .report import Report
+from .report import Report, is_report
 
 #: A process that is silent for so long is stopped.
 _TIMEOUT = 90.0
@@ -44,8 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--vector matches no vector")
     if not 0 < args.minutes < 10_000:
         parser.error(f"--minutes must be between 0 and 10000, got {args.minutes:g}")
-    if not args.output.parent.is_dir() or (args.output.exists() and not args.output.is_file()):
+    if not args.output.parent.is_dir():
         parser.error("--output must name a file in a folder that exists")
+    try:
+        check_output(args.output, (), is_report, args.force)
+    except ValueError as error:
+        parser.error(f"--output {error}")
     vectors.sort(key=_urgency)
     modes = [
         x for x in MODES.values() if args.device in x.devices and x.backend.name in args.backend
@@ -84,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--vector", nargs="+", default=["*"], metavar="PATTERN")
     add("--model", choices=SHAPES, help="benchmark on these shapes, if memory is short")
     add("--output", type=Path, default=Path("gpu-report.md"))
+    add("--force", action="store_true", help="replace a file that is no such report")
     return parser
 
 
