@@ -21,7 +21,7 @@ ADAPTERS = {
 }
 FRAMEWORKS = set().union(*ADAPTERS.values())
 #: `convert` reads a library's checkpoint with what that library has installed.
-READERS = {"h5py", "tensorstore", "transformers"}
+READERS = {"h5py", "huggingface_hub", "tensorstore", "transformers"}
 REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs"}
 ALLOWED = {
     "lion_core": {"llvmlite"},
