@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 import lion_torch
-from lion_core._compile.passes import Pass
-from lion_core._ir.graph import Function, Level
+from lion_core._compile.layout import Layout, Shard
+from lion_core._compile.scheduler import Options, schedule
+from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
-from lion_torch._runners.runner import runner_for
+from lion_torch._runners.choice import runner_for
 from tests.support import timm_optim
 
 from . import own_rules
@@ -93,15 +94,15 @@ def _arguments(case: Case) -> dict[str, float]:
 def _memory_limit(params: list[torch.Tensor]) -> Step:
     """Our kernel's loop around two bare additions: Lion's reads and writes, and nothing else."""
     p, g, m = (symbol(name, "float32", Level.ELEMENT) for name in ("param", "grad", "exp_avg"))
-    body = Function.cut({"param": p.raw("add", g).node, "exp_avg": m.raw("add", g).node})
-    sweep = Pass(Function.cut({}), body, ())
-    runner = runner_for("fused", [param.numel() for param in params], params[0].device)
+    graph = ("param", p.raw("add", g).node), ("exp_avg", m.raw("add", g).node)
+    layout = Layout(schedule((graph,), Options()), [Shard.whole((x.numel(),)) for x in params])
+    runner = runner_for("fused", layout, params[0].device)
     operands = {
         "param": params,
         "grad": [param.grad for param in params],
         "exp_avg": [torch.zeros_like(param) for param in params],
     }
-    return lambda: runner.run(sweep, runner.locate(operands), {})
+    return lambda: list(runner.run(operands, {}))
 
 
 def _parameters(case: Case, device: str) -> list[torch.Tensor]:

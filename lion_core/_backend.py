@@ -7,24 +7,24 @@ from . import _rules as rules
 from ._backends.numpy_ops import NUMPY
 from ._backends.triton_source import (
     CHUNK,
+    TILES,
     Source,
+    kernel_source,
     launch_options,
-    pass_source,
     scalar_source,
+    tables,
     upload_source,
 )
 from ._backends.xla_gpu import wide_quotient, wide_root
 from ._clip import Clip
-from ._compile import blocks
-from ._compile.codes import are_codes, constant_codes, converted
+from ._compile.codes import are_codes, constant_codes, conversion, conversion_schedule, converted
 from ._compile.dense import Job, run, shared_inputs, tensor_rules
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, join_precisions, norm_in
-from ._compile.layout import Layout, chunks
+from ._compile.kernel import SCALAR, Call, Exchange, KernelSchedule, Loop
+from ._compile.layout import EXTENTS, SCALARS, SUMS, WORKSPACE, Layout, Shard, chunks, waves
 from ._compile.locality import is_row_local
-from ._compile.loops import Array, Loop, cut_loops
-from ._compile.passes import Pass
-from ._compile.program import Program, norm_program
+from ._compile.program import Program, Target, norm_schedule
 from ._compile.tracing import program_for, reads_shapes
 from ._define import foreign, spelling
 from ._define.definition import STORAGE
@@ -54,6 +54,7 @@ from ._ir.dtypes import (
     FORMATS,
     HALF,
     SUPPORTED,
+    cast,
     check_gradient,
     check_parameter,
     name_of,
@@ -61,9 +62,17 @@ from ._ir.dtypes import (
     to_numpy,
     working,
 )
-from ._ir.graph import REDUCTIONS, Function, Instruction, Level, Node, call_on_scalars, ordered
+from ._ir.graph import (
+    REDUCTIONS,
+    Function,
+    Instruction,
+    Level,
+    Node,
+    call_on_scalars,
+    ordered,
+    sized,
+)
 from ._ir.int8 import HEADER_BITS
-from ._ir.matrices import in_digits
 from ._ir.ops import BLOCK, COUNT_BITS, Ops
 from ._ir.shapes import Form
 from ._ir.storage import add_update, load, stochastic, store
@@ -97,22 +106,20 @@ from ._util.progress import progress
 
 if TYPE_CHECKING:
     from ._backends.cpu.compiler import obstacle
-    from ._backends.cpu.nest import NestLauncher
-    from ._backends.cpu.rows import RowLauncher
+    from ._backends.cpu.rows import Rows
     from ._backends.cpu.scalars import compute_scalars
-    from ._backends.cpu.speculative_norm import SpeculativeLauncher
+    from ._backends.cpu.tasks import COPIES, TaskList
     from ._backends.cpu.threads import Threads
-    from ._backends.cpu.xla import agenda, handler
+    from ._backends.cpu.xla import frame_of, handler
 
 #: Only these need llvmlite, so their modules load when an adapter first asks for them.
 _COMPILED = {
     "obstacle": "compiler",
-    "RowLauncher": "rows",
-    "NestLauncher": "nest",
+    **dict.fromkeys(("COPIES", "TaskList"), "tasks"),
+    "Rows": "rows",
     "compute_scalars": "scalars",
-    "SpeculativeLauncher": "speculative_norm",
     "Threads": "threads",
-    "agenda": "xla",
+    "frame_of": "xla",
     "handler": "xla",
 }
 

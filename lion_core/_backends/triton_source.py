@@ -1,25 +1,32 @@
-"""Triton source code for a program's passes and scalar functions.
+"""Triton source code for a schedule's kernels and scalar functions.
 
-A pass reads all its inputs through pointers, so that none has to be on the host. A kernel's own
+A kernel reads all its inputs through pointers, so that none has to be on the host. A kernel's own
 names start with an underscore, as those of slots and settings never do.
 """
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
-from .._compile.layout import Layout
-from .._compile.passes import Pass
+import numpy as np
+
+from .._compile.kernel import Kernel, Loop
+from .._compile.layout import Layout, chunks
 from .._ir.dtypes import to_numpy
-from .._ir.graph import Function
+from .._ir.graph import Function, Shape
 from .._ir.ops import BLOCK, HEAD, Ops
 
 #: The most elements that one program of a launch covers. It adds to each total once.
 CHUNK = 8192
 _THREADS = 256
 _VECTOR_BYTES = 16
-# For each kind of total: along an axis, of two parts, and into memory.
+#: What a nest's threads take at a time, of its last three axes: for long rows, short rows, and
+#: small matrices. In the first, a warp adds up a row of its own.
+TILES = ((1, 8, 128), (1, 64, 16), (64, 4, 4))
+_TILES_PER_PROGRAM = CHUNK // math.prod(TILES[0])
+# For each kind of sum: along an axis, of two parts, and into memory.
 _REDUCTIONS = {
     "reduce_sum": ("tl.sum", "{} + {}", "tl.atomic_add"),
     "reduce_max": ("tl.max", "tl.maximum({}, {})", "tl.atomic_max"),
@@ -38,45 +45,121 @@ def launch_options(warp_size: int, wide_root: bool = False) -> dict[str, Any]:
     return {"enable_fp_fusion": False, "num_warps": _THREADS // warp_size, "_wide_root": wide_root}
 
 
-def pass_source(sweep: Pass) -> Source:
-    """A kernel with one program for each row of "_chunks". Its other arguments are the layout's.
+def tables(
+    layout: Layout, loop: Loop, tile: Shape | None = None
+) -> Iterator[tuple[Shape, Any, Any]]:
+    """For each launch of a loop, its tile and the kernel's "_tasks" and "_cells".
 
-    Each of the layout's columns is an int64 array of its own, with an entry for each tensor. Where
-    all operands are aligned, a thread moves 128 bits of the widest at a time. A second loop takes
-    the chunk's end, or all of an unaligned one, element by element. With 8-bit slots it takes
-    one block at a time, with room for the long last.
+    A task is a box of a tensor's elements: the tensor, and each axis's start and length. A tensor's
+    cells hold for each array its first byte, and the strides of the outer axes that it spans.
     """
-    layout, ops, kinds = Layout.of(sweep), _TextOps(), dict(sweep.totals)
-    dtypes = {name: (sweep.operands | sweep.body.outputs)[name] for name in layout.operands}
-    sizes = {name: to_numpy(dtype).itemsize for name, dtype in dtypes.items()}
-    # By the narrowest operand, threads would trade the others' elements through shared memory.
-    lanes = _VECTOR_BYTES // max(sizes.values())
+    sizes, columns = layout.loop_sizes(loop), []
+    for (_, spans), (offsets, strides) in zip(
+        loop.kernel.spans, layout.arguments(loop), strict=True
+    ):
+        columns += [offsets, strides[:, :-1][:, np.array(spans[:-1], bool)]]
+    tasks: dict[Shape, list[np.ndarray]] = {}
+    if loop.kernel.rank == 1:
+        rows = chunks(sizes[:, 0], CHUNK)
+        tasks[()] = [np.column_stack([rows[:, :2], rows[:, 2] - rows[:, 1]])]
+    for tensor, size in enumerate(sizes if loop.kernel.rank > 1 else ()):
+        is_small = len(size) > 2 and size[-2] <= 16
+        own = (1,) * len(size) + (tile or TILES[0 if size[-1] > 32 else 1 + is_small])
+        box = np.array(own := own[-len(size) :])
+        box[-2] *= _TILES_PER_PROGRAM
+        starts = np.indices(-(-size // box)).reshape(len(size), -1).T * box
+        rows = np.column_stack(
+            [np.full(len(starts), tensor), starts, np.minimum(size - starts, box)]
+        )
+        tasks.setdefault(own[-3:], []).append(rows)
+    for own, parts in tasks.items():
+        if len(rows := np.concatenate(parts)):
+            yield own, rows, np.column_stack(columns)
 
-    ops.line("_row = _chunks + 3 * tl.program_id(0).to(tl.int64)")
-    ops.line("_tensor, _start = tl.load(_row), tl.load(_row + 1)")
-    ops.line("_size = (tl.load(_row + 2) - _start).to(tl.int32)")
-    inputs = {
-        name: ops.read(f"{name} + _tensor" if name in layout.earlier else name, dtype)
-        for name, dtype in sweep.setup.inputs.items()
-    }
-    shared = sweep.setup(ops, inputs)
 
-    def addresses() -> dict[str, _Variable]:
+def kernel_source(kernel: Kernel, tile: Shape, local: Container[str]) -> Source:
+    """A kernel with one program for each task of its `tables`.
+
+    An operand's argument has each tensor's address. Another array's is the buffer that it lies in.
+    The `local` operands begin at that address. To add their offset of 0 would cost registers.
+    """
+    ops, rank = _TextOps(), kernel.rank
+    ops.line(f"_task = _tasks + {1 + 2 * rank} * tl.program_id(0).to(tl.int64)")
+    ops.line("_tensor = tl.load(_task)")
+    ops.line(f"_cell = _cells + {sum(1 + sum(spans[:-1]) for _, spans in kernel.spans)} * _tensor")
+    for axis in range(rank):
+        ops.line(f"_start{axis} = tl.load(_task + {1 + axis})")
+        ops.line(f"_size{axis} = tl.load(_task + {1 + rank + axis}).to(tl.int32)")
+    arrays = _Arrays(ops, kernel, local)
+    inputs = {name: ops.read(arrays.pointer(name), x) for name, x in kernel.setup.inputs.items()}
+    shared = kernel.setup(ops, inputs)
+    if tile:
+        _nest(ops, kernel, arrays, shared, tile)
+    else:
+        _row(ops, kernel, arrays, shared)
+    return ops.finish(["_tasks", "_cells", *dict(kernel.spans)])
+
+
+class _Arrays:
+    """Where a task's arrays lie. Each address is worked out once, until `address.cache_clear`."""
+
+    def __init__(self, ops: "_TextOps", kernel: Kernel, local: Container[str]) -> None:
+        self._ops, self._kernel, self._spans, self._local = ops, kernel, dict(kernel.spans), local
+        widths = [1 + sum(spans[:-1]) for _, spans in kernel.spans]
+        self._cells = {name: sum(widths[:at]) for at, name in enumerate(self._spans)}
+        self.address = cache(self._address)
+
+    def width(self, name: str) -> int:
+        return to_numpy(self._kernel.dtypes[name]).itemsize
+
+    def strides(self, name: str) -> dict[int, str]:
+        """In bytes, by the outer axes that it spans."""
+        axes = (axis for axis, varies in enumerate(self._spans[name][:-1]) if varies)
         return {
-            name: ops.assign(f"tl.load({name} + _tensor) + _start * {size}", "int64")
-            for name, size in sizes.items()
+            axis: f"tl.load(_cell + {self._cells[name] + at})" for at, axis in enumerate(axes, 1)
         }
 
-    first = addresses()
-    running = {  # One for each thread. A maximum needs no more bits than its terms.
-        name: ops.assign(f"tl.zeros(({_THREADS},), {_type(dtype)})", dtype)
-        for name, kind in kinds.items()
-        for dtype in ["int64" if kind == "reduce_sum" else sweep.body.outputs[name]]
+    def _address(self, name: str) -> "_Variable":
+        """Of the task's first element."""
+        base = f"{name}.to(tl.int64)" if name.startswith("_") else f"tl.load({name} + _tensor)"
+        last = {self._kernel.rank - 1: self.width(name)} if self._spans[name][-1] else {}
+        steps = (f"_start{axis} * {stride}" for axis, stride in (self.strides(name) | last).items())
+        offset = [] if name in self._local else [f"tl.load(_cell + {self._cells[name]})"]
+        return self._ops.assign(" + ".join([base, *offset, *steps]), "")
+
+    def pointer(self, name: str, aligned: bool = False) -> str:
+        """A compiler may take a hint as true everywhere. So each is about a rounded value."""
+        address, kind = self.address(name), f"tl.pointer_type({_type(self._kernel.dtypes[name])})"
+        hinted = f"tl.multiple_of(({address} & -{_VECTOR_BYTES}).to({kind}), {_VECTOR_BYTES})"
+        return str(self._ops.assign(hinted if aligned else f"{address}.to({kind})", ""))
+
+    def are_aligned(self, names: Sequence[str]) -> str:
+        numbers = [x for name in names for x in (self.address(name), *self.strides(name).values())]
+        return f"((({' | '.join(map(str, numbers))}) & {_VECTOR_BYTES - 1}) == 0)"
+
+
+def _row(ops: "_TextOps", kernel: Kernel, arrays: _Arrays, shared: dict[str, Any]) -> None:
+    """Where all arrays are aligned, a thread moves 128 bits of the widest at a time.
+
+    A second loop takes the task's end, or all of an unaligned one, element by element. With 8-bit
+    slots it takes one block at a time, with room for the long last.
+    """
+    kinds, has_blocks = dict(kernel.sums), kernel.body.has_blocks
+    along = [name for name, spans in kernel.spans if spans[0]]
+    shared = shared | {
+        x: ops.read(arrays.pointer(x), kernel.reads[x]) for x in kernel.reads if x not in along
+    }
+    running = {  # One for each thread.
+        name: ops.assign(
+            f"tl.zeros(({_THREADS},), {_type(kernel.dtypes[name])})", kernel.dtypes[name]
+        )
+        for name in kinds
+        if name not in along
     }
 
-    def loop(start: str, stop: str, lanes: int, pointers: Mapping[str, _Variable]) -> None:
-        at, size = f"_at{start}", _THREADS * lanes
-        singly = sweep.body.has_blocks and start == "_wide"
+    def loop(start: str, stop: str, lanes: int, aligned: bool) -> None:
+        pointers = {name: arrays.pointer(name, aligned) for name in along}
+        at, size, singly = f"_at{start}", _THREADS * lanes, has_blocks and not aligned
         steps = f"{stop} - {BLOCK - 1}, {BLOCK}" if singly else f"{stop}, {size}"
         with ops.block(f"for {at} in range({start}, {steps})"):
             index = ops.assign(f"{at} + tl.arange(0, {size})", "int32")
@@ -85,43 +168,106 @@ def pass_source(sweep: Pass) -> Source:
             ops.tile = _Tile(size, size if singly else BLOCK, inside)
             values = {
                 name: ops.assign(f"tl.load({pointers[name]} + {index}, {inside}, 0)", dtype)
-                for name, dtype in sweep.operands.items()
+                for name, dtype in kernel.reads.items()
+                if name in along
             }
-            for name, result in sweep.body(ops, shared | values).items():
-                if name in kinds:
+            for name, result in kernel.body(ops, shared | values).items():
+                if name in running:
                     total, (reduce, join, _) = running[name], _REDUCTIONS[kinds[name]]
                     terms = f"tl.where({inside}, {result}, 0).to({_type(total.dtype)})"
                     part = f"{reduce}(tl.reshape({terms}, ({_THREADS}, {lanes})), 1)"
                     ops.line(f"{total} = {join.format(total, part)}")
-                else:
+                else:  # A sum that varies along the only axis has one term.
                     ops.line(f"tl.store({pointers[name]} + {index}, {result}, {inside})")
 
-    def typed(template: str) -> dict[str, _Variable]:
-        return {
-            name: ops.assign(template.format(first[name], f"tl.pointer_type({_type(dtype)})"), "")
-            for name, dtype in dtypes.items()
-        }
+    even = f"tl.where(_size0 % {BLOCK} == 0, _size0, _size0 - {BLOCK})" if has_blocks else "_size0"
+    wide = f"tl.where({arrays.are_aligned(along)}, {even}, 0)" if along else "_size0 * 0"
+    ops.line(f"_wide = tl.multiple_of({wide} & -{_THREADS}, {_THREADS})")
+    # By the narrowest array, threads would trade the others' elements through shared memory.
+    loop("0", "_wide", _VECTOR_BYTES // max(map(arrays.width, along), default=4), aligned=True)
+    if has_blocks:  # Held through the first loop, they make Triton 3.6 spill.
+        arrays.address.cache_clear()
+    loop("_wide", "_size0", 2 if has_blocks else 1, aligned=False)
+    for name, total in running.items():
+        reduce, _, atomic = _REDUCTIONS[kinds[name]]
+        ops.line(f'{atomic}({arrays.pointer(name)}, {reduce}({total}, 0), sem="relaxed")')
 
-    # A compiler may take a hint as true everywhere. So each is about a value that was rounded.
-    ops.line(f"_aligned = (({' | '.join(map(str, first.values()))}) & {_VECTOR_BYTES - 1}) == 0")
-    even = "_size"
-    if sweep.body.has_blocks:
-        even = f"tl.where(_size % {BLOCK} == 0, _size, _size - {BLOCK})"
-    ops.line(f"_wide = tl.multiple_of(tl.where(_aligned, {even}, 0) & -{_THREADS}, {_THREADS})")
-    aligned = typed(f"tl.multiple_of(({{}} & -{_VECTOR_BYTES}).to({{}}), {_VECTOR_BYTES})")
-    loop("0", "_wide", lanes, aligned)
-    if sweep.body.has_blocks:  # Held through the first loop, they make Triton 3.6 spill.
-        first = addresses()
-    loop("_wide", "_size", 2 if sweep.body.has_blocks else 1, typed("{}.to({})"))
-    for name, kind in kinds.items():
-        reduce, _, atomic = _REDUCTIONS[kind]
-        part = f"{reduce}({running[name]}, 0).to(tl.int64)"
-        ops.line(f'{atomic}({name} + _tensor, {part}, sem="relaxed")')
-    return ops.finish(["_chunks", *layout.columns, *layout.scalars])
+
+def _nest(
+    ops: "_TextOps", kernel: Kernel, arrays: _Arrays, shared: dict[str, Any], tile: Shape
+) -> None:
+    """Tile after tile down the last axis but one. What does not vary along that is taken once."""
+    spans, kinds, dtypes = dict(kernel.spans), dict(kernel.sums), kernel.dtypes
+    axes = range(kernel.rank - len(tile), kernel.rank)
+    down, last = axes[-2:]
+    moved = [name for name in (*kernel.reads, *kernel.body.outputs) if name not in kinds]
+    along = [name for name in dict.fromkeys(moved) if spans[name][-1]]
+    lanes = min(_VECTOR_BYTES // max(map(arrays.width, along)), math.prod(tile) // _THREADS)
+
+    def index(axis: int) -> str:
+        where = ", ".join(":" if other == axis else "None" for other in axes)
+        return f"({'_down + ' * (axis == down)}tl.arange(0, {tile[axis - axes[0]]}))[{where}]"
+
+    def inside(varies: Sequence[bool], width: str) -> str:
+        sizes = {axis: width if axis == last else f"_size{axis}" for axis in axes if varies[axis]}
+        return " & ".join(f"({index(axis)} < {size})" for axis, size in sizes.items()) or "None"
+
+    def branch(aligned: bool) -> None:
+        arrays.address.cache_clear()
+        width = f"tl.multiple_of(_size{last} & -{lanes}, {lanes})" if aligned else f"_size{last}"
+        width = str(ops.assign(width, ""))
+
+        @cache
+        def place(name: str) -> tuple[str, str]:
+            """A tile's pointers, and their mask."""
+            is_wide, size = aligned and name in along, arrays.width(name)
+            terms = [arrays.pointer(name, is_wide), *[index(last)] * spans[name][-1]]
+            for axis, stride in arrays.strides(name).items():
+                stride, unit = f"({stride} >> {size.bit_length() - 1})", _VECTOR_BYTES // size
+                stride = f"tl.multiple_of({stride} & -{unit}, {unit})" if is_wide else stride
+                terms += [f"{index(axis)} * {ops.assign(stride, '')}"] if axis in axes else []
+            return " + ".join(terms), inside(spans[name], width)
+
+        def read(is_inner: bool) -> dict[str, _Variable]:
+            names = (name for name in kernel.reads if spans[name][down] == is_inner)
+            return {x: ops.assign("tl.load({}, {})".format(*place(x)), dtypes[x]) for x in names}
+
+        def publish(name: str, terms: Any) -> None:
+            (reduce, _, atomic), (pointers, mask) = _REDUCTIONS[kinds[name]], place(name)
+            for at in reversed([at for at, axis in enumerate(axes) if not spans[name][axis]]):
+                terms = f"{reduce}({terms}, {at}, keep_dims={mask != 'None'})"
+            ops.line(f'{atomic}({pointers}, {terms}, {mask}, sem="relaxed")')
+
+        outer = shared | read(is_inner=False)
+        running = {
+            name: ops.assign(f"tl.zeros({tile}, {_type(dtypes[name])})", dtypes[name])
+            for name in kinds
+            if not spans[name][down]
+        }
+        for name in (name for name in kernel.dtypes if spans[name][down]):
+            place(name)  # Before the loop. The others would only hold registers there.
+        with ops.block(f"for _down in range(0, _size{down}, {tile[-2]})"):
+            mask = ops.assign(inside([True] * kernel.rank, width), "bool")
+            for name, result in kernel.body(ops, outer | read(is_inner=True)).items():
+                terms = f"tl.where({mask}, {result}, 0).to({_type(dtypes[name])})"
+                if name in running:
+                    join = _REDUCTIONS[kinds[name]][1]
+                    ops.line(f"{running[name]} = {join.format(running[name], terms)}")
+                elif name in kinds:
+                    publish(name, terms)
+                else:
+                    ops.line(f"tl.store({place(name)[0]}, {result}, {mask})")
+        for name, total in running.items():
+            publish(name, total)
+
+    with ops.block(f"if {arrays.are_aligned(along)} & ((_size{last} & {lanes - 1}) == 0)"):
+        branch(aligned=True)
+    with ops.block("else"):
+        branch(aligned=False)
 
 
 def scalar_source(function: Function, numbers: tuple[str, ...]) -> Source:
-    """A kernel of one program, which writes the function's outputs to the float64 array "_out".
+    """A kernel of one program, which writes the function's outputs to the array "_out".
 
     Inputs among the `numbers` are passed as the bits of a float64, and the others as pointers.
     """
@@ -133,7 +279,7 @@ def scalar_source(function: Function, numbers: tuple[str, ...]) -> Source:
         for name, dtype in function.inputs.items()
     }
     for at, result in enumerate(function(ops, inputs).values()):
-        ops.line(f"tl.store(_out + {at}, {result}.to(tl.float64))")
+        ops.line(f"tl.store(_out + {at}, {result})")
     return ops.finish(["_out", *function.inputs], numbers)
 
 

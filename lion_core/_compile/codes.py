@@ -1,19 +1,39 @@
 """Converting a slot's array to 8-bit codes and back, outside a step."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from .._backends.numpy_ops import NUMPY
+from .._ir import int8
 from .._ir.dtypes import cast
-from .._ir.graph import Shape, call_on_scalars
+from .._ir.graph import Function, Level, Shape
 from .._ir.int8 import HEADER_BITS
 from .._ir.ops import BLOCK, HEAD
-from .blocks import CODES, PHASE, VALUES, conversions
+from .._ir.value import symbol
+from .kernel import KernelSchedule
 from .layout import chunks
-from .passes import Pass
+from .scheduler import Options, schedule
 
 _CHUNK = 2**15  # The temporaries stay in the cache.
+_DECODED = int8.decode(symbol("codes", "int8", Level.ELEMENT)).node
+_VALUES = symbol("values", "float32", Level.ELEMENT).flushed()
+
+
+@cache
+def conversion(encode: bool, dithered: bool = False) -> Function:
+    """From "codes" to "values", or back. A "phase" dithers them; otherwise they are the nearest."""
+    phase = symbol("phase", "float32", Level.STEP) if dithered else None
+    return Function.cut(
+        {"codes": int8.encode(_VALUES, phase).node} if encode else {"values": _DECODED}
+    )
+
+
+@cache
+def conversion_schedule(encode: bool) -> KernelSchedule:
+    output = ("codes", int8.encode(_VALUES, None).node) if encode else ("values", _DECODED)
+    return schedule(((output,),), Options())
 
 
 def converted(slot: np.ndarray, dtype: str, phase: Any = None) -> np.ndarray:
@@ -21,11 +41,10 @@ def converted(slot: np.ndarray, dtype: str, phase: Any = None) -> np.ndarray:
 
     New codes are the nearest, unless a step's `phase` dithers them.
     """
-    decoding, encoding = conversions(dithered=phase is not None)
     if slot.dtype == np.int8 and dtype != "int8":
-        slot = _swept(decoding, CODES, slot, "float32", None)
+        slot = _swept(conversion(False), "codes", slot, "float32", None)
     elif slot.dtype != np.int8 and dtype == "int8":
-        slot = _swept(encoding, VALUES, slot, dtype, phase)
+        slot = _swept(conversion(True, phase is not None), "values", slot, dtype, phase)
     return cast(slot, dtype)
 
 
@@ -55,12 +74,14 @@ def are_codes(array: np.ndarray) -> bool:
     return not codes.reshape(-1, BLOCK)[~full, HEADER_BITS:].any()
 
 
-def _swept(sweep: Pass, operand: str, array: np.ndarray, dtype: str, phase: Any) -> np.ndarray:
+def _swept(
+    function: Function, operand: str, array: np.ndarray, dtype: str, phase: Any
+) -> np.ndarray:
     if array.size < BLOCK:
         raise ValueError(f"an int8 slot has at least {BLOCK} elements, got {array.size}")
     flat, result = array.reshape(-1), np.empty(array.size, dtype)
-    shared = call_on_scalars(NUMPY, sweep.setup, {PHASE: phase})
+    shared = {} if phase is None else {"phase": np.float32(phase)}
     for _, start, stop in chunks([array.size], _CHUNK).tolist():
-        part = cast(flat[start:stop], sweep.operands[operand])
-        (result[start:stop],) = NUMPY.call(sweep.body, {**shared, operand: part}).values()
+        part = cast(flat[start:stop], function.inputs[operand])
+        (result[start:stop],) = NUMPY.call(function, {**shared, operand: part}).values()
     return result.reshape(array.shape)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
-from .._ir.graph import Function, Level
+from .._ir.graph import REDUCTIONS, Function, Level, Node, ordered
 from .._ir.ops import Ops
 from .._ir.storage import load, store
 from .._ir.value import sqrt, symbol
-from .program import norm_program
+from .program import gradient_norm
 
 #: A real gradient, its dtype, and the working precision of its parameter.
 Gradient = tuple[Any, str, str]
@@ -18,16 +18,16 @@ Measure = Callable[[Ops, Sequence[Gradient], str], Any]
 
 def norm_in(ops: Ops, gradients: Sequence[Gradient], work: str) -> Any:
     """The norm of the gradients of one working precision."""
-    program = norm_program(work, work)
     totals: dict[str, Any] = {}
-    for stage, sweep in enumerate(program.passes):
+    for kind in REDUCTIONS:
         parts = [
-            ops.call(_measure(dtype, work, stage, ops.guarded), {**totals, "grad": grad})
+            ops.call(_measure(dtype, work, kind, ops.guarded), {**totals, "grad": grad})
             for grad, dtype, _ in gradients
         ]
-        for name, kind in sweep.totals:
-            totals[name] = reduce(partial(combine, ops, kind), [part[name] for part in parts])
-    return ops.norm_of(ops.call(program.finish, totals)["norm"], *(x[0] for x in gradients))
+        totals |= {
+            x: reduce(partial(combine, ops, kind), [own[x] for own in parts]) for x in parts[0]
+        }
+    return ops.norm_of(ops.call(_finish(work), totals)["norm"], *(x[0] for x in gradients))
 
 
 def global_norm(
@@ -49,14 +49,22 @@ def combine(ops: Ops, kind: str, a: Any, b: Any) -> Any:
     return ops.add(a, b) if kind == "reduce_sum" else ops.where(ops.less(a, b), b, a)
 
 
+def _totals(result: Node) -> dict[Node, str]:
+    found = (x for x in ordered([result]) if x.op in REDUCTIONS)
+    return {x: f"_t{at}" for at, x in enumerate(found)}
+
+
 @cache
-def _measure(dtype: str, work: str, stage: int, guarded: bool) -> Function:
-    """One pass of the norm over a whole tensor, with its reductions."""
-    program = norm_program(dtype, work)
-    due = dict(program.passes[stage].totals)
-    earlier = {node: name for node, name in program.totals.items() if name not in due}
-    outputs = {name: node for node, name in program.totals.items() if name in due}
-    return Function.cut(outputs, earlier, guarded)
+def _measure(dtype: str, work: str, kind: str, guarded: bool) -> Function:
+    """One pass of the norm over a whole tensor: its maximum, or its sums."""
+    totals = _totals(gradient_norm(dtype, work))
+    earlier = {x: name for x, name in totals.items() if x.op != kind}
+    return Function.cut({name: x for x, name in totals.items() if x.op == kind}, earlier, guarded)
+
+
+@cache
+def _finish(work: str) -> Function:
+    return Function.cut({"norm": (result := gradient_norm(work, work))}, _totals(result))
 
 
 @cache

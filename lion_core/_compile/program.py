@@ -1,7 +1,7 @@
 """A rule's graph for one dtype, and the functions that backends run of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .._ir import int8
 from .._ir.dtypes import FORMATS, real
 from .._ir.graph import (
+    REDUCTIONS,
     Function,
     Level,
     Node,
@@ -17,15 +18,33 @@ from .._ir.graph import (
     input_node,
     ordered,
     rewritten,
+    sized,
 )
 from .._ir.listing import listing
+from .._ir.matrices import in_digits
 from .._ir.ops import Ops
 from .._ir.reductions import norm
 from .._ir.shapes import reshape
 from .._ir.storage import load
 from .._ir.value import symbol
-from .blocks import encoded_in
-from .passes import SCALAR, Pass, cut_passes, name_totals
+from .kernel import SCALAR, Call, KernelSchedule, Loop
+from .scheduler import Graph, Options, schedule
+
+
+class Target(NamedTuple):
+    """What a backend wants of a schedule.
+
+    Attributes:
+        output: Which of "param" and "update" it stores.
+        speculate: See `Options`.
+        flat_blocks: It can decode and encode 8-bit slots only in loops with one axis.
+        digits: It takes products of int8, which are joined in this dtype.
+    """
+
+    output: str = "param"
+    speculate: bool = False
+    flat_blocks: bool = True
+    digits: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +57,9 @@ class Program:
         slots: The dtype of each slot, in stored order; complex for a complex parameter.
         axes: For the small slots, which lack some of the parameter's axes, those that they have.
         initial: From hyperparameters to each slot's (real) starting value: a float32 for int8.
-        outputs: The graph of the new "param", the new slots, and the "update".
-        shape: The parameter's, if the graph works along axes. Then it has shapes, takes operands
-            in any, and has no `passes`. Otherwise it serves any tensor.
+        outputs: The graph of the new "param", the new slots, and the "update". It has no sizes.
+        shape: The parameter's, if the graph works along axes. Then it takes operands in any shape.
+        source: The program that this is, but for its `shape`.
     """
 
     work: str
@@ -49,7 +68,17 @@ class Program:
     axes: dict[str, tuple[int, ...]]
     initial: Function
     outputs: dict[str, Node]
-    shape: Shape | None = None
+    shape: Shape = ()
+    source: "Program | None" = None
+
+    @property
+    def generic(self) -> "Program":
+        """It is the same for all tensors that one call can update."""
+        return self.source or self
+
+    @cache  # noqa: B019 - Programs are cached for good in any case.
+    def of_shape(self, shape: Shape) -> "Program":
+        return replace(self, shape=shape, source=self) if shape else self
 
     @cached_property
     def scalars(self) -> Function:
@@ -61,40 +90,22 @@ class Program:
         """
         return Function.cut({name: node for node, name in self._scalars.items()}, guarded=True)
 
-    @cached_property
-    def passes(self) -> tuple[Pass, ...]:
-        """The step as sweeps between reductions, for kernels and for tensors held in parts."""
-        return self._passes(self.stored)
-
-    @cached_property
-    def update_passes(self) -> tuple[Pass, ...]:
-        """As `passes`, but they store the "update" and leave the parameter as it is."""
-        return self._passes({name: node for name, node in self.outputs.items() if name != "param"})
-
-    @cached_property
-    def small(self) -> Function:
-        """What `passes` leave out: the new scalar slots.
-
-        They read the step's scalars, "grad_norm", all totals, and the old scalar slots.
-        """
-        outputs = {name: self.outputs[name] for name in self.axes}
-        return Function.cut(outputs, self._scalars | self._totals)
-
-    @cache  # noqa: B019 - Programs are cached for good in any case.
+    @cache  # noqa: B019
     def dense(self, guarded: bool) -> Function:
         """The step of a whole tensor, from the step's scalars, "grad_norm" and the operands."""
-        return Function.cut(self.outputs, self._scalars, guarded)
+        function = Function.cut(self.outputs, self._scalars, guarded)
+        return sized(function, self.shape) if self.shape else function
 
-    @property
-    def stored(self) -> dict[str, Node]:
-        """The outputs that are written back."""
-        return {name: node for name, node in self.outputs.items() if name != "update"}
-
-    @cached_property
-    def graph(self) -> dict[str, Node]:
-        """What is `stored`, without "either", and with the step's scalars as inputs."""
-        inputs = {x: input_node(name, x.dtype, Level.STEP) for x, name in self._scalars.items()}
-        return rewritten(self.stored, given=inputs)
+    @cache  # noqa: B019
+    def schedule(self, target: Target, split: tuple[int, ...] = ()) -> KernelSchedule:
+        """The same step in loops, for ranks that hold shards along those axes."""
+        graphs = self.generic._graphs(target.output, target.flat_blocks and bool(self.shape))
+        if target.digits:
+            graphs = tuple(
+                (*in_digits(dict(x), target.digits, self.shape).items(),) for x in graphs
+            )
+        ones = tuple(at for at, n in enumerate(self.shape) if n == 1 and at not in split)
+        return schedule(graphs, Options(len(self.shape) or None, ones, split, target.speculate))
 
     @cached_property
     def coded(self) -> tuple[str, ...]:
@@ -102,27 +113,19 @@ class Program:
         return tuple(name for name, dtype in self.slots.items() if dtype == "int8")
 
     @cached_property
-    def decoded_graph(self) -> dict[str, Node]:
-        """`graph`, with float32 operands in place of the `coded` slots."""
-        shape, given = self.shape or (), {}
-        for name in self.coded:
-            codes, values = (symbol(name, x, Level.ELEMENT) for x in ("int8", "float32"))
-            given[int8.decode(reshape(codes, shape)).node] = reshape(values, shape).node
-        new = {name: encoded_in(self.graph[name]) for name in self.coded}
-        return rewritten(self.graph | new, given=given)
-
-    @cached_property
-    def phase(self) -> str:
-        """The scalar that dithers the `coded` slots."""
-        return self._scalars[int8.phase_of(symbol("count", "int32", Level.STEP), self.work).node]
-
-    @property
     def is_elementwise(self) -> bool:
         """Whether each element's step, given any global norm, is independent of the others.
 
         How `coded` slots are rounded is apart from that.
         """
-        return len(self.passes) == 1
+        return not any(x.shape or x.op in REDUCTIONS for x in ordered(self.outputs.values()))
+
+    @cached_property
+    def is_shardable(self) -> bool:
+        """Whether ranks can step their shards, given each other's sums. Small slots are whole."""
+        steps = (plain := self.schedule(Target(flat_blocks=False))).steps
+        has_calls = any(isinstance(step, Call) for step in steps)
+        return not has_calls and not any(plain.arrays[name].is_local for name in self.axes)
 
     def reads(self, name: str) -> bool:
         """Whether the "update" or a slot depends on an input, such as "param" or "grad_norm"."""
@@ -140,44 +143,58 @@ class Program:
 
     def __str__(self) -> str:
         known: dict[str, str] = {}
-        lines, numbers = [], count()
+        lines, numbers, passes = [], count(), count(1)
 
-        def add(heading: str, function: Function, totals: Mapping[str, str]) -> None:
-            body = listing(function, numbers, known)
-            for name in function.outputs:
-                if name in totals:
-                    number = f"%{next(numbers)}"
-                    body.append(f"{number} = {totals[name]}({known[name]})")
-                    known[name] = number
-                elif name in self.outputs:
-                    body.append(f"{name} <- {known.pop(name)}")
+        def add(heading: str, body: list[str]) -> None:
             lines.extend([f"{heading}:", *(f"  {line}" for line in body)] if body else [])
 
-        add("once a step", self.scalars, {})
-        if self.shape:
-            add(f"for a tensor of shape {self.shape}", Function.cut(self.stored, self._scalars), {})
-            return "\n".join(lines)
-        for at, sweep in enumerate(self.passes, 1):
-            add(f"pass {at}, for each tensor", sweep.setup, {})
-            add(f"pass {at}, for each element", sweep.body, dict(sweep.totals))
-        add("slots with axes=()", self.small, {})
+        add("once a step", listing(self.scalars, numbers, known))
+        steps = self.schedule(Target(flat_blocks=False))
+        known |= {name: str(sized(x.length, self.shape)) for name, x in steps.extents.items()}
+        for step in steps.steps:
+            if isinstance(step, Call):
+                *args, result = step.arrays
+                known[result] = f"%{next(numbers)}"
+                call = f"{step.node.op}({', '.join(known[name] for name in args)})"
+                add("in a library", [f"{known[result]} = {call}"])
+            elif isinstance(step, Loop):
+                kernel, names, heading = step.kernel, step.names, f"pass {next(passes)}"
+                own = {arg: known.get(name, name) for arg, name in names.items()}
+                add(f"{heading}, for each tensor", listing(kernel.setup, numbers, own))
+                body = listing(kernel.body, numbers, own)
+                for arg in kernel.body.outputs:
+                    if kind := dict(kernel.sums).get(arg):
+                        body.append(f"{(number := f'%{next(numbers)}')} = {kind}({own[arg]})")
+                        known[names[arg]] = number
+                    elif arg in self.outputs:
+                        body.append(f"{arg} <- {own[arg]}")
+                    else:
+                        known[names[arg]] = own[arg]
+                shape = f" of {sized(step.sizes, self.shape)}" if self.shape else ""
+                add(f"{heading}, for each element{shape}", body)
         return "\n".join(lines)
 
-    def _passes(self, stored: dict[str, Node]) -> tuple[Pass, ...]:
-        if self.shape:
-            return ()
-        full = {name: node for name, node in stored.items() if name not in self.axes}
-        early = {n for n in self.slots if n in full and _can_be_stored_early(n, stored, self.work)}
-        return cut_passes(full, self._totals, self._scalars, early)
+    @cache  # noqa: B019
+    def _graphs(self, output: str, decoded: bool) -> tuple[Graph, ...]:
+        """What is stored. If `decoded`, 8-bit slots are temporaries between two other graphs."""
+        inputs = {x: input_node(name, x.dtype, Level.STEP) for x, name in self._scalars.items()}
+        graph = rewritten({x: self.outputs[x] for x in (*self.slots, output)}, given=inputs)
+        graph |= {name: graph[name].args[0] for name in self.axes if graph[name].op == "reshape"}
+        before, after, given = {}, dict[str, Node](), {}
+        for name in self.coded if decoded else ():
+            codes, shape = graph.pop(name), graph[output].shape
+            values = reshape(symbol(f"_{name}_", "float32", Level.ELEMENT), shape).node
+            stored = reshape(symbol(name, "int8", Level.ELEMENT), shape)
+            before[f"_{name}_"] = int8.decode(stored).node
+            graph[f"_{name}_"], given[before[f"_{name}_"]] = int8.encoded_in(codes), values
+            after |= rewritten({name: codes}, given={graph[f"_{name}_"]: values})
+        graphs = before, rewritten(graph, given=given), after
+        return tuple(tuple(each.items()) for each in graphs if each)
 
     @cached_property
     def _inputs(self) -> frozenset[str]:
         rest = [node for name, node in self.outputs.items() if name != "param"]
         return frozenset(node.attrs[0] for node in ordered(rest) if node.op == "input")
-
-    @cached_property
-    def _totals(self) -> dict[Node, str]:
-        return name_totals(self.outputs.values())
 
     @cached_property
     def _scalars(self) -> dict[Node, str]:
@@ -188,24 +205,12 @@ class Program:
         return {node: f"{SCALAR}{at}" for at, node in enumerate(read)}
 
 
-class NormProgram(NamedTuple):
-    """The norm of gradients of one dtype: passes whose totals add up over any number of tensors."""
-
-    passes: tuple[Pass, ...]
-    finish: Function  # From the totals to the "norm".
-    totals: dict[Node, str]
+def gradient_norm(grad_dtype: str, work: str) -> Node:
+    return norm(load(symbol("grad", real(grad_dtype), Level.ELEMENT), work)).node
 
 
 @cache
-def norm_program(grad_dtype: str, work: str) -> NormProgram:
-    result = norm(load(symbol("grad", real(grad_dtype), Level.ELEMENT), work)).node
-    totals = name_totals([result])
-    finish = Function.cut({"norm": result}, totals)
-    return NormProgram(cut_passes({}, totals, {}, set())[:-1], finish, totals)
-
-
-def _can_be_stored_early(slot: str, outputs: dict[str, Node], work: str) -> bool:
-    """Whether later passes can read the slot's new value in place of computing it again."""
-    elsewhere = ordered(outputs.values(), stop={outputs[slot]})
-    old_value_is_read = any(node.op == "input" and node.attrs == (slot,) for node in elsewhere)
-    return outputs[slot].dtype == work and not old_value_is_read
+def norm_schedule(grad_dtype: str, work: str, speculate: bool) -> KernelSchedule:
+    """From all gradients to the "grad_norm". The exchanges are alike for every dtype."""
+    graph = rewritten({"grad_norm": gradient_norm(grad_dtype, work)})
+    return schedule((tuple(graph.items()),), Options(speculate=speculate, over_model=True))

@@ -12,9 +12,9 @@ from .._clip import clipped
 from .._define.definition import Definition
 from .._define.slot import Axes, Slot, slot_shape
 from .._ir.dtypes import COMPLEX, HALF, real, working
-from .._ir.graph import Function, Level, Node, Shape, ordered, rewritten
+from .._ir.graph import Extents, Function, Level, Node, ordered, rewritten
 from .._ir.ops import BLOCK
-from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, reshape
+from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, extents, reshape
 from .._ir.storage import Rounding, add_update, load, stochastic, store
 from .._ir.symbol import WORK
 from .._ir.value import Value, constant, symbol, where
@@ -53,10 +53,12 @@ def program_for(
         if dtype in COMPLEX:
             tensor = repr(form.path) if form.path else "a tensor"
             raise TypeError(f"{rule._name} works along axes, so {tensor} cannot be {dtype}")
-        program = _attempt(rule, *key[1:], form, None) or _attempt(rule, *key[1:], form, form.shape)
+        flat = _attempt(rule, *key[1:], form, None)
+        program = flat or _attempt(rule, *key[1:], form, extents(len(form.shape)))
         assert program
         graph = (*program.slots.items(), program.initial, *program.outputs.values())
-        program = _PROGRAMS[key + form[:2]] = _ALIKE.setdefault(key + graph, program)
+        program = _ALIKE.setdefault(key + graph, program)
+        program = _PROGRAMS[key + form[:2]] = program.of_shape(() if flat else form.shape)
     return program
 
 
@@ -77,6 +79,8 @@ def stored_slots(rule: Definition, programs: Iterable[Program]) -> list[str]:
 @cache
 def _as_part(program: Program, prefix: str) -> Program:
     """With the prefix on each hyperparameter, and its lr in proportion to the partition's."""
+    if program.shape:
+        return _as_part(program.generic, prefix).of_shape(program.shape)
 
     def renamed(old: Node) -> Node:
         if old.op != "input" or old.level != Level.STEP or old.attrs[0] in ("count", "index"):
@@ -110,7 +114,7 @@ def _attempt(*arguments: Any) -> Program | None:
 
 
 def _trace(
-    rule: Definition, dtype: str, grad_dtype: str, form: Form | None, shape: Shape | None
+    rule: Definition, dtype: str, grad_dtype: str, form: Form | None, shape: Extents | None
 ) -> Program:
     """The formula may read the `form`. The graph has shapes if there is a `shape`."""
     FORM.set(form)
@@ -150,7 +154,7 @@ def _trace(
     if shape:
         outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
     starts = Function.cut(_nodes(initial))
-    return Program(work, real(grad_dtype), slots, axes, starts, _nodes(outputs), shape or None)
+    return Program(work, real(grad_dtype), slots, axes, starts, _nodes(outputs))
 
 
 def _new_values(
@@ -197,7 +201,7 @@ def _slot_dtype(rule: Definition, name: str, slot: Slot, dtype: str) -> str:
     return dict(rule.slot_dtype or ()).get(name, working(dtype))
 
 
-def _operand(name: str, dtype: str, axes: Axes, shape: Shape | None) -> Value:
+def _operand(name: str, dtype: str, axes: Axes, shape: Extents | None) -> Value:
     if shape:
         stored = symbol(name, dtype, Level.ELEMENT if axes is None else Level.AXES)
         return reshape(stored, slot_shape(axes, shape, keepdims=True))

@@ -1,12 +1,11 @@
 """Graphs of primitives, and the straight-line functions that are cut out of them."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .ops import Ops
 
@@ -15,6 +14,34 @@ Shape = tuple[int, ...]
 REDUCTIONS = ("reduce_max", "reduce_sum")
 #: Each reduction along axes, with the reduction of a whole tensor that combines as it does.
 ALONG = {"max_along": "reduce_max", "sum_along": "reduce_sum"}
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A length in a graph that serves any shape: the product of some of the parameter's."""
+
+    axes: tuple[int, ...] = ()
+    factor: int = 1
+
+    def __mul__(self, other: "Extent | int") -> "Extent":
+        other = other if isinstance(other, Extent) else Extent((), other)
+        return Extent(self.axes + other.axes, self.factor * other.factor)
+
+    __rmul__ = __mul__
+
+
+#: A node's shape: an `Extent` for each axis along which it varies, and 1 for the others.
+Extents = tuple[Any, ...]
+
+
+def sized(x: Any, shape: Shape) -> Any:
+    """With a number for each `Extent`, in an instruction's attributes or a whole function."""
+    if isinstance(x, Extent):
+        return x.factor * math.prod(shape[axis] for axis in x.axes)
+    if isinstance(x, Function):
+        code = tuple(step._replace(attrs=sized(step.attrs, shape)) for step in x.code)
+        return Function(code, x.results)
+    return tuple(sized(each, shape) for each in x) if isinstance(x, tuple) else x
 
 
 class Level(IntEnum):
@@ -32,7 +59,6 @@ class Node:
     """One primitive and its operands.
 
     Attributes:
-        stage: The number of reductions of whole tensors that must come before it.
         shape: Empty for a scalar, and throughout a graph without shapes.
     """
 
@@ -41,13 +67,12 @@ class Node:
     args: tuple["Node", ...]
     attrs: tuple[Any, ...]
     level: Level
-    stage: int
-    shape: Shape = ()
+    shape: Extents = ()
 
 
 @cache
 def input_node(name: str, dtype: str, level: Level) -> Node:
-    return Node("input", dtype, (), (name,), level, 0)
+    return Node("input", dtype, (), (name,), level)
 
 
 @cache
@@ -59,14 +84,13 @@ def node(op: str, dtype: str, args: tuple[Node, ...], attrs: tuple[Any, ...] = (
     """
     operands = args[:1] if op == "either" else args
     level = max((arg.level for arg in operands), default=Level.CONSTANT)
-    stage = max((arg.stage for arg in operands), default=0)
     if op in REDUCTIONS:
-        level, stage = Level.TENSOR, stage + 1
-    shape = _shape(op, [x.shape for x in args], attrs)
-    return Node(op, dtype, args, attrs, max(level, Level.AXES) if shape else level, stage, shape)
+        return Node(op, dtype, args, attrs, Level.TENSOR)
+    shape = _shape(op, [x.shape for x in operands], attrs)
+    return Node(op, dtype, args, attrs, max(level, Level.AXES) if shape else level, shape)
 
 
-def _shape(op: str, shapes: list[Shape], attrs: tuple[Any, ...]) -> Shape:
+def _shape(op: str, shapes: list[Extents], attrs: tuple[Any, ...]) -> Extents:
     if op in ("reshape", "broadcast", "iota"):
         return attrs[0]
     if not any(shapes):
@@ -80,7 +104,10 @@ def _shape(op: str, shapes: list[Shape], attrs: tuple[Any, ...]) -> Shape:
         return tuple(1 if axis in attrs[0] else n for axis, n in enumerate(first))
     if op in ("matmul", "digit_matmul"):
         return first[0], first[2 if attrs[0] else 1], shapes[1][1 if attrs[1] else 2]
-    return first if op in ("norm_along", "mean_along", "iterated") else np.broadcast_shapes(*shapes)
+    if op in ("norm_along", "mean_along", "iterated"):
+        return first
+    lengths = zip(*filter(None, shapes), strict=True)
+    return tuple(next((n for n in along if n != 1), 1) for along in lengths)
 
 
 def rewritten(

@@ -6,6 +6,7 @@ magnitude, evenly within each power of two, so integer operations on them do all
 """
 
 from .dtypes import FORMATS
+from .graph import Node, ordered
 from .value import Value, clamp_max, clamp_min, constant, primitive, where
 
 _FLOAT32 = FORMATS["float32"]
@@ -66,6 +67,12 @@ def encode(x: Value, phase: Value | None) -> Value:
     level = clamp_min(level, stride & _choice(is_signed, 0, -1))
     codes = clamp_max(where(bits < 0, level + _SIGN, level), size)  # Only a size of 0 is less.
     return (codes + clamp_max(header & weight, 1)).cast("int8")
+
+
+def encoded_in(codes: Node) -> Node:
+    """The float32 values that `encode` has made the codes from."""
+    terms = (x.args[0] for x in ordered([codes]) if x.op == "block_max")
+    return next(bits for bits in terms if bits.op == "bitcast").args[0]
 
 
 def phase_of(count: Value, work: str) -> Value:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from . import reductions
 from .dtypes import FORMATS
-from .graph import Function, Level, Node, ordered, rewritten
+from .graph import Function, Level, Node, Shape, ordered, rewritten, sized
 from .powers import nearest_integer
-from .shapes import iota, permute, reshape
+from .shapes import current_form, iota, permute, reshape
 from .value import Value, clamp_min, constant, either, primitive, where
 
 #: An integer of a product lies in [-2**13, 2**13], and one of its two digits in [-64, 64]. With
@@ -46,7 +46,8 @@ def orthogonalized(
     order = batch + first + second
     sizes = tuple(math.prod(x.shape[axis] for axis in axes) for axes in (batch, first, second))
     moved = permute(x, order)
-    tall = sizes[1] > sizes[2] or (sizes[1] == sizes[2] and first == columns)
+    _, height, width = sized(sizes, current_form().shape)
+    tall = height > width or (height == width and first == columns)
 
     start = reshape(moved, sizes)
     norm = reductions.norm(start, _MATRIX)
@@ -57,7 +58,7 @@ def orthogonalized(
     return permute(reshape(_marked(result, start), moved.shape), back)
 
 
-def in_digits(outputs: dict[str, Node], wide: str) -> dict[str, Node]:
+def in_digits(outputs: dict[str, Node], wide: str, shape: Shape) -> dict[str, Node]:
     """The same values, from products of int8 that are joined in `wide`: float64 or int64."""
 
     def digits(x: Node) -> list[Value]:
@@ -67,7 +68,7 @@ def in_digits(outputs: dict[str, Node], wide: str) -> dict[str, Node]:
     def lowered(current: Node) -> Node:
         if current.op != "matmul":
             return current
-        terms = current.args[0].shape[1 if current.attrs[0] else 2]
+        terms = sized(current.args[0].shape[1 if current.attrs[0] else 2], shape)
         dtype = "int32" if terms < _TERMS_IN_INT32 else "int64"
         (ah, al), (bh, bl) = map(digits, current.args)
         high, one, other, low = (

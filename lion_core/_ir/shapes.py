@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, TypeVar
 
-from .graph import Shape
+from .graph import Extent, Extents, Shape
 from .value import Value, primitive
 
 _T = TypeVar("_T")
@@ -65,7 +65,12 @@ def checked_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
     return found
 
 
-def reshape(x: Value, shape: Shape) -> Value:
+def extents(rank: int) -> Extents:
+    """The shape of any parameter with so many axes."""
+    return tuple(Extent((axis,)) for axis in range(rank))
+
+
+def reshape(x: Value, shape: Extents) -> Value:
     if x.node.op == "reshape":
         x = Value(x.node.args[0])
     if x.shape == shape and x.node.op != "input":  # A backend may hold an operand flat.
@@ -77,9 +82,9 @@ def permute(x: Value, axes: tuple[int, ...]) -> Value:
     return x if axes == tuple(sorted(axes)) else primitive("permute", x.dtype, x, attrs=(axes,))
 
 
-def iota(shape: Shape) -> Value:
+def iota(shape: Extents) -> Value:
     return primitive("iota", "int32", attrs=(shape,))
 
 
-def broadcast(x: Value, shape: Shape) -> Value:
+def broadcast(x: Value, shape: Extents) -> Value:
     return x if x.shape == shape else primitive("broadcast", x.dtype, x, attrs=(shape,))

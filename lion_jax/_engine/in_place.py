@@ -19,7 +19,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType
 
-from lion_core._backend import FORMATS, HALF, Gradient, Job, Pass, Program, norm_in, norm_program
+from lion_core._backend import (
+    FORMATS,
+    HALF,
+    Gradient,
+    Job,
+    KernelSchedule,
+    Program,
+    Target,
+    norm_in,
+    norm_schedule,
+)
 
 from . import fusion, kernels
 from .gpu import jvp
@@ -44,22 +54,27 @@ def step(jobs: Sequence[Job], shared: Shared, count: Array) -> list[dict[str, Ar
 def for_the_kernel(jobs: Sequence[Job]) -> dict[int, Job]:
     """By their places, the jobs that a traced `update` had better leave to `updates`.
 
-    Those are many small ones, and any with 8-bit slots or 16-bit weights, which XLA fuses poorly.
+    Those are many small ones, and what XLA fuses poorly: sums along axes, 8-bit slots and 16-bit
+    weights.
     """
     sizes = {
         at: job.operands["grad"].size
         for at, job in enumerate(jobs)
-        if kernels.serves(job.program) and isinstance(job.operands["grad"], jax.core.Tracer)
+        if isinstance(job.operands["grad"], jax.core.Tracer)
     }
     smallest_first = sorted(sizes, key=sizes.__getitem__)
     fitting = bisect(list(accumulate(sorted(sizes.values()))), _MOST_UPDATES)
     chosen = smallest_first[:fitting] if fitting >= MANY else []
-    return {at: jobs[at] for at in [*chosen, *(at for at in sizes if _is_narrow(jobs[at].program))]}
+    return {
+        at: jobs[at] for at in [*chosen, *(at for at in sizes if _fuses_poorly(jobs[at].program))]
+    }
 
 
-def _is_narrow(program: Program) -> bool:
+def _fuses_poorly(program: Program) -> bool:
     is_bare = not program.slots and not program.reads("count")  # XLA needs no temporary for it.
-    return bool(program.coded) or (program.outputs["param"].dtype in HALF and not is_bare)
+    return bool(program.shape or program.coded) or (
+        program.outputs["param"].dtype in HALF and not is_bare
+    )
 
 
 def updates(jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
@@ -73,11 +88,13 @@ def norm(ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
 
 def _run(wanted: str, jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
     results: Results = {}
-    for program, places in _places((at, job.program) for at, job in jobs.items()).items():
-        arguments = shared[program], [jobs[at].operands for at in places], count
-        task = _Step(program, wanted)
-        found = _bind(task, *arguments) if kernels.serves(program) else task.plain(*arguments)
-        results |= zip(places, found, strict=True)
+    alike = (
+        (at, (x.program.generic, x.program.schedule(Target(wanted)))) for at, x in jobs.items()
+    )
+    for (program, schedule), places in _places(alike).items():
+        places.sort(key=lambda at: jobs[at].program.shape)  # A product takes those of one shape.
+        arguments = shared[jobs[places[0]].program], [jobs[at].operands for at in places], count
+        results |= zip(places, _bind(_Step(program, wanted, (schedule,)), *arguments), strict=True)
     return results
 
 
@@ -86,10 +103,7 @@ class _Step(NamedTuple):
 
     program: Program
     wanted: str
-
-    @property
-    def passes(self) -> Sequence[Pass]:
-        return self.program.passes if self.wanted == "param" else self.program.update_passes
+    schedules: tuple[KernelSchedule]
 
     def types(self, shared: Any, tensors: list[dict[str, Any]], count: Any) -> Any:
         dtype = np.dtype(self.program.outputs[self.wanted].dtype)
@@ -101,7 +115,7 @@ class _Step(NamedTuple):
 
     def fused(self, shared: Any, tensors: list[dict[str, Array]], count: Array) -> Any:
         operands = {name: [x[name] for x in tensors] for name in tensors[0]}
-        new = kernels.step(self.program, self.passes, shared, operands)
+        new = kernels.step(*self.schedules, shared, operands)
         names = (self.wanted, *self.program.slots)
         return [{name: new[name][at] for name in names} for at in range(len(tensors))]
 
@@ -109,10 +123,12 @@ class _Step(NamedTuple):
         """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
         results = []
         for operands in tensors:
-            result = JAX.call(self.program.dense(JAX.guarded), shared | operands)
+            shape = operands["grad"].shape if self.schedules[0].rank else ()
+            program = self.program.of_shape(shape)
+            result = JAX.call(program.dense(JAX.guarded), shared | operands)
             if operands["param"].dtype.name in FORMATS:
                 new = result["param"] if self.wanted == "param" else None
-                result |= fusion.written_last(Job(self.program, operands), result, count, new)
+                result |= fusion.written_last(Job(program, operands), result, count, new)
             results.append({name: result[name] for name in (self.wanted, *self.program.slots)})
         return results
 
@@ -122,15 +138,15 @@ class _Norm(NamedTuple):
     dtypes: tuple[str, ...]
 
     @property
-    def passes(self) -> Sequence[Pass]:
-        return [sweep for x in set(self.dtypes) for sweep in norm_program(x, self.work).passes]
+    def schedules(self) -> list[KernelSchedule]:
+        return [norm_schedule(dtype, self.work, speculate=False) for dtype in self.dtypes]
 
     def types(self, grads: list[Any]) -> Any:
         return jax.core.ShapedArray((), self.work)
 
     def fused(self, grads: list[Array]) -> Array:
-        places = _places(enumerate(self.dtypes)).items()
-        return kernels.norm(self.work, {x: [grads[at] for at in own] for x, own in places})
+        places = _places(enumerate(self.schedules)).items()
+        return kernels.norm({x: [grads[at] for at in own] for x, own in places})
 
     def plain(self, grads: list[Array]) -> Array:
         pairs = zip(grads, self.dtypes, strict=True)
@@ -186,7 +202,7 @@ def _lowered(context: Any, *values: Any, task: Any, tree: Any) -> Any:
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export  # Another process lacks the kernel.
     )
-    if fused and (reason := kernels.obstacle(task.passes)):
+    if fused and (reason := kernels.obstacle(task.schedules)):
         fused = False
         if isinstance(task, _Step) and task.wanted == "param":  # Only `step` promises a kernel.
             message = f"lion_jax.step runs without its kernel: {reason}"

@@ -1,18 +1,33 @@
-"""The fused CPU kernels as custom calls, which write where their operands were.
+"""A schedule's loops as custom calls of the CPU kernels, which write where their operands were.
 
-XLA first copies an operand that was not donated, or that something else still reads.
+XLA first copies an operand that was not donated, or that something else still reads. It computes
+the products itself, between the calls.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from lion_core import _backend
-from lion_core._backend import FORMATS, Layout, Pass, Program, call_on_scalars, norm_program
+from lion_core._backend import (
+    EXTENTS,
+    SCALAR,
+    SCALARS,
+    SUMS,
+    WORKSPACE,
+    Call,
+    Exchange,
+    KernelSchedule,
+    Layout,
+    Loop,
+    Shard,
+    waves,
+)
 
 from .ops import JAX
 
@@ -21,20 +36,16 @@ Operands = dict[str, list[Array]]
 
 #: XLA's time to compile a call grows faster than the square of its number of tensors.
 _PER_CALL = 64
+#: From so many elements, times the loops, handing a step to another thread costs little.
+_LEAST_IN_BACKGROUND = 2**20
 
 
-def serves(program: Program) -> bool:
-    """Whether the step can be cut into passes."""
-    return not program.shape
-
-
-def obstacle(passes: Sequence[Pass]) -> str | None:
-    """Compiles the passes, or says why they cannot run in this process."""
+def obstacle(schedules: Sequence[KernelSchedule]) -> str | None:
+    """Why the kernels cannot run in this process, if they cannot."""
     try:
-        if reason := _backend.obstacle([sweep.body for sweep in passes]):
+        if reason := _backend.obstacle([x.kernel.body for each in schedules for x in each.loops]):
             return reason
-        for sweep in passes:
-            _target(sweep)
+        _register(_backend.handler(None))
     except (ImportError, OSError) as error:
         return f"it needs llvmlite, from lion-suite's 'jax' extra ({error})"
     except jax.errors.JaxRuntimeError as error:
@@ -42,81 +53,108 @@ def obstacle(passes: Sequence[Pass]) -> str | None:
     return None
 
 
-def step(
-    program: Program, passes: Sequence[Pass], shared: Mapping[str, Array], operands: Operands
-) -> Operands:
-    """The operands of tensors that share a program, after its passes."""
-    new = dict(operands)
-    inputs = {**shared, **{name: jnp.stack(operands[name]) for name in program.axes}}
-    for sweep in passes:
-        inputs |= _run(sweep, new, inputs)
-    if program.axes:
-        for name, values in call_on_scalars(JAX, program.small, inputs).items():
-            new[name] = list(jnp.broadcast_to(values, len(operands[name])))
-    return new
+def step(schedule: KernelSchedule, shared: Mapping[str, Array], operands: Operands) -> Operands:
+    """The operands after the schedule. The waves pass one workspace on, and so go in turn."""
+    scalars = [shared[f"{SCALAR}{at}"] for at in range(len(shared) - ("grad_norm" in shared))]
+    found = _waves(schedule, operands, {**shared, SCALARS: jnp.array(scalars)})
+    workspace = jnp.empty(max(wave.layout.sizes[WORKSPACE] for wave in found), "uint8")
+    if len(schedule.loops) * sum(x.size for x in operands["grad"]) >= _LEAST_IN_BACKGROUND:
+        found[0].buffers[SUMS][0] += _costly_zero()
+    for wave in found:
+        wave.buffers[WORKSPACE] = [workspace]
+        for segment in schedule.segments:
+            wave.run(segment)
+        (workspace,) = wave.buffers[WORKSPACE]
+    return {name: [x for wave in found for x in wave.buffers[name]] for name in schedule.operands}
 
 
-def norm(work: str, gradients: Mapping[str, list[Array]]) -> Array:
-    """Over gradients, given by their dtype."""
-    common = norm_program(work, work)
-    totals: dict[str, Array] = {}
-    for stage, sweep in enumerate(common.passes):
-        parts = [
-            _run(norm_program(dtype, work).passes[stage], {"grad": grads}, totals)
-            for dtype, grads in gradients.items()
-        ]
-        for name, kind in sweep.totals:
-            reduce = jnp.sum if kind == "reduce_sum" else jnp.max
-            totals[name] = reduce(jnp.concatenate([part[name] for part in parts]))
-    return call_on_scalars(JAX, common.finish, totals)["norm"]
+def norm(gradients: Mapping[KernelSchedule, list[Array]]) -> Array:
+    """Over gradients, given by the schedule for their dtype."""
+    found = [x for own, grads in gradients.items() for x in _waves(own, {"grad": grads}, {})]
+    for segments in zip(*(wave.layout.schedule.segments for wave in found), strict=True):
+        if not isinstance(segments[0], Exchange):
+            for wave, segment in zip(found, segments, strict=True):
+                wave.run(segment)
+            continue
+        for name, kind in zip(*segments[0], strict=True):
+            parts = jnp.concatenate([wave.buffers[name][0] for wave in found])
+            total = (jnp.sum if kind == "reduce_sum" else jnp.max)(parts, keepdims=True)
+            for wave in found:
+                wave.buffers[name] = [total]
+    return found[0].buffers["grad_norm"][0][0]
 
 
-def _run(sweep: Pass, operands: Operands, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Replaces the operands that the pass stores, and returns its totals for each tensor."""
-    layout, count = Layout.of(sweep), len(operands["grad"])
+def _costly_zero() -> Array:
+    """XLA counts no work for a custom call, and blocks the caller for under 1,000 operations."""
+    return jnp.max(jax.lax.optimization_barrier(jnp.zeros(2048, "uint8")))
 
-    def column(name: str) -> Array:
-        if name not in layout.earlier:
-            return jnp.zeros(count, "int64")
-        cells = jnp.broadcast_to(inputs[name], count)
-        if sweep.setup.inputs[name] in FORMATS:
-            return lax.bitcast_convert_type(cells.astype("float64"), "int64")
-        return cells.astype("int64")
 
-    table = jnp.stack([column(name) for name in layout.columns], 1)
-    scalars = jnp.array([inputs[name].astype("float64") for name in layout.scalars], "float64")
-    parts = [slice(at, at + _PER_CALL) for at in range(0, count, _PER_CALL)]
-    calls = [
-        _call(sweep, table[part], scalars, {name: x[part] for name, x in operands.items()})
+def _waves(schedule: KernelSchedule, operands: Operands, shared: Any) -> list["_Wave"]:
+    shapes = [x.shape if schedule.rank else (x.size,) for x in operands["grad"]]
+    parts = [
+        slice(at, min(at + _PER_CALL, wave.stop))
+        for wave in waves(schedule, shapes, by_elements=bool(schedule.rank))
+        for at in range(wave.start, wave.stop, _PER_CALL)
+    ]
+    return [
+        _Wave(schedule, shapes[part], {name: x[part] for name, x in operands.items()}, shared)
         for part in parts
     ]
-    for name in calls[0][1]:
-        operands[name] = [x for _, stored in calls for x in stored[name]]
-    table = jnp.concatenate([rows for rows, _ in calls])
-    return {name: table[:, layout.columns.index(name)] for name in layout.totals}
 
 
-def _call(sweep: Pass, table: Array, scalars: Array, operands: Operands) -> tuple[Array, Operands]:
-    """The table with the totals in it, and the operands that the pass stores."""
-    names, grads = Layout.of(sweep).operands, operands["grad"]
-    stored, count = [name for name in names if name in sweep.body.outputs], len(grads)
-    arguments: list[Any] = [_backend.agenda([x.size for x in grads]), table, scalars]
-    aliases = {0: 0, 1: 1}
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments[:2]]
-    for name in names:
-        if name in stored and name in sweep.operands:
-            aliases |= {len(arguments) + at: len(results) + at for at in range(count)}
-        if name in stored:
-            results += [jax.ShapeDtypeStruct(x.shape, sweep.body.outputs[name]) for x in grads]
-        if name in sweep.operands:
-            arguments += operands[name]
-    call = jax.ffi.ffi_call(_target(sweep), results, input_output_aliases=aliases)
-    _, table, *tensors = call(*arguments)
-    return table, {name: tensors[at * count : (at + 1) * count] for at, name in enumerate(stored)}
+class _Wave:
+    """What XLA itself reads or writes is an array of its own.
+
+    Attributes:
+        buffers: By name, the latest value of each operand's tensors, or else of one array.
+    """
+
+    def __init__(
+        self, schedule: KernelSchedule, shapes: Any, operands: Operands, shared: Any
+    ) -> None:
+        others = [step for step in schedule.steps if not isinstance(step, Loop)]
+        apart = {*schedule.results, *(name for step in others for name in step.arrays)}
+        self.layout = Layout(schedule, list(map(Shard.whole, shapes)), apart)
+        self.buffers: dict[str, list[Any]] = operands | {name: [x] for name, x in shared.items()}
+        self.buffers[EXTENTS] = [self.layout.extents]
+        self.buffers[SUMS] = [jnp.zeros(self.layout.sizes[SUMS], "uint8")]
+        for name in (x for x in schedule.arrays if x in apart and schedule.arrays[x].role == "sum"):
+            self.buffers[name] = [jnp.zeros(x.shape, x.dtype) for x in self._types(name)]
+
+    def run(self, segment: Any) -> None:
+        layout, buffers = self.layout, self.buffers
+        if isinstance(segment, Call):
+            args = [buffers[name][0] for name in segment.arrays[:-1]]
+            buffers[segment.arrays[-1]] = [segment.run(JAX, args, layout.shards)]
+            return
+        tasks = _backend.TaskList(layout, segment, os.cpu_count() or 1)
+        buffers[_backend.COPIES] = [jnp.zeros(tasks.copies, "uint8")]
+        inputs = [(name, x) for name in tasks.inputs for x in buffers[name]]
+        results = [(name, x) for name in tasks.created for x in self._types(name)]
+        aliases = {}
+        for at, (name, x) in enumerate(inputs, 2):
+            if name in tasks.overwritten:
+                aliases[at] = len(results)
+                results.append((name, jax.ShapeDtypeStruct(x.shape, x.dtype)))
+        frame = _backend.frame_of(tasks, len(inputs) + len(results) + 1)
+        types = [*(x for _, x in results), jax.ShapeDtypeStruct(frame.shape, frame.dtype)]
+        name = _register(_backend.handler(tasks))
+        call = jax.ffi.ffi_call(name, types, input_output_aliases={0: len(results), **aliases})
+        arrays = call(frame, tasks.table, *(x for _, x in inputs))
+        buffers |= {name: [] for name, _ in results}
+        for (name, _), array in zip(results, arrays, strict=False):
+            buffers[name].append(array)
+
+    def _types(self, name: str) -> list[Any]:
+        array = self.layout.schedule.arrays[name]
+        if array.role == "operand":
+            like = self.buffers.get(name, self.buffers["grad"])
+            return [jax.ShapeDtypeStruct(x.shape, array.dtype) for x in like]
+        length = 1 if array.is_shared else int(self.layout.lengths(name).sum())
+        return [jax.ShapeDtypeStruct((length,), array.dtype)]
 
 
 @cache
-def _target(sweep: Pass) -> Any:
-    name, address = _backend.handler(sweep)
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
-    return name
+def _register(handler: Any) -> Any:
+    jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(handler.address), platform="cpu")
+    return handler.name

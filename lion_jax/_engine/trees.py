@@ -20,7 +20,7 @@ from lion_core._backend import (
     Leaves,
     Tensor,
     apply_no_decay,
-    blocks,
+    conversion,
     flag,
     reads_shapes,
     slot_shape,
@@ -71,9 +71,9 @@ class TreeDriver(Driver):
         if axes is not None:
             return placed_like(jnp.full(shape, start, dtype), param, axes)
         if dtype == "int8":
-            values = {blocks.VALUES: jnp.full_like(param, start, "float32")}
+            values = {"values": jnp.full_like(param, start, "float32")}
             with jax.enable_x64(True):
-                codes = JAX.call(blocks.nearest_codes(), values)[blocks.CODES]
+                codes = JAX.call(conversion(encode=True), values)["codes"]
             return placed_like(codes, param)
         start = jax.lax.complex(start, start) if dtype in COMPLEX else start
         return jnp.full_like(param, start, dtype)

@@ -5,10 +5,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK, Pass, blocks
+from lion_core._backend import BLOCK, Layout, Shard, conversion, conversion_schedule
 
 from .._runners.addresses import check_storage, has_memory
-from .._runners.runner import runner_for
+from .._runners.choice import runner_for
 from . import sharding
 
 
@@ -47,19 +47,18 @@ def _swept(slot: Tensor) -> Tensor:
     source = (slot if is_coded else slot.float()).contiguous().view(-1)
     result = torch.empty_like(source, dtype=torch.float32 if is_coded else torch.int8)
     if source.numel() and not source.is_meta:
-        sweep = blocks.conversions(dithered=False)[not is_coded]
-        is_fused = source.is_cpu and has_memory(source) and _compiles(sweep)
-        runner = runner_for("fused" if is_fused else "per tensor", [len(source)], slot.device, True)
+        is_fused = source.is_cpu and has_memory(source) and _compiles(not is_coded)
+        layout = Layout(conversion_schedule(not is_coded), [Shard.whole(source.shape)])
+        runner = runner_for("fused" if is_fused else "per tensor", layout, slot.device)
         codes, values = (source, result) if is_coded else (result, source)
-        runner.prepare(sweep)
-        runner.run(sweep, runner.locate({blocks.CODES: [codes], blocks.VALUES: [values]}), {})
+        list(runner.run({"codes": [codes], "values": [values]}, {}))
     return result.view(slot.shape)
 
 
 @cache
-def _compiles(sweep: Pass) -> bool:
+def _compiles(encode: bool) -> bool:
     try:
         from lion_core._backend import obstacle
     except (ImportError, OSError):
         return False
-    return not obstacle([sweep.body])
+    return not obstacle([conversion(encode)])

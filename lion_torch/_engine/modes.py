@@ -6,12 +6,12 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, Self
 
-from lion_core._backend import Optional, Program, flag, name_of
+from lion_core._backend import Optional, Program, flag
 
 from .._runners.addresses import has_memory, is_wrapper
-from .._runners.runner import Mode
+from .._runners.choice import Mode
 from . import capture, self_check
-from .plan import Entry, needs_whole
+from .plan import Entry, split_of
 from .sharding import arrived, local
 
 #: Where the kernel is Triton's. To torch, ROCm is "cuda". Tests add "cpu", for the interpreter.
@@ -51,16 +51,10 @@ class Choice:
             if self.fused:
                 _require(entry.path, _triton_obstacle(entry, program))
             # A function plans on every call. Within a capture, it can neither check nor upload.
-            if (
-                needs_whole(entry.param, program)
-                or _opaque(entry, program)
-                or capture.is_capturing()
-            ):
+            if _opaque(entry, program) or capture.is_capturing():
                 return "foreach"
-            dtypes = name_of(entry.param.dtype), name_of(entry.grad.dtype)
-            is_small = entry.rule._has_int8 and not program.coded
-            rule = entry.rule._alone()._without_int8 if is_small else entry.rule
-            passes = self_check.passes(rule, *dtypes, memory.device, self.capturable is not False)
+            split, capturable = split_of(entry.param, program) or (), self.capturable is not False
+            passes = self_check.passes(entry.rule, program, memory.device, capturable, split)
             return "triton" if passes else "foreach"
         if self.fused:
             _require(entry.path, _cpu_obstacle(entry, program))
@@ -77,17 +71,13 @@ def _require(path: str, obstacle: str | None) -> None:
 
 
 def _triton_obstacle(entry: Entry, program: Program) -> str | None:
-    if program.shape:
-        return "there is no Triton kernel for a rule that works along axes"
-    if needs_whole(entry.param, program):
-        return "Triton's kernel for int8 slots needs a contiguous tensor, in shards of whole blocks"
     return _opaque(entry, program) or (None if _has_triton() else "Triton is not installed")
 
 
 def _cpu_obstacle(entry: Entry, program: Program) -> str | None:
     if not local(entry.param).is_cpu:
         return f"there is no kernel for the device {entry.param.device}"
-    return _opaque(entry, program) or _compiler_obstacle(program)
+    return _opaque(entry, program) or _compiler_obstacle(program.generic)
 
 
 def _opaque(entry: Entry, program: Program) -> str | None:

@@ -1,7 +1,8 @@
 """Checking a group's tensors and sorting them into batches, once for as long as they stay alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -10,20 +11,25 @@ from torch import Tensor
 
 from lion_core._backend import (
     Form,
+    KernelSchedule,
+    Layout,
     Program,
     Rule,
+    Shard,
     check_gradient,
     check_parameter,
     check_shape,
     check_slot_dtype,
     check_slot_shape,
     name_of,
+    norm_schedule,
     program_for,
+    waves,
 )
 
 from .._runners.addresses import Addresses, Operands, Watch, check_storage, overlap_turns
-from .._runners.runner import Mode, Runner, runner_for
-from .._runners.shaped import whole_runner
+from .._runners.choice import Mode, runner_for, target_of
+from .._runners.runner import Runner
 from .._unsupported import Unsupported, unsupported
 from . import sharding
 from .memory import is_direct, size_in_reals
@@ -50,25 +56,38 @@ class Kind(NamedTuple):
     Attributes:
         distributed: They are DTensors.
         aligned: They can be `Batch.direct`. For DTensors, as far as their placements tell.
-        whole: Each tensor is gathered and made contiguous in its turn, as its axes or blocks need.
+        gathered: Every rank gathers each tensor, takes the same step, and keeps its part.
         step: The number of earlier steps, if the program reads it.
         turn: Parameters that share memory are updated one after the other, as in torch.optim.
     """
 
     program: Program
+    schedule: KernelSchedule
     mode: Mode
     device: torch.device
     groups: sharding.Groups
     distributed: bool
     aligned: bool
-    whole: bool
+    gathered: bool
     step: int | None
     turn: int
 
     @property
+    def row_major(self) -> bool:
+        """Whether the order of the elements matters."""
+        return bool(self.schedule.rank or self.program.coded)
+
+    @property
     def by_size(self) -> bool:
-        """Plain operations want equal sizes together. Ranks must agree, whatever their modes."""
-        return self.mode == "foreach" or bool(self.groups)
+        """Plain operations and libraries want equal sizes together. Ranks must agree."""
+        return self.mode == "foreach" or bool(self.groups or self.schedule.rank)
+
+
+class Runners(NamedTuple):
+    """Those of a batch: one for each of its waves, and one for the global norm if it reads that."""
+
+    waves: list[tuple[slice, Runner]]
+    norm: Runner | None
 
 
 @dataclass(frozen=True)
@@ -76,13 +95,13 @@ class Batch:
     """Tensors that one call updates. It knows their places in a list, and holds none of them.
 
     Attributes:
-        direct: The runner takes the tensors as they are, not through `as_rows`.
+        direct: The runners take the tensors as they are, not through `as_rows`.
     """
 
     kind: Kind
     places: list[int]
-    sizes: tuple[int, ...]
-    runner: Runner
+    shapes: tuple[Any, ...]
+    runners: Runners
     direct: bool
     watches: dict[str, Watch]
 
@@ -103,9 +122,9 @@ class Batch:
                 return None
         return operands
 
-    def addresses(self, names: Iterable[str]) -> Addresses | None:
-        """Where these operands lay when they were last selected, if their device has addresses."""
-        found: Any = {name: self.watches[name].addresses for name in names}
+    def addresses(self) -> Addresses | None:
+        """Where the operands lay when they were last selected, if their device has addresses."""
+        found: Any = {name: watch.addresses for name, watch in self.watches.items()}
         return None if found["param"] is None else found
 
 
@@ -120,7 +139,7 @@ def plan(
     turns = overlap_turns([entry.param for entry in entries])
     for at, (entry, turn) in enumerate(zip(entries, turns, strict=True)):
         places.setdefault(_kind(entry, choose, turn), []).append(at)
-    spare = {(batch.kind._replace(step=None), batch.sizes): batch.runner for batch in earlier}
+    spare = {(batch.kind._replace(step=None), batch.shapes): batch.runners for batch in earlier}
     kinds = sorted(places, key=lambda kind: kind.turn)
     return [_batch(kind, places[kind], entries, spare) for kind in kinds]
 
@@ -129,9 +148,16 @@ def form_of(path: str, param: Tensor) -> Form:
     return Form(tuple(param.shape), 0, path)
 
 
-def needs_whole(param: Tensor, program: Program) -> bool:
-    """See `Kind.whole`."""
-    return bool(program.shape or (program.coded and not sharding.holds_whole_blocks(param)))
+def split_of(param: Tensor, program: Program) -> tuple[int, ...] | None:
+    """The axes of `Program.schedule` along which ranks step their shards. None if they cannot."""
+    if not sharding.groups_of(param):
+        return ()
+    if program.coded and not sharding.holds_whole_blocks(param):
+        return None
+    if not program.shape:
+        return (0,)
+    cuts = sharding.cuts_of(param)
+    return tuple(sorted(cuts)) if cuts and program.is_shardable else None
 
 
 def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Program) -> None:
@@ -166,37 +192,63 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
         raise TypeError(f"of {path!r} and its gradient, only one is a DTensor")
     if groups and turn:  # A rank with empty shards would see no turns.
         raise ValueError(f"{path!r} is sharded, and shares its memory with another parameter")
-    aligned = (
-        sharding.placement(grad) == placement if placement else _is_direct(entry, program, mode)
-    )
-    whole = needs_whole(param, program)
+    split = split_of(param, program)
+    if placement:
+        is_alike = sharding.placement(grad) == placement
+        _check_shards(entry, program, is_alike, bool(split and program.shape))
+        aligned = is_alike and split is not None
+    else:
+        aligned = _is_direct(entry, program, mode)
+    schedule = program.schedule(target_of(mode, param.device), split or ())
     step = state["step"] if program.reads("count") else None
-    return Kind(program, mode, param.device, groups, bool(placement), aligned, whole, step, turn)
+    where = param.device, groups, bool(placement), aligned, split is None
+    return Kind(program.generic, schedule, mode, *where, step, turn)
 
 
 def _is_direct(entry: Entry, program: Program, mode: Mode) -> bool:
-    slots = (entry.state[name] for name in program.slots if name not in program.axes)
-    return mode in ("fused", "triton") and is_direct([entry.param, entry.grad, *slots])
+    full = [entry.state[name] for name in program.slots if name not in program.axes]
+    small = [entry.state[name] for name in program.axes]
+    row_major = bool(program.coded or program.outputs["param"].shape)
+    return mode in ("fused", "triton") and is_direct(
+        [entry.param, entry.grad, *full], small, row_major
+    )
 
 
 def _batch(
-    kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runner]
+    kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runners]
 ) -> tuple[Batch, Operands]:
     if kind.by_size:
-        places = sorted(places, key=lambda at: -entries[at].param.numel())
+        places = sorted(
+            places, key=lambda at: (-entries[at].param.numel(), entries[at].param.shape)
+        )
     _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
     operands = _operands(kind.program, list(params), list(grads), states)
-    sizes = tuple(map(size_in_reals, params))
-    runner = spare.pop((kind._replace(step=None), sizes), None)
-    runner = runner or runner_for(kind.mode, sizes, kind.device, bool(kind.program.coded))
-    for sweep in kind.program.passes:
-        runner.prepare(sweep)
-    if kind.whole:
-        whole_runner(kind.program, kind.mode, kind.device)  # Compiling may fail.
+    shapes = tuple((x.shape, sharding.placement(x)) for x in params)
+    runners = spare.pop((kind._replace(step=None), shapes), None) or _runners(kind, params)
     unseen = places if kind.distributed else ()
     direct = kind.aligned and all(_is_direct(entries[at], kind.program, kind.mode) for at in unseen)
     watches = {name: Watch(tensors) for name, tensors in operands.items()}
-    return Batch(kind, places, sizes, runner, direct, watches), operands
+    return Batch(kind, places, shapes, runners, direct, watches), operands
+
+
+def _runners(kind: Kind, params: Sequence[Tensor]) -> Runners:
+    schedule, program = kind.schedule, kind.program
+    rows = [Shard.whole((size_in_reals(sharding.local(x)),)) for x in params]
+    if schedule.rank:
+        shards = [sharding.shard_of(x) if schedule.split else Shard.whole(x.shape) for x in params]
+    else:
+        shards = [Shard.whole((size_in_reals(x),)) for x in params] if kind.gathered else rows
+    is_cached = bool(schedule.rank) and kind.device.type == "cpu"
+    is_copied = kind.gathered or (kind.row_major and not all(x.is_contiguous() for x in params))
+    parts = waves(
+        schedule, [x.shape for x in shards], not schedule.split and (is_cached or is_copied)
+    )
+    layout = cache(partial(Layout, schedule))
+    found = [(x, runner_for(kind.mode, layout(tuple(shards[x])), kind.device)) for x in parts]
+    if not program.reads("grad_norm"):
+        return Runners(found, None)
+    norm = norm_schedule(program.grad_dtype, program.work, speculate=kind.mode == "fused")
+    return Runners(found, runner_for(kind.mode, Layout(norm, rows), kind.device))
 
 
 def _operands(
@@ -204,6 +256,17 @@ def _operands(
 ) -> Operands:
     slots = {name: list(map(itemgetter(name), states)) for name in program.slots}
     return {"param": params, "grad": grads, **slots}
+
+
+def _check_shards(entry: Entry, program: Program, with_grad: bool, is_placed: bool) -> None:
+    """A kernel would run past the end of a shorter one."""
+    held = tuple(sharding.local(entry.param).shape)
+    tensors = {name: entry.state[name] for name in program.slots if name not in program.axes}
+    for name, x in ({"grad": entry.grad, **tensors} if with_grad else tensors).items():
+        if (own := tuple(sharding.local(x).shape)) != held:
+            raise ValueError(f"this rank holds {held} of a parameter, but {own} of its {name!r}")
+    if is_placed and (due := sharding.shard_of(entry.param).sizes) != held:
+        raise ValueError(f"this rank holds {held} of {entry.path!r}, but its placements say {due}")
 
 
 def _check_device(what: str, path: str, tensor: Tensor, param: Tensor) -> None:

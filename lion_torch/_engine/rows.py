@@ -1,5 +1,6 @@
 """Stepping only the rows that a sparse gradient has, where the dense step would change no other."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import Rule, is_row_local, name_of, real, whole_number
+from lion_core._backend import SCALARS, Layout, Rule, Shard, is_row_local, name_of, whole_number
 
 from .._optim import groups
 from .._optim.groups import Group
@@ -106,22 +107,20 @@ class _Table:
     def __init__(self, entry: Entry, choice: Choice, counts: Counts) -> None:
         ((batch, _),) = plan([entry], choice.mode)
         self._path, self._rule, self._choice = entry.path, entry.rule, choice
-        self._program, self._compute = batch.kind.program, batch.runner.compute
+        self._program, self._compute = batch.kind.program, batch.runners.waves[0][1].scalars
         self._counts, self._shape = counts, tuple(entry.param.shape)
         self._grad = entry.grad.dtype, entry.grad.shape, entry.grad.device
         self._slots, self._what = list(self._program.slots), f"the gradient of {entry.path!r}"
         tensors = self._tensors(entry.param, entry.state)
         self._guard = guard_for(tensors)
         self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._launcher = None
+        self._rows = None
         if batch.kind.mode == "fused" and all(map(_is_flat, tensors)):
-            from lion_core._backend import RowLauncher
+            from lion_core._backend import Rows
 
-            places = [(x.data_ptr(), x[0].nbytes) for x in tensors]
-            operands = dict(zip(["param", *self._slots], places, strict=True))
-            shape = len(entry.param), size_in_reals(entry.param[0])
-            dtype = real(name_of(entry.grad.dtype))
-            self._launcher = RowLauncher(self._program.passes[0], shape, dtype, operands)
+            row = Layout(batch.kind.schedule, [Shard.whole((size_in_reals(entry.param[0]),))])
+            tables = dict(zip(["param", *self._slots], self._addresses, strict=True))
+            self._rows = Rows(row, len(entry.param), tables)
 
     def fits(self, param: Tensor, grad: Tensor, state: State) -> bool:
         """Whether all is as it was checked."""
@@ -142,13 +141,13 @@ class _Table:
         indices, values, count = grad._indices(), grad._values(), self._counts.value(0)
         check_storage(self._what, indices)
         check_storage(self._what, values)
-        if not (self._launcher and grad.sparse_dim() == 1 and _is_flat(values)):
+        if not (self._rows and grad.sparse_dim() == 1 and _is_flat(values)):
             indices, values = self._merged(indices, values)
-        if self._launcher:
+        if self._rows:
             ids = indices.contiguous()
-            self._check_range(self._launcher.merge(ids.numel(), ids.data_ptr(), values.data_ptr()))
+            self._check_range(step := self._rows.prepare(ids.numel(), ids.data_ptr()))
             scalars = self._compute(self._program.scalars, dict(hypers, count=count, index=index))
-            return partial(self._write_in_place, self._launcher, scalars, tensors, values)
+            return partial(self._write_in_place, step, scalars[SCALARS], tensors, values)
         copies = [tensor.index_select(0, indices) for tensor in tensors]
         rows = dict(zip(self._slots, copies[1:], strict=True), step=count)
         planned = plan([Entry(self._path, self._rule, copies[0], values, rows)], self._choice.mode)
@@ -169,15 +168,14 @@ class _Table:
             places, values, shape, device=values.device, check_invariants=False
         ).to_dense()
 
-    def _check_range(self, is_within: bool) -> None:
+    def _check_range(self, is_within: Any) -> None:
         if not is_within:
             raise ValueError(f"{self._what} has an index outside of {self._shape}")
 
     def _write_in_place(
-        self, launcher: Any, scalars: dict[str, Any], tensors: list[Tensor], values: Tensor
+        self, step: Any, scalars: Any, tensors: list[Tensor], values: Tensor
     ) -> None:
-        """The launcher has the address of `values`."""
-        launcher.run(scalars)
+        step(values.data_ptr(), ctypes.addressof(scalars))
         torch.autograd.graph.increment_version(tensors)
         self._counts.advance()
 

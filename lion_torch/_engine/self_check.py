@@ -1,41 +1,62 @@
 """Holding the Triton kernel against the reference, on scratch tensors, before it is trusted."""
 
+import math
 import traceback
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import CHUNK, FORMATS, Program, Rule, program_for, to_numpy, working
+from lion_core._backend import (
+    CHUNK,
+    FORMATS,
+    NUMPY,
+    TILES,
+    Job,
+    Layout,
+    Program,
+    Rule,
+    Shard,
+    Target,
+    cast,
+    filled,
+    norm_schedule,
+    run,
+    slot_shape,
+    working,
+)
 
 from . import capture
 from .arrays import to_tensor
-from .plan import Entry, plan
-from .state import completed
-from .step import Work, take_step
 
-# Sizes, and offsets from an aligned address: two programs with both loops, and the narrow loop.
-_TENSORS = ((CHUNK + 256 + 37, 0), (261, 1))
-_STEPS = 3
-_verdicts: dict[tuple[Program, torch.device, bool], bool] = {}
+_ROWS = (CHUNK + 256 + 37,), (261,)  # Two programs with both loops, and the narrow loop.
+_MATRIX = (11, 40)
+_verdicts: dict[tuple[Any, ...], bool] = {}
 
 
-def passes(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, capturable: bool) -> bool:
-    """Whether the kernel is right for this formula on this device. Warns once for each device."""
-    key = (program_for(rule, dtype, grad_dtype), device, capturable)
+def passes(
+    rule: Rule,
+    program: Program,
+    device: torch.device,
+    capturable: bool,
+    split: tuple[int, ...] = (),
+) -> bool:
+    """Whether the kernels are right for this formula on this device. Warns once for each device."""
+    key = (device, program.generic, program.schedule(Target(), split), capturable)
     if key not in _verdicts:
         try:
-            _check(
-                rule._alone()._with(lr=0.01, no_decay=None), dtype, grad_dtype, device, capturable
-            )
+            _check(program, split, rule._hypers | {"lr": 0.01}, device, capturable)
             _verdicts[key] = True
         except Exception as error:  # A driver, compiler or cache can fail in any way.
-            is_first = all(passed for (_, on, _), passed in _verdicts.items() if on == device)
+            is_first = all(passed for (on, *_), passed in _verdicts.items() if on == device)
             _verdicts[key] = False
             if is_first:
+                dtype = program.outputs["param"].dtype
                 warnings.warn(
-                    f"the Triton kernel for {rule._name} in {dtype} {_failure(error, device)}. "
+                    f"the Triton kernel for {rule._alone()._name} in {dtype} "
+                    f"{_failure(error, device)}. "
                     "It and any other that fails fall back on plain operations, which are slower. "
                     f"{type(error).__name__}: {error}",
                     RuntimeWarning,
@@ -54,51 +75,65 @@ def _failure(error: Exception, device: torch.device) -> str:
     return f"failed its check on {device}"
 
 
-def _check(rule: Rule, dtype: str, grad_dtype: str, device: torch.device, capturable: bool) -> None:
+def _check(
+    program: Program, split: tuple[int, ...], hypers: Any, device: torch.device, capturable: bool
+) -> None:
+    """A step with each tile, on two tensors. The second's memory is not aligned."""
     from .._runners import triton
 
     if capturable:  # Only a capture launches this, and nothing should be compiled within one.
         words = np.array([0, 16, 2**47 + 16])
         torch.testing.assert_close(triton.written(words, device).cpu().numpy(), words)
-    random = np.random.default_rng(0)
+    schedule, random = program.schedule(Target(), split), np.random.default_rng(0)
+    shapes = [_scratch_shape(program.shape, split)] * 2 if program.shape else _ROWS
+    layout = Layout(schedule, list(map(Shard.whole, shapes)))
+    norm = norm_schedule(program.grad_dtype, program.work, speculate=False)
+    norm_layout = Layout(norm, [Shard.whole((math.prod(shape),)) for shape in shapes])
+    program = program.generic.of_shape(shapes[0]) if program.shape else program
+    dtypes = {name: x.dtype for name, x in program.outputs.items()} | {"grad": program.grad_dtype}
+
+    def drawn(name: str, edges: list[float]) -> list[np.ndarray]:
+        """Numbers of many sizes. The first array begins with the `edges`."""
+        sizes = map(math.prod, shapes)
+        arrays = [random.normal(size=n) * 10.0 ** random.integers(-3, 1, n) for n in sizes]
+        arrays[0][: len(edges)] = edges[: len(arrays[0])]
+        return [cast(x, dtypes[name]) for x in arrays]
 
     def placed(arrays: list[np.ndarray]) -> list[Tensor]:
-        return [
-            to_tensor(np.concatenate([x[:offset], x])).to(device, copy=True)[offset:]
-            for x, (_, offset) in zip(arrays, _TENSORS, strict=True)
-        ]
+        padded = (np.concatenate([x[:at], x]) for at, x in enumerate(arrays))
+        return [to_tensor(x).to(device, copy=True)[at:] for at, x in enumerate(padded)]
 
-    expected = _scratch(random, dtype, [])
-    state = rule.init(expected)
-    params = placed(expected)
-    states = [completed("scratch", param, rule, {}) for param in params]
-    tiny = FORMATS[working(grad_dtype)].tiny
-    for step in range(_STEPS):
+    expected = {"param": drawn("param", [])}
+    for name, start in program.initial_values(NUMPY, hypers).items():
+        own = (slot_shape(program.axes.get(name), shape) for shape in shapes)
+        expected[name] = [filled(shape, dtypes[name], start).ravel() for shape in own]
+    found = {name: placed(arrays) for name, arrays in expected.items()}
+    tiny = FORMATS[working(program.grad_dtype)].tiny
+    for step, tile in enumerate(TILES):
         edges = [0, tiny / 2, tiny, -3 * tiny, tiny**0.5]  # NaN comes last, as a norm spreads it.
-        grads = _scratch(random, grad_dtype, [np.inf, np.nan] if step == _STEPS - 1 else edges)
-        expected, state = rule.step(expected, grads, state)
-        entries = [
-            Entry("scratch", rule, param, grad, its_state)
-            for param, grad, its_state in zip(params, placed(grads), states, strict=True)
-        ]
-        planned = plan(entries, lambda *_: "triton")
-        count = capture.on_device(step, device) if capturable else step
-        take_step([Work(batch, x, rule._hypers, count, count) for batch, x in planned])
+        grads = drawn("grad", [np.inf, np.nan] if tile == TILES[-1] else edges)
+        given = {**expected, "grad": grads}
+        jobs = [Job(program, {name: x[at] for name, x in given.items()}) for at in range(2)]
+        results = run(NUMPY, jobs, hypers, step)
+        expected = {name: [np.ravel(result[name]) for result in results] for name in expected}
 
-        found = {"param": params} | {name: [s[name] for s in states] for name in state.slots}
-        wanted = {"param": expected, **state.slots}
+        runner, tensors = triton.TritonRunner(layout, device, tile), {"grad": placed(grads)}
+        count = capture.on_device(step, device) if capturable else step
+        values = runner.scalars(program.scalars, {**hypers, "count": count, "index": count})
+        if program.reads("grad_norm"):
+            list(triton.TritonRunner(norm_layout, device).run(tensors, values))
+        list(runner.run(tensors | found, values))
         torch.testing.assert_close(
-            {name: [x.cpu() for x in tensors] for name, tensors in found.items()},
-            {name: list(map(to_tensor, arrays)) for name, arrays in wanted.items()},
+            {name: [x.cpu() for x in own] for name, own in found.items()},
+            {name: list(map(to_tensor, arrays)) for name, arrays in expected.items()},
             rtol=0,
             atol=0,
             equal_nan=True,
         )
 
 
-def _scratch(random: np.random.Generator, dtype: str, edges: list[float]) -> list[np.ndarray]:
-    """Numbers of many sizes. The first array begins with the `edges`."""
-    arrays = [random.normal(size=n) * 10.0 ** random.integers(-3, 1, n) for n, _ in _TENSORS]
-    arrays[0][: len(edges)] = edges
-    with np.errstate(all="ignore"):
-        return [(x * (1 + 2j) if "complex" in dtype else x).astype(to_numpy(dtype)) for x in arrays]
+def _scratch_shape(shape: tuple[int, ...], split: tuple[int, ...]) -> tuple[int, ...]:
+    """It has a length of 1 where a schedule relies on that, and room for a block."""
+    free = [axis for axis, n in enumerate(shape) if n != 1 or axis in split]
+    lengths = [2] * (len(free) - 2) + list(_MATRIX) if len(free) > 1 else [math.prod(_MATRIX)]
+    return tuple(dict(zip(free, lengths, strict=False)).get(axis, 1) for axis in range(len(shape)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK
+from lion_core._backend import BLOCK, Shard
 
 from .._torch_private import specs_and_shards
 
@@ -48,13 +48,19 @@ def placement(tensor: Any) -> Any:
     return (tensor.device_mesh, tensor.placements) if _is_dtensor(tensor) else None
 
 
-def shard_like(grad: Any, param: Tensor) -> Tensor:
-    """The part of a gradient for this rank's part of the parameter, once it has arrived.
+def dense_like(grad: Any, param: Tensor) -> Tensor:
+    """A gradient that lies as its parameter does. Tensor parallelism may leave one partial.
 
-    Tensor parallelism may leave a gradient partial.
+    Making a sparse gradient dense sums its repeated indices.
     """
-    same = placement(grad) == placement(param)
-    shard: Any = local(grad if same else grad.redistribute(*placement(param)))
+    if placement(grad) != placement(param):
+        grad = grad.redistribute(*placement(param))
+    return grad if grad.layout == torch.strided else grad.to_dense()
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, once it has arrived."""
+    shard: Any = local(tensor)
     return shard.wait() if hasattr(shard, "wait") else shard
 
 
@@ -83,10 +89,8 @@ def full_tensor(tensor: Any) -> Any:
 
 
 def gathered(tensor: Any) -> Tensor:
-    """The whole tensor, dense and contiguous. It is the tensor itself if that is so already."""
-    whole = full_tensor(tensor)
-    whole = whole.wait() if hasattr(whole, "wait") else whole
-    return (whole if whole.layout == torch.strided else whole.to_dense()).resolve_neg().contiguous()
+    """The whole tensor, contiguous. It is the tensor itself if that is so already."""
+    return awaited(full_tensor(tensor)).resolve_neg().contiguous()
 
 
 def groups_of(param: Any) -> Groups:
@@ -96,17 +100,44 @@ def groups_of(param: Any) -> Groups:
     return tuple(param.device_mesh.get_group(axis) for axis in axes)
 
 
+def cuts_of(param: Any) -> dict[int, list[int]] | None:
+    """For each axis that is split, the mesh's axes in the order in which they cut it.
+
+    None unless each rank holds one box of the elements. All ranks answer alike.
+    """
+    cuts: dict[int, list[int]] = {}
+    for axis, kind in reversed(list(enumerate(param.placements if _is_dtensor(param) else ()))):
+        if kind.is_replicate():
+            continue
+        if not hasattr(kind, "dim"):
+            return None
+        later, factor = cuts.setdefault(kind.dim % param.ndim, []), getattr(kind, "split_factor", 1)
+        if factor > 1 and factor != math.prod(map(param.device_mesh.size, later)):
+            return None
+        # FSDP2 cuts tensor parallelism's shard, although its axis of the mesh comes first.
+        later.insert(len(later) if factor > 1 else 0, axis)
+    return cuts
+
+
+def shard_of(param: Any) -> Shard:
+    """Of a tensor that has `cuts_of`. Each cuts as `torch.chunk` does."""
+    sizes, starts = list(param.shape), [0] * param.ndim
+    for dim, axes in (cuts_of(param) or {}).items():
+        for axis in axes:
+            share = -(-sizes[dim] // param.device_mesh.size(axis))
+            start = min(share * param.device_mesh.get_local_rank(axis), sizes[dim])
+            sizes[dim], starts[dim] = min(share, sizes[dim] - start), starts[dim] + start
+    return Shard(tuple(param.shape), tuple(sizes), tuple(starts))
+
+
 def holds_whole_blocks(param: Any) -> bool:
     """Whether every rank's memory is a row of whole blocks of an 8-bit slot. All answer alike."""
-    ways: dict[int, int] = {}
-    for axis, kind in enumerate(param.placements if _is_dtensor(param) else ()):
-        if not kind.is_replicate():
-            pieces = param.device_mesh.size(axis) * getattr(kind, "split_factor", 1)
-            ways[kind.dim % param.ndim] = ways.get(kind.dim % param.ndim, 1) * pieces
-    if not ways or not param.is_contiguous():
-        return param.is_contiguous()
-    last = max(ways)
-    share, uneven = divmod(param.shape[last], ways[last])
+    if (cuts := cuts_of(param)) is None or not param.is_contiguous():
+        return False
+    if not cuts:
+        return True
+    last = max(cuts)
+    share, uneven = divmod(param.shape[last], math.prod(map(param.device_mesh.size, cuts[last])))
     return (1 if uneven else share) * math.prod(param.shape[last + 1 :]) % BLOCK == 0
 
 
@@ -120,7 +151,7 @@ def combine_shards(totals: Sequence[tuple[Groups, str, Tensor]]) -> None:
         for group in groups:
             due.setdefault((group, kind), []).append(total)
     for (group, kind), parts in due.items():
-        joined = torch.cat(parts)
+        joined = torch.cat(parts).long()
         how = (
             torch.distributed.ReduceOp.SUM
             if kind == "reduce_sum"

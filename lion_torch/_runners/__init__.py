@@ -1,1 +1,1 @@
-"""Executing one pass: in plain operations, fused on a CPU, or with Triton."""
+"""Executing a schedule: in plain operations, fused on a CPU, or with Triton."""

@@ -1,36 +1,75 @@
-"""Running a pass with the fused CPU kernel."""
+"""Running a schedule with the fused CPU kernels."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import Function, Pass, SpeculativeLauncher, compute_scalars
+from lion_core._backend import (
+    COPIES,
+    EXTENTS,
+    SCALARS,
+    Function,
+    Layout,
+    Loop,
+    TaskList,
+    compute_scalars,
+)
 
-from .addresses import Addresses, Operands, addresses_of
-from .ops import compute
+from .._torch_private import int8_product
+from .addresses import Addresses
+from .ops import TorchOps
+from .runner import KernelRunner, Values
 from .threads import threads
 
 
-class FusedRunner:
-    """Takes CPU operands that are dense in memory, and all in the same order."""
+class FusedRunner(KernelRunner):
+    """Threads may share one, as in Hogwild: all that a step writes to is its own."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self._launcher = SpeculativeLauncher(sizes)
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        super().__init__(layout, device, {EXTENTS: torch.from_numpy(layout.extents)})
 
-    def prepare(self, sweep: Pass) -> None:
-        self._launcher.prepare(sweep)
+    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
+        return {SCALARS: compute_scalars(function, inputs)}
 
-    def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-        if "int64" in function.inputs.values():  # A norm's totals, which float64 cannot hold.
-            return compute(function, values)
-        return compute_scalars(function, values)
+    def _memory(self, size: int, zeros: bool) -> Tensor:
+        """NumPy asks the system for huge pages."""
+        return torch.from_numpy((np.zeros if zeros else np.empty)(size, np.uint8))
 
-    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Addresses:
-        return addresses or {name: addresses_of(tensors) for name, tensors in operands.items()}
+    def _prepared(self, loops: tuple[Loop, ...]) -> TaskList:
+        return TaskList(self._layout, loops, torch.get_num_threads())
 
-    def run(self, sweep: Pass, operands: Addresses, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        values = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        totals = self._launcher.run(sweep, operands, values, threads())
-        return {name: torch.from_numpy(total) for name, total in totals.items()}
+    def _located(self, addresses: Addresses) -> Values:
+        return addresses
+
+    def _launch(self, tasks: Any, buffers: Values) -> None:
+        if COPIES in tasks.inputs:
+            buffers[COPIES] = self._memory(tasks.copies, zeros=True)
+        words: list[Any] = [tasks.head]
+        for name in tasks.inputs + tasks.created:
+            x = buffers[name]
+            if name not in self._schedule.operands:
+                x = (x.data_ptr() if isinstance(x, Tensor) else ctypes.addressof(x),)
+            words.append(x)
+        frame = np.concatenate(words)
+        threads().run(tasks.worker, frame.ctypes.data, tasks.elements)
+
+    def _library(self, out: Tensor) -> TorchOps:
+        return _Int8Ops(out)
+
+
+class _Int8Ops(TorchOps):
+    def __init__(self, out: Tensor) -> None:
+        super().__init__()
+        self._out = out
+
+    def digit_matmul(self, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, dtype: str) -> Tensor:
+        x, y = a.mT if flip_a else a, b.mT if flip_b else b
+        if dtype != "int32" or min(*x.shape[1:], y.shape[2]) < 2:  # A lone row misleads oneDNN.
+            return super().digit_matmul(a, b, flip_a, flip_b, dtype)
+        for u, v, out in zip(x, y, self._out.view(len(x), x.shape[1], y.shape[2]), strict=True):
+            int8_product()(u, v, out=out)
+        return self._out

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import FORMATS, NUMPY, Function, Ops, call_on_scalars
+from lion_core._backend import FORMATS, NUMPY, Function, Loop, Ops, call_on_scalars
 
 _EXACT_TERMS = 2**24 // 64**2
 
@@ -90,6 +90,12 @@ class TorchOps(Ops):
 
     concatenate: Any = staticmethod(torch.cat)
 
+    def reduce_max(self, x: Tensor) -> Tensor:
+        return self.max_along(x.reshape(-1), (0,))[0]
+
+    def reduce_sum(self, x: Tensor) -> Tensor:
+        return x.sum()
+
     def max_along(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return x.amax(axes, keepdim=True) if x.numel() else x.sum(axes, True, dtype=x.dtype)
 
@@ -119,15 +125,27 @@ def _constant(value: float, dtype: str) -> Tensor:
     return torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
 
 
-def compute(function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Run a function of scalars where they are. On the host, NumPy is the faster."""
+def compute(function: Function, values: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """Run a function of scalars on the host, where NumPy is the faster, or else on that device."""
     inputs = {name: values[name] for name in function.inputs}
+    inputs |= {name: x.to(device) for name, x in inputs.items() if not getattr(x, "is_cpu", True)}
     if any(isinstance(x, Tensor) and not _is_readable(x) for x in inputs.values()):
         return call_on_scalars(TorchOps(), function, inputs)
     numbers = {name: x.item() if isinstance(x, Tensor) else x for name, x in inputs.items()}
     return call_on_scalars(NUMPY, function, numbers)
 
 
-def reduced(kind: str, x: Tensor) -> Tensor:
-    """The "reduce_max" or the "reduce_sum" of a row of integers, as one int64 in a row."""
-    return x.amax(0, keepdim=True).long() if kind == "reduce_max" else x.sum(0, keepdim=True)
+def set_up(ops: TorchOps, loop: Loop, known: dict[Any, Any]) -> dict[str, Tensor]:
+    """Run a kernel's setup on the `known` arrays. What it computes is known to later loops too."""
+    held, names = list[Tensor](), loop.names
+    for op, dtype, places, attrs in loop.kernel.setup.code:
+        args = [held[at] for at in places]
+        key = (op, *map(id, args), *attrs)
+        if op == "input":
+            key = op, names[attrs[0]]
+            op, args, attrs = "constant", [known[key[1]]], (dtype,)
+        if key not in known:
+            x = getattr(ops, op)(*args, *attrs)
+            known[key] = x.reshape(()) if x.ndim and x.numel() == 1 else x
+        held.append(known[key])
+    return {name: held[at] for name, at in loop.kernel.setup.results}

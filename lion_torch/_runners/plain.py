@@ -1,33 +1,34 @@
-"""Running a pass with plain torch operations, on any device, and without waiting for it."""
+"""A schedule without shapes in plain operations, on any device, and without waiting for it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lion_core._backend import Function, Pass, call_on_scalars, chunks
+from lion_core._backend import BLOCK, Exchange, Function, Layout, Loop, chunks
 
 from .addresses import Addresses, Operands
-from .ops import TorchOps, compute, is_number
+from .ops import TorchOps, compute, is_number, set_up
+from .runner import Part, Runner, Values
 from .simplify import simplified
 
 # Elements at a time. On a CPU the temporaries then stay in the cache.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**25
 
 
-class PlainRunner:
+class PlainRunner(Runner):
     """Takes 1-d operands in chunks: one tensor at a time, or small ones joined if `foreach`.
 
-    Totals take fewest operations where tensors of one size are next to each other.
+    Sums take fewest operations where tensors of one size are next to each other.
     """
 
-    def __init__(
-        self, sizes: Sequence[int], device: torch.device, foreach: bool, block: int = 1
-    ) -> None:
-        """A tensor that does not end with a whole `block` is the last in its row."""
-        self._tensors, self._device = len(sizes), device
-        limit = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
+    def __init__(self, layout: Layout, device: torch.device, foreach: bool) -> None:
+        """With 8-bit slots, a tensor whose last block is long is the last in its row."""
+        super().__init__(layout, device)
+        loops, limit = self._schedule.loops, _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
+        block = BLOCK if any(loop.kernel.body.has_blocks for loop in loops) else 1
+        sizes = layout.loop_sizes(loops[0])[:, 0].tolist()
         self._buckets: list[_Bucket] = []
         for tensor, start, stop in chunks(sizes, limit).tolist():
             filled = self._buckets[-1].size if self._buckets else limit
@@ -35,27 +36,44 @@ class PlainRunner:
                 self._buckets.append(_Bucket())
             self._buckets[-1].add(tensor, start, stop, sizes[tensor])
 
-    def prepare(self, sweep: Pass) -> None:
-        pass
+    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
+        return compute(function, inputs, self._device)
 
-    def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-        inputs = {name: values[name] for name in function.inputs}
-        elsewhere = {name: x for name, x in inputs.items() if not getattr(x, "is_cpu", True)}
-        return compute(function, inputs | {n: x.to(self._device) for n, x in elsewhere.items()})
+    def run(
+        self, operands: Operands, values: Values, addresses: Addresses | None = None
+    ) -> Iterator[list[Part]]:
+        """A single number is known as one tensor, which may have an entry for each parameter."""
+        arrays, ops = self._schedule.arrays, TorchOps(self._device)
+        slots = (name for name in self._schedule.operands if not arrays[name].is_local)
+        known = values | {name: torch.cat(operands[name]) for name in slots}
+        for step in self._schedule.steps:
+            if isinstance(step, Exchange):
+                yield self._parts(step, {name: [known[name]] for name in step.arrays})
+                continue
+            assert isinstance(step, Loop)
+            kernel, names = step.kernel, step.names
+            shared = set_up(ops, step, known)
+            if step.is_local:
+                known |= self._run_rows(ops, step, operands, shared)
+                continue
+            for own, new in kernel.body(ops, shared).items():
+                if own in operands:
+                    new = ops.placed(new, self._device).expand(self._layout.count)
+                    torch._foreach_copy_(operands[own], new.split(1))
+                else:
+                    values[names[own]] = new
 
-    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Operands:
-        return operands
-
-    def run(self, sweep: Pass, operands: Operands, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        ops = TorchOps(self._device)
-        shared = call_on_scalars(ops, sweep.setup, inputs)
-        body = simplified(sweep.body, {n: x.item() for n, x in shared.items() if is_number(x)})
+    def _run_rows(
+        self, ops: TorchOps, loop: Loop, operands: Operands, shared: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Returns its sums."""
+        kernel, names, kinds = loop.kernel, loop.names, dict(loop.kernel.sums)
+        body = simplified(kernel.body, {n: x.item() for n, x in shared.items() if is_number(x)})
+        dtypes = {name: getattr(torch, kernel.dtypes[name]) for name in kinds}
         totals = {
-            name: torch.zeros(self._tensors, dtype=getattr(torch, dtype), device=self._device)
-            for name, kind in sweep.totals
-            for dtype in ["int64" if kind == "reduce_sum" else body.outputs[name]]
+            name: torch.zeros(self._layout.count, dtype=dtype, device=self._device)
+            for name, dtype in dtypes.items()
         }
-        kinds = dict(sweep.totals)
         for bucket in self._buckets:
             results = body(ops, bucket.inputs(operands, shared))
             for name in body.outputs:
@@ -66,7 +84,10 @@ class PlainRunner:
                 else:
                     bucket.write(row, operands[name])
                 del row
-        return {name: total.long() for name, total in totals.items()}
+        for name, total in totals.items():
+            if self._schedule.arrays[names[name]].is_shared:
+                totals[name] = total.sum() if kinds[name] == "reduce_sum" else total.amax()
+        return {names[name]: total for name, total in totals.items()}
 
 
 class _Run(NamedTuple):

@@ -1,26 +1,31 @@
-"""A graph with shapes in plain operations: a large tensor's loops run on a piece at a time."""
+"""A schedule with shapes in plain operations: a large tensor's loops run on a piece at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise, product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lion_core._backend import (
     BLOCK,
-    Array,
+    Call,
+    Exchange,
     Function,
+    KernelSchedule,
+    Layout,
     Loop,
-    Node,
     call_on_scalars,
-    cut_loops,
+    sized,
     to_numpy,
 )
 
-from .ops import TorchOps, is_number
+from .addresses import Addresses, Operands
+from .ops import TorchOps, compute, is_number, set_up
+from .runner import Part, Runner, Values
 from .simplify import simplified
 
 # The bytes of temporaries that any tensor may take. Smaller pieces would cost more to launch than
@@ -32,39 +37,105 @@ _PIECE_SHARE = 7 / 8  # The rest is for a piece's totals.
 _Shape = tuple[int, ...]
 
 
-class PlainLoops:
+class PlainLoops(Runner):
     """A large tensor's temporaries stay within its bytes, unless its small slots are nearly as big.
 
-    Loops compute some values twice, so they are not used where they would save little: on a small
-    tensor, and around matrix products, which need their operands whole.
+    Loops compute some values twice, and here they fuse nothing. So the graph runs uncut where they
+    would save little: on a small tensor, and around products, which need their operands whole.
     """
 
-    def __init__(self, graph: Mapping[str, Node]) -> None:
-        self._graph, self._whole = graph, Function.cut(graph)
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        super().__init__(layout, device)
+        steps, width = self._schedule.steps, to_numpy(self._schedule.arrays["param"].dtype).itemsize
+        least = _CPU_BYTES if device.type == "cpu" else _DEVICE_BYTES
+        sizes, kept = layout.lengths("param"), sum(layout.sizes.values()) // layout.count
+        allowed = np.maximum(sizes * width, least)
+        self._allowed = _PIECE_SHARE * np.maximum(allowed - kept, allowed // 2)
+        has_calls = any(isinstance(step, Call) for step in steps)
+        is_uncut = (has_calls | (sizes * _USUAL_BYTES <= least)) & (not self._schedule.split)
+        self._uncut = {
+            at: _uncut(self._schedule, shard.shape)
+            for at, shard in enumerate(layout.shards)
+            if is_uncut[at]
+        }
+        self._last = {name: at for at, step in enumerate(steps) for name in step.arrays}
+        self._boxes = {
+            at: np.stack(layout.box(x), 1) for at, x in enumerate(steps) if isinstance(x, Loop)
+        }
+        self._extents = dict(zip(self._schedule.extents, layout.extents.tolist(), strict=True))
 
-    def run(self, operands: Mapping[str, Tensor], scalars: Mapping[str, Any]) -> None:
-        param, values = operands["param"], {**scalars, **operands}
-        ops, least = TorchOps(param.device), _CPU_BYTES if param.is_cpu else _DEVICE_BYTES
-        if param.numel() * _USUAL_BYTES <= least or not self._loops:
-            for name, new in call_on_scalars(ops, self._whole, values).items():
-                operands[name].copy_(new)
-            return
-        loops, exchanged = self._loops
-        allowed = max(param.numel() * param.element_size(), least)
-        allowed = int(_PIECE_SHARE * max(allowed - exchanged, allowed // 2))
-        arrays: dict[Array, Tensor] = dict(operands.items())
-        arrays |= {name: ops.constant(values[name], x) for name, x in self._whole.inputs.items()}
-        last = {x: loop for loop in loops for x in loop.arrays}
-        for loop in loops:
-            _run_loop(loop, arrays, param.device, allowed)
-            arrays = {x: array for x, array in arrays.items() if last.get(x) is not loop}
+    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
+        return compute(function, inputs, self._device)
 
-    @cached_property
-    def _loops(self) -> tuple[list[Loop], int] | None:
-        """With the bytes that they exchange. None if there is anything but loops."""
-        steps, _, size = cut_loops(self._graph)
-        loops = [step for step in steps if isinstance(step, Loop)]
-        return (loops, size) if len(loops) == len(steps) else None
+    def run(
+        self, operands: Operands, values: Values, addresses: Addresses | None = None
+    ) -> Iterator[list[Part]]:
+        ops, given = _PieceOps(self._device), operands | self._extents
+        tensors = {
+            at: values | {name: x[at] for name, x in given.items()}
+            for at in range(self._layout.count)
+        }
+        for number, function in self._uncut.items():
+            arrays = tensors.pop(number)
+            for name, new in call_on_scalars(TorchOps(self._device), function, arrays).items():
+                arrays[name].view(new.shape).copy_(new)
+        for at, step in enumerate(self._schedule.steps if tensors else ()):
+            if isinstance(step, Exchange):
+                sums = {x: [own[x] for own in tensors.values()] for x in step.arrays}
+                yield self._parts(step, sums)
+            for number, arrays in tensors.items():
+                if isinstance(step, Loop):
+                    box, allowed = self._boxes[at][number].tolist(), int(self._allowed[number])
+                    self._run_loop(ops, step, arrays, box, allowed)
+                for name in {name for name in step.arrays if self._last[name] == at}:
+                    del arrays[name]
+
+    def _run_loop(
+        self, ops: "_PieceOps", loop: Loop, arrays: Values, box: list[Any], allowed: int
+    ) -> None:
+        """Adds the temporaries that it writes to the `arrays`."""
+        kernel, names, (whole, sizes, starts) = loop.kernel, loop.names, box
+        spans, kinds, about = dict(kernel.spans), dict(kernel.sums), self._schedule.arrays
+
+        def shape(name: str) -> list[int]:
+            lengths = sizes if about[names[name]].is_local else whole
+            return [n if varies else 1 for n, varies in zip(lengths, spans[name], strict=True)]
+
+        def part(name: str, x: Tensor, piece: tuple[slice, ...]) -> Tensor:
+            shifts = [0 if about[names[name]].is_local else start for start in starts]
+            along = zip(piece, shifts, spans[name], strict=True)
+            return x[
+                tuple(slice(at.start + n, at.stop + n) if v else slice(1) for at, n, v in along)
+            ]
+
+        shared = set_up(ops, loop, arrays)
+        body = simplified(kernel.body, {n: x.item() for n, x in shared.items() if is_number(x)})
+        read = {name: arrays[names[name]].reshape(shape(name)) for name in kernel.reads}
+        limit = max(allowed // _bytes_per_element(body), 1)
+        pieces = list(_pieces(sizes, limit, body.has_blocks)) if all(sizes) else []
+        is_all = len(pieces) == 1 and not (loop.is_local and self._schedule.split)
+        for name in () if is_all else (name for name in body.outputs if names[name] not in arrays):
+            make, dtype = torch.zeros if name in kinds else torch.empty, kernel.dtypes[name]
+            arrays[names[name]] = make(
+                shape(name), dtype=getattr(torch, dtype), device=self._device
+            )
+        for piece in pieces:
+            ops.shape = tuple(at.stop - at.start for at in piece)
+            parts = read if is_all else {name: part(name, x, piece) for name, x in read.items()}
+            results = body(ops, shared | parts)
+            for name in body.outputs:
+                new, kind = ops.broadcast(results.pop(name), ops.shape), kinds.get(name)
+                if kind and (axes := tuple(at for at, v in enumerate(spans[name]) if not v)):
+                    new = new.sum(axes, True) if kind == "reduce_sum" else new.amax(axes, True)
+                if is_all and name.startswith("_"):
+                    arrays[names[name]] = ops.cast(new, kernel.dtypes[name])
+                    continue
+                own = part(name, arrays[names[name]].view(shape(name)), piece)
+                if kind:
+                    (torch.add if kind == "reduce_sum" else torch.maximum)(own, new, out=own)
+                else:
+                    own.copy_(new)
+                del new
 
 
 class _PieceOps(TorchOps):
@@ -76,44 +147,9 @@ class _PieceOps(TorchOps):
         return super().by_block(self.broadcast(x, self.shape), function)
 
 
-def _run_loop(loop: Loop, arrays: dict[Array, Tensor], device: torch.device, allowed: int) -> None:
-    """Adds the temporaries that it writes to the `arrays`."""
-    ops, spans, kinds = _PieceOps(device), dict(loop.nest.spans), dict(loop.nest.running)
-    places = dict(zip(spans, loop.arrays, strict=True))
-    shapes = {
-        name: [n if varies else 1 for n, varies in zip(loop.sizes, along, strict=True)]
-        for name, along in spans.items()
-    }
-    read = {name: arrays[places[name]] for name in loop.terms.inputs}
-    body = simplified(loop.terms, {name: x.item() for name, x in read.items() if is_number(x)})
-    read = {name: x.reshape(shapes[name]) if x.ndim else x for name, x in read.items()}
-    limit = max(allowed // _bytes_per_element(body), 1)
-    pieces = list(_pieces(loop.sizes, limit, body.has_blocks))
-
-    def part(x: Tensor, piece: tuple[slice, ...]) -> Tensor:
-        return x[tuple(at if n > 1 else slice(None) for at, n in zip(piece, x.shape, strict=False))]
-
-    for piece in pieces:
-        ops.shape = tuple(at.stop - at.start for at in piece)
-        results = body(ops, {name: part(x, piece) for name, x in read.items()})
-        for name in body.outputs:
-            place, new, kind = places[name], results.pop(name), kinds.get(name)
-            if isinstance(place, str) or place.shape:  # A scalar may stay on the host.
-                new = ops.broadcast(new, ops.shape)
-            if kind and (axes := tuple(at for at, varies in enumerate(spans[name]) if not varies)):
-                new = new.sum(axes, True) if kind == "reduce_sum" else new.amax(axes, True)
-            if isinstance(place, Node) and len(pieces) == 1:
-                arrays[place] = ops.cast(new, place.dtype)
-                continue
-            if isinstance(place, Node) and place not in arrays:
-                make = new.new_zeros if kind else new.new_empty
-                arrays[place] = make(shapes[name], dtype=getattr(torch, place.dtype))
-            own = part(arrays[place].view(shapes[name]), piece)
-            if kind:
-                (torch.add if kind == "reduce_sum" else torch.maximum)(own, new, out=own)
-            else:
-                own.copy_(new)
-            del new
+@cache
+def _uncut(schedule: KernelSchedule, shape: _Shape) -> Function:
+    return sized(Function.cut(schedule.uncut), shape)
 
 
 def _pieces(sizes: _Shape, limit: int, in_blocks: bool) -> Iterator[tuple[slice, ...]]:

@@ -1,49 +1,115 @@
 """What the execution modes have in common."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK, Function, Pass
+from lion_core._backend import WORKSPACE, Call, Exchange, Function, Layout, Loop
 
-from .addresses import Addresses, Operands
+from .addresses import Addresses, Operands, addresses_of
+from .ops import TorchOps
 
-Mode = Literal["per tensor", "foreach", "fused", "triton"]
+#: What the waves of a batch share in one step: its scalars, the "grad_norm" and a workspace.
+Values = dict[str, Any]
 
 
-class Runner(Protocol):
-    """Runs passes over tensors of fixed sizes, counted in reals."""
+class Part(NamedTuple):
+    """A runner's part of a sum, which `is_shared` if it runs over all tensors."""
 
-    def prepare(self, sweep: Pass) -> None:
-        """Do all that can fail, before any tensor changes."""
+    kind: str
+    total: Tensor
+    is_shared: bool
 
-    def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Run a function of scalars, each a number or a tensor of one element."""
 
-    def locate(self, operands: Operands, addresses: Addresses | None = None) -> Any:
-        """The operands of one step as `run` takes them. Their addresses may be known already."""
+class Runner(ABC):
+    """Runs a layout's schedule. All that can fail is done when it is made."""
 
-    def run(self, sweep: Pass, operands: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Run a pass, and return each of its totals as an int64 tensor with one entry per tensor.
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._layout, self._schedule, self._device = layout, layout.schedule, device
 
-        `inputs` holds the step's scalars, the "grad_norm", scalar slots and earlier passes' totals.
+    @abstractmethod
+    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
+        """Run `Program.scalars`, on numbers or tensors of one element."""
+
+    @abstractmethod
+    def run(
+        self, operands: Operands, values: Values, addresses: Addresses | None = None
+    ) -> Iterator[list[Part]]:
+        """Yields at each exchange the sums that the caller is to complete in place.
+
+        It adds the schedule's results to the `values`. The operands' addresses may be known.
         """
 
+    def _parts(self, exchange: Exchange, tensors: Operands) -> list[Part]:
+        return [
+            Part(kind, total.view(-1), self._schedule.arrays[name].is_shared)
+            for name, kind in zip(*exchange, strict=True)
+            for total in tensors[name]
+        ]
 
-def runner_for(
-    mode: Mode, sizes: Sequence[int], device: torch.device, coded: bool = False
-) -> Runner:
-    """`coded` is for 8-bit slots. LLVM and Triton are imported only where they are used."""
-    if mode == "triton":
-        from .triton import TritonRunner
 
-        return TritonRunner(sizes, device)
-    if mode == "fused":
-        from .fused import FusedRunner
+class KernelRunner(Runner):
+    """Takes operands that are dense in memory, and all in the same order."""
 
-        return FusedRunner(sizes)
-    from .plain import PlainRunner
+    def __init__(self, layout: Layout, device: torch.device, constants: Values) -> None:
+        super().__init__(layout, device)
+        self._sizes = {name: size for name, size in layout.sizes.items() if size}
+        self._kept = constants  # And the guesses.
+        for name in self._schedule.guesses:
+            self._kept[name] = self._memory(8 * layout.count, zeros=True)
+        self._steps = [
+            step if isinstance(step, Call | Exchange) else self._prepared(step)
+            for step in self._schedule.segments
+        ]
 
-    return PlainRunner(sizes, device, mode == "foreach", BLOCK if coded else 1)
+    def run(
+        self, operands: Operands, values: Values, addresses: Addresses | None = None
+    ) -> Iterator[list[Part]]:
+        addresses = addresses or {name: addresses_of(x) for name, x in operands.items()}
+        buffers = {**values, **self._kept, **self._located(addresses)}
+        for name, size in self._sizes.items():
+            if name != WORKSPACE:
+                buffers[name] = self._memory(size, zeros=True)
+            elif len(values.get(name, ())) < size:
+                buffers[name] = values[name] = None  # The old one is freed first.
+                buffers[name] = values[name] = self._memory(size, zeros=False)
+        for step in self._steps:
+            if isinstance(step, Exchange):
+                yield self._parts(step, {x: [self._array(buffers, x)] for x in step.arrays})
+            elif isinstance(step, Call):
+                *args, out = (self._array(buffers, name) for name in step.arrays)
+                result = step.run(self._library(out), args, self._layout.shards)
+                if result is not out:
+                    out.view(result.shape).copy_(result)
+            else:
+                self._launch(step, buffers)
+        for guess, maximum in self._schedule.guesses.items():
+            self._kept[guess] = self._array(buffers, maximum).clone()
+        for name in self._schedule.results:
+            values[name] = self._array(buffers, name).view(())
+
+    def _array(self, buffers: Values, name: str) -> Tensor:
+        dtype = getattr(torch, self._schedule.arrays[name].dtype)
+        return buffers[self._layout.buffer(name)][self._layout.span(name)].view(dtype)
+
+    def _library(self, out: Tensor) -> TorchOps:
+        """Its results may be written to `out`, and then they are that tensor."""
+        return TorchOps(self._device)
+
+    @abstractmethod
+    def _memory(self, size: int, zeros: bool) -> Tensor:
+        """So many bytes."""
+
+    @abstractmethod
+    def _prepared(self, loops: tuple[Loop, ...]) -> Any:
+        """What `_launch` takes."""
+
+    @abstractmethod
+    def _located(self, addresses: Addresses) -> Values:
+        """The operands as `_launch` takes them."""
+
+    @abstractmethod
+    def _launch(self, prepared: Any, buffers: Values) -> None: ...

@@ -1,8 +1,8 @@
-"""Running a pass with the Triton kernel, without ever waiting for the device."""
+"""Running a schedule with Triton kernels, without ever waiting for the device."""
 
 import hashlib
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -14,88 +14,93 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from lion_core._backend import (
-    CHUNK,
+    EXTENTS,
+    SCALARS,
     Function,
     Layout,
-    Pass,
+    Loop,
     Source,
-    chunks,
+    kernel_source,
     launch_options,
-    pass_source,
     scalar_source,
+    tables,
     upload_source,
 )
 
 from .._engine import capture
-from .addresses import Addresses, Operands, addresses_of
+from .addresses import Addresses
+from .runner import KernelRunner, Values
 
-_pass_source = cache(pass_source)
+_kernel_source = cache(kernel_source)
 _scalar_source = cache(scalar_source)
 _upload_source = cache(upload_source)
 _WORDS_PER_LAUNCH = 128
 
 # What captured graphs read. Nothing tells when a graph is gone, so these are kept for good.
-_captured: dict[int, Tensor] = {}
+_captured: dict[int, Any] = {}
 
 
-class TritonRunner:
-    """Takes operands on one device that are dense in memory, and all in the same order."""
+class TritonRunner(KernelRunner):
+    """The self-check has compiled its kernels. It may ask for one `tile` in all nests."""
 
-    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
-        self._tensors, self._device = len(sizes), device
-        self._chunks = _copied(chunks(sizes, CHUNK), device)
+    def __init__(self, layout: Layout, device: torch.device, tile: Any = None) -> None:
+        self._tile = tile
         self._tables: dict[str, tuple[bytes, Tensor]] = {}  # Never written to again.
+        extents = {EXTENTS: _copied(layout.extents, device)} if layout.extents.size else {}
+        super().__init__(layout, device, extents)
 
-    def prepare(self, sweep: Pass) -> None:
-        pass  # The self-check has compiled it.
-
-    def compute(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
         if not function.outputs:
             return {}
-        arguments = {name: values[name] for name in function.inputs}
+        arguments = {name: inputs[name] for name in function.inputs}
         for name, x in arguments.items():
             if isinstance(x, Tensor) and x.device != self._device:
                 arguments[name] = x.item() if x.is_cpu else x.to(self._device)
         numbers = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
         words = np.array(list(numbers.values()), np.float64).view(np.int64).tolist()
         arguments |= zip(numbers, words, strict=True)
-        out = self._chunks.new_empty(len(function.outputs), dtype=torch.float64)
+        dtype = getattr(torch, next(iter(function.outputs.values())))
+        out = torch.empty(len(function.outputs), dtype=dtype, device=self._device)
         launch(_scalar_source(function, tuple(numbers)), 1, {"_out": out, **arguments})
-        return dict(zip(function.outputs, out.unbind(), strict=True))
+        return {SCALARS: out}
 
-    def locate(self, operands: Operands, addresses: Addresses | None = None) -> dict[str, Tensor]:
+    def _memory(self, size: int, zeros: bool) -> Tensor:
+        return (torch.zeros if zeros else torch.empty)(size, dtype=torch.uint8, device=self._device)
+
+    def _prepared(self, loops: tuple[Loop, ...]) -> list[Any]:
+        local = frozenset(x for x in self._schedule.operands if self._schedule.arrays[x].is_local)
+        return [
+            (
+                _kernel_source(loop.kernel, tile, local),
+                {"_tasks": _copied(tasks, self._device), "_cells": _copied(cells, self._device)},
+                {own: self._layout.buffer(name) for own, name in loop.names.items()},
+            )
+            for loop in loops
+            for tile, tasks, cells in tables(self._layout, loop, self._tile)
+        ]
+
+    def _located(self, addresses: Addresses) -> Values:
         """For each operand, a table of its tensors' addresses on the device."""
-        addresses = addresses or {name: addresses_of(x) for name, x in operands.items()}
-        capturing, tables = capture.is_capturing(), {}
+        capturing, found = capture.is_capturing(), {}
         for name, words in addresses.items():
-            known, table = self._tables.get(name, (None, self._chunks))
-            if known != words.tobytes() and capturing:  # It is filled only by a replay.
-                table = written(words, self._device)
-            elif known != words.tobytes():
-                table = _copied(words, self._device)
-                self._tables[name] = words.tobytes(), table
-            tables[name] = table
+            if name not in self._tables or self._tables[name][0] != words.tobytes():
+                if capturing:  # It is filled only by a replay.
+                    found[name] = written(words, self._device)
+                    continue
+                self._tables[name] = words.tobytes(), _copied(words, self._device)
+            found[name] = self._tables[name][1]
         if capturing:
-            _captured.update({id(x): x for x in (self._chunks, *tables.values())})
-        return tables
+            _captured.update({id(x): x for x in (self, *found.values())})
+        return found
 
-    def run(
-        self, sweep: Pass, operands: Mapping[str, Tensor], inputs: Mapping[str, Any]
-    ) -> dict[str, Tensor]:
-        layout, totals = Layout.of(sweep), {}
-        if layout.totals:
-            zeros = self._chunks.new_zeros(len(layout.totals), self._tensors)
-            totals = dict(zip(layout.totals, zeros.unbind(), strict=True))
-        values = {name: inputs[name].contiguous() for name in layout.earlier + layout.scalars}
-        if len(self._chunks):
-            arguments = {"_chunks": self._chunks, **operands, **values, **totals}
-            launch(_pass_source(sweep), len(self._chunks), arguments)
-        return totals
+    def _launch(self, launches: list[Any], buffers: Values) -> None:
+        for source, own, names in launches:
+            launch(source, len(own["_tasks"]), own | {k: buffers[x] for k, x in names.items()})
 
 
 def _copied(words: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory a copy does not wait, and torch keeps that memory until it is done."""
-    host = torch.from_numpy(words)
+    host = torch.from_numpy(np.ascontiguousarray(words))
     host = host.pin_memory() if device.type == "cuda" else host
     return host.to(device, non_blocking=True, copy=True)
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import lion_jax
-from lion_core import SGD, AdamW, Clip, Lamb, Lion, NAdam
+from lion_core import SGD, Adafactor, AdamW, Clip, Lamb, Lion, Muon, NAdam
 from lion_core._define.registry import BUILT_IN
 from tests.support.rules import SHAPELESS
 
@@ -78,6 +78,18 @@ def test_norms_over_several_threads():
     check(CLIPPED, *problem(shapes=LARGE, steps=2))
 
 
+@pytest.mark.parametrize(
+    ("rule", "shapes"),
+    [
+        (Adafactor(), {"tall": (9001, 40), "wide": (3, 100_003), "row": (1, 5), "scalar": ()}),
+        (Muon(ns_steps=1, out_axes=0), {"a": (3, 5), "b": (4, 2), "c": (3, 5)}),
+    ],
+    ids=["Adafactor", "Muon"],
+)
+def test_sums_along_axes_and_products(rule, shapes):
+    check(rule, *problem(shapes=shapes, steps=2))
+
+
 def test_slots_that_are_scalars():
     check(NAdam(0.01), *problem())
 
@@ -123,6 +135,12 @@ def test_a_donated_step_is_in_place_and_needs_no_memory_of_its_own(rule, dtype):
     compiled = donating(tx).lower(params, state, grads).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.01 * params.nbytes
     assert compiled(params, state, grads)[0].unsafe_buffer_pointer() == address
+
+
+def test_adafactor_keeps_nothing_of_a_matrixs_size():
+    tx, matrix = lion_jax.from_rule(Adafactor()), jax.ShapeDtypeStruct((4096, 4096), "float32")
+    compiled = donating(tx).lower(matrix, jax.eval_shape(tx.init, matrix), matrix).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * 4 * matrix.size
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])

@@ -343,6 +343,37 @@ def collectives(folder):
     assert set(seen[0]) == {"c10d.allreduce_.default"}
 
 
+def adafactor_gathers_nothing(folder):
+    """In rows, columns and both, with uneven and empty shards, and with the kernel or without."""
+    size, clip = dist.get_world_size(), lion_core.Clip(global_norm=1)
+    shapes = [(7, 40), (1, 5), (5, 4, 3)]
+    cases = [
+        (lion_core.Adafactor(), torch.float32, (size,), [Shard(0)]),
+        (lion_core.Adafactor(momentum=0.5, clip=clip), torch.bfloat16, (size,), [Shard(1)]),
+        (lion_core.Adafactor(), torch.float32, (1, size), [Shard(1), Shard(0)]),
+    ]
+    for at, (rule, dtype, ranks, layout) in enumerate(cases):
+        torch.manual_seed(at)
+        starts, grid, seen = [torch.randn(x, dtype=dtype) for x in shapes], mesh(*ranks), []
+        for copies in (1, 2):
+            single = torch.nn.ParameterList(x.clone() for x in starts * copies)
+            model = torch.nn.ParameterList(
+                distribute_tensor(x.clone(), grid, layout) for x in starts * copies
+            )
+            is_plain = (at + copies + dist.get_rank()) % 3 == 0
+            for each in (single, model):
+                optimizer = lion_torch.from_rule(rule, each.parameters(), foreach=is_plain or None)
+                step_on_seeded_gradients(each, optimizer, [0])
+                for param in each:
+                    param.grad = param.detach() * 2
+                with Collectives() as mode:
+                    optimizer.step()
+            assert_same(model, single)
+            seen.append(mode.seen)
+        assert seen[0] == seen[1]
+        assert set(seen[0]) == {"c10d.allreduce_.default"}
+
+
 class Rows(RowsAndColumns):
     def update(self, p, g, s):
         return -self.lr * g * s.rows
@@ -498,6 +529,7 @@ SCENARIOS = {
         tensor_parallel_and_hsdp,
         zero_with_overlap,
         collectives,
+        adafactor_gathers_nothing,
         fsdp1,
         full_state_dicts,
         a_carry_under_fsdp1,

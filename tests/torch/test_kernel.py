@@ -1,6 +1,7 @@
 """The fused kernel's machine code, cache and threads."""
 
 import copy
+import ctypes
 import itertools
 import multiprocessing
 import os
@@ -18,7 +19,9 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_core._backends.cpu import compiler, disk_cache, launch, loop, threads, x86
+from lion_core._backends.cpu import building, compiler, disk_cache, loop, threads, x86
+from lion_core._compile.kernel import KNOWN
+from lion_core._compile.program import Target
 from lion_core._compile.tracing import program_for
 
 from .support import MODES, Twin, arrays
@@ -29,7 +32,9 @@ THREADED = {"x": (400_003,)}
 
 def test_code_is_vectorised_and_has_no_fused_multiply_add():
     machine = compiler.target_machine()
-    text = compiler.source(loop.emit, program_for(LION, "float32").passes[-1])
+    text = compiler.source(
+        loop.emit, program_for(LION, "float32").schedule(Target()).loops[0].kernel
+    )
     module = compiler.optimised(text, machine)
     assert "fmul <16 x float>" in str(module)
     assert not re.search(r"fn?m(add|sub|la|ls)", machine.emit_assembly(module))
@@ -62,30 +67,35 @@ def test_one_product_that_is_the_smallest_normal_number_is_zero_wherever_it_lies
 
 
 @pytest.fixture
-def measured_again(monkeypatch):
-    """For each pass that follows a wrong guess, whether it covered each tensor."""
-    masks, run = [], launch.Launcher.run
+def measured_again(monkeypatch, own_kernels):
+    """The length of each task that runs although the loop before it has guessed its sums."""
+    seen, row = [], loop._Row.run
+    note = ctypes.CFUNCTYPE(None, ctypes.c_int64)(seen.append)
 
-    def watched(*args, only=None):
-        masks.extend([] if only is None else [only.tolist()])
-        return run(*args, only=only)
+    def noted(build, *arguments):
+        building.call(build, building.INDEX(ctypes.cast(note, ctypes.c_void_p).value), *arguments)
 
-    monkeypatch.setattr(launch.Launcher, "run", watched)
-    return masks
+    def watched(self, length):
+        if KNOWN in self._kernel.setup.outputs:
+            noted(self._build, length)
+        row(self, length)
+
+    monkeypatch.setattr(loop._Row, "run", watched)
+    return seen
 
 
 @pytest.mark.parametrize(
     ("rule", "again"),
     [
-        (lion_core.Lamb(eps=100), [False, True, False]),
-        (lion_core.SGD(1e-3, clip=lion_core.Clip(norm=0.1)), [False, True, False]),
-        (lion_core.SGD(1e-3, clip=lion_core.Clip(global_norm=0.1)), [True, True, True]),
+        (lion_core.Lamb(eps=100), [7000]),
+        (lion_core.SGD(1e-3, clip=lion_core.Clip(norm=0.1)), [7000]),
+        (lion_core.SGD(1e-3, clip=lion_core.Clip(global_norm=0.1)), [40, 7000, 3]),
     ],
 )
 def test_a_norm_takes_a_second_pass_only_where_its_scale_has_changed(rule, again, measured_again):
-    shapes = {"a": (40,), "b": (70_000,), "c": (3,)}
+    shapes = {"a": (40,), "b": (7000,), "c": (3,)}
     twin, grads = Twin(rule._with(lr=1e-6), shapes=shapes, fused=True), arrays(1, shapes=shapes)
-    for grad, expected in [(1, [[True] * 3]), (1, []), (-64, [again])]:
+    for grad, expected in [(1, [40, 7000, 3]), (1, []), (-64, again)]:
         measured_again.clear()
         twin.feed({**grads, "b": grad * grads["b"]})
         twin.optimizer.step()
@@ -100,7 +110,7 @@ def test_guesses_outlast_a_new_plan(measured_again):
         twin.params["bias"].grad = twin.params["bias"].grad.to_sparse()  # Planned on every step.
         twin.optimizer.step()
     twin.check()
-    assert len(measured_again) == 2  # The first step, of two batches.
+    assert sorted(measured_again) == [1, 35, 37]  # The first step.
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from lion_core import Adafactor, Clip
+from lion_core import Adafactor, Clip, Muon
 from lion_core import extend as ex
 from lion_torch._runners import plain_loops
 from tests.support.own_rules import RowsAndColumns
@@ -66,3 +66,9 @@ def test_values_in_pieces_of_rows_of_parts_of_rows_and_of_blocks(rule, dtype, mo
     twin.run()
     twin.scramble_small_slots()
     twin.run()
+
+
+@pytest.mark.parametrize("kind", [Adafactor, Muon])
+def test_a_whole_tensors_norm_beside_sums_along_axes(kind):
+    shapes = {"small": (3, 5), "empty": (0, 3)}
+    Twin(kind(clip=Clip(norm=0.5)), shapes=shapes, foreach=True).run(2)

@@ -39,6 +39,7 @@ class Driver(NamedTuple):
 
 class Launch(NamedTuple):
     is_pass: bool
+    is_long: bool
     asm: dict
 
     @property
@@ -66,7 +67,8 @@ def launches(target=None, **options):
     def compile_only(kernel, *arguments, **keywords):
         keywords |= {"warmup": True, **options}
         asm = run(kernel, *arguments, **keywords).asm if target else {}
-        seen.append(Launch(kernel.arg_names[0] == "_chunks", asm))
+        is_long = bool(re.search(r"load\(_v\d+ \+ ", kernel.src))  # It reads more than scalars.
+        seen.append(Launch(kernel.arg_names[0] == "_tasks", is_long, asm))
 
     driver = property(lambda _: Driver(TARGETS[target or "sm_90"]))
     with (

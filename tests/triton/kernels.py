@@ -17,11 +17,11 @@ import lion_core
 import lion_torch
 from lion_conformance._harness import vectors
 from lion_conformance._harness.modes import MODES
-from lion_core._backend import CHUNK
+from lion_core._backend import CHUNK, Form, program_for
 from lion_torch import optim
 from lion_torch._engine import capture, modes, self_check, stepper
 from lion_torch._runners import triton
-from tests.support.own_rules import WITHOUT_SHAPES
+from tests.support.own_rules import WITHOUT_SHAPES, AlongAxes
 from tests.torch.devices import watched
 from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, frozen
 from tools.gpu import torch_checks
@@ -29,6 +29,7 @@ from tools.gpu import torch_checks
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 EVERYTHING = os.environ.get("LION_SUITE_ALL_VECTORS") == "1"
 LION = lion_core.Lion(lr=0.01)
+ADAFACTOR = lion_core.Adafactor(weight_decay=0.1, clip=lion_core.Clip(norm=1.0))
 
 # A failed self-check would fall back on plain operations, and so pass.
 pytestmark = pytest.mark.filterwarnings("error:the Triton kernel")
@@ -78,14 +79,25 @@ def is_usual(vector):
 @pytest.mark.parametrize("vector", chosen_vectors(), ids=lambda vector: vector.name)
 def test_vector(vector, launches, unchecked):
     outcome = MODES["torch/triton"].run(vector, DEVICE, identical=True)
-    has_kernel = not vector.name.startswith(("muon", "adafactor", "partition-muon"))
-    assert outcome.status == ("identical" if has_kernel else "not run"), outcome
-    assert ("_chunks" in launches) == has_kernel
+    assert outcome.status == "identical", outcome
+    assert "_tasks" in launches
 
 
-def test_a_rule_that_works_along_axes_takes_plain_operations(launches):
-    Twin(lion_core.Adafactor(), shapes={"weight": (3, 5)}, device=DEVICE).run()
-    assert not launches
+@pytest.mark.parametrize(
+    ("rule", "dtype", "shapes"),
+    [
+        (ADAFACTOR, "float32", [(70, 136), (9, 33), (600, 8), (1, 5), (0, 3), (5,)]),
+        (ADAFACTOR._with(kahan=False), "bfloat16", [(5, 14, 3, 3), (2, 20, 7), (3, 2, 1, 1)]),
+        (ADAFACTOR._with(momentum=0.9, slot_dtype="int8"), "float64", [(7, 40)]),
+        (lion_core.Adafactor(like="optax", min_dim_size_to_factor=4), "float16", [(2, 4, 2, 5, 2)]),
+        (lion_core.Muon(ns_steps=1), "float32", [(3, 5), (3, 5), (4, 2, 2)]),
+    ],
+    ids=["long and short rows", "small matrices", "int8", "five axes", "products"],
+)
+def test_rules_that_work_along_axes(rule, dtype, shapes, launches, unchecked):
+    twin = Twin(rule, dtype, dict(zip("abcdef", shapes, strict=False)), device=DEVICE, fused=True)
+    twin.run(2)
+    assert "_tasks" in launches
 
 
 @pytest.mark.parametrize(
@@ -99,7 +111,7 @@ def test_own_rules(rule, dtype, launches, unchecked):
     twin.scramble_small_slots()
     launches.clear()
     twin.run()
-    assert "_chunks" in launches
+    assert "_tasks" in launches
 
 
 def test_int8_slots_in_whole_long_and_unaligned_blocks(launches, unchecked):
@@ -109,7 +121,7 @@ def test_int8_slots_in_whole_long_and_unaligned_blocks(launches, unchecked):
     unaligned = twin.params["1536"]
     unaligned.data = torch.cat([unaligned.data[:1], unaligned.data])[1:]
     twin.run(2)
-    assert launches.count("_chunks") == 2 * 2  # Each step has one for the small tensor.
+    assert launches.count("_tasks") == 2 * 2  # Each step has one for the small tensor.
 
 
 def test_one_launch_covers_many_tensors_by_default(launches):
@@ -118,7 +130,7 @@ def test_one_launch_covers_many_tensors_by_default(launches):
     twin.run()
     launches.clear()
     twin.run()
-    assert launches == ["_out", "_chunks"]
+    assert launches == ["_out", "_tasks"]
 
 
 @pytest.mark.parametrize(
@@ -143,16 +155,39 @@ def test_any_operand_may_be_unaligned_and_its_neighbours_stay(rule, dtype, unche
     assert [memory[[0, -1]].tolist() for memory in memories] == [[7, 7]] * 3
 
 
+def passes_the_check(rule, dtype, shape=(1000,), capturable=False):
+    program = program_for(rule, dtype, form=Form(shape))
+    return self_check.passes(rule, program, torch.empty(0).to(DEVICE).device, capturable)
+
+
 def test_the_self_check_passes_with_norms_counts_and_16_bits():
     rule = lion_core.AdamW(clip=RECIPE["clip"])
-    assert self_check.passes(rule, "bfloat16", "bfloat16", torch.empty(0).to(DEVICE).device, True)
+    assert passes_the_check(rule, "bfloat16", capturable=True)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="a sweep")
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex128"])
 @pytest.mark.parametrize("rule", [*RULES, *WITHOUT_SHAPES], ids=lambda rule: rule._name)
 def test_the_self_check_passes(rule, dtype):
-    assert self_check.passes(rule, dtype, dtype, torch.empty(0).to(DEVICE).device, False)
+    assert passes_the_check(rule, dtype)
+
+
+@pytest.mark.parametrize(
+    ("rule", "shape"),
+    [(lion_core.Adafactor(), (4, 5, 6))]
+    + [(rule, (4, 1, 5)) for rule in (ADAFACTOR, lion_core.Muon(), AlongAxes()) if EVERYTHING],
+)
+def test_the_self_check_passes_along_axes_and_sees_each_tile(rule, shape, monkeypatch):
+    assert passes_the_check(rule, "float32", shape)
+
+    def source_of(*arguments):
+        source = triton.kernel_source(*arguments)
+        return source._replace(text=source.text.replace("tl.arange(0, 16)", "tl.arange(1, 17)"))
+
+    monkeypatch.setattr(triton, "_kernel_source", source_of)
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert not passes_the_check(rule, "float32", shape)
 
 
 def test_use_triton_and_strides(launches):
@@ -176,11 +211,11 @@ def test_use_triton_and_strides(launches):
     ids=["wide loop", "narrow loop", "alignment", "subnormals", "compiler"],
 )
 def test_kernels_that_fail_their_check_give_one_warning(right, wrong, launches, monkeypatch):
-    def source_of(sweep):
-        source = triton.pass_source(sweep)
+    def source_of(*arguments):
+        source = triton.kernel_source(*arguments)
         return source._replace(text=source.text.replace(right, wrong))
 
-    monkeypatch.setattr(triton, "_pass_source", source_of)
+    monkeypatch.setattr(triton, "_kernel_source", source_of)
     monkeypatch.setattr(self_check, "_verdicts", {})
     twin = Twin(LION._with(weight_decay=0.1, no_decay=["bias"]), device=DEVICE)
     with pytest.warns(RuntimeWarning, match="failed its check") as warned:

@@ -1,5 +1,6 @@
 """The Triton kernel: its values, its launches, and the code that it compiles to for GPUs."""
 
+import math
 import os
 import re
 import subprocess
@@ -15,7 +16,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import lion_core
 import lion_torch
-from lion_core._backend import Function, Pass, program_for
+from lion_core._backend import Form, Layout, Target, program_for
+from lion_core._backend import Shard as Box
+from lion_core._compile.scheduler import Options, schedule
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
 from lion_torch import optim
@@ -32,6 +35,7 @@ from tests.support.rules import SHAPELESS
 from .compiling import TARGETS, launches
 
 LION, ADAMW = lion_core.Lion(weight_decay=0.1), lion_core.AdamW(weight_decay=0.1)
+ADAFACTOR = lion_core.Adafactor()
 SWEEP = [
     *((kind(weight_decay=0.1), "float32") for kind in SHAPELESS.values()),
     (lion_core.Lion(caution=True), "bfloat16"),
@@ -50,6 +54,8 @@ INEXACT_LLVM = re.compile(
 # `v_fma_mix` also widens a float16. With a factor of 1 or a term of -0, it fuses nothing.
 FUSED_AMD = re.compile(r"v_(pk_)?(fma|mad|mac)\w*_f(?!32 \S+ \S+ (1\.0,|\S+ neg\(0\)))")
 WIDE_LOAD = re.compile(r"ld\.global\.v(?:4\.b32|2\.b64)|global_load_dwordx4")
+#: A thread of a nest takes four elements at a time, which in 16 bits is half as wide.
+LOAD_OF_FOUR = re.compile(rf"{WIDE_LOAD.pattern}|ld\.global\.v2\.b32|global_load_dwordx2")
 WIDE_STORE = re.compile(r"st\.global\.v(?:4\.b32|2\.b64)|global_store_dwordx4")
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -82,7 +88,7 @@ def name(x):
     return x if isinstance(x, str) else type(x).__name__
 
 
-def assert_exact_and_wide(kernels):
+def assert_exact_and_wide(kernels, load=WIDE_LOAD):
     for kernel in kernels:
         if "ptx" in kernel.asm:
             assert not INEXACT_PTX.search(kernel.code)
@@ -92,8 +98,8 @@ def assert_exact_and_wide(kernels):
             assert len(re.findall(r"v_fma_f32 \w+, -", kernel.code)) >= 2 * len(roots)
             assert kernel.code.count("v_rcp_f") == kernel.code.count("v_div_fixup_f")
         assert kernel.resources()[1] == 0
-    passes = [kernel for kernel in kernels if kernel.is_pass]
-    assert all(WIDE_LOAD.search(kernel.code) for kernel in passes)
+    passes = [kernel for kernel in kernels if kernel.is_pass and kernel.is_long]
+    assert all(load.search(kernel.code) for kernel in passes)
     assert WIDE_STORE.search(passes[-1].code)
 
 
@@ -127,9 +133,18 @@ def test_stochastic_rounding_takes_no_launch_and_no_byte_more(rule, dtype, moved
     _, kernel = kernels = compiled(rule, dtype, target)
     assert_exact_and_wide(kernels)
     assert kernel.resources()[0] <= 96
-    (sweep,) = program_for(rule, dtype).passes
-    dtypes = [*sweep.operands.values(), *sweep.body.outputs.values()]
-    assert sum(getattr(torch, x).itemsize for x in dtypes) == moved
+    assert bytes_for_each_element(rule, dtype) == moved
+
+
+def bytes_for_each_element(rule, dtype):
+    """Read and written, of the arrays that have the parameter's size."""
+    steps = program_for(rule, dtype, form=Form((16, 16))).schedule(Target())
+    return sum(
+        getattr(torch, kind).itemsize
+        for loop in steps.loops
+        for name, kind in [*loop.kernel.reads.items(), *loop.kernel.body.outputs.items()]
+        if steps.arrays[loop.names[name]].is_local
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,6 +160,47 @@ def test_other_kernels_are_exact_and_wide(rule, dtype, target):
     assert_exact_and_wide(compiled(rule, dtype, target, {"capturable": True}))
 
 
+MATRICES = [(64, 64), (64, 8)]
+KERNELS = [(8, 8, 64, 64), (8, 8, 64, 8), (8, 8, 3, 3)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "shapes", "target"),
+    [
+        (ADAFACTOR, "float32", MATRICES[:1], "sm_90"),
+        *(
+            slow(rule, dtype, shapes, target)
+            for target in TARGETS
+            for rule, dtype, shapes in [
+                (ADAFACTOR, "float32", MATRICES + KERNELS),
+                (ADAFACTOR._with(momentum=0.9, kahan=False), "bfloat16", MATRICES + KERNELS),
+                (lion_core.Muon(), "float32", MATRICES),
+            ]
+        ),
+    ],
+    ids=lambda x: name(x) if not isinstance(x, list) else "",
+)
+def test_rules_along_axes_are_exact_and_wide(rule, dtype, shapes, target):
+    with launches(target) as seen:
+        warm_optimizer(rule, shapes, getattr(torch, dtype))
+    kernels = list({id(kernel.asm): kernel for kernel in seen}.values())
+    assert_exact_and_wide(kernels, WIDE_LOAD if dtype == "float32" else LOAD_OF_FOUR)
+
+
+def test_adafactor_takes_the_same_launches_for_any_matrices_and_little_memory():
+    work = []
+    for shapes in ([(128256, 4096)], [(4096, 4096 + 4 * n) for n in range(40)]):
+        with launches() as seen:
+            optimizer = warm_optimizer(ADAFACTOR, shapes)
+            seen.clear()
+            watch = watched(optimizer.step)
+        assert not watch.faults
+        assert watch.peak < 0.01 * 4 * sum(map(math.prod, shapes))
+        work.append((len(seen), len(watch.calls)))
+    assert work == [(14, 1)] * 2
+    assert bytes_for_each_element(ADAFACTOR, "float32") == 36
+
+
 @pytest.mark.parametrize("target", ["sm_90", slow("sm_80"), slow("gfx942")])
 def test_a_captures_upload_compiles_once_for_any_addresses(target):
     with launches(target) as seen:
@@ -157,16 +213,16 @@ def test_a_captures_upload_compiles_once_for_any_addresses(target):
     ("target", "pattern"), [("sm_90", INEXACT_PTX), ("gfx942", FUSED_AMD)], ids=["PTX", "AMD"]
 )
 def test_the_checks_can_fail(target, pattern):
-    sweep = Pass(Function.cut({}), Function.cut({"param": _unguarded_product()}), ())
     with launches(target, enable_fp_fusion=True) as seen:
-        runner = TritonRunner([5], torch.device("meta"))
-        runner.run(sweep, runner.locate({"param": [torch.empty(5, device="meta")]}), {})
+        list(unguarded_runner(1).run({}, {}, dict.fromkeys(("param", "grad"), np.zeros(1, int))))
     assert re.search(pattern, seen[0].code)
 
 
-def _unguarded_product():
-    x = symbol("param", "float32", Level.ELEMENT)
-    return x.raw("multiply", x).raw("add", x).node
+def unguarded_runner(tensors):
+    x, y = (symbol(name, "float32", Level.ELEMENT) for name in ("param", "grad"))
+    graph = (("param", x.raw("multiply", x).raw("add", x.raw("add", y)).node),)
+    layout = Layout(schedule((graph,), Options()), [Box.whole((5,))] * tensors)
+    return TritonRunner(layout, torch.device("meta"))
 
 
 @pytest.mark.parametrize("capturable", [False, True])
@@ -212,7 +268,7 @@ def test_a_drop_in_without_capturable_is_captured(kind, dtype, monkeypatch):
         monkeypatch.setattr(capture, "is_capturing", lambda: True)
         watch = watched(optimizer.step)
     assert not watch.faults
-    assert bool(seen) == (kind is optim.SGD)
+    assert seen
     is_counted = any(call.name == "_foreach_clamp_max_" for call in watch.calls)
     assert is_counted == (dtype == torch.bfloat16)
 
@@ -245,13 +301,13 @@ def test_dtensors_are_captured_with_no_read(module, monkeypatch):
     assert (len(seen), watch.faults) == (2, set())
 
 
-def test_new_gradients_take_one_copy_and_no_launch():
+def test_new_gradients_take_one_copy_and_no_launch_more():
     with launches() as seen:
-        runner = TritonRunner([1] * 300, torch.device("meta"))
+        runner = unguarded_runner(300)
         same, old, new = (np.arange(300) + start for start in range(3))
-        runner.locate({}, {"param": same, "grad": old})
-        watch = watched(lambda: runner.locate({}, {"param": same, "grad": new}))
-    assert ([call.name for call in watch.calls], seen) == (["_to_copy"], [])
+        list(runner.run({}, {}, {"param": same, "grad": old}))
+        watch = watched(lambda: list(runner.run({}, {}, {"param": same, "grad": new})))
+    assert ([call.name for call in watch.calls], len(seen)) == (["_to_copy"], 2)
 
 
 @pytest.mark.parametrize("mode", [{"fused": False}, {"foreach": True}, {"foreach": False}], ids=str)

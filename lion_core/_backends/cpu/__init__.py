@@ -1,1 +1,1 @@
-"""The fused CPU kernel: a pass of a program, compiled by LLVM and run over raw memory."""
+"""The fused CPU kernel: the loops of a schedule, compiled by LLVM and run over raw memory."""

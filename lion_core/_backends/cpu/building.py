@@ -40,6 +40,35 @@ def element(builder: Any, address: Any, index: Any, kind: Any = INDEX) -> Any:
     return builder.gep(array, [INDEX(index) if isinstance(index, int) else index])
 
 
+def word(builder: Any, address: Any, index: Any) -> Any:
+    """One element of the int64 array at an address."""
+    return builder.load(element(builder, address, index))
+
+
+def local_memory(builder: Any, size: int) -> Any:
+    """The address of so many bytes on the stack."""
+    with builder.goto_entry_block():
+        place = builder.alloca(ir.IntType(8), size)
+    place.align = 64
+    return builder.ptrtoint(place, INDEX)
+
+
+def least(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def call(builder: Any, address: Any, *args: Any, result: Any = None) -> Any:
+    """The function at an integer address."""
+    kind = ir.FunctionType(result or ir.VoidType(), [INDEX] * len(args))
+    return builder.call(builder.inttoptr(address, kind.as_pointer()), args)
+
+
+def prefetch(builder: Any, address: Any) -> None:
+    """A hint for a read into the nearest cache. It cannot fault beyond a tensor's end."""
+    pointer, number = builder.bitcast(address, BYTE_POINTER), ir.IntType(32)
+    intrinsic(builder, "prefetch.p0", ir.VoidType(), pointer, number(0), number(3), number(1))
+
+
 def intrinsic(builder: Any, name: str, result_type: Any, *args: Any) -> Any:
     """Call `llvm.NAME`."""
     module, name = builder.module, f"llvm.{name}"

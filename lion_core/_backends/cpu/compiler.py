@@ -1,10 +1,12 @@
 """From generated LLVM instructions to a function that Python can call."""
 
 import ctypes
+import hashlib
+import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding, ir
@@ -12,23 +14,29 @@ from llvmlite import binding, ir
 from ..._ir.graph import Function
 from .disk_cache import cached
 
-#: Takes four addresses, and releases the GIL.
-Kernel = Callable[[int, int, int, int], None]
-
-ARGUMENTS = 4
-_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * ARGUMENTS)
-_engines: list[Any] = []  # An engine owns its kernel's memory.
+_engines: list[Any] = []  # An engine owns its code's memory.
 _lock = threading.Lock()
 
 
+class Compiled(NamedTuple):
+    """A function of int64 arguments. The `digest` is the same in every process."""
+
+    call: Callable[..., None]  # It releases the GIL.
+    address: int
+    digest: str
+
+
 @cache
-def compiled(emit: Callable[..., None], subject: Hashable) -> Kernel:
-    """The kernel whose body `emit(builder, subject, *addresses)` writes."""
-    return _PROTOTYPE(load(source(emit, subject)))
+def compiled(emit: Callable[..., None], subject: Hashable = None) -> Compiled:
+    """The function whose body `emit(builder, subject, *arguments)` writes."""
+    text = source(emit, subject)
+    address = load(text).get_function_address("kernel")
+    call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _arguments(emit))(address)
+    return Compiled(call, address, hashlib.sha256(text.encode()).hexdigest())
 
 
-def load(text: str) -> int:
-    """The address of a module's function "kernel"."""
+def load(text: str) -> Any:
+    """An engine that holds a copy of the module's machine code."""
 
     def build() -> bytes:
         machine = target_machine()
@@ -40,7 +48,7 @@ def load(text: str) -> int:
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
-        return engine.get_function_address("kernel")
+        return engine
 
 
 def obstacle(functions: Sequence[Function]) -> str | None:
@@ -56,10 +64,14 @@ def obstacle(functions: Sequence[Function]) -> str | None:
 
 
 def source(emit: Callable[..., None], subject: Hashable) -> str:
-    builder = define(ir.Module(), "kernel", ir.VoidType(), ARGUMENTS)
+    builder = define(ir.Module(), "kernel", ir.VoidType(), _arguments(emit))
     emit(builder, subject, *builder.function.args)
     builder.ret_void()
     return str(builder.module)
+
+
+def _arguments(emit: Callable[..., None]) -> int:
+    return len(inspect.signature(emit).parameters) - 2
 
 
 def define(module: Any, name: str, result: Any, addresses: int) -> Any:

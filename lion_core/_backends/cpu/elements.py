@@ -1,49 +1,54 @@
-"""The innermost loop: a pass's body over a range of one tensor's elements."""
+"""The innermost loop: a kernel's body over a range of one row's elements."""
 
 import math
 from collections.abc import Container, Mapping
 from typing import Any
 
-from llvmlite import ir
-
 from ..._compile.global_norm import combine
-from ..._compile.passes import Pass
+from ..._compile.kernel import Kernel
 from ..._ir.dtypes import FORMATS, HALF, to_numpy
-from .building import BYTE_POINTER, INDEX, counting, element, intrinsic, variable
+from .building import BYTE_POINTER, INDEX, counting, element, prefetch, variable
 from .vector_ops import TYPES, Vector, VectorOps
 
 _PREFETCH_BYTES = 384  # Long arithmetic keeps the processor from looking this far ahead itself.
 
 
 class Elements:
-    """Emits loops for one tensor, given its operands' addresses and the results of the setup.
+    """Emits loops, given the addresses of the arrays that vary along the row, and the other values.
 
-    Only the operands that are `streamed` from memory, by default all, are fetched ahead.
+    Only the arrays that are `streamed` from memory, by default all, are fetched ahead.
+
+    Attributes:
+        overwritten: The arrays that it reads and stores, such as sums for each column.
     """
 
     def __init__(
         self,
-        sweep: Pass,
+        kernel: Kernel,
         addresses: Mapping[str, Any],
         shared: dict[str, Vector],
         streamed: Container[str] | None = None,
     ) -> None:
         self._streamed = addresses if streamed is None else streamed
-        self._sweep, self._addresses, self._shared = sweep, addresses, shared
+        self._kernel, self._addresses, self._shared = kernel, addresses, shared
+        self._reads = [x for x in (*kernel.reads, *dict(kernel.sums)) if x in addresses]
+        self.overwritten = [name for name in self._reads if name in kernel.body.outputs]
 
     def run(
         self, ops: VectorOps, start: Any, stop: Any, backups: Mapping[str, Any]
     ) -> dict[str, Vector]:
-        """Returns the range's totals. Operands are first copied to their `backups`, if any."""
-        build, body, kinds = ops.builder, self._sweep.body, dict(self._sweep.totals)
+        """Returns the range's sums. Arrays are first copied to their `backups`, if any."""
+        build, body, dtypes = ops.builder, self._kernel.body, self._kernel.dtypes
+        kinds = dict(self._kernel.sums)
         # A processor hands on an operand's NaN, or makes one whose low bits are clear.
-        floats = {*self._sweep.operands.values(), *body.outputs.values()} & {*HALF, *FORMATS}
+        floats = {dtypes[name] for name in (*self._reads, *body.outputs)} & {*HALF, *FORMATS}
         ops.has_short_nans = len(floats) == 1 and floats <= {*HALF}
         shared = {k: _short(build, x) if ops.has_short_nans else x for k, x in self._shared.items()}
-        values = {name: ops.spread(value) for name, value in shared.items()}
+        values = {name: ops.spread(shared[name]) for name in body.inputs if name in shared}
         zeros = {
             name: ops.partly_reduced(kinds[name], ops.constant(0, body.outputs[name]))
             for name in kinds
+            if name not in self._addresses
         }
         running = {name: variable(build, zero.value) for name, zero in zeros.items()}
 
@@ -51,19 +56,23 @@ class Elements:
             return Vector(build.load(running[name]), zeros[name].dtype)
 
         with counting(build, start, stop, ops.lanes) as index:
-            for name, dtype in self._sweep.operands.items():
-                values[name] = _load(ops, self._addresses[name], index, dtype)
+            for name in self._reads:
+                values[name] = load(ops, self._addresses[name], index, dtypes[name])
                 if ops.lanes > 1 and name in self._streamed:
-                    _prefetch(build, _pointer(ops, self._addresses[name], index, dtype))
+                    place = _pointer(ops, self._addresses[name], index, dtypes[name])
+                    place = build.bitcast(place, BYTE_POINTER)
+                    prefetch(build, build.gep(place, [INDEX(_PREFETCH_BYTES)]))
                 if name in backups:
-                    _store(ops, backups[name], build.sub(index, start), values[name])
+                    store(ops, backups[name], build.sub(index, start), values[name])
             for name, result in body(ops, values).items():
-                if name in kinds:
+                if name in running:
                     part = ops.partly_reduced(kinds[name], result)
                     build.store(combine(ops, kinds[name], so_far(name), part).value, running[name])
-                else:
-                    _store(ops, self._addresses[name], index, result)
-        return {name: ops.reduced(kind, so_far(name)) for name, kind in kinds.items()}
+                    continue
+                if name in kinds:
+                    result = combine(ops, kinds[name], values[name], ops.cast(result, dtypes[name]))
+                store(ops, self._addresses[name], index, result)
+        return {name: ops.reduced(kinds[name], so_far(name)) for name in running}
 
     def rest(self, builder: Any, length: Any, lanes: int) -> Any:
         """How many elements at the end of a range are left to one lane."""
@@ -73,8 +82,8 @@ class Elements:
         """Put back what `run` has copied."""
         with counting(ops.builder, start, stop, ops.lanes) as index:
             for name, backup in backups.items():
-                old = _load(ops, backup, ops.builder.sub(index, start), self._sweep.operands[name])
-                _store(ops, self._addresses[name], index, old)
+                old = load(ops, backup, ops.builder.sub(index, start), self._kernel.dtypes[name])
+                store(ops, self._addresses[name], index, old)
 
 
 def _short(builder: Any, scalar: Vector) -> Vector:
@@ -90,18 +99,11 @@ def _pointer(ops: VectorOps, address: Any, index: Any, dtype: str) -> Any:
     return ops.builder.bitcast(first, ops.type_of(dtype).as_pointer())
 
 
-def _load(ops: VectorOps, address: Any, index: Any, dtype: str) -> Vector:
+def load(ops: VectorOps, address: Any, index: Any, dtype: str) -> Vector:
     pointer = _pointer(ops, address, index, dtype)
     return Vector(ops.builder.load(pointer, align=to_numpy(dtype).itemsize), dtype)
 
 
-def _store(ops: VectorOps, address: Any, index: Any, x: Vector) -> None:
+def store(ops: VectorOps, address: Any, index: Any, x: Vector) -> None:
     pointer = _pointer(ops, address, index, x.dtype)
     ops.builder.store(x.value, pointer, align=to_numpy(x.dtype).itemsize)
-
-
-def _prefetch(builder: Any, pointer: Any) -> None:
-    """A hint for a read into the nearest cache. It cannot fault beyond a tensor's end."""
-    ahead = builder.gep(builder.bitcast(pointer, BYTE_POINTER), [INDEX(_PREFETCH_BYTES)])
-    word = TYPES["int32"]
-    intrinsic(builder, "prefetch.p0", ir.VoidType(), ahead, word(0), word(3), word(1))

@@ -1,168 +1,126 @@
-"""Running a pass in place over the rows of a sparse gradient, each row as a tensor of its own."""
+"""An elementwise loop in place, on the rows that a sparse gradient has."""
 
-import threading
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
+from ..._compile.kernel import Kernel
 from ..._compile.layout import Layout
-from ..._compile.passes import Pass
-from ..._ir.dtypes import to_numpy
-from . import loop
-from .building import BYTE_POINTER, INDEX, counting, element, intrinsic, variable
+from ..._ir.dtypes import HALF, to_numpy, working
+from ..._ir.graph import Function, Level
+from ..._ir.half import nearest
+from ..._ir.value import symbol
+from . import x86
+from .building import INDEX, call, counting, element, least, local_memory, prefetch, variable, word
 from .compiler import compiled
-from .launch import kernel_for
-from .vector_ops import TYPES
+from .loop import emit
 
-_LANES = 8
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # Fibonacci hashing's multiplier.
-_JOB = ("count", "ids", "values", "mask", "sums", "height", "width")
+_AHEAD, _FETCHED_BYTES, _CACHE_LINE = 8, 512, 64  # So many rows' starts are being fetched.
 
 
-class _Merge(NamedTuple):
-    dtype: str
-    columns: tuple[str, ...]
+class Rows:
+    """The layout's one tensor is a row. `tables` has each operand's address, but the gradient's."""
 
+    def __init__(self, layout: Layout, height: int, tables: Mapping[str, int]) -> None:
+        (loop,), (width,) = layout.schedule.loops, layout.shards[0].shape
+        arrays = layout.schedule.arrays
+        sizes = {name: width * to_numpy(x.dtype).itemsize for name, x in arrays.items()}
+        kernels = [
+            compiled(emit, x).address for x in (_addition(arrays["grad"].dtype), loop.kernel)
+        ]
+        places = [(tables.get(name, layout.offsets(name)[0]), sizes[name]) for name in loop.arrays]
+        self._words = np.array([*kernels, width, sizes["grad"], *np.ravel(places)], np.int64)
+        self._address, self._height, self._bytes = self._words.ctypes.data, height, sizes["grad"]
+        self._pack, self._step = compiled(_emit_keys).call, compiled(_emit_step, loop.arrays).call
 
-class RowLauncher(threading.local):
-    """It keeps the kernels' arguments between steps: for a few rows, making them costs the most.
+    def prepare(self, count: int, ids: int) -> Callable[[int, int], None] | None:
+        """For so many int64 ids: None if one is out of range, or else the step.
 
-    Each thread has its own, since threads may share an optimizer, as in Hogwild.
-
-    Args:
-        sweep: The only pass of its program.
-        shape: The number of rows, and of reals in each.
-        dtype: Of the gradient's reals.
-        operands: For all but "grad", the address of the first row and the bytes from row to row.
-    """
-
-    def __init__(
-        self,
-        sweep: Pass,
-        shape: tuple[int, int],
-        dtype: str,
-        operands: Mapping[str, tuple[int, int]],
-    ) -> None:
-        self._layout, self._width, self._dtype = Layout.of(sweep), shape[1], to_numpy(dtype)
-        columns = self._layout.columns
-        self._step, self._merge = kernel_for(sweep), compiled(_emit_merge, _Merge(dtype, columns))
-        places = [x for name in columns for x in operands.get(name, (0, 0))]
-        self._job = np.array([0, 0, 0, 0, 0, *shape, *places], np.int64)
-        self._scalars = np.zeros(len(self._layout.scalars))
-        self._scratch = np.empty(loop.scratch_bytes(sweep), np.uint8)
-        self._room = 0
-
-    def merge(self, count: int, ids: int, values: int) -> bool:
-        """Take in `count` int64 ids and their rows, by address. False if an id is out of range.
-
-        The rows of a repeated id are summed in their order. The others must stay until `run`.
+        That takes the addresses of their rows and of the step's scalars.
         """
-        room = 1 << count.bit_length()
-        if room > self._room:
-            self._make_room(room)
-        self._job[:5] = count, ids, values, 2 * room - 1, self._sums
-        self._merge(*self._merge_arguments)
-        return bool(self._queue[1] >= 0)
-
-    def run(self, scalars: Mapping[str, Any]) -> None:
-        self._scalars[:] = [scalars[name] for name in self._layout.scalars]
-        self._step(*self._step_arguments)
-
-    def _make_room(self, room: int) -> None:
-        self._room = 0  # Until all arrays and addresses fit each other again.
-        table = np.empty((room, len(self._layout.columns)), np.int64)
-        seen, sums = np.empty((2 * room, 2), np.int64), np.empty((room, self._width), self._dtype)
-        queue = np.zeros(2 + 3 * room, np.int64)
-        queue[2::3], queue[4::3] = np.arange(room), self._width
-        self._queue, self._owned, self._sums = queue, (table, seen, sums), sums.ctypes.data
-        self._merge_arguments = [x.ctypes.data for x in (self._job, table, queue, seen)]
-        self._step_arguments = [x.ctypes.data for x in (table, self._scalars, queue, self._scratch)]
-        self._room = room
+        memory, shift = np.empty(1 + count * (self._bytes // 8 + 3), np.int64), count.bit_length()
+        least_key = ctypes.c_int64.from_buffer(memory.data)  # NumPy is slow to tell an address.
+        self._pack(keys := ctypes.addressof(least_key), count, shift, ids, self._height)
+        memory[:count].sort()
+        if count and least_key.value < 0:
+            return None
+        return lambda *given, _=memory: self._step(keys, count, shift, self._address, *given)
 
 
-def _emit_merge(build: Any, merge: _Merge, job: Any, table: Any, queue: Any, seen: Any) -> None:
-    """Gives each distinct id a row of the table, and the queue their number, or else -1.
-
-    The job holds `_JOB`, and then a start and a stride for each column. `seen` is a hash table with
-    linear probing, of pairs of an id and its row.
-    """
-    words = [
-        build.load(element(build, job, at)) for at in range(len(_JOB) + 2 * len(merge.columns))
-    ]
-    count, ids, values, mask, sums, height, width = words[: len(_JOB)]
-    starts, strides = words[len(_JOB) :: 2], words[len(_JOB) + 1 :: 2]
-    row_bytes = build.mul(width, INDEX(to_numpy(merge.dtype).itemsize))
-    pair = ir.ArrayType(INDEX, 2)
-
-    def field(place: Any, at: int) -> Any:
-        return build.gep(element(build, seen, place, pair), [INDEX(0), INDEX(at)])
-
-    def cell(row: Any, column: int) -> Any:
-        first = build.mul(row, INDEX(len(merge.columns)))
-        return element(build, table, build.add(first, INDEX(column)))
-
-    with counting(build, INDEX(0), build.add(mask, INDEX(1)), 1) as place:
-        build.store(INDEX(-1), field(place, 0))
-    build.store(INDEX(0), element(build, queue, 0))
-    distinct = variable(build, INDEX(0))
+def _emit_keys(
+    build: Any, _: None, keys: Any, count: Any, shift: Any, ids: Any, height: Any
+) -> None:
+    """Each is an id above the bits of its place, so that sorting keeps the order of repeats."""
     with counting(build, INDEX(0), count, 1) as at:
-        wanted = build.load(element(build, ids, at))
-        with build.if_then(build.icmp_unsigned(">=", wanted, height), likely=False):
-            build.store(INDEX(-1), element(build, queue, 1))
-            build.ret_void()
-        next_place = variable(build, build.lshr(build.mul(wanted, INDEX(_GOLDEN)), INDEX(32)))
-        probe, found = build.append_basic_block("probe"), build.append_basic_block("found")
-        build.branch(probe)
-        build.position_at_end(probe)
-        place = build.and_(build.load(next_place), mask)
-        build.store(build.add(place, INDEX(1)), next_place)
-        there = build.load(field(place, 0))
-        is_new = build.icmp_signed("<", there, INDEX(0))
-        build.cbranch(build.or_(is_new, build.icmp_signed("==", there, wanted)), found, probe)
+        key = build.add(build.shl(row := word(build, ids, at), shift), at)
+        is_within = build.icmp_unsigned("<", row, height)
+        build.store(build.select(is_within, key, INDEX(-1)), element(build, keys, at))
 
-        build.position_at_end(found)
-        given = build.add(values, build.mul(at, row_bytes))
-        with build.if_else(is_new) as (first, repeat):
-            with first:
-                row = build.load(distinct)
-                build.store(build.add(row, INDEX(1)), distinct)
-                build.store(wanted, field(place, 0))
-                build.store(row, field(place, 1))
-                for column, name in enumerate(merge.columns):
-                    own = build.add(starts[column], build.mul(wanted, strides[column]))
-                    build.store(given if name == "grad" else own, cell(row, column))
-                    if name != "grad":  # The step waits for each row before it asks for the next.
-                        hint = [TYPES["int32"](x) for x in (0, 2, 1)]
-                        pointer = build.inttoptr(own, BYTE_POINTER)
-                        intrinsic(build, "prefetch.p0", ir.VoidType(), pointer, *hint)
+
+def _emit_step(
+    build: Any,
+    names: Sequence[str],
+    keys: Any,
+    count: Any,
+    shift: Any,
+    words: Any,
+    values: Any,
+    scalars: Any,
+) -> None:
+    """Distinct ids replace the keys. Behind them go their gradients' addresses, and then sums."""
+    add, step, width, size, *places = (word(build, words, at) for at in range(4 + 2 * len(names)))
+    grads, sums = (build.add(keys, build.mul(count, INDEX(n))) for n in (8, 16))
+    last, previous = variable(build, INDEX(-1)), variable(build, INDEX(-1))
+
+    def run(kernel: Any, addresses: Sequence[Any]) -> None:
+        task = local_memory(build, 8 * (2 + 2 * len(addresses)))  # Its first word is a frame too.
+        pairs = (x for address in addresses for x in (INDEX(0), address))
+        for at, x in enumerate([INDEX(0), width, *pairs]):
+            build.store(x, element(build, task, at))
+        call(build, kernel, task, task)
+
+    def rows(at: Any) -> list[Any]:
+        row, found = word(build, keys, at), []
+        for name, start, stride in zip(names, places[::2], places[1::2], strict=True):
+            offset = scalars if name.startswith("_") else build.mul(row, stride)
+            found.append(word(build, grads, at) if name == "grad" else build.add(start, offset))
+        return found
+
+    def fetch(addresses: Sequence[Any], offset: Any) -> None:
+        for start in (x for name, x in zip(names, addresses, strict=True) if name[0] != "_"):
+            prefetch(build, build.inttoptr(build.add(start, offset), INDEX.as_pointer()))
+
+    with counting(build, INDEX(0), count, 1) as at:
+        row = build.lshr(key := word(build, keys, at), shift)
+        given = build.add(values, build.mul(build.sub(key, build.shl(row, shift)), size))
+        with build.if_else(build.icmp_signed("==", row, build.load(previous))) as (repeat, first):
             with repeat:
-                row = build.load(field(place, 1))
-                grad = cell(row, merge.columns.index("grad"))
-                total = build.add(sums, build.mul(row, row_bytes))
-                _add_rows(build, merge.dtype, width, (build.load(grad), given, total))
-                build.store(total, grad)
-    build.store(build.load(distinct), element(build, queue, 1))
+                total = build.add(sums, build.mul(build.load(last), size))
+                run(add, [word(build, grads, build.load(last)), given, total])
+                build.store(total, element(build, grads, build.load(last)))
+            with first:
+                build.store(build.add(build.load(last), INDEX(1)), last)
+                build.store(row, element(build, keys, build.load(last)))
+                build.store(given, element(build, grads, build.load(last)))
+                fetch(rows(build.load(last)), INDEX(0))
+        build.store(row, previous)
+    stop = build.add(build.load(last), INDEX(1))
+    with (
+        x86.flushing(build) if x86.is_usable() else nullcontext(),
+        counting(build, INDEX(0), stop, 1) as at,
+    ):
+        coming = rows(least(build, build.add(at, INDEX(_AHEAD)), build.load(last)))
+        with counting(build, INDEX(0), least(build, size, INDEX(_FETCHED_BYTES)), _CACHE_LINE) as x:
+            fetch(coming, x)
+        run(step, rows(at))
 
 
-def _add_rows(build: Any, dtype: str, width: Any, addresses: tuple[Any, Any, Any]) -> None:
-    """The third row becomes the sum of the others, as a framework's own addition rounds it."""
-    kind = ir.HalfType() if dtype == "float16" else TYPES[dtype]
-    align, middle = to_numpy(dtype).itemsize, build.and_(width, INDEX(-_LANES))
-    for lanes, start, stop in ((_LANES, INDEX(0), middle), (1, middle, width)):
-        vector = ir.VectorType(kind, lanes).as_pointer()
-        with counting(build, start, stop, lanes) as at:
-            *terms, total = (build.bitcast(element(build, x, at, kind), vector) for x in addresses)
-            a, b = (build.load(term, align=align) for term in terms)
-            result = _add_bfloat16(build, a, b) if dtype == "bfloat16" else build.fadd(a, b)
-            build.store(result, total, align=align)
-
-
-def _add_bfloat16(build: Any, a: Any, b: Any) -> Any:
-    """In float32, and then to the nearest even. A NaN has no low bits there, so it stays one."""
-    words, floats = (ir.VectorType(TYPES[name], a.type.count) for name in ("int32", "float32"))
-    wide = (build.bitcast(build.shl(build.zext(x, words), words(16)), floats) for x in (a, b))
-    bits = build.bitcast(build.fadd(*wide), words)
-    bias = build.add(build.and_(build.lshr(bits, words(16)), words(1)), words(0x7FFF))
-    return build.trunc(build.lshr(build.add(bits, bias), words(16)), a.type)
+def _addition(dtype: str) -> Kernel:
+    """Rounded as a framework's own is, and with no flush."""
+    a, b = (symbol(name, dtype, Level.ELEMENT).cast(working(dtype)) for name in "ab")
+    total = nearest(a.raw("add", b), dtype).cast(dtype) if dtype in HALF else a.raw("add", b)
+    spans = tuple((name, (True,)) for name in ("a", "b", "total"))
+    return Kernel(Function.cut({}), Function.cut({"total": total.node}), (), spans)

@@ -5,28 +5,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._ir.graph import Function
-from .building import element
 from .compiler import compiled
-from .vector_ops import TYPES, Vector, VectorOps
+from .elements import load, store
+from .vector_ops import VectorOps
 
-_DOUBLE = TYPES["float64"]
 
-
-def compute_scalars(function: Function, values: Mapping[str, Any]) -> dict[str, float]:
-    """Numbers go in and out as float64, so integers must be below 2**53."""
+def compute_scalars(function: Function, values: Mapping[str, Any]) -> ctypes.Array:
+    """The memory that holds the outputs, in their dtype. Numbers go in as float64."""
     inputs = (ctypes.c_double * len(function.inputs))(*map(values.__getitem__, function.inputs))
     outputs = (ctypes.c_double * len(function.outputs))()
-    compiled(_emit, function)(ctypes.addressof(inputs), ctypes.addressof(outputs), 0, 0)
-    return dict(zip(function.outputs, outputs[:], strict=True))
+    compiled(_emit, function).call(ctypes.addressof(inputs), ctypes.addressof(outputs))
+    return outputs
 
 
-def _emit(builder: Any, function: Function, inputs: Any, outputs: Any, *unused: Any) -> None:
-    ops = VectorOps(builder, 1)
+def _emit(build: Any, function: Function, inputs: Any, outputs: Any) -> None:
+    ops = VectorOps(build, 1)
     values = {
-        name: ops.cast(
-            Vector(builder.load(element(builder, inputs, at, _DOUBLE)), "float64"), dtype
-        )
+        name: ops.cast(load(ops, inputs, at, "float64"), dtype)
         for at, (name, dtype) in enumerate(function.inputs.items())
     }
     for at, result in enumerate(function(ops, values).values()):
-        builder.store(ops.cast(result, "float64").value, element(builder, outputs, at, _DOUBLE))
+        store(ops, outputs, at, result)

@@ -1,8 +1,7 @@
-"""Calling a kernel on several threads at once: those of a framework's OpenMP, or our own."""
+"""Calling a worker on several threads at once: those of a framework's OpenMP, or our own."""
 
 import _thread
 import contextlib
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -10,11 +9,7 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
-from llvmlite import ir
-
-from .building import INDEX, element
-from .compiler import ARGUMENTS, Kernel, compiled
+from .compiler import Compiled
 
 LEAST_PER_THREAD = 2**17  # Below this, waking a thread costs more than it saves.
 
@@ -28,32 +23,17 @@ class Threads(NamedTuple):
     """
 
     most: int
-    openmp: Callable[[Kernel, int, int, int], None] | None = None
+    openmp: Callable[[int, int, int, int], None] | None = None
 
-    def useful_for(self, elements: int) -> int:
-        return max(1, min(self.most, elements // LEAST_PER_THREAD))
-
-    def run(self, kernel: Kernel, calls: Sequence[Sequence[int]]) -> None:
-        """The calls must claim their work from one queue, since some may not be made."""
-        if self.openmp and len(calls) > 1:
-            address = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
-            job = np.append(np.array([0, len(calls), address], np.int64), calls)
-            # All of them, since libgomp ends the threads that a smaller team leaves out.
-            self.openmp(compiled(_emit_member, ()), job.ctypes.data, self.most, 0)
+    def run(self, worker: Compiled, argument: int, elements: int) -> None:
+        """Each thread calls the worker, which must claim its tasks: some may not come."""
+        useful = min(self.most, elements // LEAST_PER_THREAD)
+        if useful < 2:
+            worker.call(argument)
+        elif self.openmp:  # All of them, since libgomp ends those that a smaller team leaves out.
+            self.openmp(worker.address, argument, self.most, 0)
         else:
-            left = iter(calls)
-            in_parallel(lambda: kernel(*next(left)), len(calls))
-
-
-def _emit_member(build: Any, _: tuple[()], job: Any, *unused: Any) -> None:
-    """Makes one call, if any is left. The job holds: next call, count, kernel, all arguments."""
-    number = build.atomic_rmw("add", element(build, job, 0), INDEX(1), "monotonic")
-    with build.if_then(build.icmp_signed("<", number, build.load(element(build, job, 1)))):
-        kind = ir.FunctionType(ir.VoidType(), [INDEX] * ARGUMENTS).as_pointer()
-        kernel = build.inttoptr(build.load(element(build, job, 2)), kind)
-        first = build.mul(number, INDEX(ARGUMENTS))
-        places = [build.add(first, INDEX(3 + at)) for at in range(ARGUMENTS)]
-        build.call(kernel, [build.load(element(build, job, place)) for place in places])
+            in_parallel(partial(worker.call, argument), useful)
 
 
 def in_parallel(work: Callable[[], None], threads: int) -> None:

@@ -27,7 +27,7 @@ def is_usable() -> bool:
         return False
     tiny = FORMATS["float32"].tiny
     numbers = (ctypes.c_float * 2)(tiny, tiny / 2)
-    compiled(_emit_trial, 16)(ctypes.addressof(numbers), 0, 0, 0)
+    compiled(_emit_trial, 16).call(ctypes.addressof(numbers))
     return numbers[0] == 1 and bytes(numbers)[4:] == bytes(4)
 
 
@@ -96,7 +96,7 @@ class FlushingOps(VectorOps):
         return self._before_flush.get(id(x.value), x)
 
 
-class HopefulOps(FlushingOps):
+class SpeculativeOps(FlushingOps):
     """Its results are right unless `has_underflowed` afterwards.
 
     The two flushes differ only in the smallest normal number. A select for it after each product
@@ -112,9 +112,9 @@ class HopefulOps(FlushingOps):
         return super().flush(x, dtype, inclusive=False)
 
 
-def _emit_trial(builder: Any, lanes: int, numbers: Any, *unused: Any) -> None:
-    """Replaces the first number with whether a hopeful flush reports it, and flushes the second."""
-    ops, one_lane = HopefulOps(builder, lanes), FlushingOps(builder, 1)
+def _emit_trial(builder: Any, lanes: int, numbers: Any) -> None:
+    """Replaces the first number with whether `SpeculativeOps` report it, and flushes the second."""
+    ops, one_lane = SpeculativeOps(builder, lanes), FlushingOps(builder, 1)
     first, second = (element(builder, numbers, at, TYPES["float32"]) for at in range(2))
     with flushing(builder):
         ops.flush(ops.spread(Vector(builder.load(first), "float32")), "float32", inclusive=True)

@@ -8,7 +8,6 @@ from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 
-from lion_core._compile.tracing import reads_shapes
 from lion_core._ir.dtypes import working
 
 from ..check.judge import judge
@@ -75,8 +74,6 @@ class Mode:
         precisions = {working(param.dtype.name) for param in vector.stream.params.values()}
         if device == "mps" and "float64" in precisions:
             return Outcome(vector.name, vector.catches, "not run", "mps has no float64")
-        if self.name == "triton" and reads_shapes(vector.rule):
-            return Outcome(vector.name, vector.catches, "not run", "no kernel works along axes")
         driver, close = self.backend.load(), device != "cpu" and not identical
         if self.drop_in is None:
             start = partial(driver.start, vector.rule, device=device, **self.options)
