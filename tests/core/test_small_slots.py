@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from lion_core import NAdam, Snapshot
-from lion_porting.snapshot import Plan, Reading, Run, Target
+from lion_core._util.lazy import Stored
+from lion_porting.mapping.known import Known
+from lion_porting.snapshot import Model, Plan, Reading, Run, Target
 from tests.support.own_rules import RowsAndColumns
 
 W = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -18,10 +20,10 @@ def snapshot(rule, **tensors):
 
 def restored(snap, weight, mapping=None):
     slots = dict.fromkeys(snap.rule.slots, "float32")
-    targets = {"w": Target(snap.rule, "float32", slots, lambda: weight, None)}
-    options = {"weights": False, "accept": (), "scheduled": False, "others": {}}
-    plan = Plan(snap, "jax", targets, mapping=mapping, **options)
-    return {name: slot.tolist() for name, slot in plan.slots("w").items()}
+    targets = {"w": Target(snap.rule, "float32", slots, None)}
+    model = Model(Known("jax"), {"w": Stored(weight.shape, weight.dtype, lambda: weight)})
+    plan = Plan(snap, model, targets, mapping=mapping, weights=False, accept=(), scheduled=False)
+    return {name: plan.slot("w", name).tolist() for name in slots}
 
 
 @pytest.mark.parametrize("weight", [W, W * 1j])
