@@ -77,7 +77,7 @@ class PlainLoops(Runner):
         }
         for number, function in self._uncut.items():
             arrays = tensors.pop(number)
-            for name, new in call_on_scalars(TorchOps(self._device), function, arrays).items():
+            for name, new in call_on_scalars(_WholeOps(self._device), function, arrays).items():
                 arrays[name].view(new.shape).copy_(new)
         for at, step in enumerate(self._schedule.steps if tensors else ()):
             if isinstance(step, Exchange):
@@ -136,6 +136,16 @@ class PlainLoops(Runner):
                 else:
                     own.copy_(new)
                 del new
+
+
+class _WholeOps(TorchOps):
+    """Each value has the shape that the graph gives it, which sums and reshapes rely on."""
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        chosen = super().where(condition, a, b)
+        if a.shape == b.shape or not is_number(condition):
+            return chosen
+        return self.broadcast(chosen, np.broadcast_shapes(a.shape, b.shape))
 
 
 class _PieceOps(TorchOps):
