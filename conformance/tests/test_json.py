@@ -73,7 +73,10 @@ def test_diff(report, tmp_path):
         (TRACE / "start.safetensors", "framework optimizer updates"),
         (TRACE / "step-000000002.safetensors", "step slots lrs"),
         (VECTOR, "name catches verified steps checkpoints"),
-        (FIXTURES / "snapshot-v1.safetensors", "framework updates slots"),
+        (
+            FIXTURES / "snapshot-v1.safetensors",
+            "framework updates slots loss_scale untrained averages",
+        ),
     ],
 )
 def test_inspect(report, path, names):
