@@ -20,6 +20,8 @@ Factory = Callable[[Any], Any]
 
 #: What JAX and its plugins call each of our devices.
 _PLATFORMS = {"cpu": ("cpu",), "cuda": ("cuda", "rocm"), "mps": ("mps", "METAL")}
+#: By its call, so that runs share their compiled step.
+_DROP_IN_UPDATES: dict[str, Any] = {}
 
 
 class Transformation(Driver):
@@ -98,12 +100,12 @@ class _Ours(_OnDevice):
 
 
 class _DropIn(_OnDevice):
-    def __init__(self, build: Callable[..., Any], params: Tensors, device: str) -> None:
+    def __init__(self, build: partial[Any], params: Tensors, device: str) -> None:
         def factory(lr: Any) -> Any:
             return build() if lr is None else build(learning_rate=lr)
 
         super().__init__(factory, params, device=device)
-        self._update = jax.jit(partial(_update, factory))
+        self._update = _DROP_IN_UPDATES.setdefault(repr(build), jax.jit(partial(_update, factory)))
 
 
 def _update(factory: Factory, params: Any, grads: Any, state: Any, lr: Any) -> tuple[Any, Any]:
@@ -137,7 +139,7 @@ def start(rule: Rule, params: Tensors, device: str, jit: bool, step: bool = Fals
     return _Ours(rule, params, device, jit, step)
 
 
-def start_drop_in(build: Callable[..., Any], params: Tensors, device: str) -> Driver:
+def start_drop_in(build: partial[Any], params: Tensors, device: str) -> Driver:
     return _DropIn(build, params, device)
 
 

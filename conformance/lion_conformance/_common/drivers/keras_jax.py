@@ -12,11 +12,15 @@ from .keras import Ours, device_name
 
 __all__ = ["device_name", "start"]
 
+#: Runs of one rule on the same shapes share their compiled step, which has no state.
+_STEPS: dict[Any, Any] = {}
+
 
 class _Compiled(Ours):
     def __init__(self, rule: Rule, params: Tensors) -> None:
         super().__init__(rule, params)
-        self._update = jax.jit(self.optimizer.stateless_apply)
+        forms = tuple((name, x.shape, x.dtype) for name, x in params.items())
+        self._update = _STEPS.setdefault((rule, forms), jax.jit(self.optimizer.stateless_apply))
 
     def _apply(self, grads: dict[str, Any]) -> None:
         held = [*self._variables.values()], self.optimizer.variables
