@@ -69,7 +69,10 @@ def unchecked(monkeypatch):
 
 def chosen_vectors():
     """By default the core set's short runs, since an interpreted step takes up to a second."""
-    return [v for v in vectors.shipped() if EVERYTHING or (is_usual(v) and v.stream.steps <= 50)]
+    found = [v for v in vectors.shipped() if EVERYTHING or (is_usual(v) and v.stream.steps <= 50)]
+    has_many_loops = () if EVERYTHING else (lion_core.Adafactor, lion_core.Muon)
+    slow = [pytest.mark.slow]
+    return [pytest.param(v, marks=slow * isinstance(v.rule, has_many_loops)) for v in found]
 
 
 def is_usual(vector):
@@ -83,6 +86,7 @@ def test_vector(vector, launches, unchecked):
     assert "_tasks" in launches
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rule", "dtype", "shapes"),
     [

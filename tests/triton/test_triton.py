@@ -60,11 +60,12 @@ WIDE_STORE = re.compile(r"st\.global\.v(?:4\.b32|2\.b64)|global_store_dwordx4")
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("interpret", ["1", pytest.param("0", marks=NO_GPU)])
-def test_values(interpret):
+def test_values(interpret, marks):
     """In a new process, since Triton chooses its interpreter when it is imported."""
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("kernels.py")],
+        [sys.executable, "-m", "pytest", "-qm", marks, Path(__file__).with_name("kernels.py")],
         env={**os.environ, "TRITON_INTERPRET": interpret},
         capture_output=True,
         text=True,
