@@ -176,4 +176,5 @@ def test_record_refuses_a_variable_that_is_listed_twice(tmp_path):
 def test_a_snapshot_keeps_an_lr_that_is_far_below_zero(library):
     optimizer = library.SGD()
     optimizer.learning_rate = -0.1
-    assert lion_tf.snapshot(optimizer, [tf.Variable([1.0])]).rule.lr == np.float32(-0.1)
+    lr = lion_tf.snapshot(optimizer, [tf.Variable([1.0])]).rule.lr
+    assert np.float32(lr) == np.float32(-0.1)
