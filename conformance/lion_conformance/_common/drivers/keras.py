@@ -65,10 +65,7 @@ class Built(Optimizer):
 
 
 class Ours(Built):
-    def __init__(self, rule: Rule, params: Tensors) -> None:
-        import lion_tf
-
-        super().__init__(partial(lion_tf.from_rule, rule), params)
+    """One of our own classes, whose slots are the reference's."""
 
     def slots(self) -> Values:
         return {
@@ -78,12 +75,18 @@ class Ours(Built):
         }
 
 
+def from_rule(rule: Rule) -> Any:
+    import lion_tf
+
+    return lion_tf.from_rule(rule)
+
+
 def tensor(array: np.ndarray) -> Any:
     return keras.ops.convert_to_tensor(array, array.dtype.name)
 
 
 def start(rule: Rule, params: Tensors, device: str) -> Driver:
-    return Ours(rule, params)
+    return Ours(partial(from_rule, rule), params)
 
 
 def device_name(device: str) -> str | None:

@@ -1,5 +1,6 @@
 """Our optimizers in Keras on JAX: a compiled `stateless_apply`, as in `fit`."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from lion_core import Rule
 
 from ..arrays import Tensors
 from .base import Driver, is_wide
-from .keras import Ours, device_name
+from .keras import Ours, device_name, from_rule
 
 __all__ = ["device_name", "start"]
 
@@ -18,7 +19,7 @@ _STEPS: dict[Any, Any] = {}
 
 class _Compiled(Ours):
     def __init__(self, rule: Rule, params: Tensors) -> None:
-        super().__init__(rule, params)
+        super().__init__(partial(from_rule, rule), params)
         forms = tuple((name, x.shape, x.dtype) for name, x in params.items())
         self._update = _STEPS.setdefault((rule, forms), jax.jit(self.optimizer.stateless_apply))
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ _DEVICES = {"cpu": "CPU", "cuda": "GPU", "mps": "GPU"}
 
 
 class _OnDevice(Built):
-    def __init__(self, what: Any, params: Tensors, device: str, jit_compile: bool | None) -> None:
+    def __init__(
+        self, build: Callable[[], Any], params: Tensors, device: str, jit_compile: bool | None
+    ) -> None:
         self._device = device
         with on(device):
-            super().__init__(what, params)
+            super().__init__(build, params)
         self._update = super()._apply
         if jit_compile is not None:
             self._update = tf.function(self._update, jit_compile=jit_compile, autograph=False)
@@ -36,7 +39,7 @@ class _OnDevice(Built):
 
 
 class _Keras(_OnDevice, Ours):
-    """It is given a rule, and shows its slots."""
+    """It shows its slots too."""
 
 
 class _Functional(Driver):
@@ -96,7 +99,7 @@ def start(
     """With a `jit_compile`, true or false, the Keras optimizer runs inside `tf.function`."""
     if functional:
         return _Functional(rule, params, device)
-    return _Keras(rule, params, device, jit_compile)
+    return _Keras(partial(lion_tf.from_rule, rule), params, device, jit_compile)
 
 
 def start_drop_in(build: Callable[..., Any], params: Tensors, device: str) -> Driver:
