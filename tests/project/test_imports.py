@@ -1,4 +1,4 @@
-"""Imports point one way: commands -> lion_porting -> harness -> adapters -> lion_core.
+"""Imports point one way: commands -> lion_porting -> harness -> adapters -> engines -> core.
 
 Only the doors in each package's `__init__.py` lead back up, and they open at their first use.
 """
@@ -25,11 +25,12 @@ READERS = {"h5py", "huggingface_hub", "tensorstore", "transformers"}
 REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs"}
 ALLOWED = {
     "lion_core": {"llvmlite"},
-    **{adapter: {"lion_core", *framework} for adapter, framework in ADAPTERS.items()},
-    "lion_tf": {"lion_core", "keras", "tensorflow", "jax", "torch"},  # Keras's backends.
+    "lion_engines": {"lion_core", "torch", "triton", "jax"},
+    **{adapter: {"lion_core", "lion_engines", *own} for adapter, own in ADAPTERS.items()},
+    "lion_tf": {"lion_core", "lion_engines", "keras", "tensorflow", "jax", "torch"},
     "conformance/lion_conformance": {"lion_core", "lion_porting", *ADAPTERS, *FRAMEWORKS},
     "conformance/lion_porting": {
-        *("lion_core", "lion_conformance", "matplotlib"),
+        *("lion_core", "lion_engines", "lion_conformance", "matplotlib"),
         *ADAPTERS,
         *FRAMEWORKS,
         *READERS,
