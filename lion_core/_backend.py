@@ -18,7 +18,7 @@ from ._backends.triton_source import (
 from ._backends.xla_gpu import wide_quotient, wide_root
 from ._clip import Clip
 from ._compile.codes import are_codes, constant_codes, conversion, conversion_schedule, converted
-from ._compile.dense import Job, run, shared_inputs, tensor_rules
+from ._compile.dense import Job, run, shared_inputs
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, join_precisions, norm_in
 from ._compile.kernel import SCALAR, Call, Exchange, KernelSchedule, Loop
@@ -37,6 +37,7 @@ from ._define.mismatch import (
     check_slot_shape,
 )
 from ._define.registry import BUILT_IN, id_for, name_of_id, named
+from ._define.resolve import resolve
 from ._define.settings import hyperparameters
 from ._define.slot import slot_shape
 from ._define.spelling import (

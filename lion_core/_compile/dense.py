@@ -1,14 +1,11 @@
 """The dense step: over whole arrays, for the backends that hold each tensor as one value."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from .._define.definition import Definition
 from .._ir.ops import Ops
 from .global_norm import Measure, global_norm, norm_in
 from .program import Program
-
-_Rule = TypeVar("_Rule", bound=Definition)
 
 
 class Job(NamedTuple):
@@ -16,12 +13,6 @@ class Job(NamedTuple):
 
     program: Program
     operands: dict[str, Any]
-
-
-def tensor_rules(rule: _Rule, paths: Sequence[str | None], ranks: Sequence[int]) -> list[_Rule]:
-    """The rule of each of a model's tensors, with `no_decay` and any partition applied."""
-    rule._check_patterns(paths, ranks)
-    return list(map(rule._for_tensor, paths, ranks))
 
 
 def shared_inputs(

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._define.definition import Definition
 from .._define.mismatch import check_shape, check_slot_dtype, check_slot_names, check_slot_shape
+from .._define.resolve import resolve
 from .._define.slot import slot_shape
 from .._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 from .._ir.graph import Shape
@@ -15,7 +16,7 @@ from .._ir.ops import Ops
 from .._ir.shapes import Form
 from .._util.nest import Keys, Leaves, Trees
 from .codes import constant_codes
-from .dense import Job, tensor_rules
+from .dense import Job
 from .program import Program
 from .tracing import program_for, stored_slots
 
@@ -47,10 +48,11 @@ class Tensor(NamedTuple):
         return program.slots.get(name, self.dtype), slot_shape(program.axes.get(name), self.shape)
 
 
-def apply_no_decay(rule: Definition, tensors: list[Tensor]) -> list[Tensor]:
-    """A model's tensors, each with its own rule."""
-    rule = rule._for_model({t.path: t.shape for t in tensors})
-    rules = tensor_rules(rule, [t.path or None for t in tensors], [len(t.shape) for t in tensors])
+def apply_no_decay(
+    rule: Definition, tensors: list[Tensor], undecayed: Sequence[bool] | None = None
+) -> list[Tensor]:
+    """A model's tensors, each with its own rule: see `resolve`."""
+    rules = resolve(rule, [t.path or None for t in tensors], [t.shape for t in tensors], undecayed)
     return [tensor._replace(rule=own) for tensor, own in zip(tensors, rules, strict=True)]
 
 

@@ -4,10 +4,9 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from typing import Any, Self
 
-from lion_core._backend import Partition, Rule, Several, listed, regular_expression, tensor_rules
+from lion_core._backend import Partition, Rule, Several, listed, regular_expression, resolve
 
 from .._backends.base import Parameter
 from .variables import path_of
@@ -60,10 +59,7 @@ class Exclusions:
 
 def decayed_rules(rule: Rule, parameters: Sequence[Parameter], out: Sequence[bool]) -> list[Rule]:
     """Each parameter's rule, after `no_decay`, and without decay for those that are left `out`."""
-    rule = rule._for_model({p.path: p.shape for p in parameters})
-    rules = tensor_rules(rule, [p.path for p in parameters], [len(p.shape) for p in parameters])
-    undecayed = cache(lambda own: own._with(weight_decay=0.0))
-    return [undecayed(own) if x else own for own, x in zip(rules, out, strict=True)]
+    return resolve(rule, [p.path for p in parameters], [p.shape for p in parameters], out)
 
 
 def without_unmatched(rule: Rule, parameters: Sequence[Parameter]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._compile.codes import converted
-from lion_core._compile.dense import tensor_rules
 from lion_core._compile.global_norm import global_norm
 from lion_core._compile.program import Program
 from lion_core._compile.tracing import program_for
 from lion_core._define.definition import Definition
+from lion_core._define.resolve import resolve
 from lion_core._ir.dtypes import FORMATS, to_numpy
 from lion_core._ir.shapes import Form
 from lion_core._reference import as_reals
@@ -39,8 +39,7 @@ class Closeness(NamedTuple):
 def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
     """Raises `Differs` at the first step with an error that rounding does not explain."""
     start = Reference(rule, stream.params).values()
-    ranks = [param.ndim for param in stream.params.values()]
-    rules = tensor_rules(rule, list(stream.params), ranks)
+    rules = resolve(rule, list(stream.params), [param.shape for param in stream.params.values()])
     tensors = [
         _Tensor(name, own, Form(x.shape, driver.output_axis), start)
         for (name, x), own in zip(stream.params.items(), rules, strict=True)

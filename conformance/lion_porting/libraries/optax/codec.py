@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lion_core import SGD, Rule
-from lion_core._compile.dense import tensor_rules
 from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_rule_id, check_slot_names, check_slot_shape
+from lion_core._define.resolve import resolve
 from lion_core._define.settings import hyperparameters
 from lion_core._define.spelling import hyperparameter_names
 from lion_core._ir.dtypes import COMPLEX
@@ -79,7 +79,7 @@ def decode(
             if path in slots
             or (path not in claimed and not (slots and _needs_slots(rule, path, x)))
         }
-        rules = tensor_rules(rule._for_model(shapes), [*shapes], [*map(len, shapes.values())])
+        rules = resolve(rule, [*shapes], [*shapes.values()])
         ours = any(part.role == "ours" for part in parts)
         for path, own in zip(shapes, rules, strict=True):
             if path in found:
