@@ -12,7 +12,7 @@ from lion_core._compile.layout import Layout, Shard
 from lion_core._compile.scheduler import Options, schedule
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
-from lion_torch._runners.choice import runner_for
+from lion_engines.torch.runners.choice import runner_for
 from tests.support import timm_optim
 
 from . import own_rules

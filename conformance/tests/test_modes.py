@@ -52,7 +52,7 @@ def test_right_values_on_another_device_are_an_error(label, monkeypatch):
 
 
 def test_right_values_from_plain_operations_do_not_pass_for_the_kernel(monkeypatch):
-    from lion_torch._engine.modes import Choice
+    from lion_engines.torch.modes import Choice
 
     monkeypatch.setattr(Choice, "mode", lambda *_: "foreach")
     outcome = MODES["torch/fused"].run(VECTOR)

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, overload
 import torch
 
 from lion_core._backend import Clip, NoDecay, Rule, Schedule
+from lion_engines.torch.plan import State
+from lion_engines.torch.private import leave_unscaling_to_the_scaler
+from lion_engines.torch.runners.addresses import check_storage, is_tracing
+from lion_engines.torch.unsupported import Unsupported
 
-from .._engine.plan import State
 from .._optim import groups as _groups
 from .._optim import saving
 from .._optim.groups import Group
 from .._optim.stepping import Stepping
-from .._runners.addresses import check_storage, is_tracing
-from .._torch_private import leave_unscaling_to_the_scaler
-from .._unsupported import Unsupported
 from . import loading, stock_step
 from .spelling import Spelling
 from .storage import Storage

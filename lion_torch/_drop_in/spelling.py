@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from lion_core._backend import HALF, Rule, name_of, stock_settings
+from lion_engines.torch.unsupported import Unsupported
 
 from .._optim.groups import STOCK_STORAGE, Group
-from .._unsupported import Unsupported
 
 # These choose among torch's implementations of one formula. Ours all give the same values.
 _HINTS = ("foreach", "fused")

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import BUILT_IN
-
-from .._torch_private import gathers_otherwise, is_recording_a_graph, step_without_hooks
-from .._unsupported import Unsupported
+from lion_engines.torch.private import gathers_otherwise, is_recording_a_graph, step_without_hooks
+from lion_engines.torch.unsupported import Unsupported
 
 #: The slots that we may keep in float32 for a 16-bit parameter, which torch's step cannot.
 _WIDE = {"max_exp_avg_sq"} | {

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import HALF, Dialect, Rule, name_of
+from lion_engines.torch.counts import scalar_dtype
+from lion_engines.torch.int8_slot import wrap
+from lion_engines.torch.plan import State
+from lion_engines.torch.sharding import full_tensor, placement
+from lion_engines.torch.state import is_carry, loaded_slot, program_of
+from lion_engines.torch.subclasses import check_dense
+from lion_engines.torch.unsupported import Unsupported
 
-from .._engine.counts import scalar_dtype
-from .._engine.int8_slot import wrap
-from .._engine.plan import State
-from .._engine.sharding import full_tensor, placement
-from .._engine.state import is_carry, loaded_slot, program_of
-from .._engine.subclasses import check_dense
 from .._optim.checkpoints import without_absent
 from .._optim.groups import Group
-from .._unsupported import Unsupported
 
 States = MutableMapping[Tensor, State]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lion_core._backend import DEFAULT, check_parameter, foreign, name_of
+from lion_engines.torch.modes import Choice
+from lion_engines.torch.runners.addresses import is_tracing
 
-from .._engine.modes import Choice
-from .._runners.addresses import is_tracing
 from . import groups as _groups
 from . import loading, saving
 from .groups import Group

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import HALF, MAX_COUNT, name_of, rules, whole_number
+from lion_engines.torch.modes import Choice
+from lion_engines.torch.plan import Entry, plan
+from lion_engines.torch.runners.addresses import has_memory, is_tracing, refuse_real
+from lion_engines.torch.sharding import local
+from lion_engines.torch.step import Work, take_step
 
-from .._engine.modes import Choice
-from .._engine.pieces import check_marks
-from .._engine.plan import Entry, plan
-from .._engine.sharding import local
-from .._engine.step import Work, take_step
-from .._runners.addresses import has_memory, is_tracing, refuse_real
 from .groups import checked_lr
+from .pieces import check_marks
 
 #: The steps of each `exp_avg`, by its storage and offset: a caller may pass a new view each time.
 _calls: WeakKeyDictionary[torch.UntypedStorage, dict[int, int]] = WeakKeyDictionary()

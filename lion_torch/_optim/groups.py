@@ -25,8 +25,7 @@ from lion_core._backend import (
     non_negative,
     stock_settings,
 )
-
-from .._unsupported import unsupported
+from lion_engines.torch.unsupported import unsupported
 
 Group = dict[str, Any]
 #: The key of a group whose slots have their parameter's dtype, unless `slot_dtype` names another.

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from lion_core._backend import BUILT_IN, Rule, check_rule_id, foreign, stock_settings, whole_number
+from lion_engines.torch import state as _state
+from lion_engines.torch.plan import State
 
-from .._engine import state as _state
-from .._engine.plan import State
 from . import groups as _groups
 from .checkpoints import without_absent
 from .groups import Group

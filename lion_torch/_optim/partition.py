@@ -7,9 +7,9 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from lion_core._backend import Partition, Rule
+from lion_engines.torch import sharding
+from lion_engines.torch.private import shares_of_this_rank
 
-from .._engine import sharding
-from .._torch_private import shares_of_this_rank
 from . import factors, migration, parts
 from . import groups as _groups
 from .base import RuleOptimizer

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import Partition, name_of, working
+from lion_engines.torch.private import is_flat_parameter, is_flattened
 
-from .._torch_private import is_flat_parameter, is_flattened
 from . import groups as _groups
 from .groups import LR_FACTOR, PART, Group
 

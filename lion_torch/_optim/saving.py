@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import Rule
+from lion_engines.torch.codes import recoded
+from lion_engines.torch.int8_slot import Int8Slot, unwrapped, wrap
+from lion_engines.torch.private import is_flattened
+from lion_engines.torch.sharding import placement
 
-from .._engine.codes import recoded
-from .._engine.int8_slot import Int8Slot, unwrapped, wrap
-from .._engine.sharding import placement
-from .._torch_private import is_flattened
 from . import checkpoints
 from .groups import Group, rule_of
 

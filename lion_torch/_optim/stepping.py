@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import Rule, name_of, working
+from lion_engines.torch import capture, sharding
+from lion_engines.torch.counts import Counts
+from lion_engines.torch.plan import State
+from lion_engines.torch.step import Work, take_step
 
-from .._engine import capture, sharding
-from .._engine.counts import Counts
-from .._engine.pieces import Pieces, check_elementwise
-from .._engine.plan import State
-from .._engine.rows import RowStepper, Write
-from .._engine.step import Work, take_step
-from .._engine.stepper import Stepper
 from .groups import Group, rule_of
+from .pieces import Pieces, check_elementwise
+from .rows import RowStepper, Write
+from .stepper import Stepper
 
 
 class Prepared(NamedTuple):

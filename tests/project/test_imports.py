@@ -105,7 +105,7 @@ def test_the_arithmetic_and_the_helpers_know_nothing_of_rules():
         # In quotes it is a name in a saved file.
         (
             r'(?<!")\btorch\._(?!_|foreach_)|\._local_tensor|\._is_zerotensor',
-            "lion_torch._torch_private",
+            "lion_engines.torch.private",
         ),
         (r"tensorflow\.python|tf\.__internal__|\._call_flat|keras\.src", "lion_tf._tf_private"),
         (r"jax\._src|optax\._src", None),

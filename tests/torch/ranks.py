@@ -35,7 +35,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lion_core
 import lion_torch
 from lion_torch import optim
-from lion_torch._engine import stepper
+from lion_torch._optim import stepper
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
 from tests.support.second_release import AFTER, FOLDER, values
 

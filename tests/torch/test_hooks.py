@@ -8,7 +8,7 @@ import torch
 
 import lion_core
 import lion_torch
-from lion_torch import _torch_private
+from lion_engines.torch import private
 
 from .support import LAMB, MODES, Twin
 
@@ -24,9 +24,9 @@ def remove(monkeypatch, name):
 
 def test_this_torch_has_the_hooks():
     x = torch.ones(2)
-    assert _torch_private.guard_for([x])(x)
-    assert _torch_private.openmp_parallel() or sys.platform != "linux"
-    assert _torch_private.version(x) == _torch_private.version(x)
+    assert private.guard_for([x])(x)
+    assert private.openmp_parallel() or sys.platform != "linux"
+    assert private.version(x) == private.version(x)
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

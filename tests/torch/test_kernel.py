@@ -268,7 +268,7 @@ def test_the_threads_are_torchs_even_if_it_has_more_than_are_of_use(count, monke
 
 @pytest.mark.usefixtures("two_threads")
 def test_without_torchs_threads_ours_run(monkeypatch):
-    monkeypatch.setattr("lion_torch._runners.threads._openmp", lambda process: None)
+    monkeypatch.setattr("lion_engines.torch.runners.threads._openmp", lambda process: None)
     Twin(lion_core.Lamb(), shapes=THREADED, fused=True).run(2)
 
 

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 import lion_core
 import lion_torch
 from lion_core._define.registry import BUILT_IN as KINDS
-from lion_torch._runners import fused
+from lion_engines.torch.runners import fused
 
 from .support import LAMB, RECIPE, RMSPROP, RULES, Twin, arrays, frozen, rule_name
 

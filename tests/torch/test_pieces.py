@@ -9,7 +9,7 @@ from torch import nn
 import lion_core
 import lion_torch
 from lion_torch import optim
-from lion_torch._engine import stepper
+from lion_torch._optim import stepper
 
 from .support import NEED_WHOLE_TENSORS, RECIPE, frozen
 

@@ -13,8 +13,8 @@ from benchmarks.shapes import gpt2
 from lion_core._backend import NUMPY, Function
 from lion_core._ir.graph import Level
 from lion_core._ir.value import sqrt, symbol, where
-from lion_torch._runners import ops, plain
-from lion_torch._runners.simplify import simplified
+from lion_engines.torch.runners import ops, plain
+from lion_engines.torch.runners.simplify import simplified
 from tests.support.own_rules import OWN_RULES
 
 from .devices import warm_optimizer, watched

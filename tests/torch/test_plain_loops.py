@@ -7,7 +7,7 @@ import torch
 
 from lion_core import Adafactor, Clip, Muon
 from lion_core import extend as ex
-from lion_torch._runners import plain_loops
+from lion_engines.torch.runners import plain_loops
 from tests.support.own_rules import RowsAndColumns
 
 from .devices import warm_optimizer, watched

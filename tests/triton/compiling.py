@@ -11,8 +11,8 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lion_torch._engine import modes, self_check
-from lion_torch._runners import triton as runner
+from lion_engines.torch import modes, self_check
+from lion_engines.torch.runners import triton as runner
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

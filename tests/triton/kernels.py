@@ -18,9 +18,10 @@ import lion_torch
 from lion_conformance._harness import vectors
 from lion_conformance._harness.modes import MODES
 from lion_core._backend import CHUNK, Form, program_for
+from lion_engines.torch import capture, modes, self_check
+from lion_engines.torch.runners import triton
 from lion_torch import optim
-from lion_torch._engine import capture, modes, self_check, stepper
-from lion_torch._runners import triton
+from lion_torch._optim import stepper
 from tests.support.own_rules import WITHOUT_SHAPES, AlongAxes
 from tests.torch.devices import watched
 from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, frozen

@@ -21,15 +21,15 @@ from lion_core._backend import Shard as Box
 from lion_core._compile.scheduler import Options, schedule
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
+from lion_engines.torch import capture, modes, self_check
 from lion_torch import optim
-from lion_torch._engine import capture, modes, self_check
 from tests.support.own_rules import Everything, NovoGrad
 from tests.torch.devices import warm_optimizer, watched
 from tests.torch.support import LAMB, RECIPE, Twin
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-from lion_torch._runners.triton import TritonRunner, written
+from lion_engines.torch.runners.triton import TritonRunner, written
 from tests.support.rules import SHAPELESS
 
 from .compiling import TARGETS, launches
@@ -324,7 +324,7 @@ def test_without_a_c_compiler_the_warning_names_that_cause(compiler, monkeypatch
     for variable in ("PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH"):
         monkeypatch.setenv(variable, str(tmp_path))
     monkeypatch.setenv("CC", compiler) if compiler else monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr("lion_torch._runners.triton.launch", lambda *_: CudaUtils())
+    monkeypatch.setattr("lion_engines.torch.runners.triton.launch", lambda *_: CudaUtils())
     monkeypatch.setattr(modes, "TRITON_DEVICES", {"cpu"})
     monkeypatch.setattr(self_check, "_verdicts", {})
     with pytest.warns(RuntimeWarning, match="Triton needs a working C compiler") as warned:

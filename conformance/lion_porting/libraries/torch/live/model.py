@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from lion_core._ir.dtypes import check_parameter, name_of, to_numpy
 from lion_core._util.lazy import Stored
+from lion_engines.torch import int8_slot
+from lion_engines.torch.arrays import to_array, to_tensor
+from lion_engines.torch.private import is_flattened
+from lion_engines.torch.runners.addresses import check_storage
+from lion_engines.torch.sharding import placed_like
 from lion_porting.mapping.known import Known, in_turn
 from lion_porting.snapshot import own_copy
-from lion_torch._engine import int8_slot
-from lion_torch._engine.arrays import to_array, to_tensor
-from lion_torch._engine.sharding import placed_like
 from lion_torch._optim.groups import is_inert, paths_of
-from lion_torch._runners.addresses import check_storage
-from lion_torch._torch_private import is_flattened
 
 Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 

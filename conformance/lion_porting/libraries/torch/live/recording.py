@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from lion_core import Rule
 from lion_core._files.container import StrPath
 from lion_core._ir.dtypes import name_of
+from lion_engines.torch.arrays import copy_of, to_array
 from lion_porting.trace import Observed, Recording, as_stock
-from lion_torch._engine.arrays import copy_of, to_array
 from lion_torch._optim import groups
 from lion_torch._optim.stepping import Stepping
 

@@ -18,6 +18,10 @@ from lion_core._files.container import StrPath
 from lion_core._ir.dtypes import name_of
 from lion_core._ir.shapes import Form
 from lion_core._util.lists import listed
+from lion_engines.torch.arrays import to_tensor
+from lion_engines.torch.counts import count_tensor
+from lion_engines.torch.int8_slot import wrap
+from lion_engines.torch.sharding import placed_like
 from lion_porting.snapshot import (
     Forecast,
     Plan,
@@ -28,10 +32,6 @@ from lion_porting.snapshot import (
     with_torch_clip,
 )
 from lion_porting.snapshot import Model as Restored
-from lion_torch._engine.arrays import to_tensor
-from lion_torch._engine.counts import count_tensor
-from lion_torch._engine.int8_slot import wrap
-from lion_torch._engine.sharding import placed_like
 
 from .. import codec
 from . import companions, schedulers

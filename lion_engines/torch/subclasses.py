@@ -5,12 +5,12 @@ from torch import Tensor
 
 from lion_core._backend import Rule
 
-from .._runners.addresses import is_wrapper
-from .._unsupported import Unsupported
 from .plan import Entry, plan
+from .runners.addresses import is_wrapper
 from .sharding import arrived, local
 from .state import completed, program_of
 from .step import Work, take_step
+from .unsupported import Unsupported
 
 _passed: set[tuple[object, ...]] = set()
 

@@ -19,7 +19,7 @@ from lion_core._backend import (
     compute_scalars,
 )
 
-from .._torch_private import int8_product
+from ..private import int8_product
 from .addresses import Addresses
 from .ops import TorchOps
 from .runner import KernelRunner, Values

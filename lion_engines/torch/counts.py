@@ -15,9 +15,9 @@ from torch import Tensor
 
 from lion_core._backend import MAX_COUNT
 
-from .._torch_private import version
 from . import capture
 from .plan import State
+from .private import version
 
 _EXACT_IN_FLOAT32 = 2**24
 

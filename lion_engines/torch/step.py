@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lion_core._backend import Layout, Shard, join_precisions, norm_schedule
 
-from .._runners.addresses import Operands
-from .._runners.choice import runner_for
-from .._runners.ops import TorchOps
-from .._runners.runner import Part, Values
 from .memory import as_rows
 from .plan import Batch
+from .runners.addresses import Operands
+from .runners.choice import runner_for
+from .runners.ops import TorchOps
+from .runners.runner import Part, Values
 from .sharding import (
     Groups,
     Peers,

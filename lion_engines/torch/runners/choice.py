@@ -8,7 +8,7 @@ import torch
 
 from lion_core._backend import Layout, Target
 
-from .._torch_private import int8_product
+from ..private import int8_product
 from .plain import PlainRunner
 from .plain_loops import PlainLoops
 from .runner import Runner

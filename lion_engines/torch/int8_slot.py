@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lion_core._backend import BLOCK
 
-from .._runners.addresses import has_memory
-from .._torch_private import NO_TORCH_FUNCTION, arguments_written, mapped, set_data, wrapper_tensor
 from .codes import recoded
+from .private import NO_TORCH_FUNCTION, arguments_written, mapped, set_data, wrapper_tensor
+from .runners.addresses import has_memory
 from .sharding import local
 
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from lion_core._backend import Optional, Program, flag
 
-from .._runners.addresses import has_memory, is_wrapper
-from .._runners.choice import Mode
 from . import capture, self_check
 from .plan import Entry, split_of
+from .runners.addresses import has_memory, is_wrapper
+from .runners.choice import Mode
 from .sharding import arrived, local
 
 #: Where the kernel is Triton's. To torch, ROCm is "cuda". Tests add "cpu", for the interpreter.

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import SCALARS, Layout, Rule, Shard, is_row_local, name_of, whole_number
+from lion_engines.torch import capture
+from lion_engines.torch import state as _state
+from lion_engines.torch.counts import Counts
+from lion_engines.torch.memory import size_in_reals
+from lion_engines.torch.modes import Choice
+from lion_engines.torch.plan import Entry, State, plan
+from lion_engines.torch.private import guard_for
+from lion_engines.torch.runners.addresses import check_storage, has_memory, overlap_turns
+from lion_engines.torch.step import Work, take_step
 
-from .._optim import groups
-from .._optim.groups import Group
-from .._runners.addresses import check_storage, has_memory, overlap_turns
-from .._torch_private import guard_for
-from . import capture
-from . import state as _state
-from .counts import Counts
-from .memory import size_in_reals
-from .modes import Choice
-from .plan import Entry, State, plan
-from .step import Work, take_step
+from . import groups
+from .groups import Group
 from .stepper import counts_for
 
 #: Takes a step that has been checked.

@@ -9,7 +9,7 @@ import torch
 
 from lion_core import _backend
 
-from .._torch_private import openmp_parallel
+from ..private import openmp_parallel
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _IMPORTER = os.getpid()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lion_core._backend import BLOCK, Shard
 
-from .._torch_private import specs_and_shards
+from .private import specs_and_shards
 
 #: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
 Groups = tuple[Any, ...]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._runners.addresses import Operands, has_memory
+from .runners.addresses import Operands, has_memory
 from .sharding import local
 
 

@@ -11,18 +11,25 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import Rule, whole_number
+from lion_engines.torch import capture, modes, subclasses
+from lion_engines.torch import state as _state
+from lion_engines.torch.counts import (
+    Counts,
+    DeviceCounts,
+    HostCounts,
+    KeptCounts,
+    TracedCounts,
+    with_numbers,
+)
+from lion_engines.torch.int8_slot import wrap
+from lion_engines.torch.modes import Choice
+from lion_engines.torch.plan import Batch, Entry, State, plan, replanned
+from lion_engines.torch.runners.addresses import Operands, refuse_real
+from lion_engines.torch.step import Work
+from lion_engines.torch.unsupported import Unsupported, unsupported
 
-from .._optim import groups
-from .._optim.groups import Group
-from .._runners.addresses import Operands, overlap_turns, refuse_real
-from .._unsupported import Unsupported, unsupported
-from . import capture, modes, pieces, subclasses
-from . import state as _state
-from .counts import Counts, DeviceCounts, HostCounts, KeptCounts, TracedCounts, with_numbers
-from .int8_slot import wrap
-from .modes import Choice
-from .plan import Batch, Entry, State, plan
-from .step import Work
+from . import groups, pieces
+from .groups import Group
 
 
 class Stepper:
@@ -136,17 +143,7 @@ class Stepper:
     ) -> list[tuple[Batch, Operands]] | None:
         if not self._counts.are_in(states):
             return None
-        planned = []
-        for batch in self._batches:
-            operands = batch.select(params, grads, states)
-            if operands is None:
-                return None
-            planned.append((batch, operands))
-        if any(batch.watches["param"].has_moved for batch in self._batches):
-            turns = overlap_turns(params)
-            if any(turns[at] != batch.kind.turn for batch in self._batches for at in batch.places):
-                return None
-        return planned
+        return replanned(self._batches, params, grads, states)
 
     def read_settings(self, group: Group) -> tuple[Rule, Choice, dict[str, float]]:
         """Schedulers and users may rewrite any setting between steps."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._engine.sharding import local, placement
-from .._torch_private import guard_for, is_zero_tensor, specs_and_shards
+from ..private import guard_for, is_zero_tensor, specs_and_shards
+from ..sharding import local, placement
 
 #: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
 Operands = dict[str, list[Tensor]]

@@ -27,12 +27,12 @@ from lion_core._backend import (
     waves,
 )
 
-from .._runners.addresses import Addresses, Operands, Watch, check_storage, overlap_turns
-from .._runners.choice import Mode, runner_for, target_of
-from .._runners.runner import Runner
-from .._unsupported import Unsupported, unsupported
 from . import sharding
 from .memory import is_direct, size_in_reals
+from .runners.addresses import Addresses, Operands, Watch, check_storage, overlap_turns
+from .runners.choice import Mode, runner_for, target_of
+from .runners.runner import Runner
+from .unsupported import Unsupported, unsupported
 
 State = dict[str, Any]
 
@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     param: Tensor
     grad: Tensor
     state: State
+    output_axis: int = 0
 
 
 ChooseMode = Callable[[Entry, Program], Mode]
@@ -106,14 +107,14 @@ class Batch:
     watches: dict[str, Watch]
 
     def select(
-        self, params: list[Tensor], grads: list[Tensor], states: list[Any]
+        self, params: list[Tensor], grads: list[Tensor], states: list[Any], wrapped: bool = True
     ) -> Operands | None:
         """The batch's operands, or None if they are no longer as they were checked."""
         if len(self.places) < len(params) or self.kind.by_size:
             params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
         try:
             operands = _operands(self.kind.program, params, grads, states)
-            for name in self.kind.program.coded:  # Each is an `Int8Slot`, unless it was replaced.
+            for name in self.kind.program.coded if wrapped else ():  # Each is an `Int8Slot`.
                 operands[name] = list(map(attrgetter("codes"), operands[name]))
         except (AttributeError, KeyError, TypeError):
             return None
@@ -144,8 +145,29 @@ def plan(
     return [_batch(kind, places[kind], entries, spare) for kind in kinds]
 
 
-def form_of(path: str, param: Tensor) -> Form:
-    return Form(tuple(param.shape), 0, path)
+def replanned(
+    batches: Sequence[Batch],
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: list[Any],
+    wrapped: bool = True,
+) -> list[tuple[Batch, Operands]] | None:
+    """What `plan` would return, if all tensors are as they were when it made these batches."""
+    planned = []
+    for batch in batches:
+        operands = batch.select(params, grads, states, wrapped)
+        if operands is None:
+            return None
+        planned.append((batch, operands))
+    if any(batch.watches["param"].has_moved for batch in batches):
+        turns = overlap_turns(params)
+        if any(turns[at] != batch.kind.turn for batch in batches for at in batch.places):
+            return None
+    return planned
+
+
+def form_of(path: str, param: Tensor, output_axis: int = 0) -> Form:
+    return Form(tuple(param.shape), output_axis, path)
 
 
 def split_of(param: Tensor, program: Program) -> tuple[int, ...] | None:
@@ -174,7 +196,7 @@ def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Pro
 
 
 def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
-    path, rule, param, grad, state = entry
+    path, rule, param, grad, state, output_axis = entry
     dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
     check_parameter(path, dtype)
     _check_writable("the data", path, param)
@@ -183,7 +205,7 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     check_shape("the gradient", path, grad.shape, param.shape)
     _check_device("the gradient", path, grad, param)
     check_storage(f"the gradient of {path!r}", grad)
-    program = program_for(rule, dtype, grad_dtype, form_of(path, param))
+    program = program_for(rule, dtype, grad_dtype, form_of(path, param, output_axis))
     check_slots(path, param, rule, state, program)
 
     mode = choose(entry, program)
@@ -221,7 +243,7 @@ def _batch(
         places = sorted(
             places, key=lambda at: (-entries[at].param.numel(), entries[at].param.shape)
         )
-    _, _, params, grads, states = zip(*(entries[at] for at in places), strict=True)
+    _, _, params, grads, states, _ = zip(*(entries[at] for at in places), strict=True)
     operands = _operands(kind.program, list(params), list(grads), states)
     shapes = tuple((x.shape, sharding.placement(x)) for x in params)
     runners = spare.pop((kind._replace(step=None), shapes), None) or _runners(kind, params)

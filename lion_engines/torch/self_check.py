@@ -79,7 +79,7 @@ def _check(
     program: Program, split: tuple[int, ...], hypers: Any, device: torch.device, capturable: bool
 ) -> None:
     """A step with each tile, on two tensors. The second's memory is not aligned."""
-    from .._runners import triton
+    from .runners import triton
 
     if capturable:  # Only a capture launches this, and nothing should be compiled within one.
         words = np.array([0, 16, 2**47 + 16])

@@ -27,7 +27,7 @@ from lion_core._backend import (
     upload_source,
 )
 
-from .._engine import capture
+from .. import capture
 from .addresses import Addresses
 from .runner import KernelRunner, Values
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lion_core._backend import name_of, to_numpy
 
-from .._runners.addresses import check_storage
 from .int8_slot import unwrapped
+from .runners.addresses import check_storage
 from .sharding import full_tensor
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from lion_core._backend import Rule, program_for, reads_shapes
+from lion_engines.torch import capture
+from lion_engines.torch.private import is_flat_parameter, is_flattened, steps_in_backward
 
-from .._optim.groups import Group
-from .._torch_private import is_flat_parameter, is_flattened, steps_in_backward
-from . import capture
+from .groups import Group
 
 #: A tensor's id and shape. A reference would hold its memory, and a weak one stop `swap_tensors`.
 _Mark = tuple[int, tuple[int, ...]]

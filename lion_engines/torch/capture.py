@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lion_core._backend import MAX_COUNT
 
-from .._unsupported import Unsupported
+from .unsupported import Unsupported
 
 
 class _Uncapturable(Unsupported, RuntimeError):

@@ -22,13 +22,13 @@ from lion_core._backend import (
     whole_number,
 )
 
-from .._runners.addresses import check_storage
-from .._unsupported import Unsupported, unsupported
 from .codes import are_cast_codes, is_recoded, recoded
 from .counts import count_tensor
 from .int8_slot import unwrapped, wrap
 from .plan import State, check_slots, form_of
+from .runners.addresses import check_storage
 from .sharding import full_tensor, placed_like, placement
+from .unsupported import Unsupported, unsupported
 
 
 def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:

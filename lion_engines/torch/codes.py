@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lion_core._backend import BLOCK, Layout, Shard, conversion, conversion_schedule
 
-from .._runners.addresses import check_storage, has_memory
-from .._runners.choice import runner_for
 from . import sharding
+from .runners.addresses import check_storage, has_memory
+from .runners.choice import runner_for
 
 
 def is_recoded(slot: Tensor, dtype: torch.dtype) -> bool:

@@ -1,1 +1,0 @@
-"""From a group to batches of tensors, and through their passes."""
