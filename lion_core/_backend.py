@@ -20,7 +20,7 @@ from ._clip import Clip
 from ._compile.codes import are_codes, constant_codes, conversion, conversion_schedule, converted
 from ._compile.dense import Job, run, shared_inputs
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled
-from ._compile.global_norm import Gradient, join_precisions, norm_in
+from ._compile.global_norm import Gradient, global_norm, join_precisions, norm_in
 from ._compile.kernel import SCALAR, Call, Exchange, KernelSchedule, Loop
 from ._compile.layout import EXTENTS, SCALARS, SUMS, WORKSPACE, Layout, Shard, chunks, waves
 from ._compile.locality import is_row_local

@@ -26,9 +26,9 @@ from lion_core._backend import (
     store,
     symbol,
 )
+from lion_engines.jax.ops import JAX
 
 from . import callers
-from .ops import JAX
 from .trees import TREES, is_inexact_array, rule_of
 
 _COUNT = symbol("count", "int32", Level.STEP)

@@ -12,17 +12,16 @@ from lion_core._backend import (
     MAX_COUNT,
     Job,
     Leaves,
-    Program,
     Rule,
     Tensor,
     norm_in,
-    shared_inputs,
 )
+from lion_engines.jax import fusion, in_place, shared_inputs
+from lion_engines.jax.ops import JAX
 
 from .._state import State, claimed
-from . import deferral, fusion, in_place
+from . import deferral
 from .deferral import rounds_to_weight
-from .ops import JAX
 from .trees import TREES, exclude, resting_updates, trained_keys
 
 
@@ -56,11 +55,11 @@ class Transformation:
         moving, jobs = self._jobs(model, arrays, grads, state, params)
         jobs = deferral.for_update(moving, jobs)
         fused = in_place.for_the_kernel(jobs)
-        shared = self._shared(jobs, state, in_place.norm if fused else norm_in)
+        shared = self._shared(moving, jobs, state, in_place.norm if fused else norm_in)
         with jax.enable_x64(True):
             done = in_place.updates(fused, shared, state.count)
             results = [
-                done.get(at) or JAX.call(program.dense(JAX.guarded), shared[program] | operands)
+                done.get(at) or JAX.call(program.dense(JAX.guarded), shared[at] | operands)
                 for at, (program, operands) in enumerate(jobs)
             ]
         for at, (tensor, job, result) in enumerate(zip(moving, jobs, results, strict=True)):
@@ -76,7 +75,7 @@ class Transformation:
         state, arrays = claimed(self.rule, state), TREES.leaves(params)
         grads = TREES.matching(arrays, updates, "the gradients")
         moving, jobs = self._jobs(params, arrays, grads, state, params)
-        shared = self._shared(jobs, state, in_place.norm)
+        shared = self._shared(moving, jobs, state, in_place.norm)
         with jax.enable_x64(True):
             results = in_place.step(jobs, shared, state.count)
         params = TREES.replaced(params, TREES.outputs("param", moving, results))
@@ -96,16 +95,9 @@ class Transformation:
         """A subclass may keep each tensor's slots in other dtypes than the rule's."""
         return tensors
 
-    def _shared(self, jobs: list[Job], state: State, measure: Any) -> dict[Program, dict[str, Any]]:
-        hypers = self._hypers(state.count)
-        # Dividing by an unknown 1 has XLA compute a schedule once, and not in each tensor's loop.
-        one = jnp.where(state.count < 0, -1.0, 1.0)
-        with jax.enable_x64(True):
-            shared = shared_inputs(JAX, jobs, hypers, state.count, measure)
-            for program, scalars in shared.items():
-                for name in fusion.outputs_reading(program.scalars, "lr"):
-                    scalars[name] = JAX.quotient(scalars[name], one.astype(program.work))
-        return shared
+    def _shared(self, moving: list[Tensor], jobs: list[Job], state: State, measure: Any) -> Any:
+        rules, hypers = [tensor.rule for tensor in moving], self._hypers(state.count)
+        return shared_inputs(rules, jobs, state.count, hypers, measure)
 
     def _hypers(self, count: Any) -> dict[str, Any]:
         return self.rule._hypers | {name: at(count) for name, at in self.live.items()}

@@ -26,9 +26,10 @@ from lion_core._backend import (
     slot_shape,
     working,
 )
+from lion_engines.jax import as_reals, from_reals
+from lion_engines.jax.ops import JAX, JaxOps
 
 from . import callers
-from .ops import JAX, JaxOps
 
 
 class TreeDriver(Driver):
@@ -79,12 +80,10 @@ class TreeDriver(Driver):
         return jnp.full_like(param, start, dtype)
 
     def as_reals(self, array: Any) -> Any:
-        """The array itself, or a complex one with its two parts along a new last axis."""
-        array = array if isinstance(array, jax.Array) else jnp.asarray(array)
-        return jnp.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+        return as_reals(array)
 
     def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
-        return jax.lax.complex(reals[..., 0], reals[..., 1]) if dtype in COMPLEX else reals
+        return from_reals(reals, dtype)
 
     def describe(self, rule: Any, params: Any, among: Any = None) -> list[Tensor]:
         """By default all but the frozen leaves."""

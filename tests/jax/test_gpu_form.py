@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 import lion_jax
 from lion_core import Adam, Clip, Lamb
-from lion_jax._engine import gpu
+from lion_engines.jax import gpu
 from tests.support.identical import assert_identical
 
 from .helpers import assert_same_run, reference, step, train

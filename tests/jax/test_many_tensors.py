@@ -10,7 +10,7 @@ import pytest
 import lion_jax
 from lion_core import Lion
 from lion_core._define.registry import BUILT_IN
-from lion_jax._engine import in_place, kernels
+from lion_engines.jax import in_place, kernels
 from tests.support.own_rules import OWN_RULES
 
 from .helpers import assert_same_run, assert_same_tree, problem, reference, step, train

@@ -40,7 +40,7 @@ MANY = 128
 #: The kernel has to store its updates, which XLA adds as it goes. So many elements stay in a cache.
 _MOST_UPDATES = 2**22
 
-Shared = Mapping[Program, dict[str, Array]]
+Shared = Sequence[dict[str, Array]]
 #: By the place of a job, its new slots and its new "param" or "update".
 Results = dict[int, dict[str, Array]]
 
@@ -89,11 +89,12 @@ def norm(ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
 def _run(wanted: str, jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
     results: Results = {}
     alike = (
-        (at, (x.program.generic, x.program.schedule(Target(wanted)))) for at, x in jobs.items()
+        (at, (x.program.generic, x.program.schedule(Target(wanted)), id(shared[at])))
+        for at, x in jobs.items()
     )
-    for (program, schedule), places in _places(alike).items():
+    for (program, schedule, _), places in _places(alike).items():
         places.sort(key=lambda at: jobs[at].program.shape)  # A product takes those of one shape.
-        arguments = shared[jobs[places[0]].program], [jobs[at].operands for at in places], count
+        arguments = shared[places[0]], [jobs[at].operands for at in places], count
         results |= zip(places, _bind(_Step(program, wanted, (schedule,)), *arguments), strict=True)
     return results
 
