@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lion_core._util.lists import one_line
 
@@ -15,29 +15,43 @@ from .cases import OURS
 #: Takes one step.
 Step = Callable[[], object]
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 4.0
+_MOST_ROUNDS = 200
+
+
+class Prepared(NamedTuple):
+    """A step that needs work before it which is not to be timed, such as new gradients."""
+
+    prepare: Callable[[], Step]
 
 
 def compare(
-    steps: Mapping[str, Step],
+    steps: Mapping[str, Step | Prepared],
     extra_bytes: Callable[[Step], int | None],
     synchronize: Callable[[], object] = lambda: None,
+    clock: Callable[[], float] = time.perf_counter,
+    seconds: float = 4.0,
+    least: int = 7,
 ) -> dict[str, dict[str, Any] | str]:
     """Each contender's seconds and peak extra bytes, or why a peer could not take its first step.
 
-    `synchronize` waits until the device has done all that it was given.
+    `synchronize` waits until the device has done all that it was given. The rounds go on for so
+    many `seconds`, and are at `least` so many.
     """
 
-    def seconds(step: Step) -> float:
-        synchronize()
-        start = time.perf_counter()
-        step()
-        synchronize()
-        return time.perf_counter() - start
+    def ready(step: Step | Prepared) -> Step:
+        return step.prepare() if isinstance(step, Prepared) else step
 
-    def first(step: Step) -> dict[str, Any]:
+    def timed(step: Step | Prepared) -> float:
+        take = ready(step)
+        synchronize()
+        start = clock()
+        take()
+        synchronize()
+        return clock() - start
+
+    def first(step: Step | Prepared) -> dict[str, Any]:
         taken = []
-        grown = resident_growth(lambda: taken.append(seconds(step)))
+        grown = resident_growth(lambda: taken.append(timed(step)))
         return {"first step": taken[0], "first step's memory": grown, "times": []}
 
     results: dict[str, Any] = {}
@@ -50,15 +64,15 @@ def compare(
             results[name] = reason(error)
     steps = {name: step for name, step in steps.items() if not isinstance(results[name], str)}
     for step in steps.values():
-        step()  # Some compile again once their state exists.
-    deadline = time.perf_counter() + _SECONDS
+        timed(step)  # Some compile again once their state exists.
+    deadline = clock() + seconds
     for done in range(_MOST_ROUNDS):
-        if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+        if done >= least and clock() > deadline:
             break
         for name, step in steps.items():
-            results[name]["times"].append(seconds(step))
+            results[name]["times"].append(timed(step))
     for name, step in steps.items():
-        results[name]["extra memory"] = extra_bytes(step)
+        results[name]["extra memory"] = extra_bytes(ready(step))
     return results
 
 
