@@ -22,7 +22,7 @@ ADAPTERS = {
 FRAMEWORKS = set().union(*ADAPTERS.values())
 #: `convert` reads a library's checkpoint with what that library has installed.
 READERS = {"h5py", "huggingface_hub", "tensorstore", "transformers"}
-REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs"}
+REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs", "scipy"}
 ALLOWED = {
     "lion_core": {"llvmlite"},
     "lion_engines": {"lion_core", "torch", "triton", "jax"},

@@ -1,4 +1,4 @@
-"""The best hyperparameters for one choice of options: coarse grids, then damped least squares."""
+"""The best hyperparameters for one choice of options: coarse grids, then least squares."""
 
 from collections.abc import Collection
 from operator import attrgetter
@@ -18,13 +18,9 @@ LOSS = attrgetter("loss")
 _FACTORS = np.logspace(-1, 1, 8)  # For the hyperparameters that have no natural scale.
 
 _NUDGE = 1e-6  # For derivatives, on the scale of the search.
-_LONGEST_STRIDE = 3.0
-_DAMPINGS = np.array([1e-14, 1e-8, 1e-4, 1e-2, 1.0, 30.0])
-_LINEAR = 3  # The first dampings, whose strides are also tried on a linear scale.
-_OVERSHOOTS = (1.3, 2.5)
 _WALKS = 8
-_ITERATIONS = 40
-_PROGRESS = 0.98  # An iteration that leaves more of the loss is the last.
+_EVALUATIONS = 60
+_PROGRESS = 0.04  # An iteration that gains a smaller share of the squared loss is the last.
 
 
 class Point(NamedTuple):
@@ -111,41 +107,39 @@ def _walk_valley(start: Point) -> Point:
 
 
 def descend(start: Point, names: Collection[str]) -> Point:
-    """Levenberg-Marquardt on those that are above 0, with all dampings tried in one batch."""
+    """Least squares over those of the hyperparameters that are above 0."""
+    from scipy.optimize import least_squares  # It takes longer to import than most commands run.
+
     names = [name for name in names if start.hypers[name] > 0]
+    if not names or start.loss <= EXACT:
+        return start
     rates = np.array([name in start.model.rates for name in names])
+    origin = _encode(np.array([start.hypers[name] for name in names]), rates)
 
-    def decoded(places: np.ndarray) -> dict[str, np.ndarray]:
-        return dict(zip(names, _decode(places, rates).T, strict=True))
+    def decoded(shifts: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(names, _decode(origin + shifts, rates).T, strict=True))
 
-    best = start
-    for _ in range(_ITERATIONS if names else 0):
-        if best.loss <= EXACT:
-            break
-        place = _encode(np.array([best.hypers[name] for name in names]), rates)
-        nudged = place + _NUDGE * np.eye(len(names) + 1, len(names), -1)
-        errors = best.model.errors(best.hypers | decoded(nudged))
-        errors = errors.swapaxes(0, 1).reshape(len(nudged), -1)
-        tried = decoded(place + _strides((errors[1:] - errors[0]) / _NUDGE, errors[0]))
-        before, best = best.loss, best_of(best, tried)
-        if best.loss > _PROGRESS * before:
-            break
-    return best
+    def errors(shifts: np.ndarray) -> np.ndarray:
+        found = start.model.errors(start.hypers | decoded(shifts))
+        return found.swapaxes(0, 1).reshape(len(shifts), -1)
 
+    def slopes(shift: np.ndarray) -> np.ndarray:
+        """From one batch, which costs little more than one point."""
+        nudged = errors(shift + _NUDGE * np.eye(len(names) + 1, len(names), -1))
+        return (nudged[1:] - nudged[0]).T / _NUDGE
 
-def _strides(slopes: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Steps for each damping. `slopes` has a row for each hyperparameter."""
-    sizes = np.linalg.norm(slopes, axis=1)
-    sizes[sizes == 0] = 1
-    scaled = slopes / sizes[:, None]
-    damped = scaled @ scaled.T + _DAMPINGS[:, None, None] * np.eye(len(sizes))
-    strides = -(np.linalg.inv(damped) @ (scaled @ errors)) / sizes
-    # Where numbers act through their sum, the valley is straight without the logarithm.
-    linear = np.log(np.maximum(1 + strides[:_LINEAR], np.exp(-_LONGEST_STRIDE)))
-    # A full stride ends exactly at the tie of a wrong sign, and the sign turns only beyond it.
-    beyond = np.outer(_OVERSHOOTS, strides[1])
-    plain = np.clip([*strides[1:], *beyond], -_LONGEST_STRIDE, _LONGEST_STRIDE)
-    return np.concatenate([linear, plain])
+    found = least_squares(
+        lambda shift: errors(shift[None])[0],
+        np.zeros(len(names)),
+        slopes,
+        ftol=_PROGRESS,
+        xtol=1e-15,
+        gtol=1e-15,
+        method="lm",
+        x_scale=1.0,
+        max_nfev=_EVALUATIONS,
+    )
+    return best_of(start, decoded(found.x[None]))
 
 
 def _encode(values: Any, rates: Any) -> np.ndarray:

@@ -37,7 +37,11 @@ def tidy(best: Point, allowed: float) -> tuple[Point, dict[str, float]]:
     if summed or "eps" in names:
         # Unlike a weight decay, an eps that does not show is likelier to be a default than 0.
         others = [] if summed else names
-        tried = (_fixed(best, "eps", x, others, allowed) for x in [*_defaults(best, "eps"), 0.0])
+        tried = (
+            _fixed(start, "eps", eps, others, allowed)
+            for eps in [*_defaults(best, "eps"), 0.0]
+            for start in _starts(best, eps)
+        )
         usual = next(filter(None, tried), None)
         best, names = usual or best, [name for name in names if name != "eps"]
         names += [] if usual else ["eps"]
@@ -65,6 +69,13 @@ def _fixed(best: Point, name: str, value: float, free: list[str], allowed: float
     if allowed < moved.loss < 1e3 * allowed:
         moved = descend(moved, [other for other in free if other != name])
     return moved if moved.loss <= allowed else None
+
+
+def _starts(best: Point, eps: float) -> Iterator[Point]:
+    """Where every step is clipped, the runs show only the ratio of eps to the clip's limit."""
+    yield best
+    if eps and best.hypers["eps"] and "clip_limit" in best.model.free:
+        yield best.at(clip_limit=best.hypers["clip_limit"] * eps / best.hypers["eps"])
 
 
 def _weight(best: Point, name: str) -> float:
