@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _rules as rules
 from ._backends.numpy_ops import NUMPY
-from ._backends.triton_source import (
+from ._backends.triton import (
     CHUNK,
     TILES,
     Source,

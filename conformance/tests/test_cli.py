@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from conformance.tests.lost import Lost
-from lion_conformance._cli import main
 from lion_conformance._cli.rule_text import parse_rule
 from lion_conformance._harness import modes
 from lion_conformance._harness import vectors as _vectors
@@ -19,6 +18,7 @@ from lion_conformance._harness.modes import workers
 from lion_conformance._harness.vectors import checksums
 from lion_core import AdamW, Clip, Lion, Part, Partition, Schedule
 from tests.support import own_rules
+from tests.support.command import main
 
 NUMPY = ["check", "--backend", "numpy"]
 TWO = [*NUMPY, "--vector", "lion-zeros", "sgd-zeros"]

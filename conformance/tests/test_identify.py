@@ -11,10 +11,10 @@ import torch
 
 from conformance.tests import homemade, stock, wrong
 from lion_conformance import identify
-from lion_conformance._cli import main
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
 from lion_porting.differences import differences
 from tests.support import timm_optim
+from tests.support.command import main
 
 ODD = {"lr": 0.0137, "betas": (0.83, 0.9713)}
 ODD_EPS = {**ODD, "eps": 3.3e-5, "eps_in_root": True}

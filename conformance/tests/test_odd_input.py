@@ -8,9 +8,9 @@ import pytest
 
 from conformance.tests.traces import RULE, VECTOR, cli, run
 from lion_conformance import translate
-from lion_conformance._cli import main
 from lion_conformance._harness import vectors
 from lion_core import SGD, Adam, Lion
+from tests.support.command import main
 
 TARGET = "conformance.tests.homemade:sgd"
 MIB = 2**20

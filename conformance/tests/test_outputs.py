@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 from PIL import Image
 
-from lion_conformance._cli import main
 from lion_core import SGD
+from tests.support.command import main
 
 from .traces import run
 

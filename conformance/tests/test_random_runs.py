@@ -8,8 +8,7 @@ from lion_conformance._harness.modes import MODES
 from lion_conformance._harness.vectors import Vector, reference_values, streams
 from lion_conformance._harness.vectors.layouts import suited
 from lion_core import Clip, NoDecay, Schedule
-from lion_core._define.registry import BUILT_IN
-from tests.support.rules import SHAPELESS
+from tests.support.rules import BUILT_IN, SHAPELESS
 
 # The rules take turns with these, so that each dtype is met.
 DTYPES = ["float32", "bfloat16", "float32", "float64", "float16"]

@@ -14,7 +14,6 @@ import torch
 import lion_tf
 from conformance.tests import stock
 from lion_conformance import translate
-from lion_conformance._cli import main
 from lion_conformance._common.drivers import jax as jax_driver
 from lion_conformance._common.drivers import keras as keras_driver
 from lion_conformance._common.drivers import torch as torch_driver
@@ -39,6 +38,7 @@ from lion_porting.differences import differences
 from lion_porting.libraries.keras.live.stock import rule_of
 from lion_porting.libraries.torch.live.stock import rules_of
 from tests.support import timm_optim
+from tests.support.command import main
 from tests.support.own_rules import Signum
 
 FRAMEWORKS = ("torch", "keras", "jax")

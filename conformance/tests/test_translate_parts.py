@@ -17,9 +17,9 @@ import lion_tf
 import lion_torch
 from conformance.tests import homemade
 from lion_conformance import identify, translate
-from lion_conformance._cli import main
 from lion_conformance._common.targets.text import optimizer_from
 from lion_core import SGD, Adafactor, AdamW, Clip, NoDecay, Partition, Schedule
+from tests.support.command import main
 
 SLOW = Schedule("cosine", 100_000)
 LATE_DROP = "optax.piecewise_constant_schedule(0.1, {50000: 0.1})"

@@ -12,7 +12,7 @@ from lion_conformance._common.targets.target import Target
 from lion_conformance._harness import vectors
 from lion_conformance._harness.check.judge import judge
 from lion_core import SGD, Lamb, Lion, Rule
-from lion_core._define.registry import BUILT_IN
+from tests.support.rules import BUILT_IN
 
 pytestmark = pytest.mark.usefixtures("small_large_tensor")
 LION = Lion(lr=0.01, weight_decay=0.1)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lion_conformance._cli import main
 from lion_core import Adam
 from lion_porting.trace import Observed, Recording
+from tests.support.command import main
 
 FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 TRACE, VECTOR = FIXTURES / "trace-v1", FIXTURES / "vector-v1.safetensors"

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import lion_torch
-from lion_conformance._cli import main
 from lion_core._compile.codes import converted
+from tests.support.command import main
 
 
 def values(array):

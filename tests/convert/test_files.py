@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 
 import lion_torch
 from lion_conformance import convert
-from lion_conformance._cli import main
 from lion_core import Snapshot
 from lion_core._files import container
 from tests.convert.support import refusal
+from tests.support.command import main
 
 LFS = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 WEIGHTS = {"weight": torch.ones(2, 3)}

@@ -14,7 +14,7 @@ from lion_porting.convert import pickle_limits, pickles
 
 CAPPED = """
 import resource, sys
-from lion_conformance._cli import main
+from tests.support.command import main
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))

@@ -15,11 +15,11 @@ from flax import nnx
 import lion_jax
 import lion_tf
 import lion_torch
-from lion_conformance._cli import main
 from lion_core import Snapshot
 from tests.convert import flax_models, hugging_face, keras_models
 from tests.convert.support import decay_groups
 from tests.porting.quick import quick_jit
+from tests.support.command import main
 
 pytestmark = pytest.mark.filterwarnings("error:the restored run")
 slow = pytest.mark.slow

@@ -17,10 +17,10 @@ from torch.optim import lr_scheduler
 
 import lion_torch
 from lion_conformance import convert
-from lion_conformance._cli import main
 from lion_core import SGD, AdamW, Clip, Muon, NoDecay, Part, Partition, Rule, Schedule, Snapshot
 from lion_core._util import progress
 from tests.convert.support import assert_same_run, decay_groups, network, refusal, train
+from tests.support.command import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests", "ignore:torch.distributed is")
 IN_ORDER = ("--order", "model")

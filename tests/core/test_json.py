@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from lion_core import Adam, AdamW, Clip, Lion, NoDecay, Rule, Schedule
-from lion_core._define.registry import BUILT_IN
+from tests.support.rules import BUILT_IN
 
 RECIPE = Lion(
     1 / 3,

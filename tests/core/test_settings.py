@@ -14,8 +14,8 @@ from ml_dtypes import bfloat16
 
 import lion_core
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Schedule
-from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT, OneOf
+from tests.support.rules import BUILT_IN
 
 from .helpers import EVERY_RULE
 

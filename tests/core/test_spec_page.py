@@ -11,9 +11,9 @@ import pytest
 
 from lion_core import SGD, Adam, Clip, Lion, NoDecay, Rule, Schedule
 from lion_core._compile.schedule import _SINE
-from lion_core._define.registry import BUILT_IN
 from lion_core._ir.dtypes import to_numpy
 from tests.support.own_rules import Signum
+from tests.support.rules import BUILT_IN
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "spec.md").read_text(encoding="utf-8")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi
-from lion_core._define.registry import BUILT_IN
+from tests.support.rules import BUILT_IN
 
 from .helpers import after, train
 

@@ -14,7 +14,7 @@ import lion_core
 import lion_jax
 import lion_tf
 import lion_torch
-from lion_conformance._cli import main
+from tests.support.command import main
 
 from . import ports
 from .quick import quick_jit

@@ -12,7 +12,7 @@ import pytest
 
 import lion_core
 import lion_jax
-from lion_conformance._cli import main
+from tests.support.command import main
 
 from . import transformer as t
 from .transformer import Model, adamw

@@ -12,9 +12,9 @@ import lion_jax
 import lion_tf
 import lion_torch
 from lion_conformance import convert
-from lion_conformance._cli import main
 from lion_core import SGD, AdamW, Snapshot
 from lion_core._compile.codes import converted
+from tests.support.command import main
 from tests.support.identical import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("error:the restored run")

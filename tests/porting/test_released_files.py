@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 import lion_torch
-from lion_conformance._cli import main
 from lion_core import Snapshot
+from tests.support.command import main
 from tests.support.identical import assert_identical
 from tests.support.second_release import AFTER, BEFORE, FOLDER, values
 

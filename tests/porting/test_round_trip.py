@@ -11,7 +11,7 @@ import torch
 
 import lion_core
 from lion_core import Clip, NoDecay, Schedule, Snapshot
-from lion_core._define.registry import BUILT_IN
+from tests.support.rules import BUILT_IN
 
 from .network import JaxRun, KerasRun, TorchRun, assert_same_weights, distance
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import lion_core
 from lion_conformance import _cli
-from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
 from lion_jax._drop_in.factories import factories
 from lion_torch import optim
+from tests.support.rules import BUILT_IN
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = (

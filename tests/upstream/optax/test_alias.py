@@ -5,9 +5,9 @@ import re
 import pytest
 from optax._src import alias, alias_test
 
-from lion_core._define.registry import BUILT_IN
 from lion_jax import optax
 from lion_jax._drop_in.factories import factories
+from tests.support.rules import BUILT_IN
 
 OURS = {path.removeprefix("optax.") for path in factories(BUILT_IN)} & set(vars(alias))
 

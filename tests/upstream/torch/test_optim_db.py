@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.testing._internal import common_optimizers as upstream
 
-from lion_core._define.registry import BUILT_IN
 from lion_torch import optim
+from tests.support.rules import BUILT_IN
 from tests.torch.support import through_a_file
 
 # No case may pass because torch's step has served it, but for those that expect this.
