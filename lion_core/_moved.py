@@ -15,6 +15,7 @@ MOVED = {
     "lion_conformance._porting": "lion_porting",
     "lion_jax._arguments": "lion_jax._engine.arguments",
     "lion_jax._transformation": "lion_jax._engine.transformation",
+    "lion_tf._classes": "lion_tf",
 }
 
 

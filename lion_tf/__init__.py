@@ -26,9 +26,14 @@ except ModuleNotFoundError as _error:
     _require("lion_tf, unless KERAS_BACKEND is jax or torch,", "tensorflow", "tensorflow")
     raise
 
-from . import _classes, optimizers
-from ._classes import *
+from . import _optimizers, optimizers
+from ._from_rule import FromRule as _FromRule
 from ._from_rule import from_rule
+from ._optimizers import *
+
+# Saved models and pickles name this package, so that its modules may move.
+for _public in (_FromRule, from_rule, *map(vars(_optimizers).get, _optimizers.__all__)):
+    _public.__module__ = __name__
 
 if _typing.TYPE_CHECKING or _sys.modules.get("tensorflow"):
     from ._functional import State, functional
@@ -42,14 +47,15 @@ else:
     )
 
     def __getattr__(name: str) -> _typing.Any:
-        """Only these two need TensorFlow whatever Keras's backend is."""
-        if name not in ("State", "functional"):
+        if name == "FromRule":  # Pickles name it, but only `from_rule` makes one.
+            return _FromRule
+        if name not in ("State", "functional"):  # These need TensorFlow on every backend.
             return _door(name)
         _require(f"lion_tf.{name}", "tensorflow", "tensorflow")
         return getattr(_import_module("._functional", __name__), name)
 
 
 __all__ = ["from_rule", "optimizers", "record", "restore", "snapshot"]
-__all__ += _classes.__all__
+__all__ += _optimizers.__all__
 if _find_spec("tensorflow"):
     __all__ += ["State", "functional"]

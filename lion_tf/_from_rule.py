@@ -6,9 +6,9 @@ import keras
 
 from lion_core._backend import BUILT_IN, Rule, check_rule, named
 
-from . import _classes
+from . import _optimizers
 from ._keras.arguments import KerasOptions, to_arguments
-from ._keras.optimizer import RuleOptimizer
+from ._keras.own import RuleOptimizer
 
 
 @keras.saving.register_keras_serializable(package="lion_tf")
@@ -32,8 +32,5 @@ def from_rule(rule: Rule, **keras_options: Unpack[KerasOptions]) -> RuleOptimize
         if arguments.get(name) is not None and not (name == "learning_rate" and callable(value)):
             raise ValueError(f"the rule already sets {name}: change it there")
     if rule._name in BUILT_IN:
-        return getattr(_classes, rule._name)(**arguments | keras_options)
+        return getattr(_optimizers, rule._name)(**arguments | keras_options)
     return FromRule(type(rule), **arguments | keras_options)
-
-
-vars(_classes)["from_rule"] = from_rule  # Where released pickles look for it.

@@ -1,10 +1,7 @@
-"""All that we use of TensorFlow's private API. Without a hook, a slower or stricter path runs.
+"""All that checkpoints use of TensorFlow's private API. Without a hook, a stricter path runs.
 
 Tests in tests/tf fail if one changes. No value depends on them. Without
 
-- `ConcreteFunction._call_flat`, the slower public call runs;
-- `get_enclosing_xla_context`, a step takes the path of a plain graph, which XLA also compiles, and
-  `record` goes by the model's `jit_compile`;
 - `_trackable_children`, TensorFlow's own tracking writes checkpoints with other keys;
 - `_lookup_dependency`, `_deferred_dependencies`, `_handle_deferred_dependencies` or
   `all_python_objects`, a checkpoint's state for other variables is an error, and is not skipped;
@@ -15,30 +12,16 @@ A variable's `_serialize_to_tensors` and `_restore_from_tensors` are Keras's own
 checkpoint, and we extend them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from lion_engines.tensorflow import private
+
 _HELD_BACK = ("count", "learning_rate", "state")
 _VALUE = "VARIABLE_VALUE"
-
-
-def _hook(owner: Any, name: str) -> Any:
-    return getattr(owner, name, None)
-
-
-def in_xla(if_unknown: bool = False) -> bool:
-    """Whether the caller is being traced for XLA."""
-    context = _hook(_hook(tf, "__internal__"), "get_enclosing_xla_context")
-    return if_unknown if context is None else context() is not None
-
-
-def call_flat(concrete: Any, tensors: Sequence[Any]) -> Any:
-    """A public call matches each argument to the signature, which costs more than a small step."""
-    call = _hook(concrete, "_call_flat")
-    return concrete(*tensors) if call is None else call(tensors, [])
 
 
 class GuardedOptimizer(keras.optimizers.Optimizer):
@@ -109,7 +92,7 @@ class WidenedVariable(keras.Variable):
 def saved_values(owner: Any) -> tuple[Any, Callable[[Any], Any]] | None:
     """The count that a checkpoint holds back, and a function for what it has for any variable."""
     position = (_held_back(owner) or {}).get("count", [None])[-1]
-    if not _hook(position, "value_tensors"):
+    if not private.hook(position, "value_tensors"):
         return None
 
     def of(variable: Any) -> Any:
@@ -135,10 +118,11 @@ def drop(owner: Any) -> list[Any] | None:
     """Forget what is held back. Returns all that the checkpoint restores, or None if unknown."""
     held = _held_back(owner) or {}
     positions = [position for name in list(held) for position in held.pop(name)]
-    restored = positions and _hook(_hook(positions[-1], "checkpoint"), "all_python_objects")
+    checkpoint = positions and private.hook(positions[-1], "checkpoint")
+    restored = private.hook(checkpoint, "all_python_objects")
     return list(restored) if restored else None
 
 
 def _held_back(owner: Any) -> Any:
-    can_release = _hook(owner, "_handle_deferred_dependencies")
-    return can_release and _hook(owner, "_deferred_dependencies")
+    can_release = private.hook(owner, "_handle_deferred_dependencies")
+    return can_release and private.hook(owner, "_deferred_dependencies")

@@ -15,4 +15,4 @@ from keras.optimizers import *  # noqa: F403 - Editors find the signatures here 
 
 from ._keras import drop_in as _drop_in
 
-globals().update({stock.__name__: _drop_in.drop_in_for(stock) for stock in _drop_in.KINDS})
+globals().update({stock.__name__: _drop_in.drop_in_for(stock) for stock in _drop_in.DIALECTS})

@@ -9,18 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from lion_core._backend import (
-    COMPLEX,
-    Function,
-    Job,
-    Ops,
-    Program,
-    Rule,
-    check_gradient,
-    check_shape,
-    name_of,
-    shared_inputs,
-)
+from lion_core._backend import Function, Ops, Rule, check_gradient, check_shape, name_of
 
 
 class UnsupportedError(TypeError, ValueError):
@@ -35,20 +24,23 @@ class Parameter(NamedTuple):
     dtype: str
 
 
-class Update(NamedTuple):
-    """One tensor's part in a step.
+class Weight(NamedTuple):
+    """A variable that takes part in a step.
 
     Attributes:
-        variables: The "param" and the slots that the step overwrites.
-        negated: Those of them that are stored with the opposite sign.
-        values: The other slots, which are small. The step returns their new values.
+        variables: It as the "param", and its slots of the same shape.
     """
 
-    program: Program
-    grad: Any
+    parameter: Parameter
+    rule: Rule
     variables: dict[str, Any]
-    negated: tuple[str, ...]
-    values: dict[str, Any]
+
+
+#: For each weight, the values of its other slots, which are small.
+Values = list[dict[str, Any]]
+#: Takes the gradients, the `Values`, the hyperparameters and the count of earlier steps. It updates
+#: the variables, and returns the new `Values`.
+Step = Callable[[list[Any], Values, Mapping[str, Any], Any], Values]
 
 
 class NoGuard:
@@ -62,9 +54,12 @@ class NoGuard:
 
 
 class Backend:
-    """Runs eagerly, in one replica. A subclass adds the primitives, and what else it has."""
+    """Runs eagerly, in one replica. A subclass adds an engine, and what else it has."""
 
     ops: Ops
+    #: From a complex tensor to the reals that `ops` take, and back to a dtype.
+    as_reals: Callable[[Any], Any]
+    from_reals: Callable[[Any, str], Any]
     #: What our own optimizer classes extend.
     Optimizer: Any = keras.optimizers.Optimizer
     #: What a variable extends that converts what is `restored`, and one that is saved `narrow` too.
@@ -110,14 +105,6 @@ class Backend:
         """Keep writes to its `value` from going round its `assign`. Returns a way round."""
         return partial(keras.Variable.assign, variable)
 
-    def as_reals(self, tensor: Any) -> Any:
-        """The tensor, with a complex number as two reals along a new first axis."""
-        is_complex = name_of(tensor.dtype) in COMPLEX
-        return keras.ops.stack([tensor.real, tensor.imag]) if is_complex else tensor
-
-    def from_reals(self, tensor: Any, dtype: str) -> Any:
-        raise NotImplementedError
-
     def dense(self, grad: Any, parameter: Parameter) -> Any:
         """One gradient as a checked, dense tensor."""
         given = name_of(getattr(grad, "dtype", parameter.dtype))
@@ -132,10 +119,6 @@ class Backend:
         """The checked gradients. They are dense, but for rows if `keep_rows`. None stays None."""
         pairs = zip(grads, parameters, strict=True)
         return [None if grad is None else self.dense(grad, p) for grad, p in pairs]
-
-    def is_rows(self, grad: Any) -> bool:
-        """Whether a checked gradient is one of some rows, which `apply_updates` takes too."""
-        return False
 
     # Running a program.
 
@@ -156,25 +139,9 @@ class Backend:
             (result,) = self.ops.call(function, operands).values()
             return self.from_reals(result, dtype)
 
-    def apply_updates(
-        self, updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
-    ) -> list[dict[str, Any]]:
-        """Take the step after `count` earlier ones. Returns each update's new `values`."""
-        with self.computing():
-            jobs = [Job(x.program, {"grad": self.as_reals(x.grad)}) for x in updates]
-            shared = shared_inputs(self.ops, jobs, hypers, count)
-            pairs = zip(updates, jobs, strict=True)
-            return [self._update(x, shared[x.program] | job.operands) for x, job in pairs]
-
-    def _update(self, update: Update, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        program, _, variables, negated, values = update
-        stored = {name: self.read(variable) for name, variable in variables.items()}
-        old = {k: self.as_reals(-x if k in negated else x) for k, x in stored.items()} | values
-        new = self.ops.call(program.dense(self.ops.guarded), {**inputs, **old})
-        for name, variable in variables.items():
-            value = self.from_reals(new[name], name_of(stored[name].dtype))
-            self.write(variable, -value if name in negated else value)
-        return {name: new[name] for name in values}
+    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
+        """If `is_partial`, the optimizer has other weights too, and may step any of them next."""
+        raise NotImplementedError
 
     # Tracing.
 

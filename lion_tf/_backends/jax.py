@@ -1,67 +1,25 @@
 """Keras on JAX, where a step is traced and its variables only collect new values."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import partial
 from typing import Any
 
 import jax
 import keras
 import numpy as np
-from jax import lax
 from jax import numpy as jnp
 
-from lion_core._backend import COMPLEX, COUNT_BITS, Function
+from lion_core._backend import MAX_COUNT
+from lion_engines import jax as engine
 
-from .base import Backend, Parameter
-from .xla import XlaOps
-
-
-class JaxOps(XlaOps):
-    @cached_property
-    def platform(self) -> str:
-        return jax.default_backend()
-
-    def constant(self, value: Any, dtype: str) -> Any:
-        return value.astype(dtype) if isinstance(value, jax.Array) else np.asarray(value, dtype)
-
-    def multiply(self, a: Any, b: Any) -> Any:
-        return lax.mul(a, b)  # NumPy would warn about the constant 0 * inf.
-
-    where: Any = staticmethod(jnp.where)
-    root: Any = staticmethod(lax.sqrt)
-    cast: Any = staticmethod(lax.convert_element_type)
-    bitcast: Any = staticmethod(lax.bitcast_convert_type)
-
-    def loop_over_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
-        places = np.arange(COUNT_BITS, dtype=np.int32)[::-1]
-        return lax.scan(lambda x, bit: (body(x, bit), None), start, self.bit(count, places))[0]
-
-    def reduce_max(self, x: Any) -> Any:
-        return jnp.max(x, initial=0)
-
-    def reduce_sum(self, x: Any) -> Any:
-        return jnp.sum(x, dtype=np.int64)
-
-    def broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
-        return jnp.broadcast_to(x, shape)
-
-    def iota(self, shape: tuple[int, ...]) -> Any:
-        return jnp.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-
-    concatenate: Any = staticmethod(jnp.concatenate)
-
-    def call(self, function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
-        return _compiled(function, self)({name: values[name] for name in function.inputs})
-
-
-@cache
-def _compiled(function: Function, ops: JaxOps) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    return jax.jit(lambda values: function(ops, values))
+from .base import Backend, Parameter, Step, Values, Weight
 
 
 class JaxBackend(Backend):
-    ops = JaxOps()
+    ops = engine.JAX
+    as_reals, from_reals = staticmethod(engine.as_reals), staticmethod(engine.from_reals)
 
     def storable(self, dtype: str) -> str:
         return jax.dtypes.canonicalize_dtype(dtype).name
@@ -75,9 +33,6 @@ class JaxBackend(Backend):
         value = variable._value
         return value is not None and (isinstance(value, jax.core.Tracer) or not value.is_deleted())
 
-    def from_reals(self, tensor: Any, dtype: str) -> Any:
-        return lax.complex(*tensor) if dtype in COMPLEX else tensor
-
     def dense(self, grad: Any, parameter: Parameter) -> Any:
         return super().dense(grad.todense() if hasattr(grad, "todense") else grad, parameter)
 
@@ -86,6 +41,28 @@ class JaxBackend(Backend):
         """Norms are summed in int64. Run one by one, our selects would trip `jax_debug_nans`."""
         with jax.enable_x64(True), jax.disable_jit(False):
             yield
+
+    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
+        return partial(self._step, weights)
+
+    def _step(
+        self, weights: Any, grads: list[Any], values: Values, hypers: Mapping[str, Any], count: Any
+    ) -> Values:
+        """A variable that is listed twice takes a second turn, with the same global norm."""
+        seen, turns = Counter[int](), []
+        for weight in weights:
+            turns.append(seen[key := id(weight.variables["param"])])
+            seen[key] += 1
+        rules, count = [x.rule for x in weights], jnp.minimum(count, MAX_COUNT).astype("int32")
+        for turn in range(max(turns) + 1):
+            old = [{name: self.read(x) for name, x in w.variables.items()} for w in weights]
+            params = [own.pop("param") for own in old]
+            slots = [own | small for own, small in zip(old, values, strict=True)]
+            params, slots = engine.step(rules, params, grads, slots, count, hypers)
+            for weight, own, param, new in zip(weights, turns, params, slots, strict=True):
+                for name, variable in weight.variables.items() if own == turn else ():
+                    self.write(variable, new.get(name, param))
+        return [{name: new[name] for name in own} for own, new in zip(values, slots, strict=True)]
 
     def when(self, condition: Any, action: Callable[[], None], variables: Sequence[Any]) -> None:
         """A traced branch cannot assign. So, as in Keras, the action runs and may be undone."""

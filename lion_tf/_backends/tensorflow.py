@@ -7,13 +7,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from lion_core._backend import Rule
+from lion_core._backend import Form, Rule, is_row_local, program_for
+from lion_engines.tensorflow import in_place
+from lion_engines.tensorflow.ops import TF, as_reals, from_reals
+from lion_engines.tensorflow.private import in_xla
 
-from .._engine import in_place, tensors
-from .._engine.checkpoint import CheckpointGuard
-from .._engine.ops import TF
-from .._tf_private import GuardedOptimizer, RestoredVariable, WidenedVariable, convert_as, in_xla
-from .base import Backend, UnsupportedError, Update
+from .._keras.checkpoint import CheckpointGuard
+from .._tf_private import GuardedOptimizer, RestoredVariable, WidenedVariable, convert_as
+from . import tf_tensors
+from .base import Backend, Step, UnsupportedError, Values, Weight
 
 
 class TensorFlowBackend(Backend):
@@ -21,10 +23,10 @@ class TensorFlowBackend(Backend):
     Optimizer, Variable, Widened = GuardedOptimizer, RestoredVariable, WidenedVariable
     has_stateless_steps = False
 
-    as_reals: Any = staticmethod(tensors.as_reals)
-    from_reals: Any = staticmethod(tensors.from_reals)
-    dense: Any = staticmethod(tensors.dense)
-    gradients: Any = staticmethod(tensors.checked_gradients)
+    as_reals: Any = staticmethod(as_reals)
+    from_reals: Any = staticmethod(from_reals)
+    dense: Any = staticmethod(tf_tensors.dense)
+    gradients: Any = staticmethod(tf_tensors.checked_gradients)
     untranslated: Any = staticmethod(tf.autograph.experimental.do_not_convert)
     once: Any = staticmethod(tf.init_scope)
     guard: Callable[[Rule, Any], Any] = staticmethod(CheckpointGuard)  # type: ignore[assignment]
@@ -61,17 +63,11 @@ class TensorFlowBackend(Backend):
         read = {k: self.read(x) if isinstance(x, tf.Variable) else x for k, x in values.items()}
         return super().elementwise(function, dtype, read)
 
-    def is_rows(self, grad: Any) -> bool:
-        return isinstance(grad, tf.IndexedSlices)
+    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
+        def step(grads: list[Any], values: Values, hypers: Mapping[str, Any], count: Any) -> Values:
+            return in_place.apply_updates(list(map(_update, weights, grads, values)), hypers, count)
 
-    def apply_updates(
-        self, updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
-    ) -> list[dict[str, Any]]:
-        native = [
-            update._replace(variables={k: _native(v) for k, v in update.variables.items()})
-            for update in updates
-        ]
-        return in_place.apply_updates(native, hypers, count)
+        return step
 
     def after(self, grads: Sequence[Any]) -> AbstractContextManager[Any]:
         return tf.control_dependencies([x for x in grads if isinstance(x, tf.Tensor)][-1:])
@@ -114,6 +110,14 @@ class TensorFlowBackend(Backend):
         if beside is None:
             return strategy.scope()
         return strategy.extended.colocate_vars_with(_native(beside))
+
+
+def _update(weight: Weight, grad: Any, values: dict[str, Any]) -> in_place.Update:
+    (path, shape, dtype), rule, variables = weight
+    if isinstance(grad, tf.IndexedSlices) and not is_row_local(rule, dtype):
+        grad = tf_tensors.dense(grad, weight.parameter)
+    program = program_for(rule, dtype, grad.dtype.name, Form(shape, -1, path))
+    return in_place.Update(program, grad, {k: _native(x) for k, x in variables.items()}, values)
 
 
 def _native(variable: Any) -> Any:

@@ -1,70 +1,28 @@
 """Keras on torch, where a step runs eagerly."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 import torch
 
-from lion_core._backend import COMPLEX, FORMATS, NUMPY, Ops
+from lion_core._backend import COMPLEX, MAX_COUNT, Ops
+from lion_engines.torch import Stepper
+from lion_engines.torch.runners.ops import TorchOps
 
-from .base import Backend, Parameter
+from .base import Backend, Parameter, Step, Values, Weight
 
-
-class TorchOps(Ops):
-    def constant(self, value: Any, dtype: str) -> Any:
-        """On Keras's device: CUDA would multiply by the reciprocal of a divisor from the host."""
-        if isinstance(value, torch.Tensor):
-            return self.cast(value, dtype)
-        return keras.ops.convert_to_tensor(np.asarray(value).item(), dtype)
-
-    where: Any = staticmethod(torch.where)
-
-    def sqrt(self, x: Any) -> Any:
-        if not x.is_cpu:
-            return x.sqrt()
-        with np.errstate(invalid="ignore"):  # torch's own is not correctly rounded here.
-            return torch.as_tensor(NUMPY.sqrt(x.numpy()), device="cpu")
-
-    def cast(self, x: Any, dtype: str) -> Any:
-        return x.to(getattr(torch, dtype))
-
-    def bitcast(self, x: Any, dtype: str) -> Any:
-        return x.view(getattr(torch, dtype))
-
-    def flush(self, x: Any, dtype: str, inclusive: bool) -> Any:
-        if not x.is_cpu:
-            return super().flush(x, dtype, inclusive)
-        tiny = NUMPY.constant(FORMATS[dtype].tiny, dtype)  # One pass over memory in place of three.
-        return torch.hardshrink(x, float(tiny if inclusive else np.nextafter(tiny, tiny * 0)))
-
-    def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
-        def take_bit(x: Any, bit: bool) -> Any:
-            return body(x, self.constant(bit, "bool"))
-
-        return NUMPY.fold_bits(count, start, take_bit)
-
-    def reduce_max(self, x: Any) -> Any:
-        return x.max() if x.numel() else x.new_zeros(())
-
-    def reduce_sum(self, x: Any) -> Any:
-        return x.sum(dtype=torch.int64)
-
-    permute: Any = staticmethod(torch.permute)
-    concatenate: Any = staticmethod(torch.cat)
-    broadcast: Any = staticmethod(torch.broadcast_to)
-
-    def iota(self, shape: tuple[int, ...]) -> Any:
-        return keras.ops.arange(int(np.prod(shape)), dtype="int32").reshape(shape)
-
-    def max_along(self, x: Any, axes: tuple[int, ...]) -> Any:
-        return x.amax(axes, keepdim=True) if x.numel() else x.sum(axes, True, dtype=x.dtype)
+_PLAIN = (torch.nn.Parameter, torch.Tensor)
+_in_stateless_scope = vars(inspect.getmodule(keras.StatelessScope))["in_stateless_scope"]
 
 
 class TorchBackend(Backend):
-    ops = TorchOps()
+    @property
+    def ops(self) -> Ops:  # type: ignore[override]
+        return TorchOps()
 
     # Inductor would fuse products with sums.
     untranslated: Any = staticmethod(torch.compiler.disable)
@@ -87,14 +45,69 @@ class TorchBackend(Backend):
         with torch.inference_mode():
             return tensor.clone()
 
+    def as_reals(self, tensor: Any) -> Any:
+        return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
     def from_reals(self, tensor: Any, dtype: str) -> Any:
-        return torch.complex(*tensor) if dtype in COMPLEX else tensor
+        return torch.view_as_complex(tensor) if dtype in COMPLEX else tensor
+
+    def gradients(
+        self, grads: Sequence[Any], parameters: Sequence[Parameter], keep_rows: bool
+    ) -> list[Any]:
+        """Converting a gradient takes longer than a small tensor's step, and few need it."""
+        device = keras.ops.convert_to_tensor(0).device
+        return [
+            grad if grad is None or _is_ready(grad, p, device) else self.dense(grad, p)
+            for grad, p in zip(grads, parameters, strict=True)
+        ]
 
     def dense(self, grad: Any, parameter: Parameter) -> Any:
         return _whole(super().dense(grad, parameter).detach()).to_dense().resolve_conj()
 
     def computing(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
+
+    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
+        rules, paths = [x.rule for x in weights], [x.parameter.path for x in weights]
+        step = partial(Stepper(output_axis=-1).step, rules, paths=paths)
+        return partial(self._step, step, [x.variables for x in weights])
+
+    def _step(
+        self, step: Any, variables: Any, grads: Any, values: Values, hypers: Mapping, count: Any
+    ) -> Values:
+        """The engine writes in place. In a stateless step, or if sharded, it gets copies."""
+        is_stateless, copies = _in_stateless_scope(), {}
+
+        def copied(variable: Any) -> Any:
+            if id(variable) not in copies:
+                copies[id(variable)] = variable, self.copy(variable)
+            return copies[id(variable)][1]
+
+        slots = [
+            {
+                name: copied(x) if is_stateless or type(x._value) not in _PLAIN else x._value
+                for name, x in own.items()
+            }
+            for own in variables
+        ]
+        for own, small in zip(slots, values, strict=True):
+            for name, value in small.items():
+                own[name] = small[name] = value.clone()
+        step([own.pop("param") for own in slots], grads, slots, hypers, count.clamp(max=MAX_COUNT))
+        for variable, value in copies.values():
+            self.write(variable, value)
+        return values
+
+
+def _is_ready(grad: Any, parameter: Parameter, device: torch.device) -> bool:
+    return (
+        type(grad) is torch.Tensor
+        and grad.dtype is getattr(torch, parameter.dtype, None)
+        and grad.shape == parameter.shape
+        and grad.device == device
+        and grad.layout is torch.strided
+        and not (grad.requires_grad or grad.is_conj())
+    )
 
 
 def _whole(tensor: Any) -> Any:

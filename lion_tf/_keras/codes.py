@@ -107,6 +107,8 @@ class _Raw:
         value = super(Codes, self._variable).value
         return value[..., 0] if len(value.shape) > len(self.shape) else value
 
+    _value = value  # As Keras calls a variable's own tensor.
+
     def numpy(self) -> np.ndarray:
         return np.array(BACKEND.known(BACKEND.read(self)))
 

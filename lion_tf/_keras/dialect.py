@@ -1,111 +1,137 @@
 """The rule that one of Keras's own optimizers computes, and its slots among that one's state."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 
-from lion_core._backend import BUILT_IN, KERAS_CLIPS, Clip, Rule, rules
+from lion_core._backend import BUILT_IN, KERAS_CLIPS, Clip, Rule
 
 from .._backends.base import UnsupportedError
 from . import muon
 from .arguments import KerasOptions, argument_names, to_arguments, to_rule
 from .codes import raw
-
-#: Our rule for each of the classes in `keras.optimizers` that has one.
-KINDS: dict[type, type[Rule]] = {
-    getattr(keras.optimizers, name): kind
-    for kind in BUILT_IN.values()
-    if "keras" in kind.dialects
-    and hasattr(keras.optimizers, name := (kind.dialects["keras"].optimizer or "").split(".")[-1])
-    # Before it had `rms_rate`, Keras's Muon had another formula.
-    and (kind is not rules.Muon or hasattr(keras.optimizers.Muon, "lr_adjust"))
-}
-
-#: With a class's own methods, they hold its formula. A subclass that overrides one has another.
-_FORMULA = (
-    *("update_step", "assign", "assign_add", "assign_sub"),
-    *("_backend_update_step", "_apply_weight_decay", "_clip_gradients", "_clip_by_norm"),
-)
-#: Settings that stock fixes. It limits Adafactor's lr whatever `relative_step` says.
-_FIXED: dict[type[Rule], Any] = {
-    rules.Adafactor: ("relative_step", "factor", "min_dim_size_to_factor")
-}
+from .front_end import FORMULA
 
 
-def stock_rule(
-    optimizer: Any, stock: type, options: Mapping[str, Any], variables: Sequence[Any] = ()
-) -> Rule:
-    """The rule that a stock optimizer's attributes describe, with its default lr.
+class StockDialect:
+    """For a class whose arguments are settings of one rule.
 
-    Muon's depends on the variables, which are by default those that it was built for.
+    Attributes:
+        arguments: The default of each but the lr and those that every Keras optimizer has.
+        methods: They hold its formula. A subclass that overrides one has another.
+        negated: The slots that it keeps with the opposite sign.
     """
-    kind, arguments = KINDS[stock], {}
-    known = muon.ARGUMENTS if kind is rules.Muon else argument_names(kind)
-    for name, default in formula_arguments(stock).items():
-        value = getattr(optimizer, name)
-        if name not in known and value != default and (value or default):
-            raise UnsupportedError(f"no rule has {name}={value!r}")
-        if name in known and name not in _FIXED.get(kind, ()):
-            arguments[name] = value
-    limits = {k: getattr(optimizer, name) for k, name in KERAS_CLIPS.items()}
-    limits = {k: x for k, x in limits.items() if not _is_off(x)}
-    clips = {name: limits.get(k) for k, name in KERAS_CLIPS.items()}
-    try:  # Only settings are checked here. Keras takes some that no rule does.
-        if kind is not rules.Muon:
-            return to_rule({**arguments, **clips, **options, "like": "keras"}, kind)
-        shared = {"clip": Clip(**limits) if limits else None, **options}
-        return muon.partition_of(optimizer, shared, variables or optimizer._trainable_variables)
-    except (TypeError, ValueError) as error:
-        raise UnsupportedError(str(error)) from None
+
+    #: Settings of the rule that stock fixes.
+    fixed: Collection[str] = ()
+
+    def __init__(self, stock: Any, kind: type[Rule]) -> None:
+        self.kind, self._held = kind, kind.dialects["keras"].slots
+        common = ("learning_rate", *KerasOptions.__annotations__)
+        found = inspect.signature(stock.__init__).parameters.values()
+        self.arguments = {
+            x.name: x.default for x in found if x.default is not x.empty and x.name not in common
+        }
+        own = {name for name, member in vars(stock).items() if inspect.isfunction(member)}
+        self.methods = {*FORMULA, "assign", "assign_add", "assign_sub", "_clip_by_norm", *own}
+        self.methods -= {"__init__", "build", "get_config"}
+        self.negated = tuple(name for name, held in self._held.items() if held[0] == "-")
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The default of each setting of the rule for which stock has no argument."""
+        defaults = to_arguments(vars(self.kind(like="keras", kahan=False)), self.kind)
+        taken = {"learning_rate", "like", "clip", *KERAS_CLIPS.values(), *self.arguments}
+        return {k: x for k, x in defaults.items() if k not in taken and k not in self.fixed}
+
+    def attributes(self, optimizer: Any) -> dict[str, Any]:
+        """Those that decide its rule."""
+        return {x: getattr(optimizer, x) for x in (*self.arguments, *KERAS_CLIPS.values())}
+
+    def rule(self, optimizer: Any, options: Mapping[str, Any], variables: Sequence[Any]) -> Rule:
+        """With its default lr. Raises an error that says why, if no rule computes the same."""
+        given = self.attributes(optimizer)
+        given |= {name: None for name in KERAS_CLIPS.values() if _is_off(given[name])}
+        try:  # Only settings are checked here. Keras takes some that no rule does.
+            return self._rule(given, options, variables)
+        except (TypeError, ValueError) as error:
+            raise UnsupportedError(str(error)) from None
+
+    def slots(self, optimizer: Any, variable: Any) -> dict[str, Any]:
+        """A built optimizer's variables for one weight, by our names and with its own signs."""
+        found, at = {}, optimizer._get_variable_index(variable)
+        for slot, attribute in self._holders(optimizer, variable).items():
+            held = getattr(optimizer, attribute.removeprefix("-"), [])
+            found[slot] = held if isinstance(held, keras.Variable) else held[at] if held else None
+        return {slot: raw(held) for slot, held in found.items() if held is not None}
+
+    def _holders(self, optimizer: Any, variable: Any) -> Mapping[str, str]:
+        """Stock also makes the slots that only tensors of another shape have."""
+        unread = self._plain._all_slots.keys() - self._plain._slots_of(variable.shape)
+        return {slot: held for slot, held in self._held.items() if slot not in unread}
+
+    @cached_property
+    def _plain(self) -> Rule:
+        return self.kind()
+
+    def _rule(self, given: Any, options: Mapping[str, Any], variables: Sequence[Any]) -> Rule:
+        known = self._known(given, argument_names(self.kind))
+        arguments = {name: x for name, x in known.items() if name not in self.fixed}
+        return to_rule({**arguments, **options, "like": "keras"}, self.kind)
+
+    def _known(self, given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        """Any other argument must have its default."""
+        for name, default in self.arguments.items():
+            if name not in names and given[name] != default and (given[name] or default):
+                raise ValueError(f"no rule has {name}={given[name]!r}")
+        return {name: x for name, x in given.items() if name in names}
+
+
+class _Adafactor(StockDialect):
+    """Stock limits the lr whatever `relative_step` says."""
+
+    fixed = ("relative_step", "factor", "min_dim_size_to_factor")
+
+
+class _Muon(StockDialect):
+    """Stock's class is two optimizers, and so a partition."""
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """Those that hold for both parts."""
+        return {name: x for name, x in super().options.items() if name in muon.OPTIONS}
+
+    def _holders(self, optimizer: Any, variable: Any) -> Mapping[str, str]:
+        is_adamw = optimizer.adam_velocities[optimizer._get_variable_index(variable)] is not None
+        return {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"} if is_adamw else self._held
+
+    def _rule(self, given: Any, options: Mapping[str, Any], variables: Sequence[Any]) -> Rule:
+        limits = {k: given[name] for k, name in KERAS_CLIPS.items() if given[name] is not None}
+        stock = SimpleNamespace(**self._known(given, muon.ARGUMENTS))
+        return muon.partition_of(
+            stock, {"clip": Clip(**limits) if limits else None, **options}, variables
+        )
 
 
 def _is_off(limit: Any) -> bool:
     return limit is None or (isinstance(limit, int | float) and limit <= 0)  # As in Keras.
 
 
-def stock_slots(optimizer: Any, kind: type[Rule], variable: Any) -> dict[str, Any]:
-    """A built stock optimizer's variables for one weight, by our names and with its own signs."""
-    found, at = {}, optimizer._get_variable_index(variable)
-    attributes = kind.dialects["keras"].slots
-    if kind is rules.Muon and optimizer.adam_velocities[at] is not None:
-        attributes = muon.ADAMW_SLOTS
-    elif kind is rules.Adafactor:  # Stock makes all three, and reads only these.
-        attributes = {slot: attributes[slot] for slot in kind()._slots_of(variable.shape)}
-    for slot, attribute in attributes.items():
-        held = getattr(optimizer, attribute.removeprefix("-"), [])
-        found[slot] = held if isinstance(held, keras.Variable) else held[at] if held else None
-    return {slot: raw(held) for slot, held in found.items() if held is not None}
+def _dialects() -> Iterator[tuple[type, StockDialect]]:
+    for kind in (x for x in BUILT_IN.values() if "keras" in x.dialects):
+        name = (kind.dialects["keras"].optimizer or "").rpartition(".")[2]
+        stock = getattr(keras.optimizers, name, None)
+        # Before it had `lr_adjust`, Keras's Muon had another formula.
+        if stock and (name != "Muon" or hasattr(stock, "lr_adjust")):
+            yield (
+                stock,
+                {"Adafactor": _Adafactor, "Muon": _Muon}.get(name, StockDialect)(stock, kind),
+            )
 
 
-@cache
-def formula_methods(stock: type) -> set[str]:
-    own = {name for name, member in vars(stock).items() if inspect.isfunction(member)}
-    return {*_FORMULA, *own} - {"__init__", "build", "get_config"}
-
-
-@cache
-def formula_arguments(stock: type) -> dict[str, Any]:
-    """The default of each argument but the lr and those that every Keras optimizer has."""
-    common = ("learning_rate", *KerasOptions.__annotations__)
-    found = inspect.signature(stock.__init__).parameters.values()  # type: ignore[misc]
-    return {x.name: x.default for x in found if x.default is not x.empty and x.name not in common}
-
-
-@cache
-def own_options(stock: type) -> dict[str, Any]:
-    """The default of each setting of the rule for which stock has no argument."""
-    kind = KINDS[stock]
-    defaults = to_arguments(vars(kind(like="keras", kahan=False)), kind)
-    taken = {"learning_rate", "like", "clip", *KERAS_CLIPS.values(), *formula_arguments(stock)}
-    taken |= {*_FIXED.get(kind, ())}
-    names = muon.OPTIONS if kind is rules.Muon else defaults.keys() - taken
-    return {name: value for name, value in defaults.items() if name in names}
-
-
-def negated_slots(kind: type[Rule]) -> tuple[str, ...]:
-    """Those that stock keeps with the opposite sign."""
-    slots = kind.dialects["keras"].slots if "keras" in kind.dialects else {}  # Not a partition's.
-    return tuple(name for name, held in slots.items() if held[0] == "-")
+#: For each of the classes in `keras.optimizers` whose formula is one of our rules.
+DIALECTS = dict(_dialects())

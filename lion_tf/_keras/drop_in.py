@@ -15,42 +15,31 @@ from .._backends import BACKEND, check_backend
 from .._backends.base import UnsupportedError
 from . import saved_state
 from .arguments import to_arguments
-from .codes import forget_reads, raw
-from .dialect import (
-    KINDS,
-    formula_arguments,
-    formula_methods,
-    negated_slots,
-    own_options,
-    stock_rule,
-    stock_slots,
-)
-from .exclusions import Exclusions, decayed_rules, without_unmatched
-from .step import Building, RuleStep, is_stochastic
-from .variables import add, describe, is_updated, widened
+from .codes import forget_reads
+from .dialect import DIALECTS, StockDialect
+from .front_end import FrontEnd, Own
+from .step import is_stochastic
+from .variables import add, widened
 
 
-class _Own:
-    """All that stock's optimizer lacks. Keras and TensorFlow do not look inside a plain object."""
-
+class _Own(Own):
     def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__()
         self.options = options
-        self.slots: dict[Any, dict[str, Any]] = {}  # Those that we made, by the variable's key.
         self.names: list[tuple[str, str]] = []  # Stock's and ours, of the slots that we may make.
-        self.dropped: dict[str, Any] = {}  # Options as they were saved, if layers seem frozen.
-        self.has_warned = self.is_from_config = self.is_widened = self.widens = False
+        self.has_warned = self.is_widened = self.widens = False
 
 
-class DropIn(RuleStep):
+class DropIn(FrontEnd):
     """Comes before a stock class, which checks the arguments, and makes and saves the state."""
 
-    _stock: Any
+    _dialect: StockDialect
     # Given our variables, stock's `set_weights` reads their `value` there, whatever we do.
     _pads_codes = BACKEND.has_stateless_steps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_backend()
-        names = [name for name in own_options(self._stock) if name in kwargs]
+        names = [name for name in self._dialect.options if name in kwargs]
         # Stock has a `decay` too, a number, which it ignores with a warning.
         ours = [name for name in names if name != "decay" or isinstance(kwargs[name], str)]
         options = {name: kwargs.pop(name) for name in ours}
@@ -63,49 +52,29 @@ class DropIn(RuleStep):
 
     def build(self, var_list: Any) -> None:
         """As in Keras. Our options may add a slot, or ask for another dtype or start of one."""
-        if self.built:
-            return None
-        variables, own = list(var_list), self._own
-        self._exclusions = self._located_exclusions(variables)
-        if own.is_from_config and self._exclusions.config():
-            pairs = zip(variables, self._exclusions.of(variables), strict=True)
-            self._stock.exclude_from_weight_decay(self, [v for v, is_out in pairs if is_out])
+        super().build(var_list)
+
+    def _has_rule(self, variables: list[Any]) -> bool:
         is_float32 = all(name_of(variable.dtype) == "float32" for variable in variables)
-        if not own.options and (is_float32 or self._obstacle(variables, self)):
-            return super().build(variables)
-        parameters = [describe(variable) for variable in variables]
-        if own.is_from_config and "no_decay" in own.options:
-            changed = without_unmatched(self._rule(variables), parameters)
-            if "no_decay" in changed:
-                own.dropped["no_decay"] = own.options["no_decay"]
-                own.options["no_decay"] = changed["no_decay"]
-        each = self._rules_for(self._rule(variables), variables, [False] * len(variables))
-        described = zip(variables, parameters, each, strict=True)
-        tensors = {
-            self._var_key(v): Tensor((), *p, r, -1) for v, p, r in described if is_updated(v)
-        }
+        if self._own.options:
+            return True
+        return not (is_float32 or self._obstacle(variables, self))
+
+    def _make_state(self, variables: list[Any], tensors: list[Tensor]) -> None:
+        own = self._own
         own.names = self._slot_names()
-        own.widens = any(is_stochastic(t.rule, t.dtype) for t in tensors.values())
-        self._building = Building(tensors)
+        own.widens = any(is_stochastic(t.rule, t.dtype) for t in tensors)
         try:
-            super().build(variables)
+            super()._make_state(variables, tensors)
         finally:
-            self._building, own.widens = None, False
-        for variable in filter(is_updated, variables):
-            key, found = self._var_key(variable), self._slots_of(variable)
-            own.slots[key] = {
-                name: raw(self._add_slot(variable, tensors[key], name, name))
-                for name in tensors[key].program.slots
-                if name not in found
-            }
+            own.widens = False
         own.is_widened = any(hasattr(variable, "narrow") for variable in self.variables)
-        return None
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> Any:
         own = self._own
-        tensor = self._building and self._building.tensors.get(self._var_key(reference_variable))
+        tensor = own.building.get(self._var_key(reference_variable))
         for stocks, slot in own.names if tensor else ():
             dtype = tensor and stocks == name and tensor.program.slots.get(slot)
             # Stock would start it from a float32, and leave an imaginary part at 0.
@@ -122,18 +91,22 @@ class DropIn(RuleStep):
         self, shape: Any, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """As in Keras. Adafactor's factors are small, so they can have float32."""
-        if self._building and self._own.widens and dtype and name_of(dtype) in HALF:
+        if self._is_widening() and dtype and name_of(dtype) in HALF:
             return add(self, partial(widened, np.zeros(shape), name_of(dtype)), kwargs["name"])
         return super().add_variable(shape, initializer, dtype, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """And so can Nadam's product."""
-        is_made = self._building and self._own.widens and isinstance(value, keras.Variable)
+        is_made = self._is_widening() and isinstance(value, keras.Variable)
         if is_made and value.dtype in HALF:
             (start,) = (slot.initial for slot in self._rule().slots.values() if slot.axes == ())
             with BACKEND.once():
                 value = widened(start, value.dtype, name=value.name)
         super().__setattr__(name, value)
+
+    def _is_widening(self) -> bool:
+        own = vars(self).get("_own")
+        return bool(own and own.building and own.widens)
 
     def _narrow_dtype(self, tensor: Tensor, slot: str) -> str:
         asked, dtype = self._rule().slot_dtype, tensor.program.slots[slot]
@@ -143,13 +116,13 @@ class DropIn(RuleStep):
 
     def _slot_names(self) -> list[tuple[str, str]]:
         """The name that stock's `build` gives a slot, and ours. A twin shows them."""
-        given = formula_arguments(self._stock).keys() - {"exclude_layers"}
+        given = self._dialect.arguments.keys() - {"exclude_layers"}
         with BACKEND.once(), BACKEND.scope(self):
             twin = self._stock(**{name: getattr(self, name) for name in given}, name="twin")
             probes = [keras.Variable(x, name="x") for x in ([0.0], [[0.0]])]
             twin.build(probes)
         prefix = f"{probes[0].path.replace('/', '_')}_"  # A first step builds within a name scope.
-        found = (stock_slots(twin, self._kind, probe).items() for probe in probes)
+        found = (self._dialect.slots(twin, probe).items() for probe in probes)
         return [(held.name.removeprefix(prefix), slot) for slots in found for slot, held in slots]
 
     # Saving and loading.
@@ -159,16 +132,7 @@ class DropIn(RuleStep):
         config, options = super().get_config(), self._own.options
         plain = to_arguments((rule := self._rule())._to_dict(), type(rule)) if options else {}
         names = [*options, "rounding"] if options.keys() & STORAGE else options
-        return config | {name: plain[name] for name in names} | self._exclusions.config()
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
-        """Storage that was chosen without a `rounding` is from before there was that choice."""
-        arguments = {"rounding": "nearest", **config} if config.keys() & STORAGE else dict(config)
-        exclusions = Exclusions(**arguments.pop("exclusions", {}))
-        optimizer = super().from_config(arguments, custom_objects)
-        optimizer._exclusions, optimizer._own.is_from_config = exclusions, True
-        return optimizer
+        return config | {name: plain[name] for name in names}
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """As in Keras. A value for each of `variables` is loaded whole, or not at all."""
@@ -189,36 +153,35 @@ class DropIn(RuleStep):
         if len(store.keys()) != len(self.variables):
             return super().load_own_variables(store)  # It warns.
         state = saved_state.State(self, self.variables, saved_state.Stored(store))
-        # If the state fits, no layer was frozen. A step must refuse a pattern that matches nothing.
-        return state.load_from(store, then=lambda: self._own.options.update(self._own.dropped))
+        return state.load_from(store, then=self._keep_patterns)
 
     # The rule, and its slots among stock's state.
 
-    def _rule(self, variables: Sequence[Any] = ()) -> Rule:
-        """Raises an error that says why, if no rule computes what this optimizer is asked to."""
-        for name in formula_methods(self._stock):
+    def _arguments(self) -> dict[str, Any]:
+        """Raises an error that says why, if a method has another formula than stock's."""
+        for name in self._dialect.methods:
             if name in vars(self) or getattr(type(self), name) is not getattr(self._stock, name):
                 raise UnsupportedError(f"it has its own {name}")
-        return stock_rule(self, self._stock, {"kahan": False, **self._own.options}, variables)
+        return self._dialect.attributes(self) | self._own.options
 
-    def _tensor_rules(self, rule: Rule) -> list[Rule]:
-        variables = self._trainable_variables
+    def _rule_for(self, variables: Sequence[Any]) -> Rule:
+        return self._dialect.rule(self, {"kahan": False, **self._own.options}, variables)
+
+    def _change(self, settings: Mapping[str, Any]) -> None:
+        self._own.options |= {name: settings[name] for name in settings.keys() & self._own.options}
+
+    def _resolved(self, rule: Rule, variables: list[Any], undecayed: list[bool]) -> list[Tensor]:
         if rule.clip and BACKEND.replicas() > 1:
             rule = rule._with(clip=None)
-        return self._rules_for(rule, variables, [not self._use_weight_decay(v) for v in variables])
+        tensors = super()._resolved(rule, variables, undecayed)
+        return [t._replace(rule=as_stored(t.rule, t.dtype)) for t in tensors]
 
     def _summed(self, grads: list[Any]) -> list[Any]:
         """Keras clips each replica's gradient before it sums them."""
         return super()._summed(self._clip_gradients(grads) if BACKEND.replicas() > 1 else grads)
 
-    def _rules_for(self, rule: Rule, variables: list[Any], excluded: list[bool]) -> list[Rule]:
-        parameters = [describe(variable) for variable in variables]
-        pairs = zip(decayed_rules(rule, parameters, excluded), parameters, strict=True)
-        return [as_stored(own, p.dtype) if p.dtype in HALF else own for own, p in pairs]
-
     def _slots_of(self, variable: Any) -> dict[str, Any]:
-        made = self._own.slots.get(self._var_key(variable), {})
-        return stock_slots(self, self._kind, variable) | made
+        return self._dialect.slots(self, variable) | super()._slots_of(variable)
 
     def _obstacle(self, variables: list[Any], optimizer: Any = None) -> UnsupportedError | None:
         """What keeps a rule from the step that is running, or from any of an optimizer's."""
@@ -263,11 +226,11 @@ def as_stored(rule: Rule, dtype: str) -> Rule:
 @cache
 def drop_in_for(stock: type) -> type[DropIn]:
     """Our subclass of a stock optimizer. As stock's AdamW is an Adam, so is ours."""
-    kind = KINDS[stock]
-    parent = next((drop_in_for(base) for base in stock.__bases__ if base in KINDS), DropIn)
+    kind = (dialect := DIALECTS[stock]).kind
+    parent = next((drop_in_for(base) for base in stock.__bases__ if base in DIALECTS), DropIn)
     *given, rest = inspect.signature(stock.__init__).parameters.values()  # type: ignore[misc]
     only = inspect.Parameter.KEYWORD_ONLY
-    added = [inspect.Parameter(name, only, default=x) for name, x in own_options(stock).items()]
+    added = [inspect.Parameter(name, only, default=x) for name, x in dialect.options.items()]
 
     def __init__(self: DropIn, *args: Any, **kwargs: Any) -> None:
         DropIn.__init__(self, *args, **kwargs)
@@ -280,7 +243,8 @@ def drop_in_for(stock: type) -> type[DropIn]:
         "__init__": __init__,
         "_kind": kind,
         "_stock": stock,
-        "_negated": negated_slots(kind),
+        "_dialect": dialect,
+        "_negated": dialect.negated,
     }
     made = type(stock.__name__, (parent, stock), members)
     # Saved models name their optimizer as "lion_tf.optimizers>Adam".

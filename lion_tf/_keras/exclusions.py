@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from lion_core._backend import Partition, Rule, Several, listed, regular_expression, resolve
+from lion_core._backend import Partition, Rule, Several, listed, regular_expression
 
 from .._backends.base import Parameter
 from .variables import path_of
@@ -55,11 +55,6 @@ class Exclusions:
         """Whether each is excluded. As in Keras, patterns see its name and not its path."""
         pairs = zip(variables, self.listed or [False] * len(variables), strict=True)
         return [out or any(re.search(name, v.name) for name in self.names) for v, out in pairs]
-
-
-def decayed_rules(rule: Rule, parameters: Sequence[Parameter], out: Sequence[bool]) -> list[Rule]:
-    """Each parameter's rule, after `no_decay`, and without decay for those that are left `out`."""
-    return resolve(rule, [p.path for p in parameters], [p.shape for p in parameters], out)
 
 
 def without_unmatched(rule: Rule, parameters: Sequence[Parameter]) -> dict[str, Any]:

@@ -16,8 +16,6 @@ ARGUMENTS = {
 }
 #: Our options, which hold for both parts.
 OPTIONS = ("maximize", "schedule", "clip_eps", "no_decay", "slot_dtype", "kahan", "rounding")
-#: Where it keeps AdamW's slots.
-ADAMW_SLOTS = {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"}
 
 
 def partition_of(stock: Any, shared: Mapping[str, Any], variables: Sequence[Any]) -> Rule:

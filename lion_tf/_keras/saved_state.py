@@ -12,8 +12,8 @@ from lion_core._backend import Rule, check_rule_id, name_of
 from .._backends import BACKEND
 from . import owners
 from .codes import forget_reads, numbers, raw
+from .migration import Conversion, LearningRate
 from .misfit import FOREIGN, OtherVariablesError, warn_of_skipping
-from .partition import Conversion, LearningRate
 
 #: Beside the group of an optimizer's variables in an HDF5 file, where Keras does not look.
 _MARKS = "trained"

@@ -1,160 +1,75 @@
 """A Keras optimizer's step as a rule takes it: from `apply` to the moving average.
 
-It overrides private parts of Keras, and tests in tests/tf and tests/keras fail if one changes.
-`_backend_apply_gradients` sums over replicas outside the branch on accumulation, where an
-all-reduce cannot be. `lion_tf.optimizers` needs no other. Our own classes also
-
-- turn off `_apply_weight_decay` and `_clip_gradients`, since Keras would decay before the step, and
-  clip before the all-reduce with sparse repeats unmerged;
-- replace `_backend_update_step`, so that each replica writes its own copy of a variable;
-- replace `_learning_rate` with a float64 variable.
+It overrides Keras's private `_backend_apply_gradients`, and tests in tests/tf and tests/keras fail
+if that changes. Keras would decay before the step, clip with sparse repeats unmerged, and sum over
+replicas inside the branch on accumulation, where an all-reduce cannot be.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import keras
-import numpy as np
 
-from lion_core._backend import (
-    HALF,
-    MAX_COUNT,
-    Form,
-    Rule,
-    Tensor,
-    check_parameter,
-    is_row_local,
-    name_of,
-    program_for,
-)
+from lion_core._backend import HALF, Rule, Tensor, check_parameter, name_of
 
 from .._backends import BACKEND
-from .._backends.base import Update
+from .._backends.base import Parameter, Step, Weight
 from . import averages
-from .arguments import rule_lr
-from .codes import Codes
-from .exclusions import Exclusions
-from .variables import (
-    add_beside,
-    describe,
-    dtype_of,
-    holding,
-    is_updated,
-    is_variable,
-    path_of,
-    start_of,
-    widened,
-)
+from .variables import describe, dtype_of, is_updated, is_variable
 
 #: Before Keras 3.10, counting the step is left to `_backend_apply_gradients`.
 _APPLY_COUNTS = tuple(map(int, keras.version().split(".")[:2])) >= (3, 10)
 
+_T = TypeVar("_T")
 
-class Building:
-    """Keras and TensorFlow do not look inside a plain object.
+
+class Memo:
+    """What steps have worked out. Keras and TensorFlow do not look inside a plain object."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[Any, list[Any], Any]] = {}
+
+    def get(self, name: str, key: Any, variables: list[Any], make: Callable[[], _T]) -> _T:
+        """The value stays for as long as the key is equal and the variables are the same."""
+        key, latest = (key, *map(id, variables)), self._latest.get(name)
+        if latest is None or latest[0] != key:
+            latest = self._latest[name] = key, list(variables), make()
+        return latest[2]
+
+
+class _Plan(NamedTuple):
+    """Stock keeps `small` slots in a dtype of its own, and may share one between tensors.
 
     Attributes:
-        tensors: Each variable that has a rule, by its key.
+        small: For each variable, those slots, each with the dtype that its step takes.
     """
 
-    def __init__(self, tensors: dict[Any, Tensor]) -> None:
-        self.tensors = tensors
+    step: Step
+    small: list[dict[str, tuple[Any, str]]]
 
 
 class RuleStep(keras.optimizers.Optimizer):
     """Takes the place of Keras's clipping, decay and update. A subclass keeps the state."""
 
-    _kind: type[Rule]
-    _exclusions = Exclusions()
+    _own: Memo
     #: The slots that are stored with the opposite sign, unless as 8-bit codes.
     _negated: tuple[str, ...] = ()
-    #: Whether int8 codes get a last axis of length 1.
-    _pads_codes = False
-    #: During the build, what it needs to know.
-    _building: Building | None = None
 
     def _rule(self) -> Rule:
         """The rule that the attributes describe. Its lr is not the live one."""
         raise NotImplementedError
 
-    def _tensor_rules(self, rule: Rule) -> list[Rule]:
-        """The rule of each variable that the optimizer was built for."""
+    def _tensors(self) -> list[Tensor]:
+        """Each variable that the optimizer was built for, with its own rule."""
         raise NotImplementedError
 
     def _slots_of(self, variable: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _current_rule(self) -> Rule:
-        return self._rule()._with(lr=rule_lr(self.learning_rate))
-
     def _falls_back(self, variables: list[Any]) -> bool:
         """Whether to leave this step to the next class."""
         return False
-
-    def exclude_from_weight_decay(
-        self, var_list: Iterable[Any] | None = None, var_names: Sequence[str] | None = None
-    ) -> None:
-        """As in Keras, and kept by `get_config`. Unlike `no_decay`, it leaves LAMB's ratio on."""
-        var_list = list(var_list or ())
-        names = sorted(var_names) if isinstance(var_names, set) else var_names or ()
-        exclusions = Exclusions.given(var_list, names)
-        super().exclude_from_weight_decay(var_list, var_names)
-        self._exclusions, self._listed_keys = exclusions, frozenset(map(self._var_key, var_list))
-
-    def _located_exclusions(self, variables: list[Any]) -> Exclusions:
-        if keys := getattr(self, "_listed_keys", None):
-            listed = [self._var_key(variable) in keys for variable in variables]
-            return replace(self._exclusions, listed=listed)
-        return self._exclusions.located([path_of(variable) for variable in variables])
-
-    # Making and resetting state.
-
-    def add_variable_from_reference(
-        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
-    ) -> Any:
-        """As in Keras, but 16-bit gradients are accumulated in float32."""
-        tensor = self._building and self._building.tensors.get(self._var_key(reference_variable))
-        if tensor and name == "gradient_accumulator" and is_stochastic(tensor.rule, tensor.dtype):
-            make = partial(widened, np.zeros(tensor.shape, np.float32), tensor.dtype)
-            return add_beside(self, reference_variable, make, name)
-        return super().add_variable_from_reference(reference_variable, name, initializer)
-
-    def _add_slot(self, variable: Any, tensor: Tensor, slot: str, name: str) -> Any:
-        start, narrow = start_of(tensor, slot), self._narrow_dtype(tensor, slot)
-        if start.dtype == np.int8:
-            make = partial(Codes, start, slot in self._negated, self._pads_codes)
-        elif narrow != tensor.program.slots[slot]:
-            make = partial(widened, start, narrow)
-        else:
-            make = partial(holding, start)
-        is_sharded = start.shape == tensor.shape and BACKEND.can_shard(start.dtype.name)
-        return add_beside(self, variable, make, name, is_sharded)
-
-    def _narrow_dtype(self, tensor: Tensor, slot: str) -> str:
-        """That of the slot under `rounding="nearest"`."""
-        dtype, is_full = tensor.program.slots[slot], slot not in tensor.program.axes
-        asked = tensor.rule._alone().slot_dtype == "float16" and is_full and dtype == "float32"
-        return "float16" if asked else dtype
-
-    def _negated_slots(self) -> set[int]:
-        """The ids of their variables."""
-        each = map(self._slots_of, filter(is_updated, self._trainable_variables))
-        return {id(x) for slots in each for name, x in slots.items() if name in self._negated}
-
-    def _start_anew(self) -> None:
-        """Give the count and the slots the values that they were built with."""
-        for held in (self._iterations, *getattr(self, "_accumulated_gradients", ())):
-            held.assign(np.zeros(held.shape, dtype_of(held)))
-        for variable, rule in zip(
-            self._trainable_variables, self._tensor_rules(self._rule()), strict=True
-        ):
-            tensor = Tensor((), *describe(variable), rule, -1)
-            for slot, held in self._slots_of(variable).items() if is_updated(variable) else ():
-                held.assign(start_of(tensor, slot))
-
-    # The step.
 
     @BACKEND.untranslated
     def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
@@ -173,22 +88,18 @@ class RuleStep(keras.optimizers.Optimizer):
     def _checked(self, grads: list[Any], variables: list[Any]) -> list[Any]:
         if len(grads) != len(variables):
             raise ValueError(f"got {len(grads)} gradients for {len(variables)} variables")
-        parameters = [describe(variable) for variable in variables]
+        missing = [grad is None for grad in grads]
+        described = partial(_described, variables, missing)
+        parameters = self._own.get("parameters", missing, variables, described)
         BACKEND.check_variables(variables)
-        for grad, parameter in zip(grads, parameters, strict=True):
-            if grad is not None:
-                check_parameter(parameter.path, parameter.dtype)
-        grads = BACKEND.gradients(grads, parameters, keep_rows=self._goes_straight_to_rule())
+        # Repeated rows are summed first, so all that precedes the rule needs the dense form.
+        changed = self.gradient_accumulation_steps or self.loss_scale_factor
+        grads = BACKEND.gradients(grads, parameters, not changed and BACKEND.replicas() == 1)
         if self.loss_scale_factor and self._rule().rounding == "stochastic":
             # Unscaled in float16, a gradient would underflow after all.
             narrow = (g is not None and name_of(g.dtype) in HALF for g in grads)
             return [_cast(g, "float32") if x else g for g, x in zip(grads, narrow, strict=True)]
         return grads
-
-    def _goes_straight_to_rule(self) -> bool:
-        """Repeated rows are summed first, so all that precedes the rule needs the dense form."""
-        changed = self.gradient_accumulation_steps or self.loss_scale_factor
-        return not changed and BACKEND.replicas() == 1
 
     def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Any]) -> None:
         """Keras calls this after unscaling, and before the constraints."""
@@ -225,10 +136,10 @@ class RuleStep(keras.optimizers.Optimizer):
         both = zip(self._trainable_variables, self._model_variables_moving_average, strict=True)
         pairs = [(variable, average) for variable, average in both if average is not None]
         has_16_bits = any(dtype_of(variable) in HALF for variable, _ in pairs)
-        rules = self._tensor_rules(self._rule()) if has_16_bits else None
+        tensors = self._tensors() if has_16_bits else None
         for variable, average in pairs:
             if is_updated(variable):
-                rule = rules and rules[self._get_variable_index(variable)]
+                rule = tensors and tensors[self._get_variable_index(variable)].rule
                 calls = (
                     self._iterations if rule and is_stochastic(rule, dtype_of(average)) else None
                 )
@@ -241,38 +152,33 @@ class RuleStep(keras.optimizers.Optimizer):
             BACKEND.when(due, partial(_overwrite, pairs), self._trainable_variables)
 
     def _update(self, grads: list[Any], variables: list[Any]) -> None:
-        self._run_rule(grads, variables, self.learning_rate)
+        rule, lr, count = self._rule(), self.learning_rate, self.iterations
+        key = rule, BACKEND.replicas()
+        step, small = self._own.get("plan", key, variables, partial(self._plan, variables))
+        held = {id(x): (x, dtype) for own in small for x, dtype in own.values()}
+        old = {at: _cast(BACKEND.read(x), dtype) for at, (x, dtype) in held.items()}
+        values = [{name: old[id(x)] for name, (x, _) in own.items()} for own in small]
+        lr, count = (BACKEND.read(x) if is_variable(x) else x for x in (lr, count))
+        pairs = zip(small, step(grads, values, {**rule._hypers, "lr": lr}, count), strict=True)
+        new = {id(x): found[name] for own, found in pairs for name, (x, _) in own.items()}
+        for at, (variable, _) in held.items():
+            BACKEND.write(variable, _cast(new[at], dtype_of(variable)))
 
-    def _run_rule(self, grads: list[Any], variables: list[Any], lr: Any) -> None:
-        rule = self._rule()
-        rules, updates, small = self._tensor_rules(rule), [], []
-        for grad, variable in zip(grads, variables, strict=True):
-            own, parameter = rules[self._get_variable_index(variable)], describe(variable)
-            form = Form(parameter.shape, -1, parameter.path)
-            program = program_for(own, parameter.dtype, name_of(grad.dtype), form)
-            if BACKEND.is_rows(grad) and not is_row_local(own, parameter.dtype):
-                grad = BACKEND.dense(grad, parameter)
-            slots = self._slots_for(program, variable)
-            # Stock keeps small slots in a dtype of its own, and may share one between tensors.
-            small.append({k: slots.pop(k) for k in program.axes})
-            values = {k: _cast(BACKEND.read(x), program.slots[k]) for k, x in small[-1].items()}
-            held = {"param": variable, **slots}
-            negated = tuple(name for name in self._negated if name not in program.coded)
-            updates.append(Update(program, grad, held, negated, values))
-        lr = BACKEND.read(lr) if is_variable(lr) else lr
-        count = keras.ops.minimum(self.iterations, MAX_COUNT)
-        results = BACKEND.apply_updates(updates, {**rule._hypers, "lr": lr}, count)
-        pairs = zip(small, results, strict=True)
-        new = {id(x): (x, found[k]) for held, found in pairs for k, x in held.items()}
-        for variable, value in new.values():
-            BACKEND.write(variable, _cast(value, dtype_of(variable)))
-
-    def _slots_for(self, program: Any, variable: Any) -> dict[str, Any]:
-        found = self._slots_of(variable)
-        for name, dtype in program.slots.items():
-            if name not in found or (name not in program.axes and dtype_of(found[name]) != dtype):
+    def _plan(self, variables: list[Any]) -> _Plan:
+        tensors, weights, small = self._tensors(), [], []
+        for at in map(self._get_variable_index, variables):
+            variable, tensor = self._trainable_variables[at], tensors[at]
+            program, found = tensor.program, self._slots_of(variable)
+            full = {name: x for name, x in program.slots.items() if name not in program.axes}
+            if program.slots.keys() - found or any(dtype_of(found[k]) != full[k] for k in full):
                 raise slots_changed(found)
-        return {name: found[name] for name in program.slots}
+            negated = tuple(name for name in self._negated if full.get(name, "int8") != "int8")
+            rule = _negating(type(tensor.rule), negated)(tensor.rule) if negated else tensor.rule
+            held = {"param": variable} | {name: found[name] for name in full}
+            weights.append(Weight(describe(variable), rule, held))
+            small.append({name: (found[name], program.slots[name]) for name in program.axes})
+        is_partial = len(variables) < sum(map(is_updated, self._trainable_variables))
+        return _Plan(BACKEND.stepper(weights, is_partial), small)
 
 
 def is_stochastic(rule: Rule, dtype: str) -> bool:
@@ -285,6 +191,31 @@ def slots_changed(slots: Iterable[str]) -> ValueError:
         f"the optimizer was built with the slots {list(slots)}; "
         "a setting that adds, removes or converts a slot cannot change after that"
     )
+
+
+@cache
+def _negating(kind: Any, slots: tuple[str, ...]) -> Callable[[Rule], Rule]:
+    """From a rule to one that stores those slots negated, which then costs no pass of its own."""
+
+    class Negating(kind, name=f"{kind._name} with -{', -'.join(slots)}"):  # type: ignore[call-arg]
+        def update(self, p: Any, g: Any, s: Any) -> Any:
+            for name in slots:
+                setattr(s, name, -getattr(s, name))
+            update = super().update(p, g, s)
+            for name in slots:
+                setattr(s, name, -getattr(s, name))
+            return update
+
+    return lru_cache(lambda rule: Negating(**rule.__getstate__()))
+
+
+def _described(variables: list[Any], missing: list[bool]) -> list[Parameter]:
+    """Those whose gradient is not `missing` must have a dtype that rules take."""
+    parameters = [describe(variable) for variable in variables]
+    for parameter, is_missing in zip(parameters, missing, strict=True):
+        if not is_missing:
+            check_parameter(parameter.path, parameter.dtype)
+    return parameters
 
 
 def _overwrite(pairs: Iterable[tuple[Any, Any]]) -> None:

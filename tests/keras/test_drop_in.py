@@ -14,7 +14,6 @@ import lion_tf
 from lion_porting.trace.reading import Trace
 from lion_tf import optimizers
 from lion_tf._backends import BACKEND
-from lion_tf._keras.dialect import KINDS
 
 from .runs import (
     assert_all_close,
@@ -30,7 +29,8 @@ from .runs import (
 
 pytestmark = pytest.mark.filterwarnings("error:Keras takes the steps", "error:Skipping")
 
-NAMES = [stock.__name__ for stock in KINDS]
+NAMES = [name for name, x in vars(optimizers).items() if x is not vars(keras.optimizers).get(name)]
+NAMES = [name for name in NAMES if name[0].isupper()]
 BOTH = (optimizers, keras.optimizers)
 #: For each of stock's arguments, a call in which it changes the result.
 CHANGES = {
@@ -142,7 +142,7 @@ def test_each_argument(name, argument):
 def test_the_values_are_those_of_the_rule_with_stocks_storage(name, dtype):
     stock, w = getattr(keras.optimizers, name), variable(dtype=dtype)
     storage = {} if dtype == "float32" else {"slot_dtype": dtype, "kahan": False}
-    rule = KINDS[stock](0.125, like="keras", **storage)
+    rule = getattr(optimizers, name)._kind(0.125, like="keras", **storage)
     twin = variable(dtype=dtype)
     ours, theirs = getattr(optimizers, name)(0.125), stock()
     expected = stepped(lion_tf.from_rule(rule), [twin], range(3))
@@ -364,7 +364,7 @@ def test_what_no_rule_computes_is_served_by_stock_with_one_warning(build, reason
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError])
-@pytest.mark.parametrize("inside", ["check_variables", "apply_updates"])
+@pytest.mark.parametrize("inside", ["check_variables", "stepper"])
 def test_any_other_error_is_not_swallowed(inside, error, monkeypatch):
     def fail(*args):
         raise error("a fault of ours")

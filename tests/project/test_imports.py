@@ -25,7 +25,7 @@ READERS = {"h5py", "huggingface_hub", "tensorstore", "transformers"}
 REQUIRED = {"numpy", "ml_dtypes", "safetensors", "platformdirs", "scipy"}
 ALLOWED = {
     "lion_core": {"llvmlite"},
-    "lion_engines": {"lion_core", "torch", "triton", "jax"},
+    "lion_engines": {"lion_core", "torch", "triton", "jax", "tensorflow"},
     **{adapter: {"lion_core", "lion_engines", *own} for adapter, own in ADAPTERS.items()},
     "lion_tf": {"lion_core", "lion_engines", "keras", "tensorflow", "jax", "torch"},
     "conformance/lion_conformance": {"lion_core", "lion_porting", *ADAPTERS, *FRAMEWORKS},
@@ -107,7 +107,10 @@ def test_the_arithmetic_and_the_helpers_know_nothing_of_rules():
             r'(?<!")\btorch\._(?!_|foreach_)|\._local_tensor|\._is_zerotensor',
             "lion_engines.torch.private",
         ),
-        (r"tensorflow\.python|tf\.__internal__|\._call_flat|keras\.src", "lion_tf._tf_private"),
+        (
+            r"tensorflow\.python|tf\.__internal__|\._call_flat|keras\.src",
+            "lion_engines.tensorflow.private",
+        ),
         (r"jax\._src|optax\._src", None),
     ],
 )

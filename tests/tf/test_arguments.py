@@ -14,7 +14,6 @@ import lion_tf
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
-from lion_tf._from_rule import FromRule
 from lion_tf._keras.arguments import KerasOptions, argument_names
 from tests.support.rules import SHAPELESS
 
@@ -58,7 +57,7 @@ def test_config_round_trip(rule):
     optimizer = lion_tf.from_rule(rule, use_ema=True, gradient_accumulation_steps=2, name="mine")
     saved = json.loads(json.dumps(keras.optimizers.serialize(optimizer)))
     loaded = keras.optimizers.deserialize(saved)
-    assert type(loaded) is type(optimizer) is getattr(lion_tf, rule._name, FromRule)
+    assert type(loaded) is type(optimizer) is getattr(lion_tf, rule._name, lion_tf.FromRule)
     assert loaded._current_rule() == rule
     assert loaded.get_config() == optimizer.get_config()
     assert (loaded.use_ema, loaded.gradient_accumulation_steps, loaded.name) == (True, 2, "mine")

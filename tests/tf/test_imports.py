@@ -57,6 +57,6 @@ lion_tf.Lion()
 @pytest.mark.skipif(not find_spec("jax"), reason="Keras's NumPy backend imports JAX")
 def test_it_adds_no_framework_and_names_the_keras_backend_that_it_needs():
     result = python(ON_ANOTHER_BACKEND, KERAS_BACKEND="numpy")
-    added = "['lion_core', 'lion_tf']"
+    added = "['lion_core', 'lion_engines', 'lion_tf']"
     assert result.stdout.splitlines() == [added, "0.75"], result.stderr
     assert "do not run on Keras's numpy backend" in result.stderr

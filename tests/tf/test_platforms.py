@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import lion_tf
 from lion_core import Adam, Clip, Lamb, Schedule
-from lion_tf._engine.ops import TF
+from lion_engines.tensorflow.ops import TF
 from tests.keras.runs import variable
 
 from .runs import SHAPE, assert_follows, normal, stream, traced

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import lion_tf
+from lion_engines.tensorflow import private
 from lion_porting.trace import Trace
 from lion_tf import _tf_private
 
@@ -22,20 +23,20 @@ def remove(monkeypatch):
     def remove(gone):
         if gone in vars(_tf_private.GuardedOptimizer):  # As if TensorFlow no longer called it.
             monkeypatch.delattr(_tf_private.GuardedOptimizer, gone)
-        hook = _tf_private._hook
+        hook = private.hook
         monkeypatch.setattr(
-            _tf_private, "_hook", lambda owner, name: None if name == gone else hook(owner, name)
+            private, "hook", lambda x, name: None if name == gone else hook(x, name)
         )
 
     return remove
 
 
 def test_one_file_names_the_private_api():
-    private = re.compile(
+    pattern = re.compile(
         r"tensorflow\.python|keras\.src|__internal__|_call_flat|_deferred_|_lookup_|_trackable_"
     )
     files = Path(lion_tf.__file__).parent.rglob("*.py")
-    assert [x.name for x in files if private.search(x.read_text())] == ["_tf_private.py"]
+    assert [x.name for x in files if pattern.search(x.read_text())] == ["_tf_private.py"]
     assert not re.search(r"tensorflow\.python|keras\.src", Path(_tf_private.__file__).read_text())
 
 

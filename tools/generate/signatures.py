@@ -72,7 +72,7 @@ import keras
 {_CORE}
 
 from ._keras.arguments import KerasOptions
-from ._keras.optimizer import RuleOptimizer
+from ._keras.own import RuleOptimizer
 
 #: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
 LearningRate = float | Callable[..., Any]
@@ -105,7 +105,7 @@ def sources() -> dict[str, str]:
     files = {
         "lion_core/_rules/__init__.py": (core, names, []),
         "lion_torch/_optimizers.py": (_TORCH, names, map(_torch, kinds)),
-        "lion_tf/_classes.py": (_KERAS, names, map(_keras, kinds)),
+        "lion_tf/_optimizers.py": (_KERAS, names, map(_keras, kinds)),
         "lion_jax/_factories.py": (_OPTAX, [name.lower() for name in names], map(_optax, kinds)),
     }
     return {

@@ -21,9 +21,7 @@ def on_jax(rule, monkeypatch):
     import keras
 
     import lion_tf
-    from lion_tf._backends import BACKEND
 
-    monkeypatch.setattr(BACKEND.ops, "platform", "gpu")
     optimizer, w = lion_tf.from_rule(rule), keras.Variable(keras.ops.ones(SHAPE))
     optimizer.build([w])
     return optimizer.stateless_apply, [v.value for v in optimizer.variables], [w.value], [w.value]
@@ -34,7 +32,7 @@ def on_tensorflow(rule, monkeypatch):
     from jax.experimental.jax2tf import call_tf
 
     import lion_tf
-    from lion_tf._engine.ops import TF
+    from lion_engines.tensorflow.ops import TF
 
     optimizer, w = lion_tf.functional(rule), tf.ones(SHAPE)
     state = optimizer.initialize(w)

@@ -7,10 +7,9 @@ from typing import Any, Protocol, TypeAlias
 import keras
 
 from lion_core import Rule
+from lion_core._backend import resolve
 from lion_porting.mapping.known import Known, in_turn
-from lion_tf._keras.exclusions import decayed_rules
-from lion_tf._keras.optimizer import RuleOptimizer
-from lion_tf._keras.step import RuleStep
+from lion_tf._keras.front_end import FrontEnd
 from lion_tf._keras.variables import describe, is_updated, path_of
 
 
@@ -61,7 +60,8 @@ def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
 def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
     """The rule of each variable that has one."""
     listed = list(variables.values())
-    rules = decayed_rules(rule, list(map(describe, listed)), _excluded(optimizer, listed))
+    paths, shapes = [path_of(v) for v in listed], [describe(v).shape for v in listed]
+    rules = resolve(rule, paths, shapes, _excluded(optimizer, listed))
     named = zip(variables.items(), rules, strict=True)
     return {n: own for (n, v), own in named if is_updated(v)}
 
@@ -101,9 +101,8 @@ def _is_module(model: Any) -> bool:
 
 def _excluded(optimizer: Any, variables: list[Any]) -> list[bool]:
     """The outcome of `exclude_from_weight_decay`."""
-    if isinstance(optimizer, RuleOptimizer if optimizer.built else RuleStep):
-        own = optimizer._exclusions if optimizer.built else optimizer._located_exclusions(variables)
-        return own.of(variables)
+    if isinstance(optimizer, FrontEnd) and not optimizer.built:
+        return optimizer._located_exclusions(variables).of(variables)
     if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
         return [optimizer._is_excluded_from_weight_decay(variable) for variable in variables]
     return [not optimizer._use_weight_decay(variable) for variable in variables]

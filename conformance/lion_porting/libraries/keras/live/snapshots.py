@@ -31,7 +31,7 @@ from lion_porting.snapshot import (
 from lion_porting.snapshot import Model as Restored
 from lion_tf._backends import BACKEND
 from lion_tf._keras.arguments import rule_lr
-from lion_tf._keras.optimizer import RuleOptimizer
+from lion_tf._keras.own import RuleOptimizer
 from lion_tf._keras.variables import dtype_of, is_updated
 
 from .. import codec

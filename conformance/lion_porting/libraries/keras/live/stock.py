@@ -10,10 +10,10 @@ from lion_porting.trace import as_stock
 from lion_tf._backends.base import UnsupportedError
 from lion_tf._keras import drop_in
 from lion_tf._keras.arguments import rule_lr
-from lion_tf._keras.dialect import KINDS, stock_rule, stock_slots
+from lion_tf._keras.dialect import DIALECTS
 from lion_tf._keras.drop_in import DropIn
-from lion_tf._keras.optimizer import RuleOptimizer
-from lion_tf._keras.step import RuleStep
+from lion_tf._keras.front_end import FrontEnd
+from lion_tf._keras.own import RuleOptimizer
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -27,10 +27,12 @@ def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
     optimizer = unwrapped(optimizer)
     if isinstance(optimizer, RuleOptimizer):
         return optimizer._current_rule()
+    variables = variables or optimizer._trainable_variables
     if isinstance(optimizer, DropIn):
-        rule = optimizer._rule(variables)
+        optimizer._rule()  # It refuses a subclass with another formula.
+        rule = optimizer._rule_for(variables)
     else:
-        rule = stock_rule(optimizer, _stock(optimizer), {}, variables)
+        rule = DIALECTS[_stock(optimizer)].rule(optimizer, {}, variables)
     return rule._with(lr=rule_lr(optimizer.learning_rate))
 
 
@@ -43,9 +45,9 @@ def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:
 
 def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
     """A built optimizer's variables for one weight, by our names."""
-    if isinstance(optimizer, RuleStep):
+    if isinstance(optimizer, FrontEnd):
         return optimizer._slots_of(variable)
-    return stock_slots(optimizer, KINDS[_stock(optimizer)], variable)
+    return DIALECTS[_stock(optimizer)].slots(optimizer, variable)
 
 
 def scalar_slots(optimizer: Any, rule: Rule) -> list[str]:
@@ -63,10 +65,10 @@ def _stock(optimizer: Any) -> type:
     """A subclass of a stock optimizer is unknown, but for the one that Keras makes on torch."""
     own = type(optimizer)
     stock: Any
-    for stock in KINDS:
+    for stock in DIALECTS:
         if stock.__name__ == own.__name__ and own is type(stock.__new__(stock)):
             return stock
     raise UnsupportedError(
         f"{own.__module__}.{own.__qualname__} is not an optimizer whose formula is known: "
-        f"those are lion_tf's own, and Keras's {', '.join(x.__name__ for x in KINDS)}"
+        f"those are lion_tf's own, and Keras's {', '.join(x.__name__ for x in DIALECTS)}"
     )

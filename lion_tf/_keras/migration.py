@@ -1,15 +1,20 @@
-"""A partition's `learning_rate`: a real lr, where files may hold a factor on each part's."""
+"""Opening what earlier versions saved.
+
+Their configs have no `rounding`, and mean the nearest. Their partitions have an lr that is a factor
+on each part's, in configs, variables and functional states alike, where today's is a real lr.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from lion_core._backend import Partition, Rule
+from lion_core._backend import STORAGE, Ops, Partition, Rule
 
 from .._backends import BACKEND
-from .arguments import argument_names
 
+#: Added to a partition's number in a functional state. No rule's number reaches it.
+REAL_LR = 2**24
 #: Turns a saved lr into the optimizer's.
 Conversion = Callable[[Any], Any]
 
@@ -33,7 +38,7 @@ class LearningRate(BACKEND.Variable):  # type: ignore[name-defined]
 def lr_meanings(rule: Rule, applied: float) -> dict[str, Conversion | None]:
     """By the word with which saved state says what its lr is. The rule's own comes first.
 
-    `applied` is a factor that `with_real_lr` has moved into the parts.
+    `applied` is a factor that `_with_real_lr` has moved into the parts.
     """
     if not isinstance(rule, Partition):
         return {"": None}
@@ -43,7 +48,35 @@ def lr_meanings(rule: Rule, applied: float) -> dict[str, Conversion | None]:
     return {own: None} | {word: convert for word, convert in others.items() if word != own}
 
 
-def with_real_lr(config: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
+def in_todays_terms(config: Mapping[str, Any], is_drop_in: bool) -> tuple[dict[str, Any], float]:
+    """With what a config means by the keys that it lacks. Also as for `_with_real_lr`."""
+    if is_drop_in:
+        return ({"rounding": "nearest"} if config.keys() & STORAGE else {}) | dict(config), 1.0
+    is_partition = config.get("rule") == Partition._name
+    implied = (Partition if is_partition else Rule)._implied(config)
+    if config.get("use_ema") or config.get("gradient_accumulation_steps"):  # They round too.
+        implied["rounding"] = "nearest"
+    has_factor = "reference_lr" not in config and isinstance(config.get("learning_rate"), float)
+    config = implied | dict(config)
+    return _with_real_lr(config) if is_partition and has_factor else (config, 1.0)
+
+
+def functional_id(rule: Rule) -> int:
+    return rule._id + REAL_LR * isinstance(rule, Partition)
+
+
+def real_hyperparams(ops: Ops, rule: Rule, saved: dict[str, Any], is_factor: Any) -> dict[str, Any]:
+    """Those of a functional state, whose "lr" `is_factor` if its number lacks `REAL_LR`."""
+    if not isinstance(rule, Partition):
+        return saved
+    found = {"reference_lr": rule._hypers["reference_lr"], **saved}
+    if "lr" in found:
+        lr, unit = (ops.constant(found[name], "float64") for name in ("lr", "reference_lr"))
+        found["lr"] = ops.where(is_factor, lr * unit, lr)
+    return found
+
+
+def _with_real_lr(config: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
     """A config whose lr is a factor, with a real one. Also the factor that went into its parts."""
     factor, rule = config["learning_rate"], Partition(config["parts"])
     if factor > 0:
@@ -53,12 +86,6 @@ def with_real_lr(config: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
         applied = 1.0
     lrs = {"learning_rate": factor / applied * rule._first_lr, "reference_lr": None}
     return {**config, "parts": rule.parts, **lrs}, applied
-
-
-def settings_of_parts(rule: Rule) -> set[str]:
-    """The arguments that a partition's optimizer leaves to its parts."""
-    theirs = {name for part in rule._parts.values() for name in argument_names(type(part))}
-    return theirs - (argument_names(Partition).keys() - {"weight_decay", "decay"})
 
 
 def _product(factor: float, lr: float) -> float:

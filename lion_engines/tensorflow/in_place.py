@@ -6,13 +6,26 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import Function, Job, Program, ordered, shared_inputs
+from lion_core._backend import MAX_COUNT, Function, Job, Program, ordered, shared_inputs
 
-from .._backends.base import Update
-from .._tf_private import in_xla
-from .ops import TF, compile_once
+from .ops import TF, as_reals, compile_once, from_reals
+from .private import in_xla
 from .rows import Rows
-from .tensors import as_reals, from_reals
+
+
+class Update(NamedTuple):
+    """One tensor's part in a step.
+
+    Attributes:
+        grad: A dense tensor, or `IndexedSlices` if the program leaves the other rows alone.
+        variables: The "param" and the slots that the step overwrites.
+        values: The other slots, which are small. The step returns their new values.
+    """
+
+    program: Program
+    grad: Any
+    variables: dict[str, Any]
+    values: dict[str, Any]
 
 
 class _Kernel(NamedTuple):
@@ -20,14 +33,12 @@ class _Kernel(NamedTuple):
 
     Attributes:
         stored: The name and dtype of each variable.
-        negated: The slots that are stored with the opposite sign.
         small: The name and dtype of each slot that comes and goes as a value.
         late: The slots whose old value the new parameter needs, as Lion's needs its momentum.
     """
 
     function: Function
     stored: tuple[tuple[str, str], ...]
-    negated: tuple[str, ...]
     small: tuple[tuple[str, str], ...]
     late: tuple[str, ...]
 
@@ -35,15 +46,19 @@ class _Kernel(NamedTuple):
 def apply_updates(
     updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
 ) -> list[dict[str, Any]]:
-    """As `Backend.apply_updates`, on `tf.Variable`s. A replica changes its own copy of each."""
+    """Take the step after `count` earlier ones. Returns each update's new `values`.
+
+    A replica changes its own copy of each variable.
+    """
+    count = tf.minimum(count, MAX_COUNT)
     jobs = [
         Job(x.program, {} if isinstance(x.grad, tf.IndexedSlices) else {"grad": as_reals(x.grad)})
         for x in updates
     ]
     shared = shared_inputs(TF, jobs, hypers, count)
     inside_xla, results = in_xla(), []
-    for (program, grad, variables, negated, small), job in zip(updates, jobs, strict=True):
-        kernel = _kernel(program, variables["param"].dtype.name, negated)
+    for (program, grad, variables, small), job in zip(updates, jobs, strict=True):
+        kernel = _kernel(program, variables["param"].dtype.name)
         values, step = (
             {**shared[program], **job.operands, **small},
             partial(TF.call, kernel.function),
@@ -60,13 +75,12 @@ def apply_updates(
 
 
 @cache
-def _kernel(program: Program, dtype: str, negated: tuple[str, ...]) -> _Kernel:
+def _kernel(program: Program, dtype: str) -> _Kernel:
     before_param = set(ordered([program.outputs["param"]]))
     full = {name: x for name, x in program.slots.items() if name not in program.axes}
     return _Kernel(
         program.dense(TF.guarded),
         stored=(("param", dtype), *full.items()),
-        negated=negated,
         small=tuple((name, program.slots[name]) for name in program.axes),
         late=tuple(x for x in full if x != "carry" and program.outputs[x] not in before_param),
     )
@@ -105,12 +119,12 @@ def _update_rows(
 
 def _stepped(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> dict[str, Any]:
     """From the parameter and slots as they are stored to their new values, in the same form."""
-    old = {k: as_reals(-values[k] if k in kernel.negated else values[k]) for k, _ in kernel.stored}
+    old = {k: as_reals(values[k]) for k, _ in kernel.stored}
     reals = step({**values, **old})
     new = {name: reals[name] for name, _ in kernel.small}
     for name, dtype in kernel.stored:
         value = _after(reals["param"], reals[name]) if name in kernel.late else reals[name]
-        new[name] = from_reals(-value if name in kernel.negated else value, dtype)
+        new[name] = from_reals(value, dtype)
     return new
 
 

@@ -1,14 +1,14 @@
-"""From what TensorFlow calls a gradient or a slot to the dense, real tensors that programs take."""
+"""From what TensorFlow calls a gradient to the dense tensors that programs take."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from lion_core._backend import check_gradient, check_parameter, check_shape, name_of, real
+from lion_core._backend import check_gradient, check_parameter, check_shape, name_of
+from lion_engines.tensorflow.private import in_xla
 
-from .._backends.base import Parameter
-from .._tf_private import in_xla
+from .base import Parameter
 
 SPARSE = (tf.IndexedSlices, tf.SparseTensor)
 
@@ -49,18 +49,6 @@ def require(condition: Any, message: str) -> None:
             tf.debugging.Assert(condition, [message])
     elif not known:
         raise ValueError(message)
-
-
-def as_reals(tensor: Any) -> Any:
-    """The tensor, with a complex number as two reals along a new first axis."""
-    if not tensor.dtype.is_complex:
-        return tensor
-    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
-
-
-def from_reals(tensor: Any, dtype: str) -> Any:
-    """The inverse of `as_reals`, for a tensor whose dtype was `dtype`."""
-    return tensor if dtype == real(dtype) else tf.complex(*tf.unstack(tensor, num=2))
 
 
 def dense(grad: Any, parameter: Parameter) -> Any:

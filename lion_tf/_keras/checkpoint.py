@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from lion_core._backend import Rule, check_rule_id
 
-from .._keras import owners
-from .._keras.misfit import FOREIGN, OtherVariablesError, warn_of_skipping
 from .._tf_private import drop, release, saved_values
+from . import owners
+from .misfit import FOREIGN, OtherVariablesError, warn_of_skipping
 
 
 class CheckpointGuard(tf.train.experimental.PythonState):

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from lion_core._backend import BUILT_IN, Rule, finite, hyperparameters, positive
+from lion_engines.tensorflow.ops import TF
 
-from .ops import TF
-from .tensors import require
+from .._backends.tf_tensors import require
 
 
 @lru_cache
@@ -35,15 +35,6 @@ def refilled(rule: Rule, hyperparams: Mapping[str, Any], was_reset: Any) -> dict
         if name in found and not isinstance(found[name], int | float):
             value = TF.constant(found[name], "float64")
             found[name] = tf.where(was_reset & tf.equal(value, 0), np.float64(own), value)
-    return found
-
-
-def with_real_lr(rule: Rule, hyperparams: Mapping[str, Any], is_factor: Any) -> dict[str, Any]:
-    """A partition's, whose "lr" may be a factor from before it had a "reference_lr"."""
-    found = {"reference_lr": rule._hypers["reference_lr"], **hyperparams}
-    if "lr" in found:
-        lr, unit = (TF.constant(found[name], "float64") for name in ("lr", "reference_lr"))
-        found["lr"] = tf.where(is_factor, lr * unit, lr)
     return found
 
 

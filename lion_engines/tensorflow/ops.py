@@ -8,16 +8,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lion_core._backend import BLOCK, COUNT_BITS, FORMATS, Function
+from lion_core._backend import (
+    BLOCK,
+    COUNT_BITS,
+    FORMATS,
+    Function,
+    Ops,
+    real,
+    wide_quotient,
+    wide_root,
+)
 
-from .._backends.xla import XlaOps
-from .._tf_private import call_flat
+from .private import call_flat
 
 
-class TensorFlowOps(XlaOps):
+class TensorFlowOps(Ops):
+    guarded = True
+
     @cached_property
     def platform(self) -> str | None:
-        """A GPU that TensorFlow was not built for is a plugin's, such as Apple's, without XLA."""
+        """What XLA compiles for. None where there is no XLA, as on a plugin's GPU."""
         if not tf.test.is_built_with_xla():
             return None
         if not tf.config.get_visible_devices("GPU"):
@@ -35,8 +45,14 @@ class TensorFlowOps(XlaOps):
     def equal(self, a: Any, b: Any) -> Any:
         return tf.equal(a, b)  # Inside a `tf.Graph`, `==` compares the objects.
 
-    def root(self, x: Any) -> Any:
-        return tf.sqrt(x)
+    def quotient(self, a: Any, b: Any) -> Any:
+        return wide_quotient(self.cast, a, b) if self._is_approximate(a) else a / b
+
+    def sqrt(self, x: Any) -> Any:
+        return wide_root(self.cast, tf.sqrt, x) if self._is_approximate(x) else tf.sqrt(x)
+
+    def _is_approximate(self, x: Any) -> bool:
+        return self.platform == "gpu" and x.dtype == tf.float32
 
     def cast(self, x: Any, dtype: str) -> Any:
         return tf.cast(x, dtype)
@@ -56,7 +72,11 @@ class TensorFlowOps(XlaOps):
     def shift_right(self, a: Any, b: Any) -> Any:
         return tf.bitwise.right_shift(a, b)
 
-    def loop_over_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+    def fold_bits(self, count: Any, start: Any, body: Callable[[Any, Any], Any]) -> Any:
+        """A loop compiles faster, but on an accelerator each of its turns launches kernels."""
+        if self.platform != "cpu":
+            return super().fold_bits(count, start, body)
+
         def take_bit(place: Any, x: Any) -> tuple[Any, Any]:
             return place - 1, tf.reshape(body(x, self.bit(count, place)), ())
 
@@ -105,6 +125,18 @@ class TensorFlowOps(XlaOps):
 
 
 TF = TensorFlowOps()
+
+
+def as_reals(tensor: Any) -> Any:
+    """The tensor, with a complex number as two reals along a new first axis."""
+    if not tensor.dtype.is_complex:
+        return tensor
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
+
+
+def from_reals(tensor: Any, dtype: str) -> Any:
+    """The inverse of `as_reals`, for a tensor whose dtype was `dtype`."""
+    return tensor if dtype == real(dtype) else tf.complex(*tf.unstack(tensor, num=2))
 
 
 def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str]) -> Callable:

@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from lion_core._backend import Driver, Tensor, filled
+from lion_engines.tensorflow.ops import as_reals, from_reals
 
-from .tensors import as_reals, describe, from_reals
+from .._backends.tf_tensors import describe
 
 
 class NestDriver(Driver):

@@ -8,7 +8,7 @@ import keras
 from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
 
 from ._keras.arguments import KerasOptions
-from ._keras.optimizer import RuleOptimizer
+from ._keras.own import RuleOptimizer
 
 #: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
 LearningRate = float | Callable[..., Any]

@@ -8,7 +8,6 @@ import tensorflow as tf
 from lion_core._backend import (
     MAX_COUNT,
     NUMPY,
-    Partition,
     Rule,
     Tensor,
     apply_no_decay,
@@ -17,21 +16,13 @@ from lion_core._backend import (
     run,
     whole_number,
 )
+from lion_engines.tensorflow.ops import TF
 
-from ._engine.edits import check_codes, remember_codes
-from ._engine.hyperparams import (
-    check_hyperparams,
-    hyperparams_of,
-    refilled,
-    with_live_decay,
-    with_real_lr,
-)
-from ._engine.nest import NEST
-from ._engine.ops import TF
-from ._engine.tensors import Parameter, checked_gradients, require
-
-#: Added to a partition's number, which no rule's reaches. Without it, the state's lr is a factor.
-_REAL_LR = 2**24
+from .._backends.tf_tensors import Parameter, checked_gradients, require
+from .._keras.migration import REAL_LR, functional_id, real_hyperparams
+from .edits import check_codes, remember_codes
+from .hyperparams import check_hyperparams, hyperparams_of, refilled, with_live_decay
+from .nest import NEST
 
 
 class State(NamedTuple):
@@ -87,9 +78,12 @@ class Functional:
             remember_codes(count, slots)
         return state._replace(count=count, slots=slots), weights
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functional, (self._rule,)
+
     @property
     def _id(self) -> int:
-        return self._rule._id + _REAL_LR * isinstance(self._rule, Partition)
+        return functional_id(self._rule)
 
     def _describe(self, weights: Any) -> list[Tensor]:
         return apply_no_decay(with_live_decay(self._rule), NEST.describe(self._rule, weights))
@@ -101,13 +95,12 @@ class Functional:
         rule, hyperparams = self._rule, state.hyperparams
         check_codes(state.count, state.slots)
         if (known := tf.get_static_value(state.rule_id)) is not None:
-            check_rule_id(rule, int(known) % _REAL_LR)
+            check_rule_id(rule, int(known) % REAL_LR)
         if known != self._id:
             rule_id = TF.constant(state.rule_id, "int32")
             was_reset = tf.equal(rule_id, 0)
             is_older = tf.equal(rule_id, rule._id)
-            if isinstance(rule, Partition):
-                hyperparams = with_real_lr(rule, hyperparams, is_older)
+            hyperparams = real_hyperparams(TF, rule, hyperparams, is_older)
             rule_id = tf.where(was_reset | is_older, self._id, rule_id)
             require(tf.equal(rule_id, self._id), f"the state is not that of {rule._name}")
             hyperparams = refilled(rule, hyperparams, was_reset)
@@ -142,3 +135,6 @@ def functional(rule: Rule) -> Functional:
     [0.75, 1.25]
     """
     return Functional(check_rule(rule))
+
+
+State.__module__ = functional.__module__ = "lion_tf"

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._tf_private import in_xla
+from .private import in_xla
 
 
 class Rows:

@@ -1,1 +1,0 @@
-"""Running a program in TensorFlow."""
