@@ -111,7 +111,7 @@ if TYPE_CHECKING:
     from ._backends.cpu.scalars import compute_scalars
     from ._backends.cpu.tasks import COPIES, TaskList
     from ._backends.cpu.threads import Threads
-    from ._backends.cpu.xla import frame_of, handler
+    from ._backends.cpu.xla import frame_of, handler, scalar_handler
 
 #: Only these need llvmlite, so their modules load when an adapter first asks for them.
 _COMPILED = {
@@ -120,8 +120,7 @@ _COMPILED = {
     "Rows": "rows",
     "compute_scalars": "scalars",
     "Threads": "threads",
-    "frame_of": "xla",
-    "handler": "xla",
+    **dict.fromkeys(("frame_of", "handler", "scalar_handler"), "xla"),
 }
 
 

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lion_core._backend import COMPLEX, Form, Job, Program, Rule, global_norm, program_for
+from lion_core._backend import COMPLEX, Form, Job, Rule, program_for
 
-from . import fusion, in_place
-from .ops import JAX
+from .in_place import run
 
 Slots = dict[str, Array]
 
@@ -42,35 +41,12 @@ def step(
         program = program_for(rule, param.dtype.name, grad.dtype.name, Form(param.shape, -1))
         arrays = {"param": param, "grad": grad, **own}
         jobs.append(Job(program, {name: as_reals(x) for name, x in arrays.items()}))
-    shared = shared_inputs(rules, jobs, count, live, in_place.norm)
-    with jax.enable_x64(True):
-        results = in_place.step(jobs, shared, count)
+    results = run(rules, jobs, count, live, ("param",))
     pairs = zip(params, results, strict=True)
     return [from_reals(new["param"], old.dtype.name) for old, new in pairs], [
         {name: from_reals(new[name], old.dtype.name) for name, old in own.items()}
         for own, new in zip(slots, results, strict=True)
     ]
-
-
-def shared_inputs(
-    rules: Sequence[Rule], jobs: Sequence[Job], count: Array, live: Mapping[str, Any], measure: Any
-) -> list[dict[str, Array]]:
-    """For each job, the step's scalars and any "grad_norm". Equal ones are one object."""
-    found: dict[tuple[Program, Rule], dict[str, Array]] = {}
-    gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
-    # Dividing by an unknown 1 has XLA compute a schedule once, and not in each tensor's loop.
-    one = jnp.where(count < 0, -1.0, 1.0)
-    keys = [(job.program.generic, rule) for job, rule in zip(jobs, rules, strict=True)]
-    with jax.enable_x64(True):
-        norms = global_norm(JAX, gradients, measure)
-        for program, rule in dict.fromkeys(keys):
-            scalars = program.step_scalars(JAX, {**rule._hypers, **live}, count, count)
-            for name in fusion.outputs_reading(program.scalars, "lr"):
-                scalars[name] = JAX.quotient(scalars[name], one.astype(program.work))
-            if program.reads("grad_norm"):
-                scalars["grad_norm"] = norms[program.work]
-            found[program, rule] = scalars
-    return [found[key] for key in keys]
 
 
 def as_reals(array: Any) -> Array:

@@ -1,228 +1,243 @@
-"""Work that the fused kernels take over where they can, as one primitive of JAX's.
+"""A whole step as one primitive of JAX's, which the fused kernels take over where they can.
 
-Only lowering knows the platform and the number of devices, so the choice waits until then. `vmap`
-and `grad` replace the primitive with the plain form, which has the same values.
+Only lowering knows the platform, the number of devices and which results are used, so the choice
+waits until then. `vmap` and `grad` replace the primitive with XLA's own operations.
 """
 
+import math
 import warnings
-from bisect import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType
 
-from lion_core._backend import (
-    FORMATS,
-    HALF,
-    Gradient,
-    Job,
-    KernelSchedule,
-    Program,
-    Target,
-    norm_in,
-    norm_schedule,
-)
+from lion_core._backend import HALF, Job, Program, Rule, Target, global_norm, norm_in
 
 from . import fusion, kernels
 from .gpu import jvp
 from .ops import JAX
 
-#: XLA compiles each tensor's step on its own. From this many, one kernel for all is ready sooner.
-MANY = 128
-#: The kernel has to store its updates, which XLA adds as it goes. So many elements stay in a cache.
-_MOST_UPDATES = 2**22
+#: The kernel needs a temporary for an update, or a copy of what was not donated. XLA's own loops
+#: need neither, but each costs time to compile and to start. They pay from so many elements.
+_LEAST_FOR_XLA = 2**15
 
-Shared = Sequence[dict[str, Array]]
-#: By the place of a job, its new slots and its new "param" or "update".
-Results = dict[int, dict[str, Array]]
+Arrays = dict[str, Array]
 
 
-def step(jobs: Sequence[Job], shared: Shared, count: Array) -> list[dict[str, Array]]:
-    """Each job's new "param" and slots."""
-    results = _run("param", dict(enumerate(jobs)), shared, count)
-    return [results[at] for at in range(len(jobs))]
+def run(
+    rules: Sequence[Rule],
+    jobs: Sequence[Job],
+    count: Array,
+    live: Mapping[str, Any],
+    wanted: tuple[str, ...],
+) -> list[Arrays]:
+    """Each job's new slots and what is `wanted` of its new "param" and its "update".
 
-
-def for_the_kernel(jobs: Sequence[Job]) -> dict[int, Job]:
-    """By their places, the jobs that a traced `update` had better leave to `updates`.
-
-    Those are many small ones, and what XLA fuses poorly: sums along axes, 8-bit slots and 16-bit
-    weights.
+    What a compiled program leaves unused costs nothing.
     """
-    sizes = {
-        at: job.operands["grad"].size
-        for at, job in enumerate(jobs)
-        if isinstance(job.operands["grad"], jax.core.Tracer)
-    }
-    smallest_first = sorted(sizes, key=sizes.__getitem__)
-    fitting = bisect(list(accumulate(sorted(sizes.values()))), _MOST_UPDATES)
-    chosen = smallest_first[:fitting] if fitting >= MANY else []
-    return {
-        at: jobs[at] for at in [*chosen, *(at for at in sizes if _fuses_poorly(jobs[at].program))]
-    }
+    if not jobs:
+        return []
+    keys = [(job.program.generic, rule) for job, rule in zip(jobs, rules, strict=True)]
+    places = {key: at for at, key in enumerate(dict.fromkeys(keys))}
+    numbers = []
+    for program, rule in places:
+        values = {**rule._hypers, **live, "count": count, "index": count}
+        numbers.append({k: JAX.constant(values[k], x) for k, x in program.scalars.inputs.items()})
+    arrays, tree = jax.tree.flatten((count, numbers, [job.operands for job in jobs]))
+    outputs = tuple((at, x) for at, job in enumerate(jobs) for x in (*wanted, *job.program.slots))
+    programs, sources = tuple(job.program for job in jobs), tuple(places[key] for key in keys)
+    step = _Step(programs, sources, tree, outputs, is_asked_for="update" not in wanted)
+
+    is_eager_update = "update" in wanted and not any(isinstance(x, jax.core.Tracer) for x in arrays)
+    meshes = {jax.typeof(x).sharding.mesh for x in arrays} | {jax.sharding.get_abstract_mesh()}
+    if is_eager_update or any(x.size > 1 or set(x.axis_types) - {AxisType.Auto} for x in meshes):
+        found = step.run((), *arrays)
+    else:
+        found = _STEP.bind(*arrays, step=step)
+    results: list[Arrays] = [{} for _ in jobs]
+    for (at, name), array in zip(outputs, found, strict=True):
+        results[at][name] = array
+    return results
+
+
+@dataclass(frozen=True, repr=False)
+class _Step:
+    """All of a step but its arrays.
+
+    Attributes:
+        programs: Each tensor's.
+        sources: For each tensor, the place of the numbers that its scalars come from.
+        tree: Of the arrays: the count, those numbers, and each tensor's operands.
+        outputs: The place of a tensor and a name, for each result.
+        is_asked_for: Whether the caller counts on the kernel.
+    """
+
+    programs: tuple[Program, ...]
+    sources: tuple[int, ...]
+    tree: Any
+    outputs: tuple[tuple[int, str], ...]
+    is_asked_for: bool
+
+    def types(self, *types: Any) -> list[Any]:
+        *_, tensors = self.tree.unflatten(types)
+
+        def of(at: int, name: str) -> Any:
+            dtype = np.dtype(self.programs[at].outputs[name].dtype)
+            return tensors[at].get(name, tensors[at]["param"]).update(dtype=dtype, weak_type=False)
+
+        return [of(*output) for output in self.outputs]
+
+    @property
+    def stored(self) -> dict[int, str]:
+        """By tensor, which of "param" and "update" is stored. Where both are used, XLA adds."""
+        used = set(self.outputs)
+        alone = {at for at, name in used if name == "param" and (at, "update") not in used}
+        return {at: "param" if at in alone else "update" for at, _ in self.outputs}
+
+    def run(self, fused: Sequence[int], *arrays: Array) -> list[Array]:
+        """The tensors in the places `fused` go to the kernels."""
+        count, numbers, tensors = self.tree.unflatten(arrays)
+        jobs, stored = list(map(Job, self.programs, tensors)), self.stored
+        batches = defaultdict(list)
+        for at in fused:
+            batches[self.sources[at], jobs[at].program.schedule(Target(stored[at]))].append(at)
+        results: dict[int, Arrays] = {}
+        with jax.enable_x64(True):
+            shared = self._shared(bool(fused), jobs, numbers, count)
+            for (source, schedule), places in batches.items():
+                places.sort(key=lambda at: jobs[at].program.shape)  # A product takes one shape.
+                new = kernels.step(schedule, shared[source], [tensors[at] for at in places])
+                for at, own in zip(places, new, strict=True):
+                    results[at] = own if stored[at] == "param" else _added(tensors[at], own)
+            with_param = {at for at, name in self.outputs if name == "param"}
+            for at in sorted(stored.keys() - results.keys()):
+                results[at] = _by_xla(jobs[at], shared[self.sources[at]], count, at in with_param)
+        return [results[at][name] for at, name in self.outputs]
+
+    def _shared(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
+        """For each set of numbers, the step's scalars and any "grad_norm"."""
+        gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
+        norms = global_norm(JAX, gradients, kernels.norm if fused else norm_in)
+        shared = {}
+        for at, program in dict(zip(self.sources, self.programs, strict=True)).items():
+            if fused:
+                shared[at] = kernels.scalars(program.generic.scalars, numbers[at])
+            else:
+                shared[at] = _scalars(program.generic, numbers[at], count)
+            if program.reads("grad_norm"):
+                shared[at]["grad_norm"] = norms[program.work]
+        return shared
+
+
+def _for_the_kernel(step: _Step, values: Sequence[Any]) -> list[int]:
+    """The tensors that it steps in place, the small ones, and those that XLA fuses poorly."""
+    *_, tensors = step.tree.unflatten(values)
+    return [
+        at
+        for at, name in step.stored.items()
+        if (name == "param" and (step.is_asked_for or not _is_kept(tensors[at]["param"])))
+        or math.prod(tensors[at]["grad"].type.shape) < _LEAST_FOR_XLA
+        or _fuses_poorly(step.programs[at])
+    ]
+
+
+def _is_kept(value: Any) -> bool:
+    """Whether it is an argument of the whole program that its caller has not donated."""
+    function = getattr(value.owner, "owner", None)
+    if str(getattr(function, "sym_name", "")) != '"main"':
+        return False
+    marks = function.arg_attrs[value.arg_number] if "arg_attrs" in function.attributes else ()
+    return "tf.aliasing_output" not in marks and "jax.buffer_donor" not in marks
 
 
 def _fuses_poorly(program: Program) -> bool:
+    """Sums along axes, 8-bit slots and 16-bit weights."""
     is_bare = not program.slots and not program.reads("count")  # XLA needs no temporary for it.
     return bool(program.shape or program.coded) or (
         program.outputs["param"].dtype in HALF and not is_bare
     )
 
 
-def updates(jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
-    return _run("update", jobs, shared, count)
+def _added(old: Arrays, new: Arrays) -> Arrays:
+    param, update = old["param"], new["update"]
+    return new | {"param": (param.astype(update.dtype) + update).astype(param.dtype)}
 
 
-def norm(ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
-    """In place of `norm_in`."""
-    return _bind(_Norm(work, tuple(x[1] for x in gradients)), [x[0] for x in gradients])
+def _scalars(program: Program, numbers: Arrays, count: Array) -> Arrays:
+    """Dividing by an unknown 1 has XLA compute a schedule once, and not in each tensor's loop."""
+    scalars, one = JAX.call(program.scalars, numbers), jnp.where(count < 0, -1, 1)
+    for name in fusion.outputs_reading(program.scalars, "lr"):
+        scalars[name] = JAX.quotient(scalars[name], one.astype(program.work))
+    return scalars
 
 
-def _run(wanted: str, jobs: Mapping[int, Job], shared: Shared, count: Array) -> Results:
-    results: Results = {}
-    alike = (
-        (at, (x.program.generic, x.program.schedule(Target(wanted)), id(shared[at])))
-        for at, x in jobs.items()
-    )
-    for (program, schedule, _), places in _places(alike).items():
-        places.sort(key=lambda at: jobs[at].program.shape)  # A product takes those of one shape.
-        arguments = shared[places[0]], [jobs[at].operands for at in places], count
-        results |= zip(places, _bind(_Step(program, wanted, (schedule,)), *arguments), strict=True)
-    return results
+def _by_xla(job: Job, shared: Arrays, count: Array, with_param: bool) -> Arrays:
+    """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
+    result = JAX.call(job.program.dense(JAX.guarded), kernels.unpacked(shared) | job.operands)
+    if job.operands["param"].dtype.name in HALF:
+        return result
+    return result | fusion.written_last(job, result, count, result["param"] if with_param else None)
 
 
-class _Step(NamedTuple):
-    """Gives the new slots, and what is `wanted`: the new "param" or the "update"."""
-
-    program: Program
-    wanted: str
-    schedules: tuple[KernelSchedule]
-
-    def types(self, shared: Any, tensors: list[dict[str, Any]], count: Any) -> Any:
-        dtype = np.dtype(self.program.outputs[self.wanted].dtype)
-        return [
-            {name: x[name].update(weak_type=False) for name in self.program.slots}
-            | {self.wanted: x["param"].update(dtype=dtype, weak_type=False)}
-            for x in tensors
-        ]
-
-    def fused(self, shared: Any, tensors: list[dict[str, Array]], count: Array) -> Any:
-        operands = {name: [x[name] for x in tensors] for name in tensors[0]}
-        new = kernels.step(*self.schedules, shared, operands)
-        names = (self.wanted, *self.program.slots)
-        return [{name: new[name][at] for name in names} for at in range(len(tensors))]
-
-    def plain(self, shared: Any, tensors: list[dict[str, Array]], count: Array) -> Any:
-        """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
-        results = []
-        for operands in tensors:
-            shape = operands["grad"].shape if self.schedules[0].rank else ()
-            program = self.program.of_shape(shape)
-            result = JAX.call(program.dense(JAX.guarded), shared | operands)
-            if operands["param"].dtype.name in FORMATS:
-                new = result["param"] if self.wanted == "param" else None
-                result |= fusion.written_last(Job(program, operands), result, count, new)
-            results.append({name: result[name] for name in (self.wanted, *self.program.slots)})
-        return results
+_STEP = Primitive("lion_suite")
+_STEP.multiple_results = True
+_STEP.def_abstract_eval(lambda *types, step: step.types(*types))
 
 
-class _Norm(NamedTuple):
-    work: str
-    dtypes: tuple[str, ...]
-
-    @property
-    def schedules(self) -> list[KernelSchedule]:
-        return [norm_schedule(dtype, self.work, speculate=False) for dtype in self.dtypes]
-
-    def types(self, grads: list[Any]) -> Any:
-        return jax.core.ShapedArray((), self.work)
-
-    def fused(self, grads: list[Array]) -> Array:
-        places = _places(enumerate(self.schedules)).items()
-        return kernels.norm({x: [grads[at] for at in own] for x, own in places})
-
-    def plain(self, grads: list[Array]) -> Array:
-        pairs = zip(grads, self.dtypes, strict=True)
-        return norm_in(JAX, [(grad, dtype, self.work) for grad, dtype in pairs], self.work)
+@partial(jax.jit, static_argnames="step")
+def _compiled(*arrays: Array, step: _Step) -> Any:
+    return _STEP.bind(*arrays, step=step)
 
 
-def _places(keys: Iterable[tuple[int, Hashable]]) -> dict[Any, list[int]]:
-    places = defaultdict(list)
-    for at, key in keys:
-        places[key].append(at)
-    return places
-
-
-_TASK = Primitive("lion_suite")
-_TASK.multiple_results = True
-
-
-def _bind(task: _Step | _Norm, *arguments: Any) -> Any:
-    arrays, tree = jax.tree.flatten(arguments)
-    types = [jax.typeof(x) for x in arrays]
-    for mesh in {x.sharding.mesh for x in types} | {jax.sharding.get_abstract_mesh()}:
-        if mesh.size > 1 or set(mesh.axis_types) - {AxisType.Auto}:
-            return task.plain(*arguments)
-    outputs = jax.tree.structure(task.types(*jax.tree.unflatten(tree, types)))
-    return jax.tree.unflatten(outputs, _TASK.bind(*arrays, task=task, tree=tree))
-
-
-def _flat(form: Any, tree: Any, *arrays: Any) -> list[Any]:
-    with jax.enable_x64(True):
-        return jax.tree.leaves(form(*tree.unflatten(arrays)))
-
-
-@partial(jax.jit, static_argnames=("task", "tree"))
-def _compiled(*arrays: Array, task: Any, tree: Any) -> Any:
-    return _TASK.bind(*arrays, task=task, tree=tree)
-
-
-@_TASK.def_impl
-def _eagerly(*arrays: Array, task: Any, tree: Any) -> Any:
+@_STEP.def_impl
+def _eagerly(*arrays: Array, step: _Step) -> Any:
     with jax.disable_jit(False), jax.enable_x64(True):
-        return _compiled(*arrays, task=task, tree=tree)
+        return _compiled(*arrays, step=step)
 
 
-@_TASK.def_abstract_eval
-def _types(*types: Any, task: Any, tree: Any) -> Any:
-    return _flat(task.types, tree, *types)
-
-
-def _lowered(context: Any, *values: Any, task: Any, tree: Any) -> Any:
+def _lowered(context: Any, *values: Any, step: _Step) -> Any:
     module = context.module_context
     fused = (
         tuple(module.platforms) == ("cpu",)
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export  # Another process lacks the kernel.
     )
-    if fused and (reason := kernels.obstacle(task.schedules)):
+    if fused and (reason := kernels.obstacle(set(step.programs))):
         fused = False
-        if isinstance(task, _Step) and task.wanted == "param":  # Only `step` promises a kernel.
-            message = f"lion_jax.step runs without its kernel: {reason}"
+        if step.is_asked_for:
+            message = f"the optimizer's step runs without its kernel: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+    chosen = _for_the_kernel(step, values) if fused else ()
     with jax.enable_x64(True):
-        form = partial(_flat, task.fused if fused else task.plain, tree)
-        return mlir.lower_fun(form)(context, *values)
+        return mlir.lower_fun(partial(step.run, chosen))(context, *values)
 
 
-def _differentiated(arrays: Any, tangents: Any, *, task: Any, tree: Any) -> Any:
-    return jvp(partial(_flat, task.plain, tree), arrays, tangents)
+def _pruned(used: list[bool], equation: Any) -> Any:
+    """JAX's removal of dead code tells which results are used."""
+    step, inputs = equation.params["step"], [any(used)] * len(equation.invars)
+    if not any(used):
+        return inputs, None
+    params = {"step": replace(step, outputs=tuple(compress(step.outputs, used)))}
+    return inputs, equation.replace(params=params, outvars=list(compress(equation.outvars, used)))
 
 
-def _batched(arrays: Any, axes: Any, *, task: Any, tree: Any) -> Any:
+def _batched(arrays: Any, axes: Any, *, step: _Step) -> Any:
     with jax.enable_x64(True):
-        results = jax.vmap(partial(_flat, task.plain, tree), tuple(axes))(*arrays)
+        results = jax.vmap(partial(step.run, ()), tuple(axes))(*arrays)
     return results, [0] * len(results)
 
 
-mlir.register_lowering(_TASK, _lowered)
-ad.primitive_jvps[_TASK] = _differentiated
-batching.primitive_batchers[_TASK] = _batched
+mlir.register_lowering(_STEP, _lowered, cacheable=False)
+partial_eval.dce_rules[_STEP] = _pruned
+ad.primitive_jvps[_STEP] = lambda *both, step: jvp(partial(step.run, ()), *both)
+batching.primitive_batchers[_STEP] = _batched

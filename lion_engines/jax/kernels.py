@@ -5,7 +5,7 @@ the products itself, between the calls.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,10 +22,14 @@ from lion_core._backend import (
     WORKSPACE,
     Call,
     Exchange,
+    Function,
+    Gradient,
     KernelSchedule,
     Layout,
     Loop,
+    Program,
     Shard,
+    norm_schedule,
     waves,
 )
 
@@ -40,10 +44,10 @@ _PER_CALL = 64
 _LEAST_IN_BACKGROUND = 2**20
 
 
-def obstacle(schedules: Sequence[KernelSchedule]) -> str | None:
+def obstacle(programs: Iterable[Program]) -> str | None:
     """Why the kernels cannot run in this process, if they cannot."""
     try:
-        if reason := _backend.obstacle([x.kernel.body for each in schedules for x in each.loops]):
+        if reason := _backend.obstacle([x.generic.dense(False) for x in programs]):
             return reason
         _register(_backend.handler(None))
     except (ImportError, OSError) as error:
@@ -53,24 +57,45 @@ def obstacle(schedules: Sequence[KernelSchedule]) -> str | None:
     return None
 
 
-def step(schedule: KernelSchedule, shared: Mapping[str, Array], operands: Operands) -> Operands:
-    """The operands after the schedule. The waves pass one workspace on, and so go in turn."""
-    scalars = [shared[f"{SCALAR}{at}"] for at in range(len(shared) - ("grad_norm" in shared))]
-    found = _waves(schedule, operands, {**shared, SCALARS: jnp.array(scalars)})
+def scalars(function: Function, numbers: Mapping[str, Array]) -> dict[str, Array]:
+    """A step's scalars as one array. XLA would run a loop, and dozens of operations, for them."""
+    dtype = next(iter(function.outputs.values()), "float32")
+    name = _register(_backend.scalar_handler(function))
+    call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((len(function.outputs),), dtype))
+    return {SCALARS: call(*(numbers[x] for x in function.inputs))}
+
+
+def unpacked(shared: dict[str, Array]) -> dict[str, Array]:
+    """With a name for each of those."""
+    return shared | {f"{SCALAR}{at}": x for at, x in enumerate(shared.get(SCALARS, ()))}
+
+
+def step(
+    schedule: KernelSchedule, shared: Mapping[str, Array], tensors: list[dict[str, Array]]
+) -> list[dict[str, Array]]:
+    """Each tensor's operands after the schedule. The waves pass one workspace on, so go in turn."""
+    found = _waves(schedule, {name: [x[name] for x in tensors] for name in tensors[0]}, shared)
     workspace = jnp.empty(max(wave.layout.sizes[WORKSPACE] for wave in found), "uint8")
-    if len(schedule.loops) * sum(x.size for x in operands["grad"]) >= _LEAST_IN_BACKGROUND:
+    if len(schedule.loops) * sum(x["grad"].size for x in tensors) >= _LEAST_IN_BACKGROUND:
         found[0].buffers[SUMS][0] += _costly_zero()
     for wave in found:
         wave.buffers[WORKSPACE] = [workspace]
         for segment in schedule.segments:
             wave.run(segment)
         (workspace,) = wave.buffers[WORKSPACE]
-    return {name: [x for wave in found for x in wave.buffers[name]] for name in schedule.operands}
+    return [
+        {name: wave.buffers[name][at] for name in schedule.operands}
+        for wave in found
+        for at in range(wave.layout.count)
+    ]
 
 
-def norm(gradients: Mapping[KernelSchedule, list[Array]]) -> Array:
-    """Over gradients, given by the schedule for their dtype."""
-    found = [x for own, grads in gradients.items() for x in _waves(own, {"grad": grads}, {})]
+def norm(ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
+    """In place of `norm_in`."""
+    found = []
+    for dtype in dict.fromkeys(x[1] for x in gradients):
+        grads = [grad for grad, own, _ in gradients if own == dtype]
+        found += _waves(norm_schedule(dtype, work, speculate=False), {"grad": grads}, {})
     for segments in zip(*(wave.layout.schedule.segments for wave in found), strict=True):
         if not isinstance(segments[0], Exchange):
             for wave, segment in zip(found, segments, strict=True):
@@ -136,11 +161,11 @@ class _Wave:
             if name in tasks.overwritten:
                 aliases[at] = len(results)
                 results.append((name, jax.ShapeDtypeStruct(x.shape, x.dtype)))
-        frame = _backend.frame_of(tasks, len(inputs) + len(results) + 1)
-        types = [*(x for _, x in results), jax.ShapeDtypeStruct(frame.shape, frame.dtype)]
-        name = _register(_backend.handler(tasks))
-        call = jax.ffi.ffi_call(name, types, input_output_aliases={0: len(results), **aliases})
-        arrays = call(frame, tasks.table, *(x for _, x in inputs))
+        head = _backend.frame_of(tasks)
+        frame = jax.ShapeDtypeStruct((len(head) + len(inputs) + len(results) + 1,), head.dtype)
+        types, name = [*(x for _, x in results), frame], _register(_backend.handler(tasks))
+        call = jax.ffi.ffi_call(name, types, input_output_aliases=aliases)
+        arrays = call(head, tasks.table, *(x for _, x in inputs))
         buffers |= {name: [] for name, _ in results}
         for (name, _), array in zip(results, arrays, strict=False):
             buffers[name].append(array)

@@ -4,20 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from lion_core._backend import (
-    FORMATS,
     MAX_COUNT,
     Job,
     Leaves,
     Rule,
     Tensor,
-    norm_in,
 )
-from lion_engines.jax import fusion, in_place, shared_inputs
+from lion_engines.jax import in_place
 from lion_engines.jax.ops import JAX
+from lion_engines.jax.sums import declare_sum
 
 from .._state import State, claimed
 from . import deferral
@@ -54,18 +52,11 @@ class Transformation:
         grads = TREES.matching(arrays, updates, "the gradients")
         moving, jobs = self._jobs(model, arrays, grads, state, params)
         jobs = deferral.for_update(moving, jobs)
-        fused = in_place.for_the_kernel(jobs)
-        shared = self._shared(moving, jobs, state, in_place.norm if fused else norm_in)
-        with jax.enable_x64(True):
-            done = in_place.updates(fused, shared, state.count)
-            results = [
-                done.get(at) or JAX.call(program.dense(JAX.guarded), shared[at] | operands)
-                for at, (program, operands) in enumerate(jobs)
-            ]
-        for at, (tensor, job, result) in enumerate(zip(moving, jobs, results, strict=True)):
-            if at not in done and tensor.dtype in FORMATS and params is not None:
-                result |= fusion.written_last(job, result, state.count)
-
+        wanted = ("update",) if params is None else ("update", "param")
+        rules, hypers = [t.rule for t in moving], self._hypers(state.count)
+        results = in_place.run(rules, jobs, state.count, hypers, wanted)
+        for job, result in zip(jobs, results, strict=True) if params is not None else ():
+            declare_sum(job.operands["param"], result["update"], result["param"])
         steps = deferral.as_handed_on(TREES.outputs("update", moving, results), grads)
         steps = resting_updates(model, arrays, grads) | steps
         return TREES.replaced(model, steps), _advanced(state, moving, results)
@@ -75,9 +66,8 @@ class Transformation:
         state, arrays = claimed(self.rule, state), TREES.leaves(params)
         grads = TREES.matching(arrays, updates, "the gradients")
         moving, jobs = self._jobs(params, arrays, grads, state, params)
-        shared = self._shared(moving, jobs, state, in_place.norm)
-        with jax.enable_x64(True):
-            results = in_place.step(jobs, shared, state.count)
+        rules, hypers = [t.rule for t in moving], self._hypers(state.count)
+        results = in_place.run(rules, jobs, state.count, hypers, ("param",))
         params = TREES.replaced(params, TREES.outputs("param", moving, results))
         return params, _advanced(state, moving, results)
 
@@ -94,10 +84,6 @@ class Transformation:
     def _as_stored(self, tensors: list[Tensor]) -> list[Tensor]:
         """A subclass may keep each tensor's slots in other dtypes than the rule's."""
         return tensors
-
-    def _shared(self, moving: list[Tensor], jobs: list[Job], state: State, measure: Any) -> Any:
-        rules, hypers = [tensor.rule for tensor in moving], self._hypers(state.count)
-        return shared_inputs(rules, jobs, state.count, hypers, measure)
 
     def _hypers(self, count: Any) -> dict[str, Any]:
         return self.rule._hypers | {name: at(count) for name, at in self.live.items()}

@@ -266,9 +266,7 @@ def test_mistakes_are_errors():
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError])
-@pytest.mark.parametrize(
-    "where", ["_engine.transformation.shared_inputs", "_drop_in.calls.resolve"]
-)
+@pytest.mark.parametrize("where", ["_engine.transformation.in_place.run", "_drop_in.calls.resolve"])
 def test_a_fault_in_the_engine_is_not_left_to_optax(monkeypatch, where, error):
     def broken(*args):
         raise error("a fault")

@@ -34,10 +34,10 @@ def test_it_has_the_same_values_with_no_loop_and_no_narrow_quotient_or_root(rule
     tx = lion_jax.from_rule(rule)
     params, stream = wide_problem("float32", extremes=isinstance(rule, Adam))
     arguments = partial(step, tx), params, tx.init(params), stream[0]
-    on_gpu, on_cpu = lowered_for(platform, *arguments), lowered_for("cpu", *arguments)
+    on_gpu, on_others = lowered_for(platform, *arguments), lowered_for("tpu", *arguments)
     unwanted = re.compile(r"stablehlo\.(while)|stablehlo\.(divide|sqrt) .*f32>")
-    assert len(set(unwanted.findall(on_cpu.as_text()))) == 3
-    assert "f64" not in on_cpu.as_text()
+    assert len(set(unwanted.findall(on_others.as_text()))) == 3
+    assert "f64" not in on_others.as_text()
     assert not unwanted.findall(on_gpu.as_text())
     actual = train(tx, params, stream, lambda _: on_gpu.compile())
     assert_same_run(actual, reference(rule, params, stream))

@@ -1,23 +1,26 @@
 """A `TaskList` as a handler of XLA's foreign function interface. It runs without Python.
 
 A call's arguments are its `frame_of`, the `table` and the inputs. Its results are what the list
-creates, what it overwrites, and the frame. What is among both must be aliased. The handler fills in
-the frame, and shares the tasks with XLA's own threads. The last to finish fulfils the future.
+creates, what it overwrites, and the whole frame. What is among both must be aliased. The handler
+fills in the frame, and shares the tasks with XLA's threads. The last to finish fulfils the future.
 """
 
 import ctypes
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from ..._ir.graph import Function
+from . import elements
 from .building import INDEX, call, counting, element, least, variable, word
 from .compiler import define, load
 from .tasks import ADDRESSES, CODE, COUNT, KERNELS, TASKS, WORKER, TaskList
 from .threads import LEAST_PER_THREAD
+from .vector_ops import VectorOps
 
 _INT = ir.IntType(32)
 
@@ -48,9 +51,9 @@ class Handler(NamedTuple):
     address: int
 
 
-def frame_of(tasks: TaskList, buffers: int) -> np.ndarray:
-    """What the threads of one call share, with room for the addresses of so many buffers."""
-    frame = np.zeros(_OWN + ADDRESSES + buffers, np.int64)
+def frame_of(tasks: TaskList) -> np.ndarray:
+    """The start of what the threads of one call share. An address for each buffer follows it."""
+    frame = np.zeros(_OWN + ADDRESSES, np.int64)
     frame[[_THREADS, _OWN + COUNT]] = tasks.elements // LEAST_PER_THREAD, tasks.head[COUNT]
     return frame
 
@@ -62,13 +65,42 @@ def handler(tasks: TaskList | None) -> Handler:
     """
     code = tasks.code if tasks else np.zeros(KERNELS, np.int64)
     digests = (each.digest for each in ((tasks.worker, *tasks.kernels.values()) if tasks else ()))
-    name = f"lion_suite_{hashlib.sha256(''.join([_text(), *digests]).encode()).hexdigest()[:16]}"
-    if name not in _handlers:
+    if (name := _name(_text(), *digests)) not in _handlers:
         engine = load(_text())
         pointer = ctypes.c_int64.from_address(engine.get_global_value_address("code"))
         pointer.value = code.ctypes.data
         _handlers.setdefault(name, (engine.get_function_address("kernel"), code))
     return Handler(name, _handlers[name][0])
+
+
+@cache
+def scalar_handler(function: Function) -> Handler:
+    """It takes each of the function's inputs, and gives one array of its outputs."""
+    build = define(module := ir.Module(), "kernel", INDEX, 1)
+    (frame,), ops = build.function.args, VectorOps(build, 1)
+    _emit_version(build, frame)
+    values = {
+        name: elements.load(ops, _data(build, frame, _ARGUMENTS, at), 0, dtype)
+        for at, (name, dtype) in enumerate(function.inputs.items())
+    }
+    for at, result in enumerate(function(ops, values).values()):
+        elements.store(ops, _data(build, frame, _RESULTS, 0), at, result)
+    build.ret(INDEX(0))
+    return _loaded(str(module))
+
+
+@cache
+def _loaded(text: str) -> Handler:
+    """XLA refuses a second address for a name."""
+    return Handler(_name(text), load(text).get_function_address("kernel"))
+
+
+def _name(*texts: str) -> str:
+    return f"lion_suite_{hashlib.sha256(''.join(texts).encode()).hexdigest()[:16]}"
+
+
+def _data(build: Any, frame: Any, buffers: int, at: Any) -> Any:
+    return word(build, word(build, word(build, frame, buffers), at), _DATA)
 
 
 @cache
@@ -103,11 +135,10 @@ def _emit_version(build: Any, frame: Any) -> None:
 
 def _emit_call(build: Any, code: Any, share: Any, frame: Any) -> None:
     api, context = (word(build, frame, at) for at in (_API, _CONTEXT))
-
-    def data(buffers: int, at: Any) -> Any:
-        return word(build, word(build, word(build, frame, buffers), at), _DATA)
-
-    work, place = data(_ARGUMENTS, 0), variable(build, INDEX(_OWN + ADDRESSES))
+    data, place = partial(_data, build, frame), variable(build, INDEX(_OWN + ADDRESSES))
+    work = data(_RESULTS, build.sub(word(build, frame, _RESULTS + _NUMBER), INDEX(1)))
+    for at in range(_OWN + ADDRESSES):
+        build.store(word(build, data(_ARGUMENTS, 0), at), element(build, work, at))
     for buffers, first in ((_ARGUMENTS, 2), (_RESULTS, 0)):
         with counting(build, INDEX(first), word(build, frame, buffers + _NUMBER), 1) as at:
             build.store(data(buffers, at), element(build, work, build.load(place)))

@@ -1,0 +1,108 @@
+"""Where a compiled `update` goes to the fused kernel, and that it has the same values there."""
+
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import lion_jax.optax
+from lion_core import Lion
+from lion_core._define.registry import BUILT_IN
+from tests.support.own_rules import OWN_RULES
+
+from .helpers import assert_same_run, assert_same_tree, problem, reference, step, train
+from .test_identical import wide_problem
+from .test_step import CLIPPED, sampled, uses_kernel
+
+LION = Lion(0.01, weight_decay=0.1)
+MATRIX = jax.ShapeDtypeStruct((512, 512), "float32")
+
+
+def in_two_programs(tx):
+    """So that the updates are stored, and added by XLA."""
+    return tx._replace(update=jax.jit(tx.update))
+
+
+def lowered(tx, params, donated=()):
+    one_step = jax.jit(partial(step, tx), donate_argnums=donated)
+    return one_step.lower(params, jax.eval_shape(tx.init, params), params)
+
+
+def check(rule, params, stream):
+    tx = in_two_programs(lion_jax.from_rule(rule))
+    one_step = lowered(tx, params)
+    assert uses_kernel(one_step)
+    actual = train(tx, params, stream, lambda _: one_step.compile())
+    assert_same_run(actual, reference(rule, params, stream))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: tx,
+        lambda tx: optax.chain(optax.identity(), tx),
+        lambda tx: optax.partition({"all": tx}, "all"),
+    ],
+    ids=["alone", "chain", "partition"],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("lamb", [lion_jax.lamb, lion_jax.optax.lamb], ids=["own", "drop-in"])
+def test_optaxs_apply_updates_leaves_a_donated_step_in_place(lamb, dtype, wrap):
+    one_step = lowered(wrap(lamb(0.1)), MATRIX.update(dtype=dtype), (0, 1))
+    assert uses_kernel(one_step)
+    assert one_step.compile().memory_analysis().temp_size_in_bytes < 0.02 * MATRIX.size
+
+
+def test_a_large_tensor_that_the_kernel_would_copy_is_left_to_xla():
+    tx = lion_jax.from_rule(LION)
+    assert not uses_kernel(lowered(tx, MATRIX))
+    assert not uses_kernel(lowered(optax.chain(tx, optax.scale(2)), MATRIX, (0, 1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_update_is_still_an_array_to_all_other_uses(dtype):
+    tx, (params, (grads, *_)) = lion_jax.optax.sgd(0.1, 0.5), problem(dtype)
+
+    def uses(params, other):
+        updates, _ = tx.update(grads, tx.init(params), params)
+        sums = [optax.apply_updates(x, updates) for x in (params, other)]
+        return sums, updates, jax.tree.map(lambda u: 1 + u, updates)
+
+    arguments = jax.tree.map(jnp.asarray, (params, grads))
+    with jax.checking_leaks():
+        assert_same_tree(jax.jit(uses)(*arguments), uses(*arguments))
+
+
+def test_tensors_in_several_calls_and_those_left_to_xla_share_a_norm():
+    shapes = {f"w{at}": (3,) for at in range(70)} | {"large": (2**15,), "c": (), "d": (0, 2)}
+    check(CLIPPED, *problem(shapes=shapes, steps=2))
+
+
+@pytest.mark.parametrize(
+    "dtype", sampled(["float32", "bfloat16", "float16", "float64", "complex64"], "bfloat16")
+)
+def test_every_dtype(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        check(LION, *wide_problem(dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rule", [*(x(0.01) for x in BUILT_IN.values()), *OWN_RULES], ids=lambda rule: rule._name
+)
+def test_each_rule(rule):
+    check(rule, *problem(shapes={"kernel": (3, 5)}))
+
+
+def test_under_vmap_and_without_the_kernel_xla_takes_over_silently(monkeypatch):
+    tx, (params, (grads, *_)) = lion_jax.from_rule(LION), problem(shapes={"w": (7,)})
+    expected = reference(LION, params, [grads])[0]
+    mapped = jax.vmap(lambda p, g: step(tx, p, tx.init(p), g)[0])
+    assert_same_tree(jax.tree.map(np.asarray, mapped(params, grads)), expected)
+    monkeypatch.setattr("lion_core._backends.cpu.compiler.obstacle", lambda passes: "a reason")
+    with warnings.catch_warnings(action="error"):
+        assert not uses_kernel(lowered(tx, params))
