@@ -11,6 +11,7 @@ from .building import BYTE_POINTER, INDEX, counting, element, prefetch, variable
 from .vector_ops import TYPES, Vector, VectorOps
 
 _PREFETCH_BYTES = 384  # Long arithmetic keeps the processor from looking this far ahead itself.
+_PAIRED = {"bfloat16", "int16"}
 
 
 class Elements:
@@ -51,19 +52,23 @@ class Elements:
             if name not in self._addresses
         }
         running = {name: variable(build, zero.value) for name, zero in zeros.items()}
+        moved = {dtypes[name] for name in (*self._reads, *body.outputs) if name not in running}
+        in_pairs = ops.lanes > 1 and moved <= _PAIRED  # Any order will do, if all arrays have it.
+        read, write = (_load_pairs, _store_pairs) if in_pairs else (load, store)
 
         def so_far(name: str) -> Vector:
             return Vector(build.load(running[name]), zeros[name].dtype)
 
         with counting(build, start, stop, ops.lanes) as index:
             for name in self._reads:
-                values[name] = load(ops, self._addresses[name], index, dtypes[name])
+                address, dtype = self._addresses[name], dtypes[name]
+                values[name] = read(ops, address, index, dtype)
                 if ops.lanes > 1 and name in self._streamed:
-                    place = _pointer(ops, self._addresses[name], index, dtypes[name])
-                    place = build.bitcast(place, BYTE_POINTER)
+                    place = build.bitcast(_pointer(ops, address, index, dtype), BYTE_POINTER)
                     prefetch(build, build.gep(place, [INDEX(_PREFETCH_BYTES)]))
                 if name in backups:
-                    store(ops, backups[name], build.sub(index, start), values[name])
+                    old = load(ops, address, index, dtype)
+                    store(ops, backups[name], build.sub(index, start), old)
             for name, result in body(ops, values).items():
                 if name in running:
                     part = ops.partly_reduced(kinds[name], result)
@@ -71,7 +76,7 @@ class Elements:
                     continue
                 if name in kinds:
                     result = combine(ops, kinds[name], values[name], ops.cast(result, dtypes[name]))
-                store(ops, self._addresses[name], index, result)
+                write(ops, self._addresses[name], index, result)
         return {name: ops.reduced(kinds[name], so_far(name)) for name in running}
 
     def rest(self, builder: Any, length: Any, lanes: int) -> Any:
@@ -107,3 +112,19 @@ def load(ops: VectorOps, address: Any, index: Any, dtype: str) -> Vector:
 def store(ops: VectorOps, address: Any, index: Any, x: Vector) -> None:
     pointer = _pointer(ops, address, index, x.dtype)
     ops.builder.store(x.value, pointer, align=to_numpy(x.dtype).itemsize)
+
+
+def _load_pairs(ops: VectorOps, address: Any, index: Any, dtype: str) -> Vector:
+    """The even elements, and then the odd. In that order they widen without crossing lanes."""
+    build, words = ops.builder, VectorOps(ops.builder, ops.lanes // 2).type_of("int32")
+    pairs = build.bitcast(load(ops, address, index, dtype).value, words)
+    halves = (build.ashr(x, words(16)) for x in (build.shl(pairs, words(16)), pairs))
+    wide = build.shuffle_vector(*halves, ops.type_of("int32")([*range(ops.lanes)]))
+    return Vector(build.trunc(wide, ops.type_of(dtype)), dtype)
+
+
+def _store_pairs(ops: VectorOps, address: Any, index: Any, x: Vector) -> None:
+    build = ops.builder
+    even, odd = ops.halves(build.zext(x.value, ops.type_of("int32")))
+    pairs = build.or_(even, build.shl(odd, odd.type(16)))
+    store(ops, address, index, Vector(build.bitcast(pairs, ops.type_of(x.dtype)), x.dtype))

@@ -56,6 +56,12 @@ class VectorOps(Ops):
         self._scalar_in[id(vector)] = scalar.value
         return Vector(vector, scalar.dtype)
 
+    def halves(self, vector: Any) -> list[Any]:
+        """Its first lanes, and its last."""
+        half = self.lanes // 2
+        lanes = [ir.VectorType(TYPES["int32"], half)(list(range(n, n + half))) for n in (0, half)]
+        return [self.builder.shuffle_vector(vector, vector, chosen) for chosen in lanes]
+
     def partly_reduced(self, kind: str, x: Vector) -> Vector:
         """A vector with the same maximum or sum, in which a running one can be kept."""
         if kind == "reduce_max":
@@ -64,8 +70,7 @@ class VectorOps(Ops):
             return self.cast(x, "int64")
         # Two terms of a total fit in an int32. Widening within lanes is cheaper than across them.
         build, half = self.builder, self.lanes // 2
-        lanes = [ir.VectorType(TYPES["int32"], half)(list(range(n, n + half))) for n in (0, half)]
-        sums = build.add(*(build.shuffle_vector(x.value, x.value, chosen) for chosen in lanes))
+        sums = build.add(*self.halves(x.value))
         pairs = build.bitcast(sums, ir.VectorType(TYPES["int64"], half // 2))
         low, high = build.and_(pairs, pairs.type(2**32 - 1)), build.lshr(pairs, pairs.type(32))
         return Vector(build.add(low, high), "int64")
