@@ -75,9 +75,11 @@ from ._ir.graph import (
 )
 from ._ir.int8 import HEADER_BITS
 from ._ir.ops import BLOCK, COUNT_BITS, Ops
+from ._ir.products import Formats
 from ._ir.shapes import Form
 from ._ir.storage import add_update, load, stochastic, store
 from ._ir.value import Value, symbol, where
+from ._layers import HEADS, PIXEL_CHANNELS, Weight, for_weights
 from ._no_decay import NoDecay, exclusions, is_excluded
 from ._partition import Part, Partition
 from ._rule import Rule, check_rule
@@ -107,6 +109,7 @@ from ._util.progress import progress
 
 if TYPE_CHECKING:
     from ._backends.cpu.compiler import obstacle
+    from ._backends.cpu.product import has_int16_products
     from ._backends.cpu.rows import Rows
     from ._backends.cpu.scalars import compute_scalars
     from ._backends.cpu.tasks import COPIES, TaskList
@@ -117,6 +120,7 @@ if TYPE_CHECKING:
 _COMPILED = {
     "obstacle": "compiler",
     **dict.fromkeys(("COPIES", "TaskList"), "tasks"),
+    "has_int16_products": "product",
     "Rows": "rows",
     "compute_scalars": "scalars",
     "Threads": "threads",

@@ -114,20 +114,29 @@ class Partition(Rule, name="Partition"):
         names: Sequence[str] = (),
         muon: Rule | None = None,
         others: Rule | None = None,
+        *,
+        split: Mapping[str, int | Sequence[int]] | None = None,
         **settings: Any,
     ) -> Self:
         """Muon for hidden matrices, and AdamW for vectors and for the tensors that are named.
+
+        In torch and Keras, `from_rule` can take the model. It then finds the embeddings, the head
+        and each layer's axes by itself.
 
         Args:
             names: Patterns for the embeddings and the heads, such as `["embed", "lm_head"]`.
             muon: By default with the scale at which AdamW's lr suits it too.
             others: By default `AdamW()`.
+            split: For patterns of fused matrices, their `split`, such as `{"gate_up_proj": 2}`.
             settings: The partition's own.
         """
-        others = others or AdamW()
-        matrices = Part(muon or Muon(adjust_lr_fn="match_rms_adamw"), min_rank=2)
+        others, muon = others or AdamW(), muon or Muon(adjust_lr_fn="match_rms_adamw")
+        muon = muon._with(infer_axes=True) if isinstance(muon, Muon) else muon
+        if not isinstance(split or {}, Mapping) or (split and not isinstance(muon, Muon)):
+            raise TypeError(f'split must be a dict such as {{"qkv": 3}}, for a Muon, got {split!r}')
         named = [Part(others, names)] if names else []
-        return cls([*named, matrices, others], **settings)
+        fused = [Part(muon._with(split=x), name, min_rank=2) for name, x in (split or {}).items()]
+        return cls([*named, *fused, Part(muon, min_rank=2), others], **settings)
 
     def __post_init__(self) -> None:
         has_lr = self.lr is not DEFAULT

@@ -92,8 +92,9 @@ class Rule(Definition):
     def _to_saved(self) -> dict[str, Any]:
         """A rule that uses no newer setting is written as it was before there was one."""
         data, settings = self._to_dict(), self._settings().items()
-        idle = {name for name, x in settings if x.added and getattr(self, name) == x.default}
-        idle |= {"rounding"} if self.rounding == self._implied(data)["rounding"] else set()
+        implied = self._defaults() | self._implied(data)
+        newer = ["rounding", *(name for name, about in settings if about.added)]
+        idle = {name for name in newer if getattr(self, name) == implied[name]}
         return {name: value for name, value in data.items() if name not in idle}
 
     def _migrated(self, saved: Mapping[str, Any]) -> Self:

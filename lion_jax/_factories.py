@@ -285,7 +285,7 @@ def lion(
 
 def muon(
     learning_rate: ScalarOrSchedule = DEFAULT,
-    ns_coeffs: Sequence[float] | Sequence[Sequence[float]] = DEFAULT,
+    ns_coeffs: Sequence[float] | Sequence[Sequence[float]] | str = DEFAULT,
     ns_steps: int = DEFAULT,
     beta: Scalar | None = DEFAULT,
     eps: Scalar = DEFAULT,
@@ -299,6 +299,10 @@ def muon(
     eps_in_max: bool = DEFAULT,
     out_axes: int | Sequence[int] | None = DEFAULT,
     batch_axes: int | Sequence[int] | None = DEFAULT,
+    precision: str = DEFAULT,
+    split: int | Sequence[int] | None = DEFAULT,
+    normuon_beta: Scalar | None = DEFAULT,
+    infer_axes: bool = DEFAULT,
     accumulator_dtype: DTypeLike | None = DEFAULT,
     maximize: bool = DEFAULT,
     decay: str = DEFAULT,

@@ -4,10 +4,11 @@ from typing import Any, Unpack
 
 import keras
 
-from lion_core._backend import BUILT_IN, Rule, check_rule, named
+from lion_core._backend import BUILT_IN, Rule, check_rule, for_weights, named
 
 from . import _optimizers
 from ._keras.arguments import KerasOptions, to_arguments
+from ._keras.layers import weights_of
 from ._keras.own import RuleOptimizer
 
 
@@ -22,11 +23,16 @@ class FromRule(RuleOptimizer):
         return {**super().get_config(), "rule": self._kind._name}
 
 
-def from_rule(rule: Rule, **keras_options: Unpack[KerasOptions]) -> RuleOptimizer:
+def from_rule(
+    rule: Rule, model: Any = None, **keras_options: Unpack[KerasOptions]
+) -> RuleOptimizer:
     """The Keras optimizer that follows a rule: one of lion_core, or your own.
 
     A `learning_rate` that is a `LearningRateSchedule` or a function takes the place of its lr.
+    From the layers of a built `model`, `Partition.muon()` learns what each variable is.
     """
+    if model is not None:
+        rule = for_weights(rule, weights_of(model))
     arguments = to_arguments(vars(check_rule(rule)), type(rule))
     for name, value in keras_options.items():
         if arguments.get(name) is not None and not (name == "learning_rate" and callable(value)):

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Partition, Rule, check_rule
+from lion_core._backend import Partition, Rule, check_rule, for_weights
 
 from . import _optimizers
+from ._layers import weights_of
 from ._optim.base import RuleOptimizer
 from ._optim.groups import check_names
 from ._optim.partition import Partitioned
@@ -17,7 +18,7 @@ from ._optim.partition import Partitioned
 
 def from_rule(
     rule: Rule,
-    params: ParamsT,
+    params: ParamsT | torch.nn.Module,
     *,
     foreach: bool | None = None,
     fused: bool | None = None,
@@ -27,7 +28,8 @@ def from_rule(
 
     Args:
         rule: Such as `lion_core.Lion(lr=1e-4)` or `snap.recipe`, or one of `lion_core.extend`.
-        params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer.
+        params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer. Or
+            the model, from whose layers `Partition.muon()` then learns what each tensor is.
         foreach: Use plain operations: on small tensors joined if true, else on one at a time.
         fused: Require the fused kernel if true, and avoid it if false. With neither argument it
             runs wherever it can: on a CPU, and with Triton on CUDA and ROCm.
@@ -37,6 +39,9 @@ def from_rule(
     ours = kind._name in _optimizers.__all__
     optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind)
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
+    if isinstance(params, torch.nn.Module):
+        rule = for_weights(rule, weights_of(params)) if rule._parts else rule
+        params = params.named_parameters()
     if rule._selectors and not isinstance(params, torch.Tensor | Set):
         listed: list[Any] = [_listed(x) if isinstance(x, dict) else x for x in params]
         params, shapes = listed, _trained_shapes(listed)

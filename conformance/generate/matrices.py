@@ -20,7 +20,13 @@ def vectors() -> Iterator[Vector]:
     rule = muon._with(out_axes=(2, 3), batch_axes=0)
     yield record(rule, "stacked", catches, stream(weight=(3, 7, 2, 3)))
 
-    catches = "A product that is summed in float32, which cannot hold these sums."
+    catches = "Fused matrices that are made orthogonal as one, or that share one scale."
+    yield record(muon._with(split=(4, 1, 1)), "split", catches, stream(weight=(18, 7)))
+    catches = "Variances of the inputs in place of the outputs, or a norm that is not restored."
+    rule = muon._with(normuon_beta=0.9, out_axes=0, ns_coefficients="polar_express")
+    yield record(rule, "normuon", catches, stream(weight=(5, 7), kernel=(7, 2, 3)))
+
+    catches = "A product whose partial sums are rounded: these are as large as they can be."
     long = stream(weight=(3, 700))
     long.grads["weight"][...] = 1 - np.abs(long.grads["weight"]) / 8
     yield record(muon, "long-sums", catches, long)

@@ -89,7 +89,7 @@ def _alternatives(rule: Rule) -> Iterator[tuple[str, str, Any]]:
     """A name, a setting and a value, for each other choice and each term that `rule` lacks."""
     for setting, about in rule._settings().items():
         current = getattr(rule, setting)
-        if setting in STORAGE:  # These need 16 bits.
+        if setting in (*STORAGE, "infer_axes"):  # These need 16 bits, or a stack of matrices.
             continue
         if isinstance(about.check, OneOf):
             others = [choice for choice in about.choices if choice != current]

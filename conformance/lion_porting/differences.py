@@ -49,7 +49,7 @@ def differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Difference, .
         if _rounded(x, dtype) == _rounded(y, dtype):
             continue
         if _matters(plain_a, name, y, dtype) and _matters(plain_b, name, x, dtype):
-            named = isinstance(x, int | str) and name not in STORAGE
+            named = isinstance(x, int | str) and name not in (*STORAGE, "precision")
             adds_slot = _adds_slot(plain_a, name, y)
             given = getattr(a, name), getattr(b, name)
             shown = given if given[0] != given[1] else (x, y)
@@ -71,7 +71,8 @@ def _plainest(rule: Rule) -> Rule:
 
 
 def _adds_slot(rule: Rule, name: str, other: Any) -> bool:
-    return rule._settings()[name].term and [*rule._with(**{name: other}).slots] != [*rule.slots]
+    is_switch = rule._settings()[name].term or name == "normuon_beta"
+    return is_switch and [*rule._with(**{name: other}).slots] != [*rule.slots]
 
 
 def _rounded(value: Any, dtype: str) -> Any:
@@ -85,7 +86,7 @@ def _rounded(value: Any, dtype: str) -> Any:
 def _matters(rule: Rule, name: str, other: Any, dtype: str) -> bool:
     """Whether the rule would compute something else with the `other` value of a setting."""
     about = rule._settings()[name]
-    if about.check is axis_numbers:  # They change with the layout.
+    if about.check is axis_numbers or name == "infer_axes":  # They change with the layout.
         return False
     if reads_shapes(rule) and name not in Rule._settings() and isinstance(other, int | str):
         return True  # For some tensor.

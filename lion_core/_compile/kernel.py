@@ -151,6 +151,13 @@ class KernelSchedule:
 
     @cached_property
     def segments(self) -> list[Any]:
-        """The steps, with each run of loops as one tuple."""
-        runs = (tuple(steps) for _, steps in groupby(self.steps, type))
-        return [x for run in runs for x in ([run] if isinstance(run[0], Loop) else run)]
+        """The steps, with each run of those that are generated code as one tuple."""
+        runs = groupby(self.steps, is_generated)
+        return [x for generated, run in runs for x in ([tuple(run)] if generated else run)]
+
+
+def is_generated(step: Loop | Call | Exchange) -> bool:
+    """Whether it is a loop, or a product of int16, which the CPU kernels take themselves."""
+    if isinstance(step, Call):
+        return step.node.op == "matmul" and step.node.args[0].dtype == "int16"
+    return isinstance(step, Loop)

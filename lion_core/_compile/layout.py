@@ -96,7 +96,7 @@ class Layout:
 
     def _product(self, extent: Extent, is_local: bool) -> np.ndarray:
         sizes = self._local if is_local else self._whole
-        return extent.factor * sizes[:, list(extent.axes)].prod(1)
+        return extent.factor * sizes[:, list(extent.axes)].prod(1) // extent.divisor
 
     def _bytes(self, name: str) -> int:
         array = self.schedule.arrays[name]

@@ -21,8 +21,8 @@ from .._ir.graph import (
     sized,
 )
 from .._ir.listing import listing
-from .._ir.matrices import in_digits
 from .._ir.ops import Ops
+from .._ir.products import Formats, in_formats
 from .._ir.reductions import norm
 from .._ir.shapes import reshape
 from .._ir.storage import load
@@ -38,13 +38,13 @@ class Target(NamedTuple):
         output: Which of "param" and "update" it stores.
         speculate: See `Options`.
         flat_blocks: It can decode and encode 8-bit slots only in loops with one axis.
-        digits: It takes products of int8, which are joined in this dtype.
+        products: The dtypes in which it multiplies matrices.
     """
 
     output: str = "param"
     speculate: bool = False
     flat_blocks: bool = True
-    digits: str | None = None
+    products: Formats = Formats()
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +100,8 @@ class Program:
     def schedule(self, target: Target, split: tuple[int, ...] = ()) -> KernelSchedule:
         """The same step in loops, for ranks that hold shards along those axes."""
         graphs = self.generic._graphs(target.output, target.flat_blocks and bool(self.shape))
-        if target.digits:
-            graphs = tuple(
-                (*in_digits(dict(x), target.digits, self.shape).items(),) for x in graphs
-            )
+        if self.multiplies:
+            graphs = tuple((*in_formats(dict(x), target.products).items(),) for x in graphs)
         ones = tuple(at for at, n in enumerate(self.shape) if n == 1 and at not in split)
         return schedule(graphs, Options(len(self.shape) or None, ones, split, target.speculate))
 
@@ -119,6 +117,13 @@ class Program:
         How `coded` slots are rounded is apart from that.
         """
         return not any(x.shape or x.op in REDUCTIONS for x in ordered(self.outputs.values()))
+
+    @cached_property
+    def multiplies(self) -> bool:
+        """Whether it has a matrix product."""
+        if self.source:
+            return self.source.multiplies
+        return any(x.op == "matmul" for x in ordered(self.outputs.values()))
 
     @cached_property
     def is_shardable(self) -> bool:

@@ -30,7 +30,7 @@ from .._ir.shapes import extents
 from .._ir.value import Value, constant, where
 from .kernel import KNOWN, Array, Call, Exchange, Kernel, KernelSchedule, Loop
 
-_CALLS = ("permute", "diagonal", "iota", "matmul", "digit_matmul")
+_CALLS = ("permute", "slice", "join", "iota", "matmul")
 _SUMS = {kind: kind for kind in REDUCTIONS} | ALONG
 
 #: Named outputs without "either", whose scalars are inputs. A name that starts with an underscore
@@ -101,7 +101,8 @@ class _Scheduler:
                 steps.append((place[0], Exchange(tuple(due), tuple(due.values()))))
         for x in self._graph:
             if x.op in _CALLS:
-                steps.append((self._stages[x] - 1, Call(x, tuple(map(self._name, (*x.args, x))))))
+                stage = self._stages[x] - 1 if x.args else -1  # Not between two loops, if it can.
+                steps.append((stage, Call(x, tuple(map(self._name, (*x.args, x))))))
         return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
     def _place_values(self, outputs: dict[str, Node]) -> None:

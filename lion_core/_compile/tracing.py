@@ -6,6 +6,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 from .._clip import clipped
@@ -100,9 +101,9 @@ def _as_part(program: Program, prefix: str) -> Program:
 
 
 def _for_some_tensor(rule: Definition, dtype: str, grad_dtype: str | None) -> Program:
-    for rank in range(2, _MOST_AXES + 1):
+    for length, rank in product((MATRIX.shape[0], 0), range(2, _MOST_AXES + 1)):  # All divide 0.
         with suppress(ValueError):
-            return program_for(rule, dtype, grad_dtype, Form(MATRIX.shape[:1] * rank))
+            return program_for(rule, dtype, grad_dtype, Form((length,) * rank))
     return program_for(rule, dtype, grad_dtype, MATRIX)
 
 

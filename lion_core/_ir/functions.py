@@ -1,6 +1,8 @@
 """The functions that a rule's `update` may call. Each gives the same bits on every backend."""
 
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 from . import matrices, powers, reductions, value
 from .graph import Level
@@ -77,6 +79,9 @@ def orthogonalize(
     eps_in_max: bool = True,
     out_axes: Axis | None = None,
     in_axes: Axis | None = None,
+    precision: Literal["bfloat16", "float32"] = "bfloat16",
+    split: Sequence[int] = (),
+    scales: Sequence[Number] = (),
 ) -> Symbol:
     """The matrix with its singular values taken close to 1, by Newton-Schulz steps.
 
@@ -86,6 +91,10 @@ def orthogonalize(
         eps_in_max: If false, it is `x / (norm(x) + eps)`.
         out_axes: The matrix's rows. By default the framework's: the rule's `output_axis`.
         in_axes: Its columns, by default all other axes. Those that are left count matrices.
+        precision: Of the products' operands: "bfloat16", or 14 bits for "float32". Both are exact
+            products. float64 parameters have 42 bits.
+        split: Cut the rows, in these proportions, into separate matrices.
+        scales: A factor for each of those, by default 1.
     """
     tensor = _with_shape("orthogonalize", x)
     rank = len(tensor.shape)
@@ -100,7 +109,19 @@ def orthogonalize(
     steps = [[as_number(number) for number in step] for step in coefficients]
     if any(number.shape for step in steps for number in step) or as_number(eps).shape:
         raise TypeError("the coefficients and eps must be the same for all tensors")
-    return Symbol(matrices.orthogonalized(tensor, rows, columns, steps, as_number(eps), eps_in_max))
+    if precision not in ("bfloat16", "float32"):
+        raise TypeError(f"precision must be 'bfloat16' or 'float32', got {precision!r}")
+    if not all(type(share) is int and share > 0 for share in split):
+        raise TypeError(f"split must hold whole numbers above 0, got {split!r}")
+    factors = [as_number(x) for x in scales or [1] * len(split)]
+    if len(factors) != len(split) or any(x.shape for x in factors):
+        raise TypeError("scales must hold one number for each part of split")
+    shares = [share // math.gcd(*split) for share in split]
+    if split and (height := math.prod(current_form().shape[at] for at in rows)) % sum(shares):
+        raise ValueError(f"its {height} outputs cannot be split in the proportions {tuple(split)}")
+    is_short = precision == "bfloat16" and tensor.dtype == "float32"
+    iteration = matrices.Iteration(steps, as_number(eps), eps_in_max, is_short)
+    return Symbol(matrices.orthogonalized(tensor, rows, columns, iteration, shares, factors))
 
 
 def _keeping_nan(result: Value, b: Value) -> Symbol:

@@ -22,10 +22,13 @@ class Extent:
 
     axes: tuple[int, ...] = ()
     factor: int = 1
+    divisor: int = 1
 
     def __mul__(self, other: "Extent | int") -> "Extent":
         other = other if isinstance(other, Extent) else Extent((), other)
-        return Extent(self.axes + other.axes, self.factor * other.factor)
+        return Extent(
+            self.axes + other.axes, self.factor * other.factor, self.divisor * other.divisor
+        )
 
     __rmul__ = __mul__
 
@@ -37,7 +40,7 @@ Extents = tuple[Any, ...]
 def sized(x: Any, shape: Shape) -> Any:
     """With a number for each `Extent`, in an instruction's attributes or a whole function."""
     if isinstance(x, Extent):
-        return x.factor * math.prod(shape[axis] for axis in x.axes)
+        return x.factor * math.prod(shape[axis] for axis in x.axes) // x.divisor
     if isinstance(x, Function):
         code = tuple(step._replace(attrs=sized(step.attrs, shape)) for step in x.code)
         return Function(code, x.results)
@@ -98,13 +101,13 @@ def _shape(op: str, shapes: list[Extents], attrs: tuple[Any, ...]) -> Extents:
     first = shapes[0]
     if op == "permute":
         return tuple(first[axis] for axis in attrs[0])
-    if op == "diagonal":
-        return *first[:2], 1
+    if op in ("slice", "join"):
+        return tuple(attrs[-1] if axis == attrs[0] else n for axis, n in enumerate(first))
     if op in ALONG:
         return tuple(1 if axis in attrs[0] else n for axis, n in enumerate(first))
-    if op in ("matmul", "digit_matmul"):
+    if op == "matmul":
         return first[0], first[2 if attrs[0] else 1], shapes[1][1 if attrs[1] else 2]
-    if op in ("norm_along", "mean_along", "iterated"):
+    if op in ("norm_along", "mean_along", "iterated", "matrices_of"):
         return first
     lengths = zip(*filter(None, shapes), strict=True)
     return tuple(next((n for n in along if n != 1), 1) for along in lengths)

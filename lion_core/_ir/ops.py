@@ -5,12 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .dtypes import FORMATS, name_of
+from .dtypes import FORMATS
 
 COUNT_BITS = 31
 #: The elements of a block of an 8-bit slot, and those of its head. A tensor is cut into blocks in
 #: row-major order, and the last also takes the remainder.
 BLOCK, HEAD = 256, 16
+#: A long product's integers have two digits in [-64, 64], and float32 holds so many products' sum.
+_DIGIT, _DIGIT_TERMS = 128, 2**24 // 64**2
+#: From so many rows, a quarter of a symmetric product costs more than the calls that save it.
+_LEAST_HALVED = 1024
 
 
 class Ops(ABC):
@@ -22,6 +26,8 @@ class Ops(ABC):
 
     #: True where a compiler may drop a narrowing cast, or the step may be differentiated.
     guarded = False
+    #: False where float64 products are slow or missing, as on accelerators.
+    multiplies_float64 = True
 
     @abstractmethod
     def constant(self, value: Any, dtype: str) -> Any:
@@ -136,9 +142,12 @@ class Ops(ABC):
         """The int32 numbers from 0, in row-major order."""
         raise NotImplementedError(f"{type(self).__name__} has no shapes")
 
-    def diagonal(self, x: Any) -> Any:
-        """Of a batch of square matrices, each as a column."""
-        return x.diagonal(0, 1, 2)[..., None]
+    def slice(self, x: Any, axis: int, start: int, length: int) -> Any:
+        return x[(*[slice(None)] * axis, slice(start, start + length))]
+
+    def join(self, *parts_axis_and_length: Any) -> Any:
+        *parts, axis, _ = parts_axis_and_length
+        return self.concatenate(parts, axis)
 
     def max_along(self, x: Any, axes: tuple[int, ...]) -> Any:
         """`reduce_max` along some axes, which keep a length of 1."""
@@ -148,12 +157,47 @@ class Ops(ABC):
         """`reduce_sum` along some axes, which keep a length of 1."""
         return self.cast(x, "int64").sum(axes, keepdims=True)
 
-    def matmul(self, a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
-        """Of two batches of matrices that hold small whole numbers: exact, then rounded once."""
-        x, y = (self.cast(matrices, "float64") for matrices in (a, b))
-        x = self.permute(x, (0, 2, 1)) if transpose_a else x
-        y = self.permute(y, (0, 2, 1)) if transpose_b else y
-        return self.cast(x @ y, name_of(a.dtype))
+    def matmul(
+        self, a: Any, b: Any, flip_a: bool, flip_b: bool, symmetric: bool, short: bool, dtype: str
+    ) -> Any:
+        """Of two batches of matrices that hold whole numbers: exact, then rounded once."""
+        x = self.permute(a, (0, 2, 1)) if flip_a else a
+        y = self.permute(b, (0, 2, 1)) if flip_b else b
+        multiply = self.short_product if short else self.long_product
+        if not symmetric or x.shape[1] < _LEAST_HALVED:
+            return multiply(x, y, dtype)
+        half = x.shape[1] // 128 * 64
+        top, corner = multiply(x[:, :half], y, dtype), multiply(x[:, half:], y[..., half:], dtype)
+        bottom = self.concatenate([self.permute(top[..., half:], (0, 2, 1)), corner], 2)
+        return self.concatenate([top, bottom], 1)
+
+    def short_product(self, x: Any, y: Any, dtype: str) -> Any:
+        """Of whole numbers that bfloat16 holds, whose partial sums float32 holds."""
+        return self.cast(self.cast(x, "float32") @ self.cast(y, "float32"), dtype)
+
+    def long_product(self, x: Any, y: Any, dtype: str) -> Any:
+        """Of whole numbers up to 2**13: in float64, or from the short products of their digits."""
+        if self.multiplies_float64 or dtype == "float64":
+            return self.cast(self.cast(x, "float64") @ self.cast(y, "float64"), dtype)
+
+        def digits(whole: Any) -> list[Any]:
+            whole = self.cast(whole, "int32")
+            high = self.shift_right(whole + _DIGIT // 2, self.constant(7, "int32"))
+            return [self.cast(digit, "float32") for digit in (high, whole - high * _DIGIT)]
+
+        total: Any = 0
+        for at in range(0, x.shape[2] or 1, _DIGIT_TERMS):
+            rows, columns = (
+                digits(x[..., at : at + _DIGIT_TERMS]),
+                digits(y[:, at : at + _DIGIT_TERMS]),
+            )
+            high, one, other, low = (
+                self.cast(self.short_product(u, v, "float32"), "int64")
+                for u in rows
+                for v in columns
+            )
+            total = total + (high * _DIGIT + one + other) * _DIGIT + low
+        return self.cast(total, dtype)
 
     # Only graphs with 8-bit slots have the next. Each result has its operand's shape.
 
@@ -183,7 +227,7 @@ class Ops(ABC):
                 parts.append(self.reshape(spread, part.shape))
         return self.reshape(self.concatenate(parts) if parts[1:] else parts[0], x.shape)
 
-    def concatenate(self, parts: Sequence[Any]) -> Any:
+    def concatenate(self, parts: Sequence[Any], axis: int = 0) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no shapes")
 
     # The rest return their first operand. They say what it means, for derivatives and error bounds.
@@ -214,6 +258,10 @@ class Ops(ABC):
 
     def iterated(self, result: Any, *inputs_and_function: Any) -> Any:
         """`result`, which is the "y" of an iteration from "x0", "x1" and so on."""
+        return result
+
+    def matrices_of(self, result: Any, x: Any, batch_axes: tuple[int, ...]) -> Any:
+        """`result`, each of whose matrices comes from all of that matrix of `x`, and no other."""
         return result
 
     def exp_of(self, exp: Any, x: Any) -> Any:

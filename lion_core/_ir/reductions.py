@@ -48,11 +48,12 @@ def share(condition: Value, dtype: str, axes: Axes = None) -> Value:
     return yes / clamp_min(yes + no, 1)
 
 
-def scaled(x: Value, axes: Axes) -> tuple[Value, Value, Value]:
-    """The bits of the largest magnitude, the power of two below it, and `x` in that unit."""
+def scaled(x: Value, axes: Axes, bound: Value | None = None) -> tuple[Value, Value, Value]:
+    """The bits of the largest magnitude or a `bound`, the power of two below, and `x` over that."""
     layout = FORMATS[x.dtype]
-    magnitudes = x.bitcast(layout.integer) & layout.magnitude_mask
-    top = _reduced("max", layout.integer, magnitudes, axes)
+    top = (x if bound is None else bound).bitcast(layout.integer) & layout.magnitude_mask
+    if bound is None:
+        top = _reduced("max", layout.integer, top, axes)
     unit = clamp_min(top & layout.exponent_mask, layout.power_of_two(1 - layout.bias))
     unit = clamp_max(unit, layout.power_of_two(layout.bias - 1))
     y = x.raw("multiply", (2 * layout.power_of_two(0) - unit).bitcast(x.dtype))

@@ -1,6 +1,7 @@
 """The primitives that XLA must be given in another form on a GPU. The values are the same.
 
-There its float32 quotients and roots are approximate, and a loop launches kernels at every turn.
+There its float32 quotients and roots are approximate, a loop launches kernels at every turn, and
+only bfloat16 products are fast.
 """
 
 from collections.abc import Callable
@@ -21,11 +22,15 @@ Form = Callable[..., Array]
 
 
 def divide(a: Array, b: Array) -> Array:
-    return _by_platform(_divide, a, b)
+    return by_platform(_divide, a, b)
 
 
 def sqrt(x: Array) -> Array:
-    return _by_platform(_sqrt, x)
+    return by_platform(_sqrt, x)
+
+
+def short_product(x: Array, y: Array) -> Array:
+    return by_platform(_short_product, x, y)
 
 
 def for_each_bit(body: Callable[[Array, Array], Array], start: Array) -> Array:
@@ -44,7 +49,12 @@ def for_each_bit(body: Callable[[Array, Array], Array], start: Array) -> Array:
             start = turn(at, start)
         return lax.optimization_barrier(start)  # Or each element might compute it again.
 
-    return _by_platform(loop, start, *traced.consts)
+    return by_platform(loop, start, *traced.consts)
+
+
+def _short_product(on_gpu: bool, x: Array, y: Array) -> Array:
+    x, y = (own.astype("bfloat16" if on_gpu else "float32") for own in (x, y))
+    return jnp.matmul(x, y, preferred_element_type="float32")
 
 
 def _divide(on_gpu: bool, a: Array, b: Array) -> Array:
@@ -59,7 +69,7 @@ def _sqrt(on_gpu: bool, x: Array) -> Array:
 _FORM = Primitive("lion_suite_by_platform")
 
 
-def _by_platform(form: Form, *arrays: Array) -> Array:
+def by_platform(form: Form, *arrays: Array) -> Array:
     with jax.enable_x64(True):
         (result,) = jax.make_jaxpr(partial(form, False))(*arrays).out_avals
     return _FORM.bind(*arrays, form=form, result=result)
@@ -84,7 +94,7 @@ def _batched(arrays: Any, axes: Any, *, form: Form, result: Any) -> tuple[Array,
     def for_each(on_gpu: bool, *arrays: Array) -> Array:
         return jax.vmap(partial(form, on_gpu), tuple(axes))(*arrays)
 
-    return _by_platform(for_each, *arrays), 0
+    return by_platform(for_each, *arrays), 0
 
 
 def jvp(function: Callable[..., Any], arrays: Any, tangents: Any) -> Any:

@@ -21,7 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType
 
-from lion_core._backend import HALF, Job, Program, Rule, Target, global_norm, norm_in
+from lion_core._backend import HALF, Job, Program, Rule, global_norm, norm_in
 
 from . import fusion, kernels
 from .gpu import jvp
@@ -110,7 +110,8 @@ class _Step:
         jobs, stored = list(map(Job, self.programs, tensors)), self.stored
         batches = defaultdict(list)
         for at in fused:
-            batches[self.sources[at], jobs[at].program.schedule(Target(stored[at]))].append(at)
+            target = kernels.target(program := jobs[at].program, stored[at])
+            batches[self.sources[at], program.schedule(target)].append(at)
         results: dict[int, Arrays] = {}
         with jax.enable_x64(True):
             shared = self._shared(bool(fused), jobs, numbers, count)

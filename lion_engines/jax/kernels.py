@@ -22,13 +22,14 @@ from lion_core._backend import (
     WORKSPACE,
     Call,
     Exchange,
+    Formats,
     Function,
     Gradient,
     KernelSchedule,
     Layout,
-    Loop,
     Program,
     Shard,
+    Target,
     norm_schedule,
     waves,
 )
@@ -55,6 +56,12 @@ def obstacle(programs: Iterable[Program]) -> str | None:
     except jax.errors.JaxRuntimeError as error:
         return f"XLA has refused it ({error})"
     return None
+
+
+def target(program: Program, output: str = "param") -> Target:
+    """XLA has no product on a CPU that is faster than the kernels' own."""
+    is_own = program.multiplies and _backend.has_int16_products()
+    return Target(output, products=Formats("int16", long="int16") if is_own else Formats())
 
 
 def scalars(function: Function, numbers: Mapping[str, Array]) -> dict[str, Array]:
@@ -137,7 +144,7 @@ class _Wave:
     def __init__(
         self, schedule: KernelSchedule, shapes: Any, operands: Operands, shared: Any
     ) -> None:
-        others = [step for step in schedule.steps if not isinstance(step, Loop)]
+        others = [step for step in schedule.segments if isinstance(step, Call | Exchange)]
         apart = {*schedule.results, *(name for step in others for name in step.arrays)}
         self.layout = Layout(schedule, list(map(Shard.whole, shapes)), apart)
         self.buffers: dict[str, list[Any]] = operands | {name: [x] for name, x in shared.items()}

@@ -74,6 +74,17 @@ class JaxOps(Ops):
 
     concatenate: Any = staticmethod(jnp.concatenate)
 
+    def short_product(self, x: Array, y: Array, dtype: str) -> Array:
+        return self.cast(gpu.short_product(x, y), dtype)
+
+    def long_product(self, x: Array, y: Array, dtype: str) -> Array:
+        def form(on_gpu: bool, x: Array, y: Array) -> Array:
+            ops = JaxOps()
+            ops.multiplies_float64 = not on_gpu
+            return Ops.long_product(ops, x, y, dtype)
+
+        return gpu.by_platform(form, x, y)
+
     def by_block(self, x: Array, function: Callable[[Any, int], Any]) -> Array:
         """On a mesh with explicit axes, XLA is left to place what lies between the reshapes."""
         run, sharding = partial(super().by_block, function=function), jax.typeof(x).sharding

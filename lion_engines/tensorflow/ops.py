@@ -100,8 +100,12 @@ class TensorFlowOps(Ops):
     def iota(self, shape: tuple[int, ...]) -> Any:
         return tf.reshape(tf.range(tf.reduce_prod(shape), dtype=tf.int32), shape)
 
-    def diagonal(self, x: Any) -> Any:
-        return tf.linalg.diag_part(x)[..., None]
+    def concatenate(self, parts: Any, axis: int = 0) -> Any:
+        return tf.concat(parts, axis)
+
+    @property
+    def multiplies_float64(self) -> bool:  # type: ignore[override]
+        return self.platform == "cpu"
 
     def max_along(self, x: Any, axes: tuple[int, ...]) -> Any:
         return tf.maximum(tf.reduce_max(x, axes, keepdims=True), 0)

@@ -221,7 +221,7 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
         aligned = is_alike and split is not None
     else:
         aligned = _is_direct(entry, program, mode)
-    schedule = program.schedule(target_of(mode, param.device), split or ())
+    schedule = program.schedule(target_of(mode, param.device, program.multiplies), split or ())
     step = state["step"] if program.reads("count") else None
     where = param.device, groups, bool(placement), aligned, split is None
     return Kind(program.generic, schedule, mode, *where, step, turn)

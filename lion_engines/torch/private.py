@@ -62,13 +62,6 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return is_null and tensor.untyped_storage().nbytes() > 0
 
 
-def int8_product() -> Any:
-    """The product of int8 matrices as int32, where oneDNN computes it. Otherwise None."""
-    is_fast = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    has_vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)
-    return getattr(torch, "_int_mm", None) if is_fast and has_vnni() else None
-
-
 def is_flat_parameter(param: Tensor) -> bool:
     """Whether FSDP1 has made this of several tensors."""
     return getattr(param, "_is_flat_param", False) or type(param).__name__ == "FlatParameter"

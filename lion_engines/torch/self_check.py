@@ -15,6 +15,7 @@ from lion_core._backend import (
     NUMPY,
     TILES,
     Job,
+    KernelSchedule,
     Layout,
     Program,
     Rule,
@@ -30,6 +31,7 @@ from lion_core._backend import (
 
 from . import capture
 from .arrays import to_tensor
+from .runners.choice import target_of
 
 _ROWS = (CHUNK + 256 + 37,), (261,)  # Two programs with both loops, and the narrow loop.
 _MATRIX = (11, 40)
@@ -84,8 +86,9 @@ def _check(
     if capturable:  # Only a capture launches this, and nothing should be compiled within one.
         words = np.array([0, 16, 2**47 + 16])
         torch.testing.assert_close(triton.written(words, device).cpu().numpy(), words)
-    schedule, random = program.schedule(Target(), split), np.random.default_rng(0)
-    shapes = [_scratch_shape(program.shape, split)] * 2 if program.shape else _ROWS
+    schedule = program.schedule(target_of("triton", device, program.multiplies), split)
+    random = np.random.default_rng(0)
+    shapes = [_scratch_shape(program.shape, schedule)] * 2 if program.shape else _ROWS
     layout = Layout(schedule, list(map(Shard.whole, shapes)))
     norm = norm_schedule(program.grad_dtype, program.work, speculate=False)
     norm_layout = Layout(norm, [Shard.whole((math.prod(shape),)) for shape in shapes])
@@ -132,8 +135,10 @@ def _check(
         )
 
 
-def _scratch_shape(shape: tuple[int, ...], split: tuple[int, ...]) -> tuple[int, ...]:
-    """It has a length of 1 where a schedule relies on that, and room for a block."""
-    free = [axis for axis, n in enumerate(shape) if n != 1 or axis in split]
+def _scratch_shape(shape: tuple[int, ...], schedule: KernelSchedule) -> tuple[int, ...]:
+    """It has room for a block, and what the schedule relies on: lengths of 1, and whole parts."""
+    free = [axis for axis, n in enumerate(shape) if n != 1 or axis in schedule.split]
     lengths = [2] * (len(free) - 2) + list(_MATRIX) if len(free) > 1 else [math.prod(_MATRIX)]
-    return tuple(dict(zip(free, lengths, strict=False)).get(axis, 1) for axis in range(len(shape)))
+    found = dict(zip(free, lengths, strict=False))
+    parts = math.lcm(*(x.length.divisor for x in schedule.arrays.values()))
+    return tuple(math.lcm(found.get(at, 1), math.gcd(n, parts)) for at, n in enumerate(shape))

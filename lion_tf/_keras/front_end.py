@@ -121,7 +121,8 @@ class FrontEnd(RuleStep):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """The optimizer that `get_config` describes."""
-        arguments, factor = in_todays_terms(config, is_drop_in=bool(cls._stock))
+        kind = getattr(cls, "_kind", Rule)
+        arguments, factor = in_todays_terms(config, kind, is_drop_in=bool(cls._stock))
         exclusions = Exclusions(**arguments.pop("exclusions", {}))
         lr = arguments.get("learning_rate")
         # A scheduler may have left the lr below 0, where no rule can start.

@@ -48,12 +48,14 @@ def lr_meanings(rule: Rule, applied: float) -> dict[str, Conversion | None]:
     return {own: None} | {word: convert for word, convert in others.items() if word != own}
 
 
-def in_todays_terms(config: Mapping[str, Any], is_drop_in: bool) -> tuple[dict[str, Any], float]:
+def in_todays_terms(
+    config: Mapping[str, Any], kind: type[Rule], is_drop_in: bool
+) -> tuple[dict[str, Any], float]:
     """With what a config means by the keys that it lacks. Also as for `_with_real_lr`."""
     if is_drop_in:
         return ({"rounding": "nearest"} if config.keys() & STORAGE else {}) | dict(config), 1.0
     is_partition = config.get("rule") == Partition._name
-    implied = (Partition if is_partition else Rule)._implied(config)
+    implied = (Partition if is_partition else kind)._implied(config)
     if config.get("use_ema") or config.get("gradient_accumulation_steps"):  # They round too.
         implied["rounding"] = "nearest"
     has_factor = "reference_lr" not in config and isinstance(config.get("learning_rate"), float)

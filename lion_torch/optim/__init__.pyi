@@ -206,6 +206,10 @@ class Muon(torch.optim.Muon):
         eps_in_max: bool = True,
         out_axes: int | Sequence[int] | None = None,
         batch_axes: int | Sequence[int] | None = None,
+        precision: str = "bfloat16",
+        split: int | Sequence[int] | None = None,
+        normuon_beta: float | None = None,
+        infer_axes: bool = False,
     ) -> None: ...
 
 class NAdam(torch.optim.NAdam):

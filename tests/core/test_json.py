@@ -31,6 +31,7 @@ def test_a_round_trip_keeps_everything(rule):
     loaded = Rule.from_json(text)
     assert (loaded, loaded.like, loaded.to_json()) == (rule, rule.like, text)
     first = [name for name, about in rule._settings().items() if not about.added]
+    first += ["precision"] * (getattr(rule, "precision", None) == "bfloat16")
     assert json.loads(text).keys() == {"rule", "version", "like", *first} - left_out(rule)
 
 

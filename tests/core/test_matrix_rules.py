@@ -60,7 +60,7 @@ def test_a_convolution_is_one_matrix_and_stacked_layers_are_several():
     [
         ({}, (3,)),
         ({}, ()),
-        ({"batch_axes": 0}, (3, 4)),
+        ({"batch_axes": (0, 1)}, (2, 3, 4)),
         ({"out_axes": 2}, (3, 4)),
         ({"out_axes": 0, "batch_axes": 0}, (2, 3, 4)),
     ],

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 import lion_tf
-from lion_core import SGD, Muon, Part, Partition, RMSprop
+from lion_core import SGD, AdamW, Muon, Part, Partition, RMSprop
 from lion_tf import optimizers
 from tests.support.second_release import AFTER, BEFORE, FOLDER, RUNS, flat, tensors
 
@@ -37,7 +37,14 @@ MODELS = {
     "partition-set": (of_rule(Partition(PARTS)), "float32"),
     "partition-scaled": (scaled(of_rule(Partition(PARTS))), "float32"),
     "partition-scheduled": (scheduled, "float32"),
-    "muon": (of_rule(Partition.muon(muon=Muon(0.02), slot_dtype="int8")), "bfloat16"),
+    "muon": (
+        of_rule(
+            Partition(
+                [Part(Muon(0.02, precision="float32"), min_rank=2), AdamW()], slot_dtype="int8"
+            )
+        ),
+        "bfloat16",
+    ),
     "averages": (of_rule(SGD(0.1, 0.5), **AVERAGES), "bfloat16"),
     **{f"drop-in-{x}": (optimizers.AdamW, x) for x in ("float32", "bfloat16", "float16")},
     "drop-in-int8": (scaled(partial(optimizers.SGD, 0.1, 0.5, slot_dtype="int8")), "float32"),

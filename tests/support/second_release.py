@@ -19,9 +19,8 @@ BEFORE, AFTER = range(2), range(2, 4)
 #: By name, a rule and the dtype of its weights.
 RUNS = {
     "partition": (
-        Partition.muon(
-            muon=Muon(0.02),
-            others=AdamW(0.003, weight_decay=0.1),
+        Partition(
+            [Part(Muon(0.02, precision="float32"), min_rank=2), AdamW(0.003, weight_decay=0.1)],
             schedule=Schedule("cosine", 9),
             clip=Clip(global_norm=2.0),
         ),

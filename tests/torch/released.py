@@ -15,7 +15,7 @@ from tests.support.second_release import AFTER, BEFORE, FOLDER, RUNS, flat, tens
 
 from .support import to_torch
 
-MUON = Partition.muon(muon=Muon(0.02), others=AdamW(0.003))
+MUON = Partition.muon(muon=Muon(0.02, precision="float32"), others=AdamW(0.003))
 OURS = {"schedule": Schedule("cosine", 9), "clip": Clip(global_norm=2.0), "no_decay": ["bias"]}
 
 

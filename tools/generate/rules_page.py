@@ -79,9 +79,11 @@ def _values(about: Setting) -> str:
     if isinstance(about.check, checks.OneOf):
         return ", ".join(f'`"{choice}"`' for choice in about.choices)
     if isinstance(about.check, checks.Several):
+        if about.check.each is checks.whole_number:
+            return "a list of integers"
         return f"{about.check.length or 'some'} numbers {_RANGES[about.check.each]}"
     if isinstance(about.check, checks.Optional):
-        return f"{_RANGES[about.check.given]}, or null"
+        return f"{_values(about._replace(check=about.check.given))}, or null"
     return _RANGES[about.check]
 
 
@@ -96,7 +98,7 @@ def _methods(kind: type) -> list[ast.FunctionDef]:
 def _parts(kind: type) -> list[Any]:
     """The slots and the methods."""
     assigned = [node for node in _parsed(kind).body[0].body if isinstance(node, ast.Assign)]
-    methods = [node for node in _methods(kind) if node.name != "__post_init__"]
+    methods = [node for node in _methods(kind) if node.name not in ("__post_init__", "_implied")]
     return [node for node in assigned if ast.unparse(node.targets[0]) == "slots"] + methods
 
 

@@ -19,7 +19,8 @@ _RECORDS = {
     "clip": "Clip | None",
     "no_decay": "NoDecay | Sequence[str] | None",
     "slot_dtype": "SlotDtype",
-    "ns_coefficients": "Sequence[float] | Sequence[Sequence[float]]",
+    "ns_coefficients": "Sequence[float] | Sequence[Sequence[float]] | str",
+    "split": "int | Sequence[int] | None",
 }
 _CORE = "from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules"
 

@@ -26,7 +26,7 @@ A quotient or logarithm is unbounded if its divisor or argument may be 0. The la
 `p + update`, so a step may be off by `r|p| + e(update)`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -333,8 +333,12 @@ class RoundingOps(Ops):
     def iota(self, shape: tuple[int, ...]) -> Bounded:
         return Bounded(NUMPY.iota(shape))
 
-    def diagonal(self, x: Bounded) -> Bounded:
-        return Bounded(NUMPY.diagonal(x.value))
+    def slice(self, x: Bounded, axis: int, start: int, length: int) -> Bounded:
+        return Bounded(*(NUMPY.slice(own, axis, start, length) for own in (x.value, x.errors)))
 
-    def matmul(self, a: Bounded, b: Bounded, transpose_a: bool, transpose_b: bool) -> Bounded:
-        return Bounded(NUMPY.matmul(a.value, b.value, transpose_a, transpose_b))
+    def concatenate(self, parts: Sequence[Bounded], axis: int = 0) -> Bounded:
+        values, errors = zip(*((x.value, x.errors) for x in parts), strict=True)
+        return Bounded(np.concatenate(values, axis), np.concatenate(errors, axis))
+
+    def matmul(self, a: Bounded, b: Bounded, *how: Any) -> Bounded:
+        return Bounded(NUMPY.matmul(a.value, b.value, *how))

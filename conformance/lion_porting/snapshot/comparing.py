@@ -19,8 +19,9 @@ from .forecast import AHEAD, Forecast
 _LR_TOLERANCE = 1e-4
 # Of the highest lr to come. At a decay's very end, rounding is all that is left.
 _LR_FLOOR = 1e-6
-# Their outcome is compared instead: each tensor's weight decay, and the dtypes of its slots.
-_BY_OUTCOME = ("no_decay", *STORAGE)
+# Their outcome is compared instead: each tensor's weight decay, and the dtypes of its slots. Muon's
+# precision only rounds.
+_BY_OUTCOME = ("no_decay", "precision", *STORAGE)
 
 
 class Side(NamedTuple):

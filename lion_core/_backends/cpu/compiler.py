@@ -63,6 +63,11 @@ def obstacle(functions: Sequence[Function]) -> str | None:
     return "this processor lacks float16" if uses_float16 and not has_float16 else None
 
 
+def has_feature(name: str) -> bool:
+    """Whether this processor has an instruction set, by LLVM's name for it."""
+    return f"+{name}" in _host()[2].split(",")
+
+
 def source(emit: Callable[..., None], subject: Hashable) -> str:
     builder = define(ir.Module(), "kernel", ir.VoidType(), _arguments(emit))
     emit(builder, subject, *builder.function.args)

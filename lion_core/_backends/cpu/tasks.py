@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._compile.kernel import Kernel, Loop
+from ..._compile.kernel import Call, Kernel, Loop
 from ..._compile.layout import SUMS, WORKSPACE, Layout, chunks
 from ..._ir.graph import Function, Level, input_node
-from . import x86
+from . import product, x86
 from .building import INDEX, call, element, variable, word
 from .compiler import Compiled, compiled
 from .loop import emit
@@ -43,14 +43,14 @@ class TaskList:
             `created`: one for a buffer, and one for each tensor of an operand.
     """
 
-    def __init__(self, layout: Layout, loops: Sequence[Loop], threads: int) -> None:
+    def __init__(self, layout: Layout, loops: Sequence[Loop | Call], threads: int) -> None:
         self._layout, self._threads = layout, threads
         self._stages: list[np.ndarray] = []
-        self.kernels: dict[Kernel, Compiled] = {}
+        self.kernels: dict[Any, Compiled] = {}
         self.worker, self.copies, self.elements = compiled(_emit_worker), 0, 0
         self._sort_buffers(loops)
         for loop in loops:
-            self._add(loop)
+            self._add(loop) if isinstance(loop, Loop) else self._add_product(loop)
         counts, widths = np.array([rows.shape for rows in self._stages]).T
         needed, lengths = np.repeat(np.cumsum(counts) - counts, counts), np.repeat(widths, counts)
         index = np.column_stack([needed, 2 * len(needed) + np.cumsum(lengths) - lengths])
@@ -59,9 +59,16 @@ class TaskList:
         self.code = np.array([self.worker.address, _yield(), *kernels], np.int64)
         self.head = np.array([0, 0, len(needed), self.table.ctypes.data, self.code.ctypes.data])
 
-    def _sort_buffers(self, loops: Sequence[Loop]) -> None:
+    def _sort_buffers(self, loops: Sequence[Loop | Call]) -> None:
         layout, read, written = self._layout, dict[str, None](), dict[str, None]()
         for loop in loops:
+            if isinstance(loop, Call):
+                *args, result = map(layout.buffer, loop.arrays)
+                read |= {
+                    x: None for x in (*args, result) if x not in written and x in (*args, WORKSPACE)
+                }
+                written[result] = None
+                continue
             kernel, buffers = loop.kernel, {k: layout.buffer(x) for k, x in loop.names.items()}
             old = [buffers[x] for x in (*kernel.setup.inputs, *kernel.reads, *dict(kernel.sums))]
             read |= {x: None for x in old if x not in written}
@@ -104,9 +111,18 @@ class TaskList:
                 folds.append(fold)
             columns += [places, offsets, strides[owners, :-1][:, np.array(spans[own][:-1], bool)]]
         for code, words in [(kernel, columns), *folds]:
-            self.kernels[code] = compiled(emit, code)
-            place = np.full(len(words[0]), KERNELS + list(self.kernels).index(code))
-            self._stages.append(np.column_stack([place, *words]))
+            self._add_stage(emit, code, words)
+
+    def _add_product(self, call: Call) -> None:
+        places = [self._places[self._layout.buffer(name)] for name in call.arrays]
+        code, words = product.tiles(self._layout, call, places)
+        self.elements = max(self.elements, len(words[0]) * product.TILE_COST)
+        self._add_stage(product.emit, code, words)
+
+    def _add_stage(self, emitter: Any, code: Any, words: Sequence[np.ndarray]) -> None:
+        self.kernels[code] = compiled(emitter, code)
+        place = np.full(len(words[0]), KERNELS + list(self.kernels).index(code))
+        self._stages.append(np.column_stack([place, *words]))
 
     def _copies(self, name: str, kind: str, owners: np.ndarray) -> tuple[np.ndarray, Any]:
         """The way from a sum to a copy for each of some tasks, and the tasks that add those up."""

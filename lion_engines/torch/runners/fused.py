@@ -19,9 +19,7 @@ from lion_core._backend import (
     compute_scalars,
 )
 
-from ..private import int8_product
 from .addresses import Addresses
-from .ops import TorchOps
 from .runner import KernelRunner, Values
 from .threads import threads
 
@@ -56,20 +54,3 @@ class FusedRunner(KernelRunner):
             words.append(x)
         frame = np.concatenate(words)
         threads().run(tasks.worker, frame.ctypes.data, tasks.elements)
-
-    def _library(self, out: Tensor) -> TorchOps:
-        return _Int8Ops(out)
-
-
-class _Int8Ops(TorchOps):
-    def __init__(self, out: Tensor) -> None:
-        super().__init__()
-        self._out = out
-
-    def digit_matmul(self, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, dtype: str) -> Tensor:
-        x, y = a.mT if flip_a else a, b.mT if flip_b else b
-        if dtype != "int32" or min(*x.shape[1:], y.shape[2]) < 2:  # A lone row misleads oneDNN.
-            return super().digit_matmul(a, b, flip_a, flip_b, dtype)
-        for u, v, out in zip(x, y, self._out.view(len(x), x.shape[1], y.shape[2]), strict=True):
-            int8_product()(u, v, out=out)
-        return self._out

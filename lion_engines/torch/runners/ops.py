@@ -1,8 +1,9 @@
 """The primitives in plain torch operations."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import lru_cache, reduce
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,6 @@ from torch import Tensor
 
 from lion_core._backend import FORMATS, NUMPY, Function, Loop, Ops, call_on_scalars
 
-_EXACT_TERMS = 2**24 // 64**2
-
 
 class TorchOps(Ops):
     """Constants are 0-d CPU tensors, which combine with tensors on any device.
@@ -20,9 +19,13 @@ class TorchOps(Ops):
     There is no global instance: constants that were made under `FakeTensorMode` are fake.
     """
 
-    def __init__(self, device: torch.device | str = "cpu") -> None:
-        """The device is that of the arrays that are made from no other."""
-        self._device = torch.device(device)
+    def __init__(self, device: torch.device | str = "cpu", out: Tensor | None = None) -> None:
+        """The device is that of the arrays that are made from no other.
+
+        A short product or a concatenation of the size of `out` is written there.
+        """
+        self._device, self._out = torch.device(device), out
+        self.multiplies_float64 = self._device.type == "cpu"
         self._constant = lru_cache(maxsize=64)(_constant)
         self._placed: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
@@ -88,7 +91,10 @@ class TorchOps(Ops):
     def iota(self, shape: tuple[int, ...]) -> Tensor:
         return torch.arange(math.prod(shape), dtype=torch.int32, device=self._device).view(shape)
 
-    concatenate: Any = staticmethod(torch.cat)
+    def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return torch.cat(list(parts), axis, out=self._room(shape, parts[0].dtype))
 
     def reduce_max(self, x: Tensor) -> Tensor:
         return self.max_along(x.reshape(-1), (0,))[0]
@@ -99,12 +105,24 @@ class TorchOps(Ops):
     def max_along(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return x.amax(axes, keepdim=True) if x.numel() else x.sum(axes, True, dtype=x.dtype)
 
-    def digit_matmul(self, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, dtype: str) -> Tensor:
-        """Of int8 digits, in slices whose sums float32 holds exactly."""
-        x, y = (a.mT if flip_a else a).float(), (b.mT if flip_b else b).float()
-        with torch.autocast(a.device.type, enabled=False):
-            pairs = zip(x.split(_EXACT_TERMS, 2), y.split(_EXACT_TERMS, 1), strict=True)
-            return reduce(torch.add, (self.cast(u @ v, dtype) for u, v in pairs))
+    def short_product(self, x: Tensor, y: Tensor, dtype: str) -> Tensor:
+        """A lower `float32_matmul_precision` keeps these operands whole, and sums in float32."""
+        kind = getattr(torch, dtype)
+        widened: dict[str, Any] = {} if x.dtype == kind else {"out_dtype": kind}
+        out = self._room([*x.shape[:2], y.shape[2]], kind)
+        with torch.autocast(x.device.type, enabled=False) if not x.is_meta else nullcontext():
+            return (
+                torch.bmm(x, y, **widened) if out is None else torch.bmm(x, y, **widened, out=out)
+            )
+
+    def long_product(self, x: Tensor, y: Tensor, dtype: str) -> Tensor:
+        """The products of its digits have the size of `out` too."""
+        return Ops.long_product(TorchOps(x.device), x, y, dtype)
+
+    def _room(self, shape: list[int], dtype: torch.dtype) -> Tensor | None:
+        out = self._out
+        fits = out is not None and out.dtype == dtype and out.numel() == math.prod(shape)
+        return out.view(shape) if out is not None and fits else None
 
 
 def is_number(x: Tensor) -> bool:

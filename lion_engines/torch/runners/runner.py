@@ -81,8 +81,8 @@ class KernelRunner(Runner):
                 yield self._parts(step, {x: [self._array(buffers, x)] for x in step.arrays})
             elif isinstance(step, Call):
                 *args, out = (self._array(buffers, name) for name in step.arrays)
-                result = step.run(self._library(out), args, self._layout.shards)
-                if result is not out:
+                result = step.run(TorchOps(self._device, out), args, self._layout.shards)
+                if result.data_ptr() != out.data_ptr():
                     out.view(result.shape).copy_(result)
             else:
                 self._launch(step, buffers)
@@ -94,10 +94,6 @@ class KernelRunner(Runner):
     def _array(self, buffers: Values, name: str) -> Tensor:
         dtype = getattr(torch, self._schedule.arrays[name].dtype)
         return buffers[self._layout.buffer(name)][self._layout.span(name)].view(dtype)
-
-    def _library(self, out: Tensor) -> TorchOps:
-        """Its results may be written to `out`, and then they are that tensor."""
-        return TorchOps(self._device)
 
     @abstractmethod
     def _memory(self, size: int, zeros: bool) -> Tensor:
