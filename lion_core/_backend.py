@@ -111,7 +111,7 @@ if TYPE_CHECKING:
     from ._backends.cpu.compiler import obstacle
     from ._backends.cpu.product import has_int16_products
     from ._backends.cpu.rows import Rows
-    from ._backends.cpu.scalars import compute_scalars
+    from ._backends.cpu.scalars import Scalars
     from ._backends.cpu.tasks import COPIES, TaskList
     from ._backends.cpu.threads import Threads
     from ._backends.cpu.xla import frame_of, handler, scalar_handler
@@ -122,7 +122,7 @@ _COMPILED = {
     **dict.fromkeys(("COPIES", "TaskList"), "tasks"),
     "has_int16_products": "product",
     "Rows": "rows",
-    "compute_scalars": "scalars",
+    "Scalars": "scalars",
     "Threads": "threads",
     **dict.fromkeys(("frame_of", "handler", "scalar_handler"), "xla"),
 }

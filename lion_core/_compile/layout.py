@@ -39,9 +39,17 @@ class Layout:
     """
 
     def __init__(
-        self, schedule: KernelSchedule, shards: Sequence[Shard], apart: Container[str] = ()
+        self,
+        schedule: KernelSchedule,
+        shards: Sequence[Shard],
+        apart: Container[str] = (),
+        scalars: Sequence[int] = (),
     ) -> None:
-        """The arrays that are `apart` get a buffer of their own name."""
+        """The arrays that are `apart` get a buffer of their own name.
+
+        Where tensors differ in their `scalars`, that has the byte at which each one's begin.
+        """
+        self._scalars = np.array(scalars or 0)
         self.schedule, self.shards, self.count = schedule, shards, len(shards)
         self._whole, self._local, self._starts = np.array(shards, np.int64).transpose(1, 0, 2)
         self.sizes = {SUMS: 0, WORKSPACE: 0}
@@ -60,6 +68,8 @@ class Layout:
     def offsets(self, name: str) -> np.ndarray:
         """The byte of its buffer at which each tensor's array begins."""
         array, (_, start) = self.schedule.arrays[name], self._homes.get(name, (name, 0))
+        if self.buffer(name) == SCALARS:
+            return np.full(self.count, start) + self._scalars
         if array.role == "operand" or array.is_shared:
             return np.full(self.count, start)
         lengths = np.ones(self.count, np.int64) if array.role == "extent" else self.lengths(name)

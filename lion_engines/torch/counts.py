@@ -6,10 +6,10 @@ step must see any such edit, and cannot afford to read each tensor.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import itemgetter
+from itertools import repeat
+from operator import itemgetter, setitem, sub
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,80 +20,53 @@ from .plan import State
 from .private import version
 
 _EXACT_IN_FLOAT32 = 2**24
+_STEP = itemgetter("step")
 
 
 class HostCounts:
-    """Tensors over the elements of one array, which is compared and advanced as a whole."""
-
-    def __init__(self) -> None:
-        self._values, self._highest = np.zeros(0), 0
-        self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
-        self._left = b""
+    """As in torch.optim, a count stays the tensor that it was, for all who hold or share it."""
 
     def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
         """Take over the checked int in each of `states`, which are copies of the `old` ones."""
-        steps = [state["step"] for state in states]
-        self._highest = max(steps, default=0)
-        dtype = _dtype(self._highest)
-        if _addresses(old) != self._addresses or dtype != self._values.dtype:
-            values = np.array(steps, dtype)  # Anew, so that a state put aside keeps its count.
-            tensors = [torch.from_numpy(values[at, ...]) for at in range(len(steps))]
-            addresses = list(map(Tensor.data_ptr, tensors))
-            self._values, self._tensors, self._addresses = values, tensors, addresses
-        self._values[:] = steps
-        for state, tensor in zip(states, self._tensors, strict=True):
-            state["step"] = tensor
-        self._left = self._values.tobytes()
-
-    def are_in(self, states: Sequence[Any]) -> bool:
-        """Whether the states hold these counts, just as the last step left them."""
-        return self._values.tobytes() == self._left and _addresses(states) == self._addresses
-
-    def value(self, place: int) -> int:
-        """One parameter's count, as a runner takes it."""
-        return int(self._values[place])
-
-    def advance(self) -> None:
-        self._values += 1
-        self._highest += 1
-        if self._highest > MAX_COUNT:
-            np.minimum(self._values, MAX_COUNT, out=self._values)
-        outgrown = self._highest == _EXACT_IN_FLOAT32
-        self._left = b"" if outgrown else self._values.tobytes()
-
-
-class KeptCounts:
-    """As in torch.optim, a count stays the tensor that it was, for all who hold or share it."""
-
-    def __init__(self) -> None:
-        self._values: list[int] = []
-        self._views: list[np.ndarray] = []
-        self._addresses: list[int] | None = []
-
-    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
         self._values = [state["step"] for state in states]
         for state, before in zip(states, old, strict=True):
             kept, step = (before or {}).get("step"), state["step"]
-            if not _can_count_on(kept, step):
-                dtype = scalar_dtype() if step < _EXACT_IN_FLOAT32 else torch.float64
-                kept = torch.tensor(step, dtype=dtype, device="cpu")
-            state["step"] = kept
-        self._views = [state["step"].numpy() for state in states]
-        self._addresses = _addresses(states)
+            state["step"] = kept if _can_count_on(kept, step) else count_tensor(step)
+        self._views = [state["step"].numpy().reshape(1).data for state in states]
+        self._addresses, self._left = _addresses(states), b"".join(self._views)
+        limits = (_EXACT_IN_FLOAT32 if x.format == "f" else MAX_COUNT for x in self._views)
+        self._room = min(map(sub, limits, self._values))
 
     def are_in(self, states: Sequence[Any]) -> bool:
-        if _addresses(states) != self._addresses or _EXACT_IN_FLOAT32 in self._values:
-            return False
-        return list(map(np.ndarray.item, self._views)) == self._values
+        """Whether the states hold these counts, just as the last step left them."""
+        is_same = self._room > 0 and _addresses(states) == self._addresses
+        return is_same and b"".join(self._views) == self._left
 
     def value(self, place: int) -> int:
+        """One parameter's count, as a runner takes it."""
         return self._values[place]
 
     def advance(self) -> None:
+        self._room -= 1
         self._values = [value + (value < MAX_COUNT) for value in self._values]
-        for view, value in zip(self._views, self._values, strict=True):
-            view.fill(value)
+        list(map(setitem, self._views, repeat(0), self._values))
+        self._left = b"".join(self._views)
+
+
+class UnkeptCounts:
+    """For a state without a "step", as in torch's SGD. They only tell the first step apart."""
+
+    def adopt(self, states: Sequence[State], old: Sequence[Any], devices: Sequence[Any]) -> None:
+        self._values = [state.pop("step") for state in states]
+
+    def are_in(self, states: Sequence[Any]) -> bool:
+        return True
+
+    def value(self, place: int) -> int:
+        return self._values[place] if self._values else 1
+
+    def advance(self) -> None:
+        self._values = []
 
 
 class DeviceCounts:
@@ -165,8 +138,8 @@ class TracedCounts:
         capture.advance(self._states, "step")
 
 
-#: The counts of the parameters that a group is stepping.
-Counts = HostCounts | KeptCounts | DeviceCounts | TracedCounts
+#: The counts of some of the parameters that are being stepped.
+Counts = HostCounts | UnkeptCounts | DeviceCounts | TracedCounts
 
 
 def with_numbers(states: Sequence[Any]) -> list[Any]:
@@ -185,8 +158,9 @@ def with_numbers(states: Sequence[Any]) -> list[Any]:
 
 
 def count_tensor(step: int) -> Tensor:
-    """A count as it lies in a state until the next step."""
-    return torch.from_numpy(np.array(step, _dtype(step)))
+    """In torch.optim's dtype, for as long as that can count."""
+    dtype = scalar_dtype() if step < _EXACT_IN_FLOAT32 else torch.float64
+    return torch.full((), step, dtype=dtype, device="cpu")
 
 
 def scalar_dtype() -> torch.dtype:
@@ -195,20 +169,15 @@ def scalar_dtype() -> torch.dtype:
 
 
 def _can_count_on(x: Any, step: int) -> bool:
-    if type(x) is not Tensor or not x.is_cpu or x.requires_grad:
+    if type(x) is not Tensor or not x.is_cpu or x.requires_grad or x.numel() != 1:
         return False
     is_wide = x.dtype in (torch.float64, torch.int64)
     return (is_wide or (x.dtype == torch.float32 and step < _EXACT_IN_FLOAT32)) and x.item() == step
 
 
-def _dtype(step: int) -> type[np.floating]:
-    """torch.optim's, for as long as that can count."""
-    return np.float32 if step < _EXACT_IN_FLOAT32 else np.float64
-
-
 def _addresses(states: Sequence[Any]) -> list[int] | None:
     try:
-        return list(map(Tensor.data_ptr, map(itemgetter("step"), states)))
+        return list(map(Tensor.data_ptr, map(_STEP, states)))
     except (KeyError, TypeError):
         return None
 

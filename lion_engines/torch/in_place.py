@@ -26,7 +26,6 @@ class Stepper:
         self._batches: list[Batch] = []
 
     @torch.compiler.disable
-    @torch.no_grad()
     def step(
         self,
         rules: Sequence[Rule],
@@ -60,4 +59,5 @@ class Stepper:
             ]
             planned = plan(entries, Choice().mode, self._batches)
             self._rules, self._batches = rules, [batch for batch, _ in planned]
-        take_step([Work(batch, operands, hypers, count, count) for batch, operands in planned])
+        inputs = [{**hypers, "count": count, "index": count}]
+        take_step([Work(batch, selected, inputs) for batch, selected in planned])

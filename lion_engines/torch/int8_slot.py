@@ -157,6 +157,12 @@ def unwrapped(slot: Any) -> Any:
     return slot.codes if hasattr(slot, "codes") else slot.numbers()
 
 
+def saved_values(slot: Int8Slot) -> Tensor:
+    """In a plain tensor, which every loader takes for what it is."""
+    plain = unwrapped(slot)
+    return recoded(plain, torch.bfloat16) if plain.dtype == torch.int8 else plain
+
+
 def wrap(state: dict[str, Any], names: Iterable[str], old: Mapping[str, Any] | None = None) -> None:
     """Hide the codes of these slots, in the `old` state's wrappers where it has them."""
     for name in names:

@@ -1,9 +1,8 @@
-"""Checking a group's tensors and sorting them into batches, once for as long as they stay alike."""
+"""Checking tensors and sorting them into batches, once for as long as they stay alike."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +23,14 @@ from lion_core._backend import (
     name_of,
     norm_schedule,
     program_for,
+    slot_shape,
+    to_numpy,
     waves,
 )
 
 from . import sharding
 from .memory import is_direct, size_in_reals
-from .runners.addresses import Addresses, Operands, Watch, check_storage, overlap_turns
+from .runners.addresses import Watch, check_storage, overlap_turns
 from .runners.choice import Mode, runner_for, target_of
 from .runners.runner import Runner
 from .unsupported import Unsupported, unsupported
@@ -38,7 +39,13 @@ State = dict[str, Any]
 
 
 class Entry(NamedTuple):
-    """A parameter with a gradient, its complete state, and the rule that applies to it."""
+    """A parameter with a gradient, its complete state, and the rule that applies to it.
+
+    Attributes:
+        group: Tensors share their hyperparameters if they have the same.
+        by_rows: Only the rows that its sparse gradient has are to be stepped.
+        stock_slots: A small slot may have axes of length 1, and another precision or device.
+    """
 
     path: str
     rule: Rule
@@ -46,6 +53,9 @@ class Entry(NamedTuple):
     grad: Tensor
     state: State
     output_axis: int = 0
+    group: int = 0
+    by_rows: bool = False
+    stock_slots: bool = False
 
 
 ChooseMode = Callable[[Entry, Program], Mode]
@@ -58,7 +68,7 @@ class Kind(NamedTuple):
         distributed: They are DTensors.
         aligned: They can be `Batch.direct`. For DTensors, as far as their placements tell.
         gathered: Every rank gathers each tensor, takes the same step, and keeps its part.
-        step: The number of earlier steps, if the program reads it.
+        scalars: What they all have in common, unless one call takes a set of scalars for each.
         turn: Parameters that share memory are updated one after the other, as in torch.optim.
     """
 
@@ -70,7 +80,9 @@ class Kind(NamedTuple):
     distributed: bool
     aligned: bool
     gathered: bool
-    step: int | None
+    sparse: bool
+    by_rows: bool
+    scalars: Hashable
     turn: int
 
     @property
@@ -91,48 +103,82 @@ class Runners(NamedTuple):
     norm: Runner | None
 
 
-@dataclass(frozen=True)
+class Selected(NamedTuple):
+    """A batch's tensors in one step. `written` has the parameters, and then each slot's tensors."""
+
+    written: list[Tensor]
+    grads: Sequence[Tensor]
+
+
 class Batch:
     """Tensors that one call updates. It knows their places in a list, and holds none of them.
 
     Attributes:
+        leaders: The place of one tensor for each set of scalars that the runners take.
         direct: The runners take the tensors as they are, not through `as_rows`.
+        names: The operands that a step writes.
+        path: That of the first tensor.
+        key: All that its runners depend on.
     """
 
-    kind: Kind
-    places: list[int]
-    shapes: tuple[Any, ...]
-    runners: Runners
-    direct: bool
-    watches: dict[str, Watch]
+    def __init__(
+        self, kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runners]
+    ) -> None:
+        """It takes its runners out of the `spare` ones, if they are there."""
+        if kind.by_size:
+            places.sort(key=lambda at: (-entries[at].param.numel(), entries[at].param.shape))
+        program, own = kind.program, [entries[at] for at in places]
+        self.kind, self.places, self.names = kind, places, ("param", *program.slots)
+        self.path, self.clips = own[0].path, program.reads("grad_norm")
+        self._is_all = places == list(range(len(entries)))
+
+        shared = [_scalars_of(entry, program) for entry in own]
+        leaders = dict(zip(shared, places, strict=True))
+        numbers = {key: number for number, key in enumerate(leaders)}
+        self.leaders, sets = list(leaders.values()), tuple(numbers[key] for key in shared)
+        params = [entry.param for entry in own]
+        shapes = tuple((x.shape, sharding.placement(x)) for x in params)
+        self.key = kind._replace(scalars=None), shapes, sets
+        self.runners = spare.pop(self.key, None) or _runners(kind, params, sets)
+
+        unseen = own if kind.distributed else ()
+        self.direct = kind.aligned and all(_is_direct(x, program, kind.mode) for x in unseen)
+        written, grads = self.first(entries)
+        self.written, self.grads = Watch(self.names, written), Watch(["grad"], grads)
+
+    def first(self, entries: Sequence[Entry]) -> Selected:
+        """The tensors that it was planned for."""
+        own = [entries[at] for at in self.places]
+        slots = [entry.state[name] for name in self.kind.program.slots for entry in own]
+        return Selected([entry.param for entry in own] + slots, [entry.grad for entry in own])
 
     def select(
-        self, params: list[Tensor], grads: list[Tensor], states: list[Any], wrapped: bool = True
-    ) -> Operands | None:
-        """The batch's operands, or None if they are no longer as they were checked."""
-        if len(self.places) < len(params) or self.kind.by_size:
-            params, grads, states = ([x[at] for at in self.places] for x in (params, grads, states))
+        self, params: list[Tensor], grads: list[Tensor], states: list[Any], wrapped: bool
+    ) -> Selected | None:
+        """Its tensors, or None if they are no longer as they were checked.
+
+        If `wrapped`, the 8-bit slots are `Int8Slot`s, unless a script has replaced them.
+        """
+        program = self.kind.program
+        if not self._is_all:
+            params, grads = [params[at] for at in self.places], [grads[at] for at in self.places]
+            states = states and [states[at] for at in self.places]
+        written = params[:]
         try:
-            operands = _operands(self.kind.program, params, grads, states)
-            for name in self.kind.program.coded if wrapped else ():  # Each is an `Int8Slot`.
-                operands[name] = list(map(attrgetter("codes"), operands[name]))
+            for name in program.slots:
+                slots = map(itemgetter(name), states)
+                written += [x.codes for x in slots] if wrapped and name in program.coded else slots
         except (AttributeError, KeyError, TypeError):
             return None
-        for name, tensors in operands.items():  # One by one, while its tensors are in the cache.
-            if not self.watches[name].follow(tensors):
-                return None
-        return operands
-
-    def addresses(self) -> Addresses | None:
-        """Where the operands lay when they were last selected, if their device has addresses."""
-        found: Any = {name: watch.addresses for name, watch in self.watches.items()}
-        return None if found["param"] is None else found
+        is_alike = self.written.follow(written) and self.grads.follow(grads)
+        return Selected(written, grads) if is_alike else None
 
 
-def plan(
-    entries: Sequence[Entry], choose: ChooseMode, earlier: Sequence[Batch] = ()
-) -> list[tuple[Batch, Operands]]:
-    """Check every tensor, and return the batches with their operands.
+Planned = list[tuple[Batch, Selected]]
+
+
+def plan(entries: Sequence[Entry], choose: ChooseMode, earlier: Sequence[Batch] = ()) -> Planned:
+    """Check every tensor, and return the batches with their tensors.
 
     They take over the runners of like `earlier` batches, with what those have learnt and uploaded.
     """
@@ -140,9 +186,10 @@ def plan(
     turns = overlap_turns([entry.param for entry in entries])
     for at, (entry, turn) in enumerate(zip(entries, turns, strict=True)):
         places.setdefault(_kind(entry, choose, turn), []).append(at)
-    spare = {(batch.kind._replace(step=None), batch.shapes): batch.runners for batch in earlier}
+    spare = {batch.key: batch.runners for batch in earlier}
     kinds = sorted(places, key=lambda kind: kind.turn)
-    return [_batch(kind, places[kind], entries, spare) for kind in kinds]
+    batches = [Batch(kind, places[kind], entries, spare) for kind in kinds]
+    return [(batch, batch.first(entries)) for batch in batches]
 
 
 def replanned(
@@ -151,15 +198,16 @@ def replanned(
     grads: list[Tensor],
     states: list[Any],
     wrapped: bool = True,
-) -> list[tuple[Batch, Operands]] | None:
+) -> Planned | None:
     """What `plan` would return, if all tensors are as they were when it made these batches."""
-    planned = []
+    planned, has_moved = [], False
     for batch in batches:
-        operands = batch.select(params, grads, states, wrapped)
-        if operands is None:
+        selected = batch.select(params, grads, states, wrapped)
+        if selected is None:
             return None
-        planned.append((batch, operands))
-    if any(batch.watches["param"].has_moved for batch in batches):
+        planned.append((batch, selected))
+        has_moved |= batch.written.has_moved
+    if has_moved:
         turns = overlap_turns(params)
         if any(turns[at] != batch.kind.turn for batch in batches for at in batch.places):
             return None
@@ -182,21 +230,33 @@ def split_of(param: Tensor, program: Program) -> tuple[int, ...] | None:
     return tuple(sorted(cuts)) if cuts and program.is_shardable else None
 
 
-def check_slots(path: str, param: Tensor, rule: Rule, state: State, program: Program) -> None:
+def check_slots(
+    path: str, param: Tensor, rule: Rule, state: State, program: Program, stock: bool = False
+) -> None:
+    """For `stock`, see `Entry.stock_slots`."""
     for name, dtype in program.slots.items():
         slot, what = state[name], f"slot {name!r}"
         if not isinstance(slot, Tensor):
             raise TypeError(f"{what} of {path!r} must be a tensor, got {type(slot).__name__}")
-        check_slot_shape(rule, name, path, slot.shape, param.shape)
+        _check_writable(what, path, slot)
+        is_upright = stock and name in program.axes and slot.is_floating_point()
+        if is_upright and slot.shape == stock_shape(program.axes[name], param):
+            continue
+        if slot.shape != slot_shape(program.axes.get(name), param.shape):
+            check_slot_shape(rule, name, path, slot.shape, param.shape)
         check_slot_dtype(name, path, name_of(slot.dtype), dtype)
         if name not in program.axes and sharding.placement(slot) != sharding.placement(param):
             raise ValueError(f"{what} of {path!r} is not sharded as the parameter is")
         _check_device(what, path, slot, param)
-        _check_writable(what, path, slot)
+
+
+def stock_shape(axes: tuple[int, ...], param: Tensor) -> tuple[int, ...]:
+    """torch.optim keeps a small slot as a scalar, or with a length of 1 in the axes it lacks."""
+    return slot_shape(axes, param.shape, keepdims=True) if axes else ()
 
 
 def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
-    path, rule, param, grad, state, output_axis = entry
+    path, rule, param, grad, state = entry[:5]
     dtype, grad_dtype = name_of(param.dtype), name_of(grad.dtype)
     check_parameter(path, dtype)
     _check_writable("the data", path, param)
@@ -205,8 +265,8 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     check_shape("the gradient", path, grad.shape, param.shape)
     _check_device("the gradient", path, grad, param)
     check_storage(f"the gradient of {path!r}", grad)
-    program = program_for(rule, dtype, grad_dtype, form_of(path, param, output_axis))
-    check_slots(path, param, rule, state, program)
+    program = program_for(rule, dtype, grad_dtype, form_of(path, param, entry.output_axis))
+    check_slots(path, param, rule, state, program, entry.stock_slots)
 
     mode = choose(entry, program)
     groups, placement = sharding.groups_of(param), sharding.placement(param)
@@ -222,38 +282,36 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
     else:
         aligned = _is_direct(entry, program, mode)
     schedule = program.schedule(target_of(mode, param.device, program.multiplies), split or ())
-    step = state["step"] if program.reads("count") else None
+    # Ranks may differ in their mode, but those that exchange anything must have the same batches.
+    exchanges = groups and (
+        program.reads("grad_norm") or split is None or not program.is_elementwise
+    )
+    is_joined = mode in ("fused", "triton") and not exchanges
+    scalars = id(param) if entry.by_rows else None if is_joined else _scalars_of(entry, program)
     where = param.device, groups, bool(placement), aligned, split is None
-    return Kind(program.generic, schedule, mode, *where, step, turn)
+    return Kind(
+        program.generic, schedule, mode, *where, grad.is_sparse, entry.by_rows, scalars, turn
+    )
+
+
+def _scalars_of(entry: Entry, program: Program) -> Hashable:
+    """Equal for tensors whose steps have the same."""
+    return entry.group, program.reads("count") and entry.state["step"]
 
 
 def _is_direct(entry: Entry, program: Program, mode: Mode) -> bool:
     full = [entry.state[name] for name in program.slots if name not in program.axes]
     small = [entry.state[name] for name in program.axes]
     row_major = bool(program.coded or program.outputs["param"].shape)
-    return mode in ("fused", "triton") and is_direct(
-        [entry.param, entry.grad, *full], small, row_major
+    return (
+        mode in ("fused", "triton")
+        and all(name_of(x.dtype) == program.work and x.device == entry.param.device for x in small)
+        and is_direct([entry.param, entry.grad, *full], small, row_major)
     )
 
 
-def _batch(
-    kind: Kind, places: list[int], entries: Sequence[Entry], spare: dict[Any, Runners]
-) -> tuple[Batch, Operands]:
-    if kind.by_size:
-        places = sorted(
-            places, key=lambda at: (-entries[at].param.numel(), entries[at].param.shape)
-        )
-    _, _, params, grads, states, _ = zip(*(entries[at] for at in places), strict=True)
-    operands = _operands(kind.program, list(params), list(grads), states)
-    shapes = tuple((x.shape, sharding.placement(x)) for x in params)
-    runners = spare.pop((kind._replace(step=None), shapes), None) or _runners(kind, params)
-    unseen = places if kind.distributed else ()
-    direct = kind.aligned and all(_is_direct(entries[at], kind.program, kind.mode) for at in unseen)
-    watches = {name: Watch(tensors) for name, tensors in operands.items()}
-    return Batch(kind, places, shapes, runners, direct, watches), operands
-
-
-def _runners(kind: Kind, params: Sequence[Tensor]) -> Runners:
+def _runners(kind: Kind, params: Sequence[Tensor], sets: Sequence[int]) -> Runners:
+    """`sets` has the number of each tensor's set of scalars."""
     schedule, program = kind.schedule, kind.program
     rows = [Shard.whole((size_in_reals(sharding.local(x)),)) for x in params]
     if schedule.rank:
@@ -265,19 +323,14 @@ def _runners(kind: Kind, params: Sequence[Tensor]) -> Runners:
     parts = waves(
         schedule, [x.shape for x in shards], not schedule.split and (is_cached or is_copied)
     )
-    layout = cache(partial(Layout, schedule))
-    found = [(x, runner_for(kind.mode, layout(tuple(shards[x])), kind.device)) for x in parts]
+    size = len(program.scalars.outputs) * to_numpy(program.work).itemsize
+    layout, starts = cache(partial(Layout, schedule)), tuple(size * number for number in sets)
+    layouts = ((x, layout(tuple(shards[x]), scalars=starts[x])) for x in parts)
+    found = [(x, runner_for(kind.mode, own, kind.device)) for x, own in layouts]
     if not program.reads("grad_norm"):
         return Runners(found, None)
     norm = norm_schedule(program.grad_dtype, program.work, speculate=kind.mode == "fused")
     return Runners(found, runner_for(kind.mode, Layout(norm, rows), kind.device))
-
-
-def _operands(
-    program: Program, params: list[Tensor], grads: list[Tensor], states: Sequence[State]
-) -> Operands:
-    slots = {name: list(map(itemgetter(name), states)) for name in program.slots}
-    return {"param": params, "grad": grads, **slots}
 
 
 def _check_shards(entry: Entry, program: Program, with_grad: bool, is_placed: bool) -> None:

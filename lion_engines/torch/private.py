@@ -6,7 +6,6 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
   graph. The same holds under `capturable=True` without `Tensor._version`, which shows an edit to a
   count without waiting for the device, and for a DTensor without `_spec` and `_local_tensor`;
 - `Tensor._is_zerotensor`, the null address shows autograd's zeros;
-- `_int_mm`, matrix products run in float64;
 - `GOMP_parallel`, our own threads share the cores with torch's, which spin for milliseconds after
   each operation;
 - `_is_flat_param` and `_fsdp_flattened`, FSDP1 is known by its parameter's class, which misses
@@ -15,8 +14,8 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
 - `step.hooked`, hooks run twice around a step that is handed to torch;
 - `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
 
-int8 slots need the protocol of wrapper subclasses, and a Partition under ZeroRedundancyOptimizer
-needs that class's `_partition_parameters`. Without those they raise.
+int8 slots need the protocol of wrapper subclasses, and ZeroRedundancyOptimizer that class's
+`_partition_parameters` with its cache. Without those they raise.
 """
 
 import ctypes
@@ -29,6 +28,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+#: The public one takes a tenth of a small model's step.
+set_grad_enabled: Any = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
+#: False if no dispatch mode is active, such as `FakeTensorMode`.
+has_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Any:
@@ -80,7 +83,8 @@ def steps_in_backward(param: Tensor) -> bool:
 def is_recording_a_graph() -> bool:
     """Whether `make_fx` is following torch's operations. It would not see a kernel of ours."""
     try:
-        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        proxy = has_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        return bool(proxy)
     except AttributeError:
         return False
 
@@ -128,6 +132,13 @@ def arguments_written(op: Any, args: Any, kwargs: Any) -> list[Any]:
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """`tensor.data = data`, for a subclass that overrides it."""
     vars(torch._C.TensorBase)["data"].__set__(tensor, data)
+
+
+def is_share_of(zero: Any, group: Any) -> bool:
+    """Whether a ZeroRedundancyOptimizer has made this group for a rank's optimizer."""
+    if "process_group" not in vars(zero):  # It failed before it made any.
+        return False
+    return any(x is group for share in zero._partition_parameters_cache for x in share)
 
 
 def shares_of_this_rank(zero: Any) -> list[dict[str, Any]]:

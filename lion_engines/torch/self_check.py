@@ -1,8 +1,8 @@
 """Holding the Triton kernel against the reference, on scratch tensors, before it is trusted."""
 
 import math
-import traceback
 import warnings
+from subprocess import CalledProcessError
 from typing import Any
 
 import numpy as np
@@ -68,8 +68,7 @@ def passes(
 
 
 def _failure(error: Exception, device: torch.device) -> str:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    if any(frame.f_globals.get("__name__") == "triton.runtime.build" for frame in frames):
+    if isinstance(error, CalledProcessError | FileNotFoundError) or "C compiler" in str(error):
         return (
             "cannot be launched, since Triton needs a working C compiler and Python's headers: "
             "install gcc or clang, or set CC"
@@ -122,7 +121,7 @@ def _check(
 
         runner, tensors = triton.TritonRunner(layout, device, tile), {"grad": placed(grads)}
         count = capture.on_device(step, device) if capturable else step
-        values = runner.scalars(program.scalars, {**hypers, "count": count, "index": count})
+        values = runner.scalars(program.scalars, [{**hypers, "count": count, "index": count}])
         if program.reads("grad_norm"):
             list(triton.TritonRunner(norm_layout, device).run(tensors, values))
         list(runner.run(tensors | found, values))

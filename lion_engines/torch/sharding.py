@@ -1,6 +1,6 @@
 """Tensors that are spread over ranks, and the wrappers that spread them."""
 
-import inspect
+import gc
 import math
 import sys
 from collections.abc import Sequence
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from lion_core._backend import BLOCK, Shard
 
-from .private import specs_and_shards
+from .private import is_share_of, specs_and_shards
 
 #: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
 Groups = tuple[Any, ...]
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class Peers(NamedTuple):
@@ -30,18 +31,18 @@ def _loaded_class(module: str, name: str) -> Any:
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor and isinstance(tensor, _loaded_class("tensor", "DTensor"))
+    return type(tensor) not in _PLAIN and isinstance(tensor, _loaded_class("tensor", "DTensor"))
 
 
 def local(tensor: Any) -> Tensor:
     """The part of a tensor that this rank holds."""
-    return tensor.to_local() if _is_dtensor(tensor) else tensor
+    return shards_of([tensor])[0] if _is_dtensor(tensor) else tensor
 
 
-def shards_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+def shards_of(tensors: Sequence[Any]) -> list[Tensor]:
     """`local` for many DTensors."""
     found = specs_and_shards(tensors)
-    return found[1] if found else list(map(local, tensors))
+    return found[1] if found else [x.to_local() if _is_dtensor(x) else x for x in tensors]
 
 
 def placement(tensor: Any) -> Any:
@@ -168,16 +169,17 @@ def gradients_are_zero(params: Sequence[Any]) -> bool:
     return not any(moved)
 
 
-def enclosing_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is building the caller, if one is.
+def zero_of(groups: Any) -> Any:
+    """The ZeroRedundancyOptimizer that gives a rank's optimizer these groups, if one does.
 
-    It gives each rank's optimizer only some of the tensors and does not say so, while clipping by
-    the global norm needs the gradients of all.
+    They hold only some of the tensors and do not say so, while clipping by the global norm needs
+    the gradients of all. It passes no reference to itself, so its class's instances are asked.
     """
-    zero = _loaded_class("optim", "ZeroRedundancyOptimizer")
-    frame = inspect.currentframe() if zero else None
-    while frame is not None:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), zero):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+    kinds = [_loaded_class("optim", "ZeroRedundancyOptimizer")]
+    is_share = isinstance(groups, list) and groups and isinstance(groups[0], dict)
+    if not (is_share and kinds[0] and torch.distributed.is_initialized()):
+        return None
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    zeros = (x for x in gc.get_referrers(*kinds) if type(x) in kinds)
+    return next((zero for zero in zeros if is_share_of(zero, groups[0])), None)

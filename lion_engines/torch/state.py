@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from lion_core._backend import (
     name_of,
     program_for,
     reads_shapes,
+    slot_shape,
     whole_number,
 )
 
@@ -31,23 +33,30 @@ from .sharding import full_tensor, placed_like, placement
 from .unsupported import Unsupported, unsupported
 
 
-def completed(path: str, param: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
-    """A copy of the state, with what it lacks at its starting value. 8-bit slots are codes."""
+def completed(
+    path: str, param: Tensor, rule: Rule, state: Mapping[str, Any], hypers: Any = None
+) -> State:
+    """A copy of the state, with what it lacks at its starting value. 8-bit slots are codes.
+
+    A running optimizer's `hypers` may have moved on from the rule's.
+    """
     program = program_of(path, param, rule)
     # torch's SGD keeps no count, but has a buffer only after its first step.
     step = state.get("step", int(state.get("momentum_buffer") is not None))
     with unsupported():
         result = {**state, "step": whole_number(f"the step of {path!r}", step)}
     if missing := [name for name in program.slots if state.get(name) is None]:
-        initial = program.initial_values(NUMPY, rule._hypers)
+        initial = _starts(
+            program.generic, *(float((hypers or rule._hypers)[x]) for x in program.initial.inputs)
+        )
         for name in missing:
-            dtype, start = getattr(torch, program.slots[name]), initial[name].item()
+            dtype, start = getattr(torch, program.slots[name]), initial[name]
             start = complex(start, start) if dtype.is_complex else start
             if name in program.axes:
-                shape = rule._slot_shape(name, param.shape)
+                shape = slot_shape(program.axes[name], param.shape)
                 result[name] = torch.full(shape, start, dtype=dtype, device=param.device)
             elif name in program.coded and start:
-                codes = constant_codes(tuple(param.shape), initial[name].item())
+                codes = constant_codes(tuple(param.shape), initial[name])
                 result[name] = placed_like(torch.from_numpy(codes), param)
             else:
                 result[name] = torch.full_like(param, start, dtype=dtype, requires_grad=False)
@@ -122,6 +131,12 @@ def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
             upright = held.shape == rule._slot_shape(name, param.shape, keepdims=True)
             found[name] = held.reshape(rule._slot_shape(name, param.shape)) if upright else held
     return found
+
+
+@lru_cache(maxsize=64)
+def _starts(program: Program, *inputs: float) -> dict[str, float]:
+    hypers = dict(zip(program.initial.inputs, inputs, strict=True))
+    return {name: x.item() for name, x in program.initial_values(NUMPY, hypers).items()}
 
 
 def _stored_as(slot: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,19 +1,20 @@
 """One step of checked batches: the global norm, and then each batch's schedule."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from lion_core._backend import Layout, Shard, join_precisions, norm_schedule
 
 from .memory import as_rows
-from .plan import Batch
-from .runners.addresses import Operands
+from .plan import Batch, Selected
+from .private import set_grad_enabled
+from .runners.addresses import Operands, by_operand
 from .runners.choice import runner_for
 from .runners.ops import TorchOps
-from .runners.runner import Part, Values
+from .runners.runner import Inputs, Part, Runner, Values
 from .sharding import (
     Groups,
     Peers,
@@ -30,71 +31,83 @@ _Run = tuple[Groups, Iterator[list[Part]]]
 
 
 class Work:
-    """A batch with this step's tensors and scalars."""
+    """A batch with this step's tensors, and the inputs of its scalars for each of its `leaders`."""
 
-    def __init__(
-        self, batch: Batch, operands: Operands, hypers: Mapping[str, Any], count: Any, index: Any
-    ) -> None:
-        self.kind, self._batch, self._operands = batch.kind, batch, operands
-        self._addresses = batch.addresses() if batch.direct else None
+    def __init__(self, batch: Batch, selected: Selected, inputs: Inputs) -> None:
+        self.kind, self.batch, (self._written, self._grads) = batch.kind, batch, selected
+        self._addresses = None
         if not batch.direct:
-            grads = list(map(dense_like, operands["grad"], operands["param"]))
-            self._operands = operands | {"grad": grads}
-        inputs = {**hypers, "count": count, "index": index}
+            with torch.no_grad():
+                self._grads = list(map(dense_like, self._grads, self._written))
+        elif batch.written.addresses and batch.grads.addresses:
+            self._addresses = batch.written.addresses | batch.grads.addresses
         self.values = batch.runners.waves[0][1].scalars(self.kind.program.scalars, inputs)
 
     def measure(self) -> Iterator[list[Part]]:
         """Adds the "grad_norm" to the `values`."""
-        grads, addresses = {"grad": self._operands["grad"]}, None
-        if self._addresses:
-            addresses = {"grad": self._addresses["grad"]}
-        else:
-            grads, _ = as_rows({"grad": list(map(awaited, grads["grad"]))}, row_major=False)
-        assert self._batch.runners.norm
-        return self._batch.runners.norm.run(grads, self.values, addresses)
+        grads, addresses = Operands(), self._addresses and {"grad": self._addresses["grad"]}
+        if not addresses:
+            grads, _ = as_rows({"grad": list(map(awaited, self._grads))}, row_major=False)
+        assert self.batch.runners.norm
+        return self.batch.runners.norm.run(grads, self.values, addresses)
 
     def update(self) -> Iterator[list[Part]]:
         """Copies are made for a wave at a time, and after earlier work has written."""
-        kind, waves = self.kind, self._batch.runners.waves
+        waves, addresses = self.batch.runners.waves, self._addresses
+        increment_version(self._written)  # Autograd does not see a kernel's writes.
+        if self.kind.distributed:
+            increment_version(shards_of(self._written))
         for wave, runner in waves:
-            own, addresses = self._operands, self._addresses
-            if len(waves) > 1:
-                own = {name: tensors[wave] for name, tensors in own.items()}
-                addresses = addresses and {name: x[wave] for name, x in addresses.items()}
-            held = own
-            if kind.gathered:
-                held = {name: list(map(gathered, tensors)) for name, tensors in own.items()}
-            elif kind.distributed:
-                local = shards_of if self._batch.direct else lambda x: list(map(awaited, x))
-                held = {name: local(tensors) for name, tensors in own.items()}
-            rows, copies = (held, []) if self._batch.direct else as_rows(held, kind.row_major)
-            for name in own.keys() - {"grad"}:  # Autograd does not see a kernel's writes.
-                torch.autograd.graph.increment_version(own[name])
-                if held is not own:
-                    torch.autograd.graph.increment_version(held[name])
-            yield from runner.run(rows, self.values, addresses)
-            for tensor, copy in copies:
-                tensor.copy_(copy)
-            for name in (name for name in own if kind.gathered and name != "grad"):
-                for tensor, whole in zip(own[name], held[name], strict=True):
-                    tensor.copy_(placed_like(whole, tensor))
+            if not addresses:
+                yield from self._update_copies(wave, runner)
+            elif len(waves) > 1:
+                yield from runner.run({}, self.values, {n: x[wave] for n, x in addresses.items()})
+            else:
+                yield from runner.run({}, self.values, addresses)
         self.values.clear()  # It holds the workspace.
+
+    def _update_copies(self, wave: slice, runner: Runner) -> Iterator[list[Part]]:
+        """Of those tensors that a runner cannot take as they are."""
+        kind, every = self.kind, by_operand(self.batch.names, self._written) | {"grad": self._grads}
+        held = own = {name: tensors[wave] for name, tensors in every.items()}
+        if kind.distributed:
+            part = gathered if kind.gathered else awaited
+            held = {name: list(map(part, tensors)) for name, tensors in own.items()}
+        rows, copies = as_rows(held, kind.row_major)
+        for name in kind.program.axes:
+            stored = rows[name]
+            rows[name] = [x.to(kind.device, getattr(torch, kind.program.work)) for x in stored]
+            copies[:0] = [(a, b) for a, b in zip(stored, rows[name], strict=True) if a is not b]
+        yield from runner.run(rows, self.values)
+        for tensor, copy in copies:
+            tensor.copy_(copy)
+        for name in self.batch.names if kind.gathered else ():
+            for tensor, whole in zip(own[name], held[name], strict=True):
+                if whole is not tensor:
+                    tensor.copy_(placed_like(whole, tensor))
 
 
 def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
     """Update all tensors. The global norm also covers the tensors of the `peers`."""
-    clipped = [work for work in works if work.kind.program.reads("grad_norm")]
-    if clipped or peers:
-        norms = _global_norm(clipped, peers)
-        for work in clipped:
-            norm, device = norms[work.kind.program.work], work.kind.device
-            work.values["grad_norm"] = TorchOps().placed(norm, device).to(device)
+    was_enabled = torch.is_grad_enabled()
+    try:
+        set_grad_enabled(False)
+        clipped = [work for work in works if work.batch.clips]
+        if clipped or peers:
+            norms = _global_norm(clipped, peers)
+            for work in clipped:
+                norm, device = norms[work.kind.program.work], work.kind.device
+                work.values["grad_norm"] = TorchOps().placed(norm, device).to(device)
 
-    # Sharded batches share their collectives. The rest go in turn, as they may share memory.
-    _run_together([(x.kind.groups, x.update()) for x in works if x.kind.schedule.split])
-    for work in works:
-        if not work.kind.schedule.split:
-            _run_together([((), work.update())])
+        # Sharded batches share their collectives. The rest go in turn, as they may share memory.
+        if sharded := [(x.kind.groups, x.update()) for x in works if x.kind.schedule.split]:
+            _run_together(sharded)
+        for work in works:
+            if not work.kind.schedule.split:
+                for _ in work.update():  # Its sums are complete as they are.
+                    pass
+    finally:
+        set_grad_enabled(was_enabled)
 
 
 def _run_together(runs: Sequence[_Run], peers: Groups = ()) -> None:

@@ -50,5 +50,5 @@ def _trial(rule: Rule, like: Tensor, like_grad: Tensor) -> Tensor:
     param, grad = (x.detach().clone().copy_(ones) for x in (like, like_grad))
     entry = Entry("scratch", rule, param, grad, completed("scratch", param, rule, {}))
     planned = plan([entry], lambda *_: "per tensor")
-    take_step([Work(batch, operands, rule._hypers, 0, 0) for batch, operands in planned])
+    take_step([Work(*x, [rule._hypers | {"count": 0, "index": 0}]) for x in planned])
     return param

@@ -1,8 +1,7 @@
 """The step that a class of torch.optim gets from us. Its constructor, groups and state stay."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,19 +12,21 @@ from lion_engines.torch.runners.addresses import check_storage, is_tracing
 from lion_engines.torch.unsupported import Unsupported
 
 from .._optim import groups as _groups
-from .._optim import saving
+from .._optim import migration
 from .._optim.groups import Group
-from .._optim.stepping import Stepping
+from .._optim.layout import StockLayout
+from .._optim.optimizer import Optimizer
+from .._optim.stepper import Stepper
 from . import loading, stock_step
 from .spelling import Spelling
-from .storage import Storage
 
 
-class DropIn(Stepping):
+class DropIn(Optimizer):
     """It comes before torch's class among the bases."""
 
     _spelling: ClassVar[Spelling]
     _own: Group  # Those of our settings that the constructor got. Only they are keys of a group.
+    _layout: StockLayout
     _warned = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -37,17 +38,19 @@ class DropIn(Stepping):
         if own:
             self._own = self._plain({**self.defaults, **own, "params": []})
             self.defaults.update(self._own)
-            self._complete_groups()
-            groups = self._engine_groups()
-            _groups.check_patterns([_groups.rule_of(self._kind, x) for x in groups], groups)
+            self._make_groups_plain()
+            _groups.check_patterns(map(self._rule_of, self.param_groups), self.param_groups)
         if own.get("slot_dtype") or own.get("kahan"):
             self.state.clear()  # Adagrad's, which torch has made in its own storage.
         try:
-            groups = self._checked()
-            for group, rule in zip(groups, self._rules(groups, is_tracing()), strict=True):
-                self._storage.widen(self.state, group, rule)
+            stock_step.check_replaceable(self, self._spelling.stock)
+            stepper = Stepper(is_tracing())
+            for group, own in zip(
+                stepper.read(self, self.param_groups), stepper.settings, strict=True
+            ):
+                self._layout.widen(self.state, group, own.checked.rule)
         except Unsupported as obstacle:
-            self._fall_back(obstacle, stacklevel=4)
+            self._announce(obstacle, stacklevel=4)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_own": self._own}
@@ -56,13 +59,9 @@ class DropIn(Stepping):
         super().__setstate__(state)
         if state.get("_own") and "rounding" not in self._own:  # A pickle of version 0.1.
             saved = {"state": {}, "param_groups": self.param_groups}
-            groups, self._own = loading.read_groups(
-                self._spelling, self.param_groups, self._own, saved
+            migration.drop_in_unpickled(
+                self, *loading.read_groups(self._spelling, self.param_groups, self._own, saved)
             )
-            self.defaults |= self._own
-            for group, new in zip(self.param_groups, groups, strict=True):
-                group["rounding"] = new["rounding"]
-            saving.hide_codes(self._kind, self._engine_groups(), self.state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -71,31 +70,10 @@ class DropIn(Stepping):
         try:
             self._check_keys(param_group)
             if self._own.keys() & self.defaults.keys():  # Else the constructor is yet to do that.
-                self._complete_groups()
+                self._make_groups_plain()
         except Exception:
             self.param_groups.pop()
             raise
-
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if not self._stepped():
-            stock_step.take(self, self._spelling.stock)
-        return loss
-
-    def state_dict(self) -> dict[str, Any]:
-        self._complete_groups()  # A user may have assigned a Clip.
-        with self.register_state_dict_post_hook(saving.export, prepend=True):
-            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """torch loads what it would keep as it is. Our settings and the slots follow."""
@@ -104,7 +82,7 @@ class DropIn(Stepping):
         def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:  # After the user's hooks.
             if _sizes(saved["param_groups"]) != _sizes(self.param_groups):
                 return saved  # torch refuses it.
-            self._complete_groups()
+            self._make_groups_plain()
             groups, found = loading.read_groups(self._spelling, self.param_groups, own, saved)
             own.update(found)
             state = dict(saved["state"])
@@ -112,7 +90,7 @@ class DropIn(Stepping):
                 self._spelling, self.param_groups, own, groups
             ):
                 if state.get(key):
-                    state[key], slots[param] = self._storage.divide(path, param, rule, state[key])
+                    state[key], slots[param] = self._layout.divide(path, param, rule, state[key])
             return {**saved, "state": state, "param_groups": groups}
 
         def after(_: Any) -> None:
@@ -130,33 +108,31 @@ class DropIn(Stepping):
 
     def _forget(self) -> None:
         super()._forget()
-        self._storage = Storage(self._spelling.dialect, self._own.keys() - Rule._settings().keys())
+        self._layout = StockLayout(
+            self._spelling.dialect, self._own.keys() - Rule._settings().keys()
+        )
+        self._counts_updates = "schedule" in self._own
+        self._keys = [key for key in {**self.defaults, **self._own} if key != "lr"]
 
-    def _engine_groups(self) -> list[Group]:
-        return [self._spelling.translated(group, self._own) for group in self.param_groups]
+    def _keys_of(self, group: Group) -> list[str]:
+        return self._keys
 
-    def _rule_of(self, group: Group) -> Rule:
-        return super()._rule_of(self._spelling.translated(group, self._own))
+    def _translated(self, group: Group) -> Group:
+        return self._spelling.translated(group, self._own)
 
-    def _checked(self) -> list[Group]:
-        """The translated groups, unless the optimizer asks for what only torch's step does."""
-        stock_step.check_replaceable(self, self._spelling.stock)
-        for group in self.param_groups:
-            self._spelling.check(group)
-        return self._engine_groups()
-
-    def _rules(self, groups: list[Group], traced: bool) -> list[Rule]:
-        return [self._stepper(n, traced).read_settings(group)[0] for n, group in enumerate(groups)]
+    def _checked_group(self, group: Group) -> Group:
+        self._spelling.check(group)
+        return self._translated(group)
 
     def _plain(self, group: Group) -> Group:
         """Our settings in a group, checked, as `torch.load(weights_only=True)` opens them."""
-        ours = self._spelling.translated(group, self._own)
+        ours = self._translated(group)
         settings = _groups.settings_of(_groups.rule_of(self._kind, ours), ours)
         return {name: settings[name] for name in self._own}
 
-    def _complete_groups(self) -> None:
+    def _make_groups_plain(self) -> None:
         for group in self.param_groups if self._own else ():
-            _groups.check_labels(self._kind, self._spelling.translated(group, self._own), self._own)
+            _groups.check_labels(self._kind, self._translated(group), self._own)
             group |= self._plain(group)
             if "schedule" in self._own and "updates" not in group:
                 known = (g["updates"] for g in self.param_groups if "updates" in g)
@@ -170,31 +146,22 @@ class DropIn(Stepping):
                     f"a group sets {name!r}, so the optimizer must too: pass {name}=None to it"
                 )
 
-    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
-    @torch.no_grad()
-    def _stepped(self) -> bool:
-        """Take the step, or change nothing and leave it to torch."""
-        traced = is_tracing()
+    def _begin_step(self, traced: bool) -> bool:
         if traced and not self._own:
             return False  # There are no values to differ.
-        try:
-            groups = self._checked()
-            lent = self._storage.lend(self.state, groups, self._rules(groups, traced))
-            prepared = self._prepare(groups, lent, traced)
-        except Unsupported as obstacle:
-            self._check_memory()
-            self._fall_back(obstacle, stacklevel=1)
-            return False
-        # Without a state, each distributed checkpoint takes a step to create one.
-        counts = "schedule" in self._own and (traced or self.state or not self._moves_nothing())
-        self._take(prepared, groups)
-        self._storage.take_back(self.state, prepared.fresh)
-        for group, ours in zip(self.param_groups, groups, strict=True) if counts else ():
-            group["updates"] = ours["updates"]  # It may have gone to the device.
-        self._end_step(bool(counts))
+        stock_step.check_replaceable(self, self._spelling.stock)
+        for group in self.param_groups if self._counts_updates else ():
+            group.setdefault("updates", 0)
         return True
 
-    def _check_memory(self) -> None:
+    def _is_dummy_step(self) -> bool:
+        """Without a state, each distributed checkpoint takes one."""
+        return not self.state and self._moves_nothing()
+
+    def _stock_step(self) -> None:
+        stock_step.take(self, self._spelling.stock)
+
+    def _fall_back(self, obstacle: Unsupported) -> None:
         """torch's step would crash on a tensor whose storage was freed."""
         for number, group in enumerate(self.param_groups):
             for path, param in zip(_groups.paths_of(group, number), group["params"], strict=True):
@@ -202,8 +169,9 @@ class DropIn(Stepping):
                 for name, x in tensors.items() if param.grad is not None else ():
                     if isinstance(x, torch.Tensor):
                         check_storage(f"the {name} of {path!r}", x)
+        self._announce(obstacle, stacklevel=1)
 
-    def _fall_back(self, obstacle: Unsupported, stacklevel: int) -> None:
+    def _announce(self, obstacle: Unsupported, stacklevel: int) -> None:
         """Announce torch's step, if that can do all that was asked for."""
         stock = f"torch.optim.{self._spelling.stock.__name__}"
         if lacking := self._own.keys() - {"rounding"}:

@@ -1,23 +1,21 @@
-"""The torch.optim.Optimizer that runs any rule."""
+"""Our own classes, whose groups hold a rule's settings under the rule's names."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, overload
+from collections.abc import Mapping
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lion_core._backend import DEFAULT, check_parameter, foreign, name_of
 from lion_engines.torch.modes import Choice
-from lion_engines.torch.runners.addresses import is_tracing
 
 from . import groups as _groups
-from . import loading, saving
+from . import loading, migration
 from .groups import Group
-from .stepping import Stepping
+from .optimizer import Optimizer
 
 
-class RuleOptimizer(Stepping):
+class RuleOptimizer(Optimizer):
     """Subclasses name their rule, and spell out its arguments."""
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
@@ -33,10 +31,7 @@ class RuleOptimizer(Stepping):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and we take no such argument.
-        if "rounding" not in self.defaults:  # A pickle of version 0.1.
-            for group in (self.defaults, *self.param_groups):
-                group |= self._kind._implied(group) | group
-            saving.hide_codes(self._kind, self.param_groups, self.state)
+        migration.unpickled(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which may override any setting but `like`. A bad group is not added."""
@@ -59,28 +54,10 @@ class RuleOptimizer(Stepping):
         param_group.update({"params": group["params"], **group})
         self.param_groups.append(param_group)
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient. If anything is wrong, nothing changes."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._step()
-        return loss
-
-    def state_dict(self) -> dict[str, Any]:
-        """The state, in a form that `torch.load(weights_only=True)` opens."""
+    def _make_groups_plain(self) -> None:
         self._adopt_groups()
-        for group in self.param_groups:  # A user may have assigned a Clip or a NumPy number.
-            group |= _groups.settings_of(_groups.rule_of(self._kind_of(group), group), group)
-        with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
-            return super().state_dict()
+        for group in self.param_groups:
+            group |= _groups.settings_of(self._rule_of(group), group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or a stock optimizer's. If it does not fit, nothing changes."""
@@ -97,7 +74,7 @@ class RuleOptimizer(Stepping):
     def _export(self, saved: dict[str, Any]) -> None:
         """Give a state_dict plain counts, and what a stock optimizer needs to go on from it."""
         groups, state = saved["param_groups"], saved["state"]
-        saving.export(self, saved)
+        super()._export(saved)
         for group in groups:
             group |= foreign.stock_options(self._kind_of(group), group)
             for key in state.keys() & group["params"]:
@@ -134,7 +111,7 @@ class RuleOptimizer(Stepping):
 
     def _engine_groups(self) -> list[Group]:
         self._adopt_groups()
-        return self.param_groups
+        return super()._engine_groups()
 
     def _check_parameters(self, group: Group) -> None:
         seen: set[Tensor] = set()
@@ -145,26 +122,16 @@ class RuleOptimizer(Stepping):
             if param in seen:
                 raise ValueError(f"parameter {path!r} appears twice in its group")
             seen.add(param)
-        _groups.tensor_rules(_groups.rule_of(self._kind_of(group), group), group)
+        _groups.tensor_rules(self._rule_of(group), group)
 
     def _check_patterns(self) -> None:
-        rules = [_groups.rule_of(self._kind_of(group), group) for group in self.param_groups]
-        _groups.check_patterns(rules, self.param_groups)
+        _groups.check_patterns(map(self._rule_of, self.param_groups), self.param_groups)
 
-    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
-    @torch.no_grad()
-    def _step(self) -> None:
+    def _begin_step(self, traced: bool) -> bool:
         self._adopt_groups()
-        traced = is_tracing()
-        prepared = self._prepare(self.param_groups, self.state, traced)
-        if traced or not self._is_dummy_step():
-            self._take(prepared, self.param_groups)
-            self._end_step()
-        for param, state in prepared.fresh.items():
-            self.state.setdefault(param, {}).update(state)
+        return True
 
     def _is_dummy_step(self) -> bool:
-        """Trainers create state with a first step that moves nothing. It must not shift the run."""
         begun = any(isinstance(state, dict) and "step" in state for state in self.state.values())
         if begun or any(group["lr"] or group["updates"] for group in self.param_groups):
             return False

@@ -80,10 +80,10 @@ def lion(
             state["step"] = counts.get(place, 0)
             counters.append((counts, place))
         entries.append(Entry(f"params[{at}]", narrow.get(m.dtype, rule), param, grad, state))
-    with torch.no_grad():
-        planned = plan(entries, Choice(foreach).mode)
-        hypers = {**rule._hypers, "lr": lr}
-        take_step([Work(x, operands, hypers, x.kind.step or 0, 0) for x, operands in planned])
+    hypers = {**rule._hypers, "lr": lr, "index": 0}
+    inputs = [{**hypers, "count": entry.state["step"]} for entry in entries]
+    planned = plan(entries, Choice(foreach).mode)
+    take_step([Work(x, selected, [inputs[at] for at in x.leaders]) for x, selected in planned])
     for counts, place in counters:
         counts[place] = (counts.get(place, 0) + 1) % MAX_COUNT
 

@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lion_core._backend import (
     HALF,
@@ -23,6 +24,7 @@ from lion_core._backend import (
     name_of_id,
     named,
     non_negative,
+    resolve,
     stock_settings,
 )
 from lion_engines.torch.unsupported import unsupported
@@ -132,8 +134,6 @@ def below_zero(kind: type[Rule], group: Mapping[str, Any]) -> list[str]:
 
 
 def checked_lr(lr: Any) -> float:
-    if type(lr) is float and 0 < lr < 1:  # As nearly always, and the checks take a while.
-        return lr
     with unsupported():
         return -non_negative("lr", -lr) if _is_negative(lr) else non_negative("lr", lr)
 
@@ -178,7 +178,7 @@ def paths_of(group: Mapping[str, Any], number: int) -> list[str]:
 
 def tensor_rules(rule: Rule, group: Mapping[str, Any]) -> list[Rule]:
     """The rule of each of a group's parameters, with `no_decay` applied."""
-    rules = list(map(rule._for_tensor, names_of(group), (param.ndim for param in group["params"])))
+    rules = resolve(rule, names_of(group), list(map(_shape, group["params"])), whole_model=False)
     if STOCK_STORAGE not in group:
         return rules
     return list(map(cache(_stored_as), rules, (name_of(p.dtype) for p in group["params"])))
@@ -206,9 +206,17 @@ def is_inert(param: Tensor) -> bool:
 def check_patterns(rules: Iterable[Rule], groups: Sequence[Group]) -> None:
     """Refuse a pattern that matches no parameter in any of the groups."""
     names = [name for group in groups for name in names_of(group)]
-    ranks = [param.ndim for group in groups for param in group["params"]]
+    shapes = [_shape(param) for group in groups for param in group["params"]]
     for rule in {repr(rule._selectors): rule for rule in rules}.values():
-        rule._check_patterns(names, ranks)
+        resolve(rule, names, shapes)
+
+
+def has_shape(param: Tensor) -> bool:
+    return not (is_lazy(param) or param.is_nested)
+
+
+def _shape(param: Tensor) -> Sequence[int]:
+    return param.shape if has_shape(param) else (0,) * param.ndim
 
 
 def most_steps(groups: Iterable[Group], state: Mapping[Any, Any]) -> int:

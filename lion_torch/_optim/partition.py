@@ -1,33 +1,30 @@
 """The optimizer of a `Partition`, in which each part has ordinary groups of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
 from lion_core._backend import Partition, Rule
-from lion_engines.torch import sharding
 from lion_engines.torch.private import shares_of_this_rank
 
-from . import factors, migration, parts
 from . import groups as _groups
+from . import migration, parts
 from .base import RuleOptimizer
 from .groups import PART, Group
-from .stepping import Prepared
 
 
 class Partitioned(RuleOptimizer):
     """`defaults` holds the partition. A group holds a part's rule, and that part's number."""
 
     _kind = Partition
-    _ids: Sequence[Any] = ()  # The groups' rules, as the steppers know them.
 
     def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
         self._origins: list[migration.Origin] = []
-        if (zero := sharding.enclosing_zero()) is not None:
-            zero.load_state_dict = partial(self._load_into, zero)
         super().__init__(params, arguments)
+        if zero := self._zero():
+            zero.load_state_dict = partial(self._load_into, zero)
         self._offer_momentum()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,14 +37,14 @@ class Partitioned(RuleOptimizer):
             rule = migration.old_rule(self.defaults)._with_real_lr()
             self.defaults |= {"lr": rule.lr, "reference_lr": rule.reference_lr}
             self._offer_momentum()
-        factors.serve_schedulers(self)
+        migration.serve_schedulers(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group for each part that claims some of these tensors. Its settings hold in all."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, got {type(param_group).__name__}")
         self._adopt_groups()
-        first, zero = len(self.param_groups), self._zero() or sharding.enclosing_zero()
+        first, zero = len(self.param_groups), self._zero()
         split = parts.divided(self.defaults, zero.param_groups[first] if zero else param_group)
         new = [group for group, _ in split]
         if zero:  # It gave us this rank's share of a group, and keeps its own in step with ours.
@@ -77,24 +74,20 @@ class Partitioned(RuleOptimizer):
         return {"like": group["like"], **{key: self.defaults[key] for key in _groups.MODES}}
 
     def _adopt_groups(self) -> None:
-        if [PART in group and group["rule_id"] for group in self.param_groups] != self._ids:
-            for at, group in enumerate(self.param_groups):
-                if PART not in group:  # It was put straight in, and must stay one group.
-                    (own, _), *others = parts.divided(self.defaults, group)
-                    if others:
-                        raise ValueError(
-                            f"param_groups[{at}] has tensors of several parts: use add_param_group"
-                        )
-                    group.clear()
-                    group.update(own)
-            if not self._pieces.found:  # Else the groups take turns, each with its steppers.
-                self._forget()
-            self._ids = [group["rule_id"] for group in self.param_groups]
+        for at, group in enumerate(self.param_groups):
+            if PART not in group:  # It was put straight in, and must stay one group.
+                (own, _), *others = parts.divided(self.defaults, group)
+                if others:
+                    raise ValueError(
+                        f"param_groups[{at}] has tensors of several parts: use add_param_group"
+                    )
+                group.clear()
+                group.update(own)
         super()._adopt_groups()
 
-    def _take(self, prepared: Prepared, groups: Sequence[Group]) -> None:
-        factors.look_again(self)
-        super()._take(prepared, groups)
+    def _begin_step(self, traced: bool) -> bool:
+        migration.look_again(self)
+        return super()._begin_step(traced)
 
     def _check_patterns(self) -> None:
         groups = (self._zero() or self).param_groups
@@ -120,4 +113,4 @@ class Partitioned(RuleOptimizer):
         """ZeroRedundancyOptimizer places the state itself, without our `load_state_dict`."""
         saved = migration.renumbered(self._migrated(saved)) if migration.is_old(saved) else saved
         type(zero).load_state_dict(zero, saved)
-        factors.serve_schedulers(zero)
+        migration.serve_schedulers(zero)

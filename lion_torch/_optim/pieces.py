@@ -14,7 +14,7 @@ from lion_core._backend import Rule, program_for, reads_shapes
 from lion_engines.torch import capture
 from lion_engines.torch.private import is_flat_parameter, is_flattened, steps_in_backward
 
-from .groups import Group
+from .groups import Group, has_shape
 
 #: A tensor's id and shape. A reference would hold its memory, and a weak one stop `swap_tensors`.
 _Mark = tuple[int, tuple[int, ...]]
@@ -39,13 +39,13 @@ class Pieces:
         self.accept(_tensors(groups))
 
     def accept(self, params: Iterable[Tensor]) -> None:
-        marks = {_mark(x): x.requires_grad for x in params if _has_shape(x)}
+        marks = {_mark(x): x.requires_grad for x in params if has_shape(x)}
         self._known.update(marks)
         self._expected |= marks
 
     def look(self, groups: Sequence[Group]) -> None:
         """Whole tensors in place of others, such as master copies, are accepted."""
-        now = {_mark(x): x for x in _tensors(groups) if _has_shape(x)}
+        now = {_mark(x): x for x in _tensors(groups) if has_shape(x)}
         new = [x for mark, x in now.items() if mark not in self._known]
         lost = [(mark[1], trained) for mark, trained in self._expected.items() if mark not in now]
         self.found = bool(new and lost) and _are_pieces(new, lost)
@@ -59,20 +59,18 @@ class Pieces:
             return 0
         return self._turns if all(ref() is not None for ref in self._stepped.values()) else 0
 
-    def rewound(self, groups: Sequence[Group], translated: Sequence[Group]) -> Sequence[Group]:
-        """The `translated` groups, with "updates" as they were in this step's first turn."""
-        if not self.turn(groups):
-            return translated
+    def rewound(self, groups: Sequence[Group]) -> Sequence[Group]:
+        """For a later turn, the groups with "updates" as they were in the step's first."""
         capture.refuse_capture("if it takes one call for all tensors")
         return [
-            {**ours, "updates": max(ours["updates"] - 1, 0)} if id(group) in self._counted else ours
-            for group, ours in zip(groups, translated, strict=True)
+            {**x, "updates": max(x["updates"] - 1, 0)}
+            if id(x) in self._counted and "updates" in x
+            else x
+            for x in groups
         ]
 
     def end_turn(self, groups: Sequence[Group]) -> Sequence[Group]:
         """The groups whose "updates" are yet to advance in this step."""
-        if not self.found:
-            return groups
         if not self.turn(groups):
             self.restart()
         due = [group for group in groups if id(group) not in self._counted]
@@ -143,7 +141,3 @@ def _tensors(groups: Sequence[Group]) -> list[Tensor]:
 
 def _mark(tensor: Tensor) -> _Mark:
     return id(tensor), tuple(tensor.shape)
-
-
-def _has_shape(tensor: Tensor) -> bool:
-    return not (nn.parameter.is_lazy(tensor) or tensor.is_nested)

@@ -328,7 +328,7 @@ def test_a_drop_in_is_captured_as_in_torchs_example(name, dtype, arguments, monk
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")
 def test_a_replay_reads_a_tensor_lr(monkeypatch, unchecked):
-    monkeypatch.setattr(stepper, "_is_device_scalar", torch.is_tensor)
+    monkeypatch.setattr(stepper, "is_device_scalar", torch.is_tensor)
     twin = Twin(LION, capturable=True)
     watched(twin.run)
     lr = twin.optimizer.param_groups[0]["lr"] = torch.tensor(0.5)

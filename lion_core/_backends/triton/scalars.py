@@ -5,19 +5,20 @@ from .text_ops import Source, TextOps
 
 
 def scalar_source(function: Function, numbers: tuple[str, ...]) -> Source:
-    """A kernel of one program, which writes the function's outputs to the array "_out".
+    """A kernel in which each program writes the function's outputs to its row of "_out".
 
-    Inputs among the `numbers` are passed as the bits of a float64, and the others as pointers.
+    Inputs among the `numbers` are passed as the bits of a float64, and the others as pointers to
+    an element for each program.
     """
     ops = TextOps()
     inputs = {
         name: ops.cast(ops.bitcast(ops.assign(f"{name}.to(tl.int64)", "int64"), "float64"), dtype)
         if name in numbers
-        else ops.read(name, dtype)
+        else ops.read(f"{name} + tl.program_id(0)", dtype)
         for name, dtype in function.inputs.items()
     }
     for at, result in enumerate(function(ops, inputs).values()):
-        ops.line(f"tl.store(_out + {at}, {result})")
+        ops.line(f"tl.store(_out + {len(function.outputs)} * tl.program_id(0) + {at}, {result})")
     return ops.finish(["_out", *function.inputs], numbers)
 
 

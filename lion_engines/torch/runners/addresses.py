@@ -1,19 +1,19 @@
 """Where tensors lie in memory: whether it is there at all, and whether they share it."""
 
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..private import guard_for, is_zero_tensor, specs_and_shards
+from ..private import guard_for, has_modes, is_zero_tensor, specs_and_shards
 from ..sharding import local, placement
 
 #: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
 Operands = dict[str, list[Tensor]]
 #: For each of those, where its tensors begin.
-Addresses = dict[str, np.ndarray]
+Addresses = dict[str, array]
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -27,7 +27,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def is_tracing() -> bool:
     """Whether new tensors are stand-ins without memory, as under `FakeTensorMode`."""
-    return not has_memory(torch.empty(0, device="cpu"))
+    return has_modes() and not has_memory(torch.empty(0, device="cpu"))
 
 
 def refuse_real(params: Sequence[Tensor]) -> None:
@@ -46,8 +46,8 @@ def check_storage(what: str, tensor: Tensor) -> None:
         )
 
 
-def addresses_of(tensors: Sequence[Tensor]) -> np.ndarray:
-    return _array(map(Tensor.data_ptr, tensors), len(tensors))
+def addresses_of(tensors: Sequence[Tensor]) -> array:
+    return array("q", list(map(Tensor.data_ptr, tensors)))
 
 
 def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
@@ -69,55 +69,74 @@ def overlap_turns(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Watch:
-    """Follows one operand's tensors from step to step. A storage moves when it is resized.
+    """Follows the tensors of some operands, in one list, from step to step.
 
     Attributes:
         addresses: Of this rank's parts, as of the last look. None unless all have one.
-        has_moved: Whether a tensor had moved at the last look.
+        has_moved: Whether a tensor had moved at the last look, as it does when it is resized.
     """
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        shards = list(map(local, tensors))
-        found = specs_and_shards(tensors) if placement(tensors[0]) else None
-        self._specs = found and found[0]
-        is_known = (found or not placement(tensors[0])) and all(map(_is_strided, shards))
-        self._guard = guard_for(shards) if is_known else None
-        self.addresses = addresses_of(shards) if all(map(_has_address, shards)) else None
-        self.has_moved = False
-        self._spans: np.ndarray | None = None
+    def __init__(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+        self._names, self.has_moved = names, False
+        self._places = [at for at, x in enumerate(tensors) if placement(x)]
+        self._specs, shards = self._local(tensors) if self._places else (None, tensors)
+        self._guard = None if self._places and not self._specs else _guard_for(shards)
+        self._starts: list[int] | None = None
+        self._extents: Any = None
+        self.addresses: Addresses | None = None
+        if all(map(_has_address, shards)):
+            self._note(list(map(Tensor.data_ptr, shards)))
 
-    def follow(self, tensors: list[Tensor]) -> bool:
-        """Look again. False unless each has its type, dtype, shape, strides, sharding and memory.
-
-        Sparse tensors are never taken for the same.
-        """
-        self.has_moved = False
+    def follow(self, tensors: Sequence[Tensor]) -> bool:
+        """False unless each still has its type, dtype, shape, strides, sharding and memory."""
         if self._specs:
-            specs, tensors = specs_and_shards(tensors) or (None, tensors)
+            specs, tensors = self._local(tensors)
             if specs != self._specs:
                 return False
         if not (self._guard and self._guard(*tensors)):
             return False
-        if self.addresses is None:
-            return True
-        if (now := addresses_of(tensors)).tobytes() != self.addresses.tobytes():
-            if not self._are_whole(tensors):
+        starts = self._starts and list(map(Tensor.data_ptr, tensors))
+        self.has_moved = starts != self._starts
+        if starts and self.has_moved:
+            # Gradients may move on every step, but their storages seldom differ from the last.
+            sizes = list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+            extents = sizes, list(map(Tensor.storage_offset, tensors))
+            if extents != self._extents and not all(map(_fits_storage, tensors)):
                 return False
-            self.addresses, self.has_moved = now, True
+            self._extents = extents
+            self._note(starts)
         return True
 
-    def _are_whole(self, tensors: list[Tensor]) -> bool:
-        """`_fits_storage` for all at once, since gradients may move on every step."""
-        count = len(tensors)
-        if self._spans is None:
-            self._spans = _array(map(_span, tensors), count)
-        starts = _array(map(Tensor.storage_offset, tensors), count) * tensors[0].itemsize
-        sizes = _array(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)), count)
-        return bool(np.all((self._spans == 0) | (starts + self._spans <= sizes)))
+    def _note(self, starts: list[int]) -> None:
+        self.addresses = by_operand(self._names, array("q", starts))
+        self._starts = starts
+
+    def _local(self, tensors: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
+        """How the DTensors are spread, if they show that, and the list with their shards."""
+        specs, own = specs_and_shards([tensors[at] for at in self._places]) or (None, ())
+        shards = list(tensors)
+        for at, shard in zip(self._places, own, strict=False):
+            shards[at] = shard
+        return specs, shards if specs else list(map(local, tensors))
 
 
-def _array(numbers: Iterable[Any], count: int) -> np.ndarray:
-    return np.fromiter(numbers, np.int64, count)
+def by_operand(names: Sequence[str], items: Any) -> dict[str, Any]:
+    """The parts of a list that has one operand after the other."""
+    if len(names) == 1:
+        return {names[0]: items}
+    count = len(items) // len(names)
+    return {name: items[at * count : (at + 1) * count] for at, name in enumerate(names)}
+
+
+def _guard_for(tensors: Sequence[Tensor]) -> Any:
+    if all(map(_is_strided, tensors)):
+        return guard_for(tensors)
+    forms = list(map(_sparse_form, tensors))
+    return (lambda *now: list(map(_sparse_form, now)) == forms) if all(forms) else None
+
+
+def _sparse_form(x: Tensor) -> Any:
+    return x.is_sparse and (type(x), x.dtype, x.shape, x.device, x.sparse_dim())
 
 
 def _is_strided(tensor: Tensor) -> bool:

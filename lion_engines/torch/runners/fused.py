@@ -1,7 +1,6 @@
 """Running a schedule with the fused CPU kernels."""
 
-import ctypes
-from collections.abc import Mapping
+from array import array
 from typing import Any
 
 import numpy as np
@@ -15,42 +14,48 @@ from lion_core._backend import (
     Function,
     Layout,
     Loop,
+    Scalars,
     TaskList,
-    compute_scalars,
 )
 
 from .addresses import Addresses
-from .runner import KernelRunner, Values
-from .threads import threads
+from .runner import Inputs, KernelRunner, Values
+from .threads import run_on_threads
 
 
 class FusedRunner(KernelRunner):
     """Threads may share one, as in Hogwild: all that a step writes to is its own."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._scalars: Scalars | None = None
         super().__init__(layout, device, {EXTENTS: torch.from_numpy(layout.extents)})
 
-    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
-        return {SCALARS: compute_scalars(function, inputs)}
+    def scalars(self, function: Function, inputs: Inputs) -> Values:
+        if self._scalars is None or self._scalars.function is not function:
+            self._scalars = Scalars(function)
+        return {SCALARS: self._scalars(inputs)}
 
     def _memory(self, size: int, zeros: bool) -> Tensor:
         """NumPy asks the system for huge pages."""
         return torch.from_numpy((np.zeros if zeros else np.empty)(size, np.uint8))
 
-    def _prepared(self, loops: tuple[Loop, ...]) -> TaskList:
-        return TaskList(self._layout, loops, torch.get_num_threads())
+    def _prepared(self, loops: tuple[Loop, ...]) -> Any:
+        tasks = TaskList(self._layout, loops, torch.get_num_threads())
+        names = [(x, x in self._schedule.operands) for x in tasks.inputs + tasks.created]
+        return tasks, array("q", tasks.head), names
 
     def _located(self, addresses: Addresses) -> Values:
         return addresses
 
-    def _launch(self, tasks: Any, buffers: Values) -> None:
+    def _launch(self, prepared: Any, buffers: Values) -> None:
+        tasks, head, names = prepared
         if COPIES in tasks.inputs:
             buffers[COPIES] = self._memory(tasks.copies, zeros=True)
-        words: list[Any] = [tasks.head]
-        for name in tasks.inputs + tasks.created:
+        frame = head[:]
+        for name, is_operand in names:
             x = buffers[name]
-            if name not in self._schedule.operands:
-                x = (x.data_ptr() if isinstance(x, Tensor) else ctypes.addressof(x),)
-            words.append(x)
-        frame = np.concatenate(words)
-        threads().run(tasks.worker, frame.ctypes.data, tasks.elements)
+            if is_operand:
+                frame += x
+            else:
+                frame.append(x.buffer_info()[0] if name == SCALARS else x.data_ptr())
+        run_on_threads(tasks.worker, frame.buffer_info()[0], tasks.elements)

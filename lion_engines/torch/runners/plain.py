@@ -1,7 +1,7 @@
 """A schedule without shapes in plain operations, on any device, and without waiting for it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from lion_core._backend import BLOCK, Exchange, Function, Layout, Loop, chunks
 
 from .addresses import Addresses, Operands
 from .ops import TorchOps, compute, is_number, set_up
-from .runner import Part, Runner, Values
+from .runner import Inputs, Part, Runner, Values
 from .simplify import simplified
 
 # Elements at a time. On a CPU the temporaries then stay in the cache.
@@ -36,8 +36,8 @@ class PlainRunner(Runner):
                 self._buckets.append(_Bucket())
             self._buckets[-1].add(tensor, start, stop, sizes[tensor])
 
-    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
-        return compute(function, inputs, self._device)
+    def scalars(self, function: Function, inputs: Inputs) -> Values:
+        return compute(function, inputs[0], self._device)
 
     def run(
         self, operands: Operands, values: Values, addresses: Addresses | None = None

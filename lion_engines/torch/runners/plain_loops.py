@@ -1,7 +1,7 @@
 """A schedule with shapes in plain operations: a large tensor's loops run on a piece at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise, product
 from typing import Any
@@ -25,7 +25,7 @@ from lion_core._backend import (
 
 from .addresses import Addresses, Operands
 from .ops import TorchOps, compute, is_number, set_up
-from .runner import Part, Runner, Values
+from .runner import Inputs, Part, Runner, Values
 from .simplify import simplified
 
 # The bytes of temporaries that any tensor may take. Smaller pieces would cost more to launch than
@@ -64,8 +64,8 @@ class PlainLoops(Runner):
         }
         self._extents = dict(zip(self._schedule.extents, layout.extents.tolist(), strict=True))
 
-    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
-        return compute(function, inputs, self._device)
+    def scalars(self, function: Function, inputs: Inputs) -> Values:
+        return compute(function, inputs[0], self._device)
 
     def run(
         self, operands: Operands, values: Values, addresses: Addresses | None = None

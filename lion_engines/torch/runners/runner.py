@@ -1,7 +1,7 @@
 """What the execution modes have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from .ops import TorchOps
 
 #: What the waves of a batch share in one step: its scalars, the "grad_norm" and a workspace.
 Values = dict[str, Any]
+#: Sets of inputs to `Program.scalars`: numbers, or tensors of one element.
+Inputs = Sequence[Mapping[str, Any]]
 
 
 class Part(NamedTuple):
@@ -31,8 +33,8 @@ class Runner(ABC):
         self._layout, self._schedule, self._device = layout, layout.schedule, device
 
     @abstractmethod
-    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
-        """Run `Program.scalars`, on numbers or tensors of one element."""
+    def scalars(self, function: Function, inputs: Inputs) -> Values:
+        """Run `Program.scalars`. Only a `KernelRunner` takes more than one set of inputs."""
 
     @abstractmethod
     def run(

@@ -12,11 +12,15 @@ from lion_core import _backend
 from ..private import openmp_parallel
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_FEW_ELEMENTS = 2**16  # They take hardly longer than asking for threads would.
 _IMPORTER = os.getpid()
 
 
-def threads() -> "_backend.Threads":
-    return _backend.Threads(torch.get_num_threads(), _openmp(os.getpid()))
+def run_on_threads(worker: Any, frame: int, elements: int) -> None:
+    if elements < _FEW_ELEMENTS:
+        worker.call(frame)
+    else:
+        _backend.Threads(torch.get_num_threads(), _openmp(os.getpid())).run(worker, frame, elements)
 
 
 @cache

@@ -29,7 +29,7 @@ from lion_core._backend import (
 
 from .. import capture
 from .addresses import Addresses
-from .runner import KernelRunner, Values
+from .runner import Inputs, KernelRunner, Values
 
 _kernel_source = cache(kernel_source)
 _scalar_source = cache(scalar_source)
@@ -49,20 +49,32 @@ class TritonRunner(KernelRunner):
         extents = {EXTENTS: _copied(layout.extents, device)} if layout.extents.size else {}
         super().__init__(layout, device, extents)
 
-    def scalars(self, function: Function, inputs: Mapping[str, Any]) -> Values:
+    def scalars(self, function: Function, inputs: Inputs) -> Values:
+        """Many rows of numbers take one copy and one launch, but a graph would not record that."""
         if not function.outputs:
             return {}
-        arguments = {name: inputs[name] for name in function.inputs}
+        dtype = getattr(torch, next(iter(function.outputs.values())))
+        out = torch.empty(len(inputs), len(function.outputs), dtype=dtype, device=self._device)
+        columns = [[row[name] for row in inputs] for name in function.inputs]
+        has_tensors = any(isinstance(x, Tensor) for column in columns for x in column)
+        if len(inputs) == 1 or has_tensors or capture.is_capturing():
+            for row, own in zip(inputs, out if len(inputs) > 1 else [out], strict=True):
+                self._scalars_of(function, row, own)
+        else:
+            table = _copied(np.array(columns, np.float64), self._device)
+            arguments = dict(zip(function.inputs, table, strict=True))
+            launch(_scalar_source(function, ()), len(inputs), {"_out": out, **arguments})
+        return {SCALARS: out}
+
+    def _scalars_of(self, function: Function, row: Mapping[str, Any], out: Tensor) -> None:
+        arguments = {name: row[name] for name in function.inputs}
         for name, x in arguments.items():
             if isinstance(x, Tensor) and x.device != self._device:
                 arguments[name] = x.item() if x.is_cpu else x.to(self._device)
         numbers = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
         words = np.array(list(numbers.values()), np.float64).view(np.int64).tolist()
         arguments |= zip(numbers, words, strict=True)
-        dtype = getattr(torch, next(iter(function.outputs.values())))
-        out = torch.empty(len(function.outputs), dtype=dtype, device=self._device)
         launch(_scalar_source(function, tuple(numbers)), 1, {"_out": out, **arguments})
-        return {SCALARS: out}
 
     def _memory(self, size: int, zeros: bool) -> Tensor:
         return (torch.zeros if zeros else torch.empty)(size, dtype=torch.uint8, device=self._device)
@@ -98,14 +110,14 @@ class TritonRunner(KernelRunner):
             launch(source, len(own["_tasks"]), own | {k: buffers[x] for k, x in names.items()})
 
 
-def _copied(words: np.ndarray, device: torch.device) -> Tensor:
+def _copied(words: Any, device: torch.device) -> Tensor:
     """From pinned memory a copy does not wait, and torch keeps that memory until it is done."""
     host = torch.from_numpy(np.ascontiguousarray(words))
     host = host.pin_memory() if device.type == "cuda" else host
     return host.to(device, non_blocking=True, copy=True)
 
 
-def written(words: np.ndarray, device: torch.device) -> Tensor:
+def written(words: Any, device: torch.device) -> Tensor:
     """Passed as a kernel's arguments, which a graph records. A copy would read the host later."""
     source = _upload_source(_WORDS_PER_LAUNCH)
     rows = np.pad(words, (0, -len(words) % _WORDS_PER_LAUNCH)).reshape(-1, _WORDS_PER_LAUNCH)

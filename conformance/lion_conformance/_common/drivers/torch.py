@@ -79,7 +79,7 @@ class _Ours(_OnDevice):
     def check_placement(self) -> None:
         super().check_placement()
         steppers = self.optimizer._steppers.values()
-        ran = {batch.kind.mode for stepper in steppers for batch in stepper._batches}
+        ran = {batch.kind.mode for stepper in steppers for batch in stepper.batches}
         if self._fused and ran - {"fused", "triton"}:
             raise RuntimeError("the kernel failed its self-check, and plain operations ran instead")
 

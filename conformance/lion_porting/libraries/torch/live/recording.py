@@ -17,7 +17,7 @@ from lion_core._ir.dtypes import name_of
 from lion_engines.torch.arrays import copy_of, to_array
 from lion_porting.trace import Observed, Recording, as_stock
 from lion_torch._optim import groups
-from lion_torch._optim.stepping import Stepping
+from lion_torch._optim.optimizer import Optimizer as OurOptimizer
 
 from ..codec import slots_of, step_of
 from .model import Model, named_in_groups, parameter_names
@@ -167,5 +167,5 @@ def _rules(optimizer: Optimizer) -> dict[Tensor, Rule]:
         rules = tensor_rules_of(optimizer)
     except (TypeError, ValueError):
         return {}
-    ours = isinstance(optimizer, Stepping)
+    ours = isinstance(optimizer, OurOptimizer)
     return rules if ours else {p: as_stock(rule, name_of(p.dtype)) for p, rule in rules.items()}

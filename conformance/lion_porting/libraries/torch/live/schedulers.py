@@ -18,7 +18,7 @@ from lion_porting.snapshot import (
     Snapshot,
     forecast,
 )
-from lion_torch._optim import factors
+from lion_torch._optim import migration
 from lion_torch._optim.groups import LR_FACTOR
 
 from ..codec import PLATEAU_COUNTS, counters_of
@@ -54,10 +54,10 @@ def state_of(scheduler: Any) -> dict[str, Any]:
 
 def schedule_of(scheduler: Any, group: int = 0) -> tuple[float, Schedule]:
     """A group's lr and the factor on it, by the scheduler's steps, or a ValueError."""
-    if factors.holds_factors(scheduler) and (
+    if migration.holds_factors(scheduler) and (
         old := scheduler.optimizer.param_groups[group][LR_FACTOR]
     ):
-        with factors.old_groups(scheduler):
+        with migration.old_groups(scheduler):
             factor, schedule = schedule_of(scheduler, old[0])
         return factor * old[1], schedule
     if type(scheduler) is LambdaLR:

@@ -226,6 +226,6 @@ def _state(
     wrap(state, [slot for slot, x in state.items() if x.dtype == torch.int8])
     if stock is None:
         state["step"] = count_tensor(step)
-    elif stock.counts == "state" or (stock.is_ours and optimizer._storage.keeps_count(group, rule)):
+    elif stock.counts == "state" or (stock.is_ours and optimizer._layout.keeps_count(group, rule)):
         state["step"] = torch.tensor(step, dtype=torch.float32, device=device)
     return state

@@ -1,0 +1,188 @@
+"""The front end of all our torch optimizers.
+
+A subclass gives it a dialect, by translating its groups, and the layout of its state.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+
+from lion_core._backend import Rule, name_of, working
+from lion_engines.torch import capture, sharding
+from lion_engines.torch.int8_slot import Int8Slot, saved_values
+from lion_engines.torch.private import is_flattened
+from lion_engines.torch.runners.addresses import is_tracing
+from lion_engines.torch.step import take_step
+from lion_engines.torch.unsupported import Unsupported
+
+from . import checkpoints
+from .groups import Group, rule_of
+from .layout import StateLayout
+from .pieces import Pieces, check_elementwise
+from .settings import own_keys
+from .stepper import Stepper
+
+
+class Optimizer(torch.optim.Optimizer):
+    _kind: ClassVar[type[Rule]]
+    _layout = StateLayout()
+    _counts_updates = True  # Whether the groups have the "updates" that index our schedule.
+    _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
+
+    def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        self._pieces = Pieces([])
+        if (zero := sharding.zero_of(params)) is not None:
+            self._zero = weakref.ref(zero)
+        super().__init__(params, *args, **kwargs)
+        self._forget()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_pieces" not in vars(self):  # A copy. Loading a state_dict comes here too.
+            self._pieces = Pieces(self.param_groups)
+        self._pieces.restart()
+        self._forget()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._pieces.accept(param_group["params"])
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. If anything is wrong, nothing changes."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not self._stepped():
+            self._stock_step()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in a form that `torch.load(weights_only=True)` opens."""
+        self._make_groups_plain()  # A user may have assigned a Clip or a NumPy number.
+        with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
+            return super().state_dict()
+
+    # The dialect. These are for groups in our own spelling.
+
+    def _kind_of(self, group: Mapping[str, Any]) -> type[Rule]:
+        return self._kind
+
+    def _keys_of(self, group: Group) -> Sequence[str]:
+        """Those that decide its translation, but for the lr."""
+        return own_keys(self._kind_of(group))
+
+    def _translated(self, group: Group) -> Group:
+        """With the rule's settings under its names, and "updates"."""
+        return group
+
+    def _checked_group(self, group: Group) -> Group:
+        """Translated, unless it asks for what no rule covers."""
+        return group
+
+    def _make_groups_plain(self) -> None:
+        raise NotImplementedError
+
+    # Around a step.
+
+    def _begin_step(self, traced: bool) -> bool:
+        """Whether the step is ours to take."""
+        raise NotImplementedError
+
+    def _is_dummy_step(self) -> bool:
+        """Trainers create state with a step that moves nothing. It must not shift the run."""
+        raise NotImplementedError
+
+    def _fall_back(self, obstacle: Unsupported) -> None:
+        """Raise, unless `_stock_step` can do what ours cannot."""
+        raise obstacle
+
+    def _stock_step(self) -> None:
+        raise NotImplementedError
+
+    @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
+    def _stepped(self) -> bool:
+        """Take the step, or change nothing."""
+        traced, groups = is_tracing(), self.param_groups
+        try:
+            if not self._begin_step(traced):
+                return False
+            turn = self._pieces.turn(groups) if self._pieces.found else 0
+            stepper = Stepper(True) if traced else self._steppers[turn]  # A trace leaves nothing.
+            works, fresh = stepper.prepare(self, self._pieces.rewound(groups) if turn else groups)
+        except Unsupported as obstacle:
+            self._fall_back(obstacle)
+            return False
+        is_dummy = self._counts_updates and not traced and self._is_dummy_step()
+        if not is_dummy or self._layout.is_stock:  # torch counts it in each tensor's state.
+            take_step(works, self._zero() and self._peers(stepper))
+            stepper.advance()
+            due = self._pieces.end_turn(groups) if self._pieces.found else groups
+            if self._counts_updates and not is_dummy:
+                capture.advance(due, "updates")
+        for param, state in fresh.items():
+            self.state.setdefault(param, {}).update(state)
+        return True
+
+    def _forget(self) -> None:
+        """Drop what earlier steps have learnt of the groups and the state."""
+        self._steppers: dict[int, Stepper] = defaultdict(partial(Stepper, False))  # By turn.
+        self._unchecked = self.param_groups  # A wrapper may show them one at a time.
+
+    def _rule_of(self, group: Group) -> Rule:
+        return rule_of(self._kind_of(group), self._translated(group))
+
+    def _engine_groups(self) -> list[Group]:
+        return list(map(self._translated, self.param_groups))
+
+    def _check_pieces(self) -> None:
+        self._pieces.look(self.param_groups)
+        for group in (*self.param_groups, *self._unchecked) if self._pieces.found else ():
+            check_elementwise(self._rule_of(group))
+        self._unchecked = []
+
+    def _moves_nothing(self) -> bool:
+        """Whether this is a step at lr 0 on zeros."""
+        if self._pieces.found or any(group["lr"] for group in self.param_groups):
+            return False
+        groups = (self._zero() or self).param_groups
+        moving = [param for group in groups for param in group["params"] if param.grad is not None]
+        return sharding.gradients_are_zero(moving)
+
+    def _peers(self, stepper: Stepper) -> sharding.Peers:
+        """Under ZeroRedundancyOptimizer, the ranks that hold the rest of the global norm."""
+        zero, clips = self._zero(), [x.checked.rule.clip for x in stepper.settings]
+        clipped = [
+            param
+            for group, clip in zip(zero.param_groups, clips, strict=True)
+            if clip and clip.global_norm
+            for param in group["params"]
+            if param.grad is not None
+        ]
+        devices = {working(name_of(param.dtype)): param.device for param in clipped}
+        return sharding.Peers(zero.process_group, devices)
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        """8-bit slots become their values. Wrappers take no int16, so a sharded carry is cast."""
+        checkpoints.fit_templates()
+        is_flat = any(is_flattened(param) for x in self.param_groups for param in x["params"])
+        for key, state in saved["state"].items():
+            if not isinstance(state, dict):
+                continue
+            new = {name: saved_values(x) for name, x in state.items() if isinstance(x, Int8Slot)}
+            carry = state.get("carry")
+            if isinstance(carry, Tensor) and carry.dtype == torch.int16:
+                new |= {"carry": carry.float()} if is_flat or sharding.placement(carry) else {}
+            if new:
+                saved["state"][key] = state | new
