@@ -153,3 +153,28 @@ def frozen(optimizer):
         return [plain(value) for value in x] if isinstance(x, list) else x
 
     return plain([optimizer.param_groups, list(optimizer.state.values())])
+
+
+def check_many_groups(kind, dtype=torch.float32, device="cpu", **arguments):
+    """Groups with their own numbers and counts step as they would in an optimizer each."""
+    torch.manual_seed(0)
+    shapes = [(3, 5), (40,), (3, 5), (2, 7), (9,), (1,)]
+    together = [torch.randn(x).to(device, dtype) for x in shapes]
+    apart = [x.clone() for x in together]
+
+    def groups(params):
+        pairs = [params[:2], params[2:5], params[5:]]
+        return [
+            {"params": x, "lr": 0.1 / n, "weight_decay": 0.2 * n} for n, x in enumerate(pairs, 1)
+        ]
+
+    one = kind(groups(together), **arguments)
+    several = [kind([group], **arguments) for group in groups(apart)]
+    for step in range(3):
+        for at, (a, b) in enumerate(zip(together, apart, strict=True)):
+            a.grad = b.grad = None if (step, at) == (0, 3) else torch.randn_like(a)
+        for optimizer in (one, *several):
+            optimizer.step()
+            for group in optimizer.param_groups:
+                group["lr"] *= 0.9
+    torch.testing.assert_close(together, apart, rtol=0, atol=0)

@@ -13,7 +13,17 @@ import lion_torch
 from lion_core._define.registry import BUILT_IN as KINDS
 from lion_engines.torch.runners import fused
 
-from .support import LAMB, RECIPE, RMSPROP, RULES, Twin, arrays, frozen, rule_name
+from .support import (
+    LAMB,
+    RECIPE,
+    RMSPROP,
+    RULES,
+    Twin,
+    arrays,
+    check_many_groups,
+    frozen,
+    rule_name,
+)
 
 LION = lion_core.Lion(lr=0.01, weight_decay=0.1)
 
@@ -67,6 +77,45 @@ def test_groups_have_their_own_settings():
     assert [x[0].item() for x in (a, b, c)] == [0.75, 1.5, 0.5]
     assert optimizer.param_groups[1] is groups[1]
     assert groups[1]["name"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        (lion_torch.optim.AdamW, torch.bfloat16),
+        (lion_torch.optim.NAdam, torch.float64),
+        (lion_torch.optim.Adafactor, torch.float32),
+        (lion_torch.Lamb, torch.float32),
+    ],
+)
+def test_groups_that_share_a_call_keep_their_numbers_and_counts(kind, dtype):
+    check_many_groups(kind, dtype)
+
+
+def test_many_groups_take_one_call_and_one_plan_under_a_scheduler(monkeypatch):
+    params = [ones(2, n + 1) for n in range(30)]
+    optimizer = lion_torch.optim.AdamW([{"params": [param]} for param in params])
+    peaks = [0.01 * n for n in range(1, 31)]
+    scheduler = lr_scheduler.OneCycleLR(optimizer, peaks, 9)
+    optimizer.step()
+    calls, run = [], fused.run_on_threads
+    monkeypatch.setattr(fused, "run_on_threads", lambda *args: calls.append(run(*args)))
+    monkeypatch.delattr("lion_torch._optim.stepper.checked")
+    for _ in range(3):
+        scheduler.step()
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("betas", [(0.5, 1.0), (0.5, 1 - 1e-9), (0.5, float("nan")), (0.5,), 0.5])
+def test_numbers_that_change_between_steps_are_checked(betas):
+    optimizer = lion_torch.AdamW([ones(1)])
+    optimizer.step()
+    optimizer.param_groups[0]["betas"] = betas
+    with pytest.raises((TypeError, ValueError), match="betas"):
+        optimizer.step()
 
 
 def test_global_norm_spans_groups():

@@ -24,7 +24,7 @@ from lion_torch import optim
 from lion_torch._optim import stepper
 from tests.support.own_rules import WITHOUT_SHAPES, AlongAxes
 from tests.torch.devices import watched
-from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, frozen
+from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, check_many_groups, frozen
 from tools.gpu import torch_checks
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -136,6 +136,12 @@ def test_one_launch_covers_many_tensors_by_default(launches):
     launches.clear()
     twin.run()
     assert launches == ["_out", "_tasks"]
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_groups_that_share_a_launch_keep_their_numbers_and_counts(capturable, launches, unchecked):
+    check_many_groups(optim.AdamW, device=DEVICE, capturable=capturable)
+    assert launches.count("_tasks") == 3 * (1 + 3)
 
 
 @pytest.mark.parametrize(

@@ -246,6 +246,16 @@ def test_a_step_never_waits_and_more_tensors_take_no_more_launches(rule, kernels
     assert work[0] == work[1]
 
 
+def test_more_groups_take_one_copy_and_no_launch_more():
+    params = [param for _ in range(50) for param in on_meta()]
+    with launches() as seen:
+        optimizer = optim.AdamW([{"params": [x], "lr": 1 / n} for n, x in enumerate(params, 2)])
+        watched(optimizer.step)
+        seen.clear()
+        watch = watched(optimizer.step)
+    assert ([call.name for call in watch.calls], len(seen)) == (["_to_copy"], 2)
+
+
 def on_meta(dtype=torch.float32, mesh=None):
     def tensor():
         x = torch.empty(4, 6, dtype=dtype, device="meta")
