@@ -18,6 +18,7 @@ from ._reference import State
 from ._rule import Rule
 from ._rules import *
 from ._schedule import Schedule
+from ._util.doors import adopt as _adopt
 from ._util.doors import doors as _doors
 
 if _typing.TYPE_CHECKING:
@@ -37,3 +38,5 @@ __all__ = [
     "extend",
 ]
 __all__ += _rules.__all__
+_adopt(vars())
+_adopt(vars(extend))

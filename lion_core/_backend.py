@@ -101,7 +101,7 @@ from ._util.checks import (
     slot_dtypes,
     whole_number,
 )
-from ._util.doors import doors
+from ._util.doors import adopt, doors
 from ._util.extras import require
 from ._util.lists import listed
 from ._util.nest import Keys, Leaves

@@ -1,4 +1,4 @@
-"""Public names whose code lies in a package above, and is imported at their first use."""
+"""A package's public names: those that it imports at their first use, and their `__module__`."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -17,3 +17,10 @@ def doors(
         return getattr(import_module(homes[name]), name)
 
     return attribute, lambda: sorted({*vars(sys.modules[package]), *homes})
+
+
+def adopt(namespace: Mapping[str, Any]) -> None:
+    """Make a public module the `__module__` of its classes. Pickles then name no private module."""
+    for name in namespace["__all__"]:
+        if isinstance(kind := namespace.get(name), type) and "._" in kind.__module__:
+            kind.__module__ = namespace["__name__"]

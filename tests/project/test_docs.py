@@ -1,5 +1,6 @@
 """The code samples of the docs and docstrings run, and links lead somewhere."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -42,9 +43,14 @@ def modules_with_examples():
 @pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_docstring_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    failed, attempted = doctest.testmod(importlib.import_module(name))
-    assert attempted
-    assert not failed
+    module, runner = importlib.import_module(name), doctest.DocTestRunner()
+    # doctest's own search passes over a class whose `__module__` is the public one.
+    for node in ast.walk(ast.parse(text_of(Path(module.__file__)))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text = ast.get_docstring(node) or ""
+            runner.run(doctest.DocTestParser().get_doctest(text, vars(module), name, None, 0))
+    assert runner.tries
+    assert not runner.failures
 
 
 def anchors(page):

@@ -210,7 +210,7 @@ def test_nothing_private_is_reported(monkeypatch):
     assert without_private(public) == public
 
 
-def test_a_time_is_that_of_the_device_and_of_that_contender_alone(monkeypatch):
+def test_a_time_is_that_of_the_device_and_of_that_contender_alone():
     """On this device, work takes its time only when it is waited for."""
     now, queued = [0.0], []
 
@@ -218,9 +218,8 @@ def test_a_time_is_that_of_the_device_and_of_that_contender_alone(monkeypatch):
         now[0] += sum(queued)
         queued.clear()
 
-    monkeypatch.setattr(measure.time, "perf_counter", lambda: now[0])
     steps = {OURS: lambda: queued.append(1), "peer": lambda: queued.append(3)}
-    found = measure.compare(steps, lambda step: None, synchronize)
+    found = measure.compare(steps, lambda step: None, synchronize, clock=lambda: now[0])
     assert [{x["first step"], *x["times"]} for x in found.values()] == [{1}, {3}]
 
 

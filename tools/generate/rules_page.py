@@ -12,7 +12,7 @@ from lion_core._rules import terms
 from lion_core._rules.moments import Moments
 from lion_core._util import checks
 
-from . import docstrings
+from . import docstrings, rule_files
 from .markdown import table
 
 _HEAD = """# The rules
@@ -38,7 +38,8 @@ _RANGES: dict[Any, str] = {
 
 
 def page() -> str:
-    shared = [node for node in _parsed(terms).body if isinstance(node, ast.FunctionDef)]
+    module = ast.parse(inspect.getsource(terms))
+    shared = [node for node in module.body if isinstance(node, ast.FunctionDef)]
     shared += [node for node in _methods(Moments) if node.name != "slots"]
     kinds = [BUILT_IN[name] for name in sorted(BUILT_IN)]
     return "\n\n".join([_HEAD, _code(shared), *map(_section, kinds)]) + "\n"
@@ -53,11 +54,7 @@ def _section(kind: type[Rule]) -> str:
         for name, about in kind._settings().items()
         if name not in common or name in ("lr", "decay")
     ]
-    parents = [
-        base
-        for base in reversed(kind.__mro__)
-        if base.__module__.startswith(terms.__package__ or "")
-    ]
+    parents = [base for base in reversed(kind.__mro__) if base.__name__ in rule_files.classes()]
     parts = [
         node
         for base in parents
@@ -87,17 +84,17 @@ def _values(about: Setting) -> str:
     return _RANGES[about.check]
 
 
-def _parsed(source: Any) -> Any:
-    return ast.parse(inspect.getsource(source))
+def _body(kind: type) -> list[ast.stmt]:
+    return rule_files.classes()[kind.__name__][1].body
 
 
 def _methods(kind: type) -> list[ast.FunctionDef]:
-    return [node for node in _parsed(kind).body[0].body if isinstance(node, ast.FunctionDef)]
+    return [node for node in _body(kind) if isinstance(node, ast.FunctionDef)]
 
 
 def _parts(kind: type) -> list[Any]:
     """The slots and the methods."""
-    assigned = [node for node in _parsed(kind).body[0].body if isinstance(node, ast.Assign)]
+    assigned = [node for node in _body(kind) if isinstance(node, ast.Assign)]
     methods = [node for node in _methods(kind) if node.name not in ("__post_init__", "_implied")]
     return [node for node in assigned if ast.unparse(node.targets[0]) == "slots"] + methods
 

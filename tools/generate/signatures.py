@@ -13,6 +13,8 @@ from lion_core._define import spelling
 from lion_core._define.registry import BUILT_IN
 from lion_core._util import checks
 
+from . import rule_files
+
 _NOTE = "Written by `python -m tools.generate`: do not edit."
 _RECORDS = {
     "schedule": "Schedule | None",
@@ -101,7 +103,7 @@ SlotDtype = DTypeLike | Mapping[str, DTypeLike] | None
 def sources() -> dict[str, str]:
     kinds = [BUILT_IN[name] for name in sorted(BUILT_IN)]
     names = [kind._name for kind in kinds]
-    imports = [f"from .{kind.__module__.split('.')[-1]} import {kind._name}\n" for kind in kinds]
+    imports = [f"from .{rule_files.classes()[name][0]} import {name}\n" for name in names]
     core = f'"""One file for each optimizer. {_NOTE}"""\n\n{"".join(imports)}'
     files = {
         "lion_core/_rules/__init__.py": (core, names, []),

@@ -25,7 +25,7 @@ def ours(rule: Rule, framework: str) -> str:
         name = rule._name.lower() if framework == "jax" else rule._name
         arguments = written(to_arguments(type(rule), LIBRARIES[framework][0], settings))
         return script(modules, f"{package}.{name}", [*params, *arguments])
-    homes = [type(x).__module__ for x in rules if _class_of(x).startswith(type(x).__module__ + ".")]
+    homes = [type(x).__module__ for x in rules if "." in _class_of(x)]
     modules = list(dict.fromkeys([*(["lion_core"] if parts else []), *modules, *homes]))
     return script(modules, f"{package}.from_rule", [_expression(rule), *params])
 
@@ -57,7 +57,7 @@ def _class_of(rule: Rule) -> str:
     module, name = type(rule).__module__, type(rule).__qualname__
     if module == "__main__" or "<locals>" in name:  # No import reaches it.
         return type(rule).__name__
-    return f"{'lion_core' if module.startswith('lion_core.') else module}.{name}"
+    return f"{module}.{name}"
 
 
 def script(modules: Iterable[str], function: str, arguments: list[str]) -> str:
