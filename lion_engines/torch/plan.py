@@ -30,7 +30,7 @@ from lion_core._backend import (
 
 from . import sharding
 from .memory import is_direct, size_in_reals
-from .runners.addresses import Watch, check_storage, overlap_turns
+from .runners.addresses import Watch, check_storage, overlap_turns, plain_form
 from .runners.choice import Mode, runner_for, target_of
 from .runners.runner import Runner
 from .unsupported import Unsupported, unsupported
@@ -184,8 +184,13 @@ def plan(entries: Sequence[Entry], choose: ChooseMode, earlier: Sequence[Batch] 
     """
     places: dict[Kind, list[int]] = {}
     turns = overlap_turns([entry.param for entry in entries])
+    alike: dict[
+        Hashable, list[int]
+    ] = {}  # A model repeats its shapes, and the checks take a while.
     for at, (entry, turn) in enumerate(zip(entries, turns, strict=True)):
-        places.setdefault(_kind(entry, choose, turn), []).append(at)
+        if (outline := _outline(entry, turn) or at) not in alike:
+            alike[outline] = places.setdefault(_kind(entry, choose, turn), [])
+        alike[outline].append(at)
     spare = {batch.key: batch.runners for batch in earlier}
     kinds = sorted(places, key=lambda kind: kind.turn)
     batches = [Batch(kind, places[kind], entries, spare) for kind in kinds]
@@ -253,6 +258,14 @@ def check_slots(
 def stock_shape(axes: tuple[int, ...], param: Tensor) -> tuple[int, ...]:
     """torch.optim keeps a small slot as a scalar, or with a length of 1 in the axes it lacks."""
     return slot_shape(axes, param.shape, keepdims=True) if axes else ()
+
+
+def _outline(entry: Entry, turn: int) -> Hashable:
+    """All that `_kind` looks at, if the tensors are ordinary ones with all their memory."""
+    slots = [x for name, x in entry.state.items() if name != "step"]
+    forms = tuple(map(plain_form, (entry.param, entry.grad, *slots)))
+    about = id(entry.rule), turn, entry.state["step"], tuple(entry.state), entry[5:]
+    return all(forms) and (about, forms)
 
 
 def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:

@@ -11,6 +11,7 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
 - `_is_flat_param` and `_fsdp_flattened`, FSDP1 is known by its parameter's class, which misses
   `use_orig_params=True`;
 - `_in_backward_optimizers`, a tensor that steps alone takes its own norm for the global one;
+- the tables of hooks and `_is_profiler_enabled`, each step opens a range for a profiler;
 - `step.hooked`, hooks run twice around a step that is handed to torch;
 - `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
 
@@ -20,6 +21,7 @@ int8 slots need the protocol of wrapper subclasses, and ZeroRedundancyOptimizer 
 
 import ctypes
 from collections.abc import Sequence
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +29,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_OPTIMIZER = import_module("torch.optim.optimizer")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 #: The public one takes a tenth of a small model's step.
 set_grad_enabled: Any = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
@@ -87,6 +90,22 @@ def is_recording_a_graph() -> bool:
         return bool(proxy)
     except AttributeError:
         return False
+
+
+def is_observed(optimizer: Any) -> bool:
+    """Whether a hook, a profiler or a tracer may follow this optimizer's steps."""
+    try:
+        return bool(
+            torch.compiler.is_compiling()
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _OPTIMIZER._global_optimizer_pre_hooks
+            or _OPTIMIZER._global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+            or has_modes()
+        )
+    except AttributeError:
+        return True
 
 
 def step_without_hooks(stock: Any) -> Any:

@@ -15,7 +15,7 @@ from .private import is_share_of, specs_and_shards
 
 #: The process groups over which a tensor is split: none for a tensor that each rank holds whole.
 Groups = tuple[Any, ...]
-_PLAIN = Tensor, torch.nn.Parameter
+PLAIN = Tensor, torch.nn.Parameter
 
 
 class Peers(NamedTuple):
@@ -31,7 +31,7 @@ def _loaded_class(module: str, name: str) -> Any:
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
-    return type(tensor) not in _PLAIN and isinstance(tensor, _loaded_class("tensor", "DTensor"))
+    return type(tensor) not in PLAIN and isinstance(tensor, _loaded_class("tensor", "DTensor"))
 
 
 def local(tensor: Any) -> Tensor:

@@ -12,6 +12,7 @@ from lion_core._backend import (
     HALF,
     NUMPY,
     SGD,
+    SUPPORTED,
     Program,
     Rule,
     check_parameter,
@@ -155,10 +156,9 @@ def _moved(value: Any, param: Tensor) -> Any:
 
 
 def program_of(path: str, param: Tensor, rule: Rule) -> Program:
-    with unsupported():
-        check_parameter(path, name_of(param.dtype))
+    if (dtype := name_of(param.dtype)) not in SUPPORTED:
+        with unsupported():
+            check_parameter(path, dtype)
     if param.is_complex() and reads_shapes(rule):
-        raise Unsupported(
-            f"{rule._alone()._name} works along axes, so {path!r} cannot be {name_of(param.dtype)}"
-        )
-    return program_for(rule, name_of(param.dtype), form=form_of(path, param))
+        raise Unsupported(f"{rule._alone()._name} works along axes, so {path!r} cannot be {dtype}")
+    return program_for(rule, dtype, form=form_of(path, param))

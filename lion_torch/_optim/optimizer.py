@@ -6,7 +6,7 @@ A subclass gives it a dialect, by translating its groups, and the layout of its 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any, ClassVar, overload
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from lion_core._backend import Rule, name_of, working
 from lion_engines.torch import capture, sharding
 from lion_engines.torch.int8_slot import Int8Slot, saved_values
-from lion_engines.torch.private import is_flattened
+from lion_engines.torch.private import is_flattened, is_observed
 from lion_engines.torch.runners.addresses import is_tracing
 from lion_engines.torch.step import take_step
 from lion_engines.torch.unsupported import Unsupported
@@ -51,6 +51,17 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._pieces.accept(param_group["params"])
+
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """torch's wrapper takes as long as a small model's step, so it runs only if needed."""
+        hooked = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return (hooked if is_observed(self) else func)(self, *args, **kwargs)
+
+        return step
 
     @overload
     def step(self, closure: None = None) -> None: ...

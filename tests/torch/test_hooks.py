@@ -26,6 +26,7 @@ def test_this_torch_has_the_hooks():
     x = torch.ones(2)
     assert private.guard_for([x])(x)
     assert private.openmp_parallel() or sys.platform != "linux"
+    assert not private.is_observed(lion_torch.Lion([x]))
     assert private.version(x) == private.version(x)
 
 

@@ -7,6 +7,10 @@ import pickle
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import lion_core
 import lion_torch
@@ -215,6 +219,18 @@ def test_hooks_run_once_each():
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
     assert seen == hooks
+
+
+def test_a_profiler_and_a_global_hook_see_a_step():
+    optimizer, seen = lion_torch.optim.SGD([ones(1)]), []
+    optimizer.step()
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert [event.name for event in profile.function_events].count("Optimizer.step#SGD.step") == 1
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    assert seen == [optimizer] * 2
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..private import guard_for, has_modes, is_zero_tensor, specs_and_shards
-from ..sharding import local, placement
+from ..sharding import PLAIN, local, placement
 
 #: "param", "grad" and the slots, each with one tensor for every parameter of a batch.
 Operands = dict[str, list[Tensor]]
@@ -44,6 +44,14 @@ def check_storage(what: str, tensor: Tensor) -> None:
             f"the storage of {what} has been freed or shrunk: "
             f"it has {tensor.untyped_storage().nbytes()} bytes, for the shape {tuple(tensor.shape)}"
         )
+
+
+def plain_form(x: Any) -> tuple[Any, ...] | None:
+    """The dtype, device, shape and strides of a plain tensor that lies in its storage as it is."""
+    is_plain = type(x) in PLAIN and _is_strided(x) and not (x.is_conj() or x.is_neg())
+    if not is_plain or is_zero_tensor(x) or not _fits_storage(x):
+        return None
+    return x.dtype, x.device, x.shape, x.stride()
 
 
 def addresses_of(tensors: Sequence[Tensor]) -> array:
@@ -144,8 +152,7 @@ def _is_strided(tensor: Tensor) -> bool:
 
 
 def _has_address(tensor: Tensor) -> bool:
-    on_known_device = tensor.is_cpu or tensor.is_cuda
-    return on_known_device and _is_strided(tensor) and has_memory(tensor)
+    return (tensor.is_cpu or tensor.is_cuda) and _is_strided(tensor) and has_memory(tensor)
 
 
 def _fits_storage(tensor: Tensor) -> bool:
