@@ -1,7 +1,7 @@
 """One step of any rules over JAX's arrays. It knows nothing of trees, optax or Keras.
 
-`step` is the entry. On one CPU device it runs the fused kernels (`kernels.py`), and elsewhere XLA's
-own operations (`ops.py`), with the same values. `in_place.py` chooses between them.
+`step` is the entry. On one CPU device it runs the fused kernels (`../kernels.py`), and elsewhere
+XLA's operations (`ops.py`), with the same values. `in_place.py` chooses between them.
 """
 
 from collections.abc import Mapping, Sequence

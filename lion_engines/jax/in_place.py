@@ -23,7 +23,9 @@ from jax.sharding import AxisType
 
 from lion_core._backend import HALF, Job, Program, Rule, global_norm, norm_in
 
-from . import fusion, kernels
+from .. import kernels
+from . import custom_calls, fusion
+from .custom_calls import XLA
 from .gpu import jvp
 from .ops import JAX
 
@@ -117,7 +119,7 @@ class _Step:
             shared = self._shared(bool(fused), jobs, numbers, count)
             for (source, schedule), places in batches.items():
                 places.sort(key=lambda at: jobs[at].program.shape)  # A product takes one shape.
-                new = kernels.step(schedule, shared[source], [tensors[at] for at in places])
+                new = kernels.step(XLA, schedule, shared[source], [tensors[at] for at in places])
                 for at, own in zip(places, new, strict=True):
                     results[at] = own if stored[at] == "param" else _added(tensors[at], own)
             with_param = {at for at, name in self.outputs if name == "param"}
@@ -128,11 +130,11 @@ class _Step:
     def _shared(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
         """For each set of numbers, the step's scalars and any "grad_norm"."""
         gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
-        norms = global_norm(JAX, gradients, kernels.norm if fused else norm_in)
+        norms = global_norm(JAX, gradients, partial(kernels.norm, XLA) if fused else norm_in)
         shared = {}
         for at, program in dict(zip(self.sources, self.programs, strict=True)).items():
             if fused:
-                shared[at] = kernels.scalars(program.generic.scalars, numbers[at])
+                shared[at] = kernels.scalars(XLA, program.generic.scalars, numbers[at])
             else:
                 shared[at] = _scalars(program.generic, numbers[at], count)
             if program.reads("grad_norm"):
@@ -184,7 +186,7 @@ def _scalars(program: Program, numbers: Arrays, count: Array) -> Arrays:
 
 def _by_xla(job: Job, shared: Arrays, count: Array, with_param: bool) -> Arrays:
     """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
-    result = JAX.call(job.program.dense(JAX.guarded), kernels.unpacked(shared) | job.operands)
+    result = JAX.call(job.program.dense(JAX.guarded), custom_calls.unpacked(shared) | job.operands)
     if job.operands["param"].dtype.name in HALF:
         return result
     return result | fusion.written_last(job, result, count, result["param"] if with_param else None)
@@ -213,7 +215,7 @@ def _lowered(context: Any, *values: Any, step: _Step) -> Any:
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export  # Another process lacks the kernel.
     )
-    if fused and (reason := kernels.obstacle(set(step.programs))):
+    if fused and (reason := custom_calls.obstacle(set(step.programs))):
         fused = False
         if step.is_asked_for:
             message = f"the optimizer's step runs without its kernel: {reason}"

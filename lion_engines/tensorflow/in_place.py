@@ -1,4 +1,4 @@
-"""A step that reads and writes variables inside XLA, which can then reuse their memory."""
+"""A step in XLA's own operations, which read and write each variable and so reuse its memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from lion_core._backend import MAX_COUNT, Function, Job, Program, ordered, shared_inputs
 
-from .ops import TF, as_reals, compile_once, from_reals
+from .ops import TF, as_reals, compile_once, evaluate, from_reals
 from .private import in_xla
 from .rows import Rows
 
@@ -46,10 +46,7 @@ class _Kernel(NamedTuple):
 def apply_updates(
     updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
 ) -> list[dict[str, Any]]:
-    """Take the step after `count` earlier ones. Returns each update's new `values`.
-
-    A replica changes its own copy of each variable.
-    """
+    """Each tensor has a call of its own, which XLA compiles once for each shape."""
     count = tf.minimum(count, MAX_COUNT)
     jobs = [
         Job(x.program, {} if isinstance(x.grad, tf.IndexedSlices) else {"grad": as_reals(x.grad)})
@@ -58,7 +55,9 @@ def apply_updates(
     shared = shared_inputs(TF, jobs, hypers, count)
     inside_xla, results = in_xla(), []
     for (program, grad, variables, small), job in zip(updates, jobs, strict=True):
-        kernel = _kernel(program, variables["param"].dtype.name)
+        # A product is faster, and on an accelerator only possible, with its sizes.
+        traced = program if program.multiplies else program.generic
+        kernel = _kernel(traced, variables["param"].dtype.name)
         values, step = (
             {**shared[program], **job.operands, **small},
             partial(TF.call, kernel.function),
@@ -90,7 +89,7 @@ def _kernel(program: Program, dtype: str) -> _Kernel:
 def _compiled(kernel: _Kernel, platform: str | None) -> Callable:
     dtypes = kernel.function.inputs | dict(kernel.small)
     dtypes |= {name: "resource" for name, _ in kernel.stored}
-    return compile_once(partial(_update, kernel, partial(kernel.function, TF)), dtypes)
+    return compile_once(partial(_update, kernel, partial(evaluate, kernel.function)), dtypes)
 
 
 def _update(kernel: _Kernel, step: Callable, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """The primitives in TensorFlow. Each function of a program is traced once and run by XLA."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lion_core._backend import (
     Function,
     Ops,
     real,
+    sized,
     wide_quotient,
     wide_root,
 )
@@ -89,19 +91,25 @@ class TensorFlowOps(Ops):
         return tf.reduce_sum(tf.cast(x, tf.int64))
 
     def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
-        return tf.reshape(x, tf.constant(shape, tf.int64))
+        return tf.reshape(x, _shape(shape))
 
     def permute(self, x: Any, axes: tuple[int, ...]) -> Any:
         return tf.transpose(x, axes)
 
     def broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
-        return tf.broadcast_to(x, shape)
+        return tf.broadcast_to(x, _shape(shape))
+
+    def concatenate(self, parts: Sequence[Any], axis: int = 0) -> Any:
+        return tf.concat(parts, axis)
 
     def iota(self, shape: tuple[int, ...]) -> Any:
-        return tf.reshape(tf.range(tf.reduce_prod(shape), dtype=tf.int32), shape)
+        return self.reshape(tf.range(tf.cast(math.prod(shape), tf.int32)), shape)
 
-    def concatenate(self, parts: Any, axis: int = 0) -> Any:
-        return tf.concat(parts, axis)
+    def matmul(  # type: ignore[override]
+        self, a: Any, b: Any, flip_a: bool, flip_b: bool, symmetric: bool, *rest: Any
+    ) -> Any:
+        """Half of a symmetric product is saved only where Python knows its size."""
+        return super().matmul(a, b, flip_a, flip_b, symmetric and a.shape.is_fully_defined(), *rest)
 
     @property
     def multiplies_float64(self) -> bool:  # type: ignore[override]
@@ -143,6 +151,23 @@ def from_reals(tensor: Any, dtype: str) -> Any:
     return tensor if dtype == real(dtype) else tf.complex(*tf.unstack(tensor, num=2))
 
 
+def evaluate(function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
+    """With the lengths of the gradient's axes for a `generic` program's, which is traced once."""
+    return sized(function, _Lengths(values))(TF, values)
+
+
+class _Lengths(dict):
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def __missing__(self, axis: int) -> Any:
+        return self.setdefault(axis, tf.shape(self._values["grad"], tf.int64)[axis])
+
+
+def _shape(lengths: Sequence[Any]) -> Any:
+    return tf.convert_to_tensor(lengths, tf.int64)
+
+
 def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str]) -> Callable:
     """`body`, which takes tensors by name, as one XLA function for every shape and every caller.
 
@@ -164,4 +189,4 @@ def compile_once(body: Callable[[dict[str, Any]], Any], dtypes: Mapping[str, str
 
 @cache
 def _compiled(function: Function, platform: str | None) -> Callable:
-    return compile_once(lambda values: function(TF, values), function.inputs)
+    return compile_once(partial(evaluate, function), function.inputs)

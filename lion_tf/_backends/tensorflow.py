@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from lion_core._backend import Form, Rule, is_row_local, program_for
-from lion_engines.tensorflow import in_place
+from lion_engines.tensorflow import Update, apply_updates
 from lion_engines.tensorflow.ops import TF, as_reals, from_reals
 from lion_engines.tensorflow.private import in_xla
 
@@ -65,7 +65,8 @@ class TensorFlowBackend(Backend):
 
     def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
         def step(grads: list[Any], values: Values, hypers: Mapping[str, Any], count: Any) -> Values:
-            return in_place.apply_updates(list(map(_update, weights, grads, values)), hypers, count)
+            updates = list(map(_update, weights, grads, values))
+            return apply_updates(updates, hypers, count, is_regular=not is_partial)
 
         return step
 
@@ -112,12 +113,12 @@ class TensorFlowBackend(Backend):
         return strategy.extended.colocate_vars_with(_native(beside))
 
 
-def _update(weight: Weight, grad: Any, values: dict[str, Any]) -> in_place.Update:
+def _update(weight: Weight, grad: Any, values: dict[str, Any]) -> Update:
     (path, shape, dtype), rule, variables = weight
     if isinstance(grad, tf.IndexedSlices) and not is_row_local(rule, dtype):
         grad = tf_tensors.dense(grad, weight.parameter)
     program = program_for(rule, dtype, grad.dtype.name, Form(shape, -1, path))
-    return in_place.Update(program, grad, {k: _native(x) for k, x in variables.items()}, values)
+    return Update(program, grad, {k: _native(x) for k, x in variables.items()}, values)
 
 
 def _native(variable: Any) -> Any:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import lion_tf
 from lion_core import Adam, Clip, Lamb, Schedule
+from lion_engines.tensorflow import custom_calls
 from lion_engines.tensorflow.ops import TF
 from tests.keras.runs import variable
 
@@ -45,6 +46,7 @@ def test_the_values_are_the_same(rule, mode, platform, monkeypatch):
 
 @pytest.mark.parametrize(("platform", "found"), [("cpu", 3), ("gpu", 0)])
 def test_a_gpu_gets_no_loop_and_no_float32_quotient_or_root(platform, found, monkeypatch):
+    monkeypatch.setattr(custom_calls, "_is_usable", lambda: False)
     step = step_on(platform, "xla", monkeypatch)
     hlo = step.experimental_get_compiler_ir(tf.ones(SHAPE))(stage="hlo")
     assert len(set(re.findall(r" (while)\(|f32\S* (divide|sqrt)\(", hlo))) == found

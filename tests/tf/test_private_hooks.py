@@ -45,6 +45,9 @@ def test_one_file_names_the_private_api():
     [
         ("_call_flat", "eager"),
         ("_call_flat", "graph"),
+        ("capture_call_time_value", "graph"),
+        ("in_save_context", "graph"),
+        ("xla_call_module", "eager"),
         ("get_enclosing_xla_context", "xla"),
         ("__internal__", "functional"),
     ],

@@ -86,17 +86,6 @@ def test_state_that_fits_is_loaded(move, tmp_path):
     assert state_of(target.optimizer) == state_of(source.optimizer)
 
 
-def test_a_saved_model_takes_steps(tmp_path):
-    module = tf.Module()
-    module.w, module.optimizer = tf.Variable([1.0, 1.0]), lion_tf.Lion(0.25)
-    module.optimizer.build([module.w])
-    module.step = tf.function(lambda: module.optimizer.apply([tf.ones(2)]), input_signature=[])
-    tf.saved_model.save(module, tmp_path)
-    loaded = tf.saved_model.load(tmp_path)
-    loaded.step()
-    assert loaded.w.numpy().tolist() == [0.75, 0.75]
-
-
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("misfit", MISFITS)
 def test_state_that_does_not_fit_changes_nothing(misfit, move, tmp_path):

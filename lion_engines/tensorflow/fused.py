@@ -1,0 +1,137 @@
+"""A whole step as one XLA function, whose work is done by the fused CPU kernels.
+
+A graph may be saved, and then run by a process that lacks the kernels. So there the function also
+has the step in XLA's own operations, and a marker chooses. XLA compiles only the chosen branch.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from lion_core._backend import MAX_COUNT, Job, Program, global_norm, run, slot_shape
+
+from .. import kernels
+from . import custom_calls, private
+from .custom_calls import XLA
+from .in_place import Update
+from .ops import TF, as_reals, compile_once, from_reals
+
+_LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:"
+
+
+class _Tensor(NamedTuple):
+    """All that decides the code for one tensor. The dtypes may be complex."""
+
+    program: Program
+    shape: tuple[int, ...]
+    dtype: str
+    grad_dtype: str
+
+    @property
+    def stored(self) -> dict[str, str]:
+        slots, small = self.program.slots, self.program.axes
+        return {"param": self.dtype} | {k: x for k, x in slots.items() if k not in small}
+
+    @property
+    def given(self) -> dict[str, str]:
+        return {"grad": self.grad_dtype} | {k: self.program.slots[k] for k in self.program.axes}
+
+
+def can_fuse(updates: Sequence[Update]) -> bool:
+    """Each variable must be on this process's CPU, and be listed once."""
+    params = [x.variables["param"] for x in updates]
+    return (
+        TF.platform == "cpu"
+        and (tf.executing_eagerly() or private.can_capture())
+        and all(x.device.startswith(_LOCAL_CPU) for x in params)
+        and len({*map(id, params)}) == len(params)
+        and custom_calls.can_run({x.program for x in updates})
+    )
+
+
+def apply_updates(
+    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
+) -> list[dict[str, Any]]:
+    tensors = tuple(
+        _Tensor(program, tuple(held["param"].shape), held["param"].dtype.name, grad.dtype.name)
+        for program, grad, held, _ in updates
+    )
+    live = {name: x for name, x in {**hypers, "count": count}.items() if tf.is_tensor(x)}
+    numbers = {name: x for name, x in hypers.items() if name not in live}
+    values = {"numbers": tf.constant([*numbers.values()], tf.float64), **live}
+    if not tf.executing_eagerly():
+        values["marker"] = private.captured(_marker(0), elsewhere=_marker(1))
+    dtypes = tuple((name, x.dtype.name) for name, x in values.items())
+    for at, (_, grad, variables, small) in enumerate(updates):
+        values |= {(at, name): x.handle for name, x in variables.items()}
+        values |= {(at, name): x for name, x in small.items()} | {(at, "grad"): grad}
+    return _compiled(tensors, tuple(numbers), dtypes)(values)
+
+
+@lru_cache
+def _marker(branch: int) -> Any:
+    """Its length is the branch, since XLA knows that when it compiles."""
+    with tf.init_scope():
+        return tf.zeros(branch, tf.int32)
+
+
+@lru_cache(maxsize=32)
+def _compiled(tensors: tuple[_Tensor, ...], numbers: tuple[str, ...], scalars: Any) -> Callable:
+    dtypes = dict(scalars)
+    for at, tensor in enumerate(tensors):
+        own = dict.fromkeys(tensor.stored, "resource") | tensor.given
+        dtypes |= {(at, name): dtype for name, dtype in own.items()}
+    return compile_once(partial(_traced, tensors, numbers), dtypes)
+
+
+def _traced(tensors: Sequence[_Tensor], numbers: Sequence[str], values: dict[Any, Any]) -> Any:
+    hypers = values | dict(zip(numbers, tf.unstack(values["numbers"], len(numbers)), strict=True))
+    count, jobs = TF.constant(tf.minimum(values["count"], MAX_COUNT), "int32"), []
+    for at, tensor in enumerate(tensors):
+        operands = {name: values[at, name] for name in tensor.given}
+        for name, dtype in tensor.stored.items():
+            operands[name] = tf.raw_ops.ReadVariableOp(resource=values[at, name], dtype=dtype)
+        for name, x in operands.items():
+            x.set_shape(slot_shape(tensor.program.axes.get(name), tensor.shape))
+        jobs.append(Job(tensor.program, {name: as_reals(x) for name, x in operands.items()}))
+
+    forms = [partial(form, jobs, hypers, count) for form in (_by_kernels, _by_xla)]
+    new = tf.switch_case(tf.size(values["marker"]), forms) if "marker" in values else forms[0]()
+    for at, (tensor, own) in enumerate(zip(tensors, new, strict=True)):
+        for name, dtype in tensor.stored.items():
+            value = from_reals(own.pop(name), dtype)
+            tf.raw_ops.AssignVariableOp(resource=values[at, name], value=value)
+    return new
+
+
+def _by_xla(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> Any:
+    generic = [job._replace(program=job.program.generic) for job in jobs]
+    return list(map(_stored, jobs, run(TF, generic, hypers, count)))
+
+
+def _by_kernels(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> Any:
+    gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
+    norms = global_norm(TF, gradients, partial(kernels.norm, XLA))
+    batches, results = defaultdict(list), {}
+    for at in sorted(range(len(jobs)), key=lambda at: jobs[at].program.shape):
+        program = jobs[at].program
+        batches[program.generic, program.schedule(kernels.target(program))].append(at)
+    numbers, scalars = {**hypers, "count": count, "index": count}, {}
+    for (program, schedule), places in batches.items():
+        if program not in scalars:
+            read = program.scalars.inputs.items()
+            inputs = {name: tf.reshape(TF.constant(numbers[name], x), ()) for name, x in read}
+            scalars[program] = kernels.scalars(XLA, program.scalars, inputs)
+        norm = {"grad_norm": norms[program.work]} if program.reads("grad_norm") else {}
+        new = kernels.step(
+            XLA, schedule, scalars[program] | norm, [jobs[at].operands for at in places]
+        )
+        results |= zip(places, new, strict=True)
+    return [_stored(job, job.operands | results[at]) for at, job in enumerate(jobs)]
+
+
+def _stored(job: Job, new: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: new[name] for name in ("param", *job.program.slots)}
