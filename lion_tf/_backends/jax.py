@@ -13,12 +13,13 @@ from jax import numpy as jnp
 
 from lion_core._backend import MAX_COUNT
 from lion_engines import jax as engine
+from lion_engines.jax.ops import JAX
 
 from .base import Backend, Parameter, Step, Values, Weight
 
 
 class JaxBackend(Backend):
-    ops = engine.JAX
+    ops = JAX
     as_reals, from_reals = staticmethod(engine.as_reals), staticmethod(engine.from_reals)
 
     def storable(self, dtype: str) -> str:
