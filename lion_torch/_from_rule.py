@@ -86,7 +86,7 @@ class _OwnRuleOptimizer(RuleOptimizer):
 def _class_for(kind: Any) -> Any:
     check_names(kind)
     bases = (_OwnRuleOptimizer, Partitioned) if kind is Partition else (_OwnRuleOptimizer,)
-    return type(kind.__name__, bases, {"_kind": kind, "__module__": __name__})
+    return type(kind.__name__, bases, {"_kind": kind, "__module__": __package__})
 
 
 def _blank(kind: Any) -> RuleOptimizer:

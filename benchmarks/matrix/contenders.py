@@ -49,9 +49,17 @@ def _torch(cell: Cell, weights: Callable, gradients: list) -> dict[str, Prepared
 
         return Prepared(prepare)
 
+    def moves_every_weight(**how: bool) -> bool:
+        """On a CPU, torch 2.13's fused SGD updates only the last few elements of 16 bits."""
+        param = torch.zeros(32, 32, dtype=dtype)
+        param.grad = torch.ones_like(param)
+        stock([param], _LR, **arguments, **how).step()
+        return bool(param.all())
+
     stock, arguments = resolve_name(cell.stock), _arguments(cell)
     ways = [{name: x} for name, x in [("fused", True), ("foreach", True), ("foreach", False)]]
     ways = [how for how in ways if how.keys() <= signature(stock).parameters.keys()] or [{}]
+    ways = [how for how in ways if moves_every_weight(**how)]
     ours = run(resolve_name(f"lion_{cell.stock}"))
     return {OURS: ours} | {f"stock {how}": run(stock, **how) for how in ways}
 

@@ -3,8 +3,8 @@
     stepper = Stepper()
     stepper.step(rules, weights, grads, slots, rule._hypers | {"lr": lr}, count)
 
-`plan` checks the tensors and sorts them into batches, `step` takes each batch through its schedule,
-and `runners` execute that: in plain operations, fused on a CPU, or with Triton.
+`checks` and `plan` sort the tensors into batches, `step` takes each batch through its schedule, and
+`runners` execute that: in plain operations, fused on a CPU, or with Triton.
 """
 
 from .in_place import Stepper

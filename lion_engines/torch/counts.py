@@ -16,7 +16,7 @@ from torch import Tensor
 from lion_core._backend import MAX_COUNT
 
 from . import capture
-from .plan import State
+from .checks import State
 from .private import version
 
 _EXACT_IN_FLOAT32 = 2**24

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lion_core._backend import Rule
 
+from .checks import Entry
 from .modes import Choice
-from .plan import Batch, Entry, plan, replanned
+from .plan import Batch, plan, replanned
 from .step import Work, take_step
 
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 from lion_core._backend import Optional, Program, flag
 
 from . import capture, self_check
-from .plan import Entry, split_of
+from .checks import Entry
+from .plan import split_of
 from .runners.addresses import has_memory, is_wrapper
 from .runners.choice import Mode
 from .sharding import arrived, local

@@ -25,10 +25,10 @@ from lion_core._backend import (
     whole_number,
 )
 
+from .checks import State, check_slots, form_of
 from .codes import are_cast_codes, is_recoded, recoded
 from .counts import count_tensor
 from .int8_slot import unwrapped, wrap
-from .plan import State, check_slots, form_of
 from .runners.addresses import check_storage
 from .sharding import full_tensor, placed_like, placement
 from .unsupported import Unsupported, unsupported
@@ -135,7 +135,7 @@ def without_ones(state: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
 
 
 @lru_cache(maxsize=64)
-def _starts(program: Program, *inputs: float) -> dict[str, float]:
+def _starts(program: Program, *inputs: float) -> dict[str, Any]:
     hypers = dict(zip(program.initial.inputs, inputs, strict=True))
     return {name: x.item() for name, x in program.initial_values(NUMPY, hypers).items()}
 

@@ -69,7 +69,7 @@ class Work:
     def _update_copies(self, wave: slice, runner: Runner) -> Iterator[list[Part]]:
         """Of those tensors that a runner cannot take as they are."""
         kind, every = self.kind, by_operand(self.batch.names, self._written) | {"grad": self._grads}
-        held = own = {name: tensors[wave] for name, tensors in every.items()}
+        held = own = {name: list(tensors[wave]) for name, tensors in every.items()}
         if kind.distributed:
             part = gathered if kind.gathered else awaited
             held = {name: list(map(part, tensors)) for name, tensors in own.items()}

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from lion_core._backend import Rule
 
-from .plan import Entry, plan
+from .checks import Entry
+from .plan import plan
 from .runners.addresses import is_wrapper
 from .sharding import arrived, local
 from .state import completed, program_of

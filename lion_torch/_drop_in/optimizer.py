@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from lion_core._backend import Clip, NoDecay, Rule, Schedule
-from lion_engines.torch.plan import State
+from lion_engines.torch.checks import State
 from lion_engines.torch.private import leave_unscaling_to_the_scaler
 from lion_engines.torch.runners.addresses import check_storage, is_tracing
 from lion_engines.torch.unsupported import Unsupported
@@ -45,10 +45,9 @@ class DropIn(Optimizer):
         try:
             stock_step.check_replaceable(self, self._spelling.stock)
             stepper = Stepper(is_tracing())
-            for group, own in zip(
-                stepper.read(self, self.param_groups), stepper.settings, strict=True
-            ):
-                self._layout.widen(self.state, group, own.checked.rule)
+            groups = stepper.read(self, self.param_groups)
+            for group, settings in zip(groups, stepper.settings, strict=True):
+                self._layout.widen(self.state, group, settings.checked.rule)
         except Unsupported as obstacle:
             self._announce(obstacle, stacklevel=4)
 
@@ -70,7 +69,7 @@ class DropIn(Optimizer):
         try:
             self._check_keys(param_group)
             if self._own.keys() & self.defaults.keys():  # Else the constructor is yet to do that.
-                self._make_groups_plain()
+                self._make_plain(param_group)
         except Exception:
             self.param_groups.pop()
             raise
@@ -108,9 +107,8 @@ class DropIn(Optimizer):
 
     def _forget(self) -> None:
         super()._forget()
-        self._layout = StockLayout(
-            self._spelling.dialect, self._own.keys() - Rule._settings().keys()
-        )
+        departures = self._own.keys() - Rule._settings().keys()
+        self._layout = StockLayout(self._spelling.dialect, departures)
         self._counts_updates = "schedule" in self._own
         self._keys = [key for key in {**self.defaults, **self._own} if key != "lr"]
 
@@ -130,13 +128,16 @@ class DropIn(Optimizer):
         settings = _groups.settings_of(_groups.rule_of(self._kind, ours), ours)
         return {name: settings[name] for name in self._own}
 
-    def _make_groups_plain(self) -> None:
-        for group in self.param_groups if self._own else ():
-            _groups.check_labels(self._kind, self._translated(group), self._own)
-            group |= self._plain(group)
-            if "schedule" in self._own and "updates" not in group:
-                known = (g["updates"] for g in self.param_groups if "updates" in g)
-                group["updates"] = next(known, _groups.most_steps(self.param_groups, self.state))
+    def _make_plain(self, group: Group) -> None:
+        if not self._own:
+            return
+        _groups.check_labels(self._kind, self._translated(group), self._own)
+        group |= self._plain(group)
+        if "schedule" in self._own and "updates" not in group:
+            known = next((x["updates"] for x in self.param_groups if "updates" in x), None)
+            group["updates"] = (
+                _groups.most_steps(self.param_groups, self.state) if known is None else known
+            )
 
     def _check_keys(self, group: Group) -> None:
         """torch lets a script keep anything in a group, but these can only be meant for us."""
@@ -151,7 +152,8 @@ class DropIn(Optimizer):
             return False  # There are no values to differ.
         stock_step.check_replaceable(self, self._spelling.stock)
         for group in self.param_groups if self._counts_updates else ():
-            group.setdefault("updates", 0)
+            if "updates" not in group:  # It was put straight in.
+                self._make_plain(group)
         return True
 
     def _is_dummy_step(self) -> bool:
@@ -162,7 +164,7 @@ class DropIn(Optimizer):
         stock_step.take(self, self._spelling.stock)
 
     def _fall_back(self, obstacle: Unsupported) -> None:
-        """torch's step would crash on a tensor whose storage was freed."""
+        """But not with a tensor whose storage was freed, on which torch's step would crash."""
         for number, group in enumerate(self.param_groups):
             for path, param in zip(_groups.paths_of(group, number), group["params"], strict=True):
                 tensors = {"data": param, "gradient": param.grad, **self.state.get(param, {})}

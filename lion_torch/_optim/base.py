@@ -54,11 +54,6 @@ class RuleOptimizer(Optimizer):
         param_group.update({"params": group["params"], **group})
         self.param_groups.append(param_group)
 
-    def _make_groups_plain(self) -> None:
-        self._adopt_groups()
-        for group in self.param_groups:
-            group |= _groups.settings_of(self._rule_of(group), group)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or a stock optimizer's. If it does not fit, nothing changes."""
         with self.register_load_state_dict_pre_hook(lambda _, saved: self._import(saved)):
@@ -109,9 +104,8 @@ class RuleOptimizer(Optimizer):
             if "max_momentum" in group or _groups.HAS_MOMENTUM in group:
                 _groups.follow_cycle(self._kind_of(group), group)
 
-    def _engine_groups(self) -> list[Group]:
-        self._adopt_groups()
-        return super()._engine_groups()
+    def _make_plain(self, group: Group) -> None:
+        group |= _groups.settings_of(self._rule_of(group), group)
 
     def _check_parameters(self, group: Group) -> None:
         seen: set[Tensor] = set()
@@ -126,10 +120,6 @@ class RuleOptimizer(Optimizer):
 
     def _check_patterns(self) -> None:
         _groups.check_patterns(map(self._rule_of, self.param_groups), self.param_groups)
-
-    def _begin_step(self, traced: bool) -> bool:
-        self._adopt_groups()
-        return True
 
     def _is_dummy_step(self) -> bool:
         begun = any(isinstance(state, dict) and "step" in state for state in self.state.values())

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import HALF, MAX_COUNT, name_of, rules, whole_number
+from lion_engines.torch.checks import Entry
 from lion_engines.torch.modes import Choice
-from lion_engines.torch.plan import Entry, plan
+from lion_engines.torch.plan import plan
 from lion_engines.torch.runners.addresses import has_memory, is_tracing, refuse_real
 from lion_engines.torch.sharding import local
 from lion_engines.torch.step import Work, take_step

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lion_core._backend import HALF, Dialect, Program, Rule, name_of, slot_shape
+from lion_engines.torch.checks import State, stock_shape
 from lion_engines.torch.counts import scalar_dtype
 from lion_engines.torch.int8_slot import wrap
-from lion_engines.torch.plan import State, stock_shape
 from lion_engines.torch.sharding import full_tensor
 from lion_engines.torch.state import completed, is_carry, loaded_slot, program_of
 from lion_engines.torch.subclasses import check_dense

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lion_core._backend import BUILT_IN, Rule, check_rule_id, foreign, stock_settings, whole_number
 from lion_engines.torch import state as _state
-from lion_engines.torch.plan import State
+from lion_engines.torch.checks import State
 
 from . import groups as _groups
 from .checkpoints import without_absent

@@ -102,14 +102,19 @@ class Optimizer(torch.optim.Optimizer):
         """Translated, unless it asks for what no rule covers."""
         return group
 
-    def _make_groups_plain(self) -> None:
+    def _make_plain(self, group: Group) -> None:
+        """Put its settings in the form that `torch.load(weights_only=True)` opens."""
         raise NotImplementedError
+
+    def _adopt_groups(self) -> None:
+        """Complete the groups that were put straight into `param_groups`."""
 
     # Around a step.
 
     def _begin_step(self, traced: bool) -> bool:
         """Whether the step is ours to take."""
-        raise NotImplementedError
+        self._adopt_groups()
+        return True
 
     def _is_dummy_step(self) -> bool:
         """Trainers create state with a step that moves nothing. It must not shift the run."""
@@ -154,7 +159,13 @@ class Optimizer(torch.optim.Optimizer):
     def _rule_of(self, group: Group) -> Rule:
         return rule_of(self._kind_of(group), self._translated(group))
 
+    def _make_groups_plain(self) -> None:
+        self._adopt_groups()
+        for group in self.param_groups:
+            self._make_plain(group)
+
     def _engine_groups(self) -> list[Group]:
+        self._adopt_groups()
         return list(map(self._translated, self.param_groups))
 
     def _check_pieces(self) -> None:

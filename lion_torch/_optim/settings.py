@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,7 +41,6 @@ def checked(kind: type[Rule], group: Group, known: Sequence[Checked]) -> Checked
     return Checked(copy.deepcopy(values), rule, choice, rule._hypers | signed)
 
 
-@cache
 def own_keys(kind: type[Rule]) -> list[str]:
     return [*(name for name in kind._settings() if name != "lr"), "rule_id", *groups.MODES]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lion_core._backend import MAX_COUNT, Rule, whole_number
 from lion_engines.torch import capture, modes, subclasses
+from lion_engines.torch.checks import Entry, State
 from lion_engines.torch.counts import (
     Counts,
     DeviceCounts,
@@ -19,7 +20,7 @@ from lion_engines.torch.counts import (
     with_numbers,
 )
 from lion_engines.torch.int8_slot import wrap
-from lion_engines.torch.plan import Batch, Entry, Planned, State, plan, replanned
+from lion_engines.torch.plan import Batch, Planned, plan, replanned
 from lion_engines.torch.rows import RowWork, steps_by_rows
 from lion_engines.torch.runners.addresses import refuse_real
 from lion_engines.torch.step import Work
@@ -37,8 +38,8 @@ _GRAD = attrgetter("grad")
 class Source(Protocol):
     """The optimizer, with its dialect and its state's layout."""
 
-    _layout: StateLayout
-
+    @property
+    def _layout(self) -> StateLayout: ...
     @property
     def state(self) -> Mapping[Tensor, State]: ...
     @property

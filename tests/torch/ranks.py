@@ -242,6 +242,32 @@ def zero(folder):
         train_beside_one_process(model, optimizer, single, lion_core.Lamb(**arguments))
 
 
+def zero_among_others(folder):
+    """A subclass of it is found, and an optimizer that is made beside it is none of its parts."""
+
+    class Sharded(ZeroRedundancyOptimizer):
+        pass
+
+    rule = lion_core.SGD(0.1, clip=lion_core.Clip(global_norm=0.5))
+    model, single = network(), network()
+    sharded = Sharded(model.parameters(), optim.SGD, lr=0.1, clip=rule.clip)
+    alone = lion_torch.from_rule(rule, [{"params": list(single.parameters())}])
+    step_on_seeded_gradients(model, sharded, [0, 1])
+    step_on_seeded_gradients(single, alone, [0, 1])
+    assert_same(model, single)
+
+
+def many_groups(folder):
+    """With a norm over them all, and with ranks that differ in their mode."""
+    for clip in (None, lion_core.Clip(global_norm=0.5)):
+        model, single = fully_shard(network(), mesh=mesh()), network()
+        for each in (model, single):
+            groups = [{"params": [x], "lr": 1 / n} for n, x in enumerate(each.parameters(), 9)]
+            optimizer = lion_torch.AdamW(groups, clip=clip, foreach=bool(dist.get_rank()) or None)
+            step_on_seeded_gradients(each, optimizer, [0, 1])
+        assert_same(model, single)
+
+
 def zero_with_overlap(folder):
     """torch puts a functional optimizer in place of the class. Its hooks refuse to run on gloo."""
     build = partial(ZeroRedundancyOptimizer, list(network().parameters()), overlap_with_ddp=True)
@@ -517,6 +543,8 @@ SCENARIOS = {
         fsdp2,
         own_rules,
         zero,
+        zero_among_others,
+        many_groups,
         placements,
         int8_slots,
         norm_of_the_whole_tensor,

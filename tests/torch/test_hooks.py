@@ -1,6 +1,7 @@
 """What we use of torch's private side may go, and what we patch comes off again."""
 
 import pickle
+import re
 import sys
 
 import pytest
@@ -61,6 +62,16 @@ def test_without_the_test_for_autograds_zeros_they_never_reach_the_kernel(monkey
 
 def test_from_rule_is_where_old_pickles_look():
     assert pickle.loads(b"clion_torch._optimizers\nfrom_rule\n.") is lion_torch.from_rule
+
+
+@pytest.mark.parametrize("rule", [lion_core.Lion(slot_dtype="int8"), lion_core.Partition.muon()])
+def test_a_pickle_names_no_private_module(rule):
+    twin = Twin(rule, shapes={"weight": (20, 20)})
+    twin.run()
+    saved = pickle.dumps((twin.params, twin.optimizer))
+    assert not re.search(rb"lion_engines|lion_torch\._", saved)
+    twin.params, twin.optimizer = pickle.loads(saved)
+    twin.run()
 
 
 @pytest.mark.parametrize("scheduled", [False, True])

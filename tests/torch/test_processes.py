@@ -173,6 +173,7 @@ def test_bfloat16_example_reaches_the_float32_loss_where_stock_lion_does_not():
     assert loss["lion-pytorch, bfloat16"] > 2 * loss["lion-suite, float32"]
 
 
+@pytest.mark.slow
 def test_the_inputs_of_torchs_own_suite():
     result = python("-m", "pytest", "-q", Path(__file__).with_name("optim_db.py"))
     assert result.returncode == 0, result.stdout + result.stderr

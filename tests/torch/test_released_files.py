@@ -1,6 +1,7 @@
 """What the second release saved opens, and goes on to the values that it reached."""
 
 import copy
+import gc
 from inspect import unwrap
 
 import pytest
@@ -31,6 +32,14 @@ pytestmark = pytest.mark.filterwarnings(
 )
 FILES, VALUES = FOLDER / "torch", values("torch")
 SCHEDULED = [f"partition-{name}" for name in SCHEDULERS]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Loading a Partition of that release looks for its schedulers among all objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def fresh(name):

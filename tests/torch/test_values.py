@@ -48,6 +48,7 @@ def test_any_bit_pattern(rule, dtype, mode):
         twin.check()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_tensors_of_many_chunks_on_any_number_of_threads(threads, mode):
     before = torch.get_num_threads()

@@ -87,6 +87,7 @@ class Watch:
     def __init__(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         self._names, self.has_moved = names, False
         self._places = [at for at, x in enumerate(tensors) if placement(x)]
+        self._specs: Any
         self._specs, shards = self._local(tensors) if self._places else (None, tensors)
         self._guard = None if self._places and not self._specs else _guard_for(shards)
         self._starts: list[int] | None = None
