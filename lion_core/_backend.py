@@ -25,7 +25,7 @@ from ._compile.kernel import SCALAR, Call, Exchange, KernelSchedule, Loop
 from ._compile.layout import EXTENTS, SCALARS, SUMS, WORKSPACE, Layout, Shard, chunks, waves
 from ._compile.locality import is_row_local
 from ._compile.program import Program, Target, norm_schedule
-from ._compile.tracing import program_for, reads_shapes
+from ._compile.tracing import program_for, reads_shapes, with_scaled_gradient
 from ._define import foreign, spelling
 from ._define.definition import STORAGE
 from ._define.dialect import Dialect

@@ -17,10 +17,13 @@ from lion_core._backend import require as _require
 _require("lion_jax", "jax", "jax", "optax")
 
 from . import _factories
+from ._drop_in.wrappers import install as _install
 from ._engine.arguments import from_rule
 from ._factories import *
 from ._state import State
 from ._step import step
+
+_install()
 
 if _typing.TYPE_CHECKING:
     from lion_porting.libraries.optax.live import record, restore, snapshot

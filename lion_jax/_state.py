@@ -1,4 +1,4 @@
-"""The state of a transformation: and refusing one that does not fit."""
+"""The state of a transformation, and refusing one that does not fit."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -32,6 +32,8 @@ class State(_Fields, Checked):
         rule_name: Such as `{"Adam": None}`. It puts the rule into the tree's structure, which
             `jax.jit` and checkpoint libraries see, while they cannot see `rule_id`'s value.
     """
+
+    __module__ = "lion_jax"
 
     def __new__(cls, count: Any, rule_id: Any, slots: Any, rule_name: Any) -> Self:
         return cls._loaded((count, rule_id, slots, rule_name))

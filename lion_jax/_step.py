@@ -1,14 +1,20 @@
 """`update` and `optax.apply_updates` as one operation."""
 
+from contextlib import suppress
 from typing import Any
 
+import jax
 import optax
 
-from lion_core._backend import Rule
+from lion_core._backend import Rule, working
+from lion_engines.jax import as_reals, from_reals
+from lion_engines.jax.ops import JaxOps
+from lion_engines.jax.sums import known_sum
 
-from ._drop_in.transformation import DropIn
+from ._drop_in.fallback import DropIn
 from ._engine.transformation import Transformation
-from ._engine.trees import applied
+from ._engine.trees import TREES, is_inexact_array
+from ._engine.unsupported import UnsupportedError
 
 
 def step(
@@ -16,9 +22,9 @@ def step(
 ) -> tuple[Any, Any]:
     """The new parameters and state, with the values of `tx.update` and `optax.apply_updates`.
 
-    On one CPU device, a transformation of ours runs as a fused kernel. Under a `jax.jit` that
-    donates the parameters and state, and returns them in the order in which it takes them, it
-    overwrites them and needs no other memory. Arrays that are not donated never change.
+    On one CPU device a transformation of ours runs as a fused kernel, also without `jax.jit`. Under
+    a `jax.jit` that donates the parameters and state, and returns them in the order in which it
+    takes them, it overwrites them and needs no other memory. Other arrays never change.
 
     >>> import jax.numpy as jnp
     >>> import lion_jax
@@ -41,7 +47,26 @@ def step(
         )
     if params is None:
         raise ValueError("step needs the parameters: call step(tx, grads, state, params)")
-    if isinstance(ours := getattr(tx.update, "__self__", None), Transformation | DropIn):
-        return ours.step(grads, state, params)
+    if isinstance(ours := getattr(tx.update, "__self__", None), DropIn):
+        ours = ours.ours
+    if isinstance(ours, Transformation):
+        with suppress(UnsupportedError):  # `update` leaves it to optax, or raises it again.
+            return ours.step(grads, state, params)
     updates, state = tx.update(grads, state, params, **extra_args)
-    return applied(params, updates), state
+    return jax.tree.map(_applied, params, updates, is_leaf=lambda x: x is None), state
+
+
+def _applied(param: Any, update: Any) -> Any:
+    """`optax.apply_updates`, with subnormal numbers flushed on any device, as they are on a CPU."""
+    if update is None:
+        return param
+    if (new := known_sum(param, update)) is not None:
+        return new
+    with jax.numpy_dtype_promotion("standard"):  # A carry's update is float32.
+        return _flushed(optax.apply_updates(_flushed(param), _flushed(update)))
+
+
+def _flushed(leaf: Any) -> Any:
+    if not is_inexact_array(leaf) or (dtype := TREES.dtype_of(leaf)) == "float16":
+        return leaf
+    return from_reals(JaxOps().flush(as_reals(leaf), working(dtype), inclusive=False), dtype)

@@ -1,7 +1,7 @@
 """optax itself, except that the optimizers which `lion_core` has a rule for run in our engine.
 
-They keep optax's signatures, defaults and state. `chain`, `named_chain` and `inject_hyperparams`
-lose nothing to 16-bit parameters. Every other name is optax's own object.
+They keep optax's signatures, defaults and state. `inject_hyperparams` loses nothing to 16-bit
+parameters. Every other name is optax's own object.
 
 >>> import jax.numpy as jnp
 >>> from lion_jax import optax
@@ -16,8 +16,6 @@ import typing as _typing
 
 from lion_core._backend import BUILT_IN as _BUILT_IN
 
-from ._drop_in.chain import chain as _chain
-from ._drop_in.chain import named_chain as _named
 from ._drop_in.factories import factories as _factories
 from ._drop_in.inject import inject_hyperparams as _inject
 from ._drop_in.modules import mirror as _mirror
@@ -28,9 +26,5 @@ if _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> _typing.Any: ...
 
 
-_WRAPPERS = {
-    **dict.fromkeys(["optax.chain", "optax.transforms.chain"], _chain),
-    **dict.fromkeys(["optax.named_chain", "optax.transforms.named_chain"], _named),
-    **dict.fromkeys(["optax.inject_hyperparams", "optax.schedules.inject_hyperparams"], _inject),
-}
+_WRAPPERS = {f"optax{x}.inject_hyperparams": _inject for x in ("", ".schedules")}
 _mirror("optax", _factories(_BUILT_IN) | _WRAPPERS)

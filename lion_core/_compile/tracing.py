@@ -78,6 +78,25 @@ def stored_slots(rule: Definition, programs: Iterable[Program]) -> list[str]:
 
 
 @cache
+def with_scaled_gradient(program: Program, divisor: str, factor: str) -> Program:
+    """Its gradient is first divided and multiplied, in its own dtype, by those hyperparameters."""
+    if program.shape:
+        return with_scaled_gradient(program.generic, divisor, factor).of_shape(program.shape)
+    dtype, work = program.grad_dtype, program.work
+
+    def scaled(g: Value) -> Node:
+        for op, name in (("divide", divisor), ("multiply", factor)):
+            number = symbol(name, work, Level.STEP).flushed()
+            g = store(load(g, work).raw(op, number).flushed(), dtype)
+        return g.node
+
+    grad = symbol("grad", dtype, Level.ELEMENT).node
+    shaped = [x for x in ordered(program.outputs.values()) if x.op == "reshape" and grad in x.args]
+    given = {x: scaled(Value(x)) for x in shaped or [grad]}
+    return replace(program, outputs=rewritten(program.outputs, plain=False, given=given))
+
+
+@cache
 def _as_part(program: Program, prefix: str) -> Program:
     """With the prefix on each hyperparameter, and its lr in proportion to the partition's."""
     if program.shape:

@@ -156,7 +156,7 @@ def _for_the_kernel(step: _Step, values: Sequence[Any]) -> list[int]:
 
 def _is_kept(value: Any) -> bool:
     """Whether it is an argument of the whole program that its caller has not donated."""
-    function = getattr(value.owner, "owner", None)
+    function: Any = getattr(value.owner, "owner", None)
     if str(getattr(function, "sym_name", "")) != '"main"':
         return False
     marks = function.arg_attrs[value.arg_number] if "arg_attrs" in function.attributes else ()

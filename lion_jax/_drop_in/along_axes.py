@@ -1,7 +1,7 @@
 """optax's `adafactor` and `contrib.muon`, whose arguments a dialect's names cannot all say."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,11 +11,13 @@ import optax
 from lion_core._backend import Adafactor, Keys, Leaves, Muon, Rule
 
 from .._engine.arguments import is_live
+from .._engine.transformation import Transformation
 from .._engine.trees import TREES
 from .._engine.unsupported import UnsupportedError
 from . import states
 from .calls import Meaning, check_slot_dtype, defaults_of, plainly, transformation_for
-from .transformation import DropIn, OneRule, extends
+from .fallback import extends
+from .layout import StockLayout, foreign_state, widened
 
 #: The arguments of `muon` that are for `adamw`, by its names.
 _OF_ADAMW = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
@@ -28,7 +30,7 @@ def adafactor_options() -> list[str]:
     return [name for name in _meaning(Adafactor, optax.adafactor).options if name not in said]
 
 
-def adafactor(theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> DropIn:
+def adafactor(theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> Transformation:
     _refuse_arrays(arguments, "decay_rate", "clipping_threshold", "eps", "min_dim_size_to_factor")
     rest = dict(arguments)
     check_slot_dtype(rest.pop("dtype_momentum"))  # The state shows it.
@@ -41,12 +43,16 @@ def adafactor(theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> Dr
         "weight_decay": 0.0 if decay is None else decay,
     }
     ours = transformation_for([_meaning(Adafactor, optax.adafactor)], rest, settings | own)
-    return OneRule("adafactor", theirs, extends(own), plainly(optax.adafactor, arguments), ours)
+    plain = plainly(optax.adafactor, arguments)
+    return replace(ours, layout=StockLayout("adafactor", theirs, plain, extends(own)))
 
 
 def muon(
-    serve_adamw: Callable[..., OneRule], theirs: Any, arguments: dict[str, Any], own: dict[str, Any]
-) -> DropIn:
+    serve_adamw: Callable[..., Transformation],
+    theirs: Any,
+    arguments: dict[str, Any],
+    own: dict[str, Any],
+) -> "_Muon":
     _refuse_arrays(arguments, "ns_steps", "consistent_rms")
     rest = dict(arguments)
     of_adamw = defaults_of(optax.adamw) | {k: rest.pop(name) for k, name in _OF_ADAMW.items()}
@@ -62,44 +68,42 @@ def muon(
     scale = {} if rms is None else {"adjust_lr_fn": "match_rms_adamw", "target_rms": rms}
     ours = transformation_for([_meaning(Muon, optax.contrib.muon)], rest, scale | own)
     plain = plainly(optax.contrib.scale_by_muon, {"mu_dtype": rest["mu_dtype"]})
-    matrices = OneRule("muon", theirs, False, plain, ours)
-    return _Muon("muon", theirs, False, matrices, serve_adamw(theirs, of_adamw, own), numbers)
+    matrices = replace(ours, layout=StockLayout("muon", theirs, plain, False))
+    return _Muon(theirs, matrices, serve_adamw(theirs, of_adamw, own), numbers)
 
 
 @dataclass(eq=False)
-class _Muon(DropIn):
+class _Muon:
     """A partition, whose state shows which tensors each of its two rules has.
 
     Attributes:
         numbers: optax's `muon_weight_dimension_numbers`.
     """
 
-    matrices: OneRule
-    others: OneRule
+    stock: optax.GradientTransformation
+    matrices: Transformation
+    others: Transformation
     numbers: Any
 
     def init(self, params: Any) -> Any:
-        return self.others.widened(self.stock.init(params))
+        return widened(self.others.rule, self.stock.init(params))
 
-    def _run(self, method: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         if sorted(getattr(state, "inner_states", ())) != ["adam", "muon"]:
-            raise self._not_our_state(type(state).__name__)
-        results: Leaves = {}
+            raise foreign_state("muon", type(state).__name__)
+        steps: Leaves = {}
         inner, left = {}, set(TREES.present(grads))
         for label, half in {"muon": self.matrices, "adam": self.others}.items():
             masked = state.inner_states[label]
             trees = [tree for part in states.parts(masked) for tree in part.slots.values()]
             own = {keys for tree in trees for keys in TREES.present(tree)}
-            axes = self._axes(grads, own) if label == "muon" else {}
-            found, new = half._run(
-                method, _only(own, grads), masked.inner_state, _only(own, params), axes
-            )
-            results |= TREES.present(found)
+            half = replace(half, settings=self._axes(grads, own) if label == "muon" else None)
+            found, new = half.update(_only(own, grads), masked.inner_state, _only(own, params))
+            steps |= TREES.present(found)
             inner[label], left = masked._replace(inner_state=new), left - own
         for keys in left:
             raise ValueError(f"the state has no slot for {TREES.path(keys)!r}")
-        model = grads if params is None else params
-        return TREES.replaced(model, results), state._replace(inner_states=inner)
+        return TREES.replaced(grads, steps), state._replace(inner_states=inner)
 
     def _axes(self, grads: Any, among: set[Keys]) -> dict[Keys, dict[str, Any]]:
         """Muon's settings for each tensor."""

@@ -13,23 +13,28 @@ import optax
 
 from lion_core._backend import HALF, Keys, Leaves
 
-from .._engine import callers, deferral
+from .._engine import clipping, deferral
 from .._engine.trees import TREES, is_inexact_array
 from .._state import State
 from .states import is_count
 from .storage import widened
 
+#: `wrappers.install` replaces these names in optax.
+_STOCK_CHAIN, _STOCK_NAMED_CHAIN = optax.chain, optax.named_chain
+
 
 @wraps(optax.chain, ["__doc__"])
 def chain(*args: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    return _chained(optax.chain(*args), dict(enumerate(args)))
+    members = list(map(clipping.watched, args))
+    return _chained(_STOCK_CHAIN(*members), dict(enumerate(members)))
 
 
 @wraps(optax.named_chain, ["__doc__"])
 def named_chain(
     *args: tuple[str, optax.GradientTransformation],
 ) -> optax.GradientTransformationExtraArgs:
-    return _chained(optax.named_chain(*args), dict(args))
+    members = [(name, clipping.watched(member)) for name, member in args]
+    return _chained(_STOCK_NAMED_CHAIN(*members), dict(members))
 
 
 def _chained(stock: Any, members: Mapping[Any, Any]) -> optax.GradientTransformationExtraArgs:
@@ -65,7 +70,6 @@ class Chain:
             for keys in (own & narrow.keys() or narrow) if own else ():
                 pending.setdefault(keys, (key, grads.get(keys)))
         if pending:
-            deferral.check_nothing_follows(set(pending))
             updates = _rounded(updates, narrow, pending, new)
         return updates, new if isinstance(state, Mapping) else tuple(new.values())
 
@@ -74,14 +78,12 @@ def _rounded(updates: Any, params: Leaves, pending: Mapping[Keys, Any], states: 
     """Each member's carry is replaced in `states`."""
     steps = TREES.leaves(updates)
     for member in dict.fromkeys(key for key, _ in pending.values()):
-        count, carries = _count_in(states[member]), _carries_in(states[member])
+        count, carries = _count_in(states[member]), carries_in(states[member])
         for keys, (key, grad) in pending.items():
             if key == member and is_inexact_array(grad) and steps.get(keys) is not None:
                 arrays = map(jnp.asarray, (params[keys], steps[keys], grad))
                 result = deferral.rounded(*arrays, count, carries.get(keys))  # type: ignore[call-arg]
                 steps[keys], carries[keys] = widened(result["update"], grad), result.get("carry")
-                if carries[keys] is not None and TREES.dtype_of(grad) in HALF:
-                    callers.check_updates_may_widen()
         states[member] = _with_carries(states[member], carries)
     return TREES.replaced(updates, steps)
 
@@ -98,7 +100,7 @@ def _is_ours(node: Any) -> bool:
     return isinstance(node, State)
 
 
-def _carries_in(state: Any) -> Leaves:
+def carries_in(state: Any) -> Leaves:
     trees = [x.slots.get("carry") for x in jax.tree.leaves(state, _is_ours) if _is_ours(x)]
     return {keys: carry for tree in trees for keys, carry in TREES.present(tree).items()}
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,16 @@ import optax
 
 from lion_core._backend import DEFAULT, Adafactor, Muon, Rule
 
+from .._engine.transformation import Transformation
 from .._engine.unsupported import UnsupportedError
 from . import along_axes
 from .calls import Meaning, defaults_of, meanings, plainly, stock_factory, transformation_for
-from .transformation import DropIn, OneRule, extends, warn_of_stock
+from .fallback import DropIn, extends, warn_of_stock
+from .layout import StockLayout
 
 Factory = Callable[..., optax.GradientTransformationExtraArgs]
 #: From optax's transformation, all of its arguments, and the options of ours that were given.
-Serve = Callable[[Any, dict[str, Any], dict[str, Any]], DropIn]
+Serve = Callable[[Any, dict[str, Any], dict[str, Any]], Any]
 
 
 def factories(rules: Mapping[str, type[Rule]]) -> dict[str, Factory]:
@@ -40,10 +43,10 @@ def factories(rules: Mapping[str, type[Rule]]) -> dict[str, Factory]:
 
 def _serve(
     path: str, choices: list[Meaning], theirs: Any, arguments: dict[str, Any], own: dict[str, Any]
-) -> OneRule:
-    ours = transformation_for(choices, arguments, own)
+) -> Transformation:
     plain = plainly(stock_factory(path), arguments)
-    return OneRule(path.rpartition(".")[2], theirs, extends(own), plain, ours)
+    layout = StockLayout(path.rpartition(".")[2], theirs, plain, extends(own))
+    return replace(transformation_for(choices, arguments, own), layout=layout)
 
 
 def _own_options(choices: list[Meaning]) -> list[str]:
@@ -69,13 +72,14 @@ def _factory(path: str, kind: type[Rule], options: list[str], serve: Serve) -> F
         own = {key: value for key in options if (value := arguments.pop(key)) is not DEFAULT}
         theirs = stock(**arguments)
         try:
-            drop_in = serve(theirs, arguments, own)
+            ours = serve(theirs, arguments, own)
         except UnsupportedError as refusal:
             if extends(own):
                 raise
-            warn_of_stock(name, refusal, stacklevel=2)
+            warn_of_stock(name, refusal)
             return theirs
-        return optax.GradientTransformationExtraArgs(drop_in.init, drop_in.update)
+        drop_in = DropIn(name, ours, None if extends(own) else theirs)
+        return optax.GradientTransformationExtraArgs(ours.init, drop_in.update)
 
     summary = f"`{path}` in our engine. `lion_core.{kind._name}` describes any added options."
     factory.__name__ = factory.__qualname__ = name

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lion_core._backend import BUILT_IN, Rule
+from lion_core._backend import BUILT_IN
 
 from .._checked import Checked
 from .._engine.trees import TREES
@@ -173,9 +173,10 @@ def is_count(node: Any) -> bool:
     return getattr(node, "dtype", None) == np.uint32 and node.shape == ()
 
 
-def is_negated(part: Part, rule: Rule, slot: str) -> bool:
+def is_negated(part: Part, slot: str) -> bool:
     """optax applies the lr together with the minus sign, so a buffer that has one has both."""
-    return not part.is_ours and slot == "momentum_buffer" and getattr(rule, "lr_in_buffer", False)
+    has_lr = getattr(part.rule, "lr_in_buffer", False)
+    return not part.is_ours and slot == "momentum_buffer" and has_lr
 
 
 def _without_placeholders(state: Any) -> Any:

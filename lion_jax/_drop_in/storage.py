@@ -1,7 +1,8 @@
 """optax keeps each slot in a dtype of its own choice, so here a tensor's rule follows its state."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from lion_core._backend import COMPLEX, HALF, SGD, SUPPORTED, Keys, Rule, Tensor
 
-from .._engine.transformation import Transformation
 from .._engine.trees import TREES, is_frozen, is_inexact_array, trained_keys
 from .._engine.unsupported import UnsupportedError
 
@@ -17,19 +17,26 @@ from .._engine.unsupported import UnsupportedError
 Dtypes = Mapping[Keys, Mapping[str, str]]
 
 
-@dataclass(frozen=True, eq=False)
-class AsStored(Transformation):
-    """`settings` holds those in which a tensor departs from the rule."""
+_DTYPES_ARE_KEPT = ContextVar("dtypes_are_kept", default=False)
 
-    dtypes: Dtypes
-    settings: Mapping[Keys, Mapping[str, Any]] = field(default_factory=dict)
 
-    def _as_stored(self, tensors: list[Tensor]) -> list[Tensor]:
-        tensors = [
-            t._replace(rule=t.rule._with(**own)) if (own := self.settings.get(t.keys)) else t
-            for t in tensors
-        ]
-        return [t._replace(rule=_rule_for(t, self.dtypes.get(t.keys, {}))) for t in tensors]
+@contextmanager
+def keeping_dtypes() -> Iterator[None]:
+    """Around `MultiSteps.update`, which casts the new state to the dtypes of the old."""
+    token = _DTYPES_ARE_KEPT.set(True)
+    try:
+        yield
+    finally:
+        _DTYPES_ARE_KEPT.reset(token)
+
+
+def check_state_may_widen() -> None:
+    if _DTYPES_ARE_KEPT.get():
+        raise TypeError(
+            "optax.MultiSteps would keep this state's second moments in 16 bits, which cannot hold "
+            "them: load it into optimizer.init(params) with optax.tree.cast_like, or pass "
+            'rounding="nearest"'
+        )
 
 
 def dtypes_of(slots: Mapping[str, Any]) -> Dtypes:
@@ -72,7 +79,7 @@ def widened(update: Any, grad: Any) -> Any:
     return update.astype(TREES.dtype_of(grad)) if is_wider(grad, update) else update
 
 
-def check_supported(grads: Any, params: Any, slots: Mapping[str, Any]) -> None:
+def check_supported(grads: Any, params: Any, dtypes: Dtypes) -> None:
     """Raises UnsupportedError for tensors that optax may take, and no rule does."""
     arrays = TREES.leaves(grads if params is None else params)
     try:
@@ -80,7 +87,6 @@ def check_supported(grads: Any, params: Any, slots: Mapping[str, Any]) -> None:
         trained_keys(arrays, found)
     except (TypeError, ValueError) as error:  # Most of optax's never look at the parameters.
         raise UnsupportedError(error) from None
-    dtypes = dtypes_of(slots)
     for keys, param in arrays.items():
         if param is None or is_frozen(param) or (grad := found[keys]) is None:
             continue
@@ -100,16 +106,16 @@ def _broadcasts(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
     return one != other and all(a == b or 1 in (a, b) for a, b in pairs)
 
 
-def _rule_for(tensor: Tensor, dtypes: Mapping[str, str]) -> Rule:
+def rule_for(dtypes: Dtypes, tensor: Tensor) -> Rule:
     """The tensor's rule, with these slot dtypes wherever a rule can have them."""
     if tensor.dtype in COMPLEX and not isinstance(tensor.rule, SGD):
         raise UnsupportedError(
             f"parameter {tensor.path!r} is complex: optax takes its modulus, where a rule sees "
             "two reals"
         )
-    program = tensor.program
+    program, stored = tensor.program, dtypes.get(tensor.keys, {})
     fixed = (*program.axes, *program.coded)  # Floats in the place of codes may be codes too.
-    wanted = {k: x if k in fixed else dtypes.get(k, x) for k, x in program.slots.items()}
+    wanted = {k: x if k in fixed else stored.get(k, x) for k, x in program.slots.items()}
     if wanted == program.slots:
         return tensor.rule
     narrow = {"int8", *HALF, "float32"} - {program.work}

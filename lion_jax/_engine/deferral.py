@@ -3,7 +3,7 @@
 A rounded step is 0 or a whole gap between two weights, which means nothing to what comes after it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -16,7 +16,6 @@ from lion_core._backend import (
     Function,
     Job,
     Keys,
-    Leaves,
     Level,
     Tensor,
     add_update,
@@ -28,8 +27,7 @@ from lion_core._backend import (
 )
 from lion_engines.jax.ops import JAX
 
-from . import callers
-from .trees import TREES, is_inexact_array, rule_of
+from .trees import rule_of
 
 _COUNT = symbol("count", "int32", Level.STEP)
 #: While a member of our chain runs that is not the last: the tensors that it has left unrounded.
@@ -56,54 +54,12 @@ def rounds_to_weight(tensor: Tensor) -> bool:
 
 
 def for_update(tensors: list[Tensor], jobs: list[Job]) -> list[Job]:
-    """The jobs, with float32 weights where a chain will round. Refuses a chain that will not."""
-    fitted = {t.keys for t in tensors if rounds_to_weight(t)}
-    if not fitted:
-        return jobs
+    """The jobs, with float32 weights where a chain will round."""
     if (unrounded := _UNROUNDED.get()) is None:
-        check_nothing_follows(fitted)
-        if any("carry" in program.slots and program.grad_dtype in HALF for program, _ in jobs):
-            callers.check_updates_may_widen()
         return jobs
-    unrounded |= fitted
+    unrounded |= (fitted := {t.keys for t in tensors if rounds_to_weight(t)})
     pairs = zip(tensors, jobs, strict=True)
     return [_widened(t, job) if t.keys in fitted else job for t, job in pairs]
-
-
-def as_handed_on(steps: Leaves, grads: Leaves) -> Leaves:
-    """Inside optax's conditional wrappers, unrounded steps must have their gradients' dtype."""
-    if not (unrounded := _UNROUNDED.get()) or not callers.in_conditional():
-        return steps
-    return {k: x.astype(grads[k].dtype) if k in unrounded else x for k, x in steps.items()}
-
-
-def check_nothing_follows(fitted: set[Keys]) -> None:
-    """Refuses a chain of optax's whose later members compute with those tensors' updates."""
-    for updates, rest in callers.later_members():
-        arrays = {k: x for k, x in TREES.present(updates).items() if is_inexact_array(x)}
-        if _computes_with(rest, updates, {k: arrays[k] for k in fitted & arrays.keys() or arrays}):
-            raise ValueError(
-                "the steps of 16-bit parameters are rounded to fit them, but optax's chain goes "
-                "on to change those steps: use lion_jax.optax.chain, which rounds at its end, or "
-                "put this transformation last"
-            )
-
-
-def _computes_with(rest: Callable[[Any], Any], updates: Any, own: Leaves) -> bool:
-    """It does not if it hands each of `own` on as it is, or replaces it, as freezing does."""
-
-    def after(*arrays: Any) -> list[Any]:
-        with deferring(set()):
-            new = rest(TREES.replaced(updates, dict(zip(own, arrays, strict=True))))
-        return [x for keys, x in TREES.present(new).items() if keys in own or keys not in known]
-
-    known = TREES.leaves(updates).keys()
-    jaxpr = jax.make_jaxpr(after)(*own.values()).jaxpr
-    inputs, derived = set(map(id, jaxpr.invars)), set[int]()
-    for equation in jaxpr.eqns:
-        if any(id(x) in inputs or id(x) in derived for x in equation.invars):
-            derived.update(map(id, equation.outvars))
-    return any(id(x) in derived for x in jaxpr.outvars)
 
 
 def rounded(param: Any, update: Any, grad: Any, count: Any, carry: Any) -> dict[str, Any]:

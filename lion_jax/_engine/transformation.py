@@ -1,26 +1,71 @@
-"""A rule as optax's pair of `init` and `update`."""
+"""A rule as optax's `init` and `update`. Our factories and the drop-ins differ in their layout."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import jax
 import jax.numpy as jnp
 
-from lion_core._backend import (
-    MAX_COUNT,
-    Job,
-    Leaves,
-    Rule,
-    Tensor,
-)
+from lion_core._backend import MAX_COUNT, Job, Keys, Leaves, Rule, Tensor
 from lion_engines.jax import in_place
 from lion_engines.jax.ops import JAX
 from lion_engines.jax.sums import declare_sum
 
+from .. import _migrations
 from .._state import State, claimed
-from . import deferral
+from . import clipping, deferral
 from .deferral import rounds_to_weight
 from .trees import TREES, exclude, resting_updates, trained_keys
+
+Slots = dict[str, Any]
+
+#: The shapes and dtypes that each transformation last made a state for, and any with its rule.
+_MODELS: WeakKeyDictionary["Transformation", Any] = WeakKeyDictionary()
+_MODELS_BY_RULE: dict[Rule, Any] = {}
+
+
+class Opened(NamedTuple):
+    """What a step needs of a state.
+
+    Attributes:
+        grads: The gradients, in the dtypes that the step is to take them in.
+        closed: From the new slots to the new state.
+        as_stored: From a tensor to the rule that has its slots' dtypes.
+        counts: By hyperparameter, the count of a schedule that has its own.
+    """
+
+    count: Any
+    slots: Slots
+    grads: Any
+    closed: Callable[[Slots], Any]
+    as_stored: Callable[[Tensor], Rule] | None = None
+    counts: Mapping[str, Any] = {}
+
+
+class Layout:
+    """Where a transformation keeps its count and slots. This one has them in a `State`."""
+
+    def init(self, tx: "Transformation", params: Any) -> Any:
+        return tx.first_state(params)
+
+    def open(self, tx: "Transformation", state: Any, grads: Any, params: Any) -> Opened:
+        state = claimed(tx.rule, state)
+        count = jnp.minimum(state.count + 1, MAX_COUNT)
+
+        def closed(slots: Slots) -> State:
+            return state._trusted((count, state.rule_id, slots, state.rule_name))
+
+        return Opened(state.count, state.slots, grads, closed)
+
+    def updates(self, steps: Leaves, model: Any, grads: Any) -> tuple[Any, Leaves]:
+        """The tree whose structure the updates have, and their leaves."""
+        return model, steps
+
+    def with_each_slot(self, tx: "Transformation", state: Any, tree: Any) -> Any:
+        return state._replace(slots=dict.fromkeys(state.slots, tree))
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,67 +75,90 @@ class Transformation:
     Attributes:
         live: Functions of the count that replace the numbers of the same name in `rule._hypers`.
         mask: optax's choice of the tensors to decay, or None.
+        settings: Those in which some tensors depart from the rule.
     """
 
     rule: Rule
     live: Mapping[str, Callable[[Any], Any]]
     mask: Any
+    layout: Layout = field(default=Layout())
+    settings: Mapping[Keys, Mapping[str, Any]] | None = None
 
-    def init(self, params: Any) -> State:
-        rule, count = self.rule, jnp.int32(0)
-        tensors = self._as_stored(exclude(rule, TREES.describe(rule, params), self.mask, params))
-        slots = TREES.initial_slots(JAX, rule, tensors, params, self._hypers(count))
-        return State._trusted((count, jnp.int32(rule._id), slots, {rule._name: None}))
+    def init(self, params: Any) -> Any:
+        """`optax.tree_map_params` passes a stand-in, but dtypes and shapes decide the slots."""
+        if type(params).__name__ != "_ParamsPlaceholder":
+            state = self.layout.init(self, params)
+            _MODELS[self] = _MODELS_BY_RULE[self.rule] = jax.tree.map(_abstract, params)
+            return state
+        if (model := _MODELS.get(self, _MODELS_BY_RULE.get(self.rule))) is None:
+            return self.layout.init(self, params)
+        state = jax.eval_shape(partial(self.layout.init, replace(self, mask=None)), model)
+        return self.layout.with_each_slot(self, state, params)
 
     def update(
-        self, updates: Any, state: State, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, State]:
+        self, updates: Any, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[Any, Any]:
         """`extra_args` are meant for other members of a chain, which hands them to all."""
-        state = claimed(self.rule, state)
         model = updates if params is None else params
-        arrays = TREES.leaves(model)
-        grads = TREES.matching(arrays, updates, "the gradients")
-        moving, jobs = self._jobs(model, arrays, grads, state, params)
+        opened = self.layout.open(self, state, updates, params)
+        arrays, grads, moving, jobs = self._jobs(opened, params)
         jobs = deferral.for_update(moving, jobs)
         wanted = ("update",) if params is None else ("update", "param")
-        rules, hypers = [t.rule for t in moving], self._hypers(state.count)
-        results = in_place.run(rules, jobs, state.count, hypers, wanted)
-        for job, result in zip(jobs, results, strict=True) if params is not None else ():
-            declare_sum(job.operands["param"], result["update"], result["param"])
-        steps = deferral.as_handed_on(TREES.outputs("update", moving, results), grads)
-        steps = resting_updates(model, arrays, grads) | steps
-        return TREES.replaced(model, steps), _advanced(state, moving, results)
+        results, state = self._run(opened, moving, jobs, wanted)
+        steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)
+        tree, steps = self.layout.updates(steps, model, updates)
+        for tensor, job, new in zip(moving, jobs, results, strict=True):
+            param, step = job.operands["param"], steps[tensor.keys]
+            # A wider sum is the new parameter only if the step was fitted to it.
+            if "param" in new and (step.dtype == param.dtype or rounds_to_weight(tensor)):
+                declare_sum(param, step, new["param"])
+        return TREES.replaced(tree, steps), state
 
-    def step(self, updates: Any, state: State, params: Any) -> tuple[Any, State]:
+    def step(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         """The new parameters, where `update` gives what to add to them."""
-        state, arrays = claimed(self.rule, state), TREES.leaves(params)
-        grads = TREES.matching(arrays, updates, "the gradients")
-        moving, jobs = self._jobs(params, arrays, grads, state, params)
-        rules, hypers = [t.rule for t in moving], self._hypers(state.count)
-        results = in_place.run(rules, jobs, state.count, hypers, ("param",))
-        params = TREES.replaced(params, TREES.outputs("param", moving, results))
-        return params, _advanced(state, moving, results)
+        opened = self.layout.open(self, state, grads, params)
+        *_, moving, jobs = self._jobs(opened, params)
+        results, state = self._run(opened, moving, jobs, ("param",))
+        return TREES.replaced(params, TREES.outputs("param", moving, results)), state
 
-    def _jobs(
-        self, model: Any, arrays: Leaves, grads: Leaves, state: State, params: Any
-    ) -> tuple[list[Tensor], list[Job]]:
+    def first_state(self, params: Any, as_stored: Any = None) -> State:
+        rule, count = self.rule, jnp.int32(0)
+        tensors = exclude(rule, TREES.describe(rule, params), self.mask, params)
+        hypers = rule._hypers | {name: at(count) for name, at in self.live.items()}
+        slots = TREES.initial_slots(JAX, rule, self._own(tensors, as_stored), params, hypers)
+        return State._trusted((count, jnp.int32(rule._id), slots, {rule._name: None}))
+
+    def _jobs(self, opened: Opened, params: Any) -> tuple[Leaves, Leaves, list[Tensor], list[Job]]:
+        """The parameters and gradients by their keys, the tensors that move, and their jobs."""
+        arrays = TREES.leaves(model := opened.grads if params is None else params)
+        grads = TREES.matching(arrays, opened.grads, "the gradients")
         tensors = TREES.describe(self.rule, model, trained_keys(arrays, grads))
         if params is not None or self.rule._parts:
             tensors = exclude(self.rule, tensors, self.mask, model)
         if params is None:
-            self._check_params_are_unread(tensors, state)
-        return TREES.jobs(self.rule, self._as_stored(tensors), arrays, grads, state.slots)
+            self._check_params_are_unread(tensors, opened.slots)
+        tensors = self._own(tensors, opened.as_stored)
+        slots = _migrations.with_wide_moments(tensors, opened.slots)
+        moving, jobs = TREES.jobs(self.rule, tensors, arrays, grads, slots)
+        return arrays, grads, moving, jobs
 
-    def _as_stored(self, tensors: list[Tensor]) -> list[Tensor]:
-        """A subclass may keep each tensor's slots in other dtypes than the rule's."""
-        return tensors
+    def _own(self, tensors: list[Tensor], as_stored: Any) -> list[Tensor]:
+        if own := self.settings:
+            tensors = [t._replace(rule=t.rule._with(**own.get(t.keys, {}))) for t in tensors]
+        return [t._replace(rule=as_stored(t)) for t in tensors] if as_stored else tensors
 
-    def _hypers(self, count: Any) -> dict[str, Any]:
-        return self.rule._hypers | {name: at(count) for name, at in self.live.items()}
+    def _run(
+        self, opened: Opened, moving: list[Tensor], jobs: list[Job], wanted: tuple[str, ...]
+    ) -> tuple[list[dict[str, Any]], Any]:
+        """Each job's results, and the new state."""
+        live = {name: at(opened.counts.get(name, opened.count)) for name, at in self.live.items()}
+        jobs, numbers = clipping.absorbed(jobs)
+        results = in_place.run([t.rule for t in moving], jobs, opened.count, live | numbers, wanted)
+        return results, opened.closed(TREES.new_slots(opened.slots, moving, results))
 
-    def _check_params_are_unread(self, tensors: list[Tensor], state: State) -> None:
+    def _check_params_are_unread(self, tensors: list[Tensor], slots: Slots) -> None:
         remedy = "call update(gradients, state, params)"
-        if "carry" in state.slots or any(map(rounds_to_weight, tensors)):
+        if "carry" in slots or any(map(rounds_to_weight, tensors)):
             raise ValueError(
                 f"this {self.rule._name} reads the parameters, or 16-bit ones would lose small "
                 f'steps: {remedy}, or pass kahan=False and rounding="nearest"'
@@ -102,7 +170,5 @@ class Transformation:
             )
 
 
-def _advanced(state: State, moving: list[Tensor], results: list[dict[str, Any]]) -> State:
-    count = jnp.minimum(state.count + 1, MAX_COUNT)
-    slots = TREES.new_slots(state.slots, moving, results)
-    return state._trusted((count, state.rule_id, slots, state.rule_name))
+def _abstract(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf

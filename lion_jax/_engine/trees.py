@@ -1,7 +1,6 @@
 """The core's functional driver, over pytrees of JAX's arrays."""
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,21 +14,16 @@ from lion_core._backend import (
     HALF,
     SUPPORTED,
     Driver,
-    Job,
     Keys,
     Leaves,
     Tensor,
     apply_no_decay,
     conversion,
     flag,
-    reads_shapes,
     slot_shape,
-    working,
 )
 from lion_engines.jax import as_reals, from_reals
-from lion_engines.jax.ops import JAX, JaxOps
-
-from . import callers
+from lion_engines.jax.ops import JAX
 
 
 class TreeDriver(Driver):
@@ -97,10 +91,6 @@ class TreeDriver(Driver):
         leaves = self.leaves(params)
         thawed = self.replaced(params, {k: gap for k, x in leaves.items() if is_frozen(x)})
         slots = super().initial_slots(ops, rule, tensors, thawed, hypers, gap)
-        if not leaves and (mapped := callers.mapped_slots(rule)):
-            if reads_shapes(rule) or rule._parts:
-                return dict.fromkeys(mapped, params)
-            return slots | ({"carry": params} if "carry" in mapped else {})
         for name in {name for tensor in tensors for name in tensor.program.axes}:
             slots[name] = _reboxed(slots[name], name, tensors)
         return slots
@@ -120,16 +110,6 @@ class TreeDriver(Driver):
                     "does: call optax.apply_updates, or pass kahan=False"
                 )
         return super().jobs(rule, tensors, params, grads, slots)
-
-    def _job(self, tensor: Tensor, param: Any, grad: Any, held: Mapping[str, Leaves]) -> Job:
-        """A state that was rounded to nearest has its second moments in float16 too."""
-        if rule_of(tensor).slot_dtype == "float16":
-            wide = {
-                k: held[k][tensor.keys] for k, x in tensor.program.slots.items() if x == "float32"
-            }
-            narrow = {k: x for k, x in wide.items() if self.dtype_of(x) == "float16"}
-            held = {**held, **{k: {tensor.keys: x.astype("float32")} for k, x in narrow.items()}}
-        return super()._job(tensor, param, grad, held)
 
 
 TREES = TreeDriver()
@@ -189,20 +169,6 @@ def resting_updates(model: Any, arrays: Leaves, grads: Leaves) -> Leaves:
     return {keys: at_rest(x, grads[keys]) for keys, x in arrays.items() if x is not None}
 
 
-def applied(params: Any, updates: Any) -> Any:
-    """`optax.apply_updates`, with subnormal numbers flushed on any device, as they are on a CPU."""
-
-    def flushed(leaf: Any) -> Any:
-        if not is_inexact_array(leaf) or (dtype := TREES.dtype_of(leaf)) == "float16":
-            return leaf
-        reals = TREES.as_reals(leaf)
-        reals = JaxOps().flush(reals, working(dtype), inclusive=False)
-        return TREES.from_reals(reals, dtype, leaf.shape)
-
-    with jax.numpy_dtype_promotion("standard"):  # A carry's update is float32.
-        return jax.tree.map(flushed, optax.apply_updates(*jax.tree.map(flushed, (params, updates))))
-
-
 def inexact_paths(params: Any) -> dict[Keys, str]:
     leaves = TREES.leaves(params)
     return {k: path for k, path in TREES.paths(params).items() if is_inexact_array(leaves[k])}
@@ -219,19 +185,18 @@ def placed_like(array: Any, other: Any, axes: tuple[int, ...] | None = None) -> 
 
 
 def exclude(rule: Any, tensors: list[Tensor], mask: Any, params: Any) -> list[Tensor]:
-    """The tensors, without weight decay where `no_decay` or optax's `mask` says so."""
-    return masked(apply_no_decay(rule, tensors), mask, params)
+    """The tensors with their own rules, without weight decay where optax's `mask` says so."""
+    return apply_no_decay(rule, tensors, masked_out(tensors, mask, params))
 
 
-def masked(tensors: list[Tensor], mask: Any, params: Any) -> list[Tensor]:
+def masked_out(tensors: list[Tensor], mask: Any, params: Any) -> list[bool]:
     if mask is None or not tensors:
-        return tensors
+        return [False] * len(tensors)
     # A mask in the shape of an equinox model can be called too, but its leaves cannot.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
     found = TREES.matching(TREES.leaves(params), mask, "mask", prefix=True)
-    undecayed = {own: own._with(weight_decay=0.0) for own in {t.rule for t in tensors}}
-    return [t if _decays(t, found[t.keys]) else t._replace(rule=undecayed[t.rule]) for t in tensors]
+    return [not _decays(tensor, found[tensor.keys]) for tensor in tensors]
 
 
 def _reboxed(tree: Any, name: str, tensors: list[Tensor]) -> Any:

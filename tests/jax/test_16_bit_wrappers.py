@@ -122,10 +122,21 @@ def test_tree_map_params_visits_every_slot(optimizer):
     assert [isinstance(x, str) for x in jax.tree.leaves(mapped)] == expected
 
 
-def test_tree_map_params_over_a_carry_with_holes_says_what_to_pass():
+def test_tree_map_params_tells_models_apart_and_sees_through_injection():
+    models = PARAMS, draw(0)
+    optimizers = [lion_jax.lion() for _ in models]
+    runs = [(tx, tx.init(params)) for tx, params in zip(optimizers, models, strict=True)]
+    injected = stock.inject_hyperparams(lion_jax.lion)(0.125)
+    for tx, state in [*runs, (injected, injected.init(PARAMS))]:
+        mapped = jax.tree.leaves(stock.tree.map_params(tx, lambda _: "slot", state))
+        assert [isinstance(x, str) for x in mapped] == [x.ndim > 0 for x in jax.tree.leaves(state)]
+
+
+def test_tree_map_params_over_a_carry_with_holes():
     params, optimizer = {**PARAMS, "bias": jnp.ones(5)}, lion_jax.lion()
-    with pytest.raises(ValueError, match="is_leaf=lambda x: x is None"):
-        stock.tree.map_params(optimizer, lambda x, _: x, optimizer.init(params), params)
+    arguments = optimizer, lambda x, p: x if x is None else p.shape, optimizer.init(params), params
+    mapped = stock.tree.map_params(*arguments, is_leaf=lambda x: x is None)
+    assert mapped.slots["carry"] == {"bias": None, "kernel": (3, 5)}
 
 
 class Layer(eqx.Module):

@@ -44,7 +44,7 @@ def check(rule, params, stream):
     "wrap",
     [
         lambda tx: tx,
-        lambda tx: optax.chain(optax.identity(), tx),
+        lambda tx: optax.chain(optax.clip_by_global_norm(1.0), tx),
         lambda tx: optax.partition({"all": tx}, "all"),
     ],
     ids=["alone", "chain", "partition"],
@@ -55,6 +55,21 @@ def test_optaxs_apply_updates_leaves_a_donated_step_in_place(lamb, dtype, wrap):
     one_step = lowered(wrap(lamb(0.1)), MATRIX.update(dtype=dtype), (0, 1))
     assert uses_kernel(one_step)
     assert one_step.compile().memory_analysis().temp_size_in_bytes < 0.02 * MATRIX.size
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("limit", [0.3, 100.0])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+def test_a_clip_in_the_kernel_divides_and_multiplies_as_optax_does(name, dtype, limit):
+    tx, params = getattr(lion_jax, name)(0.1), problem(dtype, {"a": (3, 9), "b": (9,)})[0]
+    grads = {"a": np.tile([[1, -2, 2]], (3, 3)), "b": np.int32([0, 0, 0, 0, 0, 6, 0, -2, 0])}
+    grads = jax.tree.map(lambda x: x.astype(dtype), grads)  # Their norm is exactly 11.
+    norm, factor = np.array([11, limit] if limit < 11 else [1, 1], dtype)
+    chain = optax.chain(optax.clip_by_global_norm(limit), tx)
+    actual, (_, state) = train(chain, params, [grads] * 2, jax.jit)
+    clipped = jax.tree.map(lambda x: x / norm * factor, grads)
+    assert_same_tree((actual, state), train(tx, params, [clipped] * 2, jax.jit))
 
 
 def test_a_large_tensor_that_the_kernel_would_copy_is_left_to_xla():

@@ -97,7 +97,7 @@ def test_every_other_name_is_optaxs_own():
 
     public = [name for name in dir(stock) if not name.startswith("_")]
     replaced = {name for name in public if getattr(optax, name) is not getattr(stock, name)}
-    wrappers = {"chain", "named_chain", "transforms", "inject_hyperparams", "schedules"}
+    wrappers = {"inject_hyperparams", "schedules"}
     assert replaced - wrappers == {path.split(".")[1] for path in PATHS} >= {"adamw", "nadamw"}
     assert cosine_decay_schedule is stock.cosine_decay_schedule
     assert (optax.__all__, optax.__version__) == (stock.__all__, stock.__version__)

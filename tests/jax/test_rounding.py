@@ -12,7 +12,7 @@ import lion_jax
 from lion_core import SGD, Adadelta, Adafactor, Adagrad, AdamW, Lion, Muon, Part, Partition, RMSprop
 from lion_jax import optax
 
-from .helpers import assert_same_tree, draw, problem, reference, step, train
+from .helpers import assert_same_tree, draw, problem, reference, run_python, step, train
 
 pytestmark = pytest.mark.filterwarnings("error:optax's own code")
 
@@ -163,8 +163,8 @@ FIRST = {
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("later", LATER)
 @pytest.mark.parametrize("first", FIRST)
-def test_our_chain_follows_float32(first, later):
-    chain = optax.chain(FIRST[first](1e-3 if later != "scale" else 1e-4), LATER[later])
+def test_a_chain_follows_float32(first, later):
+    chain = stock.chain(FIRST[first](1e-3 if later != "scale" else 1e-4), LATER[later])
     narrow, wide = (mean(after(100, chain, x)[0]) for x in ("bfloat16", "float32"))
     assert narrow == pytest.approx(wide, abs=2**-8)
     assert wide < 1 - 3 * 2**-8
@@ -180,36 +180,35 @@ def test_with_nothing_to_change_it_has_the_rules_values(kahan):
     assert_same_tree((actual, state["ours"].slots), (expected, its_state.slots))
 
 
-@pytest.mark.parametrize("later", LATER)
-@pytest.mark.parametrize("first", ["carry", "drop-in", "accumulated", "nested"])
-def test_optaxs_own_chain_is_refused(first, later):
-    params = draw(0, "bfloat16", ONE)
-    for chain in (
-        stock.chain(FIRST[first](0.1), LATER[later]),
-        stock.named_chain(
-            ("a", optax.chain(FIRST[first](0.1), stock.scale(2))), ("b", LATER[later])
-        ),
-    ):
-        with pytest.raises(ValueError, match=r"use lion_jax\.optax\.chain"):
-            jax.eval_shape(chain.update, params, chain.init(params), params)
+def test_a_chain_that_was_imported_before_us_rounds_at_its_end_too():
+    program = """
+from optax import apply_updates, chain, scale
+import jax, lion_jax
+tx, ones = chain(lion_jax.sgd(2.0**-8), scale(0.25)), jax.numpy.ones(1, "bfloat16")
+params, state, update = ones, tx.init(ones), jax.jit(tx.update)
+for _ in range(8):
+    updates, state = update(ones, state, params)
+    params = apply_updates(params, updates)
+print(float(params[0]))
+"""
+    assert float(run_python("-c", program)) == 1 - 2**-7
 
 
-@pytest.mark.parametrize("chain", [stock.chain, optax.chain])
-def test_later_members_may_take_other_tensors_or_freeze_them(chain):
+def test_later_members_may_take_other_tensors_or_freeze_them():
     rule, (params, stream) = Lion(1e-3), problem("bfloat16", {"a": (3, 5), "b": (3, 5), "c": ()})
 
     def only(names, tx):
         return stock.masked(tx, {key: key in names for key in params})
 
     ours = lion_jax.from_rule(rule)
-    optimizer = chain(only("ac", ours), only("b", ours), only("c", stock.set_to_zero()))
+    optimizer = stock.chain(only("ac", ours), only("b", ours), only("c", stock.set_to_zero()))
     expected = reference(rule, params, stream)[0] | {"c": params["c"]}
     assert_same_tree(train(optimizer, params, stream)[0], expected)
 
 
 def test_optaxs_own_members_are_left_as_they_are():
     members, run = (stock.scale_by_adam(), stock.scale(-1e-3)), problem("bfloat16", ONE)
-    assert_same_tree(train(optax.chain(*members), *run), train(stock.chain(*members), *run))
+    assert_same_tree(train(stock.chain(*members), *run), train(stock.adam(1e-3), *run))
 
 
 @pytest.mark.filterwarnings("error")

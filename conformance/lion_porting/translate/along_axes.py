@@ -19,12 +19,12 @@ def read(name: str, arguments: Mapping[str, Any]) -> Rule:
     with warnings.catch_warnings(action="error", category=UserWarning):
         try:
             factory = optax.adafactor if name == "Adafactor" else optax.contrib.muon
-            served = factory(**arguments).update.__self__
+            served = factory(**arguments).update.__self__.ours
         except UserWarning as refusal:
             raise ValueError(str(refusal).partition(": ")[2]) from None
     if name == "Adafactor":
-        return served.ours.rule._with(kahan=True)
-    muon, others = (half.ours.rule._with(kahan=True) for half in (served.matrices, served.others))
+        return served.rule._with(kahan=True)
+    muon, others = (half.rule._with(kahan=True) for half in (served.matrices, served.others))
     return Partition([Part(muon, min_rank=2, max_rank=2), others])
 
 

@@ -15,7 +15,7 @@ from lion_core._files.container import StrPath
 from lion_core._rule import check_rule
 from lion_jax._drop_in import states
 from lion_jax._drop_in.chain import Chain
-from lion_jax._drop_in.transformation import DropIn
+from lion_jax._drop_in.fallback import DropIn
 from lion_jax._engine.arguments import ScalarOrSchedule
 from lion_jax._engine.transformation import Transformation
 from lion_jax._engine.trees import TREES, inexact_paths

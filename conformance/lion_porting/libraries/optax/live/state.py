@@ -17,7 +17,7 @@ from lion_core._util.lazy import Stored
 from lion_jax._checked import Checked
 from lion_jax._drop_in import states
 from lion_jax._drop_in.states import Part
-from lion_jax._engine.trees import TREES, inexact_paths, masked
+from lion_jax._engine.trees import TREES, inexact_paths, masked_out
 from lion_porting.snapshot import Reading
 
 from .. import codec
@@ -86,8 +86,10 @@ class LiveState:
             for path, x in found.items()
         ]
         ours = any(part.is_ours for part in self.parts) and len(divisions) == 1
-        for tensor in masked(tensors, self._mask, self._params):
-            found[tensor.path] = found[tensor.path]._replace(rule=tensor.rule)
+        for tensor, out in zip(tensors, masked_out(tensors, self._mask, self._params), strict=True):
+            if out:
+                tensor = tensor._replace(rule=tensor.rule._with(weight_decay=0.0))
+                found[tensor.path] = found[tensor.path]._replace(rule=tensor.rule)
             if ours:  # The codec lets a carry be missing.
                 check_slot_names(tensor.rule, found[tensor.path].slots, tensor.program.slots)
         return divisions[0][0], found
