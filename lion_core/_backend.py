@@ -22,7 +22,7 @@ from ._compile.dense import Job, run, shared_inputs
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.global_norm import Gradient, global_norm, join_precisions, norm_in
 from ._compile.kernel import SCALAR, Call, Exchange, KernelSchedule, Loop
-from ._compile.layout import EXTENTS, SCALARS, SUMS, WORKSPACE, Layout, Shard, chunks, waves
+from ._compile.layout import EXTENTS, SCALARS, SUMS, WORKSPACE, Layout, Shard, chunks, owners, waves
 from ._compile.locality import is_row_local
 from ._compile.program import Program, Target, norm_schedule
 from ._compile.tracing import program_for, reads_shapes, with_scaled_gradient

@@ -1,5 +1,6 @@
 """A schedule for given tensors: which go together, the sizes of its loops, and where arrays lie."""
 
+import heapq
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -161,6 +162,15 @@ def waves(schedule: KernelSchedule, shapes: Sequence[Shape], by_elements: bool) 
             starts.append(at)
             total = size
     return [slice(*pair) for pair in zip(starts, [*starts[1:], len(shapes)], strict=True)]
+
+
+def owners(costs: Sequence[int], ranks: int) -> list[int]:
+    """A rank for each piece of work: the costliest first, each to the rank that has least."""
+    loads, chosen = [(0, rank) for rank in range(ranks)], [0] * len(costs)
+    for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
+        load, chosen[at] = loads[0]
+        heapq.heapreplace(loads, (load + costs[at], chosen[at]))
+    return chosen
 
 
 def chunks(sizes: Any, limit: Any) -> np.ndarray:

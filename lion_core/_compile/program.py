@@ -47,6 +47,22 @@ class Target(NamedTuple):
     products: Formats = Formats()
 
 
+class Stages(NamedTuple):
+    """A step, cut around its `orthogonalize`, which alone needs whole matrices.
+
+    Attributes:
+        before: Its "update" is the tensor to orthogonalise. It writes nothing else.
+        matrices: From that tensor as its "grad", to the orthogonal one as its "update".
+        after: The whole step, given the orthogonal tensor as the operand "update".
+        batch_axes: Those that count separate matrices.
+    """
+
+    before: "Program"
+    matrices: "Program"
+    after: "Program"
+    batch_axes: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A rule for tensors of one dtype. Complex tensors are passed to it as pairs of reals.
@@ -60,6 +76,7 @@ class Program:
         outputs: The graph of the new "param", the new slots, and the "update". It has no sizes.
         shape: The parameter's, if the graph works along axes. Then it takes operands in any shape.
         source: The program that this is, but for its `shape`.
+        whole: The program whose scalars it reads, if it is one of the `stages` of that.
     """
 
     work: str
@@ -70,6 +87,7 @@ class Program:
     outputs: dict[str, Node]
     shape: Shape = ()
     source: "Program | None" = None
+    whole: "Program | None" = None
 
     @property
     def generic(self) -> "Program":
@@ -128,9 +146,36 @@ class Program:
     @cached_property
     def is_shardable(self) -> bool:
         """Whether ranks can step their shards, given each other's sums. Small slots are whole."""
-        steps = (plain := self.schedule(Target(flat_blocks=False))).steps
+        output = "param" if "param" in self.outputs else "update"
+        steps = (plain := self.schedule(Target(output, flat_blocks=False))).steps
         has_calls = any(isinstance(step, Call) for step in steps)
         return not has_calls and not any(plain.arrays[name].is_local for name in self.axes)
+
+    @cached_property
+    def stages(self) -> Stages | None:
+        """If it orthogonalises one tensor, of its parameter's shape. They have no `shape`."""
+        if self.source or not self.multiplies:
+            return self.source and self.source.stages
+        graph = ordered(self.outputs.values(), guarded=None)
+        found = [x for x in graph if x.op == "either" and x.args[1].op == "matrices_of"]
+        shape = self.outputs["param"].shape
+        if len(found) != 1 or (start := found[0].args[1].args[1]).shape != shape:
+            return None
+        if self.coded and any(x.shape not in ((), shape) for x in ordered([start])):
+            return None  # Only a loop with one axis can decode 8-bit slots.
+
+        def operand(name: str) -> Node:
+            return reshape(symbol(name, self.work, Level.ELEMENT), shape).flushed().node
+
+        inner = rewritten({"update": found[0]}, plain=False, given={start: operand("grad")})
+        after = rewritten(self.outputs, plain=False, given={found[0]: operand("update")})
+        bare = replace(self, slots={}, axes={}, whole=self)
+        return Stages(
+            replace(bare, outputs={"update": start}),
+            replace(bare, outputs=inner),
+            replace(self, outputs=after, whole=self),
+            *found[0].args[1].attrs,
+        )
 
     def reads(self, name: str) -> bool:
         """Whether the "update" or a slot depends on an input, such as "param" or "grad_norm"."""
@@ -204,6 +249,8 @@ class Program:
     @cached_property
     def _scalars(self) -> dict[Node, str]:
         """Names for the per-step floats that the rest of the graph reads."""
+        if self.whole:
+            return self.whole._scalars
         graph = ordered(self.outputs.values())
         floats = {node for node in graph if node.level == Level.STEP and node.dtype in FORMATS}
         read = [node for node in ordered(self.outputs.values(), floats) if node in floats]

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .dtypes import FORMATS
@@ -158,15 +159,27 @@ class Ops(ABC):
         return self.cast(x, "int64").sum(axes, keepdims=True)
 
     def matmul(
-        self, a: Any, b: Any, flip_a: bool, flip_b: bool, symmetric: bool, short: bool, dtype: str
+        self,
+        a: Any,
+        b: Any,
+        flip_a: bool,
+        flip_b: bool,
+        rows: int,
+        depth: int,
+        symmetric: bool,
+        short: bool,
+        dtype: str,
     ) -> Any:
-        """Of two batches of matrices that hold whole numbers: exact, then rounded once."""
+        """Of two batches of matrices that hold whole numbers: exact, then rounded once.
+
+        The lengths are given since TensorFlow does not know them.
+        """
         x = self.permute(a, (0, 2, 1)) if flip_a else a
         y = self.permute(b, (0, 2, 1)) if flip_b else b
-        multiply = self.short_product if short else self.long_product
-        if not symmetric or x.shape[1] < _LEAST_HALVED:
+        multiply = self.short_product if short else partial(self.long_product, depth=depth)
+        if not symmetric or rows < _LEAST_HALVED:
             return multiply(x, y, dtype)
-        half = x.shape[1] // 128 * 64
+        half = rows // 128 * 64
         top, corner = multiply(x[:, :half], y, dtype), multiply(x[:, half:], y[..., half:], dtype)
         bottom = self.concatenate([self.permute(top[..., half:], (0, 2, 1)), corner], 2)
         return self.concatenate([top, bottom], 1)
@@ -175,7 +188,7 @@ class Ops(ABC):
         """Of whole numbers that bfloat16 holds, whose partial sums float32 holds."""
         return self.cast(self.cast(x, "float32") @ self.cast(y, "float32"), dtype)
 
-    def long_product(self, x: Any, y: Any, dtype: str) -> Any:
+    def long_product(self, x: Any, y: Any, dtype: str, depth: int) -> Any:
         """Of whole numbers up to 2**13: in float64, or from the short products of their digits."""
         if self.multiplies_float64 or dtype == "float64":
             return self.cast(self.cast(x, "float64") @ self.cast(y, "float64"), dtype)
@@ -186,7 +199,7 @@ class Ops(ABC):
             return [self.cast(digit, "float32") for digit in (high, whole - high * _DIGIT)]
 
         total: Any = 0
-        for at in range(0, x.shape[2] or 1, _DIGIT_TERMS):
+        for at in range(0, depth or 1, _DIGIT_TERMS):
             rows, columns = (
                 digits(x[..., at : at + _DIGIT_TERMS]),
                 digits(y[:, at : at + _DIGIT_TERMS]),

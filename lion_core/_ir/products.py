@@ -87,9 +87,10 @@ def product(
 ) -> Value:
     """If `a` is `b`, the product must be symmetric."""
     is_short, dtype = bool(a.squares), a.unit.dtype
+    rows, depth = a.limbs[0].shape[1:][:: -1 if transpose_a else 1]
 
     def term(i: int, j: int) -> Value:
-        attrs = transpose_a, transpose_b, a is b and i == j, is_short, dtype
+        attrs = transpose_a, transpose_b, rows, depth, a is b and i == j, is_short, dtype
         exact = primitive("matmul", dtype, a.limbs[i], b.limbs[j], attrs=attrs)
         return half.nearest(exact, "bfloat16") if is_short else exact
 

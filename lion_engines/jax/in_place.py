@@ -24,7 +24,7 @@ from jax.sharding import AxisType
 from lion_core._backend import HALF, Job, Program, Rule, global_norm, norm_in
 
 from .. import kernels
-from . import custom_calls, fusion
+from . import custom_calls, fusion, matrices
 from .custom_calls import XLA
 from .gpu import jvp
 from .ops import JAX
@@ -123,8 +123,11 @@ class _Step:
                 for at, own in zip(places, new, strict=True):
                     results[at] = own if stored[at] == "param" else _added(tensors[at], own)
             with_param = {at for at, name in self.outputs if name == "param"}
-            for at in sorted(stored.keys() - results.keys()):
-                results[at] = _by_xla(jobs[at], shared[self.sources[at]], count, at in with_param)
+            left = {at: jobs[at] for at in sorted(stored.keys() - results.keys())}
+            named = {x: custom_calls.unpacked(shared[x]) for x in {self.sources[at] for at in left}}
+            given = {at: named[self.sources[at]] for at in left}
+            for at, job in matrices.remaining(left, given).items():
+                results[at] = _by_xla(job, given[at], count, at in with_param)
         return [results[at][name] for at, name in self.outputs]
 
     def _shared(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
@@ -186,7 +189,7 @@ def _scalars(program: Program, numbers: Arrays, count: Array) -> Arrays:
 
 def _by_xla(job: Job, shared: Arrays, count: Array, with_param: bool) -> Arrays:
     """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
-    result = JAX.call(job.program.dense(JAX.guarded), custom_calls.unpacked(shared) | job.operands)
+    result = JAX.call(job.program.dense(JAX.guarded), shared | job.operands)
     if job.operands["param"].dtype.name in HALF:
         return result
     return result | fusion.written_last(job, result, count, result["param"] if with_param else None)

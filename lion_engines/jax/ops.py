@@ -77,11 +77,11 @@ class JaxOps(Ops):
     def short_product(self, x: Array, y: Array, dtype: str) -> Array:
         return self.cast(gpu.short_product(x, y), dtype)
 
-    def long_product(self, x: Array, y: Array, dtype: str) -> Array:
+    def long_product(self, x: Array, y: Array, dtype: str, depth: int) -> Array:
         def form(on_gpu: bool, x: Array, y: Array) -> Array:
             ops = JaxOps()
             ops.multiplies_float64 = not on_gpu
-            return Ops.long_product(ops, x, y, dtype)
+            return Ops.long_product(ops, x, y, dtype, depth)
 
         return gpu.by_platform(form, x, y)
 

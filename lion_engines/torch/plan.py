@@ -36,6 +36,7 @@ class Kind(NamedTuple):
         distributed: They are DTensors.
         aligned: They can be `Batch.direct`. For DTensors, as far as their placements tell.
         gathered: Every rank gathers each tensor, takes the same step, and keeps its part.
+        owned: Each matrix is orthogonalised by one rank. The schedule is the stage after that.
         scalars: What they all have in common, unless one call takes a set of scalars for each.
         turn: Parameters that share memory are updated one after the other, as in torch.optim.
     """
@@ -48,6 +49,7 @@ class Kind(NamedTuple):
     distributed: bool
     aligned: bool
     gathered: bool
+    owned: bool
     sparse: bool
     by_rows: bool
     scalars: Hashable
@@ -65,10 +67,15 @@ class Kind(NamedTuple):
 
 
 class Runners(NamedTuple):
-    """Those of a batch: one for each of its waves, and one for the global norm if it reads that."""
+    """Those of a batch: one for each of its waves, and one for the global norm if it reads that.
+
+    Attributes:
+        staged: For a batch that is `owned`, those of its earlier stages, as they are first needed.
+    """
 
     waves: list[tuple[slice, Runner]]
     norm: Runner | None
+    staged: dict[Any, Any]
 
 
 class Selected(NamedTuple):
@@ -215,21 +222,26 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
         raise TypeError(f"of {path!r} and its gradient, only one is a DTensor")
     if groups and turn:  # A rank with empty shards would see no turns.
         raise ValueError(f"{path!r} is sharded, and shares its memory with another parameter")
-    split = split_of(param, program)
+    split, staged = split_of(param, program), program
+    if split is None and (stages := program.stages):
+        after = stages.after.of_shape(program.shape)
+        if stages.before.of_shape(program.shape).is_shardable:
+            split = split_of(param, after)
+            staged = after if split else program
     if placement:
         is_alike = sharding.placement(grad) == placement
         check_shards(entry, program, is_alike, bool(split and program.shape))
-        aligned = is_alike and split is not None
+        aligned = is_alike and split is not None and staged is program
     else:
         aligned = _is_direct(entry, program, mode)
-    schedule = program.schedule(target_of(mode, param.device, program.multiplies), split or ())
+    schedule = staged.schedule(target_of(mode, param.device, staged.multiplies), split or ())
     # Ranks may differ in their mode, but those that exchange anything must have the same batches.
     exchanges = groups and (
         program.reads("grad_norm") or split is None or not program.is_elementwise
     )
     is_joined = mode in ("fused", "triton") and not exchanges
     scalars = id(param) if entry.by_rows else None if is_joined else _scalars_of(entry, program)
-    where = param.device, groups, bool(placement), aligned, split is None
+    where = param.device, groups, bool(placement), aligned, split is None, staged is not program
     return Kind(
         program.generic, schedule, mode, *where, grad.is_sparse, entry.by_rows, scalars, turn
     )
@@ -269,6 +281,6 @@ def _runners(kind: Kind, params: Sequence[Tensor], sets: Sequence[int]) -> Runne
     layouts = ((x, layout(tuple(shards[x]), scalars=starts[x])) for x in parts)
     found = [(x, runner_for(kind.mode, own, kind.device)) for x, own in layouts]
     if not program.reads("grad_norm"):
-        return Runners(found, None)
+        return Runners(found, None, {})
     norm = norm_schedule(program.grad_dtype, program.work, speculate=kind.mode == "fused")
-    return Runners(found, runner_for(kind.mode, Layout(norm, rows), kind.device))
+    return Runners(found, runner_for(kind.mode, Layout(norm, rows), kind.device), {})

@@ -1,18 +1,21 @@
 """One step of checked batches: the global norm, and then each batch's schedule."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from lion_core._backend import Layout, Shard, join_precisions, norm_schedule
+from lion_core._backend import WORKSPACE, Layout, Shard, join_precisions, norm_schedule, waves
 
 from .memory import as_rows
+from .owners import on_owners, route_of
 from .plan import Batch, Selected
 from .private import set_grad_enabled
 from .runners.addresses import Operands, by_operand
-from .runners.choice import runner_for
+from .runners.choice import runner_for, target_of
 from .runners.ops import TorchOps
 from .runners.runner import Inputs, Part, Runner, Values
 from .sharding import (
@@ -23,6 +26,7 @@ from .sharding import (
     dense_like,
     gathered,
     placed_like,
+    shard_of,
     shards_of,
 )
 
@@ -35,7 +39,7 @@ class Work:
 
     def __init__(self, batch: Batch, selected: Selected, inputs: Inputs) -> None:
         self.kind, self.batch, (self._written, self._grads) = batch.kind, batch, selected
-        self._addresses = None
+        self._addresses, self.stage = None, list[Tensor]()
         if not batch.direct:
             with torch.no_grad():
                 self._grads = list(map(dense_like, self._grads, self._written))
@@ -51,16 +55,52 @@ class Work:
         assert self.batch.runners.norm
         return self.batch.runners.norm.run(grads, self.values, addresses)
 
+    def begin(self) -> Iterator[list[Part]]:
+        """Of an `owned` batch: puts this rank's pieces of what is orthogonalised in `stage`."""
+        kind, known = self.kind, self.batch.runners.staged
+        every = by_operand(self.batch.names, self._written) | {"grad": self._grads}
+        params, stages = every["param"], kind.program.stages
+        assert stages
+        if not known:
+            target = target_of(kind.mode, kind.device, False)._replace(output="update")
+            schedule = stages.before.of_shape(params[0].shape).schedule(target, kind.schedule.split)
+            layout = Layout(schedule, list(map(shard_of, params)))
+            known["before"] = runner_for(kind.mode, layout, kind.device), schedule.operands
+            known["routes"] = [route_of(x, stages.batch_axes) for x in params]
+        dtype, (runner, names) = getattr(torch, kind.program.work), known["before"]
+        self.stage = [x.new_empty(x.shape, dtype=dtype) for x in shards_of(params)]
+        held = {name: list(map(awaited, x)) for name, x in every.items() if name in names}
+        yield from runner.run(self._rows(held | {"update": self.stage})[0], self.values)
+
+    def orthogonalize(self, tensors: list[Tensor]) -> None:
+        """In place, those whole tensors of the `stage` that this rank owns."""
+        kind, known, stages = self.kind, self.batch.runners.staged, self.kind.program.stages
+        assert stages
+        own = sorted((x for x in tensors if x.numel()), key=lambda x: x.shape)
+        for shape, alike in groupby(own, lambda x: tuple(x.shape)):
+            rows = [x.view(-1) for x in alike]
+            if (key := (shape, len(rows))) not in known:
+                target = target_of(kind.mode, kind.device, True)._replace(output="update")
+                schedule = stages.matrices.of_shape(shape).schedule(target)
+                layout = cache(lambda n: Layout(schedule, [Shard.whole(shape)] * n))  # noqa: B023
+                known[key] = [
+                    (x, runner_for(kind.mode, layout(x.stop - x.start), kind.device))
+                    for x in waves(schedule, [shape] * len(rows), False)
+                ]
+            for wave, runner in known[key]:
+                list(runner.run({"grad": rows[wave], "update": rows[wave]}, self.values))
+        self.values.pop(WORKSPACE, None)
+
     def update(self) -> Iterator[list[Part]]:
         """Copies are made for a wave at a time, and after earlier work has written."""
-        waves, addresses = self.batch.runners.waves, self._addresses
+        runners, addresses = self.batch.runners.waves, self._addresses
         increment_version(self._written)  # Autograd does not see a kernel's writes.
         if self.kind.distributed:
             increment_version(shards_of(self._written))
-        for wave, runner in waves:
+        for wave, runner in runners:
             if not addresses:
                 yield from self._update_copies(wave, runner)
-            elif len(waves) > 1:
+            elif len(runners) > 1:
                 yield from runner.run({}, self.values, {n: x[wave] for n, x in addresses.items()})
             else:
                 yield from runner.run({}, self.values, addresses)
@@ -73,11 +113,7 @@ class Work:
         if kind.distributed:
             part = gathered if kind.gathered else awaited
             held = {name: list(map(part, tensors)) for name, tensors in own.items()}
-        rows, copies = as_rows(held, kind.row_major)
-        for name in kind.program.axes:
-            stored = rows[name]
-            rows[name] = [x.to(kind.device, getattr(torch, kind.program.work)) for x in stored]
-            copies[:0] = [(a, b) for a, b in zip(stored, rows[name], strict=True) if a is not b]
+        rows, copies = self._rows(held | {"update": self.stage[wave]} if kind.owned else held)
         yield from runner.run(rows, self.values)
         for tensor, copy in copies:
             tensor.copy_(copy)
@@ -85,6 +121,16 @@ class Work:
             for tensor, whole in zip(own[name], held[name], strict=True):
                 if whole is not tensor:
                     tensor.copy_(placed_like(whole, tensor))
+
+    def _rows(self, held: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
+        """As a runner takes them, and the copies to write back."""
+        kind = self.kind
+        rows, copies = as_rows(held, kind.row_major)
+        for name in kind.program.axes.keys() & held.keys():
+            stored = rows[name]
+            rows[name] = [x.to(kind.device, getattr(torch, kind.program.work)) for x in stored]
+            copies[:0] = [(a, b) for a, b in zip(stored, rows[name], strict=True) if a is not b]
+        return rows, copies
 
 
 def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
@@ -99,6 +145,8 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
                 norm, device = norms[work.kind.program.work], work.kind.device
                 work.values["grad_norm"] = TorchOps().placed(norm, device).to(device)
 
+        if owned := [work for work in works if work.kind.owned]:
+            _orthogonalize(owned)
         # Sharded batches share their collectives. The rest go in turn, as they may share memory.
         if sharded := [(x.kind.groups, x.update()) for x in works if x.kind.schedule.split]:
             _run_together(sharded)
@@ -108,6 +156,19 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
                     pass
     finally:
         set_grad_enabled(was_enabled)
+
+
+def _orthogonalize(works: Sequence[Work]) -> None:
+    """All batches share the collectives, and the ranks share the work."""
+    _run_together([(work.kind.groups, work.begin()) for work in works])
+    places = [(work, at) for work in works for at in range(len(work.stage))]
+
+    def on_whole(tensors: dict[int, Tensor]) -> None:
+        for work, own in groupby(tensors, lambda at: places[at][0]):
+            work.orthogonalize([tensors[at] for at in own])
+
+    routes = [route for work in works for route in work.batch.runners.staged["routes"]]
+    on_owners([work.stage[at] for work, at in places], routes, on_whole)
 
 
 def _run_together(runs: Sequence[_Run], peers: Groups = ()) -> None:

@@ -111,6 +111,29 @@ def along_axes(rule, axis_type, shapes):
     assert_same_run(jax.device_get(actual), jax.device_get(expected))
 
 
+def each_matrix_has_one_owner(axis_type, spec):
+    """Each of four devices multiplies a quarter of the matrices, after the same collectives."""
+    optimizer, found = lion_jax.from_rule(Muon(0.01, ns_steps=1)), []
+    sharding = split(spec, axis_type=axis_type)
+    for count in (4, 12):
+        params, (grads,) = problem(shapes={f"w{at}": (8, 20) for at in range(count)}, steps=1)
+        expected = reference(Muon(0.01, ns_steps=1, out_axes=1), params, [grads])[0]
+        with jax.set_mesh(sharding.mesh):
+            params, grads = jax.device_put((params, grads), sharding)
+            arguments = params, optimizer.init(params), grads
+            compiled = jax.jit(partial(step, optimizer)).lower(*arguments).compile()
+            actual = compiled(*arguments)[0]
+        assert_same_tree(jax.device_get(actual), expected)
+        assert all(x.sharding.is_equivalent_to(sharding, 2) for x in actual.values())
+        text = compiled.as_text()
+        products = re.findall(r"= f32\[([\d,]+)\]\S* dot\(", text)
+        sizes = sorted(np.prod(list(map(int, x.split(",")))) for x in products)
+        assert sizes == [count // 4 * n for n in (64, 64, 160)], products
+        found.append(re.findall(r" (all-[a-z-]+|collective-permute)\(", text))
+    assert found[0] == found[1], found
+    assert None in spec or "all-gather" not in found[0], found
+
+
 def norm_over_two_shards():
     params, grads = jax.device_put((np.float32([3, 4]), np.float32([1, -1])), split("x"))
     actual, state = train(lion_jax.lamb(0.1), params, [grads])
@@ -200,6 +223,11 @@ def checks(folder):
         "int8 slots, automatic": partial(int8_slots, AxisType.Auto),
         "int8 slots, explicit": partial(int8_slots, AxisType.Explicit),
         "Muon beside AdamW": partial(along_axes, MUON, AxisType.Explicit, MODEL),
+        "one owner, automatic": partial(each_matrix_has_one_owner, AxisType.Auto, ("x", "y")),
+        "one owner, explicit": partial(each_matrix_has_one_owner, AxisType.Explicit, [("x", "y")]),
+        "one owner, half replicated": partial(
+            each_matrix_has_one_owner, AxisType.Auto, (None, "x")
+        ),
         "Adafactor": partial(along_axes, Adafactor(), AxisType.Auto, MODEL),
         "eager shards": norm_over_two_shards,
         "uneven shards": uneven_and_empty_shards,

@@ -34,6 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lion_core
 import lion_torch
+from lion_engines.torch.step import Work
 from lion_torch import optim
 from lion_torch._optim import stepper
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
@@ -110,6 +111,62 @@ def matrices(folder):
         model = fully_shard(network(), mesh=mesh())
         optimizer = lion_torch.from_rule(rule, model.named_parameters())
         train_beside_one_process(model, optimizer, network(), rule)
+
+
+def each_matrix_has_one_owner(folder):
+    """On any mesh, the ranks together orthogonalise each matrix once, in the same collectives."""
+    size, muon = dist.get_world_size(), partial(lion_core.Muon, ns_steps=1)
+    shapes = [(7, 12), (12, 7), (1, 5), (6, 4, 3), (3, 8, 6), (7, 12)]
+    cases = [
+        (muon(infer_axes=True), torch.float32, (size,), [Shard(0)], {}),
+        (muon(normuon_beta=0.9), torch.bfloat16, (2, size // 2), [Replicate(), Shard(1)], {}),
+        (
+            muon(clip=lion_core.Clip(global_norm=1)),
+            torch.float32,
+            (2, size // 2),
+            [Shard(1), Shard(0)],
+            {"fused": False},
+        ),
+        (muon(infer_axes=True), torch.float32, (2, size // 2), [Shard(0), Shard(0)], {}),
+    ]
+    for rule, dtype, grid, placements, mode in cases[:1] if size == 2 else cases:
+        seen, on = [], mesh(*grid)
+        for copies in (1, 3):
+            single = torch.nn.ParameterList(torch.ones(x, dtype=dtype) for x in shapes * copies)
+            model = torch.nn.ParameterList(
+                distribute_tensor(x.data.clone(), on, placements) for x in single
+            )
+            optimizer = lion_torch.from_rule(rule, model.parameters(), **mode)
+            optimizer.step = Collectives.around(optimizer.step, collectives := Collectives())
+            with mock.patch.object(
+                Work, "orthogonalize", autospec=True, side_effect=Work.orthogonalize
+            ) as spy:
+                step_on_seeded_gradients(model, optimizer, [0, 1])
+            step_on_seeded_gradients(
+                single, lion_torch.from_rule(rule, single.parameters()), [0, 1]
+            )
+            assert_same(model, single)
+            done = torch.tensor(sum(x.numel() for call in spy.call_args_list for x in call.args[1]))
+            dist.all_reduce(total := done.clone())
+            assert total == 2 * sum(x.numel() for x in single)
+            assert copies == 1 or done <= 1.5 * total / size
+            seen.append(collectives.seen)
+        assert seen[0] == seen[1]
+        assert not any("gather" in name for name in seen[0])
+
+
+def int8_matrices_have_owners(folder):
+    rule, size = lion_core.Muon(ns_steps=1, split=2, slot_dtype="int8"), dist.get_world_size()
+    single = torch.nn.ParameterList(torch.ones(4 * size, 64) for _ in range(2))
+    model = torch.nn.ParameterList(
+        distribute_tensor(x.data.clone(), mesh(), [Shard(0)]) for x in single
+    )
+    optimizer = lion_torch.from_rule(rule, model.parameters())
+    optimizer.step = Collectives.around(optimizer.step, collectives := Collectives())
+    step_on_seeded_gradients(model, optimizer, [0, 1])
+    step_on_seeded_gradients(single, lion_torch.from_rule(rule, single.parameters()), [0, 1])
+    assert_same(model, single)
+    assert collectives.seen == ["c10d.alltoall_base_.default"] * 4
 
 
 def stochastic_rounding(folder):
@@ -350,6 +407,14 @@ class Collectives(TorchDispatchMode):
         super().__init__()
         self.seen = []
 
+    @staticmethod
+    def around(function, mode):
+        def watched():
+            with mode:
+                function()
+
+        return watched
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if "c10d" in str(op):
             self.seen.append(str(op))
@@ -558,6 +623,8 @@ SCENARIOS = {
         zero_with_overlap,
         collectives,
         adafactor_gathers_nothing,
+        each_matrix_has_one_owner,
+        int8_matrices_have_owners,
         fsdp1,
         full_state_dicts,
         a_carry_under_fsdp1,
@@ -566,6 +633,7 @@ SCENARIOS = {
         checkpoint,
     ],
     3: [fsdp2, matrices, own_rules, int8_slots, checkpoint],
+    4: [each_matrix_has_one_owner],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.
 UNAVAILABLE = (

@@ -32,7 +32,7 @@ TILE_COST = 2**14
 
 
 class Product(NamedTuple):
-    """All that decides the code: the attributes of a "matmul", and the rows that registers hold."""
+    """All that decides the code: attributes of a "matmul", and the rows that registers hold."""
 
     flip_a: bool
     flip_b: bool
@@ -49,10 +49,10 @@ def has_int16_products() -> bool:
 
 def tiles(layout: Layout, call: Call, places: list[int]) -> tuple[Product, list[np.ndarray]]:
     """The code, and the words that `emit` reads for each tile. Its arrays have those `places`."""
-    product = Product(*call.node.attrs, 8 if has_feature("avx512bw") else 4)  # type: ignore[call-arg]
     shape, nodes = layout.shards[0].shape, (*call.node.args, call.node)
-    (batch, rows, columns), first = sized(call.node.shape, shape), sized(nodes[0].shape, shape)
-    depth = first[1 if product.flip_a else 2]
+    flip_a, flip_b, rows, depth, symmetric, short, dtype = sized(call.node.attrs, shape)
+    product = Product(flip_a, flip_b, symmetric, short, dtype, 8 if has_feature("avx512bw") else 4)
+    batch, _, columns = sized(call.node.shape, shape)
     grid = np.mgrid[: layout.count * batch, :rows:_TILE, :columns:_TILE].reshape(3, -1)
     matrix, top, left = grid[:, grid[1] <= grid[2]] if product.symmetric else grid
     words, sizes = [], (rows * depth, depth * columns, rows * columns)

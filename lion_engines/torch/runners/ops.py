@@ -115,9 +115,9 @@ class TorchOps(Ops):
                 torch.bmm(x, y, **widened) if out is None else torch.bmm(x, y, **widened, out=out)
             )
 
-    def long_product(self, x: Tensor, y: Tensor, dtype: str) -> Tensor:
+    def long_product(self, x: Tensor, y: Tensor, dtype: str, depth: int) -> Tensor:
         """The products of its digits have the size of `out` too."""
-        return Ops.long_product(TorchOps(x.device), x, y, dtype)
+        return Ops.long_product(TorchOps(x.device), x, y, dtype, depth)
 
     def _room(self, shape: list[int], dtype: torch.dtype) -> Tensor | None:
         out = self._out

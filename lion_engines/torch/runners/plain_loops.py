@@ -46,9 +46,10 @@ class PlainLoops(Runner):
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         super().__init__(layout, device)
-        steps, width = self._schedule.steps, to_numpy(self._schedule.arrays["param"].dtype).itemsize
+        steps, output = self._schedule.steps, list(self._schedule.uncut)[-1]
+        width = to_numpy(self._schedule.arrays[output].dtype).itemsize
         least = _CPU_BYTES if device.type == "cpu" else _DEVICE_BYTES
-        sizes, kept = layout.lengths("param"), sum(layout.sizes.values()) // layout.count
+        sizes, kept = layout.lengths(output), sum(layout.sizes.values()) // layout.count
         allowed = np.maximum(sizes * width, least)
         self._allowed = _PIECE_SHARE * np.maximum(allowed - kept, allowed // 2)
         has_calls = any(isinstance(step, Call) for step in steps)
