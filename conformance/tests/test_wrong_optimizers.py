@@ -129,9 +129,16 @@ def hidden_slots(rule: Rule):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_close_catches_steps_that_are_a_thousandth_too_long(name):
     vector = vectors.load(f"{name.lower()}-sign-changes")
-    factor = 1.25 if name == "Muon" else 1.001  # Others iterate in bfloat16.
+    factor = 1.05 if name == "Muon" else 1.001  # Others iterate in bfloat16.
     start = hidden_slots(vector.rule._with(lr=vector.rule.lr * factor))
     assert judge(start, vector, close=True).status == "differs"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "close"), (0.95, "differs"), (1.05, "differs")])
+def test_close_tells_torchs_muon_from_one_whose_lr_is_a_twentieth_off(factor, status):
+    torch, vector = pytest.importorskip("torch"), vectors.load("muon-defaults")
+    start = Target(partial(torch.optim.Muon, lr=vector.rule.lr * factor)).start
+    assert judge(start, vector, close=True).status == status
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])

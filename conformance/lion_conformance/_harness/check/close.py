@@ -24,6 +24,7 @@ from ..._common.drivers.base import Driver
 from ..._common.drivers.reference import Reference
 from ..._common.rounding import Bounded, RoundingOps, beyond, operands, spacing, step_scalars
 from ..vectors.streams import Stream
+from .gain import Gain
 from .identical import read
 from .outcome import Difference, Differs
 
@@ -44,6 +45,7 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
         _Tensor(name, own, Form(x.shape, driver.output_axis), start)
         for (name, x), own in zip(stream.params.items(), rules, strict=True)
     ]
+    gain = Gain()
     programs = [tensor.program for tensor in tensors]
     distinct = {*programs, *(tensor.unrounded for tensor in tensors)}
     for step, grads, lr in stream:
@@ -62,7 +64,8 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
         actual = read(driver, step, start)
         with np.errstate(all="ignore"):
             for tensor, given in zip(tensors, inputs, strict=True):
-                tensor.follow(step, given, scalars, actual)
+                tensor.follow(step, given, scalars, actual, gain)
+    gain.check()
     flips = sum(tensor.flips for tensor in tensors)
     return Closeness(flips, max(tensor.relative_error for tensor in tensors))
 
@@ -92,7 +95,9 @@ class _Tensor:
         slots = self.slots if self.carry is None else {**self.slots, "carry": self.carry}
         return operands(self.param, grads[self.name], slots)
 
-    def follow(self, step: int, inputs: _Inputs, scalars: _Scalars, actual: Values) -> None:
+    def follow(
+        self, step: int, inputs: _Inputs, scalars: _Scalars, actual: Values, gain: Gain
+    ) -> None:
         """Check one step of the optimizer, and move on to where it went."""
         ops = RoundingOps(flips=False)
         strict = lenient = self._predict(ops, inputs, scalars)
@@ -104,6 +109,8 @@ class _Tensor:
 
         before, self.param = wide(self.param), actual["param", self.name]
         after, expected = wide(self.param), wide(strict["param"].value)
+        if self.program.multiplies:
+            gain.add(before, expected, after, self.param)
         excused = beyond(strict["param"], after)
         self.flips += int(np.sum(excused & ops.doubts))
         counted = np.isfinite(expected - before) & ~excused
