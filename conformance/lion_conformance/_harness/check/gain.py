@@ -43,6 +43,6 @@ class Gain:
         allowed = _SHIFT + _SCATTER / math.sqrt(self._values)
         if low > 1 + allowed or high < 1 - allowed:
             raise Differs(
-                f"all steps together: they are {low if low > 1 else high:.3f} times as long as they "
-                f"should be, where rounding explains {allowed:.1%}"
+                f"all steps together: they are {low if low > 1 else high:.3f} times as long as "
+                f"they should be, where rounding explains {allowed:.1%}"
             )
