@@ -82,7 +82,8 @@ class TensorFlowOps(Ops):
         def take_bit(place: Any, x: Any) -> tuple[Any, Any]:
             return place - 1, tf.reshape(body(x, self.bit(count, place)), ())
 
-        return tf.while_loop(lambda place, _: place >= 0, take_bit, (COUNT_BITS - 1, start))[1]
+        first = COUNT_BITS - 1, tf.reshape(start, ())
+        return tf.while_loop(lambda place, _: place >= 0, take_bit, first)[1]
 
     def reduce_max(self, x: Any) -> Any:
         return tf.maximum(tf.reduce_max(x), 0)

@@ -105,6 +105,9 @@ class Backend:
         """Keep writes to its `value` from going round its `assign`. Returns a way round."""
         return partial(keras.Variable.assign, variable)
 
+    def prepare_count(self, count: Any) -> None:
+        """Once, for an optimizer's count of steps."""
+
     def dense(self, grad: Any, parameter: Parameter) -> Any:
         """One gradient as a checked, dense tensor."""
         given = name_of(getattr(grad, "dtype", parameter.dtype))
@@ -114,9 +117,12 @@ class Backend:
         return tensor
 
     def gradients(
-        self, grads: Sequence[Any], parameters: Sequence[Parameter], keep_rows: bool
+        self, grads: Sequence[Any], parameters: Sequence[Parameter], is_direct: bool
     ) -> list[Any]:
-        """The checked gradients. They are dense, but for rows if `keep_rows`. None stays None."""
+        """The checked gradients. None stays None.
+
+        If `is_direct` they go straight to a `stepper`, and may be rows. Otherwise they are dense.
+        """
         pairs = zip(grads, parameters, strict=True)
         return [None if grad is None else self.dense(grad, p) for grad, p in pairs]
 

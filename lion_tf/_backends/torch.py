@@ -35,7 +35,7 @@ class TorchBackend(Backend):
         return dtype != "int16"  # No collective takes it.
 
     def read(self, variable: Any) -> Any:
-        return _whole(variable.value.detach())
+        return _whole((variable.value if _in_stateless_scope() else variable._value).detach())
 
     def copy(self, variable: Any) -> Any:
         return self.read(variable).clone()
@@ -45,6 +45,16 @@ class TorchBackend(Backend):
         with torch.inference_mode():
             return tensor.clone()
 
+    def prepare_count(self, count: Any) -> None:
+        """Keras takes as long to add 1 as the engine takes for a small model's step."""
+
+        def assign_add(value: Any) -> Any:
+            if type(value) is int and type(count._value) in _PLAIN and not _in_stateless_scope():
+                return count._value.add_(value)
+            return type(count).assign_add(count, value)
+
+        count.assign_add = assign_add
+
     def as_reals(self, tensor: Any) -> Any:
         return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
@@ -52,12 +62,11 @@ class TorchBackend(Backend):
         return torch.view_as_complex(tensor) if dtype in COMPLEX else tensor
 
     def gradients(
-        self, grads: Sequence[Any], parameters: Sequence[Parameter], keep_rows: bool
+        self, grads: Sequence[Any], parameters: Sequence[Parameter], is_direct: bool
     ) -> list[Any]:
         """Converting a gradient takes longer than a small tensor's step, and few need it."""
-        device = keras.ops.convert_to_tensor(0).device
         return [
-            grad if grad is None or _is_ready(grad, p, device) else self.dense(grad, p)
+            grad if grad is None or (is_direct and _is_ready(grad, p)) else self.dense(grad, p)
             for grad, p in zip(grads, parameters, strict=True)
         ]
 
@@ -93,18 +102,22 @@ class TorchBackend(Backend):
         for own, small in zip(slots, values, strict=True):
             for name, value in small.items():
                 own[name] = small[name] = value.clone()
-        step([own.pop("param") for own in slots], grads, slots, hypers, count.clamp(max=MAX_COUNT))
+        params = [own.pop("param") for own in slots]
+        grads = [
+            g if g.is_cpu and p.is_cpu else g.to(p.device)
+            for g, p in zip(grads, params, strict=True)
+        ]
+        step(params, grads, slots, hypers, count.clamp(max=MAX_COUNT))
         for variable, value in copies.values():
             self.write(variable, value)
         return values
 
 
-def _is_ready(grad: Any, parameter: Parameter, device: torch.device) -> bool:
+def _is_ready(grad: Any, parameter: Parameter) -> bool:
     return (
         type(grad) is torch.Tensor
         and grad.dtype is getattr(torch, parameter.dtype, None)
         and grad.shape == parameter.shape
-        and grad.device == device
         and grad.layout is torch.strided
         and not (grad.requires_grad or grad.is_conj())
     )

@@ -78,8 +78,13 @@ class FrontEnd(RuleStep):
         raise NotImplementedError
 
     def _rule(self) -> Rule:
-        key = self.built, _frozen(self._arguments())
-        return self._own.get("rule", key, [], lambda: self._rule_for(self._trainable_variables))
+        """The attributes are read once a step, and the rule is made only if they have changed."""
+        own, make = self._own, lambda: self._rule_for(self._trainable_variables)
+
+        def read() -> Rule:
+            return own.get("rule", (self.built, _frozen(self._arguments())), [], make)
+
+        return own.get("rule of a call", (self.built, own.call), [], read) if own.call else read()
 
     def _current_rule(self) -> Rule:
         return self._rule()._with(lr=rule_lr(self.learning_rate))
@@ -140,7 +145,7 @@ class FrontEnd(RuleStep):
         """Make the slots of these variables. The first step does it, if nothing else has."""
         if self.built:
             return
-        variables, tensors = list(variables), None
+        variables, tensors, self._own.call = list(variables), None, None  # Settings may change.
         exclusions = self._located_exclusions(variables)
         undecayed = exclusions.of(variables)
         if self._has_rule(variables):
@@ -154,6 +159,7 @@ class FrontEnd(RuleStep):
         else:
             self._make_state(variables, tensors)
         self._exclusions = exclusions
+        BACKEND.prepare_count(self._iterations)
 
     def _has_rule(self, variables: list[Any]) -> bool:
         """Whether one decides the state of these variables."""

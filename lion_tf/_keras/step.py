@@ -27,6 +27,9 @@ _T = TypeVar("_T")
 class Memo:
     """What steps have worked out. Keras and TensorFlow do not look inside a plain object."""
 
+    #: An object of its own for each call of `apply`, while that lasts.
+    call: object = None
+
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Any, list[Any], Any]] = {}
 
@@ -74,7 +77,13 @@ class RuleStep(keras.optimizers.Optimizer):
     @BACKEND.untranslated
     def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
         """Take one step. Every gradient is checked before any variable changes."""
-        grads = list(grads)
+        self._own.call = object()
+        try:
+            self._apply(list(grads), trainable_variables)
+        finally:
+            self._own.call = None
+
+    def _apply(self, grads: list[Any], trainable_variables: Iterable[Any] | None) -> None:
         if trainable_variables is None and self.built:
             trainable_variables = self._trainable_variables
         if trainable_variables is not None:
