@@ -103,7 +103,7 @@ from ._util.checks import (
 )
 from ._util.doors import adopt, doors
 from ._util.extras import require
-from ._util.lists import listed
+from ._util.lists import listed, one_line
 from ._util.nest import Keys, Leaves
 from ._util.progress import progress
 

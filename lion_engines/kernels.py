@@ -67,7 +67,7 @@ class Xla(ABC):
 def target(program: Program, output: str = "param") -> Target:
     """XLA has no product on a CPU that is faster than the kernels' own."""
     is_own = program.multiplies and _backend.has_int16_products()
-    return Target(output, products=Formats("int16", long="int16") if is_own else Formats())
+    return Target(output, products=Formats("int16", "bfloat16", "int16") if is_own else Formats())
 
 
 def scalars(xla: Xla, function: Function, numbers: Mapping[str, Array]) -> dict[str, Array]:

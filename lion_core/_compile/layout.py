@@ -1,6 +1,7 @@
 """A schedule for given tensors: which go together, the sizes of its loops, and where arrays lie."""
 
 import heapq
+from bisect import insort
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ SUMS, WORKSPACE, SCALARS, EXTENTS = "_sums", "_workspace", "_scalars", "_extents
 
 _ALIGNMENT = 64
 _SUMS_PER_WAVE, _SUMS_PER_ELEMENT = 2**23, 8
+#: Off a CPU, products take tensors with so many more elements at once, to save launches.
+_LONGER_WAVES = 32
 
 
 class Shard(NamedTuple):
@@ -115,31 +118,43 @@ class Layout:
         return length * to_numpy(array.dtype).itemsize
 
     def _place(self, apart: Container[str]) -> None:
-        """A temporary goes to the lowest gap of the workspace, and is freed after its last use."""
+        """Temporaries, the largest first, go to the lowest gap that is free while they live."""
         steps, arrays = self.schedule.steps, self.schedule.arrays
         for at, name in enumerate(self.schedule.extents):
             self._homes[name] = EXTENTS, 8 * self.count * at
         last = {name: at for at, step in enumerate(steps) for name in step.arrays}
-        live: list[tuple[int, int, int]] = []
+        first: dict[str, int] = {}
         for at, name in ((at, name) for at, step in enumerate(steps) for name in step.arrays):
             role = arrays[name].role
             if role == "scalar" and name.startswith(SCALAR):
                 self._homes[name] = SCALARS, int(name.removeprefix(SCALAR)) * self._bytes(name)
             if name in self._homes or role not in ("sum", "temporary"):
                 continue
-            size = self._bytes(name)
             if name in apart:
                 buffer, start = name, 0
             elif role == "sum" or not arrays[name].length.axes:
                 buffer, start = SUMS, self.sizes[SUMS]
             else:
-                buffer, start = WORKSPACE, 0
-                live = [each for each in live if each[2] >= at]
-                for begin, end, _ in sorted(live):
-                    start = start if start + size <= begin else max(start, end)
-                live.append((start, start + size + -size % _ALIGNMENT, last[name]))
-            self._homes[name] = buffer, start
-            self.sizes[buffer] = max(self.sizes.get(buffer, 0), start + size + -size % _ALIGNMENT)
+                first.setdefault(name, at)
+                continue
+            self._take(name, buffer, start)
+        taken: list[tuple[int, int, str]] = []
+        for name in sorted(first, key=self._bytes, reverse=True):
+            start, size = 0, self._bytes(name)
+            for begin, end, other in taken:
+                if (
+                    first[other] <= last[name]
+                    and first[name] <= last[other]
+                    and begin < start + size
+                ):
+                    start = max(start, end)
+            insort(taken, (start, self._take(name, WORKSPACE, start), name))
+
+    def _take(self, name: str, buffer: str, start: int) -> int:
+        """Returns where the next array may begin."""
+        end = start + (size := self._bytes(name)) + -size % _ALIGNMENT
+        self._homes[name], self.sizes[buffer] = (buffer, start), max(self.sizes.get(buffer, 0), end)
+        return end
 
 
 def waves(schedule: KernelSchedule, shapes: Sequence[Shape], by_elements: bool) -> list[slice]:
@@ -154,11 +169,12 @@ def waves(schedule: KernelSchedule, shapes: Sequence[Shape], by_elements: bool) 
     held = [x.length for x in arrays if x.role == "sum" and x.length.axes]
     if by_elements or has_calls or has_codes:
         held.append(Extent(tuple(range(schedule.rank or 1)), _SUMS_PER_ELEMENT))
+    limit = _SUMS_PER_WAVE * (_LONGER_WAVES if has_calls and not by_elements else 1)
     starts, total = [], 0
     for at, shape in enumerate(shapes):
         size = sum(sized(length, shape) for length in held)
         total += size
-        if not at or total > _SUMS_PER_WAVE or (has_calls and shape != shapes[at - 1]):
+        if not at or total > limit or (has_calls and shape != shapes[at - 1]):
             starts.append(at)
             total = size
     return [slice(*pair) for pair in zip(starts, [*starts[1:], len(shapes)], strict=True)]

@@ -12,7 +12,7 @@ from functools import cache, reduce
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from .._ir.dtypes import FORMATS
+from .._ir.dtypes import FORMATS, HALF
 from .._ir.graph import (
     ALONG,
     REDUCTIONS,
@@ -311,11 +311,14 @@ def _may_be_early(name: str, outputs: Mapping[str, Node]) -> bool:
 
 
 def _costly(graph: list[Node]) -> set[Node]:
-    """The values that come from a library's result, or another temporary of their own size."""
+    """The values that come from a library's result, or another temporary of their own size.
+
+    What comes from 16-bit results alone is read faster from those than from a copy.
+    """
     found: set[Node] = set()
     for x in graph:
         is_stored = x.op in _CALLS or (x.op == "reshape" and x.args[0].op != "input")
-        if is_stored or (
+        if (is_stored and x.dtype not in HALF) or (
             _shape(x) and any(arg in found and arg.shape == x.shape for arg in x.args)
         ):
             found.add(x)

@@ -104,13 +104,18 @@ def product(
 def in_formats(outputs: dict[str, Node], formats: Formats) -> dict[str, Node]:
     """The same values, from products that read and write those dtypes."""
 
+    rounded: dict[Node, Node] = {}  # Where the product has rounded already.
+
     def lowered(x: Node) -> Node:
         if x.op != "matmul":
-            return x
+            return rounded.get(x, x)
         *how, is_short, _ = x.attrs
         operands, sums = formats[:2] if is_short else (formats.long or x.dtype, x.dtype)
         args = tuple(Value(arg).cast(operands).node for arg in x.args)
-        return Value(node(x.op, sums, args, (*how, is_short, sums))).cast(x.dtype).node
+        result = Value(node(x.op, sums, args, (*how, is_short, sums))).cast(x.dtype)
+        if sums == "bfloat16":
+            rounded[rewritten({"y": half.nearest(result, sums).node})["y"]] = result.node
+        return result.node
 
     return rewritten(outputs, lowered)
 

@@ -85,7 +85,7 @@ class Work:
                 layout = cache(lambda n: Layout(schedule, [Shard.whole(shape)] * n))  # noqa: B023
                 known[key] = [
                     (x, runner_for(kind.mode, layout(x.stop - x.start), kind.device))
-                    for x in waves(schedule, [shape] * len(rows), False)
+                    for x in waves(schedule, [shape] * len(rows), kind.device.type == "cpu")
                 ]
             for wave, runner in known[key]:
                 list(runner.run({"grad": rows[wave], "update": rows[wave]}, self.values))

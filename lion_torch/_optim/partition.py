@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Partition, Rule
+from lion_core._backend import Partition, Rule, one_line
 from lion_engines.torch.private import shares_of_this_rank
 
 from . import groups as _groups
@@ -38,6 +38,16 @@ class Partitioned(RuleOptimizer):
             self.defaults |= {"lr": rule.lr, "reference_lr": rule.reference_lr}
             self._offer_momentum()
         migration.serve_schedulers(self)
+
+    def __repr__(self) -> str:
+        """Each group's rule, and its tensors."""
+        lines = []
+        for at, group in enumerate(self.param_groups):
+            names = group.get("param_names") or [""] * len(group["params"])
+            lines.append(f"Parameter Group {at}: {self._rule_of(group)!r}")
+            for name, param in zip(names, group["params"], strict=True):
+                lines.append(f"    {one_line(name)} {tuple(param.shape)}")
+        return "\n".join(["Partition (", *lines, ")"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group for each part that claims some of these tensors. Its settings hold in all."""

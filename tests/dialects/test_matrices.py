@@ -1,5 +1,6 @@
 """Muon and Adafactor follow each library, on a float64 problem with matrices."""
 
+import sys
 from functools import cache, partial
 from unittest import mock
 
@@ -8,6 +9,7 @@ import optax
 import pytest
 import torch
 from keras import optimizers
+from pytorch_optimizer import NorMuon
 from transformers import Adafactor as TransformersAdafactor
 
 from lion_core import Adafactor, Muon
@@ -54,6 +56,17 @@ def timm_muon(**arguments):
         return run_torch(module.Muon, **arguments)
 
 
+def normuon(**arguments):
+    module = sys.modules[NorMuon.__module__]
+    wide = partial(module.zero_power_via_newton_schulz_5, dtype=torch.float64)
+
+    def build(groups, **settings):
+        return NorMuon([x | {"use_muon": True} for x in groups], foreach=False, **settings)
+
+    with mock.patch.object(module, "zero_power_via_newton_schulz_5", wide):
+        return run_torch(build, **arguments)
+
+
 def optax_muon(**arguments):
     return outputs_last(run_optax)(optax.contrib.muon, 1e-3, **arguments)
 
@@ -94,6 +107,15 @@ MUON = [
         {"ns_coefficients": ROWS, "nesterov": True},
         {"adjust_lr_fn": "none"},
         {"adjust_lr_fn": None},
+    ),
+    ("timm", timm_muon, MATRICES, {"ns_coefficients": "polar_express", "ns_steps": 9}, {}, {}),
+    (
+        "timm",
+        normuon,
+        CONVOLUTION,
+        {"nesterov": True},
+        {"normuon_beta": 0.9, "ns_coefficients": "polar_express", "adjust_lr_fn": "original"},
+        {"beta2": 0.9, "ns_coeffs": "polar_express"},
     ),
     ("optax", optax_muon, MATRICES, {}, {}, {}),
     (

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.flop_counter import FlopCounterMode
 
 import lion_core
 import lion_torch
@@ -22,6 +23,7 @@ from lion_core._compile.scheduler import Options, schedule
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
 from lion_engines.torch import capture, modes, self_check
+from lion_engines.torch.runners import products
 from lion_torch import optim
 from tests.support.own_rules import Everything, NovoGrad
 from tests.torch.devices import warm_optimizer, watched
@@ -186,6 +188,44 @@ def test_rules_along_axes_are_exact_and_wide(rule, dtype, shapes, target):
         warm_optimizer(rule, shapes, getattr(torch, dtype))
     kernels = list({id(kernel.asm): kernel for kernel in seen}.values())
     assert_exact_and_wide(kernels, WIDE_LOAD if dtype == "float32" else LOAD_OF_FOUR)
+
+
+def muons_work(build, shapes):
+    """The launches of a warm step, its products, and all that it asks of torch."""
+    params = [torch.empty(x, device="meta", requires_grad=True) for x in shapes]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    with launches() as seen:
+        watched((optimizer := build(params)).step)
+        seen.clear()
+        watch = watched(optimizer.step)
+    return len(seen) + len(watch.calls), [x for x in watch.calls if "mm" in x.name], watch
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch):
+    monkeypatch.setattr(products, "has_tensor_cores", lambda device: True)
+    products.formats_on.cache_clear()
+    yield
+    products.formats_on.cache_clear()
+
+
+def test_muon_takes_bfloat16_products_and_fewer_launches_than_stock(tensor_cores):
+    shapes = [(768, 3072)] * 12
+    ours, own, watch = muons_work(optim.Muon, shapes)
+    assert not watch.faults
+    assert [[x[1] for x in call.inputs + call.outputs] for call in own] == [
+        [torch.bfloat16, torch.bfloat16, torch.float32]
+    ] * 15
+    assert all(x[1] != torch.float64 for call in watch.calls for x in call.inputs + call.outputs)
+    assert ours == muons_work(optim.Muon, shapes[:1])[0] <= 100
+    assert ours < muons_work(torch.optim.Muon, shapes)[0] / 2.5
+
+
+def test_muon_skips_a_quarter_of_a_large_symmetric_product():
+    with launches(), FlopCounterMode(display=False) as counter:
+        warm_optimizer(lion_core.Muon(ns_steps=1), [(4096, 4096)])
+    assert counter.get_total_flops() == 2 * 4096**3 * (0.75 + 0.75 + 1)
 
 
 def test_adafactor_takes_the_same_launches_for_any_matrices_and_little_memory():

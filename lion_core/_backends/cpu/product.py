@@ -2,7 +2,7 @@
 
 x86 multiplies and adds twice as many int16 as float32, and no framework has that product. A task is
 one tile of the result. It copies a run of each operand's inner axis to the stack, as pairs of
-neighbours along that axis, and keeps the tile's sums in float64, which holds them exactly.
+neighbours along that axis, and keeps the tile's sums exactly: in int32, or a long one's in float64.
 """
 
 import sys
@@ -16,11 +16,13 @@ from llvmlite import ir
 
 from ..._compile.kernel import Call
 from ..._compile.layout import Layout
+from ..._ir import half
 from ..._ir.dtypes import to_numpy
-from ..._ir.graph import sized
-from .building import INDEX, counting, element, least, local_memory, variable, word
+from ..._ir.graph import Function, Level, sized
+from ..._ir.value import symbol
+from .building import INDEX, counting, element, least, local_memory, prefetch, variable, word
 from .compiler import has_feature
-from .vector_ops import TYPES
+from .vector_ops import TYPES, Vector, VectorOps
 
 _SHORT, _INT, _SUM = TYPES["int16"], TYPES["int32"], TYPES["float64"]
 #: The side of a tile, the distance between its rows, and the columns that one vector holds.
@@ -29,6 +31,11 @@ _TILE, _STRIDE, _LANES = 128, 136, 16
 _RUN, _LONG_PAIRS = 120, 15
 #: A tile takes at least as long as so many of a loop's elements.
 TILE_COST = 2**14
+#: The rows ahead that a copy fetches. They lie too far apart for the processor to foresee.
+_AHEAD = 8
+_TO_BFLOAT16 = Function.cut(
+    {"y": half.nearest(symbol("x", "float32", Level.ELEMENT), "bfloat16").cast("bfloat16").node}
+)
 
 
 class Product(NamedTuple):
@@ -67,11 +74,12 @@ def emit(build: Any, product: Product, frame: Any, task: Any) -> None:
     rows, columns, depth, top, left = (next(words) for _ in range(5))
     height, width = (_left(build, *pair, _TILE) for pair in ((rows, top), (columns, left)))
     own_a, own_b = (local_memory(build, 4 * _TILE * _RUN) for _ in range(2))
-    sums = local_memory(build, 8 * _TILE * _STRIDE)
+    kind, add = (_INT, build.add) if product.short else (_SUM, build.fadd)
+    sums = local_memory(build, (4 if product.short else 8) * _TILE * _STRIDE)
     is_diagonal = build.and_(build.icmp_signed("==", top, left), TYPES["bool"](product.symmetric))
 
     with _grid(build, _padded(build, height), 1, width, _LANES) as (i, j):
-        _store(build, _vector(_SUM)(None), sums, _index(build, i, _STRIDE, j))
+        _store(build, _vector(kind)(None), sums, _index(build, i, _STRIDE, j))
     with counting(build, INDEX(0), depth, 2 * _RUN) as start:
         length = _left(build, depth, start, 2 * _RUN)
         run = start, length, depth
@@ -85,28 +93,31 @@ def emit(build: Any, product: Product, frame: Any, task: Any) -> None:
             ) as i:
                 for at, part in enumerate(_multiply(build, product, own_a, own_b, i, j, pairs)):
                     place = _index(build, build.add(i, INDEX(at)), _STRIDE, j)
-                    _store(build, build.fadd(_load(build, sums, place, _SUM), part), sums, place)
+                    _store(build, add(_load(build, sums, place, kind), part), sums, place)
 
-    kind = TYPES[product.dtype]
-
-    def rounded(x: Any, to: Any) -> Any:
-        return x if kind == _SUM else build.fptrunc(x, to)
+    def rounded(x: Any) -> Any:
+        ops = VectorOps(build, _LANES)
+        exact = Vector(x, "int32" if product.short else "float64")
+        if product.dtype != "bfloat16":
+            return ops.cast(exact, product.dtype).value
+        ops.has_short_nans = True  # It has none.
+        return _TO_BFLOAT16(ops, {"x": ops.cast(exact, "float32")})["y"].value
 
     with _grid(build, height, 1, width, _LANES) as (i, j):
-        value = rounded(_load(build, sums, _index(build, i, _STRIDE, j), _SUM), _vector(kind))
+        value = rounded(_load(build, sums, _index(build, i, _STRIDE, j), kind))
         place = _index(build, build.add(top, i), columns, build.add(left, j))
         _store(build, value, out, place, build.sub(width, j))
     if product.symmetric:
         with counting(build, INDEX(0), width, 1) as j:
             above = build.and_(j, INDEX(-_LANES))
             with counting(build, INDEX(0), build.select(is_diagonal, above, height), _LANES) as i:
-                value = _vector(_SUM)(None)
+                value = _vector(kind)(None)
                 for at in range(_LANES):
                     place = _index(build, build.add(i, INDEX(at)), _STRIDE, j)
-                    one = build.load(element(build, sums, place, _SUM))
+                    one = build.load(element(build, sums, place, kind))
                     value = build.insert_element(value, one, _INT(at))
                 place = _index(build, build.add(left, j), columns, build.add(top, i))
-                _store(build, rounded(value, _vector(kind)), out, place)
+                _store(build, rounded(value), out, place)
 
 
 def _copy(
@@ -124,6 +135,7 @@ def _copy(
             for line in (k, build.add(k, INDEX(1))):
                 place = _index(build, build.add(start, line), whole, build.add(first, i))
                 held = _left_if(build, size, i, build.icmp_signed("<", line, length))
+                prefetch(build, element(build, source, _index(build, whole, _AHEAD, place), _SHORT))
                 lines.append(_load(build, source, place, _SHORT, held))
             order = _lanes([at // 2 + at % 2 * _LANES for at in range(2 * _LANES)])
             pairs = build.bitcast(build.shuffle_vector(*lines, order), _vector(_INT))
@@ -132,6 +144,7 @@ def _copy(
     with _grid(build, _padded(build, size), 1, length, _LANES) as (i, k):
         place = _index(build, build.add(first, i), depth, build.add(start, k))
         held = _left_if(build, length, k, build.icmp_signed("<", i, size))
+        prefetch(build, element(build, source, _index(build, depth, _AHEAD, place), _SHORT))
         pairs = build.bitcast(_load(build, source, place, _SHORT, held), _vector(_INT, _LANES // 2))
         place = _place(build, i, build.lshr(k, INDEX(1)), in_panels)
         if not in_panels:
@@ -169,9 +182,9 @@ def _multiply(build: Any, product: Product, a: Any, b: Any, i: Any, j: Any, pair
             so_far = build.load(total)
             build.store(build.add(build.load(aside), build.ashr(so_far, ints(16))), aside)
             build.store(build.and_(so_far, ints(0xFFFF)), total)
-    lows, highs = ([build.sitofp(build.load(x), _vector(_SUM)) for x in own] for own in (low, high))
     if product.short:
-        return lows
+        return list(map(build.load, low))
+    lows, highs = ([build.sitofp(build.load(x), _vector(_SUM)) for x in own] for own in (low, high))
     shifted = (build.fmul(x, _vector(_SUM)(2.0**16)) for x in highs)
     return list(map(build.fadd, lows, shifted))
 

@@ -25,7 +25,7 @@ def formats_on(device: torch.device, in_kernel: bool) -> Formats:
     own = "int16" if _backend.has_int16_products() else None
     if _bfloat16_speed() > (_KERNEL_SPEED if own else 1):
         return Formats("bfloat16", "bfloat16", own)
-    return Formats(own or "float32", "float32", own)
+    return Formats(own, "bfloat16", own) if own else Formats()
 
 
 @cache
