@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import MAX_COUNT, Job, Program, global_norm, run, slot_shape
+from lion_core._backend import MAX_COUNT, Job, Program, global_norm, slot_shape
 
 from .. import kernels
-from . import custom_calls, private
+from . import custom_calls, in_place, private
 from .custom_calls import XLA
 from .in_place import Update
 from .ops import TF, as_reals, compile_once, from_reals
@@ -38,6 +38,19 @@ class _Tensor(NamedTuple):
     @property
     def given(self) -> dict[str, str]:
         return {"grad": self.grad_dtype} | {k: self.program.slots[k] for k in self.program.axes}
+
+
+class _Variable(NamedTuple):
+    """As much of one as a step needs, within the function."""
+
+    handle: Any
+    dtype: Any
+    shape: tuple[int, ...]
+
+    def read(self) -> Any:
+        value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
+        value.set_shape(self.shape)
+        return value
 
 
 def can_fuse(updates: Sequence[Update]) -> bool:
@@ -89,30 +102,35 @@ def _compiled(tensors: tuple[_Tensor, ...], numbers: tuple[str, ...], scalars: A
 
 def _traced(tensors: Sequence[_Tensor], numbers: Sequence[str], values: dict[Any, Any]) -> Any:
     hypers = values | dict(zip(numbers, tf.unstack(values["numbers"], len(numbers)), strict=True))
-    count, jobs = TF.constant(tf.minimum(values["count"], MAX_COUNT), "int32"), []
+    updates = []
     for at, tensor in enumerate(tensors):
-        operands = {name: values[at, name] for name in tensor.given}
-        for name, dtype in tensor.stored.items():
-            operands[name] = tf.raw_ops.ReadVariableOp(resource=values[at, name], dtype=dtype)
-        for name, x in operands.items():
+        given = {name: values[at, name] for name in tensor.given}
+        for name, x in given.items():
             x.set_shape(slot_shape(tensor.program.axes.get(name), tensor.shape))
-        jobs.append(Job(tensor.program, {name: as_reals(x) for name, x in operands.items()}))
-
-    forms = [partial(form, jobs, hypers, count) for form in (_by_kernels, _by_xla)]
-    new = tf.switch_case(tf.size(values["marker"]), forms) if "marker" in values else forms[0]()
-    for at, (tensor, own) in enumerate(zip(tensors, new, strict=True)):
-        for name, dtype in tensor.stored.items():
-            value = from_reals(own.pop(name), dtype)
-            tf.raw_ops.AssignVariableOp(resource=values[at, name], value=value)
-    return new
-
-
-def _by_xla(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> Any:
-    generic = [job._replace(program=job.program.generic) for job in jobs]
-    return list(map(_stored, jobs, run(TF, generic, hypers, count)))
+        stored = tensor.stored.items()
+        held = {k: _Variable(values[at, k], tf.as_dtype(x), tensor.shape) for k, x in stored}
+        updates.append(Update(tensor.program, given.pop("grad"), held, given))
+    fused = partial(_by_kernels, updates, hypers, values["count"])
+    spare = partial(in_place.apply_updates, updates, hypers, values["count"], is_spare=True)
+    return (
+        tf.switch_case(tf.size(values["marker"]), [fused, spare]) if "marker" in values else fused()
+    )
 
 
-def _by_kernels(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> Any:
+def _by_kernels(updates: Sequence[Update], hypers: Mapping[str, Any], count: Any) -> Any:
+    jobs = []
+    for program, grad, variables, small in updates:
+        operands = {name: x.read() for name, x in variables.items()} | small | {"grad": grad}
+        jobs.append(Job(program, {name: as_reals(x) for name, x in operands.items()}))
+    results = _run(jobs, hypers, tf.minimum(count, MAX_COUNT))
+    for update, new in zip(updates, results, strict=True):
+        for name, (handle, dtype, _) in update.variables.items():
+            tf.raw_ops.AssignVariableOp(resource=handle, value=from_reals(new[name], dtype.name))
+    return [{name: new[name] for name in x.values} for x, new in zip(updates, results, strict=True)]
+
+
+def _run(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> list[dict[str, Any]]:
+    """Each job's operands after the step."""
     gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
     norms = global_norm(TF, gradients, partial(kernels.norm, XLA))
     batches, results = defaultdict(list), {}
@@ -126,12 +144,7 @@ def _by_kernels(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> A
             inputs = {name: tf.reshape(TF.constant(numbers[name], x), ()) for name, x in read}
             scalars[program] = kernels.scalars(XLA, program.scalars, inputs)
         norm = {"grad_norm": norms[program.work]} if program.reads("grad_norm") else {}
-        new = kernels.step(
-            XLA, schedule, scalars[program] | norm, [jobs[at].operands for at in places]
-        )
+        tensors = [jobs[at].operands for at in places]
+        new = kernels.step(XLA, schedule, scalars[program] | norm, tensors)
         results |= zip(places, new, strict=True)
-    return [_stored(job, job.operands | results[at]) for at, job in enumerate(jobs)]
-
-
-def _stored(job: Job, new: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: new[name] for name in ("param", *job.program.slots)}
+    return [job.operands | results[at] for at, job in enumerate(jobs)]

@@ -44,24 +44,25 @@ class _Kernel(NamedTuple):
 
 
 def apply_updates(
-    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
+    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any, is_spare: bool = False
 ) -> list[dict[str, Any]]:
-    """Each tensor has a call of its own, which XLA compiles once for each shape."""
+    """Each tensor has a call of its own, which XLA compiles once for each shape.
+
+    A step that `is_spare` will hardly ever run, and is traced in the quickest way.
+    """
     count = tf.minimum(count, MAX_COUNT)
     jobs = [
         Job(x.program, {} if isinstance(x.grad, tf.IndexedSlices) else {"grad": as_reals(x.grad)})
         for x in updates
     ]
     shared = shared_inputs(TF, jobs, hypers, count)
-    inside_xla, results = in_xla(), []
+    inside_xla, results = in_xla() and not is_spare, []
     for (program, grad, variables, small), job in zip(updates, jobs, strict=True):
         # A product is faster, and on an accelerator only possible, with its sizes.
-        traced = program if program.multiplies else program.generic
+        traced = program if program.multiplies and not is_spare else program.generic
         kernel = _kernel(traced, variables["param"].dtype.name)
-        values, step = (
-            {**shared[program], **job.operands, **small},
-            partial(TF.call, kernel.function),
-        )
+        values = {**shared[program], **job.operands, **small}
+        step = partial(TF.call, kernel.function)
         if isinstance(grad, tf.IndexedSlices):
             results.append(_update_rows(kernel, step, values, Rows(grad), variables))
             continue
