@@ -56,7 +56,7 @@ class JaxBackend(Backend):
             seen[key] += 1
         rules, count = [x.rule for x in weights], jnp.minimum(count, MAX_COUNT).astype("int32")
         for turn in range(max(turns) + 1):
-            old = [{name: self.read(x) for name, x in w.variables.items()} for w in weights]
+            old = [{name: self._stored(x) for name, x in w.variables.items()} for w in weights]
             params = [own.pop("param") for own in old]
             slots = [own | small for own, small in zip(old, values, strict=True)]
             params, slots = engine.step(rules, params, grads, slots, count, hypers)
@@ -64,6 +64,15 @@ class JaxBackend(Backend):
                 for name, variable in weight.variables.items() if own == turn else ():
                     self.write(variable, new.get(name, param))
         return [{name: new[name] for name in own} for own, new in zip(values, slots, strict=True)]
+
+    def _stored(self, variable: Any) -> Any:
+        """The kernel trusts each dtype."""
+        if (value := self.read(variable)).dtype != self.storable(variable.dtype):
+            raise TypeError(
+                f"{variable.dtype} variables read as {value.dtype} here: "
+                "apply gradients outside the call of a layer with mixed precision"
+            )
+        return value
 
     def when(self, condition: Any, action: Callable[[], None], variables: Sequence[Any]) -> None:
         """A traced branch cannot assign. So, as in Keras, the action runs and may be undone."""

@@ -178,9 +178,11 @@ class RuleStep(keras.optimizers.Optimizer):
         for at in map(self._get_variable_index, variables):
             variable, tensor = self._trainable_variables[at], tensors[at]
             program, found = tensor.program, self._slots_of(variable)
+            for name, dtype in program.slots.items():
+                fits = name in found and tuple(found[name].shape) == tensor.slot(name)[1]
+                if not fits or (name not in program.axes and dtype_of(found[name]) != dtype):
+                    raise slots_changed(found)
             full = {name: x for name, x in program.slots.items() if name not in program.axes}
-            if program.slots.keys() - found or any(dtype_of(found[k]) != full[k] for k in full):
-                raise slots_changed(found)
             negated = tuple(name for name in self._negated if full.get(name, "int8") != "int8")
             rule = _negating(type(tensor.rule), negated)(tensor.rule) if negated else tensor.rule
             held = {"param": variable} | {name: found[name] for name in full}
