@@ -107,10 +107,10 @@ class TensorFlowOps(Ops):
         return self.reshape(tf.range(tf.cast(math.prod(shape), tf.int32)), shape)
 
     def matmul(  # type: ignore[override]
-        self, a: Any, b: Any, flip_a: bool, flip_b: bool, symmetric: bool, *rest: Any
+        self, a: Any, b: Any, flip_a: bool, flip_b: bool, rows: Any, *rest: Any
     ) -> Any:
         """Half of a symmetric product is saved only where Python knows its size."""
-        return super().matmul(a, b, flip_a, flip_b, symmetric and a.shape.is_fully_defined(), *rest)
+        return super().matmul(a, b, flip_a, flip_b, 0 if tf.is_tensor(rows) else rows, *rest)
 
     @property
     def multiplies_float64(self) -> bool:  # type: ignore[override]

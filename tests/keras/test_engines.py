@@ -34,7 +34,10 @@ def test_steps_may_take_other_variables_in_turns():
 
 
 def test_a_variable_that_is_listed_twice_takes_two_turns_under_one_norm():
-    optimizer, w = lion_tf.from_rule(SGD(1.0, 0.5, clip=Clip(global_norm=2.5))), keras.Variable([8.0])
+    optimizer, w = (
+        lion_tf.from_rule(SGD(1.0, 0.5, clip=Clip(global_norm=2.5))),
+        keras.Variable([8.0]),
+    )
     optimizer.build([w])
     apply(optimizer, [np.float32([3]), np.float32([4])], [w, w])
     assert w.numpy().item() == 8 - 1.5 - (0.5 * 1.5 + 2)

@@ -19,26 +19,6 @@ def test_a_missing_tensorflow_names_the_extra():
     assert 'pip install ".[tensorflow]"' in result.stderr
 
 
-IN_A_GRAPH_FIRST = """
-import tensorflow as tf
-import lion_core, lion_tf
-
-def step():
-    optimizer = lion_tf.functional(lion_core.Adam(lr=0.5, betas=(0.5, 0.75), eps=0))
-    return optimizer.next(optimizer.initialize(tf.ones(())), tf.ones(()), 1.0)[1]
-
-with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-    print(session.run(step()))
-print(float(step()))
-"""
-
-
-def test_a_first_step_inside_a_graph_is_right_and_so_are_later_ones():
-    """Each function is traced once for the whole process, so this needs a new one."""
-    result = python(IN_A_GRAPH_FIRST)
-    assert result.stdout.split() == ["0.5", "0.5"], result.stderr
-
-
 ON_ANOTHER_BACKEND = """
 import sys
 import keras, tensorflow as tf
@@ -48,8 +28,15 @@ import lion_core, lion_tf
 
 added = {name.partition(".")[0] for name in sys.modules} - before
 print(sorted(added - sys.stdlib_module_names))
-optimizer = lion_tf.functional(lion_core.SGD(lr=0.25))
-print(float(optimizer.next(optimizer.initialize(tf.ones(())), tf.ones(()), 1.0)[1]))
+
+def step():
+    optimizer = lion_tf.functional(lion_core.Adam(lr=0.5, betas=(0.5, 0.75), eps=0))
+    return optimizer.next(optimizer.initialize(tf.ones(())), tf.ones(()), 1.0)[1]
+
+# Each function is traced once for the whole process, and its first graph must not stick.
+with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    print(session.run(step()))
+print(float(step()))
 lion_tf.Lion()
 """
 
@@ -58,5 +45,5 @@ lion_tf.Lion()
 def test_it_adds_no_framework_and_names_the_keras_backend_that_it_needs():
     result = python(ON_ANOTHER_BACKEND, KERAS_BACKEND="numpy")
     added = "['lion_core', 'lion_engines', 'lion_tf']"
-    assert result.stdout.splitlines() == [added, "0.75"], result.stderr
+    assert result.stdout.splitlines() == [added, "0.5", "0.5"], result.stderr
     assert "do not run on Keras's numpy backend" in result.stderr

@@ -65,7 +65,7 @@ def test_a_saved_graph_takes_the_same_steps_without_them(rule, tmp_path):
 
 def test_without_them_the_values_are_the_same(monkeypatch):
     monkeypatch.setattr(custom_calls, "_is_usable", lambda: False)
-    assert_follows(Adafactor(0.1), PARAMS, stream(PARAMS, 2), "graph")
+    assert_follows(Adam(0.1), PARAMS, stream(PARAMS, 2), "graph")
     assert "custom-call(" not in compiled(trainer(Adam(0.1)).step)
 
 

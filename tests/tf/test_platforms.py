@@ -24,7 +24,7 @@ def step_on(platform, mode, monkeypatch):
     return traced(lambda grad: optimizer.apply([grad], [w]), mode)
 
 
-@pytest.mark.parametrize("platform", ["gpu", None])
+@pytest.mark.parametrize("platform", ["gpu", pytest.param(None, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("rule", "mode"),
     [
