@@ -26,12 +26,14 @@ from ._step import step
 _install()
 
 if _typing.TYPE_CHECKING:
-    from lion_porting.libraries.optax.live import record, restore, snapshot
+    from lion_porting.libraries.optax.live import audit, record, restore, snapshot
 else:
     __getattr__, __dir__ = _doors(
         __name__,
-        dict.fromkeys(["record", "restore", "snapshot"], "lion_porting.libraries.optax.live"),
+        dict.fromkeys(
+            ["audit", "record", "restore", "snapshot"], "lion_porting.libraries.optax.live"
+        ),
     )
 
-__all__ = ["State", "from_rule", "record", "restore", "snapshot", "step"]
+__all__ = ["State", "audit", "from_rule", "record", "restore", "snapshot", "step"]
 __all__ += _factories.__all__

@@ -39,11 +39,13 @@ if _typing.TYPE_CHECKING or _sys.modules.get("tensorflow"):
     from ._functional import State, functional
 
 if _typing.TYPE_CHECKING:
-    from lion_porting.libraries.keras.live import record, restore, snapshot
+    from lion_porting.libraries.keras.live import AuditCallback, record, restore, snapshot
 else:
     _door, __dir__ = _doors(
         __name__,
-        dict.fromkeys(["record", "restore", "snapshot"], "lion_porting.libraries.keras.live"),
+        dict.fromkeys(
+            ["AuditCallback", "record", "restore", "snapshot"], "lion_porting.libraries.keras.live"
+        ),
     )
 
     def __getattr__(name: str) -> _typing.Any:
@@ -55,7 +57,7 @@ else:
         return getattr(_import_module("._functional", __name__), name)
 
 
-__all__ = ["from_rule", "optimizers", "record", "restore", "snapshot"]
+__all__ = ["AuditCallback", "from_rule", "optimizers", "record", "restore", "snapshot"]
 __all__ += _optimizers.__all__
 if _find_spec("tensorflow"):
     __all__ += ["State", "functional"]

@@ -17,14 +17,19 @@ from ._optim.functional import lion
 from ._optimizers import *
 
 if _typing.TYPE_CHECKING:
-    from lion_porting.libraries.torch.live import record, restore, snapshot
+    from lion_porting.libraries.torch.live import audit, record, restore, snapshot
+    from lion_porting.libraries.torch.live.trainer import AuditCallback as AuditCallback
 else:
     __getattr__, __dir__ = _doors(
         __name__,
-        dict.fromkeys(["record", "restore", "snapshot"], "lion_porting.libraries.torch.live"),
+        dict.fromkeys(
+            ["audit", "record", "restore", "snapshot"], "lion_porting.libraries.torch.live"
+        )
+        # Not in `__all__`, since it needs transformers.
+        | {"AuditCallback": "lion_porting.libraries.torch.live.trainer"},
     )
 
-__all__ = ["from_rule", "lion", "record", "restore", "snapshot"]
+__all__ = ["audit", "from_rule", "lion", "record", "restore", "snapshot"]
 __all__ += _optimizers.__all__
 
 # Pickles name this package, so that its modules may move.

@@ -143,6 +143,26 @@ class Replay:
             after = after._replace(error=after.error + slack)
         return Prediction(wide(before), after, wide(update))
 
+    def unbounded_step(
+        self,
+        rule: Rule,
+        before: np.ndarray,
+        grad: np.ndarray,
+        *,
+        lr: float,
+        updates: int,
+        grad_norm: float = 0.0,
+    ) -> np.ndarray:
+        """As `step`, but only the flat update, in a fraction of the time and memory."""
+        rule = _unscheduled(rule)
+        program = program_for(rule, before.dtype.name, grad.dtype.name, self.form)
+        inputs = operands(before, grad, self._slots_for(program, rule, before.size))
+        values = {k: x.value for k, x in (inputs | _scalars(program, rule, lr, updates)).items()}
+        values["grad_norm"] = NUMPY.constant(grad_norm, program.work)
+        result = NUMPY.call(program.dense(NUMPY.guarded), values)
+        self.slots = {slot: Bounded(result[slot].reshape(-1)) for slot in program.slots}
+        return result["update"].reshape(-1)
+
     def _slots_for(self, program: Program, rule: Rule, elements: int) -> dict[str, Bounded]:
         """Another rule's slot serves if it has the same name and size."""
         slots = {}

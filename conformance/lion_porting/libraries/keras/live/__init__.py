@@ -1,6 +1,7 @@
 """Snapshots and traces of Keras optimizers."""
 
+from .auditing import AuditCallback
 from .recording import record
 from .snapshots import restore, snapshot
 
-__all__ = ["record", "restore", "snapshot"]
+__all__ = ["AuditCallback", "record", "restore", "snapshot"]

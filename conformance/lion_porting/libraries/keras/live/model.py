@@ -58,10 +58,10 @@ def trained_variables(optimizer: Any, model: Any) -> dict[str, Any]:
 
 
 def variable_rules(optimizer: Any, rule: Rule, variables: Mapping[str, Any]) -> dict[str, Rule]:
-    """The rule of each variable that has one."""
+    """The rule of each variable that has one. Without an optimizer, none is excluded."""
     listed = list(variables.values())
     paths, shapes = [path_of(v) for v in listed], [describe(v).shape for v in listed]
-    rules = resolve(rule, paths, shapes, _excluded(optimizer, listed))
+    rules = resolve(rule, paths, shapes, optimizer and _excluded(optimizer, listed))
     named = zip(variables.items(), rules, strict=True)
     return {n: own for (n, v), own in named if is_updated(v)}
 

@@ -106,7 +106,7 @@ class _Hook:
             tensors = self._tensors()
         values = self._inputs(tensors, grads, variables)
         original(grads, variables)
-        values["after"] = {name: BACKEND.copy(t.variable) for name, t in tensors.items()}
+        values |= self._outputs(tensors)
 
         def write(*flat: Any) -> None:
             self._write(tensors, keras.tree.pack_sequence_as(values, list(flat)))
@@ -185,12 +185,19 @@ class _Hook:
             "count": calls // per_update,
             "lr": BACKEND.ops.constant(lr, BACKEND.storable("float64")),
             "grads": found,
-            "before": {name: BACKEND.copy(t.variable) for name, t in tensors.items()},
+            "before": {name: self._copy(t, t.variable) for name, t in tensors.items()},
             "slots": {
-                name: {slot: BACKEND.copy(held) for slot, held in tensor.slots.items()}
+                name: {slot: self._copy(tensor, held) for slot, held in tensor.slots.items()}
                 for name, tensor in tensors.items()
             },
         }
+
+    def _outputs(self, tensors: dict[str, _Tensor]) -> dict[str, Any]:
+        return {"after": {name: self._copy(t, t.variable) for name, t in tensors.items()}}
+
+    def _copy(self, tensor: _Tensor, variable: Any) -> Any:
+        """Of the tensor's weight, or of one of its slots."""
+        return BACKEND.copy(variable)
 
     def _write(self, tensors: dict[str, _Tensor], values: dict[str, Any]) -> None:
         if not values["due"]:

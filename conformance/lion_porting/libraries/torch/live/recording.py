@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -22,8 +21,7 @@ from lion_torch._optim.optimizer import Optimizer as OurOptimizer
 from ..codec import slots_of, step_of
 from .model import Model, named_in_groups, parameter_names
 from .stock import counts_updates, groups_of, tensor_rules_of, trained_of, unwrapped, updates_of
-
-_closed: WeakSet[Any] = WeakSet()  # The wrappers of `step` whose recording has ended.
+from .wrapping import unwrap
 
 
 def record(
@@ -79,17 +77,8 @@ def record(
 
     # An lr scheduler wraps `step` in turn, and needs a bound method for that.
     optimizer.step = MethodType(recorded, optimizer)  # type: ignore[method-assign]
-    recording._on_close(partial(_unwrap, optimizer, recorded))
+    recording._on_close(partial(unwrap, optimizer, recorded))
     return recording
-
-
-def _unwrap(optimizer: Any, wrapper: Callable[..., Any]) -> None:
-    """A wrapper that another has wrapped since only hands calls on, until that one goes too."""
-    _closed.add(wrapper)
-    while getattr(optimizer.step, "__func__", None) in _closed:
-        optimizer.step = optimizer.step.__wrapped__
-        if optimizer.step == MethodType(type(optimizer).step, optimizer):
-            del optimizer.step
 
 
 class _Watch:

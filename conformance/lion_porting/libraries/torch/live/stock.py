@@ -57,14 +57,17 @@ def stock_of(optimizer: Any) -> Stock | None:
     if isinstance(optimizer, DropIn):
         return Stock(optimizer._kind, "torch", optimizer._spelling.dialect.counts, is_ours=True)
     kind = type(optimizer)
-    key = (kind.__module__.split(".")[0], kind.__name__)
-    if not isinstance(optimizer, torch.optim.Optimizer) or key not in _STOCK:
+    if not isinstance(optimizer, torch.optim.Optimizer) or not (stock := stock_class(kind)):
         known = ", ".join(f"{library}'s {name}" for library, name in _STOCK)
         raise TypeError(
             f"{kind.__module__}.{kind.__qualname__} is not an optimizer whose formula is known: "
             f"those are lion_torch's own, {known}"
         )
-    return _STOCK[key]
+    return stock
+
+
+def stock_class(kind: type) -> Stock | None:
+    return _STOCK.get((kind.__module__.split(".")[0], kind.__name__))
 
 
 def rules_of(optimizer: Any) -> list[Rule]:

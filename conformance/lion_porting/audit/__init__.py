@@ -1,0 +1,22 @@
+"""Whether one run's optimizer does what it declares. Each library's `auditing` feeds this."""
+
+from .arrays import ArrayAudit, Update, can_thin, thinned
+from .report import Audit, Finding
+from .verdict import Verdict
+from .watching import MASTERED, UNGROUPED, Source, Step, Watched, is_elementwise
+
+__all__ = [
+    "MASTERED",
+    "UNGROUPED",
+    "ArrayAudit",
+    "Audit",
+    "Finding",
+    "Source",
+    "Step",
+    "Update",
+    "Verdict",
+    "Watched",
+    "can_thin",
+    "is_elementwise",
+    "thinned",
+]

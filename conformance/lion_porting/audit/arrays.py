@@ -1,0 +1,80 @@
+"""An audit of steps that a compiled function hands over, as arrays thinned to a sample."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lion_core import Rule
+from lion_core._compile.codes import converted
+from lion_core._ir.dtypes import HALF
+from lion_core._ir.shapes import Form
+
+from ..replay import sample
+from .report import Audit
+from .watching import ELEMENTS, MOST_CANDIDATES, UNGROUPED, Source, Step, Watched, is_elementwise
+
+
+def can_thin(rule: Rule | str) -> bool:
+    """Whether a sample of a tensor will do in its place."""
+    if isinstance(rule, str):
+        return True
+    rules = rule._parts.values() or [rule]
+    return all(is_elementwise(x) and not x._has_int8 for x in rules)
+
+
+def thinned(x: Any, take: Any) -> Any:
+    """A sample with the tensor's rank, since rules choose by that.
+
+    Args:
+        take: The framework's function from a tensor and flat places to the elements there.
+    """
+    size = math.prod(x.shape)
+    if size <= ELEMENTS:
+        return x
+    places = sample(size, min(max(size // 512, ELEMENTS), MOST_CANDIDATES))
+    return take(x, places.reshape(-1, *[1] * (len(x.shape) - 1)))
+
+
+class Update(NamedTuple):
+    """One tensor's update. `Step` explains the fields, and `is_finite` is of the whole tensor."""
+
+    before: np.ndarray
+    grad: np.ndarray | None
+    after: np.ndarray
+    is_finite: bool
+    rule: Rule | str
+    lr: float = 0.0
+    updates: int = 0
+    slots: Mapping[str, np.ndarray] | None = None
+    carry_after: np.ndarray | None = None
+    rounds_to_nearest: bool | None = False
+
+
+class ArrayAudit(Audit):
+    def _add(self, updates: Mapping[str, Update], grad_norm: float) -> None:
+        for name, x in updates.items():
+            form, dtype = Form(x.before.shape, -1), x.before.dtype.name
+            watched = self._watched(name, partial(Watched, form, dtype))
+            held = (x.slots or {}).items()
+            is_coarse = any(slot.dtype.name in (*HALF, "int8") for _, slot in held)
+            slots = None if x.slots is None else {k: _source(slot, form) for k, slot in held}
+            before, after = _source(x.before, form), _source(x.after, form)
+            grad = None if x.grad is None else _source(x.grad, form)
+            watched.begin(Step(before, grad, x.rule, x.lr, x.updates, slots, is_coarse, grad_norm))
+            watched.end(after, None if x.carry_after is None else _source(x.carry_after, form))
+            if x.rule == UNGROUPED and x.grad is not None and x.grad.any():
+                watched.follows_gradient |= np.array_equal(x.after, x.before + x.grad)
+            watched.is_finite &= x.is_finite
+            watched.rounds_to_nearest = x.rounds_to_nearest
+        self._count_step()
+
+
+def _source(array: np.ndarray, form: Form) -> Source:
+    def read(places: np.ndarray | None) -> np.ndarray:
+        flat = (converted(array, "float32") if array.dtype == np.int8 else array).reshape(-1)
+        return flat.copy() if places is None or flat.size != math.prod(form.shape) else flat[places]
+
+    return read
