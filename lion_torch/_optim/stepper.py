@@ -1,38 +1,28 @@
 """From the groups, as they are at this moment, to the work of one step."""
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, is_
-from types import NoneType
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from lion_core._backend import MAX_COUNT, Rule, whole_number
-from lion_engines.torch import capture, modes, subclasses
-from lion_engines.torch.checks import Entry, State
-from lion_engines.torch.counts import (
-    Counts,
-    DeviceCounts,
-    HostCounts,
-    TracedCounts,
-    UnkeptCounts,
-    with_numbers,
-)
-from lion_engines.torch.int8_slot import wrap
-from lion_engines.torch.plan import Batch, Planned, plan, replanned
-from lion_engines.torch.rows import RowWork, steps_by_rows
-from lion_engines.torch.runners.addresses import refuse_real
+from lion_core._backend import Rule
+from lion_engines.torch import capture
+from lion_engines.torch.checks import State
+from lion_engines.torch.plan import Batch
+from lion_engines.torch.runners.addresses import overlap_turns, refuse_real
 from lion_engines.torch.step import Work
 from lion_engines.torch.unsupported import Unsupported
 
 from . import groups as _groups
-from . import pieces
+from .cohort import About, Cohort, Model
 from .groups import Group
 from .layout import StateLayout
-from .settings import Settings, checked, is_device_scalar
+from .settings import Settings, checked
 
 _GRAD = attrgetter("grad")
+_PATIENCE = 16  # Steps with the same gradients, after which the cohorts become one again.
 
 
 class Source(Protocol):
@@ -51,61 +41,59 @@ class Source(Protocol):
 
 
 class Stepper:
-    """Remembers the checked settings and batches of all groups, for as long as they hold.
+    """Follows the groups' settings, and which parameters have gradients.
 
-    A tensor's place is its number among those that have a gradient. None of them is held.
+    Where that changes, as in a mixture of experts, cohorts split until none needs a new plan.
     """
 
     def __init__(self, traced: bool) -> None:
         self._traced = traced
         self.settings: list[Settings] = []
-        self.batches: list[Batch] = []
-        self._moving: Sequence[int] | None = None  # None while there is no plan.
-        self._owners: list[int] = []  # By place, the number of its group.
-        self._counts: list[tuple[Counts, list[int] | None]] = []  # With its places, unless all.
-        self._count_of: list[tuple[Counts, int]] = []
-        self._device_counts = DeviceCounts()
-        self._reads_state = self._is_capturable = False
+        self._cohorts = [Cohort([])]
+        self._due: list[Cohort] = []  # Those that have gradients.
+        self._present: list[bool] | None = None  # Whether each parameter had one.
+        self._steady, self._patience = 0, _PATIENCE
+        self._shares_memory = False  # Then the order matters, and one cohort must have them all.
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [batch for cohort in self._due for batch in cohort.batches]
 
     def prepare(
         self, source: Source, groups: Sequence[Group]
     ) -> tuple[list[Work], dict[Tensor, State]]:
-        """The work, and the states that are new. It is all checked, and has changed nothing yet."""
-        if len(groups) != len(self.settings) or not all(
-            map(Settings.follow, self.settings, groups)
-        ):
+        """The work, and the states that are new. All is checked, and nothing has changed yet."""
+        is_same = len(groups) == len(self.settings)
+        if not (is_same and all(map(Settings.follow, self.settings, groups))):
+            if any(batch.kind.by_rows for x in self._cohorts for batch in x.batches):
+                self._present = None  # The numbers decide that too.
             self.read(source, groups)
         params = [param for group in groups for param in group["params"]]
         grads = list(map(_GRAD, params))
-        moving: Sequence[int] = range(len(params))
-        if NoneType in map(type, grads):
-            moving = [at for at, grad in enumerate(grads) if grad is not None]
-            params, grads = [params[at] for at in moving], [grads[at] for at in moving]
-        planned = self._reuse(params, grads, source.state) if moving == self._moving else None
+        present = list(map(is_not, grads, repeat(None)))
+        if present != self._present or len(self._due) > 1:
+            self._sort(present)
+        plans: list[Any] = [cohort.reuse(params, grads, source.state) for cohort in self._due]
         fresh: dict[Tensor, State] = {}
-        if planned is None:
-            planned, fresh = self._plan(source, groups, params)
-            self._moving = moving
-        if not self._is_capturable:
-            capture.refuse_capture("with capturable=True, and no parameter on the CPU")
-        works, is_counted = [], source._counts_updates
-        for batch, selected in planned:
-            inputs = []
-            for at in batch.leaders:
-                number, (counts, place) = self._owners[at], self._count_of[at]
-                lr, index = groups[number]["lr"], groups[number]["updates"] if is_counted else 0
-                if not (type(lr) is float and 0 < lr < 1):  # The checks take a while.
-                    lr = _checked_lr(lr, batch)
-                if not (type(index) is int and 0 <= index <= MAX_COUNT):
-                    index = _checked_index(index, batch)
-                hypers, count = self.settings[number].hypers, counts.value(place)
-                inputs.append({**hypers, "lr": lr, "count": count, "index": index})
-            works.append((RowWork if batch.kind.by_rows else Work)(batch, selected, inputs))
+        if None in plans:
+            model = self._model(source, groups, params)
+            if self._present is None:  # A setting has followed the parameters' dtype.
+                return self.prepare(source, groups)
+            for at, cohort in enumerate(self._due):
+                if plans[at] is None:
+                    plans[at], states = cohort.plan(model)
+                    fresh |= states
+        if len(self._cohorts) > 1 and self._have_come_to_overlap(params):
+            self._shares_memory, self._present = True, None
+            return self.prepare(source, groups)
+        works = []
+        for cohort, planned in zip(self._due, plans, strict=True):
+            works += cohort.works(planned, groups, self.settings, source._counts_updates)
         return works, fresh
 
     def advance(self) -> None:
-        for counts, _ in self._counts:
-            counts.advance()
+        for cohort in self._due:
+            cohort.advance()
 
     def read(self, source: Source, groups: Sequence[Group]) -> list[Group]:
         """Check the settings, and return the groups in our own spelling."""
@@ -114,131 +102,56 @@ class Stepper:
             known = [x.checked for x in (*self.settings[at : at + 1], *new[-4:])]
             found = checked(source._kind_of(group), own, known)
             new.append(Settings(group, source._keys_of(group), found))
-        is_alike = [x.form for x in new] == [x.form for x in self.settings]
-        if not is_alike or any(
-            batch.kind.by_rows for batch in self.batches
-        ):  # Numbers decide that.
-            self._moving = None
+        if [x.form for x in new] != [x.form for x in self.settings]:
+            self._present = None
         self.settings = new
         return ours
 
-    def _reuse(
-        self, params: list[Tensor], grads: list[Tensor], state: Mapping[Tensor, State]
-    ) -> Planned | None:
-        states = _states_of(params, state) if self._reads_state else []
-        for counts, places in self._counts if states else ():
-            if not counts.are_in(states if places is None else [states[at] for at in places]):
-                return None
-        return replanned(self.batches, params, grads, states)
+    def _sort(self, present: list[bool]) -> None:
+        """Make each cohort one whose members all have a gradient, or all have none."""
+        self._steady = self._steady + 1 if present == self._present else 0
+        is_settled = self._steady >= self._patience and not capture.is_capturing()
+        if self._steady and not is_settled:
+            return
+        self._patience *= 1 + is_settled  # Or a slow cycle would be planned again and again.
+        cohorts, is_new, self._present = self._cohorts, self._present is None, None
+        if is_new or is_settled or self._shares_memory:
+            cohorts = cohorts[:1]
+            cohorts[0].members, cohorts[0].holds = range(len(present)), False
+        for cohort in cohorts[:]:
+            moving = [at for at in cohort.members if present[at]]
+            if 0 < len(moving) < len(cohort.members):
+                cohorts.append(Cohort([at for at in cohort.members if not present[at]]))
+                cohort.members, cohort.holds = moving, False
+        self._due = [x for x in cohorts if x.members and present[x.members[0]]]
+        self._cohorts, self._present = cohorts, present
 
-    def _plan(
-        self, source: Source, groups: Sequence[Group], params: list[Tensor]
-    ) -> tuple[Planned, dict[Tensor, State]]:
-        self._moving = None  # Until the batches and counts fit each other again.
+    def _have_come_to_overlap(self, params: list[Tensor]) -> bool:
+        """Whether planned cohorts may share memory. It looks only if a tensor has moved."""
+        if self._shares_memory or not any(batch.written.has_moved for batch in self.batches):
+            return False
+        planned = [x.members for x in self._cohorts if x.holds]
+        return len(planned) > 1 and any(overlap_turns([params[at] for x in planned for at in x]))
+
+    def _model(self, source: Source, groups: Sequence[Group], params: list[Tensor]) -> Model:
         if self._traced:
-            refuse_real(params)
-        if params:
-            capture.refuse_capture("after an ordinary step with the same tensors")
+            refuse_real(list(compress(params, self._present or ())))
+        capture.refuse_capture("after an ordinary step with the same tensors")
         source._check_pieces()
-        ours, old = self.read(source, groups), _states_of(params, source.state)
-        with torch.inference_mode(False), torch.no_grad():  # Later steps write to the state.
-            entries = self._entries(source._layout, ours, with_numbers(old))
-        choices = [x.checked.choice for x in self.settings]
-        planned = plan(entries, lambda x, program: choices[x.group].mode(x, program), self.batches)
-        self.batches, self._owners = [x for x, _ in planned], [x.group for x in entries]
-        self._adopt_counts(source, groups, ours, entries, old)
-        for batch in self.batches:
-            for at in batch.places if batch.kind.program.coded else ():
-                wrap(entries[at].state, batch.kind.program.coded, old[at])
-        self._reads_state = any(entry.state for entry in entries)
-        self._is_capturable = all(map(_is_on_device, self.batches)) and not any(
-            choice.capturable is False for choice in choices
-        )
-        return planned, {entry.param: entry.state for entry in entries if entry.state}
-
-    def _entries(self, layout: StateLayout, groups: list[Group], states: list[Any]) -> list[Entry]:
-        entries: dict[int, Entry] = {}
-        for number, (group, settings) in enumerate(zip(groups, self.settings, strict=True)):
-            _, rule, choice, _ = settings.checked
-            hypers = settings.hypers | {"lr": group["lr"]}
-            paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
-            for path, own, param in zip(paths, rules, group["params"], strict=True):
-                if (grad := param.grad) is None:
-                    continue
-                if id(param) in entries:
-                    raise Unsupported(f"parameter {path!r} appears twice in the groups")
-                subclasses.check_dense(path, param)
-                pieces.check_marks(path, param, own)
-                if not self._traced:
-                    subclasses.check_wrapper(path, own, param, grad)
-                state = layout.completed(path, param, own, states[len(entries)] or {}, hypers)
-                by_rows = not choice.capturable and steps_by_rows(own, param, grad)
-                entries[id(param)] = Entry(
-                    path, own, param, grad, state, 0, number, by_rows, layout.is_stock
-                )
-        return list(entries.values())
-
-    def _adopt_counts(
-        self,
-        source: Source,
-        groups: Sequence[Group],
-        ours: list[Group],
-        entries: list[Entry],
-        old: list[Any],
-    ) -> None:
-        """Those of a group whose steps may be captured go to its device."""
-        batches: dict[int, set[Batch]] = {}
-        for batch in self.batches:
-            for at in batch.leaders:
-                batches.setdefault(self._owners[at], set()).add(batch)
-        counted = {
-            x.group for x, state in zip(entries, old, strict=True) if "step" in (state or ())
-        }
-        devices = {entry.group: entry.param.device for entry in entries}
-        host, unkept, traced, homes = HostCounts(), UnkeptCounts(), TracedCounts(), {}
-        for number, own in batches.items():
-            _, rule, choice, _ = self.settings[number].checked
-            on_device = choice.capturable
-            if on_device is None and all(map(_is_on_device, own)):
-                on_device = any(x.kind.program.reads(n) for x in own for n in ("count", "index"))
-            if on_device and source._counts_updates and not self._traced:
-                group = groups[number]
-                group["updates"] = capture.on_device(group["updates"], devices[number])
-            home: Counts = traced if self._traced else self._device_counts if on_device else host
-            is_kept = number in counted or source._layout.keeps_count(ours[number], rule)
-            homes[number] = home if is_kept else unkept
-
-        places: dict[Counts, list[int]] = {}
-        self._count_of = []
-        for at, entry in enumerate(entries):
-            sharing = places.setdefault(homes[entry.group], [])
-            self._count_of.append((homes[entry.group], len(sharing)))
-            sharing.append(at)
-        for counts, ats in places.items():
-            states, where = (
-                [entries[at].state for at in ats],
-                [entries[at].param.device for at in ats],
+        layout, about = source._layout, []
+        for number, group in enumerate(self.read(source, groups)):
+            rule = self.settings[number].checked.rule
+            pairs = zip(
+                _groups.paths_of(group, number), _groups.tensor_rules(rule, group), strict=True
             )
-            counts.adopt(states, [old[at] for at in ats], where)
-        self._counts = [(x, ats if len(places) > 1 else None) for x, ats in places.items()]
-
-
-def _is_on_device(batch: Batch) -> bool:
-    return batch.kind.device.type != "cpu" or batch.kind.device.type in modes.TRITON_DEVICES
-
-
-def _checked_lr(lr: Any, batch: Batch) -> Any:
-    """Unless it is read on a device: a check would have to wait for it."""
-    stays = is_device_scalar(lr) and _is_on_device(batch)
-    return lr.detach().reshape(()) if stays else _groups.checked_lr(lr)
-
-
-def _checked_index(index: Any, batch: Batch) -> Any:
-    stays = isinstance(index, Tensor) and _is_on_device(batch)
-    return index if stays else whole_number("updates", index)
-
-
-def _states_of(params: list[Tensor], state: Mapping[Tensor, State]) -> list[Any]:
-    if len(params) == len(state) and all(map(is_, params, state)):
-        return list(state.values())  # A tensor's hash is a slow call into Python.
-    return list(map(state.get, params))
+            keeps_count = layout.keeps_count(group, rule)
+            about += [About(path, own, number, keeps_count) for path, own in pairs]
+        seen = set()
+        for (path, *_), param in compress(zip(about, params, strict=True), self._present or ()):
+            if id(param) in seen:
+                raise Unsupported(f"parameter {path!r} appears twice in the groups")
+            seen.add(id(param))
+        indexed = source._counts_updates
+        return Model(
+            groups, self.settings, params, about, source.state, layout, indexed, self._traced
+        )

@@ -36,7 +36,7 @@ import lion_core
 import lion_torch
 from lion_engines.torch.step import Work
 from lion_torch import optim
-from lion_torch._optim import stepper
+from lion_torch._optim import cohort
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
 from tests.support.second_release import AFTER, FOLDER, values
 
@@ -216,7 +216,7 @@ def planned_once(folder):
     ours, alone = (lion_torch.from_rule(LAMB, x.named_parameters()) for x in (model, single))
     step_on_seeded_gradients(model, ours, [0])
     stale = model[0].weight.square().sum()
-    with mock.patch.object(stepper, "plan", None):
+    with mock.patch.object(cohort, "plan", None):
         step_on_seeded_gradients(model, ours, [1, 2])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()

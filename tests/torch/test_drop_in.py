@@ -383,7 +383,7 @@ def test_an_error_in_the_engine_is_not_passed_on_to_torch(error, monkeypatch):
     def broken(*args):
         raise error("a fault")
 
-    monkeypatch.setattr("lion_torch._optim.stepper.plan", broken)
+    monkeypatch.setattr("lion_torch._optim.cohort.plan", broken)
     optimizer = build(optim, "Adam", model := network())
     with pytest.raises(error, match="a fault"):
         train(optimizer, [0])

@@ -43,6 +43,18 @@ def test_parameters_that_share_memory_are_updated_in_their_order(kind, grouped, 
     assert torch.equal(memory, expected)
 
 
+def test_so_they_are_if_their_gradients_come_and_go(mode):
+    memory = torch.zeros(3)
+    params = [memory[:].requires_grad_() for _ in range(3)]
+    optimizer, expected = lion_torch.SGD(params, lr=0.5, weight_decay=1, **mode), 0
+    for present in ([0, 0, 1], [0, 1, 0], [1, 1, 1], [1, 0, 1], [1, 1, 1]):
+        for at, param in enumerate(params):
+            param.grad = torch.full((3,), at + 1.0) if present[at] else None
+            expected = (expected - at - 1) / 2 if present[at] else expected
+        optimizer.step()
+        assert memory.tolist() == [expected] * 3
+
+
 def test_parameters_that_come_to_share_memory(mode):
     a, b = params = [torch.ones(3, requires_grad=True) for _ in range(2)]
     a.grad, b.grad = torch.ones(3), 2 * torch.ones(3)

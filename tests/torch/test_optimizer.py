@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from random import Random
 
 import pytest
 import torch
@@ -111,6 +112,35 @@ def test_many_groups_take_one_call_and_one_plan_under_a_scheduler(monkeypatch):
             param.grad = torch.ones_like(param)
         optimizer.step()
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    "rule", [lion_core.AdamW(), lion_core.SGD(0.1, 0.9, dampening=0.5)], ids=rule_name
+)
+def test_gradients_that_come_and_go_need_no_new_plan_and_then_one_call(rule, monkeypatch):
+    params, twins = ([ones(2, n + 1) for n in range(6)] for _ in range(2))
+    kind, arguments = getattr(lion_torch.optim, rule._name), rule._arguments()
+    optimizer, alone = kind(params, **arguments), [kind([x], **arguments) for x in twins]
+    random, calls, run = Random(0), [], fused.run_on_threads
+
+    def step(present):
+        for at, (param, twin) in enumerate(zip(params, twins, strict=True)):
+            param.grad = twin.grad = torch.randn_like(param) if present[at // 2] else None
+        for each in (*alone, optimizer):
+            calls.clear()
+            each.step()
+
+    monkeypatch.setattr(fused, "run_on_threads", lambda *args: calls.append(run(*args)))
+    for present in ([1, 0, 1], [1, 1, 1], [0, 1, 1], [1, 1, 1]):
+        step(present)
+    with monkeypatch.context() as patch:
+        patch.delattr("lion_torch._optim.cohort.plan")
+        for _ in range(10):
+            step([random.random() < 0.5 for _ in range(3)])
+    for _ in range(20):
+        step([1, 1, 1])
+    assert len(calls) == 1
+    torch.testing.assert_close(params, twins, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("betas", [(0.5, 1.0), (0.5, 1 - 1e-9), (0.5, float("nan")), (0.5,), 0.5])

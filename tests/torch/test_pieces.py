@@ -9,7 +9,7 @@ from torch import nn
 import lion_core
 import lion_torch
 from lion_torch import optim
-from lion_torch._optim import stepper
+from lion_torch._optim import cohort
 
 from .support import NEED_WHOLE_TENSORS, RECIPE, frozen
 
@@ -120,7 +120,7 @@ def test_an_elementwise_rule_counts_once_a_step_and_plans_once(build, in_turns, 
     for at in range(5):
         in_turns(optimizer, pieces)
         if at == 1:
-            monkeypatch.delattr(stepper, "plan")
+            monkeypatch.delattr(cohort, "plan")
     for group, own in zip(whole.param_groups, pieces, strict=True):
         assert torch.equal(flat(own), flat(group["params"]))
     assert [group["updates"] for group in optimizer.param_groups] == [5, 5]
@@ -151,7 +151,7 @@ def test_a_partitions_parts_keep_their_pieces(first, in_turns, monkeypatch):
             step(whole)
             in_turns(optimizer, pieces)
             if at == 1:
-                monkeypatch.delattr(stepper, "plan")
+                monkeypatch.delattr(cohort, "plan")
     for group, own in zip(whole.param_groups, pieces, strict=True):
         assert torch.equal(flat(own), flat(group["params"]))
 

@@ -21,7 +21,7 @@ from lion_core._backend import CHUNK, Form, program_for
 from lion_engines.torch import capture, modes, self_check
 from lion_engines.torch.runners import triton
 from lion_torch import optim
-from lion_torch._optim import stepper
+from lion_torch._optim import cohort
 from tests.support.own_rules import WITHOUT_SHAPES, AlongAxes
 from tests.torch.devices import watched
 from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, check_many_groups, frozen
@@ -334,7 +334,7 @@ def test_a_drop_in_is_captured_as_in_torchs_example(name, dtype, arguments, monk
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")
 def test_a_replay_reads_a_tensor_lr(monkeypatch, unchecked):
-    monkeypatch.setattr(stepper, "is_device_scalar", torch.is_tensor)
+    monkeypatch.setattr(cohort, "is_device_scalar", torch.is_tensor)
     twin = Twin(LION, capturable=True)
     watched(twin.run)
     lr = twin.optimizer.param_groups[0]["lr"] = torch.tensor(0.5)

@@ -81,11 +81,11 @@ class Watch:
 
     Attributes:
         addresses: Of this rank's parts, as of the last look. None unless all have one.
-        has_moved: Whether a tensor had moved at the last look, as it does when it is resized.
+        has_moved: Whether a tensor was new or had moved at the last look. Resizing moves it.
     """
 
     def __init__(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
-        self._names, self.has_moved = names, False
+        self._names, self.has_moved = names, True
         self._places = [at for at, x in enumerate(tensors) if placement(x)]
         self._specs: Any
         self._specs, shards = self._local(tensors) if self._places else (None, tensors)
