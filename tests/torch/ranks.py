@@ -305,7 +305,7 @@ def zero_among_others(folder):
     class Sharded(ZeroRedundancyOptimizer):
         pass
 
-    rule = lion_core.SGD(0.1, clip=lion_core.Clip(global_norm=0.5))
+    rule = lion_core.SGD(0.1, clip=lion_core.Clip(global_norm=0.5), like="torch")
     model, single = network(), network()
     sharded = Sharded(model.parameters(), optim.SGD, lr=0.1, clip=rule.clip)
     alone = lion_torch.from_rule(rule, [{"params": list(single.parameters())}])

@@ -172,9 +172,12 @@ def check_many_groups(kind, dtype=torch.float32, device="cpu", **arguments):
     several = [kind([group], **arguments) for group in groups(apart)]
     for step in range(3):
         for at, (a, b) in enumerate(zip(together, apart, strict=True)):
-            a.grad = b.grad = None if (step, at) == (0, 3) else torch.randn_like(a)
+            a.grad = b.grad = torch.randn_like(a)
         for optimizer in (one, *several):
             optimizer.step()
             for group in optimizer.param_groups:
                 group["lr"] *= 0.9
+        if not step:
+            one.state[together[3]]["step"] += 5
+            several[1].state[apart[3]]["step"] += 5
     torch.testing.assert_close(together, apart, rtol=0, atol=0)
