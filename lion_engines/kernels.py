@@ -84,7 +84,7 @@ def step(
     found = _waves(xla, schedule, {name: [x[name] for x in tensors] for name in tensors[0]}, shared)
     workspace = xla.zeros((max(wave.layout.sizes[WORKSPACE] for wave in found),), "uint8")
     work = len(schedule.loops) * sum(math.prod(x["grad"].shape) for x in tensors)
-    found[0].buffers[SUMS] = [xla.announced(*found[0].buffers[SUMS], work)]
+    found[0].buffers[SUMS] = [xla.announced(found[0].buffers[SUMS][0], work)]
     for wave in found:
         wave.buffers[WORKSPACE] = [workspace]
         for segment in schedule.segments:

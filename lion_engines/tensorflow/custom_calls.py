@@ -93,8 +93,8 @@ def _api() -> Any:
 @cache
 def _register(handler: Any) -> Any:
     """The struct has its size, an extension, two strings, and a handler for each stage."""
-    strings = handler.name.encode(), b"Host"
-    spans = (n for x in strings for n in (ctypes.cast(x, ctypes.c_void_p).value, len(x)))
+    strings: Any = handler.name.encode(), b"Host"
+    spans: Any = (n for x in strings for n in (ctypes.cast(x, ctypes.c_void_p).value, len(x)))
     struct = (ctypes.c_int64 * 12)(8 * 12, 0, *spans, 0, 0, 0, handler.address)
     if ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_api()[_REGISTER])(struct):
         raise OSError("TensorFlow's XLA has refused the kernel")

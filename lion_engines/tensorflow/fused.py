@@ -74,7 +74,7 @@ def apply_updates(
     )
     live = {name: x for name, x in {**hypers, "count": count}.items() if tf.is_tensor(x)}
     numbers = {name: x for name, x in hypers.items() if name not in live}
-    values = {"numbers": tf.constant([*numbers.values()], tf.float64), **live}
+    values: dict[Any, Any] = {"numbers": tf.constant([*numbers.values()], tf.float64), **live}
     if not tf.executing_eagerly():
         values["marker"] = private.captured(_marker(0), elsewhere=_marker(1))
     dtypes = tuple((name, x.dtype.name) for name, x in values.items())
@@ -133,7 +133,7 @@ def _run(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> list[dic
     """Each job's operands after the step."""
     gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
     norms = global_norm(TF, gradients, partial(kernels.norm, XLA))
-    batches, results = defaultdict(list), {}
+    batches, results = defaultdict(list), dict[int, Any]()
     for at in sorted(range(len(jobs)), key=lambda at: jobs[at].program.shape):
         program = jobs[at].program
         batches[program.generic, program.schedule(kernels.target(program))].append(at)

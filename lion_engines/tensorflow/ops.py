@@ -106,9 +106,7 @@ class TensorFlowOps(Ops):
     def iota(self, shape: tuple[int, ...]) -> Any:
         return self.reshape(tf.range(tf.cast(math.prod(shape), tf.int32)), shape)
 
-    def matmul(  # type: ignore[override]
-        self, a: Any, b: Any, flip_a: bool, flip_b: bool, rows: Any, *rest: Any
-    ) -> Any:
+    def matmul(self, a: Any, b: Any, flip_a: bool, flip_b: bool, rows: Any, *rest: Any) -> Any:
         """Half of a symmetric product is saved only where Python knows its size."""
         return super().matmul(a, b, flip_a, flip_b, 0 if tf.is_tensor(rows) else rows, *rest)
 
@@ -154,7 +152,8 @@ def from_reals(tensor: Any, dtype: str) -> Any:
 
 def evaluate(function: Function, values: Mapping[str, Any]) -> dict[str, Any]:
     """With the lengths of the gradient's axes for a `generic` program's, which is traced once."""
-    return sized(function, _Lengths(values))(TF, values)
+    lengths: Any = _Lengths(values)
+    return sized(function, lengths)(TF, values)
 
 
 class _Lengths(dict):

@@ -67,9 +67,10 @@ class JaxBackend(Backend):
 
     def _stored(self, variable: Any) -> Any:
         """The kernel trusts each dtype."""
-        if (value := self.read(variable)).dtype != self.storable(variable.dtype):
+        dtype = getattr(variable, "_dtype", variable.dtype)
+        if (value := self.read(variable)).dtype != self.storable(dtype):
             raise TypeError(
-                f"{variable.dtype} variables read as {value.dtype} here: "
+                f"{dtype} variables read as {value.dtype} here: "
                 "apply gradients outside the call of a layer with mixed precision"
             )
         return value

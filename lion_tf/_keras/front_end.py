@@ -57,7 +57,6 @@ class FrontEnd(RuleStep):
     As in Keras, every argument is also an attribute, which is read whenever a step is traced.
     """
 
-    _kind: type[Rule]
     _own: Any
     _exclusions = Exclusions()
     #: The class of Keras's that a drop-in extends.

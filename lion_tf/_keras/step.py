@@ -55,6 +55,7 @@ class _Plan(NamedTuple):
 class RuleStep(keras.optimizers.Optimizer):
     """Takes the place of Keras's clipping, decay and update. A subclass keeps the state."""
 
+    _kind: Any
     _own: Memo
     #: The slots that are stored with the opposite sign, unless as 8-bit codes.
     _negated: tuple[str, ...] = ()
@@ -184,7 +185,7 @@ class RuleStep(keras.optimizers.Optimizer):
                     raise slots_changed(found)
             full = {name: x for name, x in program.slots.items() if name not in program.axes}
             negated = tuple(name for name in self._negated if full.get(name, "int8") != "int8")
-            rule = _negating(type(tensor.rule), negated)(tensor.rule) if negated else tensor.rule
+            rule = _negating(self._kind, negated)(tensor.rule) if negated else tensor.rule
             held = {"param": variable} | {name: found[name] for name in full}
             weights.append(Weight(describe(variable), rule, held))
             small.append({name: (found[name], program.slots[name]) for name in program.axes})

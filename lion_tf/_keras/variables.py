@@ -25,7 +25,9 @@ def path_of(variable: Any) -> str:
 
 
 def dtype_of(variable: Any) -> str:
-    return BACKEND.storable(name_of(variable.dtype))
+    """As stored. Within a layer with mixed precision, Keras gives the dtype that it casts to."""
+    is_keras = isinstance(variable, keras.Variable)
+    return BACKEND.storable(name_of(variable._dtype if is_keras else variable.dtype))
 
 
 def describe(variable: Any) -> Parameter:

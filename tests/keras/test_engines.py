@@ -62,7 +62,7 @@ def test_a_slot_of_another_shape_never_reaches_a_kernel():
         apply(optimizer, [normal(1)], [w])
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="elsewhere a step reads past the cast")
+@pytest.mark.skipif(BACKEND != "jax", reason="only its engine checks no dtype")
 def test_nor_does_one_that_mixed_precision_has_cast():
     optimizer, w = lion_tf.Lion(), variable()
 
