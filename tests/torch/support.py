@@ -171,7 +171,7 @@ def check_many_groups(kind, dtype=torch.float32, device="cpu", **arguments):
     one = kind(groups(together), **arguments)
     several = [kind([group], **arguments) for group in groups(apart)]
     for step in range(3):
-        for at, (a, b) in enumerate(zip(together, apart, strict=True)):
+        for a, b in zip(together, apart, strict=True):
             a.grad = b.grad = torch.randn_like(a)
         for optimizer in (one, *several):
             optimizer.step()
