@@ -61,7 +61,9 @@ def normuon(**arguments):
     wide = partial(module.zero_power_via_newton_schulz_5, dtype=torch.float64)
 
     def build(groups, **settings):
-        return NorMuon([x | {"use_muon": True} for x in groups], foreach=False, **settings)
+        optimizer = NorMuon([x | {"use_muon": True} for x in groups], foreach=False, **settings)
+        optimizer.defaults["lr"] = optimizer.param_groups[0]["lr"]
+        return optimizer
 
     with mock.patch.object(module, "zero_power_via_newton_schulz_5", wide):
         return run_torch(build, **arguments)
