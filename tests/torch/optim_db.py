@@ -26,7 +26,7 @@ DIFFERENCES = {
     "as a Tensor is not supported": (pytest.fail.Exception, "tensor betas work in every mode"),
     "not support complex parameters|": (TypeError, "refused too, but as a TypeError"),
     "only support 2D parameters|": (pytest.fail.Exception, "Muon takes convolutions too"),
-    "values|Muon": (AssertionError, "torch orthogonalises in bfloat16, and we in 14 bits"),
+    "values|Muon": (AssertionError, "torch's iteration rounds more often than ours"),
     "state|Muon": (AssertionError, "the same rounding"),
     "state|Adafactor": (KeyError, "torch cannot step with our eps1, eps2 and flat factors"),
 }

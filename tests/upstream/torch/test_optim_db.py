@@ -22,7 +22,7 @@ SHARED = [info for info in upstream.optim_db if getattr(optim, info.name) is not
 
 #: The cases that fail, by their test and a phrase in their name: how that shows, and why.
 FAILURES = {
-    (test, "Muon|"): (AssertionError, "rounding: torch orthogonalises in bfloat16, we in 14 bits")
+    (test, "Muon|"): (AssertionError, "rounding: torch's iteration rounds more often than ours")
     for test in ("values", "both ways", "old state", "schedulers")
 }
 
