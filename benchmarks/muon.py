@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import lion_torch
 from lion_core import AdamW, Muon, Partition
@@ -41,6 +42,15 @@ def _parameters(grads: list[Tensor]) -> list[Tensor]:
 def _unrounded() -> Any:
     """torch's formula, in the dtype of its gradients."""
     return mock.patch.object(Tensor, "bfloat16", Tensor.clone)
+
+
+class _RoundedOnce(TorchFunctionMode):
+    """bfloat16 products as float32's, rounded: a processor without bfloat16 would take minutes."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (torch.addmm, Tensor.matmul) or args[0].dtype != torch.bfloat16:
+            return function(*args, **kwargs or {})
+        return function(*(x.float() for x in args), **kwargs or {}).bfloat16()
 
 
 def _real_gradients() -> list[Tensor]:
@@ -73,11 +83,9 @@ def accuracy() -> str:
         for grad in grads:
             with _unrounded():
                 exact = step(torch.optim.Muon, grad.double())
-            steps = (
-                step(torch.optim.Muon, grad),
-                step(ours, grad),
-                step(ours, grad, precision="float32"),
-            )
+            with _RoundedOnce():
+                steps = [step(torch.optim.Muon, grad)]
+            steps += [step(ours, grad, precision=x) for x in ("bfloat16", "float32")]
             found.append([float((x - exact).norm() / exact.norm()) for x in steps])
         rows.append([name, *(f"{min(x):.2%} to {max(x):.2%}" for x in zip(*found, strict=True))])
     return table(["Matrices", "torch", "Ours", 'precision="float32"'], rows)

@@ -61,8 +61,8 @@ class Muon(ex.Rule, name="Muon"):
             NumPy, and the last in JAX and Keras. All others are inputs, as in a convolution.
         batch_axes: Axes that are neither, but count separate matrices, as in stacked layers. A
             tensor with two axes is always one matrix.
-        precision: Of the iteration's products, which are exact in both. "float32" stays within
-            1e-3 of the libraries that multiply in it, and takes longer.
+        precision: Of the iteration's products, which are exact in both. "float32" stays about
+            1e-3 from the libraries that multiply in it, and takes longer.
         split: The outputs are those of several fused matrices: so many equal ones, or with these
             proportions, such as `(4, 1, 1)` for queries, keys and values. Each has its own scale.
         normuon_beta: NorMuon: divide each output's step by its running root mean square, with this
