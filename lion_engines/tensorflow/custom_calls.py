@@ -5,7 +5,9 @@ call is a module of StableHLO in the operation `XlaCallModule`.
 """
 
 import ctypes
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,10 @@ from typing import Any
 import tensorflow as tf
 
 from lion_core import _backend
-from lion_core._backend import Program
+from lion_core._backend import SCALARS, Function, Level, Program, symbol
 
-from ..kernels import Type, Xla
-from .ops import TF
+from ..kernels import Type, Xla, scalars
+from .ops import TF, compile_once
 from .private import call_module
 
 _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "uint8": "ui8"}
@@ -70,20 +72,24 @@ def _type(shape: Iterable[int], dtype: str) -> str:
 
 @cache
 def _is_usable() -> bool:
-    """Whether llvmlite is there, and this TensorFlow's XLA takes a handler."""
-    try:
-        if not _api() or _backend.obstacle([]):
-            return False
-        _register(_backend.handler(None))
-    except (ImportError, OSError):
-        return False
-    return True
+    """Whether llvmlite is there, and a trial of this TensorFlow's XLA gives the right result."""
+    with suppress(ImportError, OSError, tf.errors.OpError), tf.init_scope(), tf.device("CPU"):
+        if _api() and not _backend.obstacle([]):
+            negation = Function.cut({"y": (-symbol("x", "float32", Level.STEP)).node})
+
+            def trial(values: Mapping[str, Any]) -> Any:
+                return scalars(XLA, negation, {"x": tf.reshape(values["x"], ())})[SCALARS]
+
+            return bool(compile_once(trial, {"x": "float32"})({"x": tf.ones(())})[0] == -1)
+    return False
 
 
 @cache
 def _api() -> Any:
+    """From the library that is loaded. A wheel may hold copies of it, which must stay unloaded."""
     for path in Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"):
-        if get := getattr(ctypes.CDLL(str(path)), "XLA_FFI_GetApi", None):
+        with suppress(OSError, AttributeError):
+            get = ctypes.CDLL(str(path), os.RTLD_NOLOAD).XLA_FFI_GetApi
             get.restype = ctypes.POINTER(ctypes.c_int64)
             minor, major = divmod(get()[_VERSION], 2**32)
             return get() if major == 0 and minor >= _OLDEST_MINOR else None
