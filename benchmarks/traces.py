@@ -46,6 +46,22 @@ for _ in range(steps):
         weight.grad = torch.randn_like(weight)
     optimizer.step()
 """
+_GPT2 = """
+import torch, transformers, lion_torch
+torch.manual_seed(0)
+config = transformers.GPT2Config(use_cache=False)
+attention = "eager" if folder.endswith("b") else "sdpa"
+model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+if not folder.endswith("unrecorded"):
+    lion_torch.record(optimizer, folder, model)
+began = time.process_time()
+for _ in range(steps):
+    tokens = torch.randint(config.vocab_size, (2, 16))
+    optimizer.zero_grad()
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+"""
 _DIFF = """
 from lion_conformance._cli import main
 began = time.process_time()
@@ -112,10 +128,24 @@ def _is_flat_in_steps(short: int, long: int) -> bool:
     return flat
 
 
+def _fits_gpt2() -> bool:
+    print("2 steps of GPT-2 small under AdamW, with sdpa and with eager attention")
+    print(f"{'':12}{'peak, MB':>10}{'CPU s':>8}")
+    with tempfile.TemporaryDirectory() as scratch:
+        diff = _DIFF.replace("folder, folder", "folder + '/a', folder + '/b'")
+        for name, code in (("unrecorded", _GPT2), ("a", _GPT2), ("b", _GPT2), ("", diff)):
+            peak, seconds = _measure(code, Path(scratch) / name, 2)
+            print(f"{name or 'diff':12}{peak / 1e6:10.0f}{seconds:8.1f}", flush=True)
+    return peak < 1e9 and seconds < 20
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, nargs=2, default=(10, 100), metavar=("SHORT", "LONG"))
-    results = [_is_flat_in_steps(*parser.parse_args().steps), _is_linear_in_tensors()]
+    parser.add_argument("--gpt2", action="store_true", help="GPT-2 small alone: 6 GB of traces")
+    if (args := parser.parse_args()).gpt2:
+        return 0 if _fits_gpt2() else 1
+    results = [_is_flat_in_steps(*args.steps), _is_linear_in_tensors()]
     return 0 if all(results) else 1
 
 

@@ -1,6 +1,7 @@
 """A summary of any of our files, made by reading and checking all of it."""
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,8 @@ def _trace(trace: Trace) -> Fields:
     size, not_finite, latest = trace.start.path.stat().st_size, None, {"tensors": start["tensors"]}
     for _, loaded in zip(progress(trace.numbers, "checking steps"), trace, strict=True):
         size += loaded.step.path.stat().st_size
-        arrays = (*loaded.grads.values(), *loaded.after.values())
+        loaded.step.forward()
+        arrays = chain(loaded.grads.values(), loaded.after.values())
         if not_finite is None and not all(np.isfinite(wide(array)).all() for array in arrays):
             not_finite = loaded.step.number
     numbers = trace.numbers

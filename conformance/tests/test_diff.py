@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from conformance.tests.traces import RULE, cli, recording, run
+from conformance.tests.traces import RULE, cli, noise, recording, run
 from lion_core import SGD, Adafactor, Adam, Lamb, Lion, Muon, NAdam, Schedule
 from lion_core import extend as ex
 from tests.support.own_rules import OWN_RULES, Drift, Everything, NovoGrad, RowsAndColumns, Signum
@@ -154,19 +154,50 @@ def test_a_brief_gap_in_some_gradients_is_rounding_but_a_lasting_one_is_not(diff
     rule = {"rule": Adam(1e-4)}
     code, report = diff(rule, {**rule, "alter": kink}, "--json")
     assert (code, report["verdict"]) == (0, "rounding")
-    assert "At step 2 the gradient of 'w' differed briefly" in report["notes"][0]
-    every_unit = {**rule, "alter": scaled(1.02, [2], "w")}
-    assert found(diff(rule, every_unit, "--json")) == ("gradients", 2, [])
+    gross = {**rule, "alter": scaled(2, [2], "w")}
+    assert found(diff(rule, gross, "--json")) == ("gradients", 2, [])
     lasting = {**rule, "alter": scaled(1.02, range(2, 7), "w")}
     assert found(diff(rule, lasting, "--json")) == ("gradients", 2, [])
     assert diff(rule, lasting, "--tolerance", 0.05)[0] == 0
 
 
-def test_nan_is_blamed_on_its_side_and_equal_on_both(diff):
+def test_nan_is_blamed_on_its_side_and_is_no_agreement_on_both(diff):
     broken = {"alter": scaled(np.nan, [4], "b")}
     report = diff(broken, {}, "--json")[1]
     assert (report["step"], report["tensor"], report["side"]) == (4, "b", "A")
-    assert found(diff(broken, broken, "--json"))[0] == "identical"
+    assert found(diff(broken, broken, "--json")) == ("nonfinite", 4, [])
+
+
+def observing(x=1.0, hidden=1.0, loss=1.0):
+    """Gradients that differ, with sketches in which these have been multiplied."""
+
+    def observe(trace, step):
+        batch = noise(step)["w"]
+        outputs = {"first": batch * 2, "second": np.tanh(batch) * np.float32(hidden)}
+        trace.observe(batch * np.float32(x), outputs["second"].sum(0), 3.0 * loss, outputs)
+
+    def alter(step, grads, state):
+        grads.update(noise(9) if (x, hidden, loss) != (1, 1, 1) else {})
+
+    return {"observe": observe, "alter": alter}
+
+
+@pytest.mark.parametrize(
+    ("change", "part", "layer"),
+    [("x", "data", None), ("hidden", "model", "second"), ("loss", "loss", None)],
+)
+def test_one_call_gives_any_run_sketches(diff, change, part, layer):
+    report = diff(observing(), observing(**{change: 1.5}), "--json")[1]
+    assert (report["verdict"], report["part"], report["layer"]) == ("gradients", part, layer)
+    report = diff({}, observing(**{change: 1.5}), "--json")[1]
+    assert (report["verdict"], report["part"], report["layer"]) == ("gradients", None, None)
+
+
+@pytest.mark.slow
+def test_tensors_too_large_to_replay_whole_are_compared_by_their_settings(diff):
+    sides = {"rule": Lamb(0.01), "shapes": {"w": (2**21 + 1,)}, "steps": 1}
+    code, text = diff(sides, {**sides, "rule": Lamb(0.02)})
+    assert (code, "lr is 0.01 in A and 0.02 in B" in text) == (1, True)
 
 
 def test_a_resume_that_lost_its_slots(diff):

@@ -59,8 +59,8 @@ def test_diff(report, tmp_path):
     found = report("diff", run(tmp_path / "a", SGD()), run(tmp_path / "b", clipped))
     assert_fields(
         found,
-        "verdict step tensor layer side summary message settings first_step last_step drift pairs "
-        "notes",
+        "verdict step tensor layer part side summary message settings first_step last_step drift "
+        "pairs notes",
     )
     clip = json.loads(clipped.to_json())["clip"]
     assert found["settings"] == [{"name": "clip", "a": None, "b": clip}]

@@ -26,7 +26,18 @@ def recording(folder, start=1, stop=None, last=None, overwrite=False):
     )
 
 
-def run(folder, rule=RULE, steps=6, *, shapes=SHAPES, stated=True, alter=None, view=dict, **window):
+def run(
+    folder,
+    rule=RULE,
+    steps=6,
+    *,
+    shapes=SHAPES,
+    stated=True,
+    alter=None,
+    view=dict,
+    observe=None,
+    **window,
+):
     """`alter(step, grads, state)` plants a fault in place. `view` renames what is recorded."""
     trace, params = recording(folder, **window), noise(0, shapes)
     state = rule.init(params)
@@ -34,6 +45,8 @@ def run(folder, rule=RULE, steps=6, *, shapes=SHAPES, stated=True, alter=None, v
         grads = noise(step, shapes)
         if alter:
             alter(step, grads, state)
+        if observe:
+            observe(trace, step)
         shown = view(grads)
         slots = {slot: view(nest) for slot, nest in state.slots.items()}
         seen = {

@@ -75,7 +75,7 @@ class File(Lazy):
     """An open file: its checked `header`, and its tensors, each read when it is asked for.
 
     Attributes:
-        views: The same tensors, to be read and soon let go. A snapshot's are not copied.
+        views: The same tensors, to be read and soon let go. A snapshot's or trace's are not copied.
     """
 
     def __init__(self, path: StrPath, kind: str | None = None) -> None:
@@ -86,7 +86,7 @@ class File(Lazy):
             if kind is not None and self.header["kind"] != kind:
                 raise ValueError(f"is a {self.header['kind']} file, not a {kind} file")
             try:
-                file = Mapped(self.path, viewed=kind == "snapshot")
+                file = Mapped(self.path, viewed=kind in ("snapshot", "trace"))
             except SafetensorError as error:
                 raise ValueError(f"is damaged: {error}") from None
         # Readers that held `self` would keep the file open until the next garbage collection.

@@ -1,6 +1,7 @@
-"""Models that magnify rounding are not blamed for it, and faults smaller than that are still seen.
+"""Without sketches too, models that magnify rounding are not blamed for it.
 
-B takes its gradients in float64, so it rounds as no other float32 port would.
+B takes its gradients in float64, so it rounds as no other float32 port would. A copy of the
+model computes them, which `record` does not watch.
 """
 
 import copy
@@ -30,10 +31,10 @@ def train(folder, model, dtype, batch):
 
 @pytest.fixture
 def diff(tmp_path, capsys):
-    def run(make, batch, *options, **fault):
-        for side, dtype, arguments in (("a", torch.float32, {}), ("b", torch.float64, fault)):
+    def run(make, batch, *options):
+        for side, dtype in (("a", torch.float32), ("b", torch.float64)):
             torch.manual_seed(0)
-            train(tmp_path / side, make(**arguments), dtype, batch)
+            train(tmp_path / side, make(), dtype, batch)
         return cli(capsys, "diff", tmp_path / "a", tmp_path / "b", *options)
 
     return run
@@ -51,12 +52,6 @@ def test_a_bias_before_a_batch_norm_has_a_gradient_of_pure_rounding(diff, activa
     assert "would not show" not in text
 
 
-def mlp(eps=1e-5, activation=nn.GELU):
-    return nn.Sequential(
-        nn.Linear(16, 32), nn.LayerNorm(32, eps), nn.Linear(32, 32), activation(), nn.Linear(32, 10)
-    )
-
-
 def rows():
     return torch.randn(64, 16), torch.randint(10, (64,))
 
@@ -69,21 +64,4 @@ def test_outliers_among_the_weights_allow_for_more_rounding(diff, capsys, tmp_pa
 
     code, text = diff(make, rows)
     assert code == 0, text
-    assert cli(capsys, "diff", tmp_path / "a", tmp_path / "b", "--tolerance", 1e-4)[0] == 1
-
-
-@pytest.mark.parametrize(("options", "code"), [((), 1), (("--tolerance", 1e-4), 0)])
-def test_a_norms_eps_shows_below_the_tolerance_unless_one_is_given(diff, options, code):
-    found, text = diff(mlp, rows, *options, eps=1e-6)
-    assert found == code, text
-    assert ("Cause: the eps of the norm '1'" in text) == bool(code)
-
-
-def test_a_gap_that_may_be_either_gets_a_note(diff):
-    class Bent(nn.GELU):
-        def forward(self, x):
-            return super().forward(x) + 1e-5 * x * x
-
-    code, text = diff(mlp, rows, activation=Bent)
-    assert code == 0
-    assert "so can a small fault" in text
+    assert cli(capsys, "diff", tmp_path / "a", tmp_path / "b", "--tolerance", 1e-6)[0] == 1

@@ -97,8 +97,26 @@ PLANTED = [
         "decay", {}, {"optimizer": adamw(weight_decay=0.01)}, 2, "weight_decay is 0.1 in A and 0.01"
     ),
     row("L2 decay", {}, {"optimizer": L2}, 2, "decay is 'decoupled' in A and 'l2' in B"),
+    row(
+        "no decay mask, with clipping in both",
+        CLIPS,
+        {"optimizer": optax.chain(optax.clip_by_global_norm(LIMIT), adamw(mask=None))},
+        2,
+        "Cause: the weight decay's mask, which covers 'h.0.ln_1.",
+    ),
+    row(
+        "no decay mask, with clipping in the rule",
+        CLIPS,
+        {
+            "optimizer": lion_jax.adamw(
+                t.schedule, weight_decay=t.DECAY, clip=lion_core.Clip(global_norm=LIMIT)
+            )
+        },
+        2,
+        "Cause: the weight decay's mask, which covers 'h.0.ln_1.",
+    ),
     row("no decay mask", {}, {"optimizer": adamw(mask=None)}, 2, "mask, which covers 'h.0.ln_1."),
-    row("schedule ahead", {}, AHEAD, 1, "B's schedule is 1 step ahead of A's", ci=True),
+    row("schedule ahead", {}, AHEAD, 1, "B's schedule is 1 step ahead of A's"),
     row("schedule behind", {"ahead": 1}, {}, 1, "B's schedule is 1 step behind A's"),
     row("schedule behind, stated", {"ahead": 2}, TOLD, 1, "B's schedule is 2 steps behind A's"),
     row(
@@ -134,16 +152,18 @@ PLANTED = [
     ),
     row("loss scale", {}, model(loss_scale=4.0), 1, "B's gradients are 4 times A's"),
     row("micro-batches summed", {"micro": 2}, {"micro": 2, **model(loss_scale=2.0)}, 1, "2 times"),
-    row("label smoothing", {}, model(smoothing=0.1), 1, "the loss, the labels"),
+    row("label smoothing", {}, model(smoothing=0.1), 1, "the loss, its labels"),
     row("other data", {}, {"skip": 3}, 4, "Cause: the data."),
-    row("flax's LayerNorm eps", {}, model(**eps(1e-6, *range(5))), 1, "eps or the", "'h.0.ln_1'"),
-    row("one LayerNorm's eps", {}, model(**eps(1e-6, 2)), 1, "eps or the", "'h.1.ln_1'"),
+    row(
+        "flax's LayerNorm eps", {}, model(**eps(1e-6, *range(5))), 1, "the model, in", "'h.0.ln_1'"
+    ),
+    row("one LayerNorm's eps", {}, model(**eps(1e-6, 2)), 1, "the model, in", "'h.1.ln_1'"),
     row(
         "LayerNorm eps, resumed",
         {},
         resumed(**model(**eps(1e-6, 1)), **TOLD),
         5,
-        "eps or the variance of the norm 'h.0.ln_2'",
+        "the model, in 'h.0.ln_2'",
         ci=True,
     ),
     row(
@@ -151,14 +171,14 @@ PLANTED = [
         {},
         model(since=4, **eps(1e-6, *range(5))),
         5,
-        "eps or the variance of the norm 'h.0.ln_1'",
+        "the model, in 'h.0.ln_1'",
     ),
     row(
         "LayerNorm eps, with clipping",
         CLIPS,
         {"optimizer": clipped(), **model(**eps(1e-3, 3))},
         1,
-        "eps or the variance of the norm 'h.1.ln_2'",
+        "the model, in 'h.1.ln_2'",
     ),
     row("flax's GELU", {}, model(tanh_gelu=(True, True)), 1, "'h.0.mlp.up' and 'h.0.mlp.down'"),
     row("one GELU", {}, model(tanh_gelu=(False, True)), 1, "'h.1.mlp.up' and 'h.1.mlp.down'"),
@@ -173,7 +193,6 @@ PLANTED = [
         lambda saved: changed("h.1.attn.o.weight", np.transpose),
         1,
         "'h.1.attn.o.weight' is transposed",
-        ci=True,
     ),
     row(
         "a layer that was not loaded",
@@ -188,28 +207,26 @@ PLANTED = [
         WIDE,
         WIDE | model(**eps(1e-6, *range(5))),
         1,
-        "eps of a norm, most likely 'h.0.ln_",
+        "the model, in 'h.0.ln_1'",
     ),
     row(
         "wide: one eps",
         WIDE,
         WIDE | model(**eps(1e-3, 2)),
         1,
-        "eps of a norm, most likely 'h.1.ln_1'",
+        "the model, in 'h.1.ln_1'",
     ),
     row(
         "wide: LayerNorm eps, resumed",
         WIDE,
         resumed(**WIDE, **model(**eps(1e-6, 0))),
         5,
-        "eps of a norm, most likely 'h.0.ln_1'",
+        "the model, in 'h.0.ln_1'",
     ),
-    row("wide: one GELU", WIDE, WIDE | model(tanh_gelu=(False, True)), 1, "near", "'h.1.mlp.up'"),
+    row("wide: one GELU", WIDE, WIDE | model(tanh_gelu=(False, True)), 1, "'h.1.mlp.up'"),
+    row("wide: attention's scale", WIDE, WIDE | model(query_scale=(1.0, 4.0)), 1, "in 'h.1.attn'"),
     row(
-        "wide: attention's scale", WIDE, WIDE | model(query_scale=(1.0, 4.0)), 1, "near 'h.1.attn."
-    ),
-    row(
-        "wide: label smoothing", WIDE, WIDE | model(smoothing=0.1), 1, "Cause: the loss, the labels"
+        "wide: label smoothing", WIDE, WIDE | model(smoothing=0.1), 1, "Cause: the loss, its labels"
     ),
     row("wide: other data", WIDE, WIDE | {"skip": 3}, 4, "Cause: the data"),
 ]

@@ -1,5 +1,7 @@
 """`record` in each framework: what it writes, and that the run stays as it was."""
 
+import copy
+import pickle
 from functools import partial
 
 import equinox as eqx
@@ -17,10 +19,11 @@ import lion_core
 import lion_jax
 import lion_tf
 import lion_torch
-from lion_porting.diff.replay import Replay
+from lion_porting.diff.replay import RunReplay
 from lion_porting.trace import Trace
 
 from . import ports
+from .quick import quick_jit
 from .test_stock import stock_optimizers
 
 DATA = ports.batches(4)
@@ -29,7 +32,7 @@ GRADS = np.float32(np.random.default_rng(0).normal(size=(6, 5)))
 
 def replayed(folder):
     """The steps of a trace, each of which its own rule must explain."""
-    steps, replay = list(Trace(folder)), Replay()
+    steps, replay = list(Trace(folder)), RunReplay()
     for loaded in steps:
         assert all(entry.rule for entry in loaded.step.entries.values())
         replay.load(loaded)
@@ -150,6 +153,50 @@ def test_torch_subclass_has_no_rule_and_one_step_a_call(tmp_path):
     (loaded,) = Trace(tmp_path)
     assert loaded.step.entries["w"] == (None, 0.5, 0)
     assert_same([loaded.after["w"]], [-GRADS[0]])
+
+
+def test_torch_sketches_only_what_is_trained_on_and_leaves_nothing_behind(tmp_path):
+    model, backward = ports.torch_model(), torch.autograd.backward
+    optimizer, (x, y) = torch.optim.SGD(model.parameters()), DATA
+    with lion_torch.record(optimizer, tmp_path, model):
+        model(torch.tensor(x[1]))
+        with torch.no_grad():
+            model(torch.tensor(x[2]))
+        (loss := ports.torch_loss(model, x[0], y[0])).backward()
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            ports.torch_loss(twin, x[3], y[3]).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    forward = Trace(tmp_path).step(1).forward()
+    assert (forward.passes, forward.numbers("loss")) == (1, [loss.item()])
+    assert forward.numbers("grad norm") == [pytest.approx(norm.item())]
+    assert np.isin(forward.points[0].values, x[0]).all()
+    assert not any(x._forward_hooks or x._forward_pre_hooks for x in model.modules())
+    assert torch.autograd.backward in (backward, getattr(backward, "__wrapped__", None))
+
+
+@pytest.mark.slow
+def test_torch_compiles_a_watched_model_whole(tmp_path):
+    model = torch.compile(ports.torch_model(), backend="aot_eager", fullgraph=True)
+    with lion_torch.record(optimizer := torch.optim.SGD(model.parameters()), tmp_path, model):
+        ports.train_torch(model, optimizer, DATA)
+    assert numbers(replayed(tmp_path)) == [1, 2, 3, 4]
+
+
+def test_jax_observes_under_jit(tmp_path):
+    params = {"w": jnp.ones(5)}
+    with lion_jax.record(optax.sgd(0.1), tmp_path) as optimizer:
+
+        @quick_jit
+        def step(x):
+            loss, grads = jax.value_and_grad(lambda params: params["w"] @ x)(params)
+            optimizer.observe(x, loss=loss)
+            return optimizer.update(grads, optimizer.init(params), params)
+
+        step(jnp.arange(5.0))
+        with pytest.raises(TypeError, match="the loss must be a tensor, got str"):
+            optimizer.observe(loss="10")
+    assert Trace(tmp_path).step(1).forward().numbers("loss") == [10]
 
 
 def test_bad_arguments_leave_no_folder(tmp_path):

@@ -196,7 +196,7 @@ def train_flax(
     **told,
 ):
     """`how(step)` is the model. Batch `skip` is left out. `resume` sets a fresh state's fields."""
-    optimizer = lion_jax.record(optimizer, folder, **told)
+    optimizer = recorded = lion_jax.record(optimizer, folder, **told)
     optimizer = optax.MultiSteps(optimizer, micro) if micro > 1 else optimizer
 
     @quick_jit
@@ -212,4 +212,4 @@ def train_flax(
         data = batch(step + (step >= skip), rows)
         for x, y in zip(*(np.split(part, micro) for part in data), strict=True):
             params, state = update(_gradient()(params, x, y, how(step)), state, params)
-    jax.effects_barrier()
+    recorded.close()

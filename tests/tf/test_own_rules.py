@@ -12,7 +12,7 @@ import tensorflow as tf
 import lion_tf
 from lion_core import Clip, NAdam, NoDecay, Schedule
 from lion_core import extend as ex
-from lion_porting.diff.replay import Replay
+from lion_porting.diff.replay import RunReplay
 from lion_porting.trace import Trace
 from tests.support.own_rules import NovoGrad, RowsAndColumns, Signum
 
@@ -113,7 +113,7 @@ def test_fit_under_xla_is_exact_and_recorded(tmp_path):
     record = partial(lion_tf.record, optimizer, tmp_path, start=2)
     actual = fit(optimizer, gradients, prepare=record, jit_compile=True)
     assert_same(actual, reference(rule, PARAMS, gradients))
-    replay = Replay()
+    replay = RunReplay()
     for loaded in Trace(tmp_path):
         assert [entry.rule for entry in loaded.step.entries.values()] == [rule]
         replay.load(loaded)

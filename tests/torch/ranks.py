@@ -35,6 +35,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lion_core
 import lion_torch
 from lion_engines.torch.step import Work
+from lion_porting.diff import compare
+from lion_porting.trace import Trace
 from lion_torch import optim
 from lion_torch._optim import cohort
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
@@ -104,6 +106,23 @@ def fsdp2(folder):
         model = fully_shard(network(), mesh=mesh())
         optimizer = lion_torch.from_rule(rule, model.named_parameters(), **mode)
         train_beside_one_process(model, optimizer, network(), rule)
+
+
+def recorded_shards(folder):
+    """Each rank's trace is that of one process."""
+    own = folder / f"traces-{dist.get_rank()}"
+    for name, model in (("sharded", fully_shard(network(), mesh=mesh())), ("single", network())):
+        optimizer = torch.optim.AdamW(model.parameters())
+        with lion_torch.record(optimizer, own / name, model):
+            for step in range(2):
+                optimizer.zero_grad()
+                model(torch.arange(20.0).view(5, 4).add(step).sin()).square().sum().backward()
+                optimizer.step()
+    sharded, single = Trace(own / "sharded"), Trace(own / "single")
+    report = compare(sharded, single)
+    assert (report.finding, report.notes) == (None, [])
+    ours, theirs = (x.step(2).forward().numbers("grad norm") for x in (sharded, single))
+    assert ours == [pytest.approx(theirs[0])]
 
 
 def matrices(folder):
@@ -606,6 +625,7 @@ SCENARIOS = {
     2: [
         ddp,
         fsdp2,
+        recorded_shards,
         own_rules,
         zero,
         zero_among_others,
@@ -632,7 +652,7 @@ SCENARIOS = {
         zero_with_a_partition,
         checkpoint,
     ],
-    3: [fsdp2, matrices, own_rules, int8_slots, checkpoint],
+    3: [fsdp2, recorded_shards, matrices, own_rules, int8_slots, checkpoint],
     4: [each_matrix_has_one_owner],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.

@@ -9,7 +9,7 @@ from typing import Any
 from lion_core._util.lists import one_line
 from lion_porting.diff import Report, compare, plot
 from lion_porting.diff.gaps import percent
-from lion_porting.diff.layers import layer_of
+from lion_porting.diff.pairing import layer_of
 from lion_porting.diff.report import shown
 from lion_porting.mapping import explicit
 from lion_porting.trace import Trace
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=float,
         metavar="GAP",
-        help="the relative gap in gradients that counts as rounding; by default 1e-4 in float32",
+        help="the relative gap that counts as rounding, beside the noise that is measured",
     )
     add("--plot", type=Path, metavar="FILE", help="draw the gaps by step and tensor")
     add("--force", action="store_true", help="let --plot replace a file that it did not write")
@@ -66,6 +66,7 @@ def _fields(report: Report) -> dict[str, Any]:
         "tensor": tensor,
         "side": found and found.side,
         "layer": found and found.layer,
+        "part": found and found.part,
         "summary": found and found.summary,
         "message": found and found.message,
         "settings": [
@@ -98,7 +99,7 @@ def _print(report: Report, a: Trace, b: Trace) -> None:
     if finding := report.finding:
         print(_wrapped(finding.message))
         of_layer = (name for name in report.pairs if layer_of(name) == finding.layer)
-        name = next(of_layer, finding.tensor)
+        name = next(of_layer, "" if finding.part else finding.tensor or "")
         if (partners := report.pairs.get(name, ())) not in ((), (name,)):
             print(_wrapped(f"In B, {name!r} is {', '.join(map(repr, partners))}."))
         if finding.settings:

@@ -1,13 +1,13 @@
 """Once no rule explains both runs: saying what differs between their optimizers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from lion_conformance._common.arrays import wide
+from lion_conformance._common.arrays import flat_norm, wide
 from lion_conformance._common.options import other_options
 from lion_conformance._common.rounding import ROUNDINGS, spacing
 from lion_core import Clip, Rule
@@ -16,15 +16,18 @@ from lion_core._compile.tracing import program_for, reads_shapes
 
 from .. import fit as _fit
 from ..differences import Difference
+from ..replay import sample
 from ..trace import Trace
 from . import schedules
 from .clipping import loop_clips, same_clip
-from .gaps import Gaps, rms
-from .gradients import GAIN
+from .gaps import Gaps, only
 from .optimizers import STORAGE, Optimizers, Pair, formula_differences
 from .pairing import Pairing
-from .replay import Miss, Replay
+from .replay import Miss, RunReplay
 from .report import SIDES, Finding, shown
+
+#: A gap between the gradients may come back this many times larger in the updates.
+GAIN = 100
 
 
 class Blame:
@@ -45,7 +48,9 @@ class Blame:
         for name, found in gradients.each.items():
             self._drifted[name] = max(self._drifted.get(name, 0), found.relative(), drift)
         if optimizers.agree:
-            return None
+            ours, theirs = optimizers.left_out
+            names = ours | {self._name_in_a(1, name) for name in theirs}
+            return self._direct(pair, tolerance, [x for x in names if optimizers.settings(pair, x)])
         follows = [optimizers.explains(side, side) for side in (0, 1)]
         for side in (0, 1):
             miss = optimizers.miss(1 - side, side)
@@ -56,7 +61,7 @@ class Blame:
                     return self._stated(pair, side, miss)
                 return self._unexplained(pair, side, miss)
         self.direct_from = self.direct_from or step
-        return self._direct(pair, tolerance)
+        return self._direct(pair, tolerance, self._pairing.links)
 
     def _name_in_a(self, side: int, name: str) -> str:
         return self._pairing.partners(1).get(name, name) if side else name
@@ -66,7 +71,7 @@ class Blame:
         owed, without = self._optimizers.owed[side], self._optimizers.unclipped[side]
         rule = pair[side].step.entries[miss.tensor].rule
         if without and not without.miss:
-            own = next(iter(loop_clips(pair[side].grads)), None)
+            own = next(iter(loop_clips(pair[side])), None)
         elif owed and rule and self._optimizers.explains(side, side) and rule.clip:
             own = rule.clip
         else:
@@ -153,7 +158,7 @@ class Blame:
             if (step := loaded.step.number) not in other.numbers:
                 break
             lent = self._optimizers.lend(side, loaded.step.entries, other.step(step).entries)
-            (replay := Replay(replay.slots)).follow(loaded, lent)
+            (replay := RunReplay(replay.tensors)).follow(loaded, lent)
             factor = replay.miss.factor if replay.miss else 1
             if factor is None or miss.tensor not in lent or not (lr := lent[miss.tensor].lr):
                 break
@@ -187,7 +192,7 @@ class Blame:
 
     def _explains(self, side: int, miss: Miss, names: list[str], options: dict[str, Any]) -> bool:
         """Whether the other's rule with these options takes the steps, up to one past the miss."""
-        replay, other = Replay(), self._traces[1 - side]
+        replay, other = RunReplay(), self._traces[1 - side]
         for loaded in islice(self._traces[side], min(miss.step + 1, other.numbers[-1])):
             if loaded.step.number not in other.numbers:
                 return False
@@ -225,21 +230,20 @@ class Blame:
                     loaded.grads, loaded.after, None if varying or not entry else entry.lr
                 )
 
-        run = _fit.Run(
-            {name: first.before[name] for name in names if name in first.before}, steps()
-        )
+        run = _fit.Run(only(first.before, names), steps())
         try:
             return _fit.fit([run], near=near, varying_lr=varying)
         except (TypeError, ValueError):  # Nothing to fit, or a user's rule refuses what is tried.
             return None
 
-    def _direct(self, pair: Pair, tolerance: float) -> Finding | None:
+    def _direct(self, pair: Pair, tolerance: float, names: Collection[str]) -> Finding | None:
         """Without a rule to replay, hold the two updates against each other."""
         a, b = pair
         before, after = self._pairing.as_a(b.before), self._pairing.as_a(b.after)
-        for name in filter(a.after.__contains__, after):
+        for name in (name for name in after if name in a.after and name in names):
             settings = self._optimizers.settings(pair, name)
-            weights = [a.before[name], a.after[name], before[name], after[name]]
+            places = sample(a.after[name].size)
+            weights = [x[name].flat[places] for x in (a.before, a.after, before, after)]
             if not _updates_differ(weights, tolerance + GAIN * self._drifted.get(name, 0)):
                 continue
             message = f"The updates of {name!r} differ by more than its gradients explain."
@@ -327,6 +331,6 @@ def _updates_differ(weights: list[np.ndarray], allowed: float) -> bool:
     with np.errstate(invalid="ignore"):
         ours, theirs = wide(weights[1]) - wide(weights[0]), wide(weights[3]) - wide(weights[2])
         moving = np.isfinite(ours) & np.isfinite(theirs) & ((ours != 0) | (theirs != 0))
-        size = max(rms(ours[moving]), rms(theirs[moving]))
+        size = max(flat_norm(ours[moving]), flat_norm(theirs[moving])) / np.sqrt(moving.sum() or 1)
         apart = np.sum(moving & (np.abs(ours - theirs) > noise + allowed * size))
     return bool(apart > moving.sum() * np.sqrt(allowed) + min(2, moving.sum() // 4))

@@ -1,6 +1,7 @@
 """The walk over two traces. Within a step, causes are tried in the order in which they act."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from lion_core._util.progress import progress
 
 from ..differences import Difference
 from ..trace import Loaded, Trace
-from .blame import Blame
-from .gaps import Arrays, Gaps, epsilon, percent, worst
-from .gradients import GAIN, Gradients
+from .blame import GAIN, Blame
+from .forward import Passes
+from .gaps import Arrays, Gaps, epsilon, mapped, only, percent, worst
+from .gradients import Gradients
+from .health import Health
 from .optimizers import Optimizers, Pair, formula_differences
-from .pairing import pair
+from .pairing import layer_scales, pair
 from .report import SIDES, Curves, Finding, Report
 
 #: Weights that are further apart than this when the common steps begin have diverged before.
@@ -50,14 +53,18 @@ class _Comparison:
     def __init__(
         self, traces: tuple[Trace, Trace], steps: range, mapping: Any, tolerance: float | None
     ) -> None:
-        self.traces, self.steps = traces, steps
+        self.traces, self.steps, self.tolerance = traces, steps, tolerance
         self.pairing = pair(*traces, steps.start, mapping)
-        self.gradients = Gradients(traces, self.pairing, tolerance)
+        self.gradients = Gradients(traces[0].start.weights, self.pairing, tolerance)
         self.optimizers = Optimizers(self.pairing)
         self.blame = Blame(traces, self.pairing, self.optimizers)
         pairs = {name: link.sources for name, link in self.pairing.links.items()}
         self.report = Report(steps, pairs, Curves(list(pairs), steps), notes=self.pairing.notes)
         self.previous = Gaps({}, {})  # Of the weights after the step before.
+        self.health = Health(self.pairing)
+        self.modules = self.pairing.modules()
+        self.buffers: Finding | None = None  # They change no step, so all else comes first.
+        self.unsketched: int | None = None  # The first step whose sketches do not fit together.
         self.idle: dict[str, Difference] = {}  # Settings that differ, so far without effect.
         self.unpaired: dict[str, None] = {}
         self.paired = [self.pairing.partners(side) for side in (0, 1)]
@@ -69,15 +76,17 @@ class _Comparison:
         sides = [self._from_first_common_step(side) for side in (0, 1)]
         for step in progress(self.steps, "comparing steps"):
             a, b = map(next, sides)
-            gradients = self.gradients.measure(a, b)
+            self.gradients.measure(a, b)
+            gradients = self.gradients.relative
             report.finding = report.finding or self._judge((a, b))
             self.previous = Gaps(a.after, self.pairing.as_a(b.after))
             weights = self.previous.relative()
-            compared = compared or any(a.after[name].size for name in weights)
+            compared = compared or bool(self.previous.overall.elements)
             report.curves.add(step, weights, gradients)
             differing = (name for gaps in (gradients, weights) for name in gaps if gaps[name])
             if not report.first_difference and (name := next(differing, None)) is not None:
                 report.first_difference = step, name
+        report.finding = report.finding or self.buffers
         if self.pairing.doubt and not report.finding:
             raise ValueError(self.pairing.doubt)
         if not (compared or report.finding):
@@ -96,10 +105,14 @@ class _Comparison:
     def _judge(self, pair: Pair) -> Finding | None:
         a, b = pair
         first = a.step.number == self.steps.start
-        drift, tolerance = self.gradients.drift(a, b), self.gradients.tolerance(a, b)
-        finding = self._at_first_step(pair, tolerance) if first else self._changed(pair)
-        finding = finding or self.gradients.judge(a, b, drift, first)
-        if finding:
+        before = self.previous
+        if first or a.step.before or b.step.before:
+            before = Gaps(a.before, self.pairing.as_a(b.before))
+        drift, tolerance = before.overall.relative(), self.gradients.tolerance(before.epsilon)
+        finding = (
+            self._at_first_step(pair, before, tolerance) if first else self._changed(pair, before)
+        )
+        if finding := finding or self._model(pair, before):
             return finding
         self.optimizers.follow(pair, self.gradients.prepared, self.gradients.clips)
         for loaded, paired, trace in zip(pair, self.paired, self.traces, strict=True):
@@ -108,13 +121,25 @@ class _Comparison:
         for name in a.after:
             for found in self.optimizers.settings(pair, name):
                 self.idle.setdefault(found.setting, found)
-        return self.blame.judge(pair, self.gradients.gaps, drift, tolerance)
+        finding = self.blame.judge(pair, self.gradients.gaps, drift, tolerance)
+        return finding or self.health.judge(pair)
+
+    def _model(self, pair: Pair, weights: Gaps) -> Finding | None:
+        a, b = (loaded.step.forward() for loaded in pair)
+        drifts = (weights.each[name].relative(x) for name, x in layer_scales(weights).items())
+        step = pair[0].step.number
+        passes = Passes((a, b), self.modules, step, max(drifts, default=0), self.tolerance)
+        finding = self.gradients.judge(*pair, weights, passes)
+        if a.points and b.points and not passes.compared:
+            self.unsketched = self.unsketched or step
+        self.buffers = self.buffers or passes.buffers()
+        return finding
 
     def _initial_weights(self) -> Finding | None:
         a, b = (trace.start for trace in self.traces)
         if (a.updates, b.updates) != (0, 0):
             return None
-        ours, theirs = dict(a.weights), self.pairing.as_a(b.weights)
+        ours, theirs = a.weights, self.pairing.as_a(b.weights)
         gaps = {name: found.relative() for name, found in Gaps(ours, theirs).each.items()}
         wrong = {n: gap for n, gap in gaps.items() if gap > 2 * epsilon(ours[n], theirs[n])}
         if not wrong:
@@ -126,8 +151,7 @@ class _Comparison:
         )
         return Finding("weights", 1, name, f"the initial values of {name!r}", message)
 
-    def _at_first_step(self, pair: Pair, tolerance: float) -> Finding | None:
-        before = Gaps(pair[0].before, self.pairing.as_a(pair[1].before))
+    def _at_first_step(self, pair: Pair, before: Gaps, tolerance: float) -> Finding | None:
         step, drift = self.steps.start, before.overall.relative()
         if drift > max(_DRIFTED, tolerance):
             message = (
@@ -154,8 +178,8 @@ class _Comparison:
                 return Finding("state", a.number, name, "the optimizer's count of steps", message)
         slots = [self._slots(side, loaded) for side, loaded in enumerate(pair)]
         for slot in (slot for slot in slots[0] if slot in slots[1] and slot != "carry"):
-            held = {name: slots[0][slot][name] for name in alike if name in slots[0][slot]}
-            gaps = Gaps(held, self.pairing.as_a(slots[1][slot])).relative()
+            held = only(slots[0][slot], alike), self.pairing.as_a(slots[1][slot])
+            gaps = Gaps(*held, known_only=True).relative()
             # One kink before the window stays in the slots for a while.
             if gaps and max(gaps.values()) > max(allowed, 0.1):
                 name = worst(gaps)
@@ -165,22 +189,27 @@ class _Comparison:
 
     def _slots(self, side: int, loaded: Loaded) -> Mapping[str, Arrays]:
         """As stored or else as replayed, and spread to each weight's shape to take its layout."""
-        replay = self.optimizers.own[side]
-        replay.load(loaded)
-        found: dict[str, dict[str, Any]] = {}
-        for name, weight in loaded.after.items() if loaded.step.whole or not replay.miss else ():
-            if (rule := loaded.step.entries[name].rule) is None:
-                continue
-            for slot, (value, _) in replay.slots.get(name, {}).items():
-                shape = rule._slot_shape(slot, weight.shape, keepdims=True)
-                array = value.view(weight.dtype) if value.size > np.prod(shape) else value
-                array = converted(array, "float32") if array.dtype == np.int8 else array
-                found.setdefault(slot, {})[name] = np.broadcast_to(
-                    array.reshape(shape), weight.shape
-                )
-        return found
+        run, step = self.optimizers.own[side], loaded.step
+        held: dict[str, Any] = dict(step.slots)
+        for name, replay in () if step.whole or run.miss else run.tensors.items():
+            for slot, (value, _) in replay.slots.items():
+                held.setdefault(slot, {})[name] = value
 
-    def _changed(self, pair: Pair) -> Finding | None:
+        def spread(slot: str, name: str, array: np.ndarray) -> np.ndarray:
+            weight, rule = loaded.after[name], step.entries[name].rule
+            shape = rule._slot_shape(slot, weight.shape, keepdims=True) if rule else weight.shape
+            array = converted(array.reshape(-1), "float32") if array.dtype == np.int8 else array
+            if not step.whole:
+                array = array.view(weight.dtype) if weight.dtype.kind == "c" else array
+                if shape == weight.shape and (places := run.tensors[name].places) is not None:
+                    array, sampled = np.full(weight.size, np.nan, array.dtype), array
+                    array[places] = sampled
+            return np.broadcast_to(array.reshape(shape), weight.shape)
+
+        names = [name for name, entry in step.entries.items() if entry.rule]
+        return {slot: mapped(only(x, names), partial(spread, slot)) for slot, x in held.items()}
+
+    def _changed(self, pair: Pair, before: Gaps) -> Finding | None:
         """Weights that the loop wrote to between two steps, as a constraint does."""
         in_a = self.paired[1]
         changed: list[set[str | None]] = [
@@ -190,7 +219,6 @@ class _Comparison:
         if not any(changed):
             return None
         earlier = self.previous.relative()
-        before = Gaps(pair[0].before, self.pairing.as_a(pair[1].before))
         for name, gap in before.relative().items():
             sides = [side for side, names in zip(SIDES, changed, strict=True) if name in names]
             allowed = _WIDENING * (earlier.get(name, 0) + epsilon(pair[0].before[name]))
@@ -227,4 +255,18 @@ class _Comparison:
         if self.idle:
             settings = "; ".join(map(str, self.idle.values()))
             notes.append(f"These differ, with no effect beyond rounding in any step: {settings}.")
-        return notes + self.gradients.notes()
+        if names := sorted(set().union(*optimizers.left_out)):
+            notes.append(
+                f"Too large to replay, so only their settings were compared: {listed(names)}."
+            )
+        if self.unsketched:
+            notes.append(
+                f"At step {self.unsketched} the runs split or order their batches differently, so "
+                "their forward passes were not compared."
+            )
+        if step := self.gradients.blind_from:
+            notes.append(
+                f"From step {step} on the runs are so far apart that a fault in the gradients "
+                "would not show."
+            )
+        return notes

@@ -19,12 +19,14 @@ from ..snapshot.comparing import buffer_scale
 from ..trace import Entry, Loaded
 from .clipping import same_clip
 from .pairing import Pairing
-from .replay import Miss, Replay
+from .replay import Miss, RunReplay
 
 Pair = tuple[Loaded, Loaded]
 
 #: Two schedulers may differ by this share of the lr, and by this share of its peak.
 _LR_ROUNDING, _PEAK_ROUNDING = 1e-4, 1e-6
+#: The settings whose work a loop may do to the gradients instead.
+_PREPARING = "clip", "clip_eps", "maximize"
 
 
 class Optimizers:
@@ -41,13 +43,14 @@ class Optimizers:
 
     def __init__(self, pairing: Pairing) -> None:
         self._partners = [pairing.partners(side) for side in (0, 1)]
-        self.own = [Replay(), Replay()]
-        self.borrowed: list[Replay | None] = [None, None]
+        self.own = [RunReplay(), RunReplay()]
+        self.borrowed: list[RunReplay | None] = [None, None]
         self.stated = [False, False]
         self.lent: list[dict[str, Entry]] = [{}, {}]
         self.owed: Sequence[Clip | None] = [None, None]
-        self.unclipped: list[Replay | None] = [None, None]
+        self.unclipped: list[RunReplay | None] = [None, None]
         self._prepared = False
+        self._made_up = False  # Whether a loop was seen to do what the other's rule does.
         self._lacks_clip = [False, False]  # Whether its own rule lacks the clip that it owes.
         self._usable = [True, True]  # Whether the other's rule has a state to start from.
         self._peak = 0.0
@@ -62,6 +65,7 @@ class Optimizers:
         entries = [loaded.step.entries for loaded in pair]
         self.stated = [any(entry.rule for entry in each.values()) for each in entries]
         self.owed, self._prepared = clips[::-1], prepared
+        self._made_up |= prepared
         lrs = (abs(entry.lr or 0) for each in entries for entry in each.values())
         self._peak = max(self._peak, *lrs)
         for side, loaded in enumerate(pair):
@@ -74,7 +78,9 @@ class Optimizers:
                 self._lacks_clip[side] = any(not same_clip(rule.clip, clip) for rule in rules)
             if (replay := self.borrowed[side]) and self._usable[side]:
                 if clip:
-                    without = self.unclipped[side] = self.unclipped[side] or Replay(replay.slots)
+                    without = self.unclipped[side] = self.unclipped[side] or RunReplay(
+                        replay.tensors
+                    )
                     without.follow(loaded, {n: _unclipped(entry) for n, entry in lent.items()})
                 replay.follow(loaded, lent)
             self.own[side].follow(loaded, entries[side])
@@ -94,6 +100,12 @@ class Optimizers:
         whole = (rule_of for rule_of in (0, 1) if not self._lacks_clip[rule_of])
         return any(self.explains(rule_of, 0) and self.explains(rule_of, 1) for rule_of in whole)
 
+    @property
+    def left_out(self) -> list[set[str]]:
+        """By side, the tensors that a replay had no room for."""
+        sides = zip(self.own, self.borrowed, strict=True)
+        return [own.left_out | (borrowed or own).left_out for own, borrowed in sides]
+
     def same_lr(self, a: float, b: float) -> bool:
         return math.isclose(a, b, rel_tol=_LR_ROUNDING, abs_tol=_PEAK_ROUNDING * self._peak)
 
@@ -108,6 +120,9 @@ class Optimizers:
             found.append(Difference("lr", ours.lr, theirs.lr, False))
         if ours.rule and theirs.rule:
             found += formula_differences(ours.rule, theirs.rule, pair[0].after[name].dtype.name)
+        rules = zip(self.owed, (ours.rule, theirs.rule), strict=True)
+        if self._made_up or any(clip and x and same_clip(x.clip, clip) for clip, x in rules):
+            found = [each for each in found if each.setting not in _PREPARING] or found
         return tuple(found)
 
     def lend(
@@ -123,22 +138,22 @@ class Optimizers:
                 lent[name] = Entry(rule, lr, own.updates if own.rule else other.updates)
         return lent
 
-    def _fork(self, side: int, loaded: Loaded) -> Replay:
+    def _fork(self, side: int, loaded: Loaded) -> RunReplay:
         """The other's rule takes over this side's state."""
-        slots = {}
+        forked = RunReplay(self.own[side].tensors)
         for name, lent in self.lent[side].items():
-            own = loaded.step.entries[name]
+            own, replay = loaded.step.entries[name], forked.tensors.get(name)
             if lent.rule is None or own.updates == 0:
-                continue
-            held = slots[name] = dict(self.own[side].slots.get(name, {}))
-            if own.rule is None or self.own[side].miss:
+                forked.tensors.pop(name, None)
+            elif own.rule is None or self.own[side].miss:
                 self._usable[side] &= not lent.rule.slots
-            elif "momentum_buffer" in held and own.lr:
+            elif replay and "momentum_buffer" in replay.slots and own.lr:
                 scale = buffer_scale(own.rule._with(lr=abs(own.lr), schedule=None), lent.rule, 0)
-                value, error = held["momentum_buffer"]
+                value, error = replay.slots["momentum_buffer"]
                 scaled = np.asarray(value * scale, value.dtype)
-                held["momentum_buffer"] = Bounded(scaled, error * scale + 1e-6 * np.abs(scaled))
-        return Replay(slots)
+                buffer = Bounded(scaled, error * scale + 1e-6 * np.abs(scaled))
+                replay.slots = replay.slots | {"momentum_buffer": buffer}
+        return forked
 
 
 def formula_differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Difference, ...]:
@@ -168,7 +183,7 @@ def _lent_rule(own: Rule | None, other: Rule, prepared: bool, owed: Clip | None)
         other = _with_clip(other, owed)
     elif prepared:
         kept = {"clip": None, "maximize": False} if own is None else vars(own)
-        other = other._with(**{k: kept[k] for k in ("clip", "clip_eps", "maximize") if k in kept})
+        other = other._with(**{k: kept[k] for k in _PREPARING if k in kept})
     if own is None:
         return other
     if all(found.setting in STORAGE for found in formula_differences(own, other, "float64")):

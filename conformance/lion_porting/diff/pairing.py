@@ -1,22 +1,23 @@
 """Which of B's tensors is which of A's, and in what layout."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_conformance._common.arrays import wide
+from lion_conformance._common.arrays import norm, wide
+from lion_core._util.lazy import Lazy
 from lion_core._util.lists import listed, shortened
 
 from ..mapping import Link, Matching, match
 from ..mapping.layouts import Layout, Shape, by_shape
 from ..mapping.patterns import alternatives
 from ..trace import Trace
-from .gaps import Arrays, Gaps, epsilon, gap, rms
-from .layers import layer_of
+from .gaps import Arrays, Gaps, epsilon, gap, only
 from .report import Finding
 from .shortlist import Shortlist, sample
 
@@ -30,26 +31,28 @@ class Pairing(NamedTuple):
     """Tensors go by their names in A.
 
     Attributes:
-        order: That of the forward pass, as far as a framework keeps it. JAX sorts by name.
         finding: Set if a tensor has no partner because the weights are not the same.
         doubt: Why some tensors that do have a partner could not be paired.
     """
 
     links: dict[str, Link]
-    order: list[str]
     finding: Finding | None
     doubt: str
     notes: list[str]
 
-    def as_a(self, arrays: Arrays) -> dict[str, np.ndarray]:
+    def as_a(self, arrays: Arrays) -> Arrays:
         """B's arrays, with A's names and layouts."""
         held = {n: link for n, link in self.links.items() if all(s in arrays for s in link.sources)}
-        return {name: link.apply(arrays) for name, link in held.items()}
+        return Lazy({name: partial(link.apply, arrays) for name, link in held.items()})
 
     def partners(self, side: int) -> dict[str, str]:
         """For each tensor of that side, one of the other's."""
         pairs = [(name, source) for name, link in self.links.items() for source in link.sources]
         return {pair[side]: pair[1 - side] for pair in pairs}
+
+    def modules(self) -> dict[str, str]:
+        """For each of A's modules that has weights, B's."""
+        return {layer_of(name): layer_of(other) for name, other in self.partners(0).items()}
 
     def odd_squares(self) -> list[str]:
         """A square matrix that was copied as it is has the right values, but is the wrong layer."""
@@ -66,7 +69,7 @@ class Pairing(NamedTuple):
 def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
     """Match the earliest weights that both have. `first` is the first step that both hold."""
     together = a.start.updates == b.start.updates
-    ours, theirs = (t.start.weights if together else weights_before(t, first) for t in (a, b))
+    ours, theirs = (t.start.weights if together else t.weights_before(first) for t in (a, b))
     step = (a.start.updates or 0) + 1 if together else first
     same_framework = a.start.framework == b.start.framework
     found = match(theirs, ours, mapping, verify=False, same_framework=same_framework)
@@ -111,17 +114,19 @@ def pair(a: Trace, b: Trace, first: int, mapping: Mapping[str, Any]) -> Pairing:
         notes.append(f"Not compared, in A: {listed(skipped)}.")
     if not links and not finding:
         raise ValueError("the mapping leaves no tensor to compare")
-    places = {source: at for at, source in enumerate(theirs)}
-    order = [*links] if a.start.framework != "jax" else []
-    if not order and b.start.framework != "jax":
-        order = sorted(links, key=lambda name: places[links[name].sources[0]])
-    return Pairing(links, order, finding, doubt, notes)
+    return Pairing(links, finding, doubt, notes)
 
 
-def weights_before(trace: Trace, number: int) -> Arrays:
-    step = trace.step(number)
-    previous = {} if step.whole or number == trace.numbers[0] else trace.step(number - 1).weights
-    return {**previous, **step.before}
+def layer_of(name: str) -> str:
+    """The module that holds a weight, by the name that its sketches have."""
+    return re.sub(r"[./]?[^./]*$", "", name.removesuffix("/value").removeprefix("params/"), count=1)
+
+
+def layer_scales(gaps: Gaps, least: float = 0.0) -> dict[str, float]:
+    """For each tensor, the size of the largest in its module."""
+    layers = _grouped(list(gaps.each), layer_of).values()
+    sizes = [max(least, *(gaps.each[name].size for name in own)) for own in layers]
+    return {name: size for own, size in zip(layers, sizes, strict=True) for name in own}
 
 
 def _left_over(found: Matching, links: Mapping[str, Link]) -> tuple[list[str], list[str]]:
@@ -140,13 +145,11 @@ def _fused(
     """A query, key and value that are one on the other side: by weights, and then by gradients."""
 
     def matched(targets: list[str], sources: list[str], mapping: Any = None) -> Matching:
-        ours, theirs = (
-            {n: x[n] for n in own} for x, own in zip(weights, (targets, sources), strict=True)
-        )
+        ours, theirs = (only(x, own) for x, own in zip(weights, (targets, sources), strict=True))
         return match(theirs, ours, mapping, verify=False)
 
     def apart(links: Mapping[str, Link], a: Arrays, b: Arrays) -> float:
-        held = Pairing(dict(links), [], None, "", []).as_a(b)
+        held = Pairing(dict(links), None, "", []).as_a(b)
         return Gaps(a, held).overall.relative()
 
     found: dict[str, Link] = {}
@@ -179,13 +182,12 @@ def _by_nearness(
     by_layer = _grouped(found.unused, layer_of)
     partners = {layer_of(name): layer_of(link.sources[0]) for name, link in found.links.items()}
 
-    @cache
     def arrays(side: int, name: str) -> list[np.ndarray]:
         """The weight, and its gradients at a size of 1, since a loop may scale or clip them."""
         weight = weights[side][name]
         own = [step[side].get(name, np.zeros_like(weight)) for step in grads]
         with np.errstate(all="ignore"):
-            return [weight, *(grad / (rms(wide(grad)) or 1) for grad in own)]
+            return [weight, *(grad / (norm(grad) or 1) for grad in own)]
 
     @cache
     def shortlist(target: Shape) -> Shortlist[tuple[str, Layout]]:

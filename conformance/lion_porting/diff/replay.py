@@ -1,42 +1,23 @@
-"""One run's own gradients through the reference, with a bound on what rounding may do.
-
-As in `check_close`, each step starts from the run's own weights. Only slots are the reference's.
-"""
+"""A trace's steps through the reference, up to the first that its rules do not explain."""
 
 import math
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from lion_conformance._common.arrays import wide
-from lion_conformance._common.rounding import (
-    Bounded,
-    RoundingOps,
-    beyond,
-    operands,
-    spacing,
-    step_scalars,
-)
-from lion_core import Rule
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.codes import converted
-from lion_core._compile.driver import filled
-from lion_core._compile.global_norm import global_norm
-from lion_core._compile.layout import chunks
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import COMPLEX, HALF, real
+from lion_conformance._common.rounding import Bounded, spacing
 from lion_core._ir.shapes import Form
 from lion_core._reference import as_reals
 
+from ..replay import ELEMENTS, Prediction, Replay
 from ..trace import Entry, Loaded
 
-#: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.
-_HALF_ROUNDINGS = 8
-#: Every value in a formula is an array with another for its error, so large tensors go in parts.
-_PART = 2**15
+#: Of the tensors that are replayed whole. Every value in a formula is an array of their size, with
+#: another for its error.
+_WHOLE_ELEMENTS = 2**21
 
 
 class Miss(NamedTuple):
@@ -54,143 +35,103 @@ class Miss(NamedTuple):
     factor: float | None
 
 
-class Replay:
+class RunReplay:
     """The reference's slots along one run.
 
     Attributes:
         miss: The first step that went wrong, after which it follows no more.
+        left_out: The tensors that would have to be replayed whole, and find no room.
     """
 
-    def __init__(self, slots: Mapping[str, dict[str, Bounded]] | None = None) -> None:
-        self.slots = dict(slots or {})
+    def __init__(self, tensors: Mapping[str, Replay] | None = None) -> None:
+        self.tensors = {name: replay.fork() for name, replay in (tensors or {}).items()}
         self.miss: Miss | None = None
+        self.left_out: set[str] = set()
 
     def load(self, loaded: Loaded) -> None:
         """Take over the run's own slots, if this step has them."""
-        for name in loaded.after if loaded.step.whole else ():
-            held = {slot: group[name] for slot, group in loaded.step.slots.items() if name in group}
-            self.slots[name] = {slot: Bounded(as_reals(array)) for slot, array in held.items()}
+        for name, replay in self._replays(loaded, loaded.step.entries) if loaded.step.whole else ():
+            groups = loaded.step.slots.items()
+            replay.load(
+                {slot: replay.pick(own[name]).copy() for slot, own in groups if name in own}
+            )
 
     def follow(self, loaded: Loaded, entries: Mapping[str, Entry]) -> None:
         """Take one step with these rules, for the tensors that have one."""
         if self.miss:
             return
-        rules = {
-            n: _unscheduled(e.rule) for n, e in entries.items() if e.rule and n in loaded.grads
-        }
-        programs = {
-            name: program_for(
-                rule, x.dtype.name, loaded.grads[name].dtype.name, Form(x.shape, loaded.output_axis)
-            )
-            for name, rule in rules.items()
-            for x in [loaded.after[name]]
-        }
-        clipped = [
-            (Bounded(as_reals(loaded.grads[name])), program.grad_dtype, program.work)
-            for name, program in programs.items()
-            if program.reads("grad_norm")
-        ]
-        # In a run without a rule, a tensor that has no partner counts towards the norm as well.
-        others = [as_reals(grad) for name, grad in loaded.grads.items() if name not in rules]
-        clipped += [(Bounded(x), x.dtype.name, clipped[0][2]) for x in others if clipped]
-        ops = RoundingOps(flips=True)
-        norms = global_norm(ops, clipped)
-        predicted = {}
-        for name, program in programs.items():
-            param = loaded.before[name]
-            slots = self._slots_for(name, program, rules[name], param)
-            inputs: dict[str, Any] = operands(param, loaded.grads[name], slots)
-            inputs |= {**_scalars(program, entries[name]), "grad_norm": norms.get(program.work)}
-            result = _run(ops, program, inputs)
-            self.slots[name] = {slot: result[slot] for slot in program.slots}
-            predicted[name] = _with_half_roundings(result, loaded.after[name].dtype.name)
-        for name in entries.keys() - loaded.grads.keys():  # These must stay where they are.
-            if entries[name].rule:
-                predicted[name] = Bounded(as_reals(loaded.before[name]))
+        found, norm = {}, cache(lambda: _global_norm(loaded, entries))
+        for name, replay in self._replays(loaded, entries):
+            (rule, lr, updates), before = entries[name], replay.pick(loaded.before[name])
+            assert rule is not None
+            if name in loaded.grads:
+                grad, size = replay.pick(loaded.grads[name]), norm() if rule.clip else 0.0
+                moved = replay.step(rule, before, grad, lr=lr or 0, updates=updates, grad_norm=size)
+            else:  # It must stay where it is.
+                moved = Prediction(wide(before), Bounded(as_reals(before)), 0 * wide(before))
+            found[name] = moved, wide(replay.pick(loaded.after[name]))
         with np.errstate(all="ignore"):
-            self.miss = _first_miss(loaded, predicted)
+            self.miss = self._first_miss(loaded, found)
 
-    def _slots_for(
-        self, name: str, program: Program, rule: Rule, param: np.ndarray
-    ) -> dict[str, Bounded]:
-        """Another rule's slot serves if it has the same name and size."""
-        held, slots = self.slots.get(name, {}), {}
-        for slot, kind in program.slots.items():
-            size = math.prod(rule._slot_shape(slot, param.shape)) * (2 if kind in COMPLEX else 1)
-            if slot in held and held[slot].value.size == size:
-                slots[slot] = held[slot]._replace(value=converted(held[slot].value, real(kind)))
-            else:
-                start = program.initial_values(NUMPY, rule._hypers)[slot]
-                slots[slot] = Bounded(filled((size,), real(kind), start))
-        return slots
+    def _replays(
+        self, loaded: Loaded, entries: Mapping[str, Entry]
+    ) -> Iterator[tuple[str, Replay]]:
+        """The first tensor of each shape and rule gets room before any second one does."""
+        wanted, kinds, turns = {}, dict[object, int](), {}
+        for name, (rule, _, _) in entries.items():
+            if rule:
+                weight = loaded.after[name]
+                form = Form(weight.shape, loaded.output_axis)
+                wanted[name] = Replay.of(form, weight.dtype.name, [rule])
+                kinds[form, rule] = kinds.get((form, rule), 0) + 1
+                turns[name] = kinds[form, rule], weight.size
+        room = _WHOLE_ELEMENTS
+        for name in sorted(wanted, key=turns.__getitem__):
+            size = turns[name][1]
+            if wanted[name].places is None and size > ELEMENTS:
+                if size > room:
+                    self.left_out.add(name)
+                room -= size * (size <= room)
+        for name, replay in wanted.items():
+            held = self.tensors.get(name)
+            if name not in self.left_out:
+                if held is None or (replay.places is None and held.places is not None):
+                    self.tensors[name] = replay
+                yield name, self.tensors[name]
 
-
-@lru_cache(maxsize=64)
-def _unscheduled(rule: Rule) -> Rule:
-    return rule._with(schedule=None) if rule.schedule else rule
-
-
-@lru_cache(maxsize=64)
-def _scalars(program: Program, entry: Entry) -> dict[str, Bounded]:
-    """Tensors share them, and so do two runs with one rule."""
-    assert entry.rule is not None
-    return step_scalars(program, {**entry.rule._hypers, "lr": entry.lr}, entry.updates)
-
-
-def _run(ops: RoundingOps, program: Program, inputs: Mapping[str, Any]) -> dict[str, Bounded]:
-    function, size = program.dense(ops.guarded), inputs["param"].value.size
-    if size <= _PART or not program.is_elementwise:  # A norm needs the whole tensor.
-        return ops.call(function, inputs)
-    joined: dict[str, Bounded] = {}
-    sliced = {"param", "grad", *program.slots} - program.axes.keys()
-    for part in (slice(start, stop) for _, start, stop in chunks([size], _PART)):
-        parts = {n: Bounded(*(x[part] if np.ndim(x) else x for x in inputs[n])) for n in sliced}
-        result = ops.call(function, {**inputs, **parts})
-        for name in result.keys() - program.axes.keys():
-            if name not in joined:
-                joined[name] = Bounded(np.empty(size, result[name].value.dtype), np.empty(size))
-            joined[name].value[part], joined[name].error[part] = result[name]
-    return result | joined
-
-
-def _with_half_roundings(result: Mapping[str, Bounded], dtype: str) -> Bounded:
-    param = result["param"]
-    if dtype not in HALF:
-        return param
-    slack = spacing(param.value, dtype) + _HALF_ROUNDINGS * spacing(result["update"].value, dtype)
-    return param._replace(error=param.error + slack)
-
-
-def _first_miss(loaded: Loaded, predicted: Mapping[str, Bounded]) -> Miss | None:
-    for name in filter(predicted.__contains__, loaded.after):
-        expected, actual = predicted[name], wide(loaded.after[name])
-        if (wrong := beyond(expected, actual)).any():
-            apart = np.nan_to_num(np.abs(actual - wide(expected.value)), nan=np.inf)
-            at, weight = int(np.argmax(np.where(wrong, apart, -1))), loaded.after[name]
-            before = wide(loaded.before[name])[at]
-            element = np.unravel_index(at * weight.size // actual.size, weight.shape)
-            moves = float(wide(expected.value)[at] - before), float(actual[at] - before)
-            factor = _common_factor(loaded, predicted)
-            return Miss(loaded.step.number, name, tuple(map(int, element)), *moves, factor)
-    return None
-
-
-def _common_factor(loaded: Loaded, predicted: Mapping[str, Bounded]) -> float | None:
-    """The lr scales every update, and little else does."""
-
-    def moves(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        before, error = wide(loaded.before[name]), predicted[name].error
-        ours, theirs = wide(predicted[name].value) - before, wide(loaded.after[name]) - before
-        dtype = predicted[name].value.dtype.name
-        return ours, theirs, error + spacing(wide(loaded.after[name]), dtype)
-
-    product = square = 0.0
-    for ours, theirs, error in map(moves, predicted):
-        sure = error < np.abs(ours)
-        product, square = product + ours[sure] @ theirs[sure], square + ours[sure] @ ours[sure]
-    if not 0 < square < np.inf or not 0 <= (factor := float(product / square)) < np.inf:
+    def _first_miss(
+        self, loaded: Loaded, found: Mapping[str, tuple[Prediction, np.ndarray]]
+    ) -> Miss | None:
+        for name, (moved, actual) in found.items():
+            if (wrong := moved.misses(actual)).any():
+                expected, replay = wide(moved.after.value), self.tensors[name]
+                apart = np.nan_to_num(np.abs(actual - expected), nan=np.inf)
+                at = int(np.argmax(np.where(wrong, apart, -1)))
+                place = at // 2 if loaded.after[name].dtype.kind == "c" else at
+                place = place if replay.places is None else replay.places[place]
+                element = tuple(map(int, np.unravel_index(place, replay.form.shape)))
+                ours, theirs = (float(x[at] - moved.before[at]) for x in (expected, actual))
+                return Miss(loaded.step.number, name, element, ours, theirs, _common_factor(found))
         return None
-    for ours, theirs, error in map(moves, predicted):
-        if np.any(np.abs(theirs - factor * ours) > (1 + factor) * error + 1e-3 * np.abs(theirs)):
-            return None
-    return factor
+
+
+def _global_norm(loaded: Loaded, entries: Mapping[str, Entry]) -> float:
+    """In a run without a rule, a tensor that has no partner counts towards the norm as well."""
+    rules = ((entries[name].rule, x) for name, x in loaded.norms.items())
+    return math.hypot(
+        *(x for rule, x in rules if not rule or (rule.clip and rule.clip.global_norm))
+    )
+
+
+def _common_factor(found: Mapping[str, tuple[Prediction, np.ndarray]]) -> float | None:
+    """The lr scales every update, and little else does."""
+    moves = [
+        (wide(value) - before, actual - before, error + spacing(actual, value.dtype.name))
+        for (before, (value, error), _), actual in found.values()
+    ]
+    ours, theirs, error = map(np.concatenate, zip(*moves, strict=True))
+    sure = error < np.abs(ours)
+    if not 0 <= (factor := float(ours[sure] @ theirs[sure] / (ours[sure] @ ours[sure]))) < np.inf:
+        return None
+    apart = np.abs(theirs - factor * ours) > (1 + factor) * error + 1e-3 * np.abs(theirs)
+    return None if apart.any() else factor

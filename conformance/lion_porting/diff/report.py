@@ -16,24 +16,27 @@ class Finding(NamedTuple):
     """The first thing that rounding does not explain.
 
     Attributes:
-        cause: "weights", "gradients", "schedule", "formula", "state", or "earlier" than any step
-            that both traces hold.
+        cause: "weights", "gradients", "schedule", "formula", "state", "buffers", "nonfinite",
+            or "earlier" than any step that both traces hold.
         tensor: By its name in A, unless only B has it.
         summary: The cause in a few words, to follow "Cause:".
         message: The evidence.
         side: "A" or "B", if one of them is at fault whatever the other did.
         settings: Those in which the two optimizers differ.
-        layer: Where the model differs, if the gradients show that.
+        layer: Where the model differs, if the sketches show that.
+        part: Under "gradients", what was found to differ: "data", "model", "random", "loss" or
+            "backward".
     """
 
     cause: str
     step: int
-    tensor: str
+    tensor: str | None
     summary: str
     message: str
     side: str | None = None
     settings: tuple[Difference, ...] = ()
     layer: str | None = None
+    part: str | None = None
 
 
 class Curves:

@@ -1,13 +1,14 @@
 """The few hundred elements of observed runs that a fit looks at, as flat float64 arrays."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_conformance._common.arrays import wide
+from lion_conformance._common.arrays import norm
 from lion_conformance._common.rounding import ROUNDINGS, spacing
 from lion_conformance._harness.vectors.streams import Noise
 from lion_core._ir.dtypes import real
@@ -116,11 +117,10 @@ def _read(run: Run) -> Iterator[tuple[Tensor, np.ndarray]]:
     before = {name: _pick(run.start[name], places) for name, places in chosen.items()}
     rows: dict[str, list[np.ndarray]] = {name: [] for name in chosen}
     for step in itertools.islice(run.steps, STEPS):
-        grads = {name: grad for name, grad in step.grads.items() if grad is not None}
-        with np.errstate(all="ignore"):
-            norms = {name: np.linalg.norm(wide(np.asarray(x))) for name, x in grads.items()}
-            global_norm = np.linalg.norm(list(norms.values()))
-        rows = {name: earlier for name, earlier in rows.items() if name in grads}
+        grads: Mapping[str, Any] = step.grads
+        norms = {name: norm(np.asarray(x)) for name, x in grads.items() if x is not None}
+        global_norm = math.hypot(*norms.values())
+        rows = {name: earlier for name, earlier in rows.items() if name in norms}
         for name, earlier in rows.items():
             after = _pick(step.weights[name], chosen[name])
             dtype = real(np.asarray(step.weights[name]).dtype.name)

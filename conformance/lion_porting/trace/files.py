@@ -15,15 +15,20 @@ from lion_core._files.container import checksum, header_field
 from lion_core._ir.dtypes import check_gradient, check_parameter
 from lion_core._rule import Rule
 from lion_core._util.checks import whole_number
-from lion_core._util.lazy import Lazy
+from lion_core._util.lazy import Lazy, Stored
 from lion_porting.snapshot.file import live_rule
 
+from .sketches import SHAPE, Forward, Point
+
 Arrays = Mapping[str, np.ndarray]
+#: To be written: each may be read only then.
+Held = Mapping[str, np.ndarray | Stored]
 
 START = "start.safetensors"
 _STEP = re.compile(r"step-([0-9]{9,})\.safetensors")
 _NONE = type(None)
 _MAX_SLOTS = 32
+_POINT = {"module": str, "role": str, "kind": str, "random": bool, "epsilon": float, "size": int}
 
 
 class Entry(NamedTuple):
@@ -51,12 +56,21 @@ def step_numbers(folder: Path) -> Iterator[int]:
 
 
 def write(
-    path: Path, fields: Mapping[str, Any], groups: Mapping[str, Arrays], mode: int | None = None
-) -> None:
-    """`groups` holds arrays by the prefix of their keys, and then by name."""
+    path: Path, fields: Mapping[str, Any], groups: Mapping[str, Held], mode: int | None = None
+) -> dict[str, int]:
+    """`groups` holds arrays by the prefix of their keys, and then by name. Returns checksums."""
     arrays = {f"{prefix}/{n}": x for prefix, group in groups.items() for n, x in group.items()}
-    sums = {key: checksum(array) for key, array in arrays.items()}
+    sums = {key: checksum(np.asarray(array)) for key, array in arrays.items()}
     container.write(path, "trace", {**fields, "crc32": sums}, arrays, mode)
+    return sums
+
+
+def forward_to_file(forward: Forward) -> tuple[dict[str, Any], Arrays]:
+    """The header's field, and the group of that name."""
+    points = [{name: getattr(point, name) for name in _POINT} for point in forward.points]
+    is_wide = any(point.values.dtype == np.float64 for point in forward.points)
+    values = np.array([x.values for x in forward.points], np.float64 if is_wide else np.float32)
+    return {"points": points, "passes": forward.passes, "ranks": forward.ranks}, {"points": values}
 
 
 def entries_to_fields(entries: Mapping[str, Entry]) -> dict[str, Any]:
@@ -70,7 +84,7 @@ def entries_to_fields(entries: Mapping[str, Entry]) -> dict[str, Any]:
 
 
 class _File:
-    """Arrays are read, and held to their checksums, when they are asked for."""
+    """Arrays are mapped when they are asked for, and held to their checksums the first time."""
 
     def __init__(self, path: Path, part: str) -> None:
         self.path, self._file = path, container.File(path, "trace")
@@ -80,6 +94,7 @@ class _File:
                 raise ValueError(f"it holds a {found}, not a {part}")
             self.run: str = header_field(self._header, "run", str)
             self._sums = header_field(self._header, "crc32", dict)
+            self._unchecked = dict(self._sums)
             if odd := sorted(self._sums.keys() ^ set(self._file)):
                 raise ValueError(f"its header and its tensors disagree about {odd[0]!r}")
 
@@ -91,15 +106,16 @@ class _File:
         if complete and (missing := [key for key in keys.values() if key not in self._file]):
             raise ValueError(f"the tensor {missing[0]!r} is missing")
         # A method here would make a cycle, and keep the file mapped until a full collection.
-        read = partial(_checked_array, self._file, self._sums)
+        read = partial(_checked_array, self._file, self._unchecked)
         return Lazy({name: partial(read, key) for name, key in keys.items() if key in self._file})
 
 
-def _checked_array(file: container.File, sums: Mapping[str, Any], key: str) -> np.ndarray:
-    array = file[key]
+def _checked_array(file: container.File, unchecked: dict[str, Any], key: str) -> np.ndarray:
+    array = file.views[key]
     with container.refusing(file.path, "is damaged: "):
-        if sums[key] != checksum(array):
+        if key in unchecked and unchecked[key] != checksum(array):
             raise ValueError(f"the checksum of {key!r} is wrong")
+    unchecked.pop(key, None)
     return array
 
 
@@ -151,6 +167,27 @@ class Step(_File):
             self.grads = self._group("grads", names)
             self.weights = self._group("weights", names, True)
             self.slots = {str(slot): self._group(f"slots/{slot}", names) for slot in slots}
+
+    def forward(self) -> Forward:
+        """Empty if the run kept no sketches."""
+        if "forward" not in self._header:
+            return Forward()
+        with self._checking():
+            about, group = self._header["forward"], self._group("forward", ["points"], True)
+            items = header_field(about, "points", list)
+            fields = [[header_field(item, *field) for field in _POINT.items()] for item in items]
+            counts = header_field(about, "passes", int), header_field(about, "ranks", int)
+        values = group["points"]
+        with self._checking():
+            if values.shape != (len(items), *SHAPE):
+                raise ValueError(f"it lists {len(items)} sketches, but holds {values.shape}")
+        rows = zip(fields, values.astype(np.float64), strict=True)
+        return Forward([Point._make([*own, row]) for own, row in rows], *counts)
+
+    def changed_since(self, last: "Step") -> list[str]:
+        """The tensors that something other than the optimizer wrote to between the two."""
+        kept = (name for name in self.before if name in last.weights)
+        return [x for x in kept if self._sums[f"before/{x}"] != last._sums[f"weights/{x}"]]
 
     def check(self, before: Arrays, grads: Arrays, weights: Arrays) -> None:
         """Refuse arrays of this step that do not fit together."""

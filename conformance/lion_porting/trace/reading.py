@@ -1,30 +1,42 @@
-"""A trace's folder, read one step at a time."""
+"""A trace's folder, read one tensor at a time."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
+from lion_conformance._common.arrays import norm
 from lion_core._files.container import StrPath
 from lion_core._ir.shapes import output_axis_of
+from lion_core._util.lazy import Lazy
 
-from .files import START, Start, Step, step_numbers, step_path
+from .files import START, Arrays, Start, Step, step_numbers, step_path
 
 
-class Loaded(NamedTuple):
-    """A step, with the weights before it, its gradients and the weights after it in memory.
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """A step, with the weights before it, its gradients and the weights after it.
 
     Attributes:
         changed: The tensors that something other than the optimizer wrote to since the last step.
     """
 
     step: Step
-    before: dict[str, np.ndarray]
-    grads: dict[str, np.ndarray]
-    after: dict[str, np.ndarray]
+    before: Arrays
+    grads: Arrays
+    after: Arrays
     changed: list[str]
     output_axis: int
+
+    @cached_property
+    def norms(self) -> dict[str, float]:
+        """Of each gradient."""
+        return {name: norm(grad) for name, grad in self.grads.items()}
+
+    @property
+    def grad_norm(self) -> float:
+        return math.hypot(*self.norms.values())
 
 
 class Trace:
@@ -52,22 +64,26 @@ class Trace:
             raise ValueError(f"{step.path} holds step {step.number}")
         return step
 
+    def weights_before(self, number: int) -> Arrays:
+        step = self.step(number)
+        return _before(step, None if number == self.numbers[0] else self.step(number - 1))
+
     def __iter__(self) -> Iterator[Loaded]:
-        previous: dict[str, np.ndarray] = {}
+        last: Step | None = None
         for number in self.numbers:
             step = self.step(number)
-            if not previous and not step.whole:
+            if last is None and not step.whole:
                 raise ValueError(f"{self.folder} lacks the steps before step {number}")
-            stored, grads, after = dict(step.before), dict(step.grads), dict(step.weights)
-            changed = [
-                name
-                for name, weight in stored.items()
-                if name in previous and weight.tobytes() != previous[name].tobytes()
-            ]
-            before = {name: x for name, x in (previous | stored).items() if name in after}
-            step.check(before, grads, after)
-            previous = after
-            yield Loaded(step, before, grads, after, changed, output_axis_of(self.start.framework))
+            before, changed = _before(step, last), step.changed_since(last) if last else []
+            step.check(before, step.grads, step.weights)
+            last, axis = step, output_axis_of(self.start.framework)
+            yield Loaded(step, before, step.grads, step.weights, changed, axis)
+
+
+def _before(step: Step, last: Step | None) -> Arrays:
+    groups = dict.fromkeys(last.weights, last.weights) if last else {}
+    groups |= dict.fromkeys(step.before, step.before)
+    return Lazy({x: partial(groups[x].__getitem__, x) for x in step.weights if x in groups})
 
 
 def _span(folder: Path) -> range:

@@ -1,12 +1,13 @@
 """Writing a trace as its run goes on."""
 
 import math
+import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, ValuesView
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,10 +16,16 @@ from lion_core._files.mapped import remove
 from lion_core._ir.dtypes import HALF
 from lion_core._rule import Rule
 from lion_core._util.checks import Optional, flag, whole_number
+from lion_core._util.lazy import Stored
 from lion_core._util.lists import one_line
 
 from . import files
-from .files import START, Arrays, Entry
+from .files import START, Entry, Held
+from .sketches import Forward, Point, Sketcher, Tape, of_array
+
+#: In bytes. A larger copy waits for the end of its step on disk.
+_LARGEST_IN_MEMORY = 2**18
+_SEVERAL = list, tuple, ValuesView
 
 
 class Observed(NamedTuple):
@@ -31,12 +38,12 @@ class Observed(NamedTuple):
         slots: With our names and signs. Needed only while `Recording._needs_slots`.
     """
 
-    weight: np.ndarray
-    grad: np.ndarray | None
+    weight: np.ndarray | Stored
+    grad: np.ndarray | Stored | None
     rule: Rule | None
     lr: float | None
     updates: int
-    slots: Arrays
+    slots: Held
 
 
 def as_stock(rule: Rule, dtype: str) -> Rule:
@@ -70,11 +77,41 @@ class Recording:
         self._run = uuid.uuid4().hex
         self._about = {"framework": framework, "optimizer": optimizer}
         self._number: int | None = None  # Of the coming step.
-        self._sums: dict[str, int] = {}  # Of the weights after the step that was written last.
+        self._sums: dict[str, int] = {}  # Of the step that was written last.
+        self._forward = Forward()  # Of the coming step.
+        self._sketcher: Sketcher = of_array
+        self._send: Callable[[Tape], object] = lambda tape: self._saw(tape.points)
+        self._spill: IO[bytes] | None = None
         self._closed = False
         self._undo = ExitStack()
         _clear(self._folder, flag("overwrite", overwrite))
         self._write_start(None, {})
+
+    def observe(
+        self,
+        inputs: Any = None,
+        output: Any = None,
+        loss: Any = None,
+        modules: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Before a step, keep sketches of a forward pass that `record` cannot see by itself.
+
+        Args:
+            inputs: The batch: a tensor, or a list or dict of them.
+            output: The model's, such as its logits.
+            loss: The number that is differentiated.
+            modules: Outputs in their order, by the names that the other run has for those modules.
+        """
+        tape = Tape(self._sketcher)
+        inputs = inputs.values() if isinstance(inputs, Mapping) else inputs
+        given = [("", "data", x) for x in (inputs if isinstance(inputs, _SEVERAL) else [inputs])]
+        given += [(str(name), "output", x) for name, x in (modules or {}).items()]
+        for module, role, x in [*given, ("", "output", output), ("", "loss", loss)]:
+            if x is not None and not hasattr(x, "shape") and not isinstance(x, int | float):
+                raise TypeError(f"the {module or role} must be a tensor, got {type(x).__name__}")
+            tape.add(module, role, "", [x])
+        if not self._closed:
+            self._send(tape)
 
     def close(self) -> None:
         """Record no more steps, and leave the optimizer as it was. The run goes on."""
@@ -105,7 +142,32 @@ class Recording:
         """Whether the coming step needs no observing. If so, call `_pass` once it is taken."""
         return self._closed or not (self._number is None or self._in_window(self._number))
 
+    def _saw(self, points: Sequence[Point]) -> None:
+        if not self._skips():
+            self._forward.extend(points)
+
+    def _copy(self, array: np.ndarray) -> np.ndarray | Stored:
+        """The values as they are now, until the step ends."""
+        if array.nbytes <= _LARGEST_IN_MEMORY or not self._folder.is_dir():
+            return np.array(array)
+        file = self._spill = self._spill or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        start, shape, dtype, size = file.seek(0, 2), array.shape, array.dtype, array.nbytes
+        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+        def read() -> np.ndarray:
+            file.seek(start)
+            return np.frombuffer(file.read(size), dtype).reshape(shape)
+
+        return Stored(shape, dtype, read)
+
+    def _drop_step(self) -> None:
+        """Let go of what was seen of the step, as when a loss scaler skips it."""
+        if self._spill:
+            self._spill.close()
+        self._forward, self._spill = Forward(), None
+
     def _pass(self) -> None:
+        self._drop_step()
         if self._number is not None:
             self._number += 1
 
@@ -113,8 +175,14 @@ class Recording:
         """Under `last`, any step may become the first."""
         return not self._sums or self._last is not None
 
-    def _add(self, count: int, tensors: Mapping[str, Observed], after: Arrays) -> None:
+    def _add(self, count: int, tensors: Mapping[str, Observed], after: Held) -> None:
         """Take in the update that followed `count` others, by the optimizer's own count."""
+        try:
+            self._take(count, tensors, after)
+        finally:
+            self._drop_step()
+
+    def _take(self, count: int, tensors: Mapping[str, Observed], after: Held) -> None:
         if not self._owns_folder():
             self._give_up("the folder was removed, or another recording took it over")
             return
@@ -143,19 +211,17 @@ class Recording:
         path = self._folder / START
         return path.is_file() and files.Start(path).run == self._run
 
-    def _write_start(self, updates: int | None, weights: Arrays) -> None:
+    def _write_start(self, updates: int | None, weights: Held) -> None:
         fields = {"part": "start", "run": self._run, "updates": updates, "tensors": list(weights)}
         files.write(self._folder / START, fields | self._about, {"weights": weights})
 
     def _write_step(
-        self, number: int, count: int, tensors: Mapping[str, Observed], after: Arrays
+        self, number: int, count: int, tensors: Mapping[str, Observed], after: Held
     ) -> None:
         whole = self._needs_slots()
-        before: dict[str, np.ndarray] = {}
-        grads: dict[str, np.ndarray] = {}
-        slots: dict[str, dict[str, np.ndarray]] = {}
+        before, grads, slots = {}, {}, dict[str, dict[str, np.ndarray | Stored]]()
         for name, tensor in tensors.items():
-            if whole or self._sums.get(name) != checksum(tensor.weight):
+            if whole or self._sums.get(f"weights/{name}") != checksum(np.asarray(tensor.weight)):
                 before[name] = tensor.weight
             if tensor.grad is not None:
                 grads[name] = tensor.grad
@@ -165,9 +231,10 @@ class Recording:
         fields |= files.entries_to_fields(_entries(tensors, count)) | {"slots": list(slots)}
         groups = {"before": before, "grads": grads, "weights": after}
         groups |= {f"slots/{slot}": arrays for slot, arrays in slots.items()}
+        if self._forward.points:
+            fields["forward"], groups["forward"] = files.forward_to_file(self._forward)
         mode = (self._folder / START).stat().st_mode  # A private trace stays private.
-        files.write(files.step_path(self._folder, number), fields, groups, mode)
-        self._sums = {name: checksum(weight) for name, weight in after.items()}
+        self._sums = files.write(files.step_path(self._folder, number), fields, groups, mode)
 
 
 def _entries(tensors: Mapping[str, Observed], count: int) -> dict[str, Entry]:

@@ -10,6 +10,7 @@ import numpy as np
 from lion_core import Rule
 from lion_core._files.container import StrPath
 from lion_porting.trace import Observed, Recording
+from lion_porting.trace.sketches import Tape
 from lion_tf._backends import BACKEND, check_backend
 from lion_tf._backends.base import UnsupportedError
 from lion_tf._keras import averages
@@ -17,6 +18,7 @@ from lion_tf._keras.variables import describe, dtype_of, is_variable
 
 from .. import codec
 from . import stock
+from .forward import Watcher, sketch
 from .model import Model, trained_variables, variable_rules
 
 
@@ -37,7 +39,8 @@ def record(
     Args:
         optimizer: Any Keras optimizer. For ours and the stock ones, the trace also holds the rule.
         folder: It is made if need be.
-        model: A model, or variables in a list or by name. `fit` under XLA needs the model.
+        model: A model, or variables in a list or by name. Of a model, the trace also holds
+            sketches of the forward pass. `fit` under XLA needs the model.
         start: The first step to keep. A run's first update is step 1.
         stop: The last step to keep.
         last: Keep only this many of the latest steps.
@@ -61,7 +64,10 @@ def record(
     hook = _Hook(recording, optimizer, model)
     # By here gradients are unscaled, and constraints are still to come.
     _patch(recording, optimizer, "_backend_apply_gradients", hook.apply)
+    recording._sketcher, recording._send = sketch, hook.send
     if isinstance(model, keras.Model):
+        for owner, name, wrapper in Watcher(model, hook.send).wrappers():
+            _patch(recording, owner, name, wrapper)
         model.train_function = None
         # This runs last. It makes a new function, as a `fit` may be under way.
         recording._on_close(lambda: model.train_function and model.make_train_function(force=True))
@@ -69,7 +75,7 @@ def record(
     return recording
 
 
-def _patch(recording: Recording, owner: Any, name: str, wrapper: Callable[..., None]) -> None:
+def _patch(recording: Recording, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Wrap a method until the recording closes. A wrapper that came later is left in place."""
     earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
     patch = vars(owner)[name] = partial(wrapper, getattr(owner, name))
@@ -97,6 +103,23 @@ class _Hook:
         self._recording, self._optimizer, self._model = recording, optimizer, model
         self._in_fit = False
         self._left: tuple[dict[str, _Tensor], Any] | None = None
+        self._tapes: dict[str, tuple[Callable[..., Any], list[Any]]] = {}  # Left likewise.
+
+    def send(self, tape: Tape) -> None:
+        flat, joined = tape.split()
+        if not flat or self._recording._closed:
+            return
+        if self._can_call_python():
+            BACKEND.call_python(lambda *x: self._recording._saw(joined(*x)), flat)
+        elif self._in_fit:
+            if (role := tape.points[0].role) not in self._tapes:
+                with BACKEND.once():
+                    self._tapes[role] = joined, [_holder(value) for value in flat]
+            for held, value in zip(self._tapes[role][1], flat, strict=False):
+                held.assign(value)
+
+    def _can_call_python(self) -> bool:
+        return BACKEND.can_call_python(if_unknown=not (self._in_fit and self._model.jit_compile))
 
     @BACKEND.untranslated
     def apply(self, original: Callable[..., None], grads: list[Any], variables: list[Any]) -> None:
@@ -111,7 +134,7 @@ class _Hook:
         def write(*flat: Any) -> None:
             self._write(tensors, keras.tree.pack_sequence_as(values, list(flat)))
 
-        if BACKEND.can_call_python(if_unknown=not (self._in_fit and self._model.jit_compile)):
+        if self._can_call_python():
             BACKEND.call_python(write, keras.tree.flatten(values))
         else:
             self._leave(tensors, values)
@@ -129,6 +152,8 @@ class _Hook:
             logs = function(*args)
         finally:
             self._in_fit = False
+        for joined, held in self._tapes.values():
+            self._recording._saw(joined(*map(BACKEND.known, held)))
         if self._left is not None and self._left[1]["due"].numpy():
             tensors, held = self._left
             self._write(tensors, keras.tree.map_structure(BACKEND.known, held))

@@ -22,11 +22,29 @@ from lion_jax._engine.trees import TREES, inexact_paths
 from lion_porting.trace import Observed, Recording, as_stock
 
 from .. import codec
+from . import forward
 from .state import LiveState, plain, scalar
 
 
 class Recorded(optax.GradientTransformationExtraArgs):
     """A transformation that writes a trace."""
+
+    def observe(
+        self,
+        inputs: Any = None,
+        output: Any = None,
+        loss: Any = None,
+        modules: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Before `update`, keep sketches of a loss, or of a forward pass that is not flax's.
+
+        Args:
+            inputs: The batch: an array, or a list or dict of them.
+            output: The model's, such as its logits.
+            loss: The number that is differentiated.
+            modules: Outputs in their order, by the names that the other run has for those modules.
+        """
+        self.init.__self__.recording.observe(inputs, output, loss, modules)
 
     def close(self) -> None:
         """Finish writing the steps so far, and record no more. The run goes on."""
@@ -54,6 +72,7 @@ def record(
 ) -> Recorded:
     """The same transformation with the same state, which also writes each step to a trace.
 
+    It also keeps sketches of flax's forward passes that are traced from now on.
     Its `update` needs the parameters. JAX runs ahead of Python, so before reading the trace from
     the same process, call its `close()`, leave its `with` block, or call `jax.effects_barrier()`.
 
@@ -87,6 +106,7 @@ def record(
     recording = Recording(
         folder, "jax", kind, start=start, stop=stop, last=last, overwrite=overwrite
     )
+    forward.watch(recording)
     recorder = _Recorder(optax.with_extra_args_support(optimizer), recording, rule, live, mask)
     return Recorded(recorder.init, recorder.update)
 

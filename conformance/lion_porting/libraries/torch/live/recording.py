@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 from lion_core import Rule
 from lion_core._files.container import StrPath
 from lion_core._ir.dtypes import name_of
-from lion_engines.torch.arrays import copy_of, to_array
+from lion_engines.torch.arrays import to_array
 from lion_porting.trace import Observed, Recording, as_stock
 from lion_torch._optim import groups
 from lion_torch._optim.optimizer import Optimizer as OurOptimizer
 
 from ..codec import slots_of, step_of
-from .model import Model, named_in_groups, parameter_names
+from .forward import Watcher, sketch
+from .model import Model, named_in_groups, parameter_names, stored
 from .stock import counts_updates, groups_of, tensor_rules_of, trained_of, unwrapped, updates_of
 from .wrapping import unwrap
 
@@ -41,7 +42,8 @@ def record(
     Args:
         optimizer: Any optimizer. For ours and the stock ones, the trace also holds the rule.
         folder: It is made if need be.
-        model: A module, or tensors by name. It gives the optimizer's parameters their names.
+        model: A module, or tensors by name. It gives the optimizer's parameters their names. Of a
+            module, the trace also holds sketches of the forward pass.
         start: The first step to keep. A run's first update is step 1.
         stop: The last step to keep.
         last: Keep only this many of the latest steps.
@@ -59,6 +61,9 @@ def record(
     recording = Recording(
         folder, "torch", kind, start=start, stop=stop, last=last, overwrite=overwrite
     )
+    recording._sketcher = sketch
+    if isinstance(model, torch.nn.Module):
+        Watcher(recording, model, optimizer)
     step = optimizer.step
 
     # Step hooks would run twice for a subclass that calls its parent's step.
@@ -107,7 +112,7 @@ class _Watch:
         if self._seen or self._recording._skips():
             return
         self._count, rules = updates_of(optimizer), _rules(optimizer)
-        plain = groups_of(optimizer)
+        plain, copy = groups_of(optimizer), self._recording._copy
         for name, (param, number) in _parameters(optimizer, self._names).items():
             group, rule = plain[number], rules.get(param)
             rule = None if rule and groups.below_zero(type(rule), group) else rule
@@ -115,25 +120,27 @@ class _Watch:
             if rule and self._recording._needs_slots():
                 slots = slots_of(trained_of(optimizer, param, number, rule), group)
             self._seen[name] = Observed(
-                copy_of(param),
-                None if param.grad is None else copy_of(self._unscaled(param.grad)),
+                copy(to_array(param)),
+                None if param.grad is None else copy(to_array(self._unscaled(param.grad))),
                 rule,
                 None if group.get("lr") is None else float(group["lr"]),
                 step_of(optimizer.state.get(param, {}), group, self._count),
-                {slot: np.asarray(x).copy() for slot, x in slots.items()},
+                {slot: copy(np.asarray(x)) for slot, x in slots.items()},
             )
 
     @torch.compiler.disable
     def finish(self) -> None:
         optimizer = self._optimizer
         if getattr(optimizer, "found_inf", None):  # GradScaler had a fused optimizer skip it.
-            return
-        if not self._seen:
+            self._recording._drop_step()
+        elif not self._seen:
             self._recording._pass()
         elif not counts_updates(optimizer) or updates_of(optimizer) != self._count:
             found = _parameters(optimizer, self._names)
-            after = {name: to_array(param) for name, (param, _) in found.items()}
+            after = {name: stored(param) for name, (param, _) in found.items()}
             self._recording._add(self._count, self._seen, after)
+        else:
+            self._recording._drop_step()
 
     def _unscaled(self, grad: Tensor) -> Tensor:
         """GradScaler leaves the unscaling to a fused optimizer."""
