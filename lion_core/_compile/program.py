@@ -154,11 +154,11 @@ class Program:
     @cached_property
     def stages(self) -> Stages | None:
         """If it orthogonalises one tensor, of its parameter's shape. They have no `shape`."""
-        if self.source or not self.multiplies:
-            return self.source and self.source.stages
+        if self.source:
+            return self.source.stages
         graph = ordered(self.outputs.values(), guarded=None)
         found = [x for x in graph if x.op == "either" and x.args[1].op == "matrices_of"]
-        shape = self.outputs["param"].shape
+        shape = self.outputs["update"].shape
         if len(found) != 1 or (start := found[0].args[1].args[1]).shape != shape:
             return None
         if self.coded and any(x.shape not in ((), shape) for x in ordered([start])):

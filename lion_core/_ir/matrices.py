@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import reductions
 from .dtypes import FORMATS
-from .graph import Extent, Function, Level, ordered, sized
+from .graph import Extent, Extents, Function, Level, ordered, sized
 from .products import MATRIX, Integers, long_integers, product, short_integers
 from .shapes import current_form, iota, permute, reshape
 from .value import Value, clamp_min, either, primitive, where
@@ -82,7 +82,9 @@ def orthogonalized(
     batch = tuple(axis for axis in range(len(x.shape)) if axis not in rows + columns)
     first, second = sorted([rows, columns])  # A product takes either transpose, at no cost.
     order = batch + first + second
-    sizes = tuple(math.prod(x.shape[axis] for axis in axes) for axes in (batch, first, second))
+    sizes: Extents = tuple(
+        math.prod(x.shape[axis] for axis in axes) for axes in (batch, first, second)
+    )
     moved = permute(x, order)
     matrices, along = reshape(moved, sizes), 1 if first == rows else 2
 
