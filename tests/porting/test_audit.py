@@ -114,6 +114,27 @@ def test_other_libraries_pass(path, resume):
         assert_passed(audited(optimizer, model, resume=resume))
 
 
+@pytest.mark.slow
+def test_torchs_adafactor_has_a_larger_eps_in_16_bits():
+    model = network(torch.bfloat16)
+    audit = audited(optim.Adafactor(model.parameters(), 0.1), model)
+    assert all("lost to rounding" in fault.cause for fault in audit.faults), str(audit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [2, 4, 8])
+def test_muon_on_a_thin_matrix_of_rank_one_is_no_fault(side):
+    for seed in range(8):
+        torch.manual_seed(seed)
+        weight = nn.Parameter(torch.zeros(side + 1, side))
+        audit = lion_torch.audit(optimizer := optim.Muon([weight]), {"weight": weight})
+        left = torch.randn(side + 1, 1)
+        for _ in range(5):
+            weight.grad = left * torch.randn(side)
+            optimizer.step()
+        assert not audit.faults, str(audit)
+
+
 def secretly(kind=optim.AdamW, **factors):
     """A subclass that steps with other settings than its groups show."""
 
@@ -243,7 +264,7 @@ def test_muon_that_does_not_orthogonalise(width):
 def test_muon_off_by_a_constant(width):
     model = matrices(width)
     optimizer = secretly(optim.Muon, lr=0.021)(model.parameters(), 0.02, weight_decay=0.0)
-    assert_faults(audited(optimizer, model), BOTH, "lr is about 1")
+    assert_faults(audited(optimizer, model), BOTH, "lr is about 1.0")
 
 
 @pytest.mark.parametrize("kind", [slow(optim.AdamW), secretly()])
@@ -252,6 +273,16 @@ def test_steps_that_bfloat16_loses(kind):
     audit = audited(kind(model.parameters(), 1e-3), model)
     assert_faults(audit, ["0.weight", "2.weight"], "lost to rounding")
     assert re.search(r"weight.* [89]\d%  *FAULT", str(audit)), str(audit)
+
+
+@pytest.mark.slow
+def test_a_decay_that_bfloat16_loses():
+    model = matrices().to(torch.bfloat16)
+    optimizer = optim.AdamW(model.parameters(), 0.05, weight_decay=0.03)
+    audit = audited(optimizer, model)
+    assert not audit.passed
+    assert all("decay is lost to rounding" in x.cause for x in audit.faults), str(audit)
+    assert {x.tensor for x in audit.faults + audit.unjudged if "decay" in x.cause} == BOTH
 
 
 @pytest.mark.parametrize("lr", [1e-3, slow(1e-5), slow(3e-2)])

@@ -198,6 +198,8 @@ def _decay(verdict: Verdict, tensor: Watched, lr: Estimate, own: Estimate) -> No
         verdict.faults.append(
             "its weight decay is applied twice: by the optimizer, and in the loop"
         )
+    elif declared and total.value < 1 and total.differs(1, margin) and _is_lost(tensor):
+        verdict.faults.append(f"its weight decay is lost to rounding: {tensor.dtype} is too coarse")
     elif total.differs(declared, margin):
         place = " in the loop" * bool(loop.value)
         undeclared = f"it has a weight decay of {_shown(total)}{place}, and declares none"
@@ -206,6 +208,13 @@ def _decay(verdict: Verdict, tensor: Watched, lr: Estimate, own: Estimate) -> No
         verdict.unjudged.append(f"its weight decay is too small to measure to {_PASS:.0%}")
         return
     verdict.decay = total.value * unit if declared or total.differs(0, margin) else 0.0
+
+
+def _is_lost(tensor: Watched) -> bool:
+    """Whether the declared decay alone, rounded to nearest, would leave many weights unmoved."""
+    share = max(x.lr * x.rule.weight_decay for x in tensor.taken)
+    is_small = share < ulp(np.ones(1), tensor.dtype)[0] / 2
+    return bool(is_small and tensor.rounds_to_nearest)
 
 
 def _wrong_decay(factor: Estimate | float) -> str:
@@ -239,4 +248,6 @@ def _in_loop(tensor: Watched) -> Estimate | None:
 
 def _shown(x: Estimate) -> str:
     """With no more digits than are sure, so that tensors with one fault have one sentence."""
-    return f"{x.value:.3g}" if x.reach < 0.005 * abs(x.value) else f"about {x.value:.2g}"
+    if x.reach < 0.005 * abs(x.value):
+        return f"{x.value:.3g}"
+    return f"about {x.value:.{3 if 1 < x.value < 1.5 else 2}g}"

@@ -87,8 +87,11 @@ class Sketch:
             basis = np.stack([x / (np.linalg.norm(x) or 1) for x in columns], axis=1)
             return float(np.linalg.norm(moved - basis @ np.linalg.lstsq(basis, moved, 1e-6)[0]))
 
-        floor = 1e-3 * np.linalg.norm(moved) or 1  # With rank 1, a sketch holds one number.
-        return left_by(*updates, self._before) / max(left_by(self._before), float(floor))
+        # At a low rank a decay could stand in for the update, and would leave only noise.
+        sizes = np.linalg.norm([self._before, self._update, moved], axis=1)
+        is_alike = abs(self._before @ self._update) > 0.5 * sizes[0] * sizes[1]
+        whole = float(sizes[2]) if is_alike else left_by(self._before)
+        return left_by(*updates, self._before) / (whole or 1)
 
     def _matrix(self, x: np.ndarray) -> np.ndarray:
         shape = self._form.shape

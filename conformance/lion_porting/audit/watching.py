@@ -30,6 +30,7 @@ ELEMENTS, MOST_CANDIDATES = 2048, 2**16
 #: A rule that needs whole tensors is shadowed at every step up to the first size, at one step up to
 #: the second, and not at all beyond. The reference takes about 40 bytes an element.
 _EVERY_STEP, _LARGEST = 2**16, 2**22
+_LEAST_SIDE = 4
 #: What arithmetic in 16 bits may cost a slot or an update, as a share.
 _HALF_ERROR = 2.0**-6
 
@@ -91,6 +92,12 @@ def _plain(rule: Rule) -> Rule:
 @lru_cache(maxsize=256)
 def _undecayed(rule: Rule) -> Rule:
     return rule._with(weight_decay=0.0)
+
+
+def _side(form: Form) -> int:
+    """The shorter one of the tensor as a matrix."""
+    outputs = form.shape[form.output_axis]
+    return min(outputs, math.prod(form.shape) // outputs)
 
 
 @lru_cache(maxsize=32)
@@ -237,6 +244,8 @@ class Watched:
             return f"{step.rule._name} cannot step it ({error})"
         if whole and self._size > _LARGEST:
             return f"{step.rule._name} needs all of it, and it has more than {_LARGEST:,} elements"
+        if isinstance(step.rule, Muon) and _side(self.form) < _LEAST_SIDE:
+            return "it is too thin a matrix to tell Muon's steps from their noise"
         is_shadowed = self.taken and not (step.is_coarse or (whole and self._size > _EVERY_STEP))
         if step.slots is None and not is_shadowed:
             self.taken = self.taken[:1]

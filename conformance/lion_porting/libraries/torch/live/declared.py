@@ -68,11 +68,15 @@ class Place(NamedTuple):
 def rules_of(optimizer: Any) -> dict[Tensor, Rule]:
     """Each parameter's rule. Raises TypeError or ValueError, with the reason."""
     try:
-        return tensor_rules_of(optimizer)
+        found = tensor_rules_of(optimizer)
     except TypeError:
         pairs = zip(optimizer.param_groups, groups_of(optimizer), strict=True)
         rules = [(group, _rule(optimizer, plain)) for group, plain in pairs]
-        return {param: rule for group, rule in rules for param in group["params"]}
+        found = {param: rule for group, rule in rules for param in group["params"]}
+    for param, rule in found.items() if isinstance(optimizer, torch.optim.Adafactor) else ():
+        if getattr(rule, "eps1", 0) is None:  # torch takes the epsilon of the weight's own dtype.
+            found[param] = rule._with(eps1=torch.finfo(param.dtype).eps)
+    return found
 
 
 def _rule(optimizer: Any, group: Mapping[str, Any]) -> Rule:
