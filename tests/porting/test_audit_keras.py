@@ -1,5 +1,9 @@
 """`lion_tf.AuditCallback`."""
 
+import os
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +15,7 @@ import lion_tf
 from .audited import assert_faults, slow
 
 EVERY = [f"net/{layer}/{name}" for layer in "ab" for name in ("kernel", "bias")]
+MUON = lion_core.Partition.muon([], lion_core.Muon(0.02, 0.0), lion_core.AdamW(weight_decay=0.1))
 
 
 def fitted(optimizer, expect=None, steps=6, callbacks=(), dtype=None, resume=False, **how):
@@ -19,6 +24,8 @@ def fitted(optimizer, expect=None, steps=6, callbacks=(), dtype=None, resume=Fal
     layers = [keras.layers.Dense(n, "tanh", name=x, **settings) for n, x in [(80, "a"), (8, "b")]]
     model = keras.Sequential(layers, name="net")
     model.build((None, 32))
+    if keras.backend.backend() == "torch":  # It has neither XLA nor several steps in one call.
+        how = {}
     model.compile(optimizer, "mse", **how)
     x, y = (np.random.normal(size=(32 * steps, n)).astype("float32") for n in (32, 8))
     if resume:
@@ -45,10 +52,11 @@ def with_everything():
         slow(lambda: optimizers.SGD(0.1, 0.9), {"run_eagerly": True, "resume": True}),
         slow(lambda: optimizers.RMSprop(clipnorm=0.1), {"steps_per_execution": 2}),
         slow(lambda: optimizers.LossScaleOptimizer(optimizers.Adam()), {}),
+        slow(lambda: lion_tf.optimizers.AdamW(0.01, 0.1), {}),
         slow(lambda: lion_tf.Lion(1e-3, weight_decay=0.1), {"resume": True}),
         slow(lambda: lion_tf.from_rule(lion_core.AdamW(weight_decay=0.1, slot_dtype="int8")), {}),
         slow(
-            lambda: lion_tf.from_rule(lion_core.Partition.muon(muon=lion_core.Muon(0.02, 0.0))),
+            lambda: lion_tf.from_rule(MUON),
             {},
         ),
     ],
@@ -84,3 +92,12 @@ def test_other_faults():
     assert_faults(audit, EVERY, "lost to rounding")
     assert not fitted(lion_tf.SGD(1e-4), dtype="bfloat16").faults
     assert not fitted(optimizers.Adam(), steps=3).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_on_another_backend(backend):
+    command = [sys.executable, "-m", "pytest", __file__, "-m", "", "-k", "not another_backend"]
+    environment = os.environ | {"KERAS_BACKEND": backend}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]

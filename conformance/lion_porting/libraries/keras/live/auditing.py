@@ -11,6 +11,7 @@ from lion_core._backend import for_weights
 from lion_porting.audit import UNGROUPED, ArrayAudit, Audit, Update, can_thin, thinned
 from lion_tf._backends import BACKEND, check_backend
 from lion_tf._keras.dialect import DIALECTS
+from lion_tf._keras.drop_in import DropIn
 from lion_tf._keras.front_end import FrontEnd
 from lion_tf._keras.layers import weights_of
 from lion_tf._keras.variables import is_updated
@@ -92,8 +93,11 @@ class _AuditHook(_Hook):
             if expect is not None:
                 rule = for_weights(expect, weights_of(self._model)) if expect._parts else expect
                 rules = variable_rules(None, rule, variables)
-            elif isinstance(optimizer, FrontEnd):
-                rules = variable_rules(optimizer, stock.rule_of(optimizer), variables)
+            elif isinstance(optimizer, FrontEnd):  # The live lr may be traced, and comes later.
+                rule = optimizer._rule()
+                if isinstance(optimizer, DropIn):
+                    rule = optimizer._rule_for(list(variables.values()))
+                rules = variable_rules(optimizer, rule, variables)
             elif kind:
                 rule = DIALECTS[kind].rule(optimizer, {}, list(variables.values()))
                 rules = variable_rules(optimizer, rule, variables)
