@@ -21,7 +21,7 @@ def vectors() -> Iterator[Vector]:
     yield record(rule, "stacked", catches, stream(weight=(3, 7, 2, 3)))
 
     catches = "Fused matrices that are made orthogonal as one, or that share one scale."
-    yield record(muon._with(split=(4, 1, 1)), "split", catches, stream(weight=(18, 7)))
+    yield record(muon._with(split=(4, 1, 1)), "split", catches, stream(weight=(18, 12)))
     catches = "Variances of the inputs in place of the outputs, or a norm that is not restored."
     rule = muon._with(normuon_beta=0.9, out_axes=0, ns_coefficients="polar_express")
     yield record(rule, "normuon", catches, stream(weight=(5, 7), kernel=(7, 2, 3)))
