@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from lion_core._ir.shapes import Form
 
 from ..replay import sample
 from .report import Audit
-from .watching import ELEMENTS, MOST_CANDIDATES, UNGROUPED, Source, Step, Watched, is_elementwise
+from .watching import ELEMENTS, MOST_CANDIDATES, UNGROUPED, Source, Step, is_elementwise
 
 
 def can_thin(rule: Rule | str) -> bool:
@@ -57,7 +56,7 @@ class ArrayAudit(Audit):
     def _add(self, updates: Mapping[str, Update], grad_norm: float) -> None:
         for name, x in updates.items():
             form, dtype = Form(x.before.shape, -1), x.before.dtype.name
-            watched = self._watched(name, partial(Watched, form, dtype))
+            watched = self._watched(name, form, dtype)
             held = (x.slots or {}).items()
             is_coarse = any(slot.dtype.name in (*HALF, "int8") for _, slot in held)
             slots = None if x.slots is None else {k: _source(slot, form) for k, slot in held}

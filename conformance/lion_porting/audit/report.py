@@ -6,6 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from lion_core import Rule
+from lion_core._ir.shapes import Form
 from lion_core._rule import check_rule
 from lion_core._util.checks import whole_number
 from lion_core._util.lists import one_line
@@ -33,6 +34,7 @@ class Audit:
         if whole_number("steps", steps) < 2:
             raise ValueError(f"steps must be at least 2, to see what lies between, got {steps}")
         self._steps, self._seen, self._closed = int(steps), 0, False
+        self._large = 0
         self._tensors: dict[str, Watched] = {}
         self._judged: dict[str, Verdict] | None = None
         self._undo: list[Callable[[], object]] = []
@@ -78,10 +80,11 @@ class Audit:
     def __repr__(self) -> str:
         return str(self)
 
-    def _watched(self, name: str, make: Callable[[int], Watched]) -> Watched:
+    def _watched(self, name: str, form: Form, dtype: str) -> Watched:
         """Large tensors take turns, which spreads the cost of their whole steps."""
         if name not in self._tensors:
-            self._tensors[name] = make(len(self._tensors) * 7 // 3 % self._steps)
+            self._tensors[name] = Watched(form, dtype, self._large % self._steps)
+            self._large += self._tensors[name].is_large
         return self._tensors[name]
 
     def _on_close(self, undo: Callable[[], object]) -> None:

@@ -122,6 +122,7 @@ class Watched:
     def __init__(self, form: Form, dtype: str, turn: int = 0) -> None:
         self.form, self.dtype, self._turn = form, real(dtype), turn
         self._stored, self._size = dtype, math.prod(form.shape)
+        self.is_large = self._size > _EVERY_STEP
         self.taken: list[Taken] = []
         self.gaps: list[tuple[np.ndarray, np.ndarray, float, float]] = []
         self.mistakes: list[tuple[str, str]] = []
@@ -149,8 +150,8 @@ class Watched:
         assert isinstance(step.rule, Rule)
         assert step.grad
         rule, slots = _plain(step.rule), step.slots or {}
-        is_large = (is_whole := self._is_whole(rule)) and self._size > _EVERY_STEP
-        if is_large and (self.taken or self.steps < self._turn or not step.lr):
+        is_whole = self._is_whole(rule)
+        if is_whole and self.is_large and (self.taken or self.steps < self._turn or not step.lr):
             return
         own = step.slots is not None and (step.is_coarse or not self.taken)
         held = {k: x(self.places) for k, x in slots.items() if own and k != "carry"}
@@ -246,7 +247,7 @@ class Watched:
             return f"{step.rule._name} needs all of it, and it has more than {_LARGEST:,} elements"
         if isinstance(step.rule, Muon) and _side(self.form) < _LEAST_SIDE:
             return "it is too thin a matrix to tell Muon's steps from their noise"
-        is_shadowed = self.taken and not (step.is_coarse or (whole and self._size > _EVERY_STEP))
+        is_shadowed = self.taken and not (step.is_coarse or (whole and self.is_large))
         if step.slots is None and not is_shadowed:
             self.taken = self.taken[:1]
             return "the optimizer's state for it cannot be read"
@@ -298,7 +299,7 @@ class Watched:
             without = picked(update(bare, _undecayed(rule)))
             decayed = picked(update(full, rule)) if rule.weight_decay else without
         self._predicted = without, decayed, sketch
-        if self._size > _EVERY_STEP:
+        if self.is_large:
             bare.slots = full.slots = {}
 
     def _reading(

@@ -176,7 +176,7 @@ class _TorchAudit(Audit):
                 shape = tuple(local(param).shape)
         if not math.prod(shape):
             return None
-        watched = self._watched(name, partial(Watched, Form(shape), dtype))
+        watched = self._watched(name, Form(shape), dtype)
         watched.begin(step)
         return watched
 
