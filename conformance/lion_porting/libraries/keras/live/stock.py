@@ -7,6 +7,7 @@ import keras
 
 from lion_core import Rule
 from lion_porting.trace import as_stock
+from lion_tf._backends import BACKEND
 from lion_tf._backends.base import UnsupportedError
 from lion_tf._keras import drop_in
 from lion_tf._keras.arguments import rule_lr
@@ -33,7 +34,8 @@ def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
         rule = optimizer._rule_for(variables)
     else:
         rule = DIALECTS[_stock(optimizer)].rule(optimizer, {}, variables)
-    return rule._with(lr=rule_lr(optimizer.learning_rate))
+    lr = BACKEND.known(optimizer.learning_rate)  # None in a step that JAX is tracing.
+    return rule if lr is None else rule._with(lr=rule_lr(lr))
 
 
 def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:
