@@ -7,7 +7,7 @@ the products itself, between the calls. JAX and TensorFlow each give their own w
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lion_core import _backend
@@ -38,6 +38,8 @@ Operands = dict[str, list[Array]]
 
 #: XLA's time to compile a call grows faster than the square of its number of tensors.
 _PER_CALL = 64
+#: A call needs all its gradients at once. Between calls, XLA can free some before it makes others.
+_ELEMENTS_PER_CALL = 2**19
 
 
 class Type(NamedTuple):
@@ -119,14 +121,23 @@ def norm(xla: Xla, ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
 def _waves(xla: Xla, schedule: KernelSchedule, operands: Operands, shared: Any) -> list["_Wave"]:
     shapes = [tuple(x.shape) if schedule.rank else (math.prod(x.shape),) for x in operands["grad"]]
     parts = [
-        slice(at, min(at + _PER_CALL, wave.stop))
+        part
         for wave in waves(schedule, shapes, by_elements=bool(schedule.rank))
-        for at in range(wave.start, wave.stop, _PER_CALL)
+        for part in _calls(schedule, shapes, wave)
     ]
     return [
         _Wave(xla, schedule, shapes[part], {name: x[part] for name, x in operands.items()}, shared)
         for part in parts
     ]
+
+
+def _calls(schedule: KernelSchedule, shapes: Sequence[Any], wave: slice) -> Iterator[slice]:
+    start, total = wave.start, 0
+    for at in range(wave.start, wave.stop):
+        total += 0 if schedule.rank else shapes[at][0]  # The others' waves are small already.
+        if total >= _ELEMENTS_PER_CALL or at + 1 in (start + _PER_CALL, wave.stop):
+            yield slice(start, at + 1)
+            start, total = at + 1, 0
 
 
 class _Wave:

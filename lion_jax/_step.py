@@ -22,9 +22,9 @@ def step(
 ) -> tuple[Any, Any]:
     """The new parameters and state, with the values of `tx.update` and `optax.apply_updates`.
 
-    On one CPU device a transformation of ours runs as a fused kernel, also without `jax.jit`. Under
-    a `jax.jit` that donates the parameters and state, and returns them in the order in which it
-    takes them, it overwrites them and needs no other memory. Other arrays never change.
+    On one CPU device, a transformation of ours runs as a fused kernel. Under a `jax.jit` that
+    donates the parameters and state, and returns them in the order in which it takes them, it
+    overwrites them and needs no other memory. Arrays that are not donated never change.
 
     >>> import jax.numpy as jnp
     >>> import lion_jax

@@ -228,8 +228,9 @@ def _lowered(context: Any, *values: Any, step: _Step) -> Any:
         return mlir.lower_fun(partial(step.run, chosen))(context, *values)
 
 
-def _pruned(used: list[bool], equation: Any) -> Any:
+def _pruned(used: list[bool], *rest: Any) -> Any:
     """JAX's removal of dead code tells which results are used."""
+    equation = rest[-1]  # Newer versions pass more before it.
     step, inputs = equation.params["step"], [any(used)] * len(equation.invars)
     if not any(used):
         return inputs, None
@@ -244,6 +245,6 @@ def _batched(arrays: Any, axes: Any, *, step: _Step) -> Any:
 
 
 mlir.register_lowering(_STEP, _lowered, cacheable=False)
-partial_eval.dce_rules[_STEP] = _pruned
+getattr(partial_eval, "dce_rules", {})[_STEP] = _pruned  # Without it, updates are stored.
 ad.primitive_jvps[_STEP] = lambda *both, step: jvp(partial(step.run, ()), *both)
 batching.primitive_batchers[_STEP] = _batched

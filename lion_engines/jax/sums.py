@@ -10,13 +10,16 @@ from contextlib import suppress
 from typing import Any
 
 from jax import Array
-from jax.interpreters.partial_eval import DynamicJaxprTracer
+from jax.interpreters import partial_eval
+
+#: What `jit` traces with. JAX does not promise this name, and without it `p + u` is computed.
+_Tracer: Any = getattr(partial_eval, "DynamicJaxprTracer", object)
 
 #: By the id of a live update: its parameter, their sum, and the reference that removes the entry.
 _KNOWN: dict[int, tuple[Array, Array, Any]] = {}
 
 
-class _Update(DynamicJaxprTracer):
+class _Update(_Tracer):
     __slots__ = ()
 
     def __radd__(self, other: Any) -> Any:
@@ -26,7 +29,7 @@ class _Update(DynamicJaxprTracer):
 
 def declare_sum(param: Any, update: Any, new: Array) -> None:
     """From now on `param + update` is `new`. Where JAX refuses that, the addition is computed."""
-    if type(update) is DynamicJaxprTracer:
+    if type(update) is _Tracer:
         key = id(update)
         with suppress(TypeError):
             _KNOWN[key] = param, new, weakref.ref(update, lambda _: _KNOWN.pop(key))

@@ -25,6 +25,8 @@ def install() -> None:
     for name in ("apply_if_finite", "conditionally_mask", "conditionally_transform"):
         ours[name] = _conditional(getattr(optax, name))
     stock = {name: getattr(optax, name) for name in ours}
+    for wrapper in ours.values():
+        wrapper.__module__ = "optax"  # Where a pickle finds it, with us or without.
     for path, module in list(sys.modules.items()):
         is_private = path.startswith("optax.") and "._" in path
         if type(module) is ModuleType and not is_private:

@@ -38,6 +38,11 @@ def step(optimizer, params, state, grads):
     return optax.apply_updates(params, updates), state
 
 
+def in_own_jit(tx):
+    """So that XLA adds the updates, and computes those of large tensors as it does on a GPU."""
+    return tx._replace(update=jax.jit(tx.update))
+
+
 def train(optimizer, params, stream, wrap=lambda function: function, state=None):
     params = jax.tree.map(jnp.asarray, params)
     state = optimizer.init(params) if state is None else state

@@ -240,9 +240,9 @@ def checks(folder):
 
 if __name__ == "__main__":
     outcomes = {}
-    for name, check in checks(Path(sys.argv[1])).items():
+    for name in sys.argv[2:]:
         try:
-            check()
+            checks(Path(sys.argv[1]))[name]()
             outcomes[name] = "passed"
         except Exception:
             outcomes[name] = traceback.format_exc()

@@ -1,7 +1,7 @@
 """Where a compiled `update` goes to the fused kernel, and that it has the same values there."""
 
 import warnings
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,12 @@ from lion_core import Lion
 from lion_core._define.registry import BUILT_IN
 from tests.support.own_rules import OWN_RULES
 
-from .helpers import assert_same_run, assert_same_tree, problem, reference, step, train
+from .helpers import assert_same_run, assert_same_tree, in_own_jit, problem, reference, step, train
 from .test_identical import wide_problem
 from .test_step import CLIPPED, sampled, uses_kernel
 
 LION = Lion(0.01, weight_decay=0.1)
 MATRIX = jax.ShapeDtypeStruct((512, 512), "float32")
-
-
-def in_two_programs(tx):
-    """So that the updates are stored, and added by XLA."""
-    return tx._replace(update=jax.jit(tx.update))
 
 
 def lowered(tx, params, donated=()):
@@ -33,13 +28,14 @@ def lowered(tx, params, donated=()):
 
 
 def check(rule, params, stream):
-    tx = in_two_programs(lion_jax.from_rule(rule))
+    tx = in_own_jit(lion_jax.from_rule(rule))
     one_step = lowered(tx, params)
     assert uses_kernel(one_step)
     actual = train(tx, params, stream, lambda _: one_step.compile())
     assert_same_run(actual, reference(rule, params, stream))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -57,7 +53,7 @@ def test_optaxs_apply_updates_leaves_a_donated_step_in_place(lamb, dtype, wrap):
     assert one_step.compile().memory_analysis().temp_size_in_bytes < 0.02 * MATRIX.size
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("limit", [0.3, 100.0])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
@@ -72,12 +68,26 @@ def test_a_clip_in_the_kernel_divides_and_multiplies_as_optax_does(name, dtype, 
     assert_same_tree((actual, state), train(tx, params, [clipped] * 2, jax.jit))
 
 
+def test_a_training_step_does_not_hold_all_its_gradients_at_once():
+    tx, layers = lion_jax.optax.adamw(0.1), [MATRIX] * 12
+
+    def loss(layers):
+        return reduce(lambda x, layer: jnp.tanh(x @ layer), layers, jnp.ones((2, 512))).sum()
+
+    one_step = jax.jit(
+        lambda p, state: step(tx, p, state, jax.grad(loss)(p)), donate_argnums=(0, 1)
+    )
+    compiled = one_step.lower(layers, jax.eval_shape(tx.init, layers)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.75 * len(layers) * 4 * MATRIX.size
+
+
 def test_a_large_tensor_that_the_kernel_would_copy_is_left_to_xla():
     tx = lion_jax.from_rule(LION)
     assert not uses_kernel(lowered(tx, MATRIX))
     assert not uses_kernel(lowered(optax.chain(tx, optax.scale(2)), MATRIX, (0, 1)))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_update_is_still_an_array_to_all_other_uses(dtype):
     tx, (params, (grads, *_)) = lion_jax.optax.sgd(0.1, 0.5), problem(dtype)

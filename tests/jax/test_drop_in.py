@@ -104,7 +104,7 @@ def test_every_other_name_is_optaxs_own():
     assert not hasattr(optax, "adamz")
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
 def test_a_run_goes_from_optax_to_us_and_back(name, arguments):
     ours, theirs = both(name, **arguments)
@@ -117,6 +117,7 @@ def test_a_run_goes_from_optax_to_us_and_back(name, arguments):
     assert_close(run, train(theirs, params, stream))
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "grad_dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)]

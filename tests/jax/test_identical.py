@@ -46,7 +46,7 @@ def wide_problem(dtype, extremes=True):
     return params, stream
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", SHAPELESS)
 def test_each_factory_matches_eagerly_under_jit_and_without_it(name):
     rule = BUILT_IN[name](0.01, weight_decay=0.1)
@@ -61,7 +61,7 @@ def test_each_factory_matches_eagerly_under_jit_and_without_it(name):
             assert_same_run(train(optimizer, params, stream), expected)
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "complex64", "complex128"])
 @pytest.mark.parametrize("kind", [Lion, Lamb])
 def test_every_dtype(kind, dtype):

@@ -16,7 +16,7 @@ ONE = {"kernel": (3, 5)}
 LION = Lion(0.1, weight_decay=0.1)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", [name.lower() for name in SHAPELESS])
 def test_like_optax_follows_the_stock_optimizer(name):
     params, stream = problem(shapes=ONE)

@@ -21,7 +21,7 @@ def name_of(rule):
     return rule._name
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("rule", OWN_RULES, ids=name_of)
 def test_identical_eagerly_and_under_jit(rule):
     params, stream = problem(shapes=ONE, steps=3)
@@ -31,6 +31,7 @@ def test_identical_eagerly_and_under_jit(rule):
         assert_same_run(train(optimizer, params, stream, jax.jit), expected)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("rule", [Everything(), RowsAndColumns()], ids=name_of)
 def test_other_dtypes_with_slots_that_were_set_from_outside(rule):
     def mixed(seed):

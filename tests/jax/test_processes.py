@@ -12,6 +12,17 @@ import lion_jax
 from . import other_process
 from .helpers import ROOT, draw, run_python, train
 
+#: Each has a like among the other checks.
+SLOW = [
+    "automatic sharding",
+    "scalar slots",
+    "int8 slots, automatic",
+    "Muon beside AdamW",
+    "one owner, explicit",
+    "one owner, half replicated",
+    "uneven shards",
+]
+
 
 def save(folder, tree):
     with ocp.StandardCheckpointer() as checkpointer:
@@ -19,14 +30,20 @@ def save(folder, tree):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
+    asking = (x for x in request.session.items if "outcomes" in getattr(x, "fixturenames", ()))
+    names = [x.callspec.params["name"] for x in asking if x.module is request.module]
     folder = tmp_path_factory.mktemp("orbax") / "two_steps"
     params, stream = other_process.resumed_problem()
     save(folder, train(lion_jax.from_rule(other_process.RESUMED), params, stream[:2]))
-    return json.loads(run_python("-m", "tests.jax.other_process", folder, JAX_NUM_CPU_DEVICES="4"))
+    command = "-m", "tests.jax.other_process", folder, *names
+    return json.loads(run_python(*command, JAX_NUM_CPU_DEVICES="4"))
 
 
-@pytest.mark.parametrize("name", other_process.checks(folder=None))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in other_process.checks(None)],
+)
 def test_in_another_process(outcomes, name):
     assert outcomes[name] == "passed", outcomes[name]
 

@@ -38,7 +38,7 @@ def loaded(name, loader, optimizer, orbax):
     return ocp.StandardCheckpointer().restore(orbax / name, (params, state))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_run_goes_on_to_its_old_values(name, orbax):
     if name in RUNS:

@@ -12,7 +12,7 @@ import lion_jax
 from lion_core import Clip, Lamb
 from lion_core import extend as ex
 
-from .helpers import assert_same_run, problem, reference, step, train
+from .helpers import assert_same_run, in_own_jit, problem, reference, step, train
 
 ONE = {"w": (3, 5)}
 #: Integer norms per tensor and over all, and a bias correction: what a transformation may break.
@@ -114,7 +114,7 @@ def test_exp_log_and_mean_have_derivatives_for_elements_and_for_hyperparameters(
 def test_a_donated_step_needs_no_memory_of_its_own(optimizer):
     params = {"w": jnp.ones((512, 512))}
     grads, state = {"w": jnp.ones((512, 512))}, optimizer.init(params)
-    donating = jax.jit(partial(step, optimizer), donate_argnums=(0, 1))
+    donating = jax.jit(partial(step, in_own_jit(optimizer)), donate_argnums=(0, 1))
     compiled = donating.lower(params, state, grads).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.01 * grads["w"].nbytes
     compiled(params, state, grads)
@@ -123,7 +123,7 @@ def test_a_donated_step_needs_no_memory_of_its_own(optimizer):
 
 def test_lamb_holds_one_temporary_for_all_its_sums():
     params, optimizer = jax.ShapeDtypeStruct((512, 512), "float32"), lion_jax.from_rule(RULE)
-    donating = jax.jit(partial(step, optimizer), donate_argnums=(0, 1))
+    donating = jax.jit(partial(step, in_own_jit(optimizer)), donate_argnums=(0, 1))
     compiled = donating.lower(params, optimizer.init(params), params).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1.01 * 4 * params.size
 
