@@ -25,6 +25,8 @@ from .shortlist import Shortlist, sample
 _NEAR = 0.05
 #: The gradients of this many steps decide between those, if one gap is this share of the next.
 _STEPS, _CLEARLY = 3, 0.5
+#: Tensors with up to this many elements stay in memory.
+_SMALL = 2**12
 
 
 class Pairing(NamedTuple):
@@ -182,12 +184,17 @@ def _by_nearness(
     by_layer = _grouped(found.unused, layer_of)
     partners = {layer_of(name): layer_of(link.sources[0]) for name, link in found.links.items()}
 
+    small: dict[tuple[int, str], list[np.ndarray]] = {}
+
     def arrays(side: int, name: str) -> list[np.ndarray]:
         """The weight, and its gradients at a size of 1, since a loop may scale or clip them."""
+        if (side, name) in small:
+            return small[side, name]
         weight = weights[side][name]
         own = [step[side].get(name, np.zeros_like(weight)) for step in grads]
         with np.errstate(all="ignore"):
-            return [weight, *(grad / (norm(grad) or 1) for grad in own)]
+            scaled = [weight, *(grad / (norm(grad) or 1) for grad in own)]
+        return small.setdefault((side, name), scaled) if weight.size <= _SMALL else scaled
 
     @cache
     def shortlist(target: Shape) -> Shortlist[tuple[str, Layout]]:

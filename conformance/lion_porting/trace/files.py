@@ -28,6 +28,8 @@ START = "start.safetensors"
 _STEP = re.compile(r"step-([0-9]{9,})\.safetensors")
 _NONE = type(None)
 _MAX_SLOTS = 32
+#: An array up to this size stays in memory: mapping it takes longer than any work on it.
+_KEPT_BYTES = 2**12
 _POINT = {"module": str, "role": str, "kind": str, "random": bool, "epsilon": float, "size": int}
 
 
@@ -106,16 +108,23 @@ class _File:
         if complete and (missing := [key for key in keys.values() if key not in self._file]):
             raise ValueError(f"the tensor {missing[0]!r} is missing")
         # A method here would make a cycle, and keep the file mapped until a full collection.
-        read = partial(_checked_array, self._file, self._unchecked)
+        read = partial(_checked_array, self._file, self._unchecked, {})
         return Lazy({name: partial(read, key) for name, key in keys.items() if key in self._file})
 
 
-def _checked_array(file: container.File, unchecked: dict[str, Any], key: str) -> np.ndarray:
+def _checked_array(
+    file: container.File, unchecked: dict[str, Any], small: dict[str, np.ndarray], key: str
+) -> np.ndarray:
+    if key in small:
+        return small[key]
     array = file.views[key]
-    with container.refusing(file.path, "is damaged: "):
-        if key in unchecked and unchecked[key] != checksum(array):
-            raise ValueError(f"the checksum of {key!r} is wrong")
-    unchecked.pop(key, None)
+    if key in unchecked:
+        with container.refusing(file.path, "is damaged: "):
+            if unchecked[key] != checksum(array):
+                raise ValueError(f"the checksum of {key!r} is wrong")
+        del unchecked[key]
+    if array.nbytes <= _KEPT_BYTES:
+        small[key] = array.copy()
     return array
 
 
