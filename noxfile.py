@@ -123,8 +123,14 @@ def generate(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def benchmark(session: nox.Session) -> None:
-    """Measure speed and memory beside other libraries, and those of the porting tools."""
+    """Time the changed import against stock. Add `-- --rounds 1` for a tenth of the matrix."""
     run_shared(session, "benchmarks", *session.posargs)
+
+
+@nox.session(python=False)
+def peers(session: nox.Session) -> None:
+    """Measure speed and memory beside other libraries, and those of the porting tools."""
+    run_shared(session, "benchmarks.peers", *session.posargs)
     if not session.posargs:
         run_shared(session, "benchmarks.snapshots")
         run_shared(session, "benchmarks.snapshots", "--growth")

@@ -29,7 +29,7 @@ def distance(rule: Rule, spread: float) -> float:
     start, scales = random.normal(size=(2, *_NOISY_SHAPE)).astype(np.float32)
     grads = np.exp(spread * scales) * random.normal(size=(_NOISY_STEPS, *_NOISY_SHAPE))
     ends = []
-    for each in (rule, rule._with(slot_dtype="int8")):
+    for each in (rule, rule.replace(slot_dtype="int8")):
         param, state = start, each.init(start)
         for grad in grads.astype(np.float32):
             param, state = each.step(param, grad, state)
@@ -39,7 +39,7 @@ def distance(rule: Rule, spread: float) -> float:
 
 def final_loss(rule: Rule, seed: int, steps: int) -> float:
     schedule = Schedule("cosine", steps, warmup_steps=steps // 20)
-    rule = rule._with(schedule=schedule, clip=Clip(global_norm=1.0), no_decay=NoDecay(max_rank=1))
+    rule = rule.replace(schedule=schedule, clip=Clip(global_norm=1.0), no_decay=NoDecay(max_rank=1))
     return train(lambda model: lion_torch.from_rule(rule, model.named_parameters()), seed, steps)[0]
 
 
@@ -53,7 +53,7 @@ def _distances() -> str:
 def _losses(seeds: int, steps: int) -> str:
     rules = Lion(1e-3, weight_decay=0.3), AdamW(6e-3, weight_decay=0.1)
     rows = []
-    for rule in (x._with(slot_dtype=dtype) for x in rules for dtype in ("float32", "int8")):
+    for rule in (x.replace(slot_dtype=dtype) for x in rules for dtype in ("float32", "int8")):
         losses = [final_loss(rule, seed, steps) for seed in progress(range(seeds), "training")]
         figures = ", ".join(f"{loss:.3f}" for loss in losses), f"{statistics.mean(losses):.3f}"
         rows.append([rule._name, rule.slot_dtype, *figures])

@@ -28,6 +28,6 @@ def contenders(case: Case) -> dict[str, Rule]:
     """Nothing, if the case holds one of our own rules against peers alone."""
     if case.slots:
         rule = getattr(lion_core, case.rule)(lr=1e-4, weight_decay=0.1)
-        return {OURS: rule._with(slot_dtype=case.slots), FLOAT32_SLOTS: rule}
+        return {OURS: rule.replace(slot_dtype=case.slots), FLOAT32_SLOTS: rule}
     pair = zip((OURS, BUILT_IN), _PAIRS.get(case.rule, ()), strict=False)
     return {label: kind(lr=1e-4, weight_decay=0.1) for label, kind in pair}

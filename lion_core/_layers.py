@@ -53,7 +53,7 @@ def for_weights(rule: Rule, weights: Mapping[str, Weight]) -> Rule:
         else:
             parts.append(part)
         left = {name: x for name, x in left.items() if name not in own}
-    return rule._with(parts=parts or rule.parts)
+    return rule.replace(parts=parts or rule.parts)
 
 
 def _with_tied_names(part: Part, weights: Mapping[str, Weight]) -> Part:
@@ -75,7 +75,9 @@ def _with_axes(muon: Muon, weight: Weight) -> Muon:
     if muon.out_axes or muon.batch_axes:
         return muon
     is_stack = len(weight.shape) == 3 and not weight.out_axes
-    return muon._with(out_axes=weight.out_axes, batch_axes=(0,) if is_stack else weight.batch_axes)
+    return muon.replace(
+        out_axes=weight.out_axes, batch_axes=(0,) if is_stack else weight.batch_axes
+    )
 
 
 def _patterns(names: Sequence[str], among: Mapping[str, Weight]) -> list[str]:

@@ -131,11 +131,11 @@ class Partition(Rule, name="Partition"):
             settings: The partition's own.
         """
         others, muon = others or AdamW(), muon or Muon(adjust_lr_fn="match_rms_adamw")
-        muon = muon._with(infer_axes=True) if isinstance(muon, Muon) else muon
+        muon = muon.replace(infer_axes=True) if isinstance(muon, Muon) else muon
         if not isinstance(split or {}, Mapping) or (split and not isinstance(muon, Muon)):
             raise TypeError(f'split must be a dict such as {{"qkv": 3}}, for a Muon, got {split!r}')
         named = [Part(others, names)] if names else []
-        fused = [Part(muon._with(split=x), name, min_rank=2) for name, x in (split or {}).items()]
+        fused = [Part(muon.replace(split=x), name, min_rank=2) for name, x in (split or {}).items()]
         return cls([*named, *fused, Part(muon, min_rank=2), others], **settings)
 
     def __post_init__(self) -> None:
@@ -179,7 +179,7 @@ class Partition(Rule, name="Partition"):
 
     def _with_real_lr(self) -> Self:
         """With the first part's lr as its `lr`, whatever the `reference_lr` was."""
-        return self._with(lr=self._lr_of(self._first_lr), reference_lr=None)
+        return self.replace(lr=self._lr_of(self._first_lr), reference_lr=None)
 
     def _lr_of(self, own: float, work: str = "float64") -> float:
         """The lr at which a part steps, from its rule's. `tracing` has this for a live lr.
@@ -202,12 +202,12 @@ class Partition(Rule, name="Partition"):
             del arguments["reference_lr"]
         return arguments
 
-    def _with(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         if "weight_decay" not in changes:
-            return super()._with(**changes)
+            return super().replace(**changes)
         decay = changes.pop("weight_decay")
-        rules = [part.rule._with(weight_decay=decay) for part in self.parts]
-        return self._with_rules(rules)._with(**changes)
+        rules = [part.rule.replace(weight_decay=decay) for part in self.parts]
+        return self._with_rules(rules).replace(**changes)
 
     def _to_dict(self) -> dict[str, Any]:
         data = super()._to_dict()
@@ -219,7 +219,7 @@ class Partition(Rule, name="Partition"):
         if not any(part._origin for part in self.parts):
             return self
         parts = [x._origin.part(x.rule, shapes) if x._origin else x for x in self.parts]
-        return self._with(parts=parts)
+        return self.replace(parts=parts)
 
     def _for_tensor(self, path: str | None, rank: int) -> Self:
         for part, rule, own in zip(self.parts, self._rules, self._narrowed, strict=True):
@@ -250,7 +250,7 @@ class Partition(Rule, name="Partition"):
 
     def _alone(self) -> Rule:
         (rule,) = self._rules
-        return rule._with(lr=self._lr_of(rule.lr))
+        return rule.replace(lr=self._lr_of(rule.lr))
 
     @cached_property
     def _parts(self) -> dict[str, Rule]:
@@ -282,14 +282,14 @@ class Partition(Rule, name="Partition"):
             for name in shared.keys() - {"clip_eps"}:
                 if getattr(part.rule, name) not in (usual[name], shared[name]):
                     raise ValueError(f"the Partition and parts[{at}] both set {name}: keep one")
-            rules.append(part.rule._with(**shared | self._own_slots(part)))
+            rules.append(part.rule.replace(**shared | self._own_slots(part)))
         return rules
 
     @cached_property
     def _narrowed(self) -> list[Self]:
         """For each part, the partition of one of its tensors."""
         return [
-            self._with(parts=[_Chosen(part.rule, number=number)], **self._own_slots(part))
+            self.replace(parts=[_Chosen(part.rule, number=number)], **self._own_slots(part))
             for number, part in zip(self._numbers, self.parts, strict=True)
         ]
 
@@ -305,4 +305,4 @@ class Partition(Rule, name="Partition"):
 
     def _with_rules(self, rules: Sequence[Rule]) -> Self:
         pairs = zip(self.parts, rules, strict=True)
-        return self._with(parts=[replace(part, rule=rule) for part, rule in pairs])
+        return self.replace(parts=[replace(part, rule=rule) for part, rule in pairs])

@@ -10,11 +10,11 @@ from . import _reference, _schedule
 from ._compile.tracing import program_for
 from ._define import registry
 from ._define.definition import Definition
-from ._ir.dtypes import check_parameter, name_of
 from ._ir.shapes import Form
 from ._reference import State
 from ._util import strict_json
 from ._util.checks import refuse_unknown
+from ._util.dtypes import check_parameter, name_of
 
 _JSON_VERSION = 1
 

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lion_core import _backend
 from lion_core._backend import (
     EXTENTS,
     SCALARS,
@@ -27,10 +26,11 @@ from lion_core._backend import (
     Program,
     Shard,
     Target,
-    name_of,
     norm_schedule,
     waves,
 )
+from lion_core._backends import cpu
+from lion_core._util.dtypes import name_of
 
 Array = Any
 #: By name, an array for each tensor.
@@ -68,7 +68,7 @@ class Xla(ABC):
 
 def target(program: Program, output: str = "param") -> Target:
     """XLA has no product on a CPU that is faster than the kernels' own."""
-    is_own = program.multiplies and _backend.has_int16_products()
+    is_own = program.multiplies and cpu.has_int16_products()
     return Target(output, products=Formats("int16", "bfloat16", "int16") if is_own else Formats())
 
 
@@ -76,7 +76,7 @@ def scalars(xla: Xla, function: Function, numbers: Mapping[str, Array]) -> dict[
     """A step's scalars as one array. XLA would run a loop, and dozens of operations, for them."""
     dtype = next(iter(function.outputs.values()), "float32")
     inputs, types = [numbers[x] for x in function.inputs], [Type((len(function.outputs),), dtype)]
-    return {SCALARS: xla.call(_backend.scalar_handler(function), inputs, types, {})[0]}
+    return {SCALARS: xla.call(cpu.scalar_handler(function), inputs, types, {})[0]}
 
 
 def step(
@@ -165,8 +165,8 @@ class _Wave:
             args = [buffers[name][0] for name in segment.arrays[:-1]]
             buffers[segment.arrays[-1]] = [segment.run(self.xla.ops, args, layout.shards)]
             return
-        tasks = _backend.TaskList(layout, segment, os.cpu_count() or 1)
-        buffers[_backend.COPIES] = [self.xla.zeros((tasks.copies,), "uint8")]
+        tasks = cpu.TaskList(layout, segment, os.cpu_count() or 1)
+        buffers[cpu.COPIES] = [self.xla.zeros((tasks.copies,), "uint8")]
         inputs = [(name, x) for name in tasks.inputs for x in buffers[name]]
         results = [(name, x) for name in tasks.created for x in self._types(name)]
         aliases = {}
@@ -174,11 +174,11 @@ class _Wave:
             if name in tasks.overwritten:
                 aliases[at] = len(results)
                 results.append((name, Type(tuple(x.shape), name_of(x.dtype))))
-        head = _backend.frame_of(tasks)
+        head = cpu.frame_of(tasks)
         frame = Type((len(head) + len(inputs) + len(results) + 1,), "int64")
         operands = [head, tasks.table, *(x for _, x in inputs)]
         types = [*(x for _, x in results), frame]
-        arrays = self.xla.call(_backend.handler(tasks), operands, types, aliases)
+        arrays = self.xla.call(cpu.handler(tasks), operands, types, aliases)
         buffers |= {name: [] for name, _ in results}
         for (name, _), array in zip(results, arrays, strict=False):
             buffers[name].append(array)

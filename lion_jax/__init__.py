@@ -11,8 +11,8 @@
 
 import typing as _typing
 
-from lion_core._backend import doors as _doors
-from lion_core._backend import require as _require
+from lion_core._util.doors import doors as _doors
+from lion_core._util.extras import require as _require
 
 _require("lion_jax", "jax", "jax", "optax")
 

@@ -6,7 +6,9 @@ from typing import Any
 from jax.typing import DTypeLike
 from optax import GradientTransformationExtraArgs
 
-from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
+import lion_core
+from lion_core import Clip, NoDecay, Schedule
+from lion_core._util.checks import DEFAULT
 
 from ._engine.arguments import Scalar, ScalarOrSchedule, build
 
@@ -53,7 +55,7 @@ def adadelta(
     `lion_core.Adadelta` describes the arguments and has the defaults. With `like="optax"` it
     computes what `optax.adadelta` does.
     """
-    return build(rules.Adadelta, locals())
+    return build(lion_core.Adadelta, locals())
 
 
 def adafactor(
@@ -90,7 +92,7 @@ def adafactor(
     `lion_core.Adafactor` describes the arguments and has the defaults. With `like="optax"` it
     computes what optax does.
     """
-    return build(rules.Adafactor, locals())
+    return build(lion_core.Adafactor, locals())
 
 
 def adagrad(
@@ -118,7 +120,7 @@ def adagrad(
     `lion_core.Adagrad` describes the arguments and has the defaults. With `like="optax"` it
     computes what `optax.adagrad` does.
     """
-    return build(rules.Adagrad, locals())
+    return build(lion_core.Adagrad, locals())
 
 
 def adam(
@@ -151,7 +153,7 @@ def adam(
     `lion_core.Adam` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.adam` does.
     """
-    return build(rules.Adam, locals())
+    return build(lion_core.Adam, locals())
 
 
 def adamw(
@@ -184,7 +186,7 @@ def adamw(
     `lion_core.AdamW` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.adamw` does.
     """
-    return build(rules.AdamW, locals())
+    return build(lion_core.AdamW, locals())
 
 
 def adamax(
@@ -213,7 +215,7 @@ def adamax(
     `lion_core.Adamax` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.adamax` does.
     """
-    return build(rules.Adamax, locals())
+    return build(lion_core.Adamax, locals())
 
 
 def lamb(
@@ -247,7 +249,7 @@ def lamb(
     `lion_core.Lamb` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.lamb` does.
     """
-    return build(rules.Lamb, locals())
+    return build(lion_core.Lamb, locals())
 
 
 def lion(
@@ -280,7 +282,7 @@ def lion(
     `lion_core.Lion` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.lion` does.
     """
-    return build(rules.Lion, locals())
+    return build(lion_core.Lion, locals())
 
 
 def muon(
@@ -320,7 +322,7 @@ def muon(
     `lion_core.Muon` describes the arguments and has the defaults. With `like="optax"` it computes
     what optax does.
     """
-    return build(rules.Muon, locals())
+    return build(lion_core.Muon, locals())
 
 
 def nadam(
@@ -351,7 +353,7 @@ def nadam(
     `lion_core.NAdam` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.nadam` does.
     """
-    return build(rules.NAdam, locals())
+    return build(lion_core.NAdam, locals())
 
 
 def radam(
@@ -384,7 +386,7 @@ def radam(
     `lion_core.RAdam` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.radam` does.
     """
-    return build(rules.RAdam, locals())
+    return build(lion_core.RAdam, locals())
 
 
 def rmsprop(
@@ -417,7 +419,7 @@ def rmsprop(
     `lion_core.RMSprop` describes the arguments and has the defaults. With `like="optax"` it
     computes what `optax.rmsprop` does.
     """
-    return build(rules.RMSprop, locals())
+    return build(lion_core.RMSprop, locals())
 
 
 def sgd(
@@ -446,7 +448,7 @@ def sgd(
     `lion_core.SGD` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.sgd` does.
     """
-    return build(rules.SGD, locals())
+    return build(lion_core.SGD, locals())
 
 
 def yogi(
@@ -478,4 +480,4 @@ def yogi(
     `lion_core.Yogi` describes the arguments and has the defaults. With `like="optax"` it computes
     what `optax.yogi` does.
     """
-    return build(rules.Yogi, locals())
+    return build(lion_core.Yogi, locals())

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lion_core._backend import Rule, Tensor
+from lion_core import Rule
+from lion_core._frontend import Tensor
 
 from ._drop_in import coded
 from ._engine.trees import TREES, rule_of

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lion_core._backend import Rule, check_rule_id, id_for, name_of_id, named
+from lion_core import Rule
+from lion_core._frontend import check_rule_id, id_for, name_of_id, named
 
 from ._checked import Checked, register
 from ._engine.codes import miscast, number_in

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from lion_core._backend import Rule, working
+from lion_core import Rule
+from lion_core._util.dtypes import working
 from lion_engines.jax import as_reals, from_reals
 from lion_engines.jax.ops import JaxOps
 from lion_engines.jax.sums import known_sum

@@ -14,7 +14,7 @@ parameters. Every other name is optax's own object.
 
 import typing as _typing
 
-from lion_core._backend import BUILT_IN as _BUILT_IN
+from lion_core._frontend import BUILT_IN as _BUILT_IN
 
 from ._drop_in.factories import factories as _factories
 from ._drop_in.inject import inject_hyperparams as _inject

@@ -13,8 +13,8 @@ import typing as _typing
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
-from lion_core._backend import doors as _doors
-from lion_core._backend import require as _require
+from lion_core._util.doors import doors as _doors
+from lion_core._util.extras import require as _require
 
 _has_backend = _find_spec("tensorflow") or _os.environ.get("KERAS_BACKEND") in ("jax", "torch")
 _require("lion_tf", "keras" if _has_backend else "tensorflow", "keras")

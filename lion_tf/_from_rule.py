@@ -4,7 +4,8 @@ from typing import Any, Unpack
 
 import keras
 
-from lion_core._backend import BUILT_IN, Rule, check_rule, for_weights, named
+from lion_core import Rule
+from lion_core._frontend import BUILT_IN, check_rule, for_weights, named
 
 from . import _optimizers
 from ._keras.arguments import KerasOptions, to_arguments

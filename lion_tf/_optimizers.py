@@ -5,7 +5,9 @@ from typing import Any, Unpack
 
 import keras
 
-from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
+import lion_core
+from lion_core import Clip, NoDecay, Schedule
+from lion_core._util.checks import DEFAULT
 
 from ._keras.arguments import KerasOptions
 from ._keras.own import RuleOptimizer
@@ -43,7 +45,7 @@ class Adadelta(RuleOptimizer):
     computes what `keras.optimizers.Adadelta` does.
     """
 
-    _kind = rules.Adadelta
+    _kind = lion_core.Adadelta
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class Adafactor(RuleOptimizer):
     computes what `keras.optimizers.Adafactor` does.
     """
 
-    _kind = rules.Adafactor
+    _kind = lion_core.Adafactor
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class Adagrad(RuleOptimizer):
     computes what `keras.optimizers.Adagrad` does.
     """
 
-    _kind = rules.Adagrad
+    _kind = lion_core.Adagrad
 
     def __init__(
         self,
@@ -152,7 +154,7 @@ class Adam(RuleOptimizer):
     what `keras.optimizers.Adam` does.
     """
 
-    _kind = rules.Adam
+    _kind = lion_core.Adam
 
     def __init__(
         self,
@@ -190,7 +192,7 @@ class AdamW(RuleOptimizer):
     what `keras.optimizers.AdamW` does.
     """
 
-    _kind = rules.AdamW
+    _kind = lion_core.AdamW
 
     def __init__(
         self,
@@ -228,7 +230,7 @@ class Adamax(RuleOptimizer):
     what `keras.optimizers.Adamax` does.
     """
 
-    _kind = rules.Adamax
+    _kind = lion_core.Adamax
 
     def __init__(
         self,
@@ -262,7 +264,7 @@ class Lamb(RuleOptimizer):
     what `keras.optimizers.Lamb` does.
     """
 
-    _kind = rules.Lamb
+    _kind = lion_core.Lamb
 
     def __init__(
         self,
@@ -301,7 +303,7 @@ class Lion(RuleOptimizer):
     what `keras.optimizers.Lion` does.
     """
 
-    _kind = rules.Lion
+    _kind = lion_core.Lion
 
     def __init__(
         self,
@@ -342,7 +344,7 @@ class Muon(RuleOptimizer):
     what `keras.optimizers.Muon` does.
     """
 
-    _kind = rules.Muon
+    _kind = lion_core.Muon
 
     def __init__(
         self,
@@ -387,7 +389,7 @@ class NAdam(RuleOptimizer):
     what `keras.optimizers.Nadam` does.
     """
 
-    _kind = rules.NAdam
+    _kind = lion_core.NAdam
 
     def __init__(
         self,
@@ -422,7 +424,7 @@ class RAdam(RuleOptimizer):
     `lion_core.RAdam` describes the arguments and has the defaults.
     """
 
-    _kind = rules.RAdam
+    _kind = lion_core.RAdam
 
     def __init__(
         self,
@@ -460,7 +462,7 @@ class RMSprop(RuleOptimizer):
     computes what `keras.optimizers.RMSprop` does.
     """
 
-    _kind = rules.RMSprop
+    _kind = lion_core.RMSprop
 
     def __init__(
         self,
@@ -499,7 +501,7 @@ class SGD(RuleOptimizer):
     what `keras.optimizers.SGD` does.
     """
 
-    _kind = rules.SGD
+    _kind = lion_core.SGD
 
     def __init__(
         self,
@@ -532,7 +534,7 @@ class Yogi(RuleOptimizer):
     `lion_core.Yogi` describes the arguments and has the defaults.
     """
 
-    _kind = rules.Yogi
+    _kind = lion_core.Yogi
 
     def __init__(
         self,

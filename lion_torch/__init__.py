@@ -2,9 +2,9 @@
 
 import typing as _typing
 
-from lion_core._backend import adopt as _adopt
-from lion_core._backend import doors as _doors
-from lion_core._backend import require as _require
+from lion_core._util.doors import adopt as _adopt
+from lion_core._util.doors import doors as _doors
+from lion_core._util.extras import require as _require
 
 _require("lion_torch", "torch", "torch")
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Partition, Rule, check_rule, for_weights
+from lion_core import Partition, Rule
+from lion_core._frontend import check_rule, for_weights
 
 from . import _optimizers
 from ._layers import weights_of

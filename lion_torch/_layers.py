@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from lion_core._backend import HEADS, PIXEL_CHANNELS, Weight
+from lion_core._frontend import HEADS, PIXEL_CHANNELS, Weight
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

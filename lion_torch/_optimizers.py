@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules
+import lion_core
+from lion_core import Clip, NoDecay, Schedule
+from lion_core._util.checks import DEFAULT
 
 from ._optim.base import RuleOptimizer
 
@@ -37,7 +39,7 @@ class Adadelta(RuleOptimizer):
     computes what `torch.optim.Adadelta` does.
     """
 
-    _kind = rules.Adadelta
+    _kind = lion_core.Adadelta
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Adafactor(RuleOptimizer):
     computes what `torch.optim.Adafactor` does.
     """
 
-    _kind = rules.Adafactor
+    _kind = lion_core.Adafactor
 
     def __init__(
         self,
@@ -117,7 +119,7 @@ class Adagrad(RuleOptimizer):
     computes what `torch.optim.Adagrad` does.
     """
 
-    _kind = rules.Adagrad
+    _kind = lion_core.Adagrad
 
     def __init__(
         self,
@@ -153,7 +155,7 @@ class Adam(RuleOptimizer):
     what `torch.optim.Adam` does. torch's `decoupled_weight_decay=True` is `decay='decoupled'`.
     """
 
-    _kind = rules.Adam
+    _kind = lion_core.Adam
 
     def __init__(
         self,
@@ -193,7 +195,7 @@ class AdamW(RuleOptimizer):
     what `torch.optim.AdamW` does.
     """
 
-    _kind = rules.AdamW
+    _kind = lion_core.AdamW
 
     def __init__(
         self,
@@ -232,7 +234,7 @@ class Adamax(RuleOptimizer):
     what `torch.optim.Adamax` does.
     """
 
-    _kind = rules.Adamax
+    _kind = lion_core.Adamax
 
     def __init__(
         self,
@@ -267,7 +269,7 @@ class Lamb(RuleOptimizer):
     `decay='decoupled'`. timm's `always_adapt=True` is `trust_ratio='always'`.
     """
 
-    _kind = rules.Lamb
+    _kind = lion_core.Lamb
 
     def __init__(
         self,
@@ -311,7 +313,7 @@ class Lion(RuleOptimizer):
     is `decay_scale='squared'`.
     """
 
-    _kind = rules.Lion
+    _kind = lion_core.Lion
 
     def __init__(
         self,
@@ -355,7 +357,7 @@ class Muon(RuleOptimizer):
     what `torch.optim.Muon` does.
     """
 
-    _kind = rules.Muon
+    _kind = lion_core.Muon
 
     def __init__(
         self,
@@ -402,7 +404,7 @@ class NAdam(RuleOptimizer):
     what `torch.optim.NAdam` does. torch's `decoupled_weight_decay=True` is `decay='decoupled'`.
     """
 
-    _kind = rules.NAdam
+    _kind = lion_core.NAdam
 
     def __init__(
         self,
@@ -440,7 +442,7 @@ class RAdam(RuleOptimizer):
     what `torch.optim.RAdam` does. torch's `decoupled_weight_decay=True` is `decay='decoupled'`.
     """
 
-    _kind = rules.RAdam
+    _kind = lion_core.RAdam
 
     def __init__(
         self,
@@ -480,7 +482,7 @@ class RMSprop(RuleOptimizer):
     computes what `torch.optim.RMSprop` does.
     """
 
-    _kind = rules.RMSprop
+    _kind = lion_core.RMSprop
 
     def __init__(
         self,
@@ -521,7 +523,7 @@ class SGD(RuleOptimizer):
     what `torch.optim.SGD` does.
     """
 
-    _kind = rules.SGD
+    _kind = lion_core.SGD
 
     def __init__(
         self,
@@ -556,7 +558,7 @@ class Yogi(RuleOptimizer):
     `lion_core.Yogi` describes the arguments and has the defaults.
     """
 
-    _kind = rules.Yogi
+    _kind = lion_core.Yogi
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from lion_conformance._harness.vectors import Vector
 from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Schedule, Yogi
-from lion_core._ir.dtypes import to_numpy
+from lion_core._util.dtypes import to_numpy
 
 
 class _Case(NamedTuple):
@@ -36,7 +36,7 @@ def vectors() -> Iterator[Vector]:
 
 def _cases() -> Iterator[_Case]:
     lion, lamb = Lion(lr=0.1), Lamb(lr=0.1)
-    decaying = lion._with(weight_decay=0.1)
+    decaying = lion.replace(weight_decay=0.1)
     yield _Case("decay-in-sign", "Weight decay inside the sign.", decaying, 1, -0.01)
     yield _Case("sign-of-zero", "sign(0) taken as 1 or -1.", lion, 1, 0)
     yield _Case("hidden-nan", "A NaN gradient that freezes its weight.", lion, 1, [np.nan, 1])

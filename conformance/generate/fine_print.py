@@ -9,7 +9,7 @@ from lion_conformance._harness.vectors import Vector, streams
 from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Noise, Stream
 from lion_core import SGD, Adadelta, Adam, Clip, Lion, NoDecay, RMSprop, Schedule
-from lion_core._ir.dtypes import FORMATS, to_numpy
+from lion_core._util.dtypes import FORMATS, to_numpy
 
 from .standard import LR, busy
 
@@ -93,7 +93,7 @@ def _arithmetic(dtype: str, tiny: float) -> Iterator[Vector]:
 def _storage() -> Iterator[Vector]:
     rule = SGD(lr=0.5, momentum=0.5)
     yield record(
-        rule._with(slot_dtype="float32"),
+        rule.replace(slot_dtype="float32"),
         "flush-narrowed-slots",
         "A float64 that is stored as a subnormal float32, or as the smallest normal one.",
         _in_quarters(_TINY, "float64"),
@@ -101,7 +101,7 @@ def _storage() -> Iterator[Vector]:
     stream = _in_quarters(1, "float64")
     stream.grads["weight"][0, 0] = 1 + 2.0**-8 + 2.0**-40
     yield record(
-        rule._with(slot_dtype="bfloat16", rounding="nearest"),
+        rule.replace(slot_dtype="bfloat16", rounding="nearest"),
         "float64-bfloat16-slots",
         "A float64 that reaches 16 bits in one rounding, where the spec takes two.",
         replace(stream, steps=2),

@@ -17,13 +17,13 @@ def vectors() -> Iterator[Vector]:
     catches = "A product of the wrong side, or a scale from the wrong axis."
     yield record(muon, "tall-and-square", catches, stream(tall=(37, 18), square=(19, 19)))
     catches = "Stacked layers that are made orthogonal as one matrix."
-    rule = muon._with(out_axes=(2, 3), batch_axes=0)
+    rule = muon.replace(out_axes=(2, 3), batch_axes=0)
     yield record(rule, "stacked", catches, stream(weight=(3, 7, 2, 3)))
 
     catches = "Fused matrices that are made orthogonal as one, or that share one scale."
-    yield record(muon._with(split=(4, 1, 1)), "split", catches, stream(weight=(18, 12)))
+    yield record(muon.replace(split=(4, 1, 1)), "split", catches, stream(weight=(18, 12)))
     catches = "Variances of the inputs in place of the outputs, or a norm that is not restored."
-    rule = muon._with(normuon_beta=0.9, out_axes=0, ns_coefficients="polar_express")
+    rule = muon.replace(normuon_beta=0.9, out_axes=0, ns_coefficients="polar_express")
     yield record(rule, "normuon", catches, stream(weight=(5, 7), kernel=(7, 2, 3)))
 
     catches = "A product whose partial sums are rounded: these are as large as they can be."

@@ -8,7 +8,7 @@ from lion_conformance._harness.vectors import Vector, inputs, streams
 from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Stream
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
-from lion_core._ir.dtypes import HALF
+from lion_core._util.dtypes import HALF
 
 from .standard import LR, busy, revealing
 

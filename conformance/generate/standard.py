@@ -57,7 +57,7 @@ def _inputs(rule: Rule) -> Iterator[Vector]:
     seed = rule._name
     yield from hard_inputs(rule)
     yield record(
-        rule._with(lr=1e-3),
+        rule.replace(lr=1e-3),
         "1000-steps",
         "Drift, or a bias correction that goes wrong as the count grows.",
         streams.random(seed, steps=1000, rows=101, shapes={"bias": streams.SHAPES["bias"]}),
@@ -75,9 +75,9 @@ def _options(rule: Rule) -> Iterator[Vector]:
     for name, setting, value in _alternatives(rule):
         catches = f"{setting}={value!r} is ignored, or computed in another way."
         for context in _CONTEXTS:
-            plain = rule._with(**context, **_NEEDS.get(setting, {}))
+            plain = rule.replace(**context, **_NEEDS.get(setting, {}))
             stream = inputs.with_changing_lr(plain.lr)
-            vector = record(plain._with(**{setting: value}), name, catches, stream)
+            vector = record(plain.replace(**{setting: value}), name, catches, stream)
             if _parameters_differ(vector, record(plain, name, catches, stream)):
                 yield vector
                 break

@@ -5,15 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core._clip import Clip, kind_and_limit
-from lion_core._compile.tracing import program_for, reads_shapes
-from lion_core._define.definition import STORAGE
-from lion_core._ir.dtypes import working
-from lion_core._rule import Rule
-from lion_core._rules.adam import Adam, AdamW
-from lion_core._rules.lamb import Lamb
+from lion_core import Adam, AdamW, Clip, Lamb, Rule
+from lion_core._frontend import STORAGE, kind_and_limit, program_for, reads_shapes
 from lion_core._rules.moments import Moments
 from lion_core._util.checks import axis_numbers
+from lion_core._util.dtypes import working
 
 
 class Difference(NamedTuple):
@@ -62,17 +58,17 @@ def _plainest(rule: Rule) -> Rule:
     if isinstance(rule, AdamW):
         rule = Adam(**{name: getattr(rule, name) for name in rule._settings()})
     if getattr(rule, "lr_in_buffer", False) and "momentum" in rule._absent:
-        rule = rule._with(lr_in_buffer=False)
+        rule = rule.replace(lr_in_buffer=False)
     if isinstance(rule, Lamb) and rule.trust_ratio == "if_decayed":
-        rule = rule._with(trust_ratio="unless_no_decay" if rule.weight_decay else "never")
+        rule = rule.replace(trust_ratio="unless_no_decay" if rule.weight_decay else "never")
     if isinstance(rule, Moments) and rule.eps_root and (rule.eps_in_root or not rule.eps):
-        rule = rule._with(eps=rule.eps + rule.eps_root, eps_in_root=True, eps_root=0.0)
+        rule = rule.replace(eps=rule.eps + rule.eps_root, eps_in_root=True, eps_root=0.0)
     return rule
 
 
 def _adds_slot(rule: Rule, name: str, other: Any) -> bool:
     is_switch = rule._settings()[name].term or name == "normuon_beta"
-    return is_switch and [*rule._with(**{name: other}).slots] != [*rule.slots]
+    return is_switch and [*rule.replace(**{name: other}).slots] != [*rule.slots]
 
 
 def _rounded(value: Any, dtype: str) -> Any:
@@ -91,7 +87,7 @@ def _matters(rule: Rule, name: str, other: Any, dtype: str) -> bool:
     if reads_shapes(rule) and name not in Rule._settings() and isinstance(other, int | str):
         return True  # For some tensor.
     try:
-        changed = rule._with(**{name: other})
+        changed = rule.replace(**{name: other})
         before, after = _graphs(rule, dtype), _graphs(changed, dtype)
     except (TypeError, ValueError):  # It does not go with the others, so it means something.
         return name != "slot_dtype" or bool(rule.slots)

@@ -11,9 +11,9 @@ from lion_conformance._common.arrays import wide
 from lion_conformance._common.files import decoded, read_rule
 from lion_conformance._harness import vectors
 from lion_conformance._harness.vectors import checksums
-from lion_core._define.mismatch import check_shape
 from lion_core._define.registry import Unknown
 from lion_core._files import container
+from lion_core._frontend import check_shape
 from lion_core._util.progress import progress
 
 from .snapshot import Snapshot

@@ -1,7 +1,7 @@
 """Our rules that are one formula with other defaults, as Adam and AdamW are."""
 
 from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
+from lion_core._frontend import BUILT_IN
 
 
 def relatives(rule: Rule) -> list[type[Rule]]:

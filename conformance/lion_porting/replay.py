@@ -23,14 +23,9 @@ from lion_conformance._common.rounding import (
     step_scalars,
 )
 from lion_core import Rule
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.codes import converted
-from lion_core._compile.driver import filled
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import COMPLEX, HALF, real
-from lion_core._ir.shapes import Form
-from lion_core._reference import as_reals
+from lion_core._backend import NUMPY, Program
+from lion_core._frontend import Form, as_reals, converted, filled, program_for
+from lion_core._util.dtypes import COMPLEX, HALF, real
 
 #: The size of a tensor's sample.
 ELEMENTS = 4096
@@ -180,7 +175,7 @@ class Replay:
 
 @lru_cache(maxsize=64)
 def _unscheduled(rule: Rule) -> Rule:
-    return rule._with(schedule=None) if rule.schedule else rule
+    return rule.replace(schedule=None) if rule.schedule else rule
 
 
 @lru_cache(maxsize=64)

@@ -58,7 +58,7 @@ def patterns(template):
         names = [template.format(name) for name in rule.no_decay.names]
         found = [name for name in params if any(re.search(x, name) for x in names)]
         exact = [f"^{re.escape(name)}$" for name in found]
-        return Reference(rule._with(no_decay=NoDecay(exact) if exact else None), params)
+        return Reference(rule.replace(no_decay=NoDecay(exact) if exact else None), params)
 
     return start
 
@@ -68,7 +68,7 @@ def as_reals(rank):
 
     def start(rule, params):
         if rule.no_decay:
-            rule = rule._with(
+            rule = rule.replace(
                 no_decay=replace(rule.no_decay, max_rank=rule.no_decay.max_rank + rank)
             )
 
@@ -90,9 +90,9 @@ def squared_decay(scheduled):
     def start(rule, params):
         def step(params, grads, state, lr=None):
             state, live = state or rule.init(params), rule.lr if lr is None else lr
-            now = rule._with(lr=live)._next_lr(state.count)
+            now = rule.replace(lr=live)._next_lr(state.count)
             decay = rule.weight_decay * (now if scheduled else live) / rule.reference_lr
-            plain = rule._with(
+            plain = rule.replace(
                 schedule=None, decay_scale="lr", reference_lr=None, weight_decay=decay
             )
             return plain.step(params, grads, state, now)

@@ -86,7 +86,7 @@ def test_any_rule_explains_its_own_run(diff, rule):
 )
 def test_a_setting_of_a_users_rule_is_named(diff, rule, setting, value, stated):
     sides = {"shapes": {"w": (30, 20), "b": (20,)}, "steps": 8}
-    other = {"rule": rule._with(**{setting: value}), "stated": stated, **sides}
+    other = {"rule": rule.replace(**{setting: value}), "stated": stated, **sides}
     verdict, _, settings = found(diff({"rule": rule, **sides}, other, "--json"))
     assert (verdict, settings) == ("formula", [setting])
 
@@ -96,7 +96,7 @@ def test_a_setting_of_a_users_rule_is_named(diff, rule, setting, value, stated):
 )
 def test_an_option_of_a_rule_that_reads_shapes_is_found_by_replay(diff, rule, change):
     sides = {"shapes": {"w": (12, 8)}, "steps": 4}
-    other = {"rule": rule._with(**change), "stated": False, **sides}
+    other = {"rule": rule.replace(**change), "stated": False, **sides}
     verdict, _, settings = found(diff({"rule": rule, **sides}, other, "--json"))
     assert (verdict, settings) == ("formula", [*change])
 

@@ -191,7 +191,7 @@ def test_each_stock_optimizer_is_read_and_written(each):
     assert not any("probing" in note for note in found.notes)
     start(found.stock_code, each.framework)
     for framework in FRAMEWORKS:
-        ours = rule_built_by(translate(rule._with(like=None), framework).code, framework)
+        ours = rule_built_by(translate(rule.replace(like=None), framework).code, framework)
         assert not differences(ours, rule)
 
 

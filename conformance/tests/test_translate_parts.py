@@ -270,7 +270,7 @@ def test_optaxs_rules_along_axes_are_written(rule, written):
     found = translate(rule, "jax")
     assert (found.lacks, written in found.stock_code) == ({}, True)
     assert isinstance(built(found.stock_code), optax.GradientTransformation)
-    assert "eps_in_max" in translate(rule._with(eps_in_max=True), "jax").lacks
+    assert "eps_in_max" in translate(rule.replace(eps_in_max=True), "jax").lacks
 
 
 def test_an_argument_of_optaxs_adafactor_that_no_rule_has_is_named():

@@ -12,8 +12,8 @@ from lion_conformance._harness import vectors
 from lion_conformance._harness.vectors import checksums
 from lion_conformance._harness.vectors.streams import Noise
 from lion_core import Lion
-from lion_core._ir.dtypes import SUPPORTED
 from lion_core._util.checks import OneOf, flag
+from lion_core._util.dtypes import SUPPORTED
 from tests.support.rules import BUILT_IN
 
 VECTORS = {vector.name: vector for vector in vectors.shipped()}

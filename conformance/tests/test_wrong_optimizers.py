@@ -60,7 +60,7 @@ def test_a_ratio_that_is_1_only_if_both_norms_are_0_is_caught():
     assert (found.tensor, found.actual) == ("bias", 0)
 
     vector = vectors.load("lamb-zeros")
-    only_fault = partial(Reference, vector.rule._with(ratio_guard="both"))
+    only_fault = partial(Reference, vector.rule.replace(ratio_guard="both"))
     assert judge(only_fault, vector, close=False).difference.tensor == "bias"
 
 
@@ -93,7 +93,7 @@ def test_assert_conforms_catches_the_wrong_lamb():
 @pytest.mark.parametrize("close", [False, True], ids=["identical", "close"])
 def test_a_wrong_slot_is_caught_before_it_reaches_the_parameters(close):
     vector = vectors.load("lion-sign-changes")
-    start = partial(Reference, vector.rule._with(betas=(0.9, 0.991)))
+    start = partial(Reference, vector.rule.replace(betas=(0.9, 0.991)))
     found = judge(start, vector, close=close).difference
     assert (found.step, found.part) == (1, "exp_avg")
 
@@ -130,7 +130,7 @@ def hidden_slots(rule: Rule):
 def test_close_catches_steps_that_are_a_thousandth_too_long(name):
     vector = vectors.load(f"{name.lower()}-sign-changes")
     factor = 1.05 if name == "Muon" else 1.001  # Others iterate in bfloat16.
-    start = hidden_slots(vector.rule._with(lr=vector.rule.lr * factor))
+    start = hidden_slots(vector.rule.replace(lr=vector.rule.lr * factor))
     assert judge(start, vector, close=True).status == "differs"
 
 
@@ -144,7 +144,7 @@ def test_close_tells_torchs_muon_from_one_whose_lr_is_a_twentieth_off(factor, st
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 def test_close_catches_16_bit_steps_that_are_lost(rounding):
     vector = vectors.load("lion-case-lost-steps")
-    uncarried = vector.rule._with(kahan=False, rounding=rounding)
+    uncarried = vector.rule.replace(kahan=False, rounding=rounding)
     assert judge(hidden_slots(uncarried), vector, close=True).status == "differs"
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._ir.dtypes import FORMATS, to_numpy
 from .._ir.graph import Function
 from .._ir.ops import Ops
+from .._util.dtypes import FORMATS, to_numpy
 
 
 class NumpyOps(Ops):

@@ -7,11 +7,11 @@ import numpy as np
 
 from .._backends.numpy_ops import NUMPY
 from .._ir import int8
-from .._ir.dtypes import cast
 from .._ir.graph import Function, Level, Shape
 from .._ir.int8 import HEADER_BITS
 from .._ir.ops import BLOCK, HEAD
 from .._ir.value import symbol
+from .._util.dtypes import cast
 from .kernel import KernelSchedule
 from .layout import chunks
 from .scheduler import Options, schedule

@@ -10,10 +10,10 @@ from .._define.definition import Definition
 from .._define.mismatch import check_shape, check_slot_dtype, check_slot_names, check_slot_shape
 from .._define.resolve import resolve
 from .._define.slot import slot_shape
-from .._ir.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 from .._ir.graph import Shape
 from .._ir.ops import Ops
 from .._ir.shapes import Form
+from .._util.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 from .._util.nest import Keys, Leaves, Trees
 from .codes import constant_codes
 from .dense import Job

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._ir.dtypes import to_numpy
 from .._ir.graph import Extent, Shape, sized
 from .._ir.ops import BLOCK
+from .._util.dtypes import to_numpy
 from .kernel import SCALAR, Call, KernelSchedule, Loop
 
 #: The buffers that several arrays share. `SUMS` starts as zeros, and `SCALARS` holds the outputs of

@@ -12,9 +12,9 @@ import numpy as np
 
 from .._backends.numpy_ops import NUMPY
 from .._define.definition import Definition
-from .._ir.dtypes import working
 from .._ir.graph import Function, Instruction
 from .._util.checks import MAX_COUNT
+from .._util.dtypes import working
 from .program import Program
 from .tracing import program_for
 
@@ -53,7 +53,7 @@ def is_row_local(rule: Definition, dtype: str) -> bool:
     """
     if rule._has_int8:  # A row shares its blocks with others.
         return False
-    plain = rule._alone()._with(lr=1.0, schedule=None, no_decay=None, slot_dtype=None)
+    plain = rule._alone().replace(lr=1.0, schedule=None, no_decay=None, slot_dtype=None)
     return _is_row_local(plain, working(dtype))  # Storing what was loaded changes nothing.
 
 

@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from .._ir import int8
-from .._ir.dtypes import FORMATS, real
 from .._ir.graph import (
     REDUCTIONS,
     Function,
@@ -27,6 +26,7 @@ from .._ir.reductions import norm
 from .._ir.shapes import reshape
 from .._ir.storage import load
 from .._ir.value import symbol
+from .._util.dtypes import FORMATS, real
 from .kernel import SCALAR, Call, KernelSchedule, Loop
 from .scheduler import Graph, Options, schedule
 

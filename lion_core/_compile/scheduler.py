@@ -12,7 +12,6 @@ from functools import cache, reduce
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from .._ir.dtypes import FORMATS, HALF
 from .._ir.graph import (
     ALONG,
     REDUCTIONS,
@@ -28,6 +27,7 @@ from .._ir.graph import (
 )
 from .._ir.shapes import extents
 from .._ir.value import Value, constant, where
+from .._util.dtypes import FORMATS, HALF
 from .kernel import KNOWN, Array, Call, Exchange, Kernel, KernelSchedule, Loop
 
 _CALLS = ("permute", "slice", "join", "iota", "matmul")

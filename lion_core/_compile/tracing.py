@@ -12,13 +12,13 @@ from typing import Any
 from .._clip import clipped
 from .._define.definition import Definition
 from .._define.slot import Axes, Slot, slot_shape
-from .._ir.dtypes import COMPLEX, HALF, real, working
 from .._ir.graph import Extents, Function, Level, Node, ordered, rewritten
 from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, extents, reshape
 from .._ir.storage import Rounding, add_update, load, stochastic, store
 from .._ir.symbol import WORK
 from .._ir.value import Value, constant, symbol, where
+from .._util.dtypes import COMPLEX, HALF, real, working
 from . import formula, schedule
 from .program import Program
 

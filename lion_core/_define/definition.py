@@ -17,12 +17,12 @@ import numpy as np
 
 from .._clip import Clip, kind_and_limit
 from .._compile import schedule as _schedule
-from .._ir.dtypes import HALF
 from .._ir.shapes import MATRIX, VECTOR, Form, asked_of, current_form
 from .._ir.symbol import WORK, Number, Symbol, TermSymbol, as_number
 from .._no_decay import NoDecay, check_no_decay, exclusions, is_excluded
 from .._schedule import Schedule
 from .._util.checks import DEFAULT, record, refuse_unknown, slot_dtypes
+from .._util.dtypes import HALF
 from . import registry
 from .dialect import Dialect
 from .fields import Fields
@@ -79,7 +79,11 @@ class Definition(Fields):
 
     def excluded_from_decay(self) -> Self:
         """The rule for a tensor that `no_decay` matches."""
-        return self._with(weight_decay=0.0)
+        return self.replace(weight_decay=0.0)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other settings. A `Partition` gives a `weight_decay` to each of its parts."""
+        return dataclasses.replace(self, **changes)
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         added = {*vars(cls), *inspect.get_annotations(cls)}
@@ -171,7 +175,7 @@ class Definition(Fields):
     def _for_model(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
         """A snapshot's recipe, in the names of this model's tensors. Any other rule as it is."""
         origin = self.no_decay and self.no_decay._origin
-        return self._with(no_decay=origin.no_decay(shapes)) if origin else self
+        return self.replace(no_decay=origin.no_decay(shapes)) if origin else self
 
     def _for_tensor(self, path: str | None, rank: int) -> Self:
         """The rule of one tensor, with `no_decay` applied. Its path is None if it has no name."""
@@ -209,14 +213,11 @@ class Definition(Fields):
     def _without_int8(self) -> Self:
         """With those slots in the working precision."""
         by_slot = self.slot_dtype if isinstance(self.slot_dtype, tuple) else ()
-        return self._with(slot_dtype=[pair for pair in by_slot if pair[1] != "int8"])
+        return self.replace(slot_dtype=[pair for pair in by_slot if pair[1] != "int8"])
 
     def _next_lr(self, count: int) -> float:
         """The lr of the update that follows `count` others."""
         return self.lr * (_schedule.factor_at(self.schedule, count) if self.schedule else 1)
-
-    def _with(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     def _arguments(self) -> dict[str, Any]:
         """The fewest arguments that build this rule, but always with its lr."""

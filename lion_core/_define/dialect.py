@@ -39,9 +39,9 @@ class Dialect:
 
     def _family(self) -> list["Dialect"]:
         """This dialect, and each variant with all that it inherits."""
-        return [self, *map(self._with, self.variants)]
+        return [self, *map(self._inheriting, self.variants)]
 
-    def _with(self, variant: "Dialect") -> "Dialect":
+    def _inheriting(self, variant: "Dialect") -> "Dialect":
         return replace(
             self,
             settings={**self.settings, **variant.settings},

@@ -33,5 +33,5 @@ def resolve(
     rules = list(map(rule._for_tensor, paths, ranks))
     if undecayed is None:
         return rules
-    without = cache(lambda own: own._with(weight_decay=0.0))
+    without = cache(lambda own: own.replace(weight_decay=0.0))
     return [without(own) if out else own for own, out in zip(rules, undecayed, strict=True)]

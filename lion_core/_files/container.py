@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError
 
 from .._define.registry import Unknown
-from .._ir.dtypes import COMPLEX, real, to_numpy
 from .._util import strict_json
+from .._util.dtypes import COMPLEX, real, to_numpy
 from .._util.lazy import Lazy, Stored
 from .._util.lists import one_line
 from . import formats

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from .._ir.dtypes import to_numpy
+from .._util.dtypes import to_numpy
 from .streaming import DTYPES
 
 _DTYPES = {spelled: name for name, spelled in DTYPES.items()}

@@ -5,7 +5,7 @@ The results are float32s. Integers do the work, since a compiler may optimise a 
 
 from typing import NamedTuple
 
-from .dtypes import FORMATS
+from .._util.dtypes import FORMATS
 from .value import Value, either, primitive, where
 
 FRACTION_BITS = {"bfloat16": 7, "float16": 10}

@@ -5,7 +5,7 @@ parameter's shape, which frameworks shard and save like any other. A float's bit
 magnitude, evenly within each power of two, so integer operations on them do all the rounding.
 """
 
-from .dtypes import FORMATS
+from .._util.dtypes import FORMATS
 from .graph import Node, ordered
 from .value import Value, clamp_max, clamp_min, constant, primitive, where
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from .._util.dtypes import FORMATS
 from . import reductions
-from .dtypes import FORMATS
 from .graph import Extent, Extents, Function, Level, ordered, sized
 from .products import MATRIX, Integers, long_integers, product, short_integers
 from .shapes import current_form, iota, permute, reshape

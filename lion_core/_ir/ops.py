@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .dtypes import FORMATS
+from .._util.dtypes import FORMATS
 
 COUNT_BITS = 31
 #: The elements of a block of an 8-bit slot, and those of its head. A tensor is cut into blocks in

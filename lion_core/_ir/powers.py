@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from .dtypes import FORMATS
+from .._util.dtypes import FORMATS
 from .graph import Function, Level
 from .value import Value, clamp_max, clamp_min, either, primitive, sqrt, symbol, where
 

@@ -10,8 +10,8 @@ import operator
 from functools import reduce
 from typing import NamedTuple
 
+from .._util.dtypes import FORMATS
 from . import half, reductions
-from .dtypes import FORMATS
 from .graph import Node, node, rewritten
 from .powers import nearest_integer
 from .value import Value, clamp_min, constant, primitive, sqrt, where

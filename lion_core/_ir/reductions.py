@@ -6,7 +6,7 @@ Terms are scaled by the largest magnitude, cut into fixed-point limbs and summed
 
 import math
 
-from .dtypes import FORMATS
+from .._util.dtypes import FORMATS
 from .value import Value, clamp_max, clamp_min, constant, either, primitive, sqrt, where
 
 Axes = tuple[int, ...] | None

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from .._util.dtypes import FORMATS, HALF
 from . import half, int8
-from .dtypes import FORMATS, HALF
 from .value import Value, clamp_max, clamp_min, either, primitive, where
 
 _FLOAT32 = FORMATS["float32"]

@@ -5,7 +5,7 @@ from typing import Any, Union
 
 import numpy as np
 
-from .dtypes import FORMATS, cast
+from .._util.dtypes import FORMATS, cast
 from .graph import Level, Node, input_node, node
 
 Operand = Union["Value", float]

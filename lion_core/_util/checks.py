@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._ir.dtypes import FORMATS, HALF, name_of
+from .._util.dtypes import FORMATS, HALF, name_of
 
 
 class _Default:

@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lion_core._backend import COMPLEX, Form, Job, Rule, program_for
+from lion_core import Rule
+from lion_core._backend import Job
+from lion_core._frontend import Form, program_for
+from lion_core._util.dtypes import COMPLEX
 
 from .in_place import run
 

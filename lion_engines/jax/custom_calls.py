@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lion_core import _backend
 from lion_core._backend import SCALAR, SCALARS, Program
+from lion_core._backends import cpu
 
 from ..kernels import Type, Xla
 from .ops import JAX
@@ -21,9 +21,9 @@ _LEAST_IN_BACKGROUND = 2**20
 def obstacle(programs: Iterable[Program]) -> str | None:
     """Why the kernels cannot run in this process, if they cannot."""
     try:
-        if reason := _backend.obstacle([x.generic.dense(False) for x in programs]):
+        if reason := cpu.obstacle([x.generic.dense(False) for x in programs]):
             return reason
-        _register(_backend.handler(None))
+        _register(cpu.handler(None))
     except (ImportError, OSError) as error:
         return f"it needs llvmlite, from lion-suite's 'jax' extra ({error})"
     except jax.errors.JaxRuntimeError as error:

@@ -18,7 +18,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lion_core._backend import FORMATS, REDUCTIONS, Function, Instruction, Job, Program, ordered
+from lion_core._backend import REDUCTIONS, Function, Instruction, Job, Program, ordered
+from lion_core._util.dtypes import FORMATS
 
 
 def arranged(function: Function) -> Function:

@@ -21,7 +21,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType
 
-from lion_core._backend import HALF, Job, Program, Rule, global_norm, norm_in
+from lion_core import Rule
+from lion_core._backend import Job, Program, global_norm, norm_in
+from lion_core._util.dtypes import HALF
 
 from .. import kernels
 from . import custom_calls, fusion, matrices

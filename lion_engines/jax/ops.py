@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, auto_axes
 
-from lion_core._backend import FORMATS, Function, Ops
+from lion_core._backend import Function, Ops
+from lion_core._util.dtypes import FORMATS
 
 from . import gpu
 from .fusion import arranged

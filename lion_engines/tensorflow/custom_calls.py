@@ -14,8 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from lion_core import _backend
 from lion_core._backend import SCALARS, Function, Level, Program, symbol
+from lion_core._backends import cpu
 
 from ..kernels import Type, Xla, scalars
 from .ops import TF, compile_once
@@ -30,7 +30,7 @@ _VERSION, _REGISTER, _OLDEST_MINOR = 4, 9, 3
 
 def can_run(programs: Iterable[Program]) -> bool:
     functions = [program.generic.dense(False) for program in programs]
-    return bool(call_module()) and _is_usable() and not _backend.obstacle(functions)
+    return bool(call_module()) and _is_usable() and not cpu.obstacle(functions)
 
 
 class _TensorFlow(Xla):
@@ -74,7 +74,7 @@ def _type(shape: Iterable[int], dtype: str) -> str:
 def _is_usable() -> bool:
     """Whether llvmlite is there, and a trial of this TensorFlow's XLA gives the right result."""
     with suppress(ImportError, OSError, tf.errors.OpError), tf.init_scope(), tf.device("CPU"):
-        if _api() and not _backend.obstacle([]):
+        if _api() and not cpu.obstacle([]):
             negation = Function.cut({"y": (-symbol("x", "float32", Level.STEP)).node})
 
             def trial(values: Mapping[str, Any]) -> Any:

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import MAX_COUNT, Job, Program, global_norm, slot_shape
+from lion_core._backend import Job, Program, global_norm
+from lion_core._frontend import slot_shape
+from lion_core._util.checks import MAX_COUNT
 
 from .. import kernels
 from . import custom_calls, in_place, private

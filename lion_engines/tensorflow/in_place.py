@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import MAX_COUNT, Function, Job, Program, ordered, shared_inputs
+from lion_core._backend import Function, Job, Program, ordered, shared_inputs
+from lion_core._util.checks import MAX_COUNT
 
 from .ops import TF, as_reals, compile_once, evaluate, from_reals
 from .private import in_xla

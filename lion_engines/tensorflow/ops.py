@@ -9,17 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lion_core._backend import (
-    BLOCK,
-    COUNT_BITS,
-    FORMATS,
-    Function,
-    Ops,
-    real,
-    sized,
-    wide_quotient,
-    wide_root,
-)
+from lion_core._backend import BLOCK, COUNT_BITS, Function, Ops, sized, wide_quotient, wide_root
+from lion_core._util.dtypes import FORMATS, real
 
 from .private import call_flat
 

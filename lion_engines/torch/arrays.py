@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import name_of, to_numpy
+from lion_core._util.dtypes import name_of, to_numpy
 
 from .int8_slot import unwrapped
 from .runners.addresses import check_storage

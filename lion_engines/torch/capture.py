@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lion_core._backend import MAX_COUNT
+from lion_core._util.checks import MAX_COUNT
 
 from .unsupported import Unsupported
 

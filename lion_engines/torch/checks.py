@@ -5,19 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import (
+from lion_core import Rule
+from lion_core._backend import Program
+from lion_core._frontend import (
     Form,
-    Program,
-    Rule,
-    check_gradient,
-    check_parameter,
     check_shape,
     check_slot_dtype,
     check_slot_shape,
-    name_of,
     program_for,
     slot_shape,
 )
+from lion_core._util.dtypes import check_gradient, check_parameter, name_of
 
 from . import sharding
 from .runners.addresses import check_storage

@@ -5,7 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK, Layout, Shard, conversion, conversion_schedule
+from lion_core._backend import BLOCK, Layout, Shard
+from lion_core._frontend import conversion, conversion_schedule
 
 from . import sharding
 from .runners.addresses import check_storage, has_memory
@@ -58,7 +59,7 @@ def _swept(slot: Tensor) -> Tensor:
 @cache
 def _compiles(encode: bool) -> bool:
     try:
-        from lion_core._backend import obstacle
+        from lion_core._backends.cpu import obstacle
     except (ImportError, OSError):
         return False
     return not obstacle([conversion(encode)])

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import MAX_COUNT
+from lion_core._util.checks import MAX_COUNT
 
 from . import capture
 from .checks import State

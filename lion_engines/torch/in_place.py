@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import Rule
+from lion_core import Rule
 
 from .checks import Entry
 from .modes import Choice

@@ -6,7 +6,8 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, Self
 
-from lion_core._backend import Optional, Program, flag
+from lion_core._backend import Program
+from lion_core._util.checks import Optional, flag
 
 from . import capture, self_check
 from .checks import Entry
@@ -98,7 +99,7 @@ def _has_triton() -> bool:
 @cache
 def _compiler_obstacle(program: Program) -> str | None:
     try:
-        from lion_core._backend import obstacle
+        from lion_core._backends.cpu import obstacle
     except (ImportError, OSError) as error:
         return f"it needs llvmlite, from lion-suite's 'torch' extra ({error})"
     return obstacle([program.dense(guarded=False)])

@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import (
-    KernelSchedule,
-    Layout,
-    Program,
-    Shard,
-    name_of,
-    norm_schedule,
-    to_numpy,
-    waves,
-)
+from lion_core._backend import KernelSchedule, Layout, Program, Shard, norm_schedule, waves
+from lion_core._util.dtypes import name_of, to_numpy
 
 from . import sharding
 from .checks import Entry, check_shards, checked_program

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import SCALARS, KernelSchedule, Layout, Rule, Shard, is_row_local, name_of
+from lion_core import Rule
+from lion_core._backend import SCALARS, KernelSchedule, Layout, Shard
+from lion_core._frontend import is_row_local
+from lion_core._util.dtypes import name_of
 
 from . import capture
 from .memory import as_rows, size_in_reals
@@ -77,7 +80,7 @@ class RowWork(Work):
 
 @lru_cache(maxsize=256)
 def _rows(schedule: KernelSchedule, height: int, size: int, addresses: Any) -> Any:
-    from lion_core._backend import Rows
+    from lion_core._backends.cpu import Rows
 
     return Rows(Layout(schedule, [Shard.whole((size // height,))]), height, dict(addresses))
 

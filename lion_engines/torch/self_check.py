@@ -9,25 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lion_core import Rule
 from lion_core._backend import (
-    CHUNK,
-    FORMATS,
     NUMPY,
-    TILES,
     Job,
     KernelSchedule,
     Layout,
     Program,
-    Rule,
     Shard,
     Target,
-    cast,
-    filled,
     norm_schedule,
     run,
-    slot_shape,
-    working,
 )
+from lion_core._backends.triton import CHUNK, TILES
+from lion_core._frontend import filled, slot_shape
+from lion_core._util.dtypes import FORMATS, cast, working
 
 from . import capture
 from .arrays import to_tensor

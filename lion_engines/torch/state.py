@@ -8,22 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import (
-    HALF,
-    NUMPY,
-    SGD,
-    SUPPORTED,
-    Program,
-    Rule,
-    check_parameter,
+from lion_core import SGD, Rule
+from lion_core._backend import NUMPY, Program
+from lion_core._frontend import (
     check_slot_shape,
     constant_codes,
-    name_of,
     program_for,
     reads_shapes,
     slot_shape,
-    whole_number,
 )
+from lion_core._util.checks import whole_number
+from lion_core._util.dtypes import HALF, SUPPORTED, check_parameter, name_of
 
 from .checks import State, check_slots, form_of
 from .codes import are_cast_codes, is_recoded, recoded

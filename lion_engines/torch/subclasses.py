@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lion_core._backend import Rule
+from lion_core import Rule
 
 from .checks import Entry
 from .plan import plan
@@ -31,7 +31,7 @@ def check_wrapper(path: str, rule: Rule, param: Tensor, grad: Tensor) -> None:
     key = type(data), type(grad), program_of(path, param, rule)
     if key in _passed:
         return
-    rule = rule._alone()._with(lr=0.5, schedule=None, no_decay=None)
+    rule = rule._alone().replace(lr=0.5, schedule=None, no_decay=None)
     plain = torch.empty(data.shape, dtype=data.dtype, device=data.device)
     expected = _trial(rule, plain, plain.to(grad.dtype))
     try:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from lion_core._backend import Adafactor, Keys, Leaves, Muon, Rule
+from lion_core import Adafactor, Muon, Rule
+from lion_core._util.nest import Keys, Leaves
 
 from .._engine.arguments import is_live
 from .._engine.transformation import Transformation

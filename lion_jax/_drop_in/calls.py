@@ -10,7 +10,9 @@ import jax
 import numpy as np
 import optax
 
-from lion_core._backend import OPTAX_SLOT_DTYPES, SUPPORTED, Dialect, Rule, argument_names
+from lion_core import Rule
+from lion_core._frontend import OPTAX_SLOT_DTYPES, Dialect, argument_names
+from lion_core._util.dtypes import SUPPORTED
 
 from .._engine.arguments import is_live, resolve
 from .._engine.transformation import Transformation
@@ -148,4 +150,4 @@ def _is(value: Any, constant: Any) -> bool:
 
 
 def _adds_slot(kind: type[Rule], term: str) -> bool:
-    return [*kind()._with(**{term: 0.5}).slots] != [*kind()._with(**{term: 0.0}).slots]
+    return [*kind().replace(**{term: 0.5}).slots] != [*kind().replace(**{term: 0.0}).slots]

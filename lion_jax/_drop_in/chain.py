@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lion_core._backend import HALF, Keys, Leaves
+from lion_core._util.dtypes import HALF
+from lion_core._util.nest import Keys, Leaves
 
 from .._engine import clipping, deferral
 from .._engine.trees import TREES, is_inexact_array

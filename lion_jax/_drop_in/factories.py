@@ -8,7 +8,8 @@ from typing import Any
 
 import optax
 
-from lion_core._backend import DEFAULT, Adafactor, Muon, Rule
+from lion_core import Adafactor, Muon, Rule
+from lion_core._util.checks import DEFAULT
 
 from .._engine.transformation import Transformation
 from .._engine.unsupported import UnsupportedError

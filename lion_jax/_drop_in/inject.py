@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lion_core._backend import HALF
+from lion_core._util.dtypes import HALF
 
 from .._engine.trees import TREES
 

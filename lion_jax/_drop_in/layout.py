@@ -9,7 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lion_core._backend import HALF, MAX_COUNT, Leaves, Rule, program_for
+from lion_core import Rule
+from lion_core._frontend import program_for
+from lion_core._util.checks import MAX_COUNT
+from lion_core._util.dtypes import HALF
+from lion_core._util.nest import Leaves
 
 from .. import _migrations
 from .._engine.arguments import Constant
@@ -209,7 +213,7 @@ def _count(parts: list[Part]) -> Any:
 def _lacks_a_count(tx: Transformation, parts: list[Part]) -> bool:
     if any(part.corrects_bias and part.count_field for part in parts):
         return False
-    rule = tx.rule._with(rounding="nearest")  # The noise can do with any count.
+    rule = tx.rule.replace(rounding="nearest")  # The noise can do with any count.
     program, counts = program_for(rule, "float32"), _schedule_counts(parts)
     moves = any(not isinstance(f, Constant) for k, f in tx.live.items() if k not in counts)
     return moves or program.reads("count") or program.reads("index")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lion_core._backend import BUILT_IN
+from lion_core._frontend import BUILT_IN
 
 from .._checked import Checked
 from .._engine.trees import TREES

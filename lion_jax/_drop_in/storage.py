@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lion_core._backend import COMPLEX, HALF, SGD, SUPPORTED, Keys, Rule, Tensor
+from lion_core import SGD, Rule
+from lion_core._frontend import Tensor
+from lion_core._util.dtypes import COMPLEX, HALF, SUPPORTED
+from lion_core._util.nest import Keys
 
 from .._engine.trees import TREES, is_frozen, is_inexact_array, trained_keys
 from .._engine.unsupported import UnsupportedError
@@ -124,4 +127,4 @@ def rule_for(dtypes: Dtypes, tensor: Tensor) -> Rule:
 
 @lru_cache(maxsize=256)
 def _with_slot_dtype(rule: Rule, dtypes: tuple[tuple[str, str], ...]) -> Rule:
-    return rule._with(slot_dtype=dict(dtypes) or None)
+    return rule.replace(slot_dtype=dict(dtypes) or None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import optax
 
-from lion_core._backend import HALF
+from lion_core._util.dtypes import HALF
 
 from .._engine import deferral
 from .._engine.trees import TREES

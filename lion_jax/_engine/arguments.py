@@ -11,20 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lion_core._backend import (
-    COMPLEX,
-    DEFAULT,
-    HALF,
+from lion_core import Rule
+from lion_core._frontend import (
     OPTAX_SLOT_DTYPES,
-    Rule,
     check_rule,
     errors_spelled,
-    finite,
     hyperparameter_names,
-    non_negative,
-    slot_dtypes,
     to_settings,
 )
+from lion_core._util.checks import DEFAULT, finite, non_negative, slot_dtypes
+from lion_core._util.dtypes import COMPLEX, HALF
 
 from .transformation import Transformation
 from .trees import TREES
@@ -73,7 +69,7 @@ def from_rule(
         if _is_known(learning_rate):
             finite("learning_rate", learning_rate)
         return _pair(Transformation(rule, {"lr": live}, mask))
-    rule = rule._with(lr=non_negative("learning_rate", learning_rate))
+    rule = rule.replace(lr=non_negative("learning_rate", learning_rate))
     return _pair(Transformation(rule, {}, mask))
 
 
@@ -134,7 +130,7 @@ def _with_slot_dtype(rule: Rule, name: str, dtype: Any) -> Rule:
     if rule.slot_dtype is not None:
         raise ValueError(f"give either {name} or slot_dtype, which takes a dict by slot")
     dtype, slot = slot_dtypes(name, dtype), OPTAX_SLOT_DTYPES[name]
-    return rule._with(slot_dtype={slot: dtype}) if slot in rule.slots else rule
+    return rule.replace(slot_dtype={slot: dtype}) if slot in rule.slots else rule
 
 
 def is_live(value: Any) -> bool:

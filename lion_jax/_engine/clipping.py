@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lion_core._backend import Job, with_scaled_gradient, working
+from lion_core._backend import Job
+from lion_core._frontend import with_scaled_gradient
+from lion_core._util.dtypes import working
 
 #: By the id of a live clipped gradient: what it was before, and its divisor and factor by name.
 _ORIGINS: dict[int, tuple[Any, dict[str, Any]]] = {}

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lion_core._backend import BLOCK, HEADER_BITS, are_codes
+from lion_core._backend import BLOCK, HEADER_BITS
+from lion_core._frontend import are_codes
 
 from .trees import TREES, placed_like
 

@@ -11,20 +11,10 @@ from typing import Any
 
 import jax
 
-from lion_core._backend import (
-    HALF,
-    Function,
-    Job,
-    Keys,
-    Level,
-    Tensor,
-    add_update,
-    load,
-    program_for,
-    stochastic,
-    store,
-    symbol,
-)
+from lion_core._backend import Function, Job, Level, add_update, load, stochastic, store, symbol
+from lion_core._frontend import Tensor, program_for
+from lion_core._util.dtypes import HALF
+from lion_core._util.nest import Keys
 from lion_engines.jax.ops import JAX
 
 from .trees import rule_of

@@ -9,7 +9,11 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 
-from lion_core._backend import MAX_COUNT, Job, Keys, Leaves, Rule, Tensor
+from lion_core import Rule
+from lion_core._backend import Job
+from lion_core._frontend import Tensor
+from lion_core._util.checks import MAX_COUNT
+from lion_core._util.nest import Keys, Leaves
 from lion_engines.jax import in_place
 from lion_engines.jax.ops import JAX
 from lion_engines.jax.sums import declare_sum
@@ -144,7 +148,7 @@ class Transformation:
 
     def _own(self, tensors: list[Tensor], as_stored: Any) -> list[Tensor]:
         if own := self.settings:
-            tensors = [t._replace(rule=t.rule._with(**own.get(t.keys, {}))) for t in tensors]
+            tensors = [t._replace(rule=t.rule.replace(**own.get(t.keys, {}))) for t in tensors]
         return [t._replace(rule=as_stored(t)) for t in tensors] if as_stored else tensors
 
     def _run(

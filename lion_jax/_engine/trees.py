@@ -9,19 +9,10 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from lion_core._backend import (
-    COMPLEX,
-    HALF,
-    SUPPORTED,
-    Driver,
-    Keys,
-    Leaves,
-    Tensor,
-    apply_no_decay,
-    conversion,
-    flag,
-    slot_shape,
-)
+from lion_core._frontend import Driver, Tensor, apply_no_decay, conversion, slot_shape
+from lion_core._util.checks import flag
+from lion_core._util.dtypes import COMPLEX, HALF, SUPPORTED
+from lion_core._util.nest import Keys, Leaves
 from lion_engines.jax import as_reals, from_reals
 from lion_engines.jax.ops import JAX
 

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from lion_core._backend import Function, Ops, Rule, check_gradient, check_shape, name_of
+from lion_core import Rule
+from lion_core._backend import Function, Ops
+from lion_core._frontend import check_shape
+from lion_core._util.dtypes import check_gradient, name_of
 
 
 class UnsupportedError(TypeError, ValueError):

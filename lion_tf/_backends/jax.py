@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
-from lion_core._backend import MAX_COUNT
+from lion_core._util.checks import MAX_COUNT
 from lion_engines import jax as engine
 from lion_engines.jax.ops import JAX
 

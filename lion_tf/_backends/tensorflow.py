@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from lion_core._backend import Form, Rule, is_row_local, program_for
+from lion_core import Rule
+from lion_core._frontend import Form, is_row_local, program_for
 from lion_engines.tensorflow import Update, apply_updates
 from lion_engines.tensorflow.ops import TF, as_reals, from_reals
 from lion_engines.tensorflow.private import in_xla

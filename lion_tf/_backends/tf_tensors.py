@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from lion_core._backend import check_gradient, check_parameter, check_shape, name_of
+from lion_core._frontend import check_shape
+from lion_core._util.dtypes import check_gradient, check_parameter, name_of
 from lion_engines.tensorflow.private import in_xla
 
 from .base import Parameter

@@ -9,7 +9,9 @@ from typing import Any
 import keras
 import torch
 
-from lion_core._backend import COMPLEX, MAX_COUNT, Ops
+from lion_core._backend import Ops
+from lion_core._util.checks import MAX_COUNT
+from lion_core._util.dtypes import COMPLEX
 from lion_engines.torch import Stepper
 from lion_engines.torch.runners.ops import TorchOps
 

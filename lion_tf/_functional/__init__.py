@@ -5,17 +5,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import (
-    MAX_COUNT,
-    NUMPY,
-    Rule,
-    Tensor,
-    apply_no_decay,
-    check_rule,
-    check_rule_id,
-    run,
-    whole_number,
-)
+from lion_core import Rule
+from lion_core._backend import NUMPY, run
+from lion_core._frontend import Tensor, apply_no_decay, check_rule, check_rule_id
+from lion_core._util.checks import MAX_COUNT, whole_number
 from lion_engines.tensorflow.ops import TF
 
 from .._backends.tf_tensors import Parameter, checked_gradients, require

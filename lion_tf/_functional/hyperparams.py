@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lion_core._backend import BUILT_IN, Rule, finite, hyperparameters, positive
+from lion_core import Rule
+from lion_core._frontend import BUILT_IN, hyperparameters
+from lion_core._util.checks import finite, positive
 from lion_engines.tensorflow.ops import TF
 
 from .._backends.tf_tensors import require
@@ -17,7 +19,7 @@ from .._backends.tf_tensors import require
 def with_live_decay(rule: Rule) -> Rule:
     """The rule with weight decay in its formula, if we know that a decay of 0 changes no value."""
     left_out = "weight_decay" in rule._absent and rule._name in BUILT_IN
-    return rule._with(weight_decay=1.0) if left_out else rule
+    return rule.replace(weight_decay=1.0) if left_out else rule
 
 
 def hyperparams_of(rule: Rule) -> dict[str, float]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lion_core._backend import Driver, Tensor, filled
+from lion_core._frontend import Driver, Tensor, filled
 from lion_engines.tensorflow.ops import as_reals, from_reals
 
 from .._backends.tf_tensors import describe

@@ -6,7 +6,9 @@ from typing import Any, TypedDict
 
 import keras
 
-from lion_core._backend import DEFAULT, KERAS_CLIPS, Clip, Rule, Several, fraction, live, spelling
+from lion_core import Clip, Rule
+from lion_core._frontend import KERAS_CLIPS, spelling
+from lion_core._util.checks import DEFAULT, Several, fraction, live
 
 from .._backends import BACKEND
 from .variables import is_variable

@@ -10,18 +10,8 @@ from functools import cache
 from inspect import signature
 from typing import Any
 
-from lion_core._backend import (
-    Function,
-    Level,
-    Value,
-    load,
-    real,
-    stochastic,
-    store,
-    symbol,
-    where,
-    working,
-)
+from lion_core._backend import Function, Level, Value, load, stochastic, store, symbol, where
+from lion_core._util.dtypes import real, working
 
 from .._backends import BACKEND
 from .variables import dtype_of

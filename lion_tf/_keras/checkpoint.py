@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from lion_core._backend import Rule, check_rule_id
+from lion_core import Rule
+from lion_core._frontend import check_rule_id
 
 from .._tf_private import drop, release, saved_values
 from . import owners

@@ -7,7 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core._backend import Function, Level, converted, load, name_of, symbol
+from lion_core._backend import Function, Level, load, symbol
+from lion_core._frontend import converted
+from lion_core._util.dtypes import name_of
 
 from .._backends import BACKEND
 from .variables import is_variable

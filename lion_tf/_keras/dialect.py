@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 
-from lion_core._backend import BUILT_IN, KERAS_CLIPS, Clip, Rule
+from lion_core import Clip, Rule
+from lion_core._frontend import BUILT_IN, KERAS_CLIPS
 
 from .._backends.base import UnsupportedError
 from . import muon

@@ -9,7 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core._backend import DEFAULT, HALF, STORAGE, Rule, Tensor, name_of
+from lion_core import Rule
+from lion_core._frontend import STORAGE, Tensor
+from lion_core._util.checks import DEFAULT
+from lion_core._util.dtypes import HALF, name_of
 
 from .._backends import BACKEND, check_backend
 from .._backends.base import UnsupportedError
@@ -172,7 +175,7 @@ class DropIn(FrontEnd):
 
     def _resolved(self, rule: Rule, variables: list[Any], undecayed: list[bool]) -> list[Tensor]:
         if rule.clip and BACKEND.replicas() > 1:
-            rule = rule._with(clip=None)
+            rule = rule.replace(clip=None)
         tensors = super()._resolved(rule, variables, undecayed)
         return [t._replace(rule=as_stored(t.rule, t.dtype)) for t in tensors]
 
@@ -216,11 +219,11 @@ def as_stored(rule: Rule, dtype: str) -> Rule:
     if dtype not in HALF or isinstance(rule.slot_dtype, str):
         return rule
     if not rule.slot_dtype:
-        return rule._with(slot_dtype=dtype)
+        return rule.replace(slot_dtype=dtype)
     widens = dtype == "float16" and is_stochastic(rule, dtype)
     slots = ((name, slot) for name, slot in rule._all_slots.items() if slot.axes is None)
     full = {name: dtype for name, slot in slots if not (widens and slot.second_moment)}
-    return rule._with(slot_dtype=full | dict(rule.slot_dtype))
+    return rule.replace(slot_dtype=full | dict(rule.slot_dtype))
 
 
 @cache

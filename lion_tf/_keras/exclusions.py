@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from lion_core._backend import Partition, Rule, Several, listed, regular_expression
+from lion_core import Partition, Rule
+from lion_core._util.checks import Several, regular_expression
+from lion_core._util.lists import listed
 
 from .._backends.base import Parameter
 from .variables import path_of
@@ -87,7 +89,7 @@ def without_unmatched(rule: Rule, parameters: Sequence[Parameter]) -> dict[str, 
             claimed = [p for p in left if part._claims(p.path, len(p.shape))]
             names = kept(part.names, parameters if claimed else (), "Partition's")
             if names or not part.names:
-                own = part.rule._with(no_decay=no_decay_of(part.rule))
+                own = part.rule.replace(no_decay=no_decay_of(part.rule))
                 settings["parts"] += (replace(part, rule=own, names=names),)
             left = [p for p in left if p not in claimed]
     return {name: x for name, x in settings.items() if x != getattr(rule, name)}

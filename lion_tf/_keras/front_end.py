@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from lion_core._backend import Rule, Tensor, resolve
+from lion_core import Rule
+from lion_core._frontend import Tensor, resolve
 
 from .._backends import BACKEND
 from .arguments import rule_lr
@@ -86,7 +87,7 @@ class FrontEnd(RuleStep):
         return own.get("rule of a call", (self.built, own.call), [], read) if own.call else read()
 
     def _current_rule(self) -> Rule:
-        return self._rule()._with(lr=rule_lr(self.learning_rate))
+        return self._rule().replace(lr=rule_lr(self.learning_rate))
 
     def _tensors(self) -> list[Tensor]:
         rule, variables = self._rule(), self._trainable_variables

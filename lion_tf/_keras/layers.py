@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from lion_core._backend import HEADS, PIXEL_CHANNELS, Weight
+from lion_core._frontend import HEADS, PIXEL_CHANNELS, Weight
 
 from .variables import path_of
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lion_core._backend import STORAGE, Ops, Partition, Rule
+from lion_core import Partition, Rule
+from lion_core._backend import Ops
+from lion_core._frontend import STORAGE
 
 from .._backends import BACKEND
 
@@ -82,7 +84,7 @@ def _with_real_lr(config: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
     """A config whose lr is a factor, with a real one. Also the factor that went into its parts."""
     factor, rule = config["learning_rate"], Partition(config["parts"])
     if factor > 0:
-        rules = [part.rule._with(lr=_product(factor, part.rule.lr)) for part in rule.parts]
+        rules = [part.rule.replace(lr=_product(factor, part.rule.lr)) for part in rule.parts]
         rule, applied = rule._with_rules(rules), factor
     else:
         applied = 1.0

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lion_core._backend import Part, Partition, Rule, positive, rules
+import lion_core
+from lion_core import Part, Partition, Rule
+from lion_core._util.checks import positive
 
 from .variables import path_of
 
@@ -21,7 +23,7 @@ OPTIONS = ("maximize", "schedule", "clip_eps", "no_decay", "slot_dtype", "kahan"
 def partition_of(stock: Any, shared: Mapping[str, Any], variables: Sequence[Any]) -> Rule:
     """A pattern that matches none of the variables is left out, since Keras allows it."""
     scale = {"adjust_lr_fn": "none"} if stock.rms_rate is None else {"target_rms": stock.rms_rate}
-    muon = rules.Muon(
+    muon = lion_core.Muon(
         1.0,
         stock.weight_decay or 0.0,
         stock.momentum,
@@ -34,7 +36,7 @@ def partition_of(stock: Any, shared: Mapping[str, Any], variables: Sequence[Any]
     ratio = positive("adam_lr_ratio", stock.adam_lr_ratio)
     decay = (stock.adam_weight_decay or 0.0) / ratio  # Keras multiplies it by Muon's lr.
     betas = stock.adam_beta_1, stock.adam_beta_2
-    adamw = rules.AdamW(ratio, betas, stock.epsilon, decay, like="keras")
+    adamw = lion_core.AdamW(ratio, betas, stock.epsilon, decay, like="keras")
 
     names = [*(["(?i)embedding"] if stock.exclude_embeddings else []), *stock.exclude_layers]
     if variables:

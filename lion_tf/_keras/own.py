@@ -7,14 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core._backend import (
-    DEFAULT,
-    Partition,
-    Rule,
-    Tensor,
-    finite,
-    refuse_unknown,
-)
+from lion_core import Partition, Rule
+from lion_core._frontend import Tensor
+from lion_core._util.checks import DEFAULT, finite, refuse_unknown
 
 from .._backends import BACKEND, check_backend
 from . import saved_state
@@ -193,7 +188,9 @@ def _settings_of_parts(rule: Rule) -> set[str]:
 def _rule_without_lr(given: Mapping[str, Any], kind: type[Rule]) -> Rule:
     """With its default lr, from which no other setting may take its value."""
     rule = to_rule({**given, "learning_rate": DEFAULT}, kind)
-    other = to_rule({**given, "learning_rate": np.nextafter(rule.lr, 1e9)}, kind)._with(lr=rule.lr)
+    other = to_rule({**given, "learning_rate": np.nextafter(rule.lr, 1e9)}, kind).replace(
+        lr=rule.lr
+    )
     for name in rule._settings():
         if getattr(rule, name) != getattr(other, name):
             raise ValueError(f"with a learning_rate that is no number, {rule._name} needs {name}")

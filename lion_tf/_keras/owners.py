@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lion_core._backend import listed
+from lion_core._util.lists import listed
 
 from .misfit import OtherVariablesError
 

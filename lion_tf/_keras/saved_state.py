@@ -7,7 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core._backend import Rule, check_rule_id, name_of
+from lion_core import Rule
+from lion_core._frontend import check_rule_id
+from lion_core._util.dtypes import name_of
 
 from .._backends import BACKEND
 from . import owners

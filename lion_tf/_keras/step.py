@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import keras
 
-from lion_core._backend import HALF, Rule, Tensor, check_parameter, name_of
+from lion_core import Rule
+from lion_core._frontend import Tensor
+from lion_core._util.dtypes import HALF, check_parameter, name_of
 
 from .._backends import BACKEND
 from .._backends.base import Parameter, Step, Weight

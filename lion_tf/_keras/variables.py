@@ -6,7 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from lion_core._backend import NUMPY, SUPPORTED, Driver, Tensor, name_of
+from lion_core._backend import NUMPY
+from lion_core._frontend import Driver, Tensor
+from lion_core._util.dtypes import SUPPORTED, name_of
 
 from .._backends import BACKEND
 from .._backends.base import Parameter

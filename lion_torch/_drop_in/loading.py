@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from lion_core._backend import HALF, Adam, AdamW, Rule, check_rule_id, foreign, name_of
+from lion_core import Adam, AdamW, Rule
+from lion_core._frontend import check_rule_id, foreign
+from lion_core._util.dtypes import HALF, name_of
 
 from .._optim import groups as _groups
 from .._optim.checkpoints import without_absent

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from lion_core._backend import BUILT_IN, Rule
+from lion_core import Rule
+from lion_core._frontend import BUILT_IN
 
 from .optimizer import DropIn
 from .spelling import Spelling

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from lion_core._backend import Clip, NoDecay, Rule, Schedule
+from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_engines.torch.checks import State
 from lion_engines.torch.private import leave_unscaling_to_the_scaler
 from lion_engines.torch.runners.addresses import check_storage, is_tracing

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from lion_core._backend import HALF, Rule, name_of, stock_settings
+from lion_core import Rule
+from lion_core._frontend import stock_settings
+from lion_core._util.dtypes import HALF, name_of
 from lion_engines.torch.unsupported import Unsupported
 
 from .._optim.groups import STOCK_STORAGE, Group

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import BUILT_IN
+from lion_core._frontend import BUILT_IN
 from lion_engines.torch.private import gathers_otherwise, is_recording_a_graph, step_without_hooks
 from lion_engines.torch.unsupported import Unsupported
 

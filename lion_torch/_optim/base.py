@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import DEFAULT, check_parameter, foreign, name_of
+from lion_core._frontend import foreign
+from lion_core._util.checks import DEFAULT
+from lion_core._util.dtypes import check_parameter, name_of
 from lion_engines.torch.modes import Choice
 
 from . import groups as _groups

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import MAX_COUNT, Rule, whole_number
+from lion_core import Rule
+from lion_core._util.checks import MAX_COUNT, whole_number
 from lion_engines.torch import capture, modes, subclasses
 from lion_engines.torch.checks import Entry, State
 from lion_engines.torch.counts import (

@@ -6,7 +6,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lion_core._backend import HALF, MAX_COUNT, name_of, rules, whole_number
+import lion_core
+from lion_core._util.checks import MAX_COUNT, whole_number
+from lion_core._util.dtypes import HALF, name_of
 from lion_engines.torch.checks import Entry
 from lion_engines.torch.modes import Choice
 from lion_engines.torch.plan import plan
@@ -55,7 +57,7 @@ def lion(
     if is_tracing():
         refuse_real(params)
     lr = checked_lr(lr)
-    rule = rules.Lion(
+    rule = lion_core.Lion(
         abs(lr),
         (beta1, beta2),
         weight_decay,
@@ -67,7 +69,7 @@ def lion(
         rounding=rounding,  # type: ignore[arg-type]
     )
     narrow = {
-        d: rule._with(slot_dtype=d) for d in {m.dtype for m in exp_avgs} if name_of(d) in HALF
+        d: rule.replace(slot_dtype=d) for d in {m.dtype for m in exp_avgs} if name_of(d) in HALF
     }
     step = None if step is None else whole_number("step", step)
     entries, counters = [], []

@@ -12,21 +12,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lion_core._backend import (
-    HALF,
-    SUPPORTED,
-    Partition,
-    Rule,
-    check_rule_id,
-    finite,
-    foreign,
-    name_of,
-    name_of_id,
-    named,
-    non_negative,
-    resolve,
-    stock_settings,
-)
+from lion_core import Partition, Rule
+from lion_core._frontend import check_rule_id, foreign, name_of_id, named, resolve, stock_settings
+from lion_core._util.checks import finite, non_negative
+from lion_core._util.dtypes import HALF, SUPPORTED, name_of
 from lion_engines.torch.unsupported import unsupported
 
 Group = dict[str, Any]
@@ -188,14 +177,14 @@ def _stored_as(rule: Rule, dtype: str) -> Rule:
     if dtype not in HALF or isinstance(rule.slot_dtype, str):
         return rule
     if rule.slot_dtype is None:
-        return rule._with(slot_dtype=dtype)
+        return rule.replace(slot_dtype=dtype)
     is_narrow = dtype == "float16" and rule.rounding == "stochastic"
     usual = {
         name: "float32" if is_narrow and slot.second_moment else dtype
         for name, slot in rule._all_slots.items()
         if slot.axes is None
     }
-    return rule._with(slot_dtype=usual | dict(rule.slot_dtype))
+    return rule.replace(slot_dtype=usual | dict(rule.slot_dtype))
 
 
 def is_inert(param: Tensor) -> bool:

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import HALF, Dialect, Program, Rule, name_of, slot_shape
+from lion_core import Rule
+from lion_core._backend import Program
+from lion_core._frontend import Dialect, slot_shape
+from lion_core._util.dtypes import HALF, name_of
 from lion_engines.torch.checks import State, stock_shape
 from lion_engines.torch.counts import scalar_dtype
 from lion_engines.torch.int8_slot import wrap

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lion_core._backend import BUILT_IN, Rule, check_rule_id, foreign, stock_settings, whole_number
+from lion_core import Rule
+from lion_core._frontend import BUILT_IN, check_rule_id, foreign, stock_settings
+from lion_core._util.checks import whole_number
 from lion_engines.torch import state as _state
 from lion_engines.torch.checks import State
 

@@ -23,7 +23,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lion_core._backend import SGD, Partition, name_of, working
+from lion_core import SGD, Partition
+from lion_core._util.dtypes import name_of, working
 from lion_engines.torch.int8_slot import wrap
 
 from . import groups as _groups

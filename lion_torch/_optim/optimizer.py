@@ -12,7 +12,8 @@ from typing import Any, ClassVar, overload
 import torch
 from torch import Tensor
 
-from lion_core._backend import Rule, name_of, working
+from lion_core import Rule
+from lion_core._util.dtypes import name_of, working
 from lion_engines.torch import capture, sharding
 from lion_engines.torch.int8_slot import Int8Slot, saved_values
 from lion_engines.torch.private import is_flattened, is_observed

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Partition, Rule, one_line
+from lion_core import Partition, Rule
+from lion_core._util.lists import one_line
 from lion_engines.torch.private import shares_of_this_rank
 
 from . import groups as _groups

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lion_core._backend import Partition, name_of, working
+from lion_core import Partition
+from lion_core._util.dtypes import name_of, working
 from lion_engines.torch.private import is_flat_parameter, is_flattened
 
 from . import groups as _groups
@@ -61,7 +62,7 @@ def by_part(rule: Any, group: Mapping[str, Any]) -> Split:
         if names is group.get("param_names"):
             its["param_names"] = [names[at] for at in own]
         split.append(
-            (its | _groups.settings_of(part._with(lr=rule._lr_of(part.lr, work)), {}), own)
+            (its | _groups.settings_of(part.replace(lr=rule._lr_of(part.lr, work)), {}), own)
         )
     return split
 

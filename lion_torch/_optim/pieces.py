@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from lion_core._backend import Rule, program_for, reads_shapes
+from lion_core import Rule
+from lion_core._frontend import program_for, reads_shapes
 from lion_engines.torch import capture
 from lion_engines.torch.private import is_flat_parameter, is_flattened, steps_in_backward
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lion_core._backend import BUILT_IN, Rule, hyperparameters
+from lion_core import Rule
+from lion_core._frontend import BUILT_IN, hyperparameters
 from lion_engines.torch.modes import Choice
 from lion_engines.torch.unsupported import unsupported
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from lion_core._backend import Rule
+from lion_core import Rule
 from lion_engines.torch import capture
 from lion_engines.torch.checks import State
 from lion_engines.torch.plan import Batch

@@ -14,7 +14,7 @@ from torch.optim import swa_utils as swa_utils
 from torch.optim import swap_in_optimizer_params_and_state as swap_in_optimizer_params_and_state
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Clip, NoDecay, Schedule
+from lion_core import Clip, NoDecay, Schedule
 
 from .._optimizers import SlotDtype
 

@@ -23,7 +23,7 @@ def assert_same_run(found, live, name_of=str, count=None):
     assert found.count == (count or live.count) > 0
     for name, own in names.items():
         ours, theirs = found._tensors[name], live._tensors[own]
-        assert ours.rule._with(lr=theirs.rule.lr) == theirs.rule, name
+        assert ours.rule.replace(lr=theirs.rule.lr) == theirs.rule, name
         np.testing.assert_allclose(ours.rule.lr, theirs.rule.lr, rtol=1e-6)
         assert (ours.step, ours.slots) == (count or theirs.step, theirs.slots), name
         assert found._header.schedules.get(name) == live._header.schedules.get(own)

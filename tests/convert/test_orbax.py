@@ -77,12 +77,12 @@ def test_a_train_state_in_a_managers_folder(tmp_path, capsys):
     state = trained(optax.chain(optax.clip_by_global_norm(1.0), adamw))
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         manager.save(2, args=ocp.args.StandardSave(state))
-    rule, step = ADAMW._with(clip=Clip(global_norm=1.0)), tmp_path / "run" / "2"
+    rule, step = ADAMW.replace(clip=Clip(global_norm=1.0)), tmp_path / "run" / "2"
     live = lion_jax.snapshot(
         state.opt_state, state.params, rule, learning_rate=schedule, mask=decayed
     )
     options = {"schedule": Schedule("cosine", 10), "no_decay": NoDecay(max_rank=1)}
-    assert convert(step, rule=rule, **options).recipe == live.recipe == rule._with(**options)
+    assert convert(step, rule=rule, **options).recipe == live.recipe == rule.replace(**options)
     whole = convert(step, rule=live.recipe)
     assert_same_run(whole, lion_jax.snapshot(state.opt_state, state.params, live.recipe))
 

@@ -191,7 +191,7 @@ def test_a_partition_needs_a_rule_that_divides_alike(converted):
     parts = {"fast": ADAM_TX, "slow": optax.adam(0.001), "frozen": optax.set_to_zero()}
     labels = {"a": "fast", "b": "slow", "c": "slow", "d": "frozen"}
     params, state = stepped(optax.partition(parts, labels), dict.fromkeys(labels, W))
-    tree, rest = {"params": params, "opt_state": state}, ADAM._with(lr=0.001)
+    tree, rest = {"params": params, "opt_state": state}, ADAM.replace(lr=0.001)
     for rule in (ADAM, Partition([Part(ADAM, "a|b"), rest])):
         with pytest.raises(ValueError, match=r"'fast', 'slow'.*give --rule"):
             converted(tree, rule)
@@ -212,7 +212,7 @@ def test_a_part_without_slots_is_not_taken_to_be_frozen(converted, first):
     sgd, tree = SGD(0.1, like="optax"), {"params": params, "opt_state": state}
     with pytest.raises(ValueError, match="give --rule"):
         converted(tree, ADAM if first is ADAM_TX else sgd)
-    rule = Partition([Part(ADAM if first is ADAM_TX else sgd._with(lr=0.0), "a"), sgd])
+    rule = Partition([Part(ADAM if first is ADAM_TX else sgd.replace(lr=0.0), "a"), sgd])
     assert converted(tree, rule)._tensors["b"].rule.lr == 0.1
 
 

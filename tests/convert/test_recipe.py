@@ -184,4 +184,4 @@ def test_a_file_of_the_first_release_has_all_but_its_schedulers_schedule():
         recipe = snap.recipe
     for name, weight in snap.weights.items():
         own = recipe._for_tensor(name, weight.ndim)._alone()
-        assert own._with(no_decay=None) == snap._tensors[name].rule
+        assert own.replace(no_decay=None) == snap._tensors[name].rule

@@ -134,7 +134,7 @@ def test_the_command_prints_the_recipe(path, capsys):
     assert main(["convert", str(path), str(out), *options]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["updates"], found["tensors"], found["notes"]) == (3, 11, [])
-    expected = live.recipe._with(clip=Clip(global_norm=2), clip_eps=1e-6)
+    expected = live.recipe.replace(clip=Clip(global_norm=2), clip_eps=1e-6)
     assert Rule.from_json(json.dumps(found["recipe"])) == Snapshot.load(out).recipe == expected
 
 

@@ -96,9 +96,11 @@ def test_a_formula_cannot_branch_on_a_value():
 
 @pytest.mark.parametrize("rule", EVERY_RULE, ids=repr)
 def test_maximize_is_the_negated_gradient(rule):
-    rule = rule._with(weight_decay=0.1, clip=Clip(norm=1.0))
+    rule = rule.replace(weight_decay=0.1, clip=Clip(norm=1.0))
     p, *grads = np.random.default_rng(0).normal(size=(4, 5))
-    assert_identical(after(rule._with(maximize=True), p, *grads), after(rule, p, *-np.array(grads)))
+    assert_identical(
+        after(rule.replace(maximize=True), p, *grads), after(rule, p, *-np.array(grads))
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-3, 1, 1e30])

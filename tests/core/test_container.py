@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from lion_core._files import container
 from lion_core._files.container import MAX_HEADER_BYTES, VERSIONS, File, write
-from lion_core._ir.dtypes import SUPPORTED, to_numpy
+from lion_core._util.dtypes import SUPPORTED, to_numpy
 from lion_core._util.strict_json import MAX_DEPTH
 
 ONES = {"x": np.ones(3, np.float32)}

@@ -143,7 +143,7 @@ def sampled(rule):
 
 @pytest.mark.parametrize("rule", [sampled(rule) for rule in (*EVERY_RULE, *OWN_RULES[:3])])
 def test_sixty_noisy_steps_stay_near_float32s(rule):
-    exact, coded = noisy_run(rule), noisy_run(rule._with(slot_dtype="int8"))
+    exact, coded = noisy_run(rule), noisy_run(rule.replace(slot_dtype="int8"))
     error = np.linalg.norm(coded - exact) / np.linalg.norm(exact)
     has_full_slots = any(slot.axes is None for slot in rule._slots_of(exact.shape).values())
     assert 0 < error < 0.15 if has_full_slots else error == 0
@@ -228,7 +228,7 @@ def test_a_partition_hands_it_to_its_parts():
     parts = [Part(AdamW(), min_rank=2), SGD(momentum=0.9)]
     mixed, _ = train(Partition(parts, slot_dtype="int8"), params, [params] * 3)
     for name, rule in (("w", parts[0].rule), ("b", parts[1])):
-        alone, _ = train(rule._with(slot_dtype="int8"), params[name], [params[name]] * 3)
+        alone, _ = train(rule.replace(slot_dtype="int8"), params[name], [params[name]] * 3)
         assert_identical(mixed[name], alone)
 
 

@@ -115,7 +115,7 @@ def test_the_layout_in_memory_does_not_matter(rule, view):
 
 @pytest.mark.parametrize("rule", [*EVERY_RULE, Lion(caution=True)], ids=repr)
 def test_an_empty_tensor_is_harmless(rule):
-    rule = rule._with(clip=Clip(global_norm=1.0))
+    rule = rule.replace(clip=Clip(global_norm=1.0))
     p, g, empty = np.float32([1, 2]), np.float32([3, -4]), np.zeros((0, 3), np.float32)
     together, _ = train(rule, [empty, p], [[empty, g]])
     assert_identical(together[0], empty)

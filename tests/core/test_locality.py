@@ -6,7 +6,7 @@ import pytest
 import lion_core
 from lion_core import SGD, Adagrad, Clip, Schedule
 from lion_core import extend as ex
-from lion_core._backend import BUILT_IN, is_row_local
+from lion_core._frontend import BUILT_IN, is_row_local
 
 
 class Odd(ex.Rule, name="tests.locality.Odd"):

@@ -77,7 +77,7 @@ def test_a_trace_is_recorded_over_one_that_is_being_read(tmp_path):
     old = Trace(run(tmp_path))
     step = old.step(2)
     before = contents(step.weights), contents(old.start.weights)
-    run(tmp_path, RULE._with(lr=1.0), steps=3, overwrite=True)
+    run(tmp_path, RULE.replace(lr=1.0), steps=3, overwrite=True)
     assert (contents(step.weights), contents(old.start.weights)) == before
     assert contents(Trace(tmp_path).step(2).weights) != before[0]
 

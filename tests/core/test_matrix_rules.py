@@ -42,7 +42,7 @@ def test_muon_is_closer_to_float64_than_bfloat16_is(decades):
 def test_float32_precision_stays_within_a_thousandth(shape):
     g = normal(*shape)
     exact = newton_schulz(np.float64(g))
-    ours = -after(BARE._with(precision="float32"), 0 * g, g, dtype=np.float32)
+    ours = -after(BARE.replace(precision="float32"), 0 * g, g, dtype=np.float32)
     assert np.linalg.norm(ours - exact) < 1e-3 * np.linalg.norm(exact)
 
 
@@ -73,7 +73,7 @@ def test_a_short_product_is_exact_in_any_order(g, monkeypatch):
     ids=["halves", "digits"],
 )
 def test_an_accelerators_way_to_a_product_gives_the_same_values(precision, shape, monkeypatch):
-    rule, g = BARE._with(ns_steps=1, precision=precision), np.abs(normal(*shape))
+    rule, g = BARE.replace(ns_steps=1, precision=precision), np.abs(normal(*shape))
     monkeypatch.setattr(Ops, "multiplies_float64", False)
     found = after(rule, 0 * g, g, dtype=np.float32)
     monkeypatch.undo()

@@ -5,7 +5,7 @@ import pytest
 
 from lion_core import SGD, Adam, Lion, Schedule, State
 from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import HALF, to_numpy
+from lion_core._util.dtypes import HALF, to_numpy
 from tests.support.identical import assert_identical
 
 from .helpers import after, train

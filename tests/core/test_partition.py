@@ -53,7 +53,7 @@ def train(rule, lr=None):
 def test_each_tensor_gets_the_values_of_its_rule_over_the_whole_model(shared):
     params, state = train(Partition(PARTS, **shared))
     for name, rule in RULES.items():
-        expected, its = train(rule._with(**shared))
+        expected, its = train(rule.replace(**shared))
         assert_identical(params[name], expected[name], name)
         own = {slot: nest[name] for slot, nest in state.slots.items() if nest[name] is not None}
         assert own.keys() == its.slots.keys()

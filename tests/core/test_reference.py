@@ -50,7 +50,7 @@ def test_gradients_are_matched_by_key_and_not_by_order():
 
 @every_rule
 def test_a_step_changes_no_argument_and_shares_no_memory(rule):
-    rule = rule._with(weight_decay=0.1, clip=Clip(global_norm=0.1))
+    rule = rule.replace(weight_decay=0.1, clip=Clip(global_norm=0.1))
     params, state = train(rule, model(0), [model(1)])
     arguments = (params, model(2), state)
     before = pickle.dumps(arguments)
@@ -63,7 +63,7 @@ def test_a_step_changes_no_argument_and_shares_no_memory(rule):
 
 @every_rule
 def test_a_missing_gradient_leaves_its_tensor_and_slots_alone(rule):
-    rule = rule._with(weight_decay=0.1)
+    rule = rule.replace(weight_decay=0.1)
     params, state = train(rule, model(0), [model(1)])
     new, new_state = rule.step(params, {**model(2), "layers": None}, state)
     assert new_state.count == 2
@@ -92,10 +92,10 @@ def test_a_gradient_is_brought_to_the_parameters_precision():
 
 @every_rule
 def test_an_lr_of_0_moves_nothing_and_no_parameters_are_fine(rule):
-    new, _ = train(rule._with(weight_decay=0.1), model(0), [model(1)], lrs=[0])
+    new, _ = train(rule.replace(weight_decay=0.1), model(0), [model(1)], lrs=[0])
     for path, start in flat(model(0)).items():
         assert_identical(flat(new)[path], start)
-    assert train(rule._with(clip=Clip(global_norm=1)), {}, [{}])[0] == {}
+    assert train(rule.replace(clip=Clip(global_norm=1)), {}, [{}])[0] == {}
 
 
 @every_rule
@@ -109,10 +109,10 @@ def test_an_lr_of_0_moves_nothing_and_no_parameters_are_fine(rule):
     ],
 )
 def test_no_decay(rule, no_decay, excluded):
-    decayed, plain = rule._with(lr=0.1, weight_decay=0.5), rule._with(lr=0.1, weight_decay=0)
+    decayed, plain = rule.replace(lr=0.1, weight_decay=0.5), rule.replace(lr=0.1, weight_decay=0)
     if isinstance(rule, Lamb):
-        plain = plain._with(trust_ratio="never")
-    new, _ = train(decayed._with(no_decay=no_decay), model(0), [model(1)])
+        plain = plain.replace(trust_ratio="never")
+    new, _ = train(decayed.replace(no_decay=no_decay), model(0), [model(1)])
     for path, result in flat(new).items():
         expected, _ = train(plain if path in excluded else decayed, model(0), [model(1)])
         assert_identical(result, flat(expected)[path], path)
@@ -131,7 +131,7 @@ def test_which_tensors_get_lambs_ratio(trust_ratio, moves):
     """With decay, excluded from it, and without any. With the ratio, 4 moves by half of itself."""
     rule = Lamb(0.5, (0, 0), eps=0, weight_decay=1, trust_ratio=trust_ratio, no_decay="b")
     first, _ = train(rule, {"a": 4.0, "b": 4.0}, [{"a": 1.0, "b": 1.0}])
-    second, _ = train(rule._with(weight_decay=0, no_decay=None), 4.0, [1.0])
+    second, _ = train(rule.replace(weight_decay=0, no_decay=None), 4.0, [1.0])
     assert [4 - first["a"], 4 - first["b"], 4 - second] == moves
 
 

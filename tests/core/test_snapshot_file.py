@@ -35,7 +35,7 @@ TENSORS = {
         },
     ),
     "fc.bias": Reading(
-        RULE._with(weight_decay=0.0),
+        RULE.replace(weight_decay=0.0),
         5,
         np.array([1.5, -2], bfloat16),
         {
@@ -45,7 +45,7 @@ TENSORS = {
         },
     ),
     "phase": Reading(
-        RULE._with(lr=0.5),
+        RULE.replace(lr=0.5),
         7,
         np.array(1 + 2j, np.complex64),
         {"exp_avg": np.array(3 - 4j, np.complex64), "exp_avg_sq": np.array(9 + 16j, np.complex64)},
@@ -63,7 +63,7 @@ def assert_holds_everything(snap):
     assert (header.framework, header.scheduled, header.scheduler) == ("torch", True, SCHEDULER)
     assert list(snap.weights) == list(TENSORS)
     for name, (rule, step, weight, slots) in TENSORS.items():
-        assert snap._tensors[name] == (rule._with(no_decay=None), step, tuple(slots))
+        assert snap._tensors[name] == (rule.replace(no_decay=None), step, tuple(slots))
         assert_identical(snap.weights[name], weight)
         for slot, array in slots.items():
             assert_identical(snap._slot(slot)[name], array)

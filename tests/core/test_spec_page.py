@@ -11,7 +11,7 @@ import pytest
 
 from lion_core import SGD, Adam, Clip, Lion, NoDecay, Rule, Schedule
 from lion_core._compile.schedule import _SINE
-from lion_core._ir.dtypes import to_numpy
+from lion_core._util.dtypes import to_numpy
 from tests.support.own_rules import Signum
 from tests.support.rules import BUILT_IN
 

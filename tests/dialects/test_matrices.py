@@ -244,6 +244,6 @@ def test_the_rule_follows_the_library(rule, stock, on):
 def test_each_setting_of_a_dialect_is_needed(kind, like, setting):
     own = (case for case in CASES if (type(case[0]), case[0].like) == (kind, like))
     assert any(
-        gap(rule._with(**{setting: getattr(kind(), setting)}), stock, on) > 100 * tolerance(rule)
+        gap(rule.replace(**{setting: getattr(kind(), setting)}), stock, on) > 100 * tolerance(rule)
         for rule, stock, on in own
     )

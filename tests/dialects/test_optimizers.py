@@ -36,7 +36,7 @@ def caught(cases, **change):
     """Whether one of the cases fails, by a wide margin, after the change to our rule."""
     for case in cases:
         with contextlib.suppress(ValueError):  # Some options exclude each other.
-            changed = case.rule._with(**change)
+            changed = case.rule.replace(**change)
             if max(gaps(case.stock, reference(changed)).values()) > 100 * case.tolerance:
                 return True
     return False

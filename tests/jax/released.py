@@ -21,7 +21,7 @@ HERE = FOLDER / "jax"
 
 
 def own(rule, **changes):
-    return lion_jax.from_rule(rule._with(**changes))
+    return lion_jax.from_rule(rule.replace(**changes))
 
 
 #: By name, what makes the transformation from our settings, and the dtype of its weights.

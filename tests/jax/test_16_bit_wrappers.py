@@ -172,7 +172,7 @@ def test_nnx(kahan):
     optimizer = nnx.Optimizer(model, optax.lion(0.125, kahan=kahan), wrt=nnx.Param)
     for grads in STREAM:
         optimizer.update(model, jax.tree.map(lambda _, x=grads["kernel"]: x, nnx.state(model)))
-    expected, _ = reference(PLAIN._with(kahan=kahan), PARAMS, STREAM)
+    expected, _ = reference(PLAIN.replace(kahan=kahan), PARAMS, STREAM)
     assert_same_tree(model.kernel[...], expected["kernel"])
 
 

@@ -9,9 +9,9 @@ import optax as stock
 import pytest
 
 import lion_jax
-from lion_conformance._cli import main
 from lion_core import Adafactor, Muon, NAdam, Part, Partition
 from lion_jax import optax
+from tests.support.command import main
 
 from .helpers import assert_same_tree, draw, problem, step, train
 from .test_drop_in import DECAY, assert_close, both, calls, types_of

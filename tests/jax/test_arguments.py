@@ -10,9 +10,8 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adam, Lamb, Lion, RMSprop
-from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
-from tests.support.rules import SHAPELESS
+from tests.support.rules import BUILT_IN, SHAPELESS
 
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
 
@@ -154,7 +153,7 @@ def test_mask_zeroes_the_decay_and_keeps_the_trust_ratio(mask):
     params, stream = jax.tree.map(lambda x: {"layer": x}, problem(), is_leaf=is_dict)
     rule = Lamb(0.1, weight_decay=0.5)
     actual = train(lion_jax.from_rule(rule, mask=mask), params, stream)
-    expected = reference(rule._with(no_decay="layer/bias", trust_ratio="always"), params, stream)
+    expected = reference(rule.replace(no_decay="layer/bias", trust_ratio="always"), params, stream)
     assert_same_run(actual, expected)
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import lion_jax.optax
 from lion_core import Lion
-from lion_core._define.registry import BUILT_IN
 from tests.support.own_rules import OWN_RULES
+from tests.support.rules import BUILT_IN
 
 from .helpers import assert_same_run, assert_same_tree, in_own_jit, problem, reference, step, train
 from .test_identical import wide_problem

@@ -16,9 +16,9 @@ import pytest
 import lion_jax
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NAdam, RMSprop, Schedule
 from lion_core import extend as ex
-from lion_core._define.registry import BUILT_IN
 from lion_jax import optax
 from lion_jax._drop_in.factories import factories
+from tests.support.rules import BUILT_IN
 
 from .helpers import SHAPES, assert_same_tree, draw, problem, reference, step, train
 

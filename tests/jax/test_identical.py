@@ -10,8 +10,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
-from lion_core._define.registry import BUILT_IN
-from tests.support.rules import SHAPELESS
+from tests.support.rules import BUILT_IN, SHAPELESS
 
 from .helpers import (
     assert_same_run,

@@ -27,7 +27,7 @@ def test_a_compiled_update_takes_the_kernel():
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [Muon(), Adafactor(momentum=0.9)], ids=lambda rule: rule._name)
 def test_a_rule_that_works_along_axes(rule):
-    rule = rule._with(slot_dtype="int8", **{"out_axes": 0} if isinstance(rule, Muon) else {})
+    rule = rule.replace(slot_dtype="int8", **{"out_axes": 0} if isinstance(rule, Muon) else {})
     params, stream = problem(shapes={"kernel": (131, 130)}, steps=3)
     actual = train(lion_jax.from_rule(rule), params, stream, jax.jit)
     assert_same_run(actual, reference(rule, params, stream))
@@ -47,7 +47,7 @@ def test_the_drop_in_takes_it(build, rule):
     """optax's SGD has no count, and the dither needs one."""
     params, stream = problem(shapes=SHAPES, steps=3)
     actual, state = train(build(slot_dtype="int8"), params, stream, jax.jit)
-    expected, its_state = reference(rule._with(slot_dtype="int8"), params, stream)
+    expected, its_state = reference(rule.replace(slot_dtype="int8"), params, stream)
     assert_same_tree(actual, expected)
     codes = [x for x in jax.tree.leaves(state) if x.dtype == np.int8]
     assert_same_tree(codes, [slot["kernel"] for slot in its_state.slots.values()])

@@ -59,7 +59,7 @@ def test_equinox_with_leaves_that_are_not_trained(rule, by_mask):
     trained = eqx.filter(model, eqx.is_inexact_array)
     mask = jax.tree.map(lambda x: x.ndim > 1, trained)  # This is a Layer, so it is callable.
     by_name = lion_jax.from_rule(rule)
-    optimizer = lion_jax.from_rule(rule._with(no_decay=None), mask=mask) if by_mask else by_name
+    optimizer = lion_jax.from_rule(rule.replace(no_decay=None), mask=mask) if by_mask else by_name
 
     @eqx.filter_jit
     def step(model, state):

@@ -38,7 +38,7 @@ def test_in_a_chain_with_extra_arguments():
 
 
 def test_an_optax_schedule_times_the_rules_own():
-    rule = LION._with(schedule=Schedule(warmup_steps=3, start=0.3))
+    rule = LION.replace(schedule=Schedule(warmup_steps=3, start=0.3))
     params, stream = problem()
     optimizer = lion_jax.from_rule(rule, learning_rate=optax.exponential_decay(0.125, 1, 0.5))
     expected = reference(rule, params, stream, lrs=[2**-3, 2**-4, 2**-5, 2**-6])
@@ -81,7 +81,7 @@ def test_injected_numbers_may_start_at_zero_and_change():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_multi_steps_advances_the_schedule_once_per_update(dtype):
-    rule = LION._with(schedule=Schedule(warmup_steps=3, start=0.3))
+    rule = LION.replace(schedule=Schedule(warmup_steps=3, start=0.3))
     params, stream = problem(dtype, ONE)
     twice = [grads for grads in stream for _ in range(2)]
     actual, state = train(optax.MultiSteps(lion_jax.from_rule(rule), 2), params, twice, jax.jit)

@@ -142,7 +142,7 @@ def test_a_schedule_that_was_stated_is_not_reported():
     rule, (params, _) = AdamW(1e-3, like="optax"), problem(shapes=ONE)
     state = optax.adamw(COSINE).init(params)
     snap = lion_jax.snapshot(state, params, rule, learning_rate=COSINE)
-    lion_jax.restore(snap, state, params, rule._with(schedule=Schedule("cosine", 10)))
+    lion_jax.restore(snap, state, params, rule.replace(schedule=Schedule("cosine", 10)))
 
 
 def test_tracing_leaves_no_tracer_behind():

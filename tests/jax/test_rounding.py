@@ -57,7 +57,7 @@ RULES = {
 @pytest.mark.parametrize("name", RULES)
 def test_a_drop_in_rounds_as_the_reference_does(name, dtype):
     (optimizer, rule), (params, stream) = RULES[name], problem(dtype, ONE)
-    expected, _ = reference(rule._with(kahan=False, slot_dtype=dtype), params, stream)
+    expected, _ = reference(rule.replace(kahan=False, slot_dtype=dtype), params, stream)
     for wrap in (jax.jit, in_place(optimizer)):
         assert_same_tree(train(optimizer, params, stream, wrap)[0], expected)
 

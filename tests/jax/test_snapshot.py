@@ -9,8 +9,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Lion
-from lion_core._define.registry import BUILT_IN
-from tests.support.rules import SHAPELESS
+from tests.support.rules import BUILT_IN, SHAPELESS
 
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
 

@@ -10,8 +10,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adafactor, AdamW, Clip, Lamb, Lion, Muon, NAdam
-from lion_core._define.registry import BUILT_IN
-from tests.support.rules import SHAPELESS
+from tests.support.rules import BUILT_IN, SHAPELESS
 
 from . import helpers
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference
@@ -207,7 +206,7 @@ def test_scan_keeps_the_kernel_and_vmap_does_without():
     one, both = jax.jit(run).lower(lrs[1]), jax.jit(jax.vmap(run)).lower(lrs)
     assert uses_kernel(one)
     assert not uses_kernel(both)
-    expected = reference(rule._with(lr=lrs[1]), params, stream)
+    expected = reference(rule.replace(lr=lrs[1]), params, stream)
     assert_same_run(one.compile()(lrs[1]), expected)
     assert_same_run(jax.tree.map(lambda x: np.asarray(x)[1], both.compile()(lrs)), expected)
 

@@ -41,7 +41,7 @@ def test_vmap_over_a_scan_with_a_learning_rate_for_each_model():
     both = jax.jit(jax.vmap(run))(lrs)
     for at, lr in enumerate(lrs):
         actual = jax.tree.map(lambda x, at=at: np.asarray(x)[at], both)
-        assert_same_run(actual, reference(RULE._with(lr=lr), params, stream))
+        assert_same_run(actual, reference(RULE.replace(lr=lr), params, stream))
 
 
 def test_grad_through_a_scan_keeps_the_values_and_has_the_derivatives_of_optax():

@@ -22,7 +22,7 @@ def scaled(build):
 
 
 def of_rule(rule, **keras_options):
-    return lambda **settings: lion_tf.from_rule(rule._with(**settings), **keras_options)
+    return lambda **settings: lion_tf.from_rule(rule.replace(**settings), **keras_options)
 
 
 def scheduled(**settings):

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from lion_core._ir.dtypes import to_numpy
+from lion_core._util.dtypes import to_numpy
 from tests.support.identical import assert_identical
 
 # XLA compiles once for each formula and shape, so most tests share this one.

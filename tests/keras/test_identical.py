@@ -8,9 +8,9 @@ import pytest
 
 import lion_tf
 from lion_core import AdamW, Clip, Lamb, Schedule, Snapshot
-from lion_core._define.registry import BUILT_IN
 from lion_tf import optimizers
 from tests.support.own_rules import OWN_RULES
+from tests.support.rules import BUILT_IN
 
 from .runs import assert_all_identical, fitted, model_with, normal, stepped, values, variable
 

@@ -38,7 +38,7 @@ def test_each_variable_gets_its_rule_without_names():
     assert HIDDEN.keys() <= {x.path for x in variables}
     grads = [random.standard_normal(x.shape, np.float32) for x in variables]
     for x, g in zip(variables, grads, strict=True):
-        rule = MUON._with(**HIDDEN[x.path]) if x.path in HIDDEN else RULE.parts[-1].rule
+        rule = MUON.replace(**HIDDEN[x.path]) if x.path in HIDDEN else RULE.parts[-1].rule
         expected.append(rule.step(p := ops.convert_to_numpy(x), g, rule.init(p))[0])
     optimizer = lion_tf.from_rule(RULE, model)
     optimizer = type(optimizer).from_config(optimizer.get_config())
@@ -48,7 +48,7 @@ def test_each_variable_gets_its_rule_without_names():
 
 
 def test_normuon_keeps_a_variance_for_each_output():
-    layer, rule = layers.Dense(5, use_bias=False), MUON._with(normuon_beta=0.9)
+    layer, rule = layers.Dense(5, use_bias=False), MUON.replace(normuon_beta=0.9)
     layer.build((None, 3))
     p, optimizer = ops.convert_to_numpy(layer.kernel).T, lion_tf.from_rule(rule)
     state = rule.init(p)

@@ -52,7 +52,7 @@ SOURCES = {
 def test_an_lr_is_kept_and_compared(source, tmp_path):
     SOURCES[source]().save(tmp_path / "run")
     snap = Snapshot.load(tmp_path / "run")
-    assert snap.rule.lr == pickle.loads(pickle.dumps(snap.rule))._with(kahan=False).lr == LR
+    assert snap.rule.lr == pickle.loads(pickle.dumps(snap.rule)).replace(kahan=False).lr == LR
     model = {"w": torch.ones(2, requires_grad=True)}
     with pytest.warns(UserWarning, match=r"is -0.125 in the snapshot and 0.125 here"):
         lion_torch.restore(snap, torch.optim.SGD(model.values(), -LR), model)

@@ -138,7 +138,7 @@ def test_an_orbax_checkpoint_converts(tmp_path):
 
 
 def test_diff_follows_8_bit_runs(tmp_path, capsys):
-    for name, rule in {"a": RULE, "b": RULE, "c": RULE._with(betas=(0.5, 0.999))}.items():
+    for name, rule in {"a": RULE, "b": RULE, "c": RULE.replace(betas=(0.5, 0.999))}.items():
         optimizer, model = in_torch(rule)
         with lion_torch.record(optimizer, tmp_path / name, model):
             trained(optimizer, model, range(1, 5))

@@ -130,9 +130,9 @@ def warm_up(optimizer):
 
 def test_a_peak_that_is_off_shows_though_both_warm_ups_start_at_0():
     snap = lion_torch.snapshot(*scheduled(warm_up))
-    same = RULE._with(schedule=Schedule(warmup_steps=8))
+    same = RULE.replace(schedule=Schedule(warmup_steps=8))
     lion_torch.restore(snap, *scheduled(rule=same))
-    for target in (scheduled(warm_up, Adam(4.45)), scheduled(rule=same._with(lr=4.45))):
+    for target in (scheduled(warm_up, Adam(4.45)), scheduled(rule=same.replace(lr=4.45))):
         with pytest.warns(UserWarning, match=r"8 steps on is 0.5 in the snapshot and 4.45 here"):
             lion_torch.restore(snap, *target)
 
@@ -183,7 +183,7 @@ def test_a_future_that_cannot_be_compared_is_said_so():
     by_epoch = scheduled(warm_up)
     by_epoch[1]["w"].grad = torch.ones(2)
     by_epoch[0].step()
-    later = RULE._with(lr=0.0, schedule=Schedule(warmup_steps=8))
+    later = RULE.replace(lr=0.0, schedule=Schedule(warmup_steps=8))
     with pytest.warns(UserWarning, match="next step only"):
         lion_torch.restore(lion_torch.snapshot(*by_epoch), *scheduled(rule=later))
 

@@ -164,7 +164,7 @@ def test_counts_by_tensor_survive_in_torch_and_are_reported_elsewhere():
 
 def test_a_missing_count_is_reported_to_a_schedule():
     run = TorchRun(partial(torch.optim.SGD, momentum=0.9)).train(0, 2)
-    rule = run.snapshot().rule._with(schedule=Schedule(warmup_steps=5))
+    rule = run.snapshot().rule.replace(schedule=Schedule(warmup_steps=5))
     with pytest.warns(UserWarning, match="kept no count, so the schedule starts again"):
         TorchRun.ours(rule, run.weights).restore(run.snapshot())
 
@@ -183,7 +183,7 @@ def test_changes_of_precision_are_reported(home, tmp_path):
     huge = TorchRun.ours(RULE)
     huge.step({name: 1e6 * grad for name, grad in START.items()})
     with pytest.raises(ValueError, match=r"'tokens.weight' has values beyond the range of float16"):
-        TorchRun.ours(RULE._with(slot_dtype="float16"), huge.weights).restore(huge.snapshot())
+        TorchRun.ours(RULE.replace(slot_dtype="float16"), huge.weights).restore(huge.snapshot())
 
 
 def test_slots_take_the_strides_of_their_parameters(home):

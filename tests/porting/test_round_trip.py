@@ -49,7 +49,7 @@ def test_every_rule_ends_identical(name, tmp_path):
     if name == "Muon":
         rule = lion_core.Partition.muon(["tokens|[Ee]mbed"], rule)
     if name == "Adafactor":  # A convolution's last two axes are others in each framework.
-        rule = lion_core.Partition([lion_core.Part(rule._with(factor="none"), min_rank=3), rule])
+        rule = lion_core.Partition([lion_core.Part(rule.replace(factor="none"), min_rank=3), rule])
     stations = [lambda w, kind=kind: kind.ours(rule, w) for kind in (JaxRun, KerasRun, TorchRun)]
     moved = travel(TorchRun.ours(rule), stations, tmp_path / "run.safetensors")
     assert_same_weights(moved, TorchRun.ours(rule).train(0, 12).weights)

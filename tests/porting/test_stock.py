@@ -108,7 +108,9 @@ def test_keras(kind):
         return KerasRun(optimizer, weights)
 
     rule = stock(START).snapshot().rule
-    check_there_and_back(stock, rule._with(lr=0.05, schedule=FALLING, no_decay=NoDecay(max_rank=1)))
+    check_there_and_back(
+        stock, rule.replace(lr=0.05, schedule=FALLING, no_decay=NoDecay(max_rank=1))
+    )
 
 
 def matrices(params):
@@ -162,7 +164,9 @@ def test_optax(name):
 def test_optax_s_schedule_and_mask_are_described_as_in_from_rule():
     rule = AdamW(weight_decay=0.1, like="optax")
     stock = partial(JaxRun, OPTAX["mask"][0], rule, learning_rate=falling, mask=matrices)
-    check_there_and_back(stock, rule._with(lr=0.05, schedule=FALLING, no_decay=NoDecay(max_rank=1)))
+    check_there_and_back(
+        stock, rule.replace(lr=0.05, schedule=FALLING, no_decay=NoDecay(max_rank=1))
+    )
 
 
 def test_inject_hyperparams_holds_the_live_numbers():

@@ -77,10 +77,14 @@ def test_a_package_imports_only_what_lies_below_it(folder):
     assert not {(m, name) for m, name in imports_of(package) if name.split(".")[0] not in allowed}
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
-def test_an_adapter_imports_one_module_of_the_core(adapter):
-    found = {name for _, name in imports_of(adapter) if name.startswith("lion_core")}
-    assert found == {"lion_core._backend"}
+@pytest.mark.parametrize("package", [*ADAPTERS, "lion_engines", "lion_conformance"])
+def test_the_core_is_reached_through_its_interface(package):
+    allowed = r"_frontend|_backend|_util\.\w+"
+    allowed += {"lion_engines": r"|_backends\.(cpu|triton)"}.get(package, "")
+    allowed += {"lion_conformance": r"|_files\.\w+"}.get(package, "")
+    found = {name for _, name in imports_of(package) if name.startswith("lion_core._")}
+    assert "lion_core._frontend" in found
+    assert not {x for x in found if not re.fullmatch(rf"lion_core\.({allowed})", x)}
 
 
 def test_the_harness_knows_nothing_of_porting():

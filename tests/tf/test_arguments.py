@@ -12,10 +12,9 @@ import tensorflow as tf
 import lion_core
 import lion_tf
 from lion_core import Clip, NoDecay, Schedule
-from lion_core._define.registry import BUILT_IN
 from lion_core._util.checks import DEFAULT
 from lion_tf._keras.arguments import KerasOptions, argument_names
-from tests.support.rules import SHAPELESS
+from tests.support.rules import BUILT_IN, SHAPELESS
 
 from .test_identical import TABLE
 

@@ -31,7 +31,7 @@ def changed(state, **hyperparams):
 def test_any_nest_from_specs_with_none_for_a_branch():
     weights = OrderedDict(z=[Pair(normal(0), normal(1))], frozen=(normal(2), normal(3)), gap=None)
     gradients = {"z": [Pair(normal(4), normal(5))], "frozen": None, "gap": None}
-    rule = LION._with(no_decay=["z/0/bias"])
+    rule = LION.replace(no_decay=["z/0/bias"])
     optimizer = lion_tf.functional(rule)
     specs = tf.nest.map_structure(lambda x: x if x is None else tf.TensorSpec(x.shape), weights)
     state, actual = optimizer.next(optimizer.initialize(specs), weights, gradients)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule, Yogi
-from lion_core._ir.dtypes import SUPPORTED
+from lion_core._util.dtypes import SUPPORTED
 from tests.support.own_rules import OWN_RULES, Everything, NovoGrad
 from tests.support.rules import SHAPELESS
 

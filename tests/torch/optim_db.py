@@ -10,7 +10,7 @@ import torch
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import lion_torch
-from lion_core._define.registry import BUILT_IN
+from tests.support.rules import BUILT_IN
 
 from .support import through_a_file
 

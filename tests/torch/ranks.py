@@ -388,7 +388,7 @@ def int8_slots(folder):
     ]
     rules = [lion_core.Adagrad(initial_accumulator_value=0.1), NovoGrad(clip=clip)]
     for at, (shape, ranks, layout, stays) in enumerate(cases):
-        rule = rules[at % 2]._with(slot_dtype="int8")
+        rule = rules[at % 2].replace(slot_dtype="int8")
         start = torch.linspace(-1, 1, math.prod(shape)).view(shape)
         found, name = [], next(iter(rule.slots))
         for tensor in (distribute_tensor(start.clone(), mesh(*ranks), layout), start):

@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import lion_core
 import lion_torch
-from lion_core._define.registry import BUILT_IN
 from lion_torch import optim
+from tests.support.rules import BUILT_IN
 
 from .support import through_a_file
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lion_core
-from lion_core._backend import resolve
+from lion_core._frontend import resolve
 from lion_engines.torch import Stepper
 
 

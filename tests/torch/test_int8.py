@@ -11,19 +11,19 @@ import lion_core
 import lion_torch
 import lion_torch.optim
 from lion_core._compile.codes import converted
-from lion_core._define.registry import BUILT_IN
 from tests.support.identical import assert_identical
 from tests.support.own_rules import OWN_RULES
+from tests.support.rules import BUILT_IN
 
 from .support import ADAMW, LAMB, MODES, Twin, arrays, through_a_file, to_numpy
 
 #: Whole blocks, a long last one, one block, none, and whole ones again for a row to go on with.
 SHAPES = {"weight": (4, 256), "bias": (811,), "single": (3, 100), "small": (255,), "last": (256,)}
-ADAMW8 = ADAMW._with(slot_dtype="int8")
+ADAMW8 = ADAMW.replace(slot_dtype="int8")
 
 
 def coded(rule):
-    return rule._with(slot_dtype="int8")
+    return rule.replace(slot_dtype="int8")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -47,7 +47,7 @@ def test_a_rule_that_works_along_axes(mode):
     "rule",
     [
         *(kind() for kind in BUILT_IN.values()),
-        LAMB._with(no_decay=None),
+        LAMB.replace(no_decay=None),
         lion_core.Adafactor(momentum=0.9),
         lion_core.SGD(momentum=0.9),
         *OWN_RULES,
@@ -107,10 +107,10 @@ def test_a_saved_run_goes_on():
 
 @pytest.mark.parametrize(("old", "new"), [("int8", "float32"), ("float32", "int8")])
 def test_a_groups_slot_dtype_can_change(old, new):
-    twin = Twin(ADAMW._with(slot_dtype=old), shapes={"weight": (4, 200)})
+    twin = Twin(ADAMW.replace(slot_dtype=old), shapes={"weight": (4, 200)})
     twin.run(2)
     twin.optimizer.param_groups[0]["slot_dtype"] = new
-    twin.rule = ADAMW._with(slot_dtype=new)
+    twin.rule = ADAMW.replace(slot_dtype=new)
     for slot in twin.state.slots.values():
         slot["weight"] = converted(slot["weight"], new)
     twin.run(2)

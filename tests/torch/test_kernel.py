@@ -94,7 +94,7 @@ def measured_again(monkeypatch, own_kernels):
 )
 def test_a_norm_takes_a_second_pass_only_where_its_scale_has_changed(rule, again, measured_again):
     shapes = {"a": (40,), "b": (7000,), "c": (3,)}
-    twin, grads = Twin(rule._with(lr=1e-6), shapes=shapes, fused=True), arrays(1, shapes=shapes)
+    twin, grads = Twin(rule.replace(lr=1e-6), shapes=shapes, fused=True), arrays(1, shapes=shapes)
     for grad, expected in [(1, [40, 7000, 3]), (1, []), (-64, again)]:
         measured_again.clear()
         twin.feed({**grads, "b": grad * grads["b"]})
@@ -122,7 +122,7 @@ def own_kernels(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("own_kernels")
-@pytest.mark.parametrize("rule", [lion_core.Lamb(weight_decay=0.1), LION._with(caution=True)])
+@pytest.mark.parametrize("rule", [lion_core.Lamb(weight_decay=0.1), LION.replace(caution=True)])
 @pytest.mark.parametrize("without", ["flushing", "avx"])
 def test_plainer_processors_reach_the_same_values(rule, without, monkeypatch):
     triple = compiler._host()[0]
@@ -274,7 +274,7 @@ def test_without_torchs_threads_ours_run(monkeypatch):
 
 @pytest.mark.usefixtures("two_threads")
 def test_two_threads_with_an_optimizer_each():
-    twins = [Twin(rule, shapes=THREADED, fused=True) for rule in (LION, LION._with(lr=0.5))]
+    twins = [Twin(rule, shapes=THREADED, fused=True) for rule in (LION, LION.replace(lr=0.5))]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda twin: twin.run(5), twins))
 

@@ -68,7 +68,7 @@ def assert_steps_as(rule, model, hidden):
     for name, param in model.named_parameters():
         if param.requires_grad:
             param.grad = torch.randn_like(param)
-            found = (MUON._with(**x) for pattern, x in hidden.items() if re.search(pattern, name))
+            found = (MUON.replace(**x) for pattern, x in hidden.items() if re.search(pattern, name))
             own, p = next(found, AdamW()), param.detach().numpy().copy()
             expected[name] = own.step(p, param.grad.numpy(), own.init(p))[0]
     assert all(any(re.search(pattern, name) for name in expected) for pattern in hidden)

@@ -15,8 +15,8 @@ from torch.optim.optimizer import (
 
 import lion_core
 import lion_torch
-from lion_core._define.registry import BUILT_IN as KINDS
 from lion_engines.torch.runners import fused
+from tests.support.rules import BUILT_IN as KINDS
 
 from .support import (
     LAMB,
@@ -184,12 +184,12 @@ def test_closure_runs_first_and_with_gradients():
 
 @pytest.mark.parametrize("rule", [LION, lion_core.SGD(0.1), lion_core.AdamW()], ids=rule_name)
 def test_one_cycle_rewrites_lr_and_momentum(rule):
-    twin = Twin(rule._with(momentum=0.9) if isinstance(rule, lion_core.SGD) else rule)
+    twin = Twin(rule.replace(momentum=0.9) if isinstance(rule, lion_core.SGD) else rule)
     scheduler = lr_scheduler.OneCycleLR(twin.optimizer, 0.1, 6, anneal_strategy="linear")
     group = twin.optimizer.param_groups[0]
     for _ in range(6):
         live = {key: group[key] for key in ("lr", "betas", "momentum") if key in group}
-        twin.rule = twin.rule._with(**live)
+        twin.rule = twin.rule.replace(**live)
         twin.run()
         scheduler.step()
     assert group["lr"] < 0  # The scheduler overshoots, and the run must still be saved.
@@ -207,7 +207,7 @@ def test_momentum_that_starts_later_gets_its_slot():
 
 
 def test_tensor_lr_is_read_on_every_step_and_times_our_schedule():
-    twin = Twin(LION._with(**RECIPE))
+    twin = Twin(LION.replace(**RECIPE))
     lr = torch.tensor(0.5)
     twin.optimizer = lion_torch.Lion(twin.params.items(), lr, weight_decay=0.1, **RECIPE)
     for _ in range(3):
@@ -273,7 +273,7 @@ def test_copies_go_on_alone(duplicate):
     assert frozen(original) == before
 
 
-@pytest.mark.parametrize("rule", [LAMB, RMSPROP._with(weight_decay=0.1)], ids=rule_name)
+@pytest.mark.parametrize("rule", [LAMB, RMSPROP.replace(weight_decay=0.1)], ids=rule_name)
 def test_a_trainers_dummy_step_creates_state_and_shifts_nothing(rule):
     twin = Twin(rule)
     for param in twin.params.values():

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lion_core
 import lion_torch
 from lion_core import extend as ex
-from lion_core._backend import reads_shapes
+from lion_core._frontend import reads_shapes
 from lion_porting.trace.reading import Trace
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns, Signum
 

@@ -22,14 +22,14 @@ from .support import LAMB, NADAM, RECIPE, RULES, Twin, arrays, rule_name
 
 SHAPES = [(6, 5), (7,), (30,), (), (0, 3)]
 LION, ADAMW = lion_core.Lion(weight_decay=0.1), lion_core.AdamW(weight_decay=0.1)
-CLIPPED = ADAMW._with(clip=RECIPE["clip"])
+CLIPPED = ADAMW.replace(clip=RECIPE["clip"])
 CASES = [
-    (LAMB._with(no_decay=None), torch.bfloat16),
-    (NADAM._with(no_decay=None), torch.float16),
-    (LION._with(caution=True, clip=lion_core.Clip(value=1.0)), torch.float32),
+    (LAMB.replace(no_decay=None), torch.bfloat16),
+    (NADAM.replace(no_decay=None), torch.float16),
+    (LION.replace(caution=True, clip=lion_core.Clip(value=1.0)), torch.float32),
 ]
 SWEEP = [
-    pytest.param(rule._with(no_decay=None), torch.float32, marks=pytest.mark.slow)
+    pytest.param(rule.replace(no_decay=None), torch.float32, marks=pytest.mark.slow)
     for rule in (*RULES, *OWN_RULES)
 ]
 
@@ -47,7 +47,7 @@ def test_nor_does_a_rule_that_works_along_axes(rule):
 
 @pytest.mark.parametrize("mode", [{"foreach": False}, {"capturable": True}], ids=str)
 def test_nor_does_it_read_an_lr_or_a_count_that_is_on_the_device(mode):
-    optimizer = warm_optimizer(LION._with(schedule=RECIPE["schedule"]), SHAPES, **mode)
+    optimizer = warm_optimizer(LION.replace(schedule=RECIPE["schedule"]), SHAPES, **mode)
     optimizer.param_groups[0] |= {"lr": torch.empty(1, device="meta"), "betas": (0.5, 0.5)}
     assert not watched(optimizer.step).faults
 
@@ -112,7 +112,7 @@ def test_values_without_hardshrink(monkeypatch):
     twin.run()
 
 
-@pytest.mark.parametrize("rule", [LAMB, LION._with(caution=True)], ids=rule_name)
+@pytest.mark.parametrize("rule", [LAMB, LION.replace(caution=True)], ids=rule_name)
 def test_totals_of_equal_unequal_and_split_tensors_in_one_row(rule, monkeypatch):
     monkeypatch.setattr(plain, "_CPU_CHUNK", 64)
     sizes = {"a": 5, "b": 150, "bias": 3, "c": 5, "d": 0, "e": 22, "f": 5, "g": 64, "h": 1}

@@ -77,7 +77,7 @@ def test_the_values_are_those_of_the_dense_gradient(rule, dtype, mode):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("mode", ["fused", "foreach"])
 def test_so_they_are_with_stochastic_rounding(rule, dtype, mode):
-    rule = rule._with(kahan=False, slot_dtype=dtype)
+    rule = rule.replace(kahan=False, slot_dtype=dtype)
     build = partial(lion_torch.from_rule, rule, **MODES[mode])
     compare_with_dense(build, getattr(torch, dtype))
 

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.state_dict import (
 
 import lion_core
 import lion_torch
-from lion_core._define.registry import BUILT_IN
 from tests.support import timm_optim
 from tests.support.own_rules import NovoGrad, RowsAndColumns
+from tests.support.rules import BUILT_IN
 
 from .support import RECIPE, RULES, Twin, arrays, frozen, rule_name, through_a_file, to_torch
 

@@ -34,7 +34,7 @@ def test_mixed_dtypes_in_a_group_share_one_global_norm(mode):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("rule", [LION, LION._with(kahan=False), ADAMW], ids=rule_name)
+@pytest.mark.parametrize("rule", [LION, LION.replace(kahan=False), ADAMW], ids=rule_name)
 def test_any_bit_pattern(rule, dtype, mode):
     random = np.random.default_rng(0)
 
@@ -155,7 +155,7 @@ def test_sparse_and_dense_embeddings_train_alike(mode):
 
 
 def test_gradients_are_not_changed(mode):
-    twin = Twin(LAMB._with(maximize=True), **mode)
+    twin = Twin(LAMB.replace(maximize=True), **mode)
     twin.run()
     for name, grad in arrays(1).items():
         assert_identical(to_numpy(twin.params[name].grad), grad)

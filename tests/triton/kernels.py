@@ -17,7 +17,8 @@ import lion_core
 import lion_torch
 from lion_conformance._harness import vectors
 from lion_conformance._harness.modes import MODES
-from lion_core._backend import CHUNK, Form, program_for
+from lion_core._backends.triton import CHUNK
+from lion_core._frontend import Form, program_for
 from lion_engines.torch import capture, modes, self_check
 from lion_engines.torch.runners import triton
 from lion_torch import optim
@@ -92,8 +93,8 @@ def test_vector(vector, launches, unchecked):
     ("rule", "dtype", "shapes"),
     [
         (ADAFACTOR, "float32", [(70, 136), (9, 33), (600, 8), (1, 5), (0, 3), (5,)]),
-        (ADAFACTOR._with(kahan=False), "bfloat16", [(5, 14, 3, 3), (2, 20, 7), (3, 2, 1, 1)]),
-        (ADAFACTOR._with(momentum=0.9, slot_dtype="int8"), "float64", [(7, 40)]),
+        (ADAFACTOR.replace(kahan=False), "bfloat16", [(5, 14, 3, 3), (2, 20, 7), (3, 2, 1, 1)]),
+        (ADAFACTOR.replace(momentum=0.9, slot_dtype="int8"), "float64", [(7, 40)]),
         (lion_core.Adafactor(like="optax", min_dim_size_to_factor=4), "float16", [(2, 4, 2, 5, 2)]),
         (lion_core.Muon(ns_steps=1), "float32", [(3, 5), (3, 5), (4, 2, 2)]),
     ],
@@ -147,8 +148,8 @@ def test_groups_that_share_a_launch_keep_their_numbers_and_counts(capturable, la
 @pytest.mark.parametrize(
     ("rule", "dtype"),
     [
-        (LION._with(caution=True), "bfloat16"),
-        (LION._with(slot_dtype="float16"), "float16"),
+        (LION.replace(caution=True), "bfloat16"),
+        (LION.replace(slot_dtype="float16"), "float16"),
         (lion_core.SGD(momentum=0.9, clip=lion_core.Clip(norm=1.0)), "complex128"),
     ],
 )
@@ -228,7 +229,7 @@ def test_kernels_that_fail_their_check_give_one_warning(right, wrong, launches, 
 
     monkeypatch.setattr(triton, "_kernel_source", source_of)
     monkeypatch.setattr(self_check, "_verdicts", {})
-    twin = Twin(LION._with(weight_decay=0.1, no_decay=["bias"]), device=DEVICE)
+    twin = Twin(LION.replace(weight_decay=0.1, no_decay=["bias"]), device=DEVICE)
     with pytest.warns(RuntimeWarning, match="failed its check") as warned:
         twin.run()
     assert len(warned) == 1

@@ -17,9 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lion_core
 import lion_torch
-from lion_core._backend import Form, Layout, Target, program_for
+from lion_core._backend import Layout, Target
 from lion_core._backend import Shard as Box
 from lion_core._compile.scheduler import Options, schedule
+from lion_core._frontend import Form, program_for
 from lion_core._ir.graph import Level
 from lion_core._ir.value import symbol
 from lion_engines.torch import capture, modes, self_check
@@ -132,7 +133,7 @@ def test_lion_and_adamw_are_exact_wide_and_small(rule, slots, dtype, target):
     ids=lambda x: name(x) if not isinstance(x, int) else "",
 )
 def test_stochastic_rounding_takes_no_launch_and_no_byte_more(rule, dtype, moved, target):
-    rule = rule._with(kahan=False, slot_dtype=dtype)
+    rule = rule.replace(kahan=False, slot_dtype=dtype)
     _, kernel = kernels = compiled(rule, dtype, target)
     assert_exact_and_wide(kernels)
     assert kernel.resources()[0] <= 96
@@ -153,7 +154,7 @@ def bytes_for_each_element(rule, dtype):
 @pytest.mark.parametrize(
     ("rule", "dtype", "target"),
     [
-        (LAMB._with(no_decay=None), "float32", "sm_90"),
+        (LAMB.replace(no_decay=None), "float32", "sm_90"),
         (lion_core.SGD(clip=RECIPE["clip"]), "float64", "gfx942"),
         *(slow(rule, dtype, target) for rule, dtype in SWEEP for target in TARGETS),
     ],
@@ -176,7 +177,7 @@ KERNELS = [(8, 8, 64, 64), (8, 8, 64, 8), (8, 8, 3, 3)]
             for target in TARGETS
             for rule, dtype, shapes in [
                 (ADAFACTOR, "float32", MATRICES + KERNELS),
-                (ADAFACTOR._with(momentum=0.9, kahan=False), "bfloat16", MATRICES + KERNELS),
+                (ADAFACTOR.replace(momentum=0.9, kahan=False), "bfloat16", MATRICES + KERNELS),
                 (lion_core.Muon(), "float32", MATRICES),
             ]
         ),
@@ -269,7 +270,7 @@ def unguarded_runner(tensors):
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize(
     ("rule", "kernels"),
-    [(LION, 2), (ADAMW._with(clip=RECIPE["clip"]), 5), (lion_core.Lamb(), 4)],
+    [(LION, 2), (ADAMW.replace(clip=RECIPE["clip"]), 5), (lion_core.Lamb(), 4)],
     ids=name,
 )
 def test_a_step_never_waits_and_more_tensors_take_no_more_launches(rule, kernels, capturable):

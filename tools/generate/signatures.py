@@ -24,7 +24,9 @@ _RECORDS = {
     "ns_coefficients": "Sequence[float] | Sequence[Sequence[float]] | str",
     "split": "int | Sequence[int] | None",
 }
-_CORE = "from lion_core._backend import DEFAULT, Clip, NoDecay, Schedule, rules"
+_CORE = """import lion_core
+from lion_core import Clip, NoDecay, Schedule
+from lion_core._util.checks import DEFAULT"""
 
 #: Arguments that scripts written for other libraries pass, and that stand for no setting.
 _TORCH_EXTRAS = {
@@ -61,7 +63,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lion_core._backend import Clip, NoDecay, Schedule
+from lion_core import Clip, NoDecay, Schedule
 
 from .._optimizers import SlotDtype
 """
@@ -195,7 +197,7 @@ def _optax(kind: type[Rule]) -> str:
     arguments = [*_arguments(kind, "optax", first, types), "mask: Any = None"]
     return (
         f"def {kind._name.lower()}({', '.join(arguments)},) -> GradientTransformationExtraArgs:\n"
-        f"{_docstring(kind, 'optax')}\n    return build(rules.{kind._name}, locals())\n"
+        f"{_docstring(kind, 'optax')}\n    return build(lion_core.{kind._name}, locals())\n"
     )
 
 
@@ -238,7 +240,7 @@ def _type(kind: type[Rule], name: str, number: str, paired: bool = True) -> str:
 
 def _class(kind: type[Rule], doc: str, arguments: list[str], passed: str) -> str:
     return (
-        f"class {kind._name}(RuleOptimizer):\n{doc}\n\n    _kind = rules.{kind._name}\n\n"
+        f"class {kind._name}(RuleOptimizer):\n{doc}\n\n    _kind = lion_core.{kind._name}\n\n"
         f"    def __init__({', '.join(arguments)},) -> None:\n        super().__init__({passed})\n"
     )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lion_core import Clip, NoDecay, Part, Partition, Rule, Schedule
-from lion_core._define.registry import BUILT_IN, RULES
+from lion_core._frontend import BUILT_IN, RULES
 
 from .._common.files import read_rule
 from .._common.targets.text import arguments_of

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from lion_core import Rule
-from lion_core._define.definition import STORAGE
+from lion_core._frontend import STORAGE
 
 
 def other_options(rule: Rule) -> list[dict[str, Any]]:
@@ -21,7 +21,7 @@ def other_options(rule: Rule) -> list[dict[str, Any]]:
     for candidate in candidates:
         options = {name: x for name, x in candidate.items() if x != getattr(rule, name)}
         with suppress(TypeError, ValueError):
-            rule._with(**options)
+            rule.replace(**options)
             if options not in tried:
                 tried.append(options)
     return tried[1:]

@@ -32,13 +32,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from lion_core._backends.numpy_ops import NUMPY
-from lion_core._compile.codes import converted
-from lion_core._compile.program import Program
-from lion_core._ir.dtypes import FORMATS, to_numpy
-from lion_core._ir.graph import Function
-from lion_core._ir.ops import Ops
-from lion_core._reference import as_reals
+from lion_core._backend import NUMPY, Function, Ops, Program
+from lion_core._frontend import as_reals, converted
+from lion_core._util.dtypes import FORMATS, to_numpy
 
 from .arrays import same, wide
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.codes import converted
-from lion_core._ir.dtypes import HALF
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form, converted
+from lion_core._util.dtypes import HALF
 
 from ..replay import sample
 from .report import Audit

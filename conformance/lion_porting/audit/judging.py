@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Muon, Rule
-from lion_core._ir.dtypes import HALF, working
+from lion_core._util.dtypes import HALF, working
 
 from .. import fit
 from ..differences import differences
@@ -145,14 +145,14 @@ def _instead(rival: Rule, declared: Rule) -> Rule:
 def _rivals(tensor: Watched, search: bool) -> Iterator[Rule]:
     rule = tensor.taken[-1].rule
     if rule.weight_decay:
-        yield from (rule._with(weight_decay=times * rule.weight_decay) for times in (2, 0))
+        yield from (rule.replace(weight_decay=times * rule.weight_decay) for times in (2, 0))
     yield from (other for _, other in variants(rule))
     if search and tensor.taken[0].updates == 0 and tensor.dtype not in HALF:
         steps = [fit.Step({"x": x.grad}, {"x": x.after}, x.lr) for x in tensor.taken]
         run = fit.Run({"x": tensor.taken[0].before}, steps)
         with suppress(ValueError):
             found = fit.fit([run], known={"clip": rule.clip, "no_decay": None})
-            yield from [found.rule._with(lr=rule.lr)] * found.explains
+            yield from [found.rule.replace(lr=rule.lr)] * found.explains
 
 
 def _described(rule: Rule, rival: Rule | None) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import ml_dtypes
 import numpy as np
 
-from lion_core._ir.dtypes import HALF, to_numpy
+from lion_core._util.dtypes import HALF, to_numpy
 
 #: An estimate's uncertainty is this many standard errors.
 _SIGMAS = 5

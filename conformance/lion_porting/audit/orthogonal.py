@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lion_core import Muon
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form
 
 from ..replay import Replay
 
@@ -65,7 +65,7 @@ class Sketch:
         return "another formula", "its steps follow another formula than Muon's"
 
     def _by_shard(self, direction: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
-        rule = self._rule._with(
+        rule = self._rule.replace(
             momentum=0.0, weight_decay=0.0, clip=None, maximize=False, split=None
         )
         for count in _SHARDS:

@@ -6,8 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from lion_core import Rule
-from lion_core._ir.shapes import Form
-from lion_core._rule import check_rule
+from lion_core._frontend import Form, check_rule
 from lion_core._util.checks import whole_number
 from lion_core._util.lists import one_line
 

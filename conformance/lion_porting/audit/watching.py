@@ -10,9 +10,8 @@ import numpy as np
 from lion_conformance._common.arrays import wide
 from lion_conformance._common.rounding import Bounded
 from lion_core import Muon, Rule
-from lion_core._compile.tracing import program_for, reads_shapes
-from lion_core._ir.dtypes import HALF, real, working
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form, program_for, reads_shapes
+from lion_core._util.dtypes import HALF, real, working
 
 from ..replay import Replay, needs_whole, sample
 from .measuring import Reading, ulp
@@ -86,12 +85,12 @@ def is_elementwise(rule: Rule) -> bool:
 @lru_cache(maxsize=256)
 def _plain(rule: Rule) -> Rule:
     """The formula alone. How a run stores its values is measured, and not replayed."""
-    return rule._with(slot_dtype=None, kahan=False, schedule=None)
+    return rule.replace(slot_dtype=None, kahan=False, schedule=None)
 
 
 @lru_cache(maxsize=256)
 def _undecayed(rule: Rule) -> Rule:
-    return rule._with(weight_decay=0.0)
+    return rule.replace(weight_decay=0.0)
 
 
 def _side(form: Form) -> int:
@@ -286,9 +285,9 @@ class Watched:
         rule, sketch = taken.rule, None
         if isinstance(rule, Muon):  # Its decay is a plain term, which spares a second iteration.
             shrink = taken.lr * rule.weight_decay * (rule.decay == "decoupled")
-            rule = (_undecayed(rule) if shrink else rule)._with(precision="float32")
+            rule = (_undecayed(rule) if shrink else rule).replace(precision="float32")
             assert isinstance(rule, Muon)
-            direction = update(full.fork(), rule._with(ns_steps=0))
+            direction = update(full.fork(), rule.replace(ns_steps=0))
             steps = update(full, rule)
             without = picked(steps)
             decayed = without - shrink * wide(taken.before)

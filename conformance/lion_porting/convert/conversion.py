@@ -10,8 +10,8 @@ from lion_core import Clip, NoDecay, Rule, Schedule
 from lion_core._compile.schedule import factor_at
 from lion_core._files.container import StrPath, own_header
 from lion_core._files.replacing import check_output
+from lion_core._frontend import check_rule
 from lion_core._no_decay import check_no_decay, exclusions
-from lion_core._rule import check_rule
 from lion_core._util.checks import DEFAULT, OneOf, Optional, non_negative, record, whole_number
 from lion_core._util.lists import listed, one_line
 
@@ -83,7 +83,7 @@ def convert(
         no_decay, said = check_no_decay("no_decay", no_decay), said | {"no_decay"}
     if rule is not None:  # It has the base lr, and takes the other settings as its own.
         settings = {"lr": lr, "schedule": schedule, "clip": clip, "no_decay": no_decay}
-        rule = check_rule(rule)._with(
+        rule = check_rule(rule).replace(
             **{k: x for k, x in settings.items() if x not in (DEFAULT, None)}
         )
         schedule, clip, no_decay = None, None, None
@@ -153,7 +153,7 @@ def _with_schedule(run: Run, lr: float | None, schedule: Schedule | None) -> Run
         known = run.base_lrs.get(name, reading.rule.lr)
         schedules[name] = (known or 0.0) if lr is None else lr, schedule
         live = schedules[name][0] * factor_at(schedule, run.count)
-        readings[name] = reading._replace(rule=reading.rule._with(lr=live))
+        readings[name] = reading._replace(rule=reading.rule.replace(lr=live))
         try:
             checked_schedule(
                 schedules[name], (readings[name] if known is None else reading).rule, run.count
@@ -168,7 +168,7 @@ def _with_settings(run: Run, clip: Any, no_decay: Any) -> Run:
     def changed(rule: Rule, excluded: bool) -> Rule:
         if clip not in (DEFAULT, None):
             rule = (
-                with_torch_clip(rule, clip) if run.framework == "torch" else rule._with(clip=clip)
+                with_torch_clip(rule, clip) if run.framework == "torch" else rule.replace(clip=clip)
             )
         return rule.excluded_from_decay() if excluded else rule
 

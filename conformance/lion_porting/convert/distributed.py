@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lion_core._files.streaming import DTYPES
-from lion_core._ir.dtypes import SUPPORTED, to_numpy
+from lion_core._util.dtypes import SUPPORTED, to_numpy
 
 from . import pickles, torch_file
 from .files import Span, read_json, stored

@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 
 from lion_core._files import container, formats
 from lion_core._files.streaming import DTYPES
-from lion_core._ir.dtypes import to_numpy
 from lion_core._util import strict_json
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed, one_line
 

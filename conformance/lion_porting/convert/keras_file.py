@@ -206,13 +206,13 @@ def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
     rule = stock.rule_of(keras_optimizer.built(about))
     trained, left_out = {}, _excluded(about, [variables[name] for name in names])
     for name, slots, out in zip(names, held, left_out, strict=True):
-        own_rule, weight = rule._with(weight_decay=0.0) if out else rule, variables[name].array
+        own_rule, weight = rule.replace(weight_decay=0.0) if out else rule, variables[name].array
         trained[name] = own_rule._for_tensor(name, len(weight.shape)), weight, slots
     iterations = int(np.asarray(arrays[id(optimizer._iterations)]))
     run = codec.decode(about["config"], iterations, trained, stock.is_stock(optimizer))
     for name, (lr, schedule) in run.schedules.items():  # The config does not have the live lr.
         reading, live = run.readings[name], lr * factor_at(schedule, run.count or 0)
-        run.readings[name] = reading._replace(rule=reading.rule._with(lr=live))
+        run.readings[name] = reading._replace(rule=reading.rule.replace(lr=live))
     is_saved = "exclusions" in about["config"] or not about["module"].startswith("keras")
     if rule.weight_decay and not is_saved:
         unsaid = "Keras does not save the variables of exclude_from_weight_decay"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core._ir.dtypes import to_numpy
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 
 from ..mapping.known import Known, in_turn

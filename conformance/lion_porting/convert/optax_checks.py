@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
+from lion_core._frontend import BUILT_IN
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._define.registry import name_of_id
+from lion_core._frontend import name_of_id
 from lion_core._util.lazy import Stored
 
 from ..libraries.optax import codec

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lion_core._ir.dtypes import to_numpy
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 
 from . import pickles, quantized

@@ -11,8 +11,7 @@ from lion_conformance._common.arrays import flat_norm, wide
 from lion_conformance._common.options import other_options
 from lion_conformance._common.rounding import ROUNDINGS, spacing
 from lion_core import Clip, Rule
-from lion_core._clip import kind_and_limit
-from lion_core._compile.tracing import program_for, reads_shapes
+from lion_core._frontend import kind_and_limit, program_for, reads_shapes
 
 from .. import fit as _fit
 from ..differences import Difference
@@ -171,11 +170,11 @@ class Blame:
             return ()
         lent = self._optimizers.lent[side]
         names = [name for name, entry in lent.items() if entry[:2] == lent[miss.tensor][:2]]
-        near = other._with(schedule=None)
+        near = other.replace(schedule=None)
         if reads_shapes(near):  # No fit takes those.
             found = (x for x in other_options(near) if self._explains(side, miss, names, x))
             options = next(found, {})
-            return formula_differences(near._with(**options), near)
+            return formula_differences(near.replace(**options), near)
         # With the other's lr first: an lr that is free at each step can hide an option.
         tries = [
             (names, 1 - side, near, False),
@@ -200,7 +199,7 @@ class Blame:
             lent = self._optimizers.lend(side, loaded.step.entries, others)
             for name in lent.keys() & names:
                 rule = lent[name].rule
-                lent[name] = lent[name]._replace(rule=rule and rule._with(**options))
+                lent[name] = lent[name]._replace(rule=rule and rule.replace(**options))
             replay.follow(loaded, lent)
             if replay.miss:
                 return False
@@ -311,7 +310,7 @@ def _firm_differences(fit: _fit.Fit, other: Rule) -> tuple[Difference, ...]:
         if found.setting in STORAGE:
             return False
         try:
-            return not fit.allows(fit.rule._with(**{found.setting: found.b}))
+            return not fit.allows(fit.rule.replace(**{found.setting: found.b}))
         except (TypeError, ValueError):  # Another kind of rule, or a value that does not go here.
             return True
 
@@ -320,7 +319,7 @@ def _firm_differences(fit: _fit.Fit, other: Rule) -> tuple[Difference, ...]:
         # Where every step is clipped, Adam shows only the ratio of the limit to eps.
         (kind, limit), eps = kind_and_limit(fit.rule.clip), vars(other)["eps"]
         limit = float(f"{limit * eps / (vars(fit.rule)['eps'] or np.inf):.4g}")
-        if limit and fit.allows(scaled := fit.rule._with(eps=eps, clip=Clip(**{kind: limit}))):
+        if limit and fit.allows(scaled := fit.rule.replace(eps=eps, clip=Clip(**{kind: limit}))):
             return tuple(x for x in formula_differences(scaled, other) if x.setting == "clip")
     return firm
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lion_core import SGD, Clip, Rule
-from lion_core._clip import kind_and_limit
+from lion_core._frontend import kind_and_limit
 
 from ..trace import Loaded
 from .gaps import Arrays, epsilon, mapped
@@ -62,7 +62,7 @@ def prepared(loaded: Loaded, rules: Mapping[str, SGD]) -> Arrays:
     for rule in set(rules.values()):
         norms = {name: np.array([loaded.norms[name]]) for name in rules if rules[name] == rule}
         zeros = {name: np.zeros(1) for name in norms}
-        by = rule._with(clip=None) if rule.clip and rule.clip.value else rule
+        by = rule.replace(clip=None) if rule.clip and rule.clip.value else rule
         for name, new in by.step(zeros, norms, by.init(zeros))[0].items():
             factors[name] = float(new[0]) / (loaded.norms[name] or 1)
 

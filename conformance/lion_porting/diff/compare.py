@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.codes import converted
-from lion_core._compile.tracing import program_for
+from lion_core._frontend import converted, program_for
 from lion_core._util.lists import listed
 from lion_core._util.progress import progress
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from lion_conformance._common.arrays import flat_norm, same, wide
-from lion_core._ir.dtypes import real, to_numpy
+from lion_core._util.dtypes import real, to_numpy
 from lion_core._util.lazy import Lazy
 from lion_core._util.tiles import tiles
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lion_conformance._common.arrays import wide
-from lion_core._ir.dtypes import HALF
+from lion_core._util.dtypes import HALF
 
 from ..replay import sample
 from .optimizers import Pair

@@ -12,7 +12,7 @@ import numpy as np
 
 from lion_conformance._common.rounding import Bounded
 from lion_core import Clip, Rule
-from lion_core._define.definition import STORAGE
+from lion_core._frontend import STORAGE
 
 from ..differences import Difference, differences
 from ..snapshot.comparing import buffer_scale
@@ -148,7 +148,7 @@ class Optimizers:
             elif own.rule is None or self.own[side].miss:
                 self._usable[side] &= not lent.rule.slots
             elif replay and "momentum_buffer" in replay.slots and own.lr:
-                scale = buffer_scale(own.rule._with(lr=abs(own.lr), schedule=None), lent.rule, 0)
+                scale = buffer_scale(own.rule.replace(lr=abs(own.lr), schedule=None), lent.rule, 0)
                 value, error = replay.slots["momentum_buffer"]
                 scaled = np.asarray(value * scale, value.dtype)
                 buffer = Bounded(scaled, error * scale + 1e-6 * np.abs(scaled))
@@ -163,7 +163,7 @@ def formula_differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Diffe
 
 @lru_cache(maxsize=64)
 def _without_lr(rule: Rule) -> Rule:
-    return rule._with(lr=1.0, schedule=None)
+    return rule.replace(lr=1.0, schedule=None)
 
 
 def _unclipped(entry: Entry) -> Entry:
@@ -172,7 +172,7 @@ def _unclipped(entry: Entry) -> Entry:
 
 @lru_cache(maxsize=64)
 def _with_clip(rule: Rule, clip: Clip | None, clip_eps: float = 0.0) -> Rule:
-    return rule._with(clip=clip, clip_eps=clip_eps)
+    return rule.replace(clip=clip, clip_eps=clip_eps)
 
 
 @lru_cache(maxsize=64)
@@ -183,9 +183,9 @@ def _lent_rule(own: Rule | None, other: Rule, prepared: bool, owed: Clip | None)
         other = _with_clip(other, owed)
     elif prepared:
         kept = {"clip": None, "maximize": False} if own is None else vars(own)
-        other = other._with(**{k: kept[k] for k in _PREPARING if k in kept})
+        other = other.replace(**{k: kept[k] for k in _PREPARING if k in kept})
     if own is None:
         return other
     if all(found.setting in STORAGE for found in formula_differences(own, other, "float64")):
         return own
-    return other._with(kahan=own.kahan, rounding=own.rounding)
+    return other.replace(kahan=own.kahan, rounding=own.rounding)

@@ -9,8 +9,7 @@ import numpy as np
 
 from lion_conformance._common.arrays import wide
 from lion_conformance._common.rounding import Bounded, spacing
-from lion_core._ir.shapes import Form
-from lion_core._reference import as_reals
+from lion_core._frontend import Form, as_reals
 
 from ..replay import ELEMENTS, Prediction, Replay
 from ..trace import Entry, Loaded

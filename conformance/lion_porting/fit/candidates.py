@@ -6,9 +6,7 @@ from functools import cache
 from typing import Any
 
 from lion_core import Rule
-from lion_core._compile.tracing import reads_shapes
-from lion_core._define.definition import STORAGE
-from lion_core._define.registry import BUILT_IN
+from lion_core._frontend import BUILT_IN, STORAGE, reads_shapes
 from lion_core._util.checks import whole_number
 
 from .model import full_program
@@ -60,6 +58,6 @@ def variants(rule: Rule) -> Iterator[tuple[str, Rule]]:
 def changed(rule: Rule, name: str, value: Any) -> list[Rule]:
     """The rule with that value, unless it does not go with the other settings."""
     with suppress(TypeError, ValueError):
-        full_program(other := rule._with(**{name: value}))
+        full_program(other := rule.replace(**{name: value}))
         return [other]
     return []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.tracing import reads_shapes
+from lion_core._frontend import reads_shapes
 
 from ..differences import differences
 from ..relatives import relatives

@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from lion_core import Adagrad, Clip, Lion, Rule
+from lion_core._backend import Program
 from lion_core._backends.numpy_ops import NumpyOps
-from lion_core._clip import kind_and_limit
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._define.settings import hyperparameters
+from lion_core._frontend import hyperparameters, kind_and_limit, program_for
 from lion_core._no_decay import is_excluded
 
 from .sample import Sample
@@ -70,7 +68,7 @@ class _BatchOps(NumpyOps):
 def full_program(rule: Rule) -> Program:
     """With every term in the formula, one program serves for all hyperparameters."""
     terms = [name for name, about in rule._settings().items() if about.term]
-    return program_for(rule._with(**dict.fromkeys(terms, 0.5)), "float64")
+    return program_for(rule.replace(**dict.fromkeys(terms, 0.5)), "float64")
 
 
 class Model:
@@ -121,7 +119,7 @@ class Model:
             settings["clip"] = Clip(**{kind_and_limit(self.rule.clip)[0]: settings["clip"]})
         if isinstance(self.rule, Lion):
             settings["reference_lr"] = None
-        return self.rule._with(**settings)
+        return self.rule.replace(**settings)
 
     def losses(self, hypers: Hypers) -> np.ndarray:
         """The root mean square of `errors`, for each of the batch."""

@@ -11,8 +11,8 @@ import numpy as np
 from lion_conformance._common.arrays import norm
 from lion_conformance._common.rounding import ROUNDINGS, spacing
 from lion_conformance._harness.vectors.streams import Noise
-from lion_core._ir.dtypes import real
-from lion_core._reference import as_reals
+from lion_core._frontend import as_reals
+from lion_core._util.dtypes import real
 
 #: The error, as a share of an element's usual step, up to which a rule explains a run. In float32,
 #: `1 - 0.999**t` alone can be 6e-5 off.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lion_core._define.settings import Setting, hyperparameters
+from lion_core._define.settings import Setting
+from lion_core._frontend import hyperparameters
 from lion_core._util import checks
 
 _RATES = [0, 0.01, 0.2, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999]

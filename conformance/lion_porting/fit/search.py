@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Clip, NoDecay, Rule
-from lion_core._clip import kind_and_limit
+from lion_core._frontend import kind_and_limit
 
 from .candidates import families, own_settings, variants
 from .model import Model
@@ -24,7 +24,7 @@ def search(sample: Sample, known: Mapping[str, Any]) -> Point:
     settings = {"maximize": _ascends(sample), **known}
     starts: list[Point] = []
     for family in families():
-        start = _first_fit([rule._with(**settings) for rule in family], sample)
+        start = _first_fit([rule.replace(**settings) for rule in family], sample)
         # Most rules turn into the simplest with absurd hyperparameters, so rule that out first.
         starts.append(start if starts else climb(start, known))
         if explains(starts[-1]):
@@ -93,7 +93,7 @@ def _first_fit(family: Sequence[Rule], sample: Sample) -> Point:
     # The wrong kind of decay can hide the right family.
     if best.loss > EXACT:
         rule = best.model.rule
-        other = rule._with(decay="decoupled" if rule.decay == "l2" else "l2")
+        other = rule.replace(decay="decoupled" if rule.decay == "l2" else "l2")
         best = min(best, solve(moved(best, other), rounds=1), key=LOSS)
     return best
 
@@ -140,15 +140,15 @@ def _moves(best: Point, known: Mapping[str, Any]) -> Iterator[Rule]:
     yield from (other for name, other in variants(rule) if name not in (*known, "maximize"))
     if "no_decay" not in known and best.hypers["weight_decay"]:
         choices = dict.fromkeys([None, NoDecay(max_rank=1), _undecayed(best)])
-        yield from (rule._with(no_decay=x) for x in choices if x != rule.no_decay)
+        yield from (rule.replace(no_decay=x) for x in choices if x != rule.no_decay)
     if "clip" not in known:
-        yield from (rule._with(clip=clip) for clip in _CLIPS if clip != rule.clip)
+        yield from (rule.replace(clip=clip) for clip in _CLIPS if clip != rule.clip)
 
 
 def _undecayed(best: Point) -> NoDecay | None:
     """The tensors that are explained better without weight decay."""
     sample = best.model.sample
-    model = Model(best.model.rule._with(no_decay=None), sample)
+    model = Model(best.model.rule.replace(no_decay=None), sample)
     errors = model.errors({**best.hypers, "weight_decay": [best.hypers["weight_decay"], 0]})
     losses = sample.by_tensor(np.sum(errors**2, axis=0))
     gains = dict.fromkeys((tensor.name for tensor in sample.tensors), 0.0)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from lion_core._compile.program import Program
-from lion_core._ir.graph import Function, Instruction, Node, operands_of, ordered
+from lion_core._backend import Function, Instruction, Program, ordered
+from lion_core._ir.graph import Node, operands_of
 
 #: Each has an exact result as its first operand. That is slow, and a fit has no need of it.
 _MARKERS = ("norm_of", "mean_of", "exp_of", "log_of")

@@ -6,8 +6,7 @@ from typing import Any
 
 from lion_conformance._common.targets.target import without_exits
 from lion_core import Adagrad, Lion, Rule
-from lion_core._compile.tracing import reads_shapes
-from lion_core._define.registry import BUILT_IN
+from lion_core._frontend import BUILT_IN, reads_shapes
 
 from ..fit import Fit, Run, fit
 from . import confirm

@@ -2,7 +2,7 @@
 
 from lion_conformance._common.targets.spelling import LIBRARIES
 from lion_core import Clip, Rule
-from lion_core._define.spelling import stock_settings
+from lion_core._frontend import stock_settings
 
 from ..differences import differences
 from ..fit import Fit
@@ -37,7 +37,7 @@ def _defaulted(rule: Rule, found: Fit) -> Rule:
     """With the dialect's own eps, if the runs leave that open."""
     if "eps" not in found.undetermined:
         return rule
-    usual = rule._with(eps=type(rule)(like=rule.like)._hypers["eps"])
+    usual = rule.replace(eps=type(rule)(like=rule.like)._hypers["eps"])
     return usual if found.allows(usual) else rule
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lion_core import Adam, AdamW, Rule
-from lion_core._ir.dtypes import HALF
+from lion_core._util.dtypes import HALF
 
 from ..fit import Fit, Run, fit
 from ..fit.tidy import shortened
@@ -32,7 +32,7 @@ def with_narrow_slots(
         slots = list(rule.slots)[: max(len(dtypes) // len(SHAPES), 1)]
         stored = dtypes[0] if len(slots) == len(rule.slots) else dict.fromkeys(slots, dtypes[0])
         rules = labelled(replace(each, rule=rule), probed.framework) or [rule]
-        rules = [x._with(slot_dtype=stored) for x in rules]
+        rules = [x.replace(slot_dtype=stored) for x in rules]
         if not confirm.departure(probed, rules[0]):
             return rules
     return []
@@ -42,8 +42,8 @@ def _guesses(rule: Rule) -> list[Rule]:
     """The noise hides a slow second moment's rate, and amsgrad. So the usual ones come first."""
     if not isinstance(rule, Adam | AdamW):
         return [rule]
-    plain = rule._with(amsgrad=False, amsgrad_correction="after")
-    slow = [plain._with(betas=(rule.betas[0], 0.999))] if rule.betas[1] > _SLOW else []
+    plain = rule.replace(amsgrad=False, amsgrad_correction="after")
+    slow = [plain.replace(betas=(rule.betas[0], 0.999))] if rule.betas[1] > _SLOW else []
     return list(dict.fromkeys([*slow, plain, rule]))
 
 
@@ -70,4 +70,4 @@ def _rounded(rule: Rule) -> Rule:
             return round(1 - short(1 - x, _RATE), 12)
         return short(x, _LR if name == "lr" else _NUMBER)
 
-    return rule._with(**{name: number(name, getattr(rule, name)) for name in rule._settings()})
+    return rule.replace(**{name: number(name, getattr(rule, name)) for name in rule._settings()})

@@ -4,7 +4,7 @@ import numpy as np
 
 from lion_conformance._harness.vectors.streams import Noise, Stream
 from lion_core import Clip, Lion
-from lion_core._clip import kind_and_limit
+from lion_core._frontend import kind_and_limit
 from lion_core._no_decay import is_excluded
 
 from ..fit import Run

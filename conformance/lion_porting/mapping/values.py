@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lion_core._ir.dtypes import HALF, SUPPORTED, cast, to_numpy
+from lion_core._util.dtypes import HALF, SUPPORTED, cast, to_numpy
 from lion_core._util.progress import progress
 from lion_core._util.tiles import tiles
 

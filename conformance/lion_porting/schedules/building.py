@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from lion_core._schedule import DECAYS, ENDLESS, Schedule, given
+from lion_core import Schedule
+from lion_core._schedule import DECAYS, ENDLESS, given
 
 Scheduled = tuple[float, Schedule]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lion_core._schedule import Schedule
+from lion_core import Schedule
 
 from .building import Scheduled, joined, reading, relative, segment
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+from lion_core import Schedule
 from lion_core._compile.schedule import factor_at
-from lion_core._schedule import Schedule
 from lion_core._util.checks import MAX_COUNT
 
 from .building import Scheduled, exponential, joined, reading, relative, segment, stepped

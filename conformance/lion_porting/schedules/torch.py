@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lion_core._schedule import Schedule
+from lion_core import Schedule
 from lion_core._util.lists import listed
 
 from .building import Scheduled, exponential, joined, reading, relative, segment, stepped

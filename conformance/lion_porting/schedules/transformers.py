@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from lion_core import Schedule
 from lion_core._compile.schedule import factor_at
-from lion_core._schedule import Schedule
 
 from .building import Scheduled, reading
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lion_core._ir.dtypes import SUPPORTED, to_numpy, working
+from lion_core._util.dtypes import SUPPORTED, to_numpy, working
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 

@@ -5,10 +5,9 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lion_core._define.definition import STORAGE
-from lion_core._ir.shapes import Form, asked_of
-from lion_core._rule import Rule
-from lion_core._rules import Muon
+from lion_core import Muon, Rule
+from lion_core._frontend import STORAGE, Form
+from lion_core._ir.shapes import asked_of
 from lion_core._util.checks import MAX_COUNT
 from lion_core._util.lists import one_line
 
@@ -38,7 +37,7 @@ class Side(NamedTuple):
     def later_lrs(self, count: int) -> dict[int, float]:
         """By the steps from now, with the rule's own schedule applied."""
         lrs = (self.forecast or ()) if self.scheduled else [(n, self.rule.lr) for n in AHEAD]
-        unit = self.rule._with(lr=1.0)
+        unit = self.rule.replace(lr=1.0)
         return {n: lr * unit._next_lr(min(count + n, MAX_COUNT)) for n, lr in lrs}
 
 
@@ -53,7 +52,7 @@ def can_accept(old: Rule, option: Difference) -> bool:
     if option.setting == "rule":
         return False
     try:
-        return old._with(**{option.setting: option.b}).slots == old.slots
+        return old.replace(**{option.setting: option.b}).slots == old.slots
     except ValueError:
         return True
 

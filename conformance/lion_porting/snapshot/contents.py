@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from lion_core import Rule
 from lion_core._files.container import File, StrPath
-from lion_core._rule import Rule
 from lion_core._util.lazy import Lazy
 from lion_core._util.lists import one_line
 
@@ -123,7 +123,7 @@ class Snapshot:
     def _recipe(self, mapping: Any) -> Rule:
         @cache
         def whole(rule: Rule, scheduled: Scheduled | None) -> Rule:
-            return rule._with(lr=scheduled[0], schedule=scheduled[1]) if scheduled else rule
+            return rule.replace(lr=scheduled[0], schedule=scheduled[1]) if scheduled else rule
 
         schedules = self._header.schedules
         if self._header.scheduled and self._tensors.keys() - schedules.keys():

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core._compile.codes import converted
-from lion_core._define.mismatch import check_slot_shape
+from lion_core import Rule, Schedule
+from lion_core._backend import BLOCK
 from lion_core._files import container
 from lion_core._files.container import StrPath, checksum, header_field
-from lion_core._ir.dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
-from lion_core._ir.ops import BLOCK
-from lion_core._rule import Rule
-from lion_core._schedule import Schedule, to_dict
+from lion_core._frontend import check_slot_shape, converted
+from lion_core._schedule import to_dict
 from lion_core._util.checks import (
     Overshot,
     Several,
@@ -26,6 +24,7 @@ from lion_core._util.checks import (
     text,
     whole_number,
 )
+from lion_core._util.dtypes import COMPLEX, HALF, SUPPORTED, check_parameter, to_numpy
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed, sharing
 from lion_core._util.progress import progress

@@ -2,8 +2,7 @@
 
 import math
 
-from lion_core._clip import Clip
-from lion_core._rule import Rule
+from lion_core import Clip, Rule
 from lion_core._util.checks import record
 
 from .file import Scheduled
@@ -18,7 +17,7 @@ def with_torch_clip(rule: Rule, clip: Clip | None) -> Rule:
         return rule
     if rule.clip:
         raise ValueError("both the loop and the optimizer clip, and a rule can do so once")
-    return rule._with(clip=clip, clip_eps=0.0 if clip.value else _TORCH_CLIP_EPS)
+    return rule.replace(clip=clip, clip_eps=0.0 if clip.value else _TORCH_CLIP_EPS)
 
 
 def checked_schedule(scheduled: Scheduled, rule: Rule, count: int) -> Scheduled:
@@ -26,7 +25,7 @@ def checked_schedule(scheduled: Scheduled, rule: Rule, count: int) -> Scheduled:
     lr, schedule = scheduled
     if rule.schedule:
         raise ValueError("the optimizer has a schedule of its own")
-    live = rule._with(lr=lr, schedule=schedule)._next_lr(count)
+    live = rule.replace(lr=lr, schedule=schedule)._next_lr(count)
     if not math.isclose(live, rule.lr, rel_tol=1e-4, abs_tol=1e-6 * lr):
         raise ValueError(
             f"after {count} updates the lr is {rule.lr:.6g}, but the schedule gives {live:.6g} "

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lion_core._ir.dtypes import COMPLEX, SUPPORTED, cast, to_numpy
+from lion_core._util.dtypes import COMPLEX, SUPPORTED, cast, to_numpy
 from lion_core._util.tiles import tiles
 
 _ALIGNMENT = 64

@@ -6,9 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from lion_core._no_decay import NoDecay
-from lion_core._partition import Part, Partition
-from lion_core._rule import Rule
+from lion_core import NoDecay, Part, Partition, Rule
 from lion_core._util.lists import listed, sharing
 
 from ..mapping import draft
@@ -81,13 +79,13 @@ def recipe(rules: Mapping[str, Rule], shapes: Shapes, mapping: Any) -> Rule:
     source = _Groups(shapes, numbers, mapping, {tuple(shapes.items()): numbers})
     origins = [Origin(source, number) for number in range(len(groups))]
     if len(groups) == 2 and first.excluded_from_decay() == groups[1][0]:
-        return first._with(no_decay=_marked(origins[1].no_decay(shapes), origins[1]))
+        return first.replace(no_decay=_marked(origins[1].no_decay(shapes), origins[1]))
     shared = {
         name: getattr(first, name)
         for name in ("schedule", "clip")
         if all(getattr(rule, name) == getattr(first, name) for rule, _ in groups)
     }
-    bare = [rule._with(**dict.fromkeys(shared)) for rule, _ in groups]
+    bare = [rule.replace(**dict.fromkeys(shared)) for rule, _ in groups]
     parts = [_marked(x.part(rule, shapes), x) for rule, x in zip(bare, origins, strict=True)]
     return Partition(parts, **shared)
 

@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core._compile.codes import converted
-from lion_core._compile.tracing import program_for, reads_shapes
-from lion_core._define.registry import RULES
+from lion_core import Rule
 from lion_core._define.slot import Slot
-from lion_core._ir.dtypes import check_parameter, to_numpy, working
-from lion_core._ir.shapes import Form, output_axis_of
-from lion_core._rule import Rule
+from lion_core._frontend import RULES, Form, converted, output_axis_of, program_for, reads_shapes
 from lion_core._util.checks import flag, refuse_unknown
+from lion_core._util.dtypes import check_parameter, to_numpy, working
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 from lion_core._util.progress import progress

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
-from lion_core._define.mismatch import check_slot_shape
 from lion_core._files.container import StrPath
 from lion_core._files.streaming import DTYPES
-from lion_core._ir.dtypes import COMPLEX, check_parameter
+from lion_core._frontend import check_slot_shape
 from lion_core._util.checks import whole_number
+from lion_core._util.dtypes import COMPLEX, check_parameter
 from lion_core._util.lazy import Lazy, Stored
 from lion_core._util.progress import progress
 
@@ -96,7 +96,7 @@ class Run(NamedTuple):
             own, step, weight, found = self.readings[name]
             check_parameter(name, weight.dtype.name)
             weight, found = kept(weight), {slot: kept(x) for slot, x in found.items()}
-            own = own._alone()._with(no_decay=None)
+            own = own._alone().replace(no_decay=None)
             needed = own._slots_of(weight.shape)
             slots = {s: found[s] if s in found else _initial(own, s, weight) for s in needed}
             if "carry" in found:

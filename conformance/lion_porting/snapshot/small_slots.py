@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lion_core._define.slot import Axes, slot_shape
+from lion_core._define.slot import Axes
+from lion_core._frontend import slot_shape
 
 
 class Source(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core._define.mismatch import check_shape, check_slot_shape
+from lion_core import Rule
 from lion_core._files import container
 from lion_core._files.container import checksum, header_field
-from lion_core._ir.dtypes import check_gradient, check_parameter
-from lion_core._rule import Rule
+from lion_core._frontend import check_shape, check_slot_shape
 from lion_core._util.checks import whole_number
+from lion_core._util.dtypes import check_gradient, check_parameter
 from lion_core._util.lazy import Lazy, Stored
 from lion_porting.snapshot.file import live_rule
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lion_conformance._common.arrays import norm
 from lion_core._files.container import StrPath
-from lion_core._ir.shapes import output_axis_of
+from lion_core._frontend import output_axis_of
 from lion_core._util.lazy import Lazy
 
 from .files import START, Arrays, Start, Step, step_numbers, step_path

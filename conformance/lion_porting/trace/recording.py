@@ -11,11 +11,11 @@ from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
+from lion_core import Rule
 from lion_core._files.container import StrPath, checksum
 from lion_core._files.mapped import remove
-from lion_core._ir.dtypes import HALF
-from lion_core._rule import Rule
 from lion_core._util.checks import Optional, flag, whole_number
+from lion_core._util.dtypes import HALF
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import one_line
 
@@ -50,7 +50,7 @@ def as_stock(rule: Rule, dtype: str) -> Rule:
     """Stock optimizers keep the slots of 16-bit weights in 16 bits, and round to nearest."""
     if dtype not in HALF:
         return rule
-    return rule._with(kahan=False, slot_dtype=rule.slot_dtype or dtype, rounding="nearest")
+    return rule.replace(kahan=False, slot_dtype=rule.slot_dtype or dtype, rounding="nearest")
 
 
 class Recording:
@@ -240,7 +240,7 @@ class Recording:
 def _entries(tensors: Mapping[str, Observed], count: int) -> dict[str, Entry]:
     rules = {tensor.rule for tensor in tensors.values() if tensor.rule}
     alone = {rule: rule._alone() for rule in rules}
-    own = {rule: (x._with(no_decay=None), x._next_lr(count)) for rule, x in alone.items()}
+    own = {rule: (x.replace(no_decay=None), x._next_lr(count)) for rule, x in alone.items()}
     entries = {}
     for name, tensor in tensors.items():
         lr = tensor.lr if tensor.lr is not None and math.isfinite(tensor.lr) else None

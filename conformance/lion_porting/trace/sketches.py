@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_conformance._common.rounding import spacing
-from lion_core._ir.dtypes import FORMATS, HALF
+from lion_core._util.dtypes import FORMATS, HALF
 
 #: A sketch has this many elements in each of three orders of the axes.
 SHAPE = 3, 512

@@ -23,8 +23,8 @@ def read(name: str, arguments: Mapping[str, Any]) -> Rule:
         except UserWarning as refusal:
             raise ValueError(str(refusal).partition(": ")[2]) from None
     if name == "Adafactor":
-        return served.rule._with(kahan=True)
-    muon, others = (half.rule._with(kahan=True) for half in (served.matrices, served.others))
+        return served.rule.replace(kahan=True)
+    muon, others = (half.rule.replace(kahan=True) for half in (served.matrices, served.others))
     return Partition([Part(muon, min_rank=2, max_rank=2), others])
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from lion_conformance._common.targets.spelling import LIBRARIES
 from lion_core import Clip, NoDecay, Part, Partition, Rule, Schedule
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.spelling import to_arguments
+from lion_core._frontend import BUILT_IN, to_arguments
 
 _WIDTH = 88
 _PACKAGES = {"torch": "lion_torch", "keras": "lion_tf", "jax": "lion_jax"}

@@ -19,8 +19,7 @@ from lion_conformance._common.targets.target import (
 )
 from lion_conformance._common.targets.text import optimizer_from
 from lion_core import NoDecay, Rule, Schedule
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.spelling import argument_names, stock_settings, to_settings
+from lion_core._frontend import BUILT_IN, argument_names, stock_settings, to_settings
 
 from ..differences import differences
 from ..identify import identify
@@ -121,10 +120,10 @@ def _probe(factory: Any, optimizer: Any) -> Source:
 
 def _scheduled(rule: Rule, lr: float, schedule: Schedule | None) -> Rule:
     if schedule is None or schedule == Schedule():
-        return rule._with(lr=lr)
+        return rule.replace(lr=lr)
     if rule.schedule:
         raise ValueError("the lr has a schedule, and the rule has another: translate one of them")
-    return rule._with(lr=lr, schedule=schedule)
+    return rule.replace(lr=lr, schedule=schedule)
 
 
 @contextmanager
@@ -208,7 +207,7 @@ def _group_rules(optimizer: Any) -> list[Rule]:
 def _one_rule(rules: list[Rule], groups: list[dict[str, Any]]) -> Rule:
     rule = max(rules, key=lambda x: x.weight_decay)
     # The usual two groups, of which one holds the biases and norm scales, are one rule.
-    exempt = rule._with(weight_decay=0.0)
+    exempt = rule.replace(weight_decay=0.0)
     by_rank = all(
         not differences(own, exempt if rank <= 1 else rule)
         for own, group in zip(rules, groups, strict=True)
@@ -221,7 +220,7 @@ def _one_rule(rules: list[Rule], groups: list[dict[str, Any]]) -> Rule:
             f"parameter groups {rules.index(rule)} and {at} differ ({'; '.join(map(str, found))}): "
             "translate an optimizer with one group at a time"
         )
-    return rule._with(no_decay=NoDecay(max_rank=1)) if differing else rule
+    return rule.replace(no_decay=NoDecay(max_rank=1)) if differing else rule
 
 
 def _read_keras(optimizer: Any) -> Rule:

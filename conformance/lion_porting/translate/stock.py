@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from lion_conformance._common.targets.spelling import LIBRARIES, OPTAX_BY_HAND, stock_path
 from lion_core import Adafactor, Clip, Muon, NoDecay, Rule
-from lion_core._clip import kind_and_limit
-from lion_core._define.spelling import KERAS_CLIPS, stock_settings, to_arguments
+from lion_core._frontend import KERAS_CLIPS, kind_and_limit, stock_settings, to_arguments
 
 from ..differences import Difference, differences
 from ..relatives import relatives
@@ -84,7 +83,7 @@ def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
     for name, asked in stock.options_for(rule).items():
         arguments |= asked
         settings[name] = getattr(rule, name)
-    return arguments, default._with(**settings)
+    return arguments, default.replace(**settings)
 
 
 def _torch(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
@@ -92,7 +91,7 @@ def _torch(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
     if computed.clip:  # timm's Lamb, which clips unless told not to.
         limit = rule.clip.global_norm if rule.clip else None
         arguments["max_grad_norm"] = limit
-        computed = computed._with(clip=limit and Clip(global_norm=limit))
+        computed = computed.replace(clip=limit and Clip(global_norm=limit))
     if isinstance(computed, Adafactor) and arguments.keys() & {"eps1", "eps2"}:
         arguments = {name: x for name, x in arguments.items() if name not in ("eps1", "eps2")}
         arguments["eps"] = computed.eps1, computed.eps2
@@ -101,7 +100,7 @@ def _torch(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
         matrices, vectors = (f"[p for p in {params} if p.ndim {x} 1]" for x in (">", "<="))
         groups = f"{{'params': {matrices}}}", f"{{'params': {vectors}, 'weight_decay': 0.0}}"
         params = "[" + "".join(f"\n        {group}," for group in groups) + "\n    ]"
-        computed = computed._with(no_decay=_BY_RANK)
+        computed = computed.replace(no_decay=_BY_RANK)
     module = stock.path.rpartition(".")[0].replace("torch.optim", "torch")
     return code.script([module], stock.path, [params, *code.written(arguments)]), computed
 
@@ -112,32 +111,32 @@ def _keras(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
         kind, limit = kind_and_limit(rule.clip)
         arguments[KERAS_CLIPS[kind]] = limit
     text = code.script(["keras"], stock.path, code.written(arguments))
-    return text, computed._with(clip=rule.clip)
+    return text, computed.replace(clip=rule.clip)
 
 
 def _optax(stock: _Stock, rule: Rule) -> tuple[str, Rule]:
     if stock.takes("eps_root") and getattr(rule, "eps_in_root", False):
         inside = rule._hypers["eps"] + rule._hypers["eps_root"]
-        rule = rule._with(eps=0.0, eps_root=inside, eps_in_root=False)
+        rule = rule.replace(eps=0.0, eps_root=inside, eps_in_root=False)
     # A factory's own L2 decay is the same transformation, but its mask has another name.
     own = stock.kind(like=stock.like).decay if stock.takes("weight_decay") else None
     l2 = bool(rule.weight_decay) and "l2" in (rule.decay, own)
-    arguments, computed = _closest(stock, rule._with(weight_decay=0.0) if l2 else rule)
+    arguments, computed = _closest(stock, rule.replace(weight_decay=0.0) if l2 else rule)
     more, matched = along_axes.more_arguments(rule)
     if len(arguments.get("ns_coeffs", ())) > 3:
         del arguments["ns_coeffs"]  # optax counts its rows from the last step.
         matched["ns_coefficients"] = stock.kind()._defaults()["ns_coefficients"]
-    written, computed = code.written(arguments | more), computed._with(**matched)
+    written, computed = code.written(arguments | more), computed.replace(**matched)
     has_mask = bool(computed.weight_decay) and stock.path not in OPTAX_BY_HAND.values()
     masked = rule.no_decay == _BY_RANK and (l2 or has_mask)
     mask = [_MASK] if masked else []
     if masked:
-        computed = computed._with(no_decay=_BY_RANK)
+        computed = computed.replace(no_decay=_BY_RANK)
 
     before = dict(_optax_gradient_steps(rule, l2, mask))
-    computed = computed._with(**{name: getattr(rule, name) for name in before})
+    computed = computed.replace(**{name: getattr(rule, name) for name in before})
     if l2:
-        computed = computed._with(decay="l2")
+        computed = computed.replace(decay="l2")
     else:
         written += mask
     modules = ["jax", "optax"] if masked else ["optax"]

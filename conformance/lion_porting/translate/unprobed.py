@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import HALF
+from lion_core._frontend import program_for
+from lion_core._util.dtypes import HALF
 
 from ..identify.probed import SHAPES
 

@@ -10,10 +10,10 @@ from llvmlite import ir
 from ..._compile.global_norm import combine
 from ..._compile.kernel import Kernel
 from ..._compile.scheduler import setup_and_body
-from ..._ir.dtypes import FORMATS, to_numpy
 from ..._ir.graph import Function, Level, Node, input_node, node, ordered, rewritten
 from ..._ir.ops import BLOCK, HEAD
 from ..._ir.value import constant
+from ..._util.dtypes import FORMATS, to_numpy
 from ..numpy_ops import NUMPY
 from .building import INDEX, counting, local_memory, variable
 from .elements import Elements

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._compile.global_norm import combine
 from ..._compile.kernel import Kernel
-from ..._ir.dtypes import FORMATS, HALF, to_numpy
+from ..._util.dtypes import FORMATS, HALF, to_numpy
 from .building import BYTE_POINTER, INDEX, counting, element, prefetch, variable
 from .vector_ops import TYPES, Vector, VectorOps
 

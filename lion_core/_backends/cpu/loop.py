@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._compile.global_norm import combine
 from ..._compile.kernel import KNOWN, Kernel
-from ..._ir.dtypes import HALF
+from ..._util.dtypes import HALF
 from . import x86
 from .blocks import Blocks
 from .building import INDEX, counting, element, least, local_memory, variable, word

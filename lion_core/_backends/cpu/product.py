@@ -17,9 +17,9 @@ from llvmlite import ir
 from ..._compile.kernel import Call
 from ..._compile.layout import Layout
 from ..._ir import half
-from ..._ir.dtypes import to_numpy
 from ..._ir.graph import Function, Level, sized
 from ..._ir.value import symbol
+from ..._util.dtypes import to_numpy
 from .building import INDEX, counting, element, least, local_memory, prefetch, variable, word
 from .compiler import has_feature
 from .vector_ops import TYPES, Vector, VectorOps

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..._compile.kernel import Kernel
 from ..._compile.layout import Layout
-from ..._ir.dtypes import HALF, to_numpy, working
 from ..._ir.graph import Function, Level
 from ..._ir.half import nearest
 from ..._ir.value import symbol
+from ..._util.dtypes import HALF, to_numpy, working
 from . import x86
 from .building import INDEX, call, counting, element, least, local_memory, prefetch, variable, word
 from .compiler import compiled

@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._ir.dtypes import to_numpy
 from ..._ir.graph import Function
+from ..._util.dtypes import to_numpy
 from .building import INDEX, counting
 from .compiler import compiled
 from .elements import load, store

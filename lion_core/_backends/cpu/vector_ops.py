@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ..._ir.dtypes import FORMATS
 from ..._ir.ops import COUNT_BITS, Ops
+from ..._util.dtypes import FORMATS
 from .building import INDEX, counting, intrinsic, variable
 
 #: The 16-bit floats are held as their bits.

@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..._ir.dtypes import FORMATS
+from ..._util.dtypes import FORMATS
 from .building import BYTE_POINTER, element, intrinsic, variable
 from .compiler import compiled
 from .vector_ops import TYPES, Vector, VectorOps

@@ -10,9 +10,9 @@ from functools import cache
 from typing import Any
 
 from ..._compile.kernel import Kernel
-from ..._ir.dtypes import to_numpy
 from ..._ir.graph import Shape
 from ..._ir.ops import BLOCK
+from ..._util.dtypes import to_numpy
 from .text_ops import Source, TextOps, Tile, Variable, type_of
 
 _THREADS = 256

@@ -7,16 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import (
-    COPIES,
-    EXTENTS,
-    SCALARS,
-    Function,
-    Layout,
-    Loop,
-    Scalars,
-    TaskList,
-)
+from lion_core._backend import EXTENTS, SCALARS, Function, Layout, Loop
+from lion_core._backends.cpu import COPIES, Scalars, TaskList
 
 from .addresses import Addresses
 from .runner import Inputs, KernelRunner, Values

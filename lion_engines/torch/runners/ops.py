@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core._backend import FORMATS, NUMPY, Function, Loop, Ops, call_on_scalars
+from lion_core._backend import NUMPY, Function, Loop, Ops, call_on_scalars
+from lion_core._util.dtypes import FORMATS
 
 
 class TorchOps(Ops):

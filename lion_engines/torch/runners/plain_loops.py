@@ -20,8 +20,8 @@ from lion_core._backend import (
     Loop,
     call_on_scalars,
     sized,
-    to_numpy,
 )
+from lion_core._util.dtypes import to_numpy
 
 from .addresses import Addresses, Operands
 from .ops import TorchOps, compute, is_number, set_up

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lion_core import _backend
 from lion_core._backend import Formats
+from lion_core._backends import cpu
 
 from .ops import TorchOps
 
@@ -22,7 +22,7 @@ def formats_on(device: torch.device, in_kernel: bool) -> Formats:
     """For kernels that are fused: the CPU's if `in_kernel`, else Triton's."""
     if not in_kernel:
         return Formats("bfloat16") if has_tensor_cores(device) else Formats()
-    own = "int16" if _backend.has_int16_products() else None
+    own = "int16" if cpu.has_int16_products() else None
     if _bfloat16_speed() > (_KERNEL_SPEED if own else 1):
         return Formats("bfloat16", "bfloat16", own)
     return Formats(own, "bfloat16", own) if own else Formats()

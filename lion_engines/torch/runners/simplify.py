@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from lion_core._backend import FORMATS, NUMPY, Function
+from lion_core._backend import NUMPY, Function
+from lion_core._util.dtypes import FORMATS
 
 _TINY = FORMATS["float32"].tiny
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lion_core import _backend
+from lion_core._backends import cpu
 
 from ..private import openmp_parallel
 
@@ -20,7 +20,7 @@ def run_on_threads(worker: Any, frame: int, elements: int) -> None:
     if elements < _FEW_ELEMENTS:
         worker.call(frame)
     else:
-        _backend.Threads(torch.get_num_threads(), _openmp(os.getpid())).run(worker, frame, elements)
+        cpu.Threads(torch.get_num_threads(), _openmp(os.getpid())).run(worker, frame, elements)
 
 
 @cache

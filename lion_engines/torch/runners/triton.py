@@ -13,12 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from lion_core._backend import (
-    EXTENTS,
-    SCALARS,
-    Function,
-    Layout,
-    Loop,
+from lion_core._backend import EXTENTS, SCALARS, Function, Layout, Loop
+from lion_core._backends.triton import (
     Source,
     kernel_source,
     launch_options,

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from lion_core import AdamW, Clip, Lamb, Schedule
-from lion_core._define.registry import BUILT_IN
 from tests.cuda_ptx.conftest import assert_exact
+from tests.support.rules import BUILT_IN
 
 os.environ["KERAS_BACKEND"] = "jax"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lion_core._ir.dtypes import working
-from lion_core._ir.shapes import output_axis_of
+from lion_core._frontend import output_axis_of
+from lion_core._util.dtypes import working
 
 from ..arrays import Tensors, Values
 

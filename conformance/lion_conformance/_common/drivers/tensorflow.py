@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import lion_tf
 from lion_core import Rule
-from lion_core._ir.dtypes import HALF
+from lion_core._util.dtypes import HALF
 
 from ..arrays import Tensors, Values
 from .base import Driver, check_devices, slot_values

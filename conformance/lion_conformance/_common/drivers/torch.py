@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lion_core import Partition, Rule
-from lion_core._ir.dtypes import name_of, to_numpy, working
+from lion_core._util.dtypes import name_of, to_numpy, working
 
 from ..arrays import Tensors, Values
 from .base import Driver, check_devices
@@ -66,7 +66,7 @@ class _Ours(_OnDevice):
         if not isinstance(self._rule, Partition):
             return lr
         own, dtype = self._rule.parts[group["rule_part"]].rule.lr, group["params"][0].dtype
-        return self._rule._with(lr=lr)._lr_of(own, working(name_of(dtype)))
+        return self._rule.replace(lr=lr)._lr_of(own, working(name_of(dtype)))
 
     def slots(self) -> Values:
         return {

@@ -7,10 +7,14 @@ from inspect import Parameter
 from typing import Any
 
 from lion_core import Rule
-from lion_core._clip import kind_and_limit
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.settings import hyperparameters
-from lion_core._define.spelling import KERAS_CLIPS, USUAL, argument_names
+from lion_core._frontend import (
+    BUILT_IN,
+    KERAS_CLIPS,
+    USUAL,
+    argument_names,
+    hyperparameters,
+    kind_and_limit,
+)
 from lion_core._util.checks import DEFAULT
 
 #: The libraries with optimizers for each framework. Our adapter spells settings as the first does.

@@ -9,15 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.codes import converted
-from lion_core._compile.global_norm import global_norm
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
-from lion_core._define.definition import Definition
-from lion_core._define.resolve import resolve
-from lion_core._ir.dtypes import FORMATS, to_numpy
-from lion_core._ir.shapes import Form
-from lion_core._reference import as_reals
+from lion_core._backend import Program, global_norm
+from lion_core._frontend import Definition, Form, as_reals, converted, program_for, resolve
+from lion_core._util.dtypes import FORMATS, to_numpy
 
 from ..._common.arrays import Tensors, Values, wide
 from ..._common.drivers.base import Driver

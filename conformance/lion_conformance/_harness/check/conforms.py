@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lion_core import Rule
-from lion_core._rule import check_rule
+from lion_core._frontend import check_rule
 
 from ..._common.targets.target import Target, describe, without_exits
 from . import situations
@@ -73,7 +73,7 @@ class Report:
         """The settings that depart from the rule's defaults, and that the target was not given."""
         given = {"betas" if name == "beta1" else name for name in self._target.settings}
         given |= set() if self._rule.clip else {"clip_eps"}
-        departures = self._rule._with(like=None)._arguments().items()
+        departures = self._rule.replace(like=None)._arguments().items()
         return ", ".join(f"{name}={value!r}" for name, value in departures if name not in given)
 
 

@@ -67,6 +67,6 @@ def _key(pair: tuple[Trial, Outcome]) -> tuple[bool, bool]:
 def _passes(trial: Trial, close: bool, options: dict[str, Any]) -> bool:
     vector = trial.vector
     with suppress(TypeError, ValueError):  # The options do not go with this vector's settings.
-        other = probe(vector.rule._with(**options), vector.name, "", vector.stream)
+        other = probe(vector.rule.replace(**options), vector.name, "", vector.stream)
         return judge(trial.start, other, close=close).passed
     return False

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lion_core._ir.dtypes import COMPLEX
+from lion_core._util.dtypes import COMPLEX
 
 #: "differs": a value is wrong. "error": the optimizer raised. "crashed": its process was lost.
 Status = Literal["identical", "close", "differs", "error", "crashed", "not run"]

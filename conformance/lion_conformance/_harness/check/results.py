@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, deserialize
 
 from lion_core._files.streaming import DTYPES
-from lion_core._ir.dtypes import COMPLEX, to_numpy
+from lion_core._util.dtypes import COMPLEX, to_numpy
 from lion_core._util.lists import listed, one_line
 
 from ..._common.arrays import Tensors, Values

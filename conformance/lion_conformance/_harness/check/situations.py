@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for, reads_shapes
+from lion_core._frontend import program_for, reads_shapes
 
 from ..._common.arrays import Tensors, same
 from ..._common.drivers.base import Driver, Start
@@ -44,7 +44,7 @@ def situations(target: Target, rule: Rule, driver: Driver) -> Iterator[Trial]:
 
     if not rule.weight_decay and "weight_decay" in target.settings:
         stream = usual.with_changing_lr(LARGE_LR) if driver.takes_lr else usual
-        decayed = rule._with(weight_decay=_DECAY)
+        decayed = rule.replace(weight_decay=_DECAY)
         found = trial("weight-decay", "without decay", target.under(decayed).start, stream)
         yield found._replace(vector=probe(decayed, "weight-decay", found.vector.catches, stream))
 

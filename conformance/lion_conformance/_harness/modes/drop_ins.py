@@ -8,10 +8,8 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from lion_core import Muon, Rule
-from lion_core._clip import kind_and_limit
-from lion_core._define.registry import BUILT_IN
-from lion_core._define.spelling import KERAS_CLIPS, stock_settings, to_arguments
-from lion_core._ir.dtypes import COMPLEX, HALF
+from lion_core._frontend import BUILT_IN, KERAS_CLIPS, kind_and_limit, stock_settings, to_arguments
+from lion_core._util.dtypes import COMPLEX, HALF
 
 from ..._common.targets.spelling import parameters, stock_path
 from ..vectors import Vector, reference_values
@@ -49,7 +47,7 @@ def call_for(vector: Vector, library: str) -> Call | str:
     for setting in dict.fromkeys(["lr", *vector.rule._arguments()]):
         if setting != "like" and (said := _spelled(vector.rule, setting, library, added)):
             with suppress(ValueError):  # The dialect's other settings may exclude it.
-                rule = rule._with(**{setting: getattr(vector.rule, setting)})
+                rule = rule.replace(**{setting: getattr(vector.rule, setting)})
                 arguments |= said
     if library == "keras":  # It checks more than a rule does.
         try:
@@ -57,7 +55,7 @@ def call_for(vector: Vector, library: str) -> Call | str:
         except ValueError as refusal:
             return f"{path} refuses the settings: {refusal}"
     if dtypes & {*HALF} and not rule.slot_dtype:
-        rule = rule._with(slot_dtype=dtypes.pop())  # As the library stores them.
+        rule = rule.replace(slot_dtype=dtypes.pop())  # As the library stores them.
     expected = reference_values(rule, vector.stream, vector.expected)
     return Call(partial(drop_in, **arguments), replace(vector, rule=rule, expected=expected))
 

@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 
-from lion_core._ir.dtypes import working
+from lion_core._util.dtypes import working
 
 from ..check.judge import judge
 from ..check.outcome import Outcome

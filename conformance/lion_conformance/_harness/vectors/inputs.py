@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lion_core import Rule
-from lion_core._ir.dtypes import FORMATS
+from lion_core._util.dtypes import FORMATS
 
 from ..._common.arrays import Tensors
 from .layouts import suited

@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for, reads_shapes
-from lion_core._ir.shapes import Form
+from lion_core._backend import Program
+from lion_core._frontend import Form, program_for, reads_shapes
 
 from .streams import Stream
 from .vector import Vector

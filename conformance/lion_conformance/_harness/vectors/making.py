@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from lion_core import Rule
-from lion_core._compile.tracing import reads_shapes
-from lion_core._ir.dtypes import HALF
+from lion_core._frontend import reads_shapes
+from lion_core._util.dtypes import HALF
 
 from . import inputs, streams
 from .layouts import suited
@@ -26,7 +26,7 @@ def record(rule: Rule, name: str, catches: str, stream: Stream) -> Vector:
 def hard_inputs(rule: Rule) -> Iterator[Vector]:
     for name, catches, stream in inputs.standard(rule, rule._name):
         # L2 decay would drown tiny gradients.
-        own = rule._with(weight_decay=0.0) if name == "tiny-gradients" else rule
+        own = rule.replace(weight_decay=0.0) if name == "tiny-gradients" else rule
         yield record(own, name, catches, stream)
 
 
@@ -55,19 +55,19 @@ def dtypes(rule: Rule) -> Iterator[Vector]:
             changing(dtype),
         )
         yield record(
-            rule._with(kahan=False, rounding="nearest"),
+            rule.replace(kahan=False, rounding="nearest"),
             f"{dtype}-without-kahan",
             "An update that is not rounded to 16 bits before it is added.",
             changing(dtype),
         )
         yield record(
-            rule._with(kahan=False, slot_dtype=dtype),
+            rule.replace(kahan=False, slot_dtype=dtype),
             f"{dtype}-stochastic",
             "Other noise than the spec's, or a second moment that is kept in float16.",
             changing(dtype),
         )
     yield record(
-        rule._with(slot_dtype="bfloat16", rounding="nearest"),
+        rule.replace(slot_dtype="bfloat16", rounding="nearest"),
         "bfloat16-slots",
         "Slots that are truncated, or rounded before the step has used them.",
         changing("float32"),
@@ -75,7 +75,7 @@ def dtypes(rule: Rule) -> Iterator[Vector]:
     # JAX and Keras get such a rule's matrices transposed, which keeps the blocks only of one row.
     shapes = {**streams.BLOCKS, "weight": (1, 513)} if reads_shapes(rule) else streams.BLOCKS
     yield record(
-        rule._with(slot_dtype="int8"),
+        rule.replace(slot_dtype="int8"),
         "int8-slots",
         "Wrong levels or dither, a remainder in a block of its own, or codes for a small tensor.",
         streams.random(rule._name, steps=8, rows=3, shapes=shapes),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lion_core._ir.dtypes import COMPLEX, real, to_numpy, working
+from lion_core._util.dtypes import COMPLEX, real, to_numpy, working
 
 from ..._common.arrays import Tensors
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._files import container
-from lion_core._reference import as_reals
+from lion_core._frontend import as_reals
 
 from ..._common.arrays import Values
 from ..._common.drivers.reference import Reference

@@ -7,14 +7,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lion_core import SGD, Rule
-from lion_core._compile.tracing import program_for
-from lion_core._define.mismatch import check_rule_id, check_slot_names, check_slot_shape
-from lion_core._define.resolve import resolve
-from lion_core._define.settings import hyperparameters
-from lion_core._define.spelling import hyperparameter_names
-from lion_core._ir.dtypes import COMPLEX
-from lion_core._ir.shapes import Form
+from lion_core._define.mismatch import check_slot_names
+from lion_core._frontend import (
+    Form,
+    check_rule_id,
+    check_slot_shape,
+    hyperparameter_names,
+    hyperparameters,
+    program_for,
+    resolve,
+)
 from lion_core._util.checks import live
+from lion_core._util.dtypes import COMPLEX
 from lion_core._util.lazy import Stored
 from lion_porting.snapshot import Reading
 
@@ -126,7 +130,7 @@ def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
         keys = hyperparameters(name, getattr(rule, name))
         if own := [numbers[key] for key in keys if key in numbers]:
             settings[name] = own if isinstance(getattr(rule, name), tuple) else own[0]
-    return rule._with(**settings)
+    return rule.replace(**settings)
 
 
 def rules_in(rule: Rule) -> list[Rule]:

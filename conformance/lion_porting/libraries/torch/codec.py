@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lion_core import Rule
-from lion_core._compile.codes import converted
-from lion_core._compile.tracing import program_for
-from lion_core._ir.dtypes import to_numpy
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form, converted, program_for
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_porting.snapshot import LossScale, Reading, Run, Scheduled, checked_schedule
 

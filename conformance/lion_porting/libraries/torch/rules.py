@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Adam, AdamW, Lamb, Rule
-from lion_core._define import foreign
-from lion_core._define.registry import BUILT_IN, name_of_id, named
-from lion_core._define.spelling import stock_settings
+from lion_core._frontend import BUILT_IN, foreign, name_of_id, named, stock_settings
 from lion_core._util.checks import finite, live
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lion_core import SGD, Adafactor, Rule
-from lion_core._define import foreign
+from lion_core._frontend import foreign
 from lion_core._util.lazy import Stored
 
 _ADAFACTOR = {"eps", "clip_threshold", "decay_rate", "beta1"}

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from lion_core import Rule
-from lion_core._backend import for_weights
+from lion_core._frontend import for_weights
 from lion_porting.audit import UNGROUPED, ArrayAudit, Audit, Update, can_thin, thinned
 from lion_tf._backends import BACKEND, check_backend
 from lion_tf._keras.dialect import DIALECTS
@@ -159,7 +159,7 @@ class _AuditHook(_Hook):
         if (rule := tensor.rule) is None or not 0 <= lr < np.inf:
             return Update(*seen, self._reasons[name] if rule is None else f"its lr is {lr}")
         if self._audit._expect is None or callable(self._optimizer._learning_rate):
-            rule = rule if self._audit._expect and rule.schedule else rule._with(lr=lr)
+            rule = rule if self._audit._expect and rule.schedule else rule.replace(lr=lr)
         rule, is_stock = rule._alone(), stock.is_stock(self._optimizer)
         held = values["slots"][name].items()
         slots = {k: codec.decoded(x, k, rule, before, is_stock).read() for k, x in held}

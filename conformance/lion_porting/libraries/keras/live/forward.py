@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from lion_core._ir.dtypes import name_of
+from lion_core._util.dtypes import name_of
 from lion_porting.trace.sketches import TF32, Tape, epsilon_of, of_array, places
 from lion_tf._backends import BACKEND
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import keras
 
 from lion_core import Rule
-from lion_core._backend import resolve
+from lion_core._frontend import resolve
 from lion_porting.mapping.known import Known, in_turn
 from lion_tf._keras.front_end import FrontEnd
 from lion_tf._keras.variables import describe, is_updated, path_of

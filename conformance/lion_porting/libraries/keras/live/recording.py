@@ -234,7 +234,7 @@ class _Hook:
         values = keras.tree.map_structure(np.asarray, values)
         count, lr = int(values["count"]), float(values["lr"])
         rules = {t.rule for t in tensors.values() if t.rule and 0 <= lr < np.inf}
-        live: dict[Rule | None, Rule] = {rule: rule._with(lr=lr) for rule in rules}
+        live: dict[Rule | None, Rule] = {rule: rule.replace(lr=lr) for rule in rules}
         seen, is_stock = {}, stock.is_stock(self._optimizer)
         for name, tensor in tensors.items():
             weight, grad = values["before"][name], values["grads"].get(name)

@@ -8,11 +8,10 @@ import keras
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for
 from lion_core._define.mismatch import check_slot_names
 from lion_core._files.container import StrPath
-from lion_core._ir.dtypes import to_numpy
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form, program_for
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 from lion_porting.snapshot import (
@@ -103,7 +102,7 @@ def restore(
     per_update = inner.gradient_accumulation_steps or 1
     count = check_snapshot(snap).count
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
-        rule = rule._with(lr=rule_lr(inner._learning_rate(count * per_update)))
+        rule = rule.replace(lr=rule_lr(inner._learning_rate(count * per_update)))
     rules = variable_rules(inner, rule, variables)
     ahead, held = _forecast(inner, count), _weights(model, variables)
     present = {name: _stored(variable) for name, variable in held.items()}

@@ -35,7 +35,7 @@ def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
     else:
         rule = DIALECTS[_stock(optimizer)].rule(optimizer, {}, variables)
     lr = BACKEND.known(optimizer.learning_rate)  # None in a step that JAX is tracing.
-    return rule if lr is None else rule._with(lr=rule_lr(lr))
+    return rule if lr is None else rule.replace(lr=rule_lr(lr))
 
 
 def as_stored(optimizer: Any, rule: Rule, dtype: str) -> Rule:

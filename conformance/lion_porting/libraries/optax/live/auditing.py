@@ -13,7 +13,7 @@ import optax
 from jax.experimental import io_callback
 
 from lion_core import Rule
-from lion_core._backend import check_rule, resolve
+from lion_core._frontend import check_rule, resolve
 from lion_jax._drop_in import states
 from lion_jax._engine.arguments import ScalarOrSchedule
 from lion_jax._engine.transformation import Transformation
@@ -219,7 +219,7 @@ class _Auditor(ArrayAudit):
             return dict.fromkeys(weights, ("the state does not fit the expected rules",))
 
         # The state is another rule's, so only a run that starts afresh can be shadowed.
-        rule = rule if lr is None else rule._with(lr=lr)
+        rule = rule if lr is None else rule.replace(lr=lr)
         decays = _by_path(jax.tree.broadcast(mask, params)) if mask is not None else {}
         undecayed = [not decays.get(name, True) for name in weights]
         owns = resolve(rule, [*weights], [x.shape for x in weights.values()], undecayed)
@@ -238,7 +238,7 @@ class _Auditor(ArrayAudit):
 def _like_optax(rule: Any) -> Rule:
     """With the label that lets it read optax's state. Its settings stay."""
     rule = check_rule(rule)
-    return rule._with(like="optax") if "optax" in rule.dialects and not rule._parts else rule
+    return rule.replace(like="optax") if "optax" in rule.dialects and not rule._parts else rule
 
 
 def _take(x: Any, places: np.ndarray) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lion_core._ir.dtypes import to_numpy
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_jax._engine.trees import TREES, placed_like
 from lion_porting.mapping.known import Known, in_turn

@@ -10,9 +10,8 @@ import optax
 from jax.experimental import io_callback
 
 from lion_core import Rule
-from lion_core._define.registry import BUILT_IN
 from lion_core._files.container import StrPath
-from lion_core._rule import check_rule
+from lion_core._frontend import BUILT_IN, check_rule
 from lion_jax._drop_in import states
 from lion_jax._drop_in.chain import Chain
 from lion_jax._drop_in.fallback import DropIn
@@ -196,7 +195,7 @@ class _Recorder:
             for name, (own, step, weight, slots) in run.trained(count)[1].items():
                 if not ours:
                     stored = as_stock(own, weight.dtype.name)
-                    own = stored._with(rounding=own.rounding) if is_drop_in else stored
+                    own = stored.replace(rounding=own.rounding) if is_drop_in else stored
                 arrays = {slot: np.asarray(array).copy() for slot, array in slots.items()}
                 seen[name] = seen[name]._replace(rule=own, updates=step, slots=arrays)
         self.recording._add(count or 0, seen, values["after"])

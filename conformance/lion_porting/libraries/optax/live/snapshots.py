@@ -9,9 +9,8 @@ from typing import Any
 import jax
 
 from lion_core import Rule
-from lion_core._compile.tracing import program_for
 from lion_core._files.container import StrPath
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form, program_for
 from lion_jax._drop_in import states
 from lion_jax._drop_in.states import Part
 from lion_jax._engine.arguments import ScalarOrSchedule

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from lion_core import Rule
-from lion_core._compile.driver import Tensor
 from lion_core._define.mismatch import check_slot_names
-from lion_core._ir.dtypes import to_numpy
-from lion_core._rule import check_rule
+from lion_core._frontend import Tensor, check_rule
 from lion_core._util.checks import finite, live
+from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_jax._checked import Checked
 from lion_jax._drop_in import states
@@ -88,7 +87,7 @@ class LiveState:
         ours = any(part.is_ours for part in self.parts) and len(divisions) == 1
         for tensor, out in zip(tensors, masked_out(tensors, self._mask, self._params), strict=True):
             if out:
-                tensor = tensor._replace(rule=tensor.rule._with(weight_decay=0.0))
+                tensor = tensor._replace(rule=tensor.rule.replace(weight_decay=0.0))
                 found[tensor.path] = found[tensor.path]._replace(rule=tensor.rule)
             if ours:  # The codec lets a carry be missing.
                 check_slot_names(tensor.rule, found[tensor.path].slots, tensor.program.slots)
@@ -116,7 +115,7 @@ class LiveState:
         if self._learning_rate is None:
             return rule
         lr = self._learning_rate(count) if self.is_scheduled else self._learning_rate
-        return rule._with(lr=live(finite("learning_rate", lr)))
+        return rule.replace(lr=live(finite("learning_rate", lr)))
 
 
 def plain(part: Part) -> codec.Part:

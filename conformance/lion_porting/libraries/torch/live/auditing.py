@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lion_core import Rule
-from lion_core._backend import SUPPORTED, Form, for_weights, name_of, resolve
+from lion_core._frontend import Form, for_weights, resolve
+from lion_core._util.dtypes import SUPPORTED, name_of
 from lion_engines.torch.sharding import awaited, dense_like, full_tensor, local
 from lion_porting.audit import (
     MASTERED,

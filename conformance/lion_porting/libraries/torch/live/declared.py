@@ -75,7 +75,7 @@ def rules_of(optimizer: Any) -> dict[Tensor, Rule]:
         found = {param: rule for group, rule in rules for param in group["params"]}
     for param, rule in found.items() if isinstance(optimizer, torch.optim.Adafactor) else ():
         if getattr(rule, "eps1", 0) is None:  # torch takes the epsilon of the weight's own dtype.
-            found[param] = rule._with(eps1=torch.finfo(param.dtype).eps)
+            found[param] = rule.replace(eps1=torch.finfo(param.dtype).eps)
     return found
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lion_core._ir.dtypes import name_of
+from lion_core._util.dtypes import name_of
 from lion_engines.torch.sharding import full_tensor
 from lion_porting.trace import Recording
 from lion_porting.trace.sketches import TF32, Tape, epsilon_of, of_array, places

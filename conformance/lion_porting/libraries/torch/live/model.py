@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lion_core._ir.dtypes import check_parameter, name_of, to_numpy
+from lion_core._util.dtypes import check_parameter, name_of, to_numpy
 from lion_core._util.lazy import Stored
 from lion_engines.torch import int8_slot
 from lion_engines.torch.arrays import to_array, to_tensor

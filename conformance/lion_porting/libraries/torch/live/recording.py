@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lion_core import Rule
 from lion_core._files.container import StrPath
-from lion_core._ir.dtypes import name_of
+from lion_core._util.dtypes import name_of
 from lion_engines.torch.arrays import to_array
 from lion_porting.trace import Observed, Recording, as_stock
 from lion_torch._optim import groups

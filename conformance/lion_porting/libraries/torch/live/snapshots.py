@@ -12,11 +12,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lion_core import Clip, Rule
-from lion_core._compile.program import Program
-from lion_core._compile.tracing import program_for
+from lion_core._backend import Program
 from lion_core._files.container import StrPath
-from lion_core._ir.dtypes import name_of
-from lion_core._ir.shapes import Form
+from lion_core._frontend import Form, program_for
+from lion_core._util.dtypes import name_of
 from lion_core._util.lists import listed
 from lion_engines.torch.arrays import to_tensor
 from lion_engines.torch.counts import count_tensor

@@ -88,10 +88,10 @@ def main_rule(optimizer: Any) -> Rule:
     parts = [whole._rules[group[groups.PART]] for group in optimizer.param_groups]
     scales = [rule.lr / part.lr for rule, part in zip(rules, parts, strict=True) if part.lr]
     is_scaled = all(math.isclose(scale, scales[0], rel_tol=1e-6) for scale in scales)
-    if not is_scaled or any(a._with(lr=b.lr) != b for a, b in zip(rules, parts, strict=True)):
+    if not is_scaled or any(a.replace(lr=b.lr) != b for a, b in zip(rules, parts, strict=True)):
         return rules[0]
     is_first = parts[0].lr == whole.reference_lr
-    return whole._with(
+    return whole.replace(
         lr=rules[0].lr if is_first else live(whole.reference_lr * (scales or [1])[0])
     )
 
