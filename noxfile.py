@@ -98,7 +98,7 @@ def run_folders(session: nox.Session, folders: list[Path], *options: str) -> Non
 
 def run_folder(folder: Path, options: tuple[str, ...]) -> int:
     result = subprocess.run(
-        [PYTHON, "-m", "pytest", "-q", "--durations=3", *options, folder],
+        [PYTHON, "-m", "pytest", "-q", "--durations=8", *options, folder],
         env={**os.environ, "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
