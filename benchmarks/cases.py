@@ -1,4 +1,4 @@
-"""What is measured, and the targets that it is held to."""
+"""What `peers` and the report on an accelerator measure, and the targets that it is held to."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -38,7 +38,6 @@ SCALING = Case("torch-scaling", model="all")
 SCALED_MODELS = ("gpt2", "resnet50", "gpt2-12m", "small", "small-10k")
 
 TORCH_RULES = ("Lamb", "Yogi", "AdamW", "SGD", "Adagrad")
-JAX_RULES = (*TORCH_RULES, "Adam", "RMSprop")
 #: `lion_jax.step`, and its wanted speed against optax's.
 JAX_STEPS = {
     Case("jax-step"): 3,
@@ -48,13 +47,6 @@ JAX_STEPS = {
 }
 #: A user's own rules, against the built-in ones with the same slots.
 OWN_CASES = [Case(s, r) for s in ("torch", "jax", "keras-xla") for r in ("Signum", "AdaBelief")]
-
-#: On the four matrices of one of GPT-2's blocks.
-MATRIX_CASES = [
-    Case(suite, rule, "block")
-    for suite in ("torch", "jax", "keras-xla")
-    for rule in ("Muon", "Adafactor")
-]
 
 INT8_CASES = [
     Case(suite, rule, "block" if suite == "keras-xla" else "gpt2", slots="int8")
@@ -76,23 +68,14 @@ CASES = list(
             ),
             SCALING,
             *(Case("torch", rule) for rule in TORCH_RULES),
-            Case("torch", "NAdam"),
-            Case("torch", "NAdam", "small"),
+            Case("torch", "Adafactor", "block"),
             Case("training"),
-            *(Case("jax", rule) for rule in ("Lion", *JAX_RULES)),
-            Case("jax", dtype="bfloat16"),
-            Case("jax", threads=1),
-            Case("jax", model="resnet50-hwio"),
-            Case("jax", model="resnet50"),
+            Case("jax"),
             Case("jax", model="small"),
             *JAX_STEPS,
-            Case("jax-step", model="small"),
             Case("keras-graph"),
             Case("keras-xla"),
-            Case("keras-graph", model="resnet50-hwio"),
-            Case("keras-graph", model="small"),
             *OWN_CASES,
-            *MATRIX_CASES,
             *INT8_CASES,
         ]
     )
@@ -163,12 +146,10 @@ TARGETS = [
     _named(Case("torch", "Lamb"), "timm", 4),
     _named(Case("torch", "Yogi"), "pytorch_optimizer", 6),
     *(_named(Case("torch", rule), "torch.optim", 1) for rule in ("AdamW", "SGD", "Adagrad")),
-    _named(Case("torch", "Muon", "block"), "torch.optim", 0.4),
     _named(Case("torch", "Adafactor", "block"), "torch.optim", 2),
     *(_named(case, FLOAT32_SLOTS, 1 / 1.3) for case in INT8_CASES if case.suite == "torch"),
     _named(Case("torch", "AdamW", slots="int8"), "torchao", 1),
     _named(Case("jax"), "optax", 2.5),
-    *(_named(Case("jax", rule), "optax", 0.6 if rule == "Lamb" else 0.9) for rule in JAX_RULES),
     *(_named(case, "optax", speed) for case, speed in JAX_STEPS.items()),
     _named(Case("keras-graph"), "Keras", 2),
     _named(Case("keras-xla"), "Keras", 0.9),

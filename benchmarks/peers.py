@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from lion_conformance._harness.modes import DEVICES
 
@@ -15,7 +14,6 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help='run the cases whose name holds one, as "jax Lion"')
     parser.add_argument("--device", choices=DEVICES, default="cpu")
     parser.add_argument("--every-peer", action="store_true", help="show more than the fastest")
-    parser.add_argument("--chart", type=Path, help="draw Lion's step times into this image")
     options = parser.parse_args()
 
     known = CASES if options.device == "cpu" else ACCELERATOR_CASES
@@ -27,8 +25,6 @@ def main() -> int:
         print(report.markdown(results, every_peer=options.every_peer))
     else:
         print(report.markdown(results, level_with_peers(cases), (), options.every_peer))
-    if options.chart:
-        report.chart(results, options.chart)
     return 2 if report.not_run(results) else 0
 
 

@@ -1,12 +1,11 @@
-"""The results as Markdown tables, and as the chart of docs/performance.md."""
+"""The results as Markdown tables."""
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from .cases import BOUNDS, LIMIT, OURS, SCALING, TARGETS, Bound, Case, Target, is_eager_peer
+from .cases import BOUNDS, OURS, SCALING, TARGETS, Bound, Case, Target, is_eager_peer
 from .running import Results
 from .shapes import SHAPES
 
@@ -48,32 +47,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = ([" ".join(cell.replace("|", "/").split()) for cell in line] for line in lines)
     return "".join(f"| {' | '.join(line)} |\n" for line in cells) + "\n" if rows else ""
-
-
-def chart(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    titles = {
-        Case("torch"): "PyTorch",
-        Case("jax"): "JAX",
-        Case("keras-graph"): "Keras, in a graph",
-        Case("keras-xla"): "Keras, under XLA",
-    }
-    shown = [case for case in titles if _measured(results, case)]
-    heights = [len(_measured(results, case)) for case in shown]
-    figure = Figure(figsize=(7.5, 1.2 + 0.36 * sum(heights)), layout="constrained")
-    panels = figure.subplots(len(shown), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-    for case, panel in zip(shown, panels, strict=True):
-        times = sorted((1e3 * x["step"], name) for name, x in _measured(results, case).items())[
-            ::-1
-        ]
-        colours = [{OURS: "#d9822b", LIMIT: "#444"}.get(name, "#a9b4c0") for _, name in times]
-        bars = panel.barh([name for _, name in times], [ms for ms, _ in times], color=colours)
-        panel.bar_label(bars, fmt="%.0f", padding=3)
-        panel.set_title(titles[case], loc="left", fontsize=10, fontweight="bold")
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("ms per Lion step: GPT-2 small, float32, 2 threads")
-    figure.savefig(path, dpi=110)
 
 
 def _measured(results: Results, case: Case) -> dict[str, dict[str, Any]]:

@@ -17,12 +17,11 @@ def gpt2(layers: int = 12, width: int = 768, vocabulary: int = 50257) -> list[Sh
     return shapes + norm
 
 
-def resnet50(channels_last: bool = False) -> list[Shape]:
-    """25.6M parameters in 161 tensors, as torch and equinox hold them, or Keras and flax."""
+def resnet50() -> list[Shape]:
+    """25.6M parameters in 161 tensors."""
 
     def convolution(inputs: int, outputs: int, size: int) -> list[Shape]:
-        kernel = (outputs, inputs, size, size)
-        return [kernel[::-1] if channels_last else kernel, (outputs,), (outputs,)]
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
 
     shapes, channels = convolution(3, 64, 7), 64
     for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
@@ -39,7 +38,6 @@ SHAPES: dict[str, list[Shape]] = {
     "gpt2-12m": gpt2(layers=6, width=192),
     "block": [shape for shape in gpt2(layers=1)[2:] if len(shape) == 2],
     "resnet50": resnet50(),
-    "resnet50-hwio": resnet50(channels_last=True),
     "small": [(16, 16)] * 1000,
     "small-10k": [(16, 16)] * 10_000,
 }

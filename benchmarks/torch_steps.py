@@ -81,8 +81,6 @@ def _peers(case: Case, device: str) -> dict[str, Factory]:
     if case.rule == "Adafactor":
         build = partial(_peer, "torch.optim.Adafactor")
         return {"torch.optim": build(), "torch.optim, foreach": build(foreach=True)}
-    if case.rule == "NAdam":  # torch has no fused one.
-        return {"torch.optim, foreach": _peer("torch.optim.NAdam", foreach=True)}
     return {"torch.optim, fused": _peer(f"torch.optim.{case.rule}", fused=True)}
 
 

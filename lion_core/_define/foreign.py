@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import ml_dtypes
+
 from .._clip import Clip
 from .._rule import Rule
 from .._rules import Adafactor, Adam, AdamW, Lamb, Lion
 from .._util.checks import Several, flag
+from .._util.dtypes import HALF, to_numpy
 from .dialect import Dialect
 from .spelling import USUAL, stock_settings
 
@@ -128,3 +131,11 @@ def _take_lions(rest: dict[str, Any], spelled: Mapping[str, Any]) -> dict[str, A
     if flag("use_triton", rest.pop("use_triton", False)):
         ours["fused"] = True
     return ours
+
+
+def adafactor_eps1(dtype: str) -> float | None:
+    """What `eps1=None` means in torch, where a group's first weight has this dtype.
+
+    torch takes that dtype's epsilon, and a rule the working precision's.
+    """
+    return float(ml_dtypes.finfo(to_numpy(dtype)).eps) if dtype in HALF else None

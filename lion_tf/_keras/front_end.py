@@ -14,7 +14,6 @@ from lion_core import Rule
 from lion_core._frontend import Tensor, resolve
 
 from .._backends import BACKEND
-from .arguments import rule_lr
 from .codes import Codes, raw
 from .exclusions import Exclusions, without_unmatched
 from .migration import in_todays_terms
@@ -85,9 +84,6 @@ class FrontEnd(RuleStep):
             return own.get("rule", (self.built, _frozen(self._arguments())), [], make)
 
         return own.get("rule of a call", (self.built, own.call), [], read) if own.call else read()
-
-    def _current_rule(self) -> Rule:
-        return self._rule().replace(lr=rule_lr(self.learning_rate))
 
     def _tensors(self) -> list[Tensor]:
         rule, variables = self._rule(), self._trainable_variables

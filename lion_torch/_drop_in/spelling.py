@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lion_core import Rule
-from lion_core._frontend import stock_settings
-from lion_core._util.dtypes import HALF, name_of
+from lion_core._frontend import foreign, stock_settings
+from lion_core._util.dtypes import name_of
 from lion_engines.torch.unsupported import Unsupported
 
 from .._optim.groups import STOCK_STORAGE, Group
@@ -59,7 +59,7 @@ class Spelling:
         for key, names in self._tuples.items():
             ours.update(zip(names, group[key], strict=True))
         if ours.get("eps1", 0) is None:
-            ours["eps1"] = _default_eps(group["params"])
+            ours["eps1"] = default_eps1(group["params"])
         for (name, value), asked in self._options.items():
             if _asks(group, asked):
                 ours[name] = value
@@ -112,11 +112,9 @@ class Spelling:
         return {key: value for key, value in defaults.items() if key not in known}
 
 
-def _default_eps(params: list[torch.Tensor]) -> float | None:
-    """torch's Adafactor takes that of the first parameter's dtype, and ours the working one's."""
+def default_eps1(params: list[torch.Tensor]) -> float | None:
     first = next((x for x in params if x.requires_grad or x.grad is not None), None)
-    is_half = first is not None and name_of(first.dtype) in HALF
-    return torch.finfo(first.dtype).eps if first is not None and is_half else None
+    return None if first is None else foreign.adafactor_eps1(name_of(first.dtype))
 
 
 def _asks(group: Group, arguments: Any) -> bool:

@@ -23,3 +23,13 @@ def test_another_eps_is_found_behind_a_recurrent_layer(tmp_path):
     assert len(b.step(2).forward().numbers("loss")) == 1
     finding = compare(b, a).finding
     assert (finding.step, finding.part, finding.layer) == (1, "model", norm.path)
+
+
+@pytest.mark.parametrize("module", [lion_tf, lion_tf.optimizers], ids=["own", "drop-in"])
+def test_our_optimizers_are_recorded_in_fit(module, tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    model.compile(module.SGD(0.25), "mse")
+    with lion_tf.record(model.optimizer, tmp_path, model):
+        model.fit(np.ones((2, 2)), np.ones(2), 1, verbose=0)
+    assert compare(Trace(tmp_path), Trace(tmp_path)).verdict == "identical"
+    assert list(Trace(tmp_path).numbers) == [1, 2]

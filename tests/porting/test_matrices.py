@@ -10,6 +10,7 @@ import torch
 
 import lion_jax
 import lion_torch
+from lion_conformance import convert
 from lion_core import Adafactor, Muon
 from tests.support.identical import assert_identical
 
@@ -84,3 +85,15 @@ def test_the_example_learns_and_ends_alike_in_both_frameworks(capsys):
     start, move, stayed, moved = (float(line.split()[-1]) for line in lines)
     assert stayed < move / 2 < start / 4
     assert moved == pytest.approx(stayed, rel=1e-2)
+
+
+@pytest.mark.parametrize("module", [torch.optim, lion_torch.optim], ids=["stock", "drop-in"])
+@pytest.mark.parametrize(("dtype", "eps1"), [(torch.bfloat16, 2**-7), (torch.float32, None)])
+def test_torchs_adafactor_keeps_the_eps1_of_its_weights_dtype(module, dtype, eps1, tmp_path):
+    model = torch.nn.Linear(4, 3, dtype=dtype)
+    optimizer = module.Adafactor(model.parameters())
+    model(torch.ones(2, 4, dtype=dtype)).sum().backward()
+    optimizer.step()
+    assert lion_torch.snapshot(optimizer, model).rule.eps1 == eps1
+    torch.save({"model": model.state_dict(), "opt": optimizer.state_dict()}, tmp_path / "run.pt")
+    assert convert(tmp_path / "run.pt").rule.eps1 == eps1

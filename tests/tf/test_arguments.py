@@ -13,6 +13,7 @@ import lion_core
 import lion_tf
 from lion_core import Clip, NoDecay, Schedule
 from lion_core._util.checks import DEFAULT
+from lion_porting.libraries.keras.live.stock import rule_of
 from lion_tf._keras.arguments import KerasOptions, argument_names
 from tests.support.rules import BUILT_IN, SHAPELESS
 
@@ -39,7 +40,7 @@ def test_positional_arguments_are_in_the_order_of_keras(name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_defaults_and_dialects_are_those_of_the_rule(name):
     for like in [None, *BUILT_IN[name].dialects]:
-        assert getattr(lion_tf, name)(like=like)._current_rule() == BUILT_IN[name](like=like)
+        assert rule_of(getattr(lion_tf, name)(like=like)) == BUILT_IN[name](like=like)
 
 
 RECIPE = lion_core.Lamb(
@@ -57,7 +58,7 @@ def test_config_round_trip(rule):
     saved = json.loads(json.dumps(keras.optimizers.serialize(optimizer)))
     loaded = keras.optimizers.deserialize(saved)
     assert type(loaded) is type(optimizer) is getattr(lion_tf, rule._name, lion_tf.FromRule)
-    assert loaded._current_rule() == rule
+    assert rule_of(loaded) == rule
     assert loaded.get_config() == optimizer.get_config()
     assert (loaded.use_ema, loaded.gradient_accumulation_steps, loaded.name) == (True, 2, "mine")
 
@@ -79,7 +80,7 @@ def test_config_round_trip(rule):
     ],
 )  # fmt: skip
 def test_spelling(optimizer, rule):
-    assert optimizer()._current_rule() == rule
+    assert rule_of(optimizer()) == rule
 
 
 COSINE = keras.optimizers.schedules.CosineDecay(0.1, 10)

@@ -13,6 +13,7 @@ import lion_tf
 from lion_core import Clip, NAdam, NoDecay, Schedule
 from lion_core import extend as ex
 from lion_porting.diff.replay import RunReplay
+from lion_porting.libraries.keras.live.stock import rule_of
 from lion_porting.trace import Trace
 from tests.support.own_rules import NovoGrad, RowsAndColumns, Signum
 
@@ -75,7 +76,7 @@ def test_a_setting_with_a_name_of_keras_ends_in_an_underscore():
     assert (optimizer.name, int(optimizer.iterations), optimizer.use_ema) == ("mine", 0, False)
     assert (optimizer.name_, optimizer.iterations_, optimizer.built_) == ("twice", 2, True)
     optimizer.learning_rate, optimizer.learning_rate_ = 2.0, 3.0
-    assert optimizer._current_rule() == Awkward(2.0, 3.0)
+    assert rule_of(optimizer) == Awkward(2.0, 3.0)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_config_and_pickle(rule):
     optimizer = lion_tf.from_rule(rule, gradient_accumulation_steps=2)
     saved = json.loads(json.dumps(keras.optimizers.serialize(optimizer)))
     for loaded in (keras.optimizers.deserialize(saved), pickle.loads(pickle.dumps(optimizer))):
-        assert loaded._current_rule() == rule
+        assert rule_of(loaded) == rule
         assert loaded.get_config() == optimizer.get_config()
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Clip, Rule
+from lion_core._frontend import foreign
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed, one_line
 
@@ -97,12 +98,22 @@ def _with_doubts(run: Run, are_updates: bool | None) -> Run:
     return run if are_updates is None else run._replace(count=None, schedules={})
 
 
+def _as_run_on(saved: Saved, first: Any) -> Saved:
+    """With the default that torch takes from a group's first weight."""
+    if is_ours(saved.group) or getattr(saved.rule, "eps1", 0) is not None:
+        return saved
+    return saved._replace(rule=saved.rule.replace(eps1=foreign.adafactor_eps1(first.dtype.name)))
+
+
 def assembled(
     weights: Weights, saved: list[Saved], given: Given, loop: Loop, namer: Namer | None = None
 ) -> Run:
     if given.updates is not None and (own := _own_count(saved)) not in (None, given.updates):
         raise ValueError(f"--updates is {given.updates}, but its optimizer has counted {own}")
     names = _names(weights, saved, given, namer or partial(in_saved_order, weights))
+    saved = [
+        _as_run_on(x, weights[own[0]]) if own else x for x, own in zip(saved, names, strict=True)
+    ]
     trained = {}
     for number, ((group, rule, states), own_names) in enumerate(zip(saved, names, strict=True)):
         seen = group.get("param_names", ())

@@ -1,10 +1,9 @@
 """The parts of an optax transformation that the probes of `identify` do not set off."""
 
-import inspect
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from lion_core import Rule
 from lion_core._frontend import program_for
 from lion_core._util.dtypes import HALF
+from lion_jax._engine.trees import TREES
 
 from ..identify.probed import SHAPES
 
@@ -49,8 +49,16 @@ def _ones() -> dict[str, jax.Array]:
 
 
 def _reads_names(transformation: Any) -> bool:
+    path = TREES.path
+
+    def for_messages(keys: Any) -> str:
+        """lion_jax names every tensor, and chooses none by that."""
+        names = (getattr(key, "key", None) for key in keys)
+        return "?" if any(isinstance(x, _Nameless) for x in names) else path(keys)
+
     try:
-        transformation.init({_Nameless(): jnp.ones((2, 2))})
+        with patch.object(TREES, "path", for_messages):
+            transformation.init({_Nameless(): jnp.ones((2, 2))})
     except Exception:  # It runs on named tensors, so whatever fails here needs a name.
         return True
     return False
@@ -64,10 +72,5 @@ class _Nameless:
 
     __hash__ = object.__hash__
 
-    def __repr__(self) -> str:
-        """Only lion_jax may ask, which names every tensor for its messages."""
-        frames = traceback.walk_stack(inspect.currentframe())
-        callers = [frame.f_globals.get("__name__", "") for frame, _ in frames][1:]
-        if not next(x for x in callers if not x.startswith("jax.")).startswith("lion_jax."):
-            raise LookupError
-        return "?"
+    def __repr__(self) -> NoReturn:
+        raise LookupError

@@ -26,10 +26,10 @@ def unwrapped(optimizer: Any) -> Any:
 def rule_of(optimizer: Any, variables: Sequence[Any] = ()) -> Rule:
     """The rule as it is now, with its live lr, and without `exclude_from_weight_decay`."""
     optimizer = unwrapped(optimizer)
-    if isinstance(optimizer, RuleOptimizer):
-        return optimizer._current_rule()
     variables = variables or optimizer._trainable_variables
-    if isinstance(optimizer, DropIn):
+    if isinstance(optimizer, RuleOptimizer):
+        rule = optimizer._rule()
+    elif isinstance(optimizer, DropIn):
         optimizer._rule()  # It refuses a subclass with another formula.
         rule = optimizer._rule_for(variables)
     else:

@@ -20,7 +20,7 @@ from lion_porting.audit import Source
 
 from .. import third_party
 from ..rules import stock_rule
-from .stock import groups_of, stock_class, tensor_rules_of
+from .stock import as_run_on, groups_of, stock_class, tensor_rules_of
 
 #: bitsandbytes' names for the slots.
 _NUMBERED = {"exp_avg": "1", "exp_avg_sq": "2"}
@@ -68,15 +68,11 @@ class Place(NamedTuple):
 def rules_of(optimizer: Any) -> dict[Tensor, Rule]:
     """Each parameter's rule. Raises TypeError or ValueError, with the reason."""
     try:
-        found = tensor_rules_of(optimizer)
+        return tensor_rules_of(optimizer)
     except TypeError:
         pairs = zip(optimizer.param_groups, groups_of(optimizer), strict=True)
-        rules = [(group, _rule(optimizer, plain)) for group, plain in pairs]
-        found = {param: rule for group, rule in rules for param in group["params"]}
-    for param, rule in found.items() if isinstance(optimizer, torch.optim.Adafactor) else ():
-        if getattr(rule, "eps1", 0) is None:  # torch takes the epsilon of the weight's own dtype.
-            found[param] = rule.replace(eps1=torch.finfo(param.dtype).eps)
-    return found
+        rules = [(group, as_run_on(_rule(optimizer, plain), group)) for group, plain in pairs]
+        return {param: rule for group, rule in rules for param in group["params"]}
 
 
 def _rule(optimizer: Any, group: Mapping[str, Any]) -> Rule:

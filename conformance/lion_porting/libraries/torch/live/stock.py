@@ -9,6 +9,7 @@ from torch import Tensor
 from lion_core import Rule
 from lion_core._util.checks import live
 from lion_torch._drop_in.optimizer import DropIn
+from lion_torch._drop_in.spelling import default_eps1
 from lion_torch._optim import groups
 from lion_torch._optim.base import RuleOptimizer
 from lion_torch._optim.partition import Partitioned
@@ -76,7 +77,14 @@ def rules_of(optimizer: Any) -> list[Rule]:
     stock = stock_of(optimizer)
     if stock is None or isinstance(optimizer, DropIn):
         return [own_rule(optimizer._kind_of(x), _plain(x)) for x in optimizer._engine_groups()]
-    return [stock_rule((stock.kind, stock.like), group) for group in groups_of(optimizer)]
+    rules = (stock_rule((stock.kind, stock.like), group) for group in groups_of(optimizer))
+    return list(map(as_run_on, rules, optimizer.param_groups))
+
+
+def as_run_on(rule: Rule, group: Group) -> Rule:
+    """A stock group's rule, with the default that depends on its weights."""
+    is_open = getattr(rule, "eps1", 0) is None
+    return rule.replace(eps1=default_eps1(group["params"])) if is_open else rule
 
 
 def main_rule(optimizer: Any) -> Rule:
