@@ -20,6 +20,10 @@ def vectors() -> Iterator[Vector]:
     rule = muon.replace(out_axes=(2, 3), batch_axes=0)
     yield record(rule, "stacked", catches, stream(weight=(3, 7, 2, 3)))
 
+    catches = "A stack of experts that is taken for one matrix, or a kernel for a stack."
+    inputs = stream(stack=(3, 7, 5), kernel=(7, 2, 3))
+    yield record(muon.replace(infer_axes=True), "inferred-axes", catches, inputs)
+
     catches = "Fused matrices that are made orthogonal as one, or that share one scale."
     yield record(muon.replace(split=(4, 1, 1)), "split", catches, stream(weight=(18, 12)))
     catches = "Variances of the inputs in place of the outputs, or a norm that is not restored."

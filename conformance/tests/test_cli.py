@@ -159,6 +159,7 @@ def test_list_shows_what_each_vector_catches(cli):
     assert len(listed) == len(list(_vectors.FOLDER.glob("*.safetensors")))
 
 
+@pytest.mark.slow
 def test_a_rule_of_ones_own_gets_vectors_on_request(tmp_path):
     shutil.copy(own_rules.__file__, tmp_path / "mine.py")
 

@@ -19,6 +19,7 @@ from tests.support.rules import BUILT_IN
 VECTORS = {vector.name: vector for vector in vectors.shipped()}
 
 
+@pytest.mark.slow
 def test_the_generator_writes_the_shipped_files_byte_for_byte(tmp_path):
     checksums.write(tmp_path, catalogue.write(tmp_path))
     fresh = {path.name: path.read_bytes() for path in tmp_path.iterdir()}

@@ -16,7 +16,12 @@ def doors(
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return getattr(import_module(homes[name]), name)
 
-    return attribute, lambda: sorted({*vars(sys.modules[package]), *homes})
+    def names() -> list[str]:
+        """Without one that `__all__` leaves out: `help` would import what it needs."""
+        known = vars(sys.modules[package])
+        return sorted({*known, *homes.keys() & known.get("__all__", homes)})
+
+    return attribute, names
 
 
 def adopt(namespace: Mapping[str, Any]) -> None:

@@ -225,7 +225,17 @@ def gap(rule, stock, on):
     return max(gaps(stock(), reference(rule, on), on).values())
 
 
-@pytest.mark.parametrize(("rule", "stock", "on"), CASES, ids=[repr(case[0]) for case in CASES])
+def marked(case):
+    """optax takes seconds to compile its Muon, so CI has only the plain one."""
+    rule = case[0]
+    is_slow = (type(rule), rule.like) == (Muon, "optax") and case is not PLAIN_OPTAX_MUON
+    return pytest.param(*case, id=repr(rule), marks=[pytest.mark.slow] * is_slow)
+
+
+PLAIN_OPTAX_MUON = next(case for case in CASES if case[0] == Muon(like="optax"))
+
+
+@pytest.mark.parametrize(("rule", "stock", "on"), [marked(case) for case in CASES])
 def test_the_rule_follows_the_library(rule, stock, on):
     assert gap(rule, stock, on) <= tolerance(rule)
 
@@ -238,7 +248,8 @@ def test_the_rule_follows_the_library(rule, stock, on):
         for kind in (Muon, Adafactor)
         for like in kind.dialects
         for setting, value in kind._preset(like).items()
-        if value != getattr(kind(), setting) and setting != "clip_eps"
+        # These runs neither clip nor round to float32.
+        if value != getattr(kind(), setting) and setting not in ("clip_eps", "precision")
     ],
 )
 def test_each_setting_of_a_dialect_is_needed(kind, like, setting):
@@ -247,3 +258,14 @@ def test_each_setting_of_a_dialect_is_needed(kind, like, setting):
         gap(rule.replace(**{setting: getattr(kind(), setting)}), stock, on) > 100 * tolerance(rule)
         for rule, stock, on in own
     )
+
+
+def test_in_float32_optaxs_muon_needs_its_precision():
+    g = np.random.default_rng(0).standard_normal((24, 40), np.float32)
+    stock, rule = optax.contrib.muon(1.0), Muon(1.0, like="optax")
+    theirs = jax.jit(lambda g: stock.update(g, stock.init(g), g)[0])(g)
+    gaps = [
+        np.linalg.norm(own.step(0 * g, g, own.init(g))[0] - theirs) / np.linalg.norm(theirs)
+        for own in (rule, rule.replace(precision="bfloat16"))
+    ]
+    assert gaps[0] < 1e-3 < gaps[1]

@@ -169,7 +169,8 @@ def test_a_missing_dependency_is_named(tmp_path):
     assert process.returncode == 2
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", pytest.param("SIGTERM", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM"])
 def test_what_was_done_is_reported_even_if_it_is_killed(how, tmp_path):
     path, absent = tmp_path / "report.md", ("nox", "platformdirs", "pytest")
     arguments = "--device", "cpu", "--backend", "torch", "--vector", "lion-*"

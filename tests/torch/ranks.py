@@ -110,7 +110,7 @@ def fsdp2(folder):
 
 def recorded_shards(folder):
     """Each rank's trace is that of one process."""
-    own = folder / f"traces-{dist.get_rank()}"
+    own = folder / f"traces-{dist.get_world_size()}-{dist.get_rank()}"
     for name, model in (("sharded", fully_shard(network(), mesh=mesh())), ("single", network())):
         optimizer = torch.optim.AdamW(model.parameters())
         with lion_torch.record(optimizer, own / name, model):
@@ -626,6 +626,7 @@ SCENARIOS = {
         ddp,
         fsdp2,
         recorded_shards,
+        matrices,
         own_rules,
         zero,
         zero_among_others,

@@ -11,11 +11,11 @@ import pytest
 from . import deepspeed_ranks, ranks
 
 
-def run(module, folder):
+def run(module, folder, most=4):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     environment["DS_ACCELERATOR"] = "cpu"
-    for size in module.SCENARIOS:
+    for size in (x for x in module.SCENARIOS if x <= most):  # Some resume a smaller size's run.
         processes = [
             subprocess.Popen(
                 [sys.executable, "-m", module.__name__, str(rank), str(size), folder],
@@ -34,7 +34,11 @@ def run(module, folder):
 
 
 def each_scenario(module):
-    cases = [(size, x.__name__) for size, each in module.SCENARIOS.items() for x in each]
+    cases = [
+        pytest.param(size, x.__name__, marks=[pytest.mark.slow] * (size > 2))
+        for size, each in module.SCENARIOS.items()
+        for x in each
+    ]
     return pytest.mark.parametrize(("size", "scenario"), cases)
 
 
@@ -45,8 +49,10 @@ def assert_passed(folder, size, scenario):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return run(ranks, tmp_path_factory.mktemp("ranks"))
+def folder(request, tmp_path_factory):
+    asking = (x for x in request.session.items if x.originalname == "test_scenario")
+    most = max(x.callspec.params["size"] for x in asking)
+    return run(ranks, tmp_path_factory.mktemp("ranks"), most)
 
 
 @pytest.fixture(scope="module")
