@@ -4,6 +4,7 @@ import sys
 from functools import cache, partial
 from unittest import mock
 
+import jax
 import numpy as np
 import optax
 import pytest

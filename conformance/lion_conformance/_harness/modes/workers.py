@@ -30,6 +30,8 @@ OUT_OF_TIME = "the time ran out"
 #: XLA keeps all the code that it compiles, and runs out of memory maps after some 350 vectors.
 _PER_PROCESS = 128
 _LOG_LINES = 6
+#: TensorFlow has the most to compile. With few cores it would end alone, unless the others yield.
+_YIELDING = 6
 
 
 @dataclass
@@ -134,6 +136,8 @@ class _Share:
 def _start(backend: Backend, device: str, log: Path) -> tuple[str, str | None]:
     """In the new process. Returns the framework's version, and the device's name if it has one."""
     os.environ.update(ENVIRONMENT[device], KERAS_BACKEND=backend.keras)
+    if backend.name != "tensorflow" and sys.platform != "win32":
+        os.nice(_YIELDING)
     with log.open("ab") as file:  # Frameworks print as they please.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
