@@ -263,7 +263,7 @@ def test_each_setting_of_a_dialect_is_needed(kind, like, setting):
 
 def test_in_float32_optaxs_muon_needs_its_precision():
     g = np.random.default_rng(0).standard_normal((24, 40), np.float32)
-    stock, rule = optax.contrib.muon(1.0), Muon(1.0, like="optax")
+    stock, rule = optax.contrib.muon(1.0), Muon(1.0, out_axes=-1, like="optax")
     theirs = jax.jit(lambda g: stock.update(g, stock.init(g), g)[0])(g)
     gaps = [
         np.linalg.norm(own.step(0 * g, g, own.init(g))[0] - theirs) / np.linalg.norm(theirs)
