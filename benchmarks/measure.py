@@ -44,10 +44,14 @@ def compare(
     def timed(step: Step | Prepared) -> float:
         take = ready(step)
         synchronize()
-        start = clock()
-        take()
-        synchronize()
-        return clock() - start
+        gc.disable()  # As in `timeit`: a full collection would fall on one contender or another.
+        try:
+            start = clock()
+            take()
+            synchronize()
+            return clock() - start
+        finally:
+            gc.enable()
 
     def first(step: Step | Prepared) -> dict[str, Any]:
         taken = []
