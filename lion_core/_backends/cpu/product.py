@@ -203,12 +203,14 @@ def _load(build: Any, address: Any, index: Any, kind: Any, held: Any = None) -> 
     if held is None:
         return build.load(pointer, align=2)
     result = variable(build, _vector(kind)(None))
+    places = _vector(_SHORT)([*range(_LANES)])  # To insert at a varying place goes through memory.
     with build.if_else(build.icmp_signed(">=", held, INDEX(_LANES)), likely=True) as (whole, part):
         with whole:
             build.store(build.load(pointer, align=2), result)
         with part, counting(build, INDEX(0), held, 1) as at:
             one = build.load(element(build, address, build.add(index, at), kind))
-            build.store(build.insert_element(build.load(result), one, at), result)
+            is_here = build.icmp_signed("==", places, _spread(build, build.trunc(at, _SHORT)))
+            build.store(build.select(is_here, _spread(build, one), build.load(result)), result)
     return build.load(result)
 
 
