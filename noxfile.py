@@ -89,6 +89,7 @@ def run_folders(session: nox.Session, folders: list[Path], *options: str) -> Non
     prepare_shared(session)
     folders = [folder.relative_to(ROOT) for folder in folders]
     largest_first = sorted(folders, key=lambda f: -sum(p.stat().st_size for p in f.rglob("*.py")))
+    largest_first.sort(key=lambda folder: folder.name == "core")  # It is large, but the quickest.
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         codes = list(pool.map(lambda folder: run_folder(folder, options), largest_first))
     fine = {0, NO_TEST_SELECTED} if options else {0}
