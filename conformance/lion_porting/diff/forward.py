@@ -139,7 +139,7 @@ class Passes:
         if self._is_given or pair.a.role != "output" or not _ROW_NORM.search(pair.a.kind):
             return False
         found = gap(pair.a.values[0], pair.b.values[0])
-        is_jump = pair.gap > _RESCALED * max(epsilon, self.noise) + GAIN * self._drift
+        is_jump = pair.gap > _RESCALED * max(epsilon, self.noise)  # Drift has no common factor.
         return is_jump and abs(found.factor - 1) > _EXPLAINED * found.relative()
 
     def _paired(self) -> Iterator[Pair]:
