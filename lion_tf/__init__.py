@@ -13,6 +13,7 @@ import typing as _typing
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
+from lion_core._util.doors import adopt as _adopt
 from lion_core._util.doors import doors as _doors
 from lion_core._util.extras import require as _require
 
@@ -30,10 +31,6 @@ from . import _optimizers, optimizers
 from ._from_rule import FromRule as _FromRule
 from ._from_rule import from_rule
 from ._optimizers import *
-
-# Saved models and pickles name this package, so that its modules may move.
-for _public in (_FromRule, from_rule, *map(vars(_optimizers).get, _optimizers.__all__)):
-    _public.__module__ = __name__
 
 if _typing.TYPE_CHECKING or _sys.modules.get("tensorflow"):
     from ._functional import State, functional
@@ -61,3 +58,7 @@ __all__ = ["AuditCallback", "from_rule", "optimizers", "record", "restore", "sna
 __all__ += _optimizers.__all__
 if _find_spec("tensorflow"):
     __all__ += ["State", "functional"]
+
+# Saved models and pickles name this package, so that its modules may move.
+_adopt(globals())
+from_rule.__module__ = _FromRule.__module__ = __name__
