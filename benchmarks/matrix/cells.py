@@ -4,6 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 from lion_conformance._common.targets.spelling import stock_path
+from lion_core._define.foreign import dialects_of
 from lion_core._define.registry import BUILT_IN
 
 from .models import MODELS
@@ -38,10 +39,15 @@ class Cell(NamedTuple):
         return " ".join(self)
 
     @property
+    def like(self) -> str:
+        """The stock optimizer's library. Where torch.optim has none, the first that has one."""
+        library, others = INTERFACES[self.interface].library, dialects_of(BUILT_IN[self.rule])
+        return next(iter(others), library) if library == "torch" not in others else library
+
+    @property
     def stock(self) -> str:
-        """The import path of the library's own optimizer. Empty if it has none."""
-        kind, library = BUILT_IN[self.rule], INTERFACES[self.interface].library
-        return stock_path(kind, library) if library in kind.dialects else ""
+        """The import path of that library's optimizer. Empty if it has none."""
+        return stock_path(BUILT_IN[self.rule], self.like)
 
 
 def rounds(

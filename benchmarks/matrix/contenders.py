@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from itertools import cycle
-from pkgutil import resolve_name
 from typing import Any
+
+from tests.support.timm_optim import resolve_name
 
 from ..cases import OURS
 from ..measure import Prepared
@@ -36,10 +37,15 @@ def _torch(cell: Cell, weights: Callable, gradients: list) -> dict[str, Prepared
     dtype = getattr(torch, cell.dtype)
     steps = [[torch.from_numpy(x).to(dtype) for x in grads] for grads in gradients]
 
+    def built(kind: Any, params: list, **how: bool) -> Any:
+        optimizer = kind(params, _LR, **arguments, **how)
+        getattr(optimizer, "train", lambda: None)()  # Schedule-Free's starts in the other mode.
+        return optimizer
+
     def run(kind: Any, **how: bool) -> Prepared:
         params = [torch.from_numpy(x).to(dtype).requires_grad_() for x in weights()]
         groups = [{"params": [x], "lr": _LR * (1 + at / 150)} for at, x in enumerate(params)]
-        optimizer = kind(groups if cell.model == "groups" else params, _LR, **arguments, **how)
+        optimizer = built(kind, groups if cell.model == "groups" else params, **how)
         turns = cycle(steps)
 
         def prepare() -> Callable:
@@ -53,15 +59,16 @@ def _torch(cell: Cell, weights: Callable, gradients: list) -> dict[str, Prepared
         """On a CPU, torch 2.13's fused SGD updates only the last few elements of 16 bits."""
         param = torch.zeros(32, 32, dtype=dtype)
         param.grad = torch.ones_like(param)
-        stock([param], _LR, **arguments, **how).step()
+        built(stock, [param], **how).step()
         return bool(param.all())
 
     stock, arguments = resolve_name(cell.stock), _arguments(cell)
     ways = [{name: x} for name, x in [("fused", True), ("foreach", True), ("foreach", False)]]
     ways = [how for how in ways if how.keys() <= signature(stock).parameters.keys()] or [{}]
     ways = [how for how in ways if moves_every_weight(**how)]
-    ours = run(resolve_name(f"lion_{cell.stock}"))
-    return {OURS: ours} | {f"stock {how}": run(stock, **how) for how in ways}
+    ours = partial(resolve_name(f"lion_torch.{cell.rule}"), like=cell.like)
+    ours = resolve_name(f"lion_{cell.stock}") if cell.like == "torch" else ours
+    return {OURS: run(ours)} | {f"stock {how}": run(stock, **how) for how in ways}
 
 
 def _optax(cell: Cell, weights: Callable, gradients: list) -> dict[str, Prepared]:

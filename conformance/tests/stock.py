@@ -1,13 +1,10 @@
 """Every stock optimizer that a dialect names, so that a new rule is tested with no edit."""
 
-import pkgutil
 from typing import NamedTuple
 
 from lion_conformance._common.targets.spelling import LIBRARIES
 from tests.support import timm_optim
 from tests.support.rules import SHAPELESS
-
-TIMM = {"Lion": "lion", "Lamb": "lamb", "RMSpropTF": "rmsprop_tf"}
 
 
 class Stock(NamedTuple):
@@ -22,10 +19,7 @@ class Stock(NamedTuple):
         return next(name for name, libraries in LIBRARIES.items() if self.like in libraries)
 
     def load(self):
-        if self.like != "timm":
-            return pkgutil.resolve_name(str(self))
-        name = str(self).rpartition(".")[2]
-        return getattr(timm_optim.load(TIMM.get(name, name.lower())), name)
+        return timm_optim.resolve_name(str(self))
 
 
 ALL = [

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import combinations, product
+from itertools import combinations
 from pkgutil import resolve_name
 
 import keras
@@ -44,18 +44,29 @@ class Case:
 
 
 #: Numbers that are exact in float32, by the check that they must pass.
-_EXACT = {checks.decay_rate: 0.75, checks.fraction: 0.75, checks.non_negative: 0.125}
-_EXACT_BY_NAME = {"lr": 2**-6, "betas": (0.75, 0.875), "eps": 2**-20, "threshold": 4.5}
+_EXACT = {checks.decay_rate: 0.75, checks.fraction: 0.75, checks.whole_number: 4}
+_EXACT |= dict.fromkeys([checks.non_negative, checks.positive, checks.finite], 0.125)
+_EXACT_BY_NAME = {"lr": 2**-6, "eps": 2**-20, "threshold": 4.5}
+#: Their cases are written out below.
+_BY_HAND = ("timm", "lion-pytorch")
+
+
+def _exact(name, check):
+    if isinstance(check, checks.Optional):
+        return _exact(name, check.given)
+    if name == "betas":
+        return (0.75, 0.875, 0.9375)[: check.length]
+    return _EXACT_BY_NAME.get(name) or _EXACT[check]
 
 
 def _every_stock_optimizer():
     """With its defaults, with other numbers, and with each option, as its dialect describes it."""
-    for kind, like in product(SHAPELESS.values(), ("torch", "optax", "keras")):
-        if like not in kind.dialects:
+    for kind, like in ((x, like) for x in SHAPELESS.values() for like in x.dialects):
+        if like in _BY_HAND or not kind.dialects[like].optimizer:
             continue
         taken = {name: kind._settings()[name] for name in spelling.stock_settings(kind, like)}
         numbers = {
-            name: _EXACT_BY_NAME.get(name) or _EXACT[about.check]
+            name: _exact(name, about.check)
             for name, about in taken.items()
             if not about.choices and name != "dampening"  # torch refuses it with nesterov.
         }
@@ -65,7 +76,7 @@ def _every_stock_optimizer():
             yield _stock_case(kind, like, {**numbers, name: not getattr(kind(like=like), name)})
         for (name, value), asked in kind.dialects[like].options.items():
             yield _stock_case(kind, like, numbers, {name: value}, asked)
-        if like == "torch":
+        if like not in spelling.USUAL:
             yield from _clipped_by_torch(kind, like, resolve_name(kind.dialects[like].optimizer))
         for variant in kind.dialects[like]._family()[1:]:
             yield from _variant_cases(kind, like, variant, numbers)
@@ -87,7 +98,7 @@ def _stock_case(kind, like, both, ours=None, theirs=None, path=None):
     if like == "optax":
         arguments.pop("learning_rate", None)
         return Case(rule, partial(run_optax, stock, rule.lr, **arguments))
-    if like == "torch":
+    if like != "keras":
         return Case(rule, partial(run_torch, stock, **arguments))
     tolerance = TOLERANCE if both else KERAS_DEFAULTS_TOLERANCE
     if both and kind is NAdam:

@@ -27,6 +27,7 @@ def _run_torch(kind, clip=None, no_decay=(), problem=VECTORS, **arguments):
     if no_decay:
         groups.append({"params": [params[name] for name in no_decay], "weight_decay": 0.0})
     optimizer = kind(groups, **arguments)
+    getattr(optimizer, "train", lambda: None)()  # Schedule-Free's starts in the other mode.
     lr, path = optimizer.defaults["lr"], []
     for grads, factor in zip(problem.grads, problem.lr_factors, strict=True):
         for name, param in params.items():

@@ -2,7 +2,10 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
+
+_MODULES = {"RMSpropTF": "rmsprop_tf"}
 
 
 def load(module):
@@ -13,3 +16,11 @@ def load(module):
                 raise ModuleNotFoundError(f"No module named {package!r}")
             sys.modules[package] = importlib.util.module_from_spec(spec)
     return importlib.import_module(f"timm.optim.{module}")
+
+
+def resolve_name(path):
+    """The optimizer that a dialect names, whether timm's or not."""
+    package, _, name = path.rpartition(".")
+    if package != "timm.optim":
+        return pkgutil.resolve_name(path)
+    return getattr(load(_MODULES.get(name, name.lower())), name)

@@ -26,11 +26,12 @@ from ..identify import identify
 from ..identify.confirm import STEPS
 from ..identify.probed import Probed
 from ..libraries.torch import third_party
+from ..libraries.torch.rules import CLASSES
 from ..schedules import from_keras, from_optax
 from . import along_axes
 
 _KERAS_OPTIONS = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
-_LIBRARIES = ("torch", "timm", "transformers", "lion_pytorch", "lion_torch", "keras", "lion_tf")
+_LIBRARIES = {"transformers", "lion_torch", "keras", "lion_tf", *(x.split(".")[0] for x in CLASSES)}
 #: Of its steps' size. A rule that is further off is no suggestion.
 _NEAR = 0.05
 

@@ -12,13 +12,19 @@ from lion_core._frontend import (
     KERAS_CLIPS,
     USUAL,
     argument_names,
+    foreign,
     hyperparameters,
     kind_and_limit,
 )
 from lion_core._util.checks import DEFAULT
 
+_FOR_TORCH = [like for kind in BUILT_IN.values() for like in foreign.dialects_of(kind)]
 #: The libraries with optimizers for each framework. Our adapter spells settings as the first does.
-LIBRARIES = {"torch": ("torch", "timm", "lion-pytorch"), "keras": ("keras",), "jax": ("optax",)}
+LIBRARIES = {
+    "torch": tuple(dict.fromkeys(["torch", "timm", *_FOR_TORCH])),
+    "keras": ("keras",),
+    "jax": ("optax",),
+}
 
 #: optax's factories whose arguments their dialect does not describe.
 OPTAX_BY_HAND = {"Adafactor": "optax.adafactor", "Muon": "optax.contrib.muon"}
