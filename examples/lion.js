@@ -1,4 +1,4 @@
-// Lion in float32, in JavaScript, written from docs/spec.md. It needs only Node.js:
+// Lion in float32, in JavaScript, written from docs/reference/spec.md. It needs only Node.js:
 //
 //     lion-suite check --command "node examples/lion.js" --vector "lion-*"
 

@@ -13,7 +13,7 @@
 >>> float(rule.step(1.0, 3.0, rule.init(1.0))[0])
 0.75
 
-Each adapter's `from_rule` takes such a rule. See docs/extending.md.
+Each adapter's `from_rule` takes such a rule. See docs/guides/extending.md.
 """
 
 from ._compile.formula import Slots

@@ -1,4 +1,4 @@
-"""The shipped vectors: they regenerate, cover the spec, and are what docs/formats.md says."""
+"""The shipped vectors: they regenerate, cover the spec, and are what formats.md says."""
 
 import json
 import struct

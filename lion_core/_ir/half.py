@@ -1,4 +1,4 @@
-"""Rounding a float32 to 16 bits: to the nearest, or stochastically. `docs/spec.md` has both.
+"""Rounding a float32 to 16 bits: to the nearest, or stochastically. The spec has both.
 
 The results are float32s. Integers do the work, since a compiler may optimise a narrowing cast away.
 """

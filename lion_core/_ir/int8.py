@@ -1,4 +1,4 @@
-"""Slots in 8 bits: small floats under a scale for each block. `docs/spec.md` has the format.
+"""Slots in 8 bits: small floats under a scale for each block. The spec has the format.
 
 A block's scale is kept in the lowest bits of its first codes. So a slot is one array of its
 parameter's shape, which frameworks shard and save like any other. A float's bits rise with its

@@ -1,4 +1,4 @@
-"""docs/spec.md against the code: it names everything, and its tables hold the true values."""
+"""The spec against the code: it names everything, and its tables hold the true values."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from lion_core._util.dtypes import to_numpy
 from tests.support.own_rules import Signum
 from tests.support.rules import BUILT_IN
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 PAGE = (DOCS / "spec.md").read_text(encoding="utf-8")
 RULES_PAGE = (DOCS / "rules.md").read_text(encoding="utf-8")
 

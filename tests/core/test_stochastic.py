@@ -16,7 +16,7 @@ HALVES = pytest.mark.parametrize("half", [bfloat16, np.float16])
 
 
 def as_written(x, half, count, g, is_weight):
-    """`stochastic` in docs/spec.md, on Python's integers."""
+    """`stochastic` in docs/reference/spec.md, on Python's integers."""
 
     def bits(y):
         return int(np.float32(y).view(np.int32))

@@ -16,7 +16,7 @@ def texts() -> dict[Path, str]:
     for module in pkgutil.iter_modules(_rules.__path__):  # A new rule is not exported yet.
         importlib.import_module(f"{_rules.__name__}.{module.name}")
     found = signatures.sources() | signatures.torch_stub()
-    found["docs/differences.md"] = differences.page()
-    found["docs/reference.md"] = reference.page()
-    found["docs/rules.md"] = signatures.ruff(["format"], "docs/rules.md", rules_page.page())
+    found["docs/reference/differences.md"] = differences.page()
+    found["docs/reference/api.md"] = reference.page()
+    found["docs/reference/rules.md"] = signatures.ruff(["format"], "rules.md", rules_page.page())
     return {ROOT / name: text for name, text in found.items()}

@@ -1,4 +1,4 @@
-"""docs/differences.md, from the rules' dialects."""
+"""docs/reference/differences.md, from the rules' dialects."""
 
 from pathlib import Path
 from string import Template

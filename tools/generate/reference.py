@@ -1,4 +1,4 @@
-"""docs/reference.md: each public function and class, from its signature and docstring."""
+"""docs/reference/api.md: each public function and class, from its signature and docstring."""
 
 import importlib
 import inspect

@@ -1,4 +1,4 @@
-"""docs/rules.md: the settings, slots and formula of each rule, from its own source."""
+"""docs/reference/rules.md: the settings, slots and formula of each rule, from its own source."""
 
 import ast
 import inspect

@@ -1,4 +1,4 @@
-"""Reading the files that a user names, within the limits that docs/formats.md states."""
+"""Reading the files that a user names, within the limits that docs/reference/formats.md states."""
 
 import json
 from pathlib import Path

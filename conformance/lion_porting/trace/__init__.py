@@ -1,5 +1,6 @@
-"""Traces: a folder with a run's weights, gradients and lr, one file a step. See docs/formats.md.
+"""Traces: a folder with a run's weights, gradients and lr, one file a step.
 
+docs/reference/formats.md describes the files.
 The code in `libraries` only reads a framework's state, and hands what it found to a `Recording`.
 """
 

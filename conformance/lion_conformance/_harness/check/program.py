@@ -1,4 +1,4 @@
-"""Running someone's program on a vector, by the protocol of docs/conformance.md."""
+"""Running someone's program on a vector, by the protocol of docs/guides/testing.md."""
 
 import math
 import os
