@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "conformance"]
+nox.options.sessions = ["lint", "types", "docs", "tests", "conformance"]
 nox.options.default_venv_backend = "virtualenv"  # With pip, which honours local wheels.
 
 ROOT = Path(__file__).parent
@@ -114,6 +114,13 @@ def run_folder(folder: Path, options: tuple[str, ...]) -> int:
 def conformance(session: nox.Session) -> None:
     """Run the golden vectors on every backend. Add `-- --full` for all of them."""
     run_shared(session, "lion_conformance", "check", *session.posargs, "--require")
+
+
+@nox.session(reuse_venv=True)
+def docs(session: nox.Session) -> None:
+    """Build the site in build/site, and fail on a broken link. Add `-- serve` to read it."""
+    session.install("--no-compile", "mkdocs~=1.6", "mkdocs-material~=9.5")
+    session.run("mkdocs", *(session.posargs or ["build"]))
 
 
 @nox.session(python=False)

@@ -123,6 +123,23 @@ class Partition(Rule, name="Partition"):
         In torch and Keras, `from_rule` can take the model. It then finds the embeddings, the head
         and each layer's axes by itself.
 
+        Given the model, AdamW takes these tensors, and any that is tied to one of them:
+
+        - Biases, and the weights of embeddings, normalisations, and convolutions with at most 4
+          input channels.
+        - Any with "embed" or "pos" in its own or its layer's name.
+        - The head's. That is `get_output_embeddings()`, or a layer named `lm_head`, `head`,
+          `classifier`, `score`, `logits` or `qa_outputs`, or else the last layer if it is in no
+          block.
+
+        Muon takes linear layers, convolutions, GPT-2's `Conv1D`, Keras's `EinsumDense` and LoRA's
+        factors, each along its outputs. Any other tensor with three axes is a stack of matrices, as
+        experts are.
+
+        Without the model, the outputs are a tensor's first axis in torch, and its last in JAX and
+        Keras. Three axes are then a stack if the first is the shortest. Muon's `out_axes` and
+        `batch_axes` say otherwise.
+
         Args:
             names: Patterns for the embeddings and the heads, such as `["embed", "lm_head"]`.
             muon: By default with the scale at which AdamW's lr suits it too.

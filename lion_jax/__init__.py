@@ -1,5 +1,37 @@
 """The rules of `lion_core` as optax transformations, with the values of the NumPy reference.
 
+A factory takes optax's arguments in optax's order, and the rule's other settings by keyword. In
+`rmsprop`, our `decay` is called `weight_decay_mode`. Use `nadam` for Adam with `nesterov`, and
+`mask` for `weight_decay_mask`.
+
+- Any number may be traced, and is then not checked. `learning_rate` and `weight_decay` may be optax
+  schedules, and Lion's `decay_scale` then needs a `reference_lr`.
+- `no_decay` searches paths such as `layers/0/bias`. Under `optax.masked` and `optax.partition`, it
+  and a global norm see only that part's tensors.
+- `update` needs `params` if the rule reads them, as weight decay, Lamb and 16-bit parameters do.
+- A gradient of `None` leaves the slots alone. Integer and float8 arrays have none. For complex
+  parameters, conjugate what `jax.grad` returns. In equinox, give `init` `eqx.filter(model,
+  eqx.is_array)`.
+- `jax.grad` through an update gives the derivative of the real formula. The slope is 0 for `sign`,
+  for roots, norms and `log` at 0, and for a `weight_decay` of exactly 0.
+- Under `jax.sharding` the values are those of one device, and each slot is sharded like its
+  parameter. Under `pmap`, and `shard_map` with `check_vma=False`, each device's arrays count as
+  whole tensors.
+- `optax.inject_hyperparams` injects only the numbers that you pass. A term that it injects stays in
+  the formula at 0. With 16-bit or complex parameters, give it a `hyperparam_dtype`.
+- `optax.tree.map_params` needs an earlier `init`. Pass `is_leaf`, since a tensor without a slot has
+  None.
+
+**With 16-bit parameters** the update is fitted to the weight, so add it unchanged. To change it
+first, use a chain, which rounds once, after its last member. For that, importing `lion_jax` wraps
+optax's `chain`, `named_chain`, `MultiSteps` and conditional wrappers. Around optax's own optimizers
+they compute what they did. With a carry the update is float32, which matters in these places:
+
+- Give `apply_if_finite`, `conditionally_mask` and `conditionally_transform` float32 gradients.
+- Under `lax.cond`, put `apply_updates` inside the branch.
+- Call `optax.apply_updates`, since `eqx.apply_updates` would widen the parameters. Under
+  `jax.numpy_dtype_promotion("strict")`, use `lion_jax.step`.
+
 >>> import jax.numpy as jnp
 >>> import optax
 >>> optimizer = lion(learning_rate=0.25)

@@ -25,6 +25,13 @@ class _Fields(NamedTuple):
 class State(_Fields, Checked):
     """What a transformation remembers between steps.
 
+    It holds no settings, so build the same transformation to resume. orbax, `flax.serialization`
+    and `pickle` resume exactly, and zeroing every leaf resets it. Adam and AdamW take each other's
+    state, and any other rule's is refused.
+
+    int8 slots hold codes. A script may set elements to 0, but other arithmetic on them is refused.
+    So is a checkpoint of another `slot_dtype`, which a snapshot can convert.
+
     Attributes:
         count: The updates so far, an int32 scalar.
         rule_id: The number of the rule that made this state, an int32 scalar. It is 0 in a state

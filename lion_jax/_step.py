@@ -27,6 +27,10 @@ def step(
     donates the parameters and state, and returns them in the order in which it takes them, it
     overwrites them and needs no other memory. Arrays that are not donated never change.
 
+    It warns if llvmlite cannot run the kernel, and flushes the sum on any device. On other devices
+    or several, and under `vmap`, `grad` and `jax.export`, XLA's own operations give the same
+    values.
+
     >>> import jax.numpy as jnp
     >>> import lion_jax
     >>> tx, params = lion_jax.lion(0.25), jnp.ones(2)

@@ -1,5 +1,39 @@
 """The rules of lion_core as Keras 3 optimizers, and for TensorFlow in a form without variables.
 
+They run on Keras's TensorFlow, JAX and torch backends, on that framework's kernels. A SavedModel
+that holds a step loads without lion-suite, and gives the same values.
+
+A class takes Keras's arguments, in Keras's order up to `weight_decay`, and the rule's other
+settings by keyword. Give at most one of `clip`, `clipvalue`, `clipnorm` and `global_clipnorm`.
+`Lion` also takes the `lr`, `betas` and `use_triton=False` of older ports. A subclass that overrides
+`update_step`, or Keras's clipping or decay, is refused.
+
+- A step unscales, sums over replicas, accumulates, runs the rule, updates the EMA and applies
+  constraints. So under `tf.distribute.MirroredStrategy` it clips the sum, where Keras clips each
+  replica's part. `keras.distribution` works on JAX and torch. On torch, each rank gathers a tensor
+  to step it.
+- A traced step keeps its arguments, except the learning rate. A `LearningRateSchedule` counts
+  micro-batches. Our `schedule` counts updates, and `optimizer.learning_rate` does not include its
+  factor.
+- A `Partition`'s `learning_rate` is its first part's. Change other settings in `optimizer.parts`.
+- `no_decay` searches `variable.path`, such as `dense/bias`, and `exclude_from_weight_decay`
+  searches `variable.name`. Both are saved.
+- Variables may be 16-bit, float32, float64 or complex. A `None` gradient leaves its variable and
+  slots alone. `IndexedSlices` cost only their rows in plain SGD and Adagrad, and are otherwise made
+  dense.
+
+**Saving.** `.keras`, `.weights.h5` and `tf.train.Checkpoint` resume exactly. The last two hold no
+settings but the learning rate. `optimizer.variables` starts with a `stamp` of the rule and its
+layout, so state that does not fit leaves the optimizer as it was.
+
+- Another rule's state is a ValueError. To take only the model from a `tf.train.Checkpoint`, restore
+  it before `compile`.
+- The state of other variables, as after freezing a layer, is skipped with a warning. `set_weights`
+  and a built `LossScaleOptimizer` raise an error instead.
+- `load_weights` skips an optimizer that is not built, as in Keras, so call `optimizer.build` first.
+- Assigning zeros to its variables resets an optimizer. As in Keras, that zeroes the learning rate
+  too.
+
 >>> import keras
 >>> w = keras.Variable([1.0, 1.0])
 >>> Lion(learning_rate=0.25).apply([keras.ops.array([3.0, -3.0])], [w])

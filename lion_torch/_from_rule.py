@@ -27,6 +27,18 @@ def from_rule(
 ) -> torch.optim.Optimizer:
     """The optimizer that follows a rule.
 
+    A `Partition` splits each group into one for each part, with that part's own `lr`,
+    `weight_decay`, and `betas` or `momentum`. The group's `rule_part` is the part's index.
+
+    Every way to run a step gives the same values on a CPU. There the fused kernel needs llvmlite
+    and no C compiler, and runs on `torch.get_num_threads()` threads. It is cached in the user's
+    cache folder or in `LION_SUITE_CACHE_DIR`, up to 32 MiB. The cache may be shared, read-only or
+    deleted. It holds machine code, so do not let strangers write to it.
+
+    On a GPU, each Triton kernel must first give the reference's values on scratch tensors. If it
+    does not, or Triton cannot compile it, plain operations take over with one warning.
+    `warnings.filterwarnings("error", "the Triton kernel")` makes that an error.
+
     Args:
         rule: Such as `lion_core.Lion(lr=1e-4)` or `snap.recipe`, or one of `lion_core.extend`.
         params: Tensors, pairs of a name and a tensor, or groups, as for any torch optimizer. Or

@@ -74,7 +74,12 @@ class Definition(Fields):
         return float(np.finfo(WORK.get()).eps)
 
     def update(self, p: Symbol, g: Symbol, s: Any) -> Number:
-        """The formula: it assigns the new slots to `s`, and returns what is added to `p`."""
+        """The formula: it assigns the new slots to `s`, and returns what is added to `p`.
+
+        It runs once, on symbols. `self.lr` has the schedule applied, and `g` is already clipped. If
+        it reads `self.weight_decay`, it applies the decay itself, and a parent's `update` that it
+        calls sees a decay of 0.
+        """
         raise NotImplementedError
 
     def excluded_from_decay(self) -> Self:

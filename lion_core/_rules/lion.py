@@ -31,7 +31,8 @@ class Lion(ex.Rule, name="Lion"):
             `lr**2 / reference_lr`.
         reference_lr: For those two. By default the `lr` that the rule is built with.
 
-    Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv:2302.06675.
+    Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv:2302.06675. `caution` is
+    from Liang et al., "Cautious Optimizers", arXiv:2411.16085.
     """
 
     lr: float = 1e-4

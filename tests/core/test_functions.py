@@ -1,4 +1,4 @@
-"""The error bounds that docs/guides/extending.md states, against 40-digit and exact arithmetic."""
+"""The error bounds that the spec states, against 40-digit and exact arithmetic."""
 
 import decimal
 import math

@@ -1,51 +1,103 @@
-"""docs/reference/api.md: each public function and class, from its signature and docstring."""
+"""docs/reference/api.md: each public module, function and class, from its docstring."""
 
 import importlib
 import inspect
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 from lion_core import Rule
 from lion_core._define.registry import BUILT_IN
+from lion_porting.audit import Audit
+from lion_porting.trace.recording import Recording
 
 from . import docstrings
 
 _HEAD = """# API reference
 
-Generated from the docstrings. [The rules](rules.md) has the optimizers, each of which is also a
-class in `lion_torch` and `lion_tf`, and a function in `lion_jax`.
-`lion-suite COMMAND --help` describes each command."""
+This page is generated from the docstrings. [The rules](rules.md) has the optimizers and their
+settings, and [Commands](commands.md) has `lion-suite`. A setting that is left at `DEFAULT` comes
+from the dialect that `like=` names, or else from the rule."""
 _MODULES = (
     "lion_core",
     "lion_core.extend",
+    "lion_torch.optim",
     "lion_torch",
+    "lion_jax.optax",
     "lion_jax",
+    "lion_tf.optimizers",
     "lion_tf",
     "lion_conformance",
 )
+_DROP_INS = ("lion_torch.optim", "lion_jax.optax", "lion_tf.optimizers")
+#: What `audit` and `record` return. Users never name these classes.
+_RESULTS = {"An audit": Audit, "A recording": Recording}
+_WIDTH = 88
 
 
 def page() -> str:
-    seen: list[Any] = []
-    sections, rules = [_HEAD], {name.lower() for name in BUILT_IN}
+    blocks, seen = [_HEAD], []
     for name in _MODULES:
-        module, lines = importlib.import_module(name), []
-        for key in module.__all__:
-            thing = getattr(module, key)
-            is_rule = key.lower() in rules and (inspect.isclass(thing) or name == "lion_jax")
-            if _is_ours(thing) and not is_rule and thing not in seen:
+        module = importlib.import_module(name)
+        blocks += [f"## {name}", *docstrings.parsed(module).paragraphs]
+        if name in _DROP_INS:
+            blocks.append(_listed(_replaced(module)))
+            continue
+        things = {key: getattr(module, key) for key in module.__all__}
+        optimizers = [key for key, thing in things.items() if _is_optimizer(name, key, thing)]
+        blocks.append(_listed(optimizers))
+        for key, thing in things.items():
+            if _is_ours(thing) and key not in optimizers and thing not in seen:
                 seen.append(thing)
-                lines += _entry(f"**`{key}{_signature(thing)}`**", thing, "")
-                lines += _members(thing) if inspect.isclass(thing) else []
-        sections += [f"## {name}", "\n".join(lines)]
-    return "\n\n".join(sections) + "\n"
+                blocks += [f"### {name.replace('lion_core.extend', 'ex')}.{key}"]
+                blocks += [_signature(key, thing), *_body(thing)]
+    blocks.append("## Results of audit and record")
+    for title, kind in _RESULTS.items():
+        blocks += [f"### {title}", *_body(kind)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _is_ours(thing: Any) -> bool:
     return (inspect.isclass(thing) or inspect.isroutine(thing)) and "lion_" in (
         getattr(thing, "__module__", None) or ""
     )
+
+
+def _is_optimizer(module: str, key: str, thing: Any) -> bool:
+    is_named_so = key.replace("_", "").lower() in {name.lower() for name in BUILT_IN}
+    return is_named_so and (inspect.isclass(thing) or module == "lion_jax")
+
+
+def _replaced(module: Any) -> Iterator[str]:
+    """The names in a drop-in module that are not stock's: they take our settings."""
+    for key in dir(module):
+        thing = getattr(module, key, None)
+        if key == "contrib":
+            yield from (f"contrib.{name}" for name in _replaced(thing))
+        elif "rounding" in _arguments(thing):
+            yield key
+
+
+def _arguments(thing: Any) -> Iterable[str]:
+    try:
+        return inspect.signature(thing).parameters
+    except (TypeError, ValueError):  # A module, a constant or a type alias.
+        return ()
+
+
+def _listed(optimizers: Iterable[str]) -> str:
+    names = ", ".join(f"`{name}`" for name in sorted(optimizers))
+    return names and f"The optimizers are {names}."
+
+
+def _body(thing: Any) -> Iterator[str]:
+    paragraphs, fields, outcomes = docstrings.parsed(thing)
+    yield from paragraphs
+    yield "\n".join(f"- `{name}`: {text}" for name, text in fields.items())
+    yield from (f"*{name}:* {text}" for name, text in outcomes.items())
+    if inspect.isclass(thing):
+        yield from _members(thing)
 
 
 def _members(kind: type) -> Iterator[str]:
@@ -56,25 +108,20 @@ def _members(kind: type) -> Iterator[str]:
         if key.startswith("_") or is_inherited or not member.__doc__:
             continue
         if isinstance(member, property | cached_property):
-            yield from _entry(f"`.{key}`", member, "  ")
+            yield from (f"#### {kind.__name__}.{key}", *_body(member))
         elif _is_ours(method := getattr(kind, key, None)):
-            yield from _entry(f"`.{key}{_signature(method)}`", method, "  ")
+            yield from (f"#### {kind.__name__}.{key}", _signature(key, method), *_body(method))
 
 
-def _entry(title: str, thing: Any, indent: str) -> Iterator[str]:
-    paragraphs, fields = docstrings.parsed(thing)
-    yield f"{indent}- {title} {' '.join(paragraphs)}"
-    yield from (f"{indent}  - *{name}*: {text}" for name, text in fields.items())
-
-
-def _signature(thing: Any) -> str:
+def _signature(name: str, thing: Any) -> str:
     """Without annotations. A class that users do not build shows none."""
     if inspect.isclass(thing) and (thing.__init__.__doc__ or "").startswith("Private"):
         return ""
-    signature = inspect.signature(thing)
     kept = [
         x.replace(annotation=x.empty)
-        for x in signature.parameters.values()
+        for x in inspect.signature(thing).parameters.values()
         if x.name not in ("self", "cls") and not x.name.startswith("_")
     ]
-    return str(inspect.Signature(kept))
+    call = f"{name}{inspect.Signature(kept)}".replace("<factory>", "{}").replace("'", '"')
+    lines = textwrap.fill(call, _WIDTH, subsequent_indent="    ", break_on_hyphens=False)
+    return f"```py\n{lines}\n```"

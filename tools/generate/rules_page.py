@@ -62,10 +62,12 @@ def _section(kind: type[Rule]) -> str:
         if base is not Moments or node.name == "slots"
     ]
     last = {getattr(node, "name", "slots"): node for node in parts}
+    summary, *more = docstrings.parsed(kind).paragraphs
     return "\n\n".join(
         [
             f"## {kind._name}",
-            f"{docstrings.parsed(kind).paragraphs[0]} Its id is {kind._id}.",
+            f"{summary} Its id is {kind._id}.",
+            *more,
             table(["Setting", "Values", "Default", "Meaning"], rows),
             _code(list(last.values())),
         ]

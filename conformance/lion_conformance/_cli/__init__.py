@@ -3,8 +3,10 @@
 import argparse
 import io
 import os
+import re
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
@@ -71,6 +73,17 @@ class _Parser(argparse.ArgumentParser):
         super().error(one_line(message))
 
 
+def _wrapped(about: str) -> str:
+    """argparse would join all paragraphs, and the items of a list."""
+
+    def fill(found: re.Match[str]) -> str:
+        indent = "  " if found[0].startswith("- ") else ""
+        words = " ".join(found[0].split())
+        return textwrap.fill(words, 78, subsequent_indent=indent, break_on_hyphens=False)
+
+    return re.sub(r".+(\n(?!- ).+)*", fill, about)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="lion-suite",
@@ -83,7 +96,11 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in _COMMANDS.items():
         about = module.__doc__ or ""
         command = commands.add_parser(
-            name, help=about.partition("\n")[0], description=about, allow_abbrev=False
+            name,
+            help=about.partition("\n")[0],
+            description=_wrapped(about),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
         module.configure(command)
         about = "import a module first, for the rules of your own in it"

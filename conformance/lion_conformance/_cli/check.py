@@ -1,4 +1,24 @@
-"""Run the golden vectors on our backends or any program, or hold an optimizer to a rule."""
+"""Run the golden vectors on our backends or any program, or hold an optimizer to a rule.
+
+Without a target, each installed backend runs in a process of its own. On a CPU, its parameters and
+slots must be identical in every execution mode:
+
+- numpy: `reference`
+- torch: `per-tensor`, `foreach`, `fused` on a CPU or `triton` on CUDA, `drop-in`
+- tensorflow: `eager`, `graph`, `xla`, `functional`, `drop-in`
+- jax: `eager`, `jit`, `step`, `drop-in`
+- keras-jax and keras-torch, on a CPU only: `jit` and `eager`, as `fit` steps on each
+
+A `drop-in` mode is held to that library's dialect, and fails if stock takes the step. A target is
+tested as `lion_conformance.assert_conforms` does it, but in a process of its own.
+
+The file of known failures has one vector a line, and `#` comments. An entry such as
+`jax/jit:lion-subnormals` covers one mode.
+
+Exit codes: 0 something agrees and all else is a known failure; 1 a value differs, an optimizer
+raised an error, or a known failure passes; 2 it could not run, a process crashed or timed out, or
+nothing agreed.
+"""
 
 import argparse
 from collections.abc import Sequence

@@ -1,6 +1,27 @@
 """Turn a trainer's own checkpoint into a snapshot, without the model's code.
 
 The options supply what a checkpoint does not hold. If one is needed, the command names it.
+
+It reads one tensor at a time, and runs no code from a file. It takes these checkpoints:
+
+- A Trainer's folder, of a whole model (this needs transformers and torch) or a PEFT adapter, also
+  under FSDP or DeepSpeed.
+- DeepSpeed's folder, from ZeRO 1 to 3. The snapshot has the float32 weights.
+- A Lightning .ckpt, a `torch.save` of state dicts, or a folder of `torch.distributed.checkpoint`.
+  These do not hold the clipping. Several optimizers become one `Partition`.
+- One step's folder of orbax (this needs tensorstore). `--rule` must explain all of the optimizer's
+  state. Among several trees, choose with `--weights actor/params` and `--optimizer
+  actor/opt_state`.
+- A .keras or .weights.h5 file (this needs Keras). These do not hold a stock optimizer's decay
+  exclusions, and the lr is the last one. Without a config, give a call such as `--optimizer
+  "keras.optimizers.Adam()"`, with `d_optimizer=` in front to choose among several.
+
+Beside the optimizers that snapshots know, it reads transformers' Adafactor, timm's SGDW,
+DeepSpeed's Adam and torchao's 8-bit and 4-bit Adam. Loss scales and averaged weights are kept.
+
+A torch optimizer numbers its tensors, unless it was given their names. If equal shapes leave the
+order open, give `--order model`, or `--names` with one list, or a list for each group. Where a
+GradScaler skipped updates, the snapshot's count is the scheduler's, and each tensor keeps its own.
 """
 
 import argparse

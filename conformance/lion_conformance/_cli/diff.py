@@ -1,4 +1,35 @@
-"""Find the first step and tensor where two recorded runs diverge, and the cause."""
+"""Find the first step and tensor where two recorded runs diverge, and the cause.
+
+The verdict is one of these. The first two exit with 0, and the others with 1.
+
+- `identical`: no weight or gradient differs.
+- `rounding`: rounding and the drift from it explain the difference.
+- `weights`: the first weights or the trained tensors differ, or the loop changed weights between
+  steps.
+- `gradients`: the data, the model, the loss or the backward pass differ, or the forward pass is
+  random.
+- `schedule`: the lr differs.
+- `formula`: another setting differs, or one side's 16-bit steps are lost.
+- `state`: the slots or counts differ when the common steps begin, as after a faulty resume.
+- `buffers`: only running statistics differ, as with another BatchNorm momentum.
+- `nonfinite`: the weights became NaN or infinite in both runs.
+- `earlier`: the weights are over 1% apart when the common steps begin.
+
+Tensors are paired by their first values, then by name, and then by their first gradients.
+
+The model is judged module by module, from the sketches. A fault is a gap of over 10 times the noise
+so far, and over 1e-5 in float32 or 1.6% in bfloat16. `--tolerance` replaces that least gap, and the
+gradients' 1e-4. Without sketches, the gradients decide alone.
+
+The optimizer is judged by replaying each run's own gradients through the reference, on 4,096
+elements of each tensor. A rule with norms or axes is replayed on whole tensors, 2 million elements
+in all. A side without a rule gets one fitted, if its trace begins at step 1 and the fault shows
+within 16 steps. For Muon and Adafactor, that fit tries options but not numbers. Failing that,
+updates are compared directly, and a note says so.
+
+Clipping in one loop equals clipping in the other's optimizer, if the limit has at most three
+significant digits in torch, or two elsewhere.
+"""
 
 import argparse
 import math
@@ -29,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="GAP",
         help="the relative gap that counts as rounding, beside the noise that is measured",
     )
-    add("--plot", type=Path, metavar="FILE", help="draw the gaps by step and tensor")
+    add("--plot", type=Path, metavar="FILE", help="draw the gaps; needs the plot extra")
     add("--force", action="store_true", help="let --plot replace a file that it did not write")
     add("--json", action="store_true", help="print the result as JSON")
 

@@ -1,5 +1,14 @@
 """Print the code that computes, in another framework, what an optimizer does.
 
+That framework need not be installed. A call is parsed and never evaluated, but its module is
+imported. OPTIMIZER may also be a rule as the commands print it, or its .json file.
+
+Our optimizers, the stock ones and transformers' Adafactor are read exactly. Any other is probed
+with `identify`, which can miss a clip that the probes never reach. A mask or a second group that
+spares vectors becomes `no_decay`, and a scheduler becomes `schedule`. A note names what is left
+out, such as a step hook or a loss scale. What no rule can hold is refused by name. If torch's
+groups differ in other ways, translate them one at a time.
+
 Exit codes: 0 translated, 1 no rule reproduces it or a part is left out, 2 could not run.
 """
 

@@ -26,7 +26,21 @@ class Finding(NamedTuple):
 
 
 class Audit:
-    """What the watched steps show so far. Printing it gives a row for each kind of tensor."""
+    """What the watched steps show so far. Printing it gives a row for each kind of tensor.
+
+    Each fault and each thing that is unjudged has a `tensor` and a `cause`. An lr or a decay is
+    fitted by least squares, and passes only if it is surely within 5%. 16-bit steps count as lost
+    if a quarter or more of them, or the decay, are rounded to nothing.
+
+    These stay unjudged:
+
+    - A step or a decay that is too small to show in the weights, such as an `lr * weight_decay`
+      under about 1e-6 in float32, and most decays in 16 bits or under Muon.
+    - Under a rule that needs whole tensors, such as Muon or Lamb: ZeRO's flat pieces, and tensors
+      of over 4 million elements. One of over 65,536 is judged at a single step.
+    - Under Muon, a matrix with a side below 4.
+    - A resumed optimizer whose state cannot be read.
+    """
 
     def __init__(self, expect: Rule | None, steps: int) -> None:
         self._expect = None if expect is None else check_rule(expect)

@@ -1,4 +1,4 @@
-"""Finding where two recorded runs diverge, and why. docs/guides/diff.md explains each verdict."""
+"""Finding where two recorded runs diverge, and why. The command's help explains each verdict."""
 
 from .compare import compare
 from .report import Report

@@ -190,8 +190,8 @@ class Passes:
         what = f"{'input' if role == 'input' else 'output'} of {_shown(module)}"
         message = f"The {what} differs {apart}."
         if last:
-            before = f"by {percent(self.noise)} at most" if self.noise else "not at all"
-            message += f" All before it differs {before}."
+            before = f"differs by {percent(self.noise)} at most" if self.noise else "is equal"
+            message += f" All before it {before}."
         starts = [at + 1 for at in last.places] if last else [0, 0]
         spans = zip(SIDES, self._runs, starts, pair.places, strict=True)
         random = [s for s, run, at, end in spans if any(x.random for x in run.points[at : end + 1])]

@@ -22,6 +22,26 @@ class Snapshot:
 
     It comes from an adapter's `snapshot` or from `Snapshot.load`; the constructor is private. Any
     adapter's `restore` takes it. It holds copies, so the run may go on.
+
+    A restore checks everything before it writes anything. It compares settings tensor by tensor, so
+    groups, masks and `no_decay` can stand in for one another.
+
+    - Another kind of rule is a ValueError, though Adam and AdamW are one kind. So is another option
+      of the formula, unless it is in `accept`. `accept=["lr_in_buffer"]` scales SGD's or RMSprop's
+      momentum between torch's form and Keras's, which agree while the lr is constant.
+    - A tensor that is missing or ambiguous, has other values, or was frozen there and is trained
+      here, is a ValueError.
+    - Another number, schedule, clip or decay mask gives a warning, and yours stays. So does state
+      that goes nowhere, is rounded or loses its count. `warnings.filterwarnings("error", "the
+      restored run")` makes these errors.
+
+    Schedulers are compared by a forecast of the lr. It reaches 2 million steps for optax and Keras,
+    and for torch's own classes 16,384 divided by the number of groups. For any other it covers the
+    next step, and a warning says so.
+
+    Slots are cast to the target's dtypes, and get their parameter's device and sharding. A carry
+    moves only between weights of one dtype. A small slot is refused where its values would come to
+    vary along another axis, unless it has a twin there.
     """
 
     def __init__(self, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
@@ -41,6 +61,9 @@ class Snapshot:
 
         It is one rule, with `no_decay` if that says how the groups differ, and else a `Partition`.
         Any `from_rule` takes it, and finds the groups' tensors under its own model's names.
+
+        If no `Schedule` equals the run's scheduler, the recipe has the last lr, and warns.
+        `to_json` keeps only the old model's names.
         """
         return self._recipe(None)
 

@@ -54,7 +54,14 @@ def as_stock(rule: Rule, dtype: str) -> Rule:
 
 
 class Recording:
-    """A trace that is being written. Each step is on disk when it ends, so closing is optional."""
+    """A trace that is being written. Each step is on disk when it ends, so closing is optional.
+
+    A step takes twice the size of the trained weights. With `last`, each also holds its slots.
+    Steps are updates: gradients are unscaled and accumulated, and a step that a loss scaler skips
+    is left out. A resumed run goes on from its optimizer's count. If that count jumps, recording
+    stops with a warning. A compiler may round a stock optimizer differently once its values are
+    read.
+    """
 
     def __init__(
         self,

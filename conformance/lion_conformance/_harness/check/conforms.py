@@ -89,6 +89,11 @@ def assert_conforms(
     usual name (`lr` or `learning_rate`, `betas` or `b1` and `b2`). Bind others with
     `functools.partial`.
 
+    The vectors are float32, with tensors named `weight` and `bias`, and only parameters are
+    compared. A setting that the rule leaves at 0, such as momentum, is not tested. The vectors of
+    real training are called `weight-decay`, `large-tensor`, `strided`, `many-tensors`,
+    `missing-gradients`, `groups` and `save-and-load`.
+
     Args:
         target: A `torch.optim.Optimizer` class or a function from parameters to one; a Keras
             optimizer class; an optax factory; or a NumPy function

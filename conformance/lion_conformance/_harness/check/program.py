@@ -1,4 +1,4 @@
-"""Running someone's program on a vector, by the protocol of docs/guides/testing.md."""
+"""Running someone's program on a vector, by the protocol of docs/reference/formats.md."""
 
 import math
 import os

@@ -34,7 +34,9 @@ def record(
 ) -> Recording:
     """Write the weights, gradients and lr of each coming step to a trace, for `lion-suite diff`.
 
-    Call it before a `tf.function` of your own traces the step.
+    Call it before a `tf.function` of your own traces the step. That function then hands each step
+    to Python until it is traced again. XLA cannot call Python, so there it works only in `fit`,
+    with `steps_per_execution=1`, and keeps a second copy of the weights and slots.
 
     Args:
         optimizer: Any Keras optimizer. For ours and the stock ones, the trace also holds the rule.

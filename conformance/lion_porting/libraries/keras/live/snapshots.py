@@ -86,6 +86,9 @@ def restore(
     would change, it raises ValueError and changes nothing. Hyperparameters that differ are
     reported in a warning, and stay as they are.
 
+    Keras's `Nadam` has one `mu_product` for all tensors. If the snapshot's differ, it warns and
+    takes that of the tensor with the most updates.
+
     Args:
         snap: From any adapter's `snapshot`, or from `Snapshot.load`.
         optimizer: One of ours or of `keras.optimizers`. It is built if it is not yet.

@@ -61,6 +61,7 @@ def audit(
     """The same transformation with the same state, which also audits its coming steps.
 
     Its `update` needs the parameters. A function that is traced after those steps is free of it.
+    One that was traced during them keeps a call to the host, until its `clear_cache()`.
 
     Args:
         optimizer: The outermost transformation, whose updates go to `optax.apply_updates`.

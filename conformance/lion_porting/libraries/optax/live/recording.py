@@ -75,6 +75,9 @@ def record(
     Its `update` needs the parameters. JAX runs ahead of Python, so before reading the trace from
     the same process, call its `close()`, leave its `with` block, or call `jax.effects_barrier()`.
 
+    Put it inside `optax.MultiSteps`. Modules inside a `scan` or `remat` give no sketches. Steps
+    outside `start` and `stop` still reach the host.
+
     Args:
         optimizer: Any transformation whose updates go to `optax.apply_updates`.
         folder: It is made if need be.

@@ -54,6 +54,11 @@ def snapshot(
 ) -> Snapshot:
     """A copy of the state's counts and slots, of the model's arrays, and the rule.
 
+    Only the rule's slots can be checked against the state. Constant numbers inside
+    `inject_hyperparams` override the rule's. The labels of `contrib.muon` are "muon" and "adam".
+    Under `lookahead`, pass `params.fast`, and `averages=params.slow`. The state of other
+    transformations in a chain moves to the same chain.
+
     Args:
         state: Of one of our transformations or optax's, inside any of optax's usual wrappers.
         params: The parameters, frozen ones too. They may be a module of equinox or flax.nnx.

@@ -41,6 +41,11 @@ def audit(optimizer: Optimizer, model: Model, expect: Rule | None = None, steps:
 
     It changes no value, and takes itself off after its steps. Every rank must call it.
 
+    It knows what is declared by our optimizers, by those of torch, timm and lion-pytorch and their
+    subclasses, and by the Adam and Lion of bitsandbytes, torchao and DeepSpeed. For any other, pass
+    `expect`. Under the Trainer, use `lion_torch.AuditCallback(expect=None, steps=5)`, which prints
+    its `audit`.
+
     Args:
         optimizer: Any optimizer, also inside accelerate's, Lightning's or DeepSpeed's wrapper.
         model: A module, or tensors by name. Under DDP or DeepSpeed, pass the wrapped one.

@@ -38,6 +38,10 @@ def record(
     """Write the weights, gradients and lr of each coming step to a trace, for `lion-suite diff`.
 
     Sharded tensors are gathered: then every rank must call this, each with a folder of its own.
+    Otherwise, record on one rank.
+
+    Compiled modules give no sketches. To see the loss, `torch.autograd.backward` is wrapped until
+    the recording ends.
 
     Args:
         optimizer: Any optimizer. For ours and the stock ones, the trace also holds the rule.

@@ -114,6 +114,9 @@ def restore(
     would change, it raises ValueError and changes nothing. Hyperparameters that differ are
     reported in a warning, and stay as they are.
 
+    The scheduler cannot go back, so pass a new one. `ReduceLROnPlateau` gets its counters, and an
+    lr that it had lowered is reported for you to set.
+
     Args:
         snap: From any adapter's `snapshot`, or from `Snapshot.load`.
         optimizer: One of ours, or a stock optimizer of torch.optim, timm or lion-pytorch.
