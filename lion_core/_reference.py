@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._backends.numpy_ops import NUMPY
-from ._compile.dense import run
-from ._compile.driver import Driver, apply_no_decay
+from ._compile.dense import run, step_numbers
+from ._compile.driver import Driver, apply_no_decay, shared_slots
 from ._define.definition import Definition
 from ._define.mismatch import check_rule_id
 from ._util.checks import MAX_COUNT, finite, whole_number
@@ -22,6 +22,7 @@ class State:
         count: The updates so far.
         rule_id: The number of the rule that made this state.
         slots: By name, a nest like the parameters, with None where a tensor has no such slot.
+            A shared slot is one scalar.
     """
 
     count: int
@@ -45,7 +46,9 @@ def step(
     count, arrays = whole_number("state.count", state.count), _DRIVER.leaves(params)
     grads = _DRIVER.matching(arrays, grads, "the gradients")
     moving, jobs = _DRIVER.jobs(rule, tensors, arrays, grads, state.slots)
-    results = run(NUMPY, jobs, hypers, count)
+    shared = shared_slots(rule, tensors)
+    numbers = step_numbers(NUMPY, jobs, hypers | {x: state.slots[x] for x in shared.names}, count)
+    results = run(NUMPY, jobs, numbers)
     params = _DRIVER.replaced(params, _DRIVER.outputs("param", moving, results))
-    slots = _DRIVER.new_slots(state.slots, moving, results)
+    slots = _DRIVER.new_slots(state.slots, moving, results, shared.advanced(NUMPY, numbers))
     return params, State(min(count + 1, MAX_COUNT), rule._id, slots)

@@ -42,8 +42,10 @@ from ._define.settings import Added, Axes, DecayRate, Fraction, NonNegative, Pos
 from ._define.slot import Slot
 from ._ir.functions import (
     abs,
+    clip,
     exp,
     log,
+    max,
     maximum,
     mean,
     minimum,
@@ -52,6 +54,7 @@ from ._ir.functions import (
     rms,
     sign,
     sqrt,
+    sum,
     where,
 )
 from ._ir.symbol import Symbol
@@ -71,8 +74,10 @@ __all__ = [
     "Symbol",
     "Term",
     "abs",
+    "clip",
     "exp",
     "log",
+    "max",
     "maximum",
     "mean",
     "minimum",
@@ -81,5 +86,6 @@ __all__ = [
     "rms",
     "sign",
     "sqrt",
+    "sum",
     "where",
 ]

@@ -19,14 +19,13 @@ from lion_core._backend import (
     Exchange,
     Formats,
     Function,
-    Gradient,
     KernelSchedule,
     Layout,
     Ops,
     Program,
     Shard,
     Target,
-    norm_schedule,
+    Terms,
     waves,
 )
 from lion_core._backends import cpu
@@ -72,10 +71,11 @@ def target(program: Program, output: str = "param") -> Target:
     return Target(output, products=Formats("int16", "bfloat16", "int16") if is_own else Formats())
 
 
-def scalars(xla: Xla, function: Function, numbers: Mapping[str, Array]) -> dict[str, Array]:
+def scalars(xla: Xla, function: Function, numbers: Mapping[str, Any]) -> dict[str, Array]:
     """A step's scalars as one array. XLA would run a loop, and dozens of operations, for them."""
-    dtype = next(iter(function.outputs.values()), "float32")
-    inputs, types = [numbers[x] for x in function.inputs], [Type((len(function.outputs),), dtype)]
+    ops, dtype = xla.ops, next(iter(function.outputs.values()), "float32")
+    inputs = [ops.reshape(ops.constant(numbers[k], x), ()) for k, x in function.inputs.items()]
+    types = [Type((len(function.outputs),), dtype)]
     return {SCALARS: xla.call(cpu.scalar_handler(function), inputs, types, {})[0]}
 
 
@@ -99,23 +99,23 @@ def step(
     ]
 
 
-def norm(xla: Xla, ops: Any, gradients: Sequence[Gradient], work: str) -> Array:
-    """In place of `norm_in`."""
+def measure(xla: Xla, ops: Any, batches: Sequence[Terms]) -> dict[str, Array]:
+    """In place of the dense `measure`."""
     found = []
-    for dtype in dict.fromkeys(x[1] for x in gradients):
-        grads = [grad for grad, own, _ in gradients if own == dtype]
-        found += _waves(xla, norm_schedule(dtype, work, speculate=False), {"grad": grads}, {})
-    for segments in zip(*(wave.layout.schedule.segments for wave in found), strict=True):
-        if not isinstance(segments[0], Exchange):
-            for wave, segment in zip(found, segments, strict=True):
-                wave.run(segment)
-            continue
-        for name, kind in zip(*segments[0], strict=True):
-            parts = ops.concatenate([wave.buffers[name][0] for wave in found])
+    for own, numbers, tensors in batches:
+        shared = scalars(xla, own.scalars, numbers) if own.scalars.code else {}
+        operands = {name: [x[name] for x in tensors] for name in own.operands}
+        found += _waves(xla, own.schedule(speculate=False), operands, shared)
+    runs = [(wave, iter(wave.layout.schedule.segments)) for wave in found]
+    while due := [(wave, x) for wave, rest in runs if (x := wave.run_to_exchange(rest))]:
+        for name, kind in {k: x for _, step in due for k, x in zip(*step, strict=True)}.items():
+            sharing = [wave for wave, step in due if name in step.arrays]
+            parts = ops.concatenate([wave.buffers[name][0] for wave in sharing])
             total = (ops.sum_along if kind == "reduce_sum" else ops.max_along)(parts, (0,))
-            for wave in found:
+            for wave in sharing:
                 wave.buffers[name] = [total]
-    return found[0].buffers["grad_norm"][0][0]
+    holders = {name: wave for wave in found for name in wave.layout.schedule.results}
+    return {name: wave.buffers[name][0][0] for name, wave in holders.items()}
 
 
 def _waves(xla: Xla, schedule: KernelSchedule, operands: Operands, shared: Any) -> list["_Wave"]:
@@ -158,6 +158,13 @@ class _Wave:
         self.buffers[SUMS] = [xla.zeros((self.layout.sizes[SUMS],), "uint8")]
         for name in (x for x in schedule.arrays if x in apart and schedule.arrays[x].role == "sum"):
             self.buffers[name] = [xla.zeros(*x) for x in self._types(name)]
+
+    def run_to_exchange(self, segments: Iterator[Any]) -> Exchange | None:
+        for segment in segments:
+            if isinstance(segment, Exchange):
+                return segment
+            self.run(segment)
+        return None
 
     def run(self, segment: Any) -> None:
         layout, buffers = self.layout, self.buffers

@@ -50,6 +50,7 @@ def from_rule(
     """
     kind: Any = type(check_rule(rule))
     ours = kind._name in _optimizers.__all__
+    check_names(rule)
     optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind)
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
     if isinstance(params, torch.nn.Module):
@@ -97,7 +98,6 @@ class _OwnRuleOptimizer(RuleOptimizer):
 
 @cache
 def _class_for(kind: Any) -> Any:
-    check_names(kind)
     bases = (_OwnRuleOptimizer, Partitioned) if kind is Partition else (_OwnRuleOptimizer,)
     return type(kind.__name__, bases, {"_kind": kind, "__module__": __package__})
 

@@ -126,11 +126,8 @@ class Replay:
         rule, dtype = _unscheduled(rule), before.dtype.name
         program = program_for(rule, dtype, grad.dtype.name, self.form)
         inputs: dict[str, Any] = operands(before, grad, self._slots_for(program, rule, before.size))
-        with np.errstate(over="ignore"):
-            norm = NUMPY.constant(grad_norm, program.work)
-        inputs["grad_norm"] = Bounded(norm, _NORM_ERROR[program.work] * grad_norm)
-        ops = RoundingOps(flips=True)
-        result = ops.call(program.dense(ops.guarded), inputs | _scalars(program, rule, lr, updates))
+        ops, scalars = RoundingOps(flips=True), _scalars(program, rule, lr, updates, grad_norm)
+        result = ops.call(program.dense(ops.guarded), inputs | scalars)
         self.slots = {slot: result[slot] for slot in program.slots}
         after, update = result["param"], result["update"].value
         if dtype in HALF:
@@ -152,8 +149,8 @@ class Replay:
         rule = _unscheduled(rule)
         program = program_for(rule, before.dtype.name, grad.dtype.name, self.form)
         inputs = operands(before, grad, self._slots_for(program, rule, before.size))
-        values = {k: x.value for k, x in (inputs | _scalars(program, rule, lr, updates)).items()}
-        values["grad_norm"] = NUMPY.constant(grad_norm, program.work)
+        inputs |= _scalars(program, rule, lr, updates, grad_norm)
+        values = {name: x.value for name, x in inputs.items()}
         result = NUMPY.call(program.dense(NUMPY.guarded), values)
         self.slots = {slot: Bounded(result[slot].reshape(-1)) for slot in program.slots}
         return result["update"].reshape(-1)
@@ -179,6 +176,11 @@ def _unscheduled(rule: Rule) -> Rule:
 
 
 @lru_cache(maxsize=64)
-def _scalars(program: Program, rule: Rule, lr: float, updates: int) -> dict[str, Bounded]:
+def _scalars(
+    program: Program, rule: Rule, lr: float, updates: int, grad_norm: float
+) -> dict[str, Bounded]:
     """Tensors share them, and so do two runs with one rule."""
-    return step_scalars(program, {**rule._hypers, "lr": lr}, updates)
+    with np.errstate(over="ignore"):
+        norm = NUMPY.constant(grad_norm, program.work)
+    totals = {"grad_norm": Bounded(norm, _NORM_ERROR[program.work] * grad_norm)}
+    return step_scalars(program, {**rule._hypers, **totals, "lr": lr}, updates)

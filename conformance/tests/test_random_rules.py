@@ -35,7 +35,7 @@ BINARY = [
     lambda a, b: ex.where((a > b) | (a == 0), a, b),
     lambda a, b: ((a >= 0) & ~(b < 0)) * a,
 ]
-REDUCTIONS = [ex.norm, ex.rms, ex.mean, lambda x: ex.mean(x > 0)]
+REDUCTIONS = [ex.norm, ex.rms, ex.mean, lambda x: ex.mean(x > 0), ex.sum, ex.max]
 
 
 class Random(ex.Rule, name="tests.Random"):

@@ -1,11 +1,16 @@
 """The dense step: over whole arrays, for the backends that hold each tensor as one value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
+from .._ir.graph import REDUCTIONS, call_on_scalars
 from .._ir.ops import Ops
-from .global_norm import Measure, global_norm, norm_in
 from .program import Program
+from .totals import Round, finish, joined, kind_of, round_numbers
+
+#: The inputs of `Program.scalars`, as Python numbers or a backend's own scalars.
+Numbers = Mapping[str, Any]
 
 
 class Job(NamedTuple):
@@ -15,30 +20,85 @@ class Job(NamedTuple):
     operands: dict[str, Any]
 
 
-def shared_inputs(
-    ops: Ops, jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any, measure: Measure = norm_in
-) -> dict[Program, dict[str, Any]]:
+class Terms(NamedTuple):
+    """The tensors that have one round and one set of numbers."""
+
+    round: Round
+    numbers: Numbers
+    tensors: list[dict[str, Any]]
+
+
+def measure(ops: Ops, batches: Sequence[Terms]) -> dict[str, Any]:
+    """The totals of a round, over tensors of one working precision."""
+    given = [
+        (own, scalars | operands)
+        for own, numbers, tensors in batches
+        for scalars in [call_on_scalars(ops, own.scalars, numbers) if own.scalars.code else {}]
+        for operands in tensors
+    ]
+    whole: dict[str, Any] = {}
+    for op in REDUCTIONS:
+        functions = ((own.dense(op, ops.guarded), values) for own, values in given)
+        parts = [ops.call(x, values | whole) for x, values in functions if x.code]
+        for name in dict.fromkeys(name for part in parts for name in part):
+            whole[name] = reduce(partial(combine, ops, op), [x[name] for x in parts if name in x])
+
+    def terms(name: str) -> Iterator[Any]:
+        for own, values in given:
+            if name in own.terms:
+                yield ops.call(own.term(name, ops.guarded), values)[name]
+
+    works = {name: x.round.work for x in batches for name in x.round.terms}
+    return {
+        name: ops.total_of(ops.call(finish(name, work), whole)[name], kind_of(name), terms(name))
+        for name, work in works.items()
+    }
+
+
+def model_totals(
+    ops: Ops,
+    jobs: Sequence[Job],
+    numbers: Sequence[Numbers],
+    measure: Callable[[Ops, Sequence[Terms]], dict[str, Any]] = measure,
+) -> dict[str, Any]:
+    """All totals of these jobs, each of which has its numbers. A backend may `measure` itself."""
+    batches: dict[tuple[Program, int], tuple[Numbers, list[dict[str, Any]]]] = {}
+    for (program, operands), own in zip(jobs, numbers, strict=True):
+        if program.totals:
+            batches.setdefault((program.generic, id(own)), (own, []))[1].append(operands)
+    totals: dict[str, Any] = {}
+    for number in round_numbers(program.rounds for program, _ in batches):
+        due = [
+            Terms(program.rounds[number], {**own, **totals}, tensors)
+            for (program, _), (own, tensors) in batches.items()
+            if number in program.rounds
+        ]
+        by_work = ([x for x in due if x.round.work == work] for work in ("float32", "float64"))
+        totals |= joined(ops, [measure(ops, own) if own else {} for own in by_work])
+    return totals
+
+
+def step_numbers(ops: Ops, jobs: Sequence[Job], hypers: Numbers, count: Any) -> dict[str, Any]:
+    """The `hypers`, which include any shared slots, with the counts and the totals."""
+    numbers = {**hypers, "count": count, "index": count}
+    return numbers | model_totals(ops, jobs, [numbers] * len(jobs))
+
+
+def step_scalars(ops: Ops, jobs: Sequence[Job], numbers: Numbers) -> dict[Program, dict[str, Any]]:
     """For each program among the jobs, all that `Program.dense` reads beside the operands."""
-    gradients = [
-        (operands["grad"], program.grad_dtype, program.work)
-        for program, operands in jobs
-        if program.reads("grad_norm")
-    ]
-    norms = global_norm(ops, gradients, measure)
-    shared = {}
-    for program in dict.fromkeys(job.program for job in jobs):
-        shared[program] = program.step_scalars(ops, hypers, count, count)
-        if program.reads("grad_norm"):
-            shared[program]["grad_norm"] = norms[program.work]
-    return shared
+    programs = dict.fromkeys(job.program for job in jobs)
+    return {program: call_on_scalars(ops, program.scalars, numbers) for program in programs}
 
 
-def run(
-    ops: Ops, jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any
-) -> list[dict[str, Any]]:
-    """Each job's new "param", its "update" and its new slots, after `count` earlier steps."""
-    shared = shared_inputs(ops, jobs, hypers, count)
+def run(ops: Ops, jobs: Sequence[Job], numbers: Numbers) -> list[dict[str, Any]]:
+    """Each job's new "param", its "update" and its new slots, given the `step_numbers`."""
+    scalars = step_scalars(ops, jobs, numbers)
     return [
-        ops.call(program.dense(ops.guarded), {**shared[program], **operands})
+        ops.call(program.dense(ops.guarded), {**scalars[program], **operands})
         for program, operands in jobs
     ]
+
+
+def combine(ops: Ops, op: str, a: Any, b: Any) -> Any:
+    """Two parts of a reduction as one."""
+    return ops.add(a, b) if op == "reduce_sum" else ops.where(ops.less(a, b), b, a)

@@ -18,6 +18,7 @@ from .._util.nest import Keys, Leaves, Trees
 from .codes import constant_codes
 from .dense import Job
 from .program import Program
+from .shared import SharedSlots
 from .tracing import program_for, stored_slots
 
 Results = Sequence[Mapping[str, Any]]
@@ -56,6 +57,10 @@ def apply_no_decay(
     return [tensor._replace(rule=own) for tensor, own in zip(tensors, rules, strict=True)]
 
 
+def shared_slots(rule: Definition, tensors: Sequence[Tensor]) -> SharedSlots:
+    return SharedSlots(rule, {tensor.dtype for tensor in tensors})
+
+
 def filled(shape: Shape, dtype: str, start: Any) -> np.ndarray:
     if dtype == "int8" and start:
         return constant_codes(shape, start)
@@ -84,6 +89,10 @@ class Driver(Trees):
         dtype, shape = tensor.slot(name)
         return filled(shape, dtype, start)
 
+    def scalar(self, value: Any) -> Any:
+        """A shared slot, as a state holds it."""
+        return np.asarray(value)
+
     def as_reals(self, array: Any) -> Any:
         """The array in one dimension, with a complex number as two reals. A view if contiguous."""
         dtype = _name(array.dtype)
@@ -105,21 +114,30 @@ class Driver(Trees):
     def initial_slots(
         self, ops: Ops, rule: Any, tensors: list[Tensor], params: Any, hypers: Any, gap: Any = None
     ) -> dict[str, Any]:
-        """By name, a tree like the parameters, with `gap` where a tensor has no such slot."""
+        """By name, a tree like the parameters, with `gap` where a tensor has no such slot.
+
+        A shared slot is one scalar in place of the tree.
+        """
         leaves, names = self.leaves(params), stored_slots(rule, (t.program for t in tensors))
         starts = {own: own.initial_values(ops, hypers) for own in {t.program for t in tensors}}
         slots = {name: {tensor.keys: gap for tensor in tensors} for name in names}
         for tensor in tensors:
             for name, start in starts[tensor.program].items():
                 slots[name][tensor.keys] = self.full(tensor, name, start, leaves[tensor.keys])
-        return {name: self.replaced(params, new) for name, new in slots.items()}
+        trees = {name: self.replaced(params, new) for name, new in slots.items()}
+        shared = shared_slots(rule, tensors).initial(ops, hypers)
+        return trees | {name: self.scalar(start) for name, start in shared.items()}
 
     def jobs(
         self, rule: Any, tensors: list[Tensor], params: Leaves, grads: Leaves, slots: dict[str, Any]
     ) -> tuple[list[Tensor], list[Job]]:
         """The tensors that have a gradient, and their jobs. Refuses what does not fit."""
-        check_slot_names(rule, slots, stored_slots(rule, (t.program for t in tensors)))
-        held = {name: self.matching(params, tree, f"slot {name!r}") for name, tree in slots.items()}
+        names = stored_slots(rule, (t.program for t in tensors))
+        check_slot_names(rule, slots, names + (shared := shared_slots(rule, tensors)).names)
+        for name in shared.names:
+            if isinstance(slots[name], Mapping) or np.shape(slots[name]):
+                raise ValueError(f"the slot {name!r} is shared, and must be one scalar")
+        held = {name: self.matching(params, slots[name], f"slot {name!r}") for name in names}
         moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
         return moving, [self._job(t, params[t.keys], grads[t.keys], held) for t in moving]
 
@@ -128,8 +146,16 @@ class Driver(Trees):
         pairs = zip(moving, results, strict=True)
         return {t.keys: self.from_reals(x[name], *t.slot(name)) for t, x in pairs if name in x}
 
-    def new_slots(self, old: dict[str, Any], moving: list[Tensor], results: Results) -> Any:
-        return {name: self.replaced(old[name], self.outputs(name, moving, results)) for name in old}
+    def new_slots(
+        self, old: dict[str, Any], moving: list[Tensor], results: Results, shared: Any = ()
+    ) -> Any:
+        """`shared` has the new values of those slots."""
+        return {
+            name: self.scalar(shared[name])
+            if name in shared
+            else self.replaced(old[name], self.outputs(name, moving, results))
+            for name in old
+        }
 
     def _job(self, tensor: Tensor, param: Any, grad: Any, held: Mapping[str, Leaves]) -> Job:
         keys, path, shape, dtype, rule, _ = tensor

@@ -10,11 +10,14 @@ from .._define.definition import Definition
 from .._define.fields import RESERVED
 from .._define.settings import hyperparameters
 from .._define.slot import Slot
+from .._ir import model
 from .._ir.shapes import FORM, ShapeNeeded
 from .._ir.symbol import Count, Symbol, TermSymbol, as_number
 from .._ir.value import Value
 
-_FUNCTIONS = "ex.sqrt, sign, abs, where, minimum, maximum, norm, rms, mean, exp and log"
+_FUNCTIONS = (
+    "ex.sqrt, sign, abs, where, minimum, maximum, clip, sum, max, norm, rms, mean, exp and log"
+)
 
 
 class Slots:
@@ -87,13 +90,13 @@ def declared_slots(rule: Definition, formula: Any) -> dict[str, tuple[Slot, Valu
 def evaluate(
     rule: Definition, formula: Any, p: Value, g: Value, slots: Mapping[str, Value], step: Value
 ) -> dict[str, Value]:
-    """The new slots and the "update"."""
+    """The new slots, the "update", and the term of each total over the model."""
     values = dict(slots)
-    with _explained(rule):
+    with _explained(rule), model.collected(f"_total{rule._id}") as terms:
         result = formula.update(Symbol(p), Symbol(g), Slots(values, step))
         if not isinstance(result, Symbol | float | int):
             raise TypeError(f"update must return what is added to p, but it returned {result!r}")
-        return {**values, "update": as_number(result)}
+        return {**values, "update": as_number(result), **terms}
 
 
 def mistake(rule: Definition, message: str) -> TypeError:

@@ -1,18 +1,27 @@
 """What the scheduler gives a backend: loops, calls of a library, and exchanges of sums."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from .._ir.graph import Extent, Function, Node, sized
+from .._ir.graph import Extent, Function, Level, Node, ordered, sized
 from .._ir.ops import Ops
+from .._util.dtypes import FORMATS
 
 #: In front of the number of one of a step's scalars. No slot's name starts with an underscore.
 SCALAR = "_s"
 #: An output of a kernel's setup. If it is true, the setup has the sums too, and no loop is needed.
 KNOWN = "_known"
+
+
+def scalar_names(outputs: Iterable[Node]) -> dict[Node, str]:
+    """Names for the per-step floats that the rest of a graph reads."""
+    graph = ordered(outputs := list(outputs))
+    floats = {node for node in graph if node.level == Level.STEP and node.dtype in FORMATS}
+    read = [node for node in ordered(outputs, floats) if node in floats]
+    return {node: f"{SCALAR}{at}" for at, node in enumerate(read)}
 
 
 class Array(NamedTuple):

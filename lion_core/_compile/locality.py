@@ -60,7 +60,7 @@ def is_row_local(rule: Definition, dtype: str) -> bool:
 @lru_cache(maxsize=256)
 def _is_row_local(rule: Definition, work: str) -> bool:
     program = program_for(rule, work)
-    if not program.is_elementwise or program.axes or program.reads("grad_norm"):
+    if not program.is_elementwise or program.axes or program.totals or program.shared:
         return False
     step = Function.cut(program.outputs)
     inputs = {name: (x, x) for name, x in rule._hypers.items()}

@@ -1,9 +1,8 @@
 """A rule's graph for one dtype, and the functions that backends run of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import count
 from typing import Any, NamedTuple
 
 from .._ir import int8
@@ -19,16 +18,14 @@ from .._ir.graph import (
     rewritten,
     sized,
 )
-from .._ir.listing import listing
 from .._ir.ops import Ops
 from .._ir.products import Formats, in_formats
-from .._ir.reductions import norm
 from .._ir.shapes import reshape
-from .._ir.storage import load
 from .._ir.value import symbol
-from .._util.dtypes import FORMATS, real
-from .kernel import SCALAR, Call, KernelSchedule, Loop
+from .kernel import Call, KernelSchedule, scalar_names
+from .report import Report
 from .scheduler import Graph, Options, schedule
+from .totals import Round, in_rounds
 
 
 class Target(NamedTuple):
@@ -74,6 +71,9 @@ class Program:
         axes: For the small slots, which lack some of the parameter's axes, those that they have.
         initial: From hyperparameters to each slot's (real) starting value: a float32 for int8.
         outputs: The graph of the new "param", the new slots, and the "update". It has no sizes.
+        totals: For each sum, norm or maximum over the model, this tensor's term.
+        shared: The new value of each shared slot. Those are none of the `slots`.
+        shared_initial: From hyperparameters to their starting values.
         shape: The parameter's, if the graph works along axes. Then it takes operands in any shape.
         source: The program that this is, but for its `shape`.
         whole: The program whose scalars it reads, if it is one of the `stages` of that.
@@ -85,6 +85,9 @@ class Program:
     axes: dict[str, tuple[int, ...]]
     initial: Function
     outputs: dict[str, Node]
+    totals: dict[str, Node]
+    shared: dict[str, Node]
+    shared_initial: Function
     shape: Shape = ()
     source: "Program | None" = None
     whole: "Program | None" = None
@@ -98,9 +101,34 @@ class Program:
     def of_shape(self, shape: Shape) -> "Program":
         return replace(self, shape=shape, source=self) if shape else self
 
+    def mapped(self, function: Callable[[dict[str, Node]], dict[str, Node]]) -> "Program":
+        """With each of its graphs rewritten."""
+        graphs = {name: function(getattr(self, name)) for name in ("outputs", "totals", "shared")}
+        return replace(self, **graphs)  # type: ignore[arg-type]
+
+    @cached_property
+    def rounds(self) -> dict[int, Round]:
+        """What is measured before the step."""
+        return in_rounds(self.totals)
+
+    @cached_property
+    def advance(self) -> Function:
+        """The new shared slots, from the same numbers as the `scalars`."""
+        return Function.cut(self.shared, guarded=True)
+
+    def can_advance(self, numbers: Container[str]) -> bool:
+        """Shared slots stay as they are if no tensor has added to a total that they need."""
+        return all(name in numbers for name in self.advance.inputs)
+
+    @cached_property
+    def numbers(self) -> dict[str, str]:
+        """The dtype of each hyperparameter, count and shared slot that it or a round reads."""
+        functions = self.scalars, *(x.scalars for x in self.rounds.values())
+        return {k: x for own in functions for k, x in own.inputs.items() if k not in self.totals}
+
     @cached_property
     def scalars(self) -> Function:
-        """What is computed once per step: from hyperparameters and counts to working floats.
+        """What is computed once per step: from the `numbers` and the totals to working floats.
 
         The int32 "count" of a tensor's earlier updates corrects bias, and the "index" of the
         optimizer's earlier updates drives the schedule. It is guarded for every backend, which
@@ -110,7 +138,7 @@ class Program:
 
     @cache  # noqa: B019
     def dense(self, guarded: bool) -> Function:
-        """The step of a whole tensor, from the step's scalars, "grad_norm" and the operands."""
+        """The step of a whole tensor, from the step's scalars and the operands."""
         function = Function.cut(self.outputs, self._scalars, guarded)
         return sized(function, self.shape) if self.shape else function
 
@@ -130,7 +158,7 @@ class Program:
 
     @cached_property
     def is_elementwise(self) -> bool:
-        """Whether each element's step, given any global norm, is independent of the others.
+        """Whether each element's step, given the totals, is independent of the others.
 
         How `coded` slots are rounded is apart from that.
         """
@@ -178,51 +206,20 @@ class Program:
         )
 
     def reads(self, name: str) -> bool:
-        """Whether the "update" or a slot depends on an input, such as "param" or "grad_norm"."""
+        """Whether the "update" or a slot depends on an input, such as "param" or "count"."""
         return name in self._inputs
-
-    def step_scalars(
-        self, ops: Ops, hypers: Mapping[str, Any], count: Any, index: Any
-    ) -> dict[str, Any]:
-        """Run `scalars`, on Python numbers or the backend's own scalars."""
-        return call_on_scalars(ops, self.scalars, {**hypers, "count": count, "index": index})
 
     def initial_values(self, ops: Ops, hypers: Mapping[str, Any]) -> dict[str, Any]:
         """Run `initial`, on Python numbers or the backend's own scalars."""
         return call_on_scalars(ops, self.initial, hypers)
 
     def __str__(self) -> str:
-        known: dict[str, str] = {}
-        lines, numbers, passes = [], count(), count(1)
-
-        def add(heading: str, body: list[str]) -> None:
-            lines.extend([f"{heading}:", *(f"  {line}" for line in body)] if body else [])
-
-        add("once a step", listing(self.scalars, numbers, known))
-        steps = self.schedule(Target(flat_blocks=False))
-        known |= {name: str(sized(x.length, self.shape)) for name, x in steps.extents.items()}
-        for step in steps.steps:
-            if isinstance(step, Call):
-                *args, result = step.arrays
-                known[result] = f"%{next(numbers)}"
-                call = f"{step.node.op}({', '.join(known[name] for name in args)})"
-                add("in a library", [f"{known[result]} = {call}"])
-            elif isinstance(step, Loop):
-                kernel, names, heading = step.kernel, step.names, f"pass {next(passes)}"
-                own = {arg: known.get(name, name) for arg, name in names.items()}
-                add(f"{heading}, for each tensor", listing(kernel.setup, numbers, own))
-                body = listing(kernel.body, numbers, own)
-                for arg in kernel.body.outputs:
-                    if kind := dict(kernel.sums).get(arg):
-                        body.append(f"{(number := f'%{next(numbers)}')} = {kind}({own[arg]})")
-                        known[names[arg]] = number
-                    elif arg in self.outputs:
-                        body.append(f"{arg} <- {own[arg]}")
-                    else:
-                        known[names[arg]] = own[arg]
-                shape = f" of {sized(step.sizes, self.shape)}" if self.shape else ""
-                add(f"{heading}, for each element{shape}", body)
-        return "\n".join(lines)
+        report = Report(self.shape)
+        for own in self.rounds.values():
+            report.add(own.scalars, own.schedule(speculate=False), " of the model")
+        report.add(self.scalars, self.schedule(Target(flat_blocks=False)))
+        report.add_shared(self.advance)
+        return "\n".join(report.lines)
 
     @cache  # noqa: B019
     def _graphs(self, output: str, decoded: bool) -> tuple[Graph, ...]:
@@ -244,25 +241,9 @@ class Program:
     @cached_property
     def _inputs(self) -> frozenset[str]:
         rest = [node for name, node in self.outputs.items() if name != "param"]
-        return frozenset(node.attrs[0] for node in ordered(rest) if node.op == "input")
+        graph = ordered([*rest, *self.totals.values()])
+        return frozenset(node.attrs[0] for node in graph if node.op == "input")
 
     @cached_property
     def _scalars(self) -> dict[Node, str]:
-        """Names for the per-step floats that the rest of the graph reads."""
-        if self.whole:
-            return self.whole._scalars
-        graph = ordered(self.outputs.values())
-        floats = {node for node in graph if node.level == Level.STEP and node.dtype in FORMATS}
-        read = [node for node in ordered(self.outputs.values(), floats) if node in floats]
-        return {node: f"{SCALAR}{at}" for at, node in enumerate(read)}
-
-
-def gradient_norm(grad_dtype: str, work: str) -> Node:
-    return norm(load(symbol("grad", real(grad_dtype), Level.ELEMENT), work)).node
-
-
-@cache
-def norm_schedule(grad_dtype: str, work: str, speculate: bool) -> KernelSchedule:
-    """From all gradients to the "grad_norm". The exchanges are alike for every dtype."""
-    graph = rewritten({"grad_norm": gradient_norm(grad_dtype, work)})
-    return schedule((tuple(graph.items()),), Options(speculate=speculate, over_model=True))
+        return self.whole._scalars if self.whole else scalar_names(self.outputs.values())

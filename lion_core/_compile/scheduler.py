@@ -48,14 +48,12 @@ class Options(NamedTuple):
         ones: The axes of length 1.
         split: The axes along which ranks hold shards.
         speculate: Take a norm's sums in the loop that finds its scale, with a guess of that scale.
-        over_model: Each sum of a whole tensor runs over all tensors.
     """
 
     rank: int | None = None
     ones: tuple[int, ...] = ()
     split: tuple[int, ...] = ()
     speculate: bool = False
-    over_model: bool = False
 
 
 @cache
@@ -233,19 +231,20 @@ class _Scheduler:
             return self._name(x.args[0])
         if x not in self._names:
             source = x.args[0] if x.op == "reshape" else x
-            self._names[x] = source.attrs[0] if source.op == "input" else f"_t{len(self.arrays)}"
+            is_named = source.op == "input" or _is_over_model(source)
+            self._names[x] = source.attrs[0] if is_named else f"_t{len(self.arrays)}"
             array = self._array(self._names[x], x)
             if x.op == "constant":
                 array = Array("extent", x.dtype, x.attrs[0])
             elif x.op in _SUMS:
                 array = array._replace(role="sum")
-            elif (x.level == Level.STEP and x.op == "input") or self._names[x] == "grad_norm":
+            elif x.level == Level.STEP and x.op == "input":
                 array = array._replace(role="scalar", is_shared=True)
             self.arrays.setdefault(self._names[x], array)
         return self._names[x]
 
     def _array(self, name: str, x: Node) -> Array:
-        is_shared = self._options.over_model and not _shape(x)
+        is_shared = x.level == Level.TENSOR and any(map(_is_over_model, ordered([x])))
         role: Any = "temporary" if name.startswith("_") or is_shared else "operand"
         length = math.prod(_shape(x), start=Extent())
         return Array(role, x.dtype, length, _shape(x) == self._full, is_shared)
@@ -283,6 +282,11 @@ def _is_inlined(x: Node, shape: Extents) -> bool:
     return _shape(x) in (shape, ()) or x.dtype == "bool"
 
 
+def _is_over_model(x: Node) -> bool:
+    """Such a reduction has the name of the array that all tensors share."""
+    return x.op in REDUCTIONS and bool(x.attrs)
+
+
 def _is_maximum(x: Node) -> bool:
     return _SUMS.get(x.op) == "reduce_max" and not _shape(x)
 
@@ -291,12 +295,15 @@ def _bits(x: Node) -> Value:
     return Value(x).bitcast(FORMATS[x.dtype].integer) if x.dtype in FORMATS else Value(x)
 
 
-def _stages(graph: list[Node]) -> dict[Node, int]:
+def _stages(graph: list[Node], floor: int = 0) -> dict[Node, int]:
+    """The maxima over the model wait for each other, so that all programs exchange them at once."""
     stages: dict[Node, int] = defaultdict(int)
     for x in graph:
         waits = x.op in (*_SUMS, *_CALLS) or (x.op == "reshape" and _is_elementwise(x.args[0]))
-        stages[x] = max((stages[arg] for arg in x.args), default=0) + waits
-    return stages
+        stage = max((stages[arg] for arg in x.args), default=0) + waits
+        stages[x] = max(stage, floor) if _is_over_model(x) else stage
+    maxima = {stages[x] for x in graph if _is_over_model(x) and _is_maximum(x)}
+    return _stages(graph, max(maxima)) if len(maxima) > 1 else stages
 
 
 def _may_be_early(name: str, outputs: Mapping[str, Node]) -> bool:

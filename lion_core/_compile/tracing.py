@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._clip import clipped
 from .._define.definition import Definition
 from .._define.slot import Axes, Slot, slot_shape
 from .._ir.graph import Extents, Function, Level, Node, ordered, rewritten
+from .._ir.model import flattened
 from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, extents, reshape
 from .._ir.storage import Rounding, add_update, load, stochastic, store
@@ -21,11 +22,13 @@ from .._ir.value import Value, constant, symbol, where
 from .._util.dtypes import COMPLEX, HALF, real, working
 from . import formula, schedule
 from .program import Program
+from .totals import GRAD_NORM
 
 #: None where the formula needs the tensor's form.
 _PROGRAMS: dict[tuple[Any, ...], Program | None] = {}
 #: By their graph, so that shapes which the formula treats alike are updated together.
 _ALIKE: dict[tuple[Any, ...], Program] = {}
+_SHARED: dict[tuple[Any, ...], dict[str, Node]] = {}
 _MOST_AXES = 8
 _COUNT = symbol("count", "int32", Level.STEP)
 
@@ -57,10 +60,19 @@ def program_for(
         flat = _attempt(rule, *key[1:], form, None)
         program = flat or _attempt(rule, *key[1:], form, extents(len(form.shape)))
         assert program
+        if _SHARED.setdefault(key, program.shared) != program.shared:
+            raise formula.mistake(rule, "a shared slot cannot depend on a tensor's shape")
         graph = (*program.slots.items(), program.initial, *program.outputs.values())
+        graph += (*program.totals.items(),)
         program = _ALIKE.setdefault(key + graph, program)
         program = _PROGRAMS[key + form[:2]] = program.of_shape(() if flat else form.shape)
     return program
+
+
+def programs_of_parts(rule: Definition, dtype: str) -> list[Program]:
+    """As `program_for` without a form, for each of a partition's rules or else the rule itself."""
+    parts = [_as_part(program_for(x, dtype), prefix) for prefix, x in rule._parts.items()]
+    return parts or [program_for(rule, dtype)]
 
 
 def reads_shapes(rule: Definition) -> bool:
@@ -92,18 +104,20 @@ def with_scaled_gradient(program: Program, divisor: str, factor: str) -> Program
 
     grad = symbol("grad", dtype, Level.ELEMENT).node
     shaped = [x for x in ordered(program.outputs.values()) if x.op == "reshape" and grad in x.args]
-    given = {x: scaled(Value(x)) for x in shaped or [grad]}
-    return replace(program, outputs=rewritten(program.outputs, plain=False, given=given))
+    given = {x: scaled(Value(x)) for x in [*shaped, grad]}
+    return program.mapped(partial(rewritten, plain=False, given=given))
 
 
 @cache
 def _as_part(program: Program, prefix: str) -> Program:
-    """With the prefix on each hyperparameter, and its lr in proportion to the partition's."""
+    """With the prefix on each hyperparameter and shared slot, and its lr in proportion."""
     if program.shape:
         return _as_part(program.generic, prefix).of_shape(program.shape)
 
+    common = {"count", "index", *program.totals}
+
     def renamed(old: Node) -> Node:
-        if old.op != "input" or old.level != Level.STEP or old.attrs[0] in ("count", "index"):
+        if old.op != "input" or old.level != Level.STEP or old.attrs[0] in common:
             return old
         own = symbol(prefix + old.attrs[0], old.dtype, Level.STEP)
         if old.attrs == ("lr",):
@@ -111,12 +125,20 @@ def _as_part(program: Program, prefix: str) -> Program:
             own = where(own.flushed() == unit, lr, lr / unit * own.flushed())
         return own.node
 
-    code = tuple(
-        step._replace(attrs=(prefix + step.attrs[0],)) if step.op == "input" else step
-        for step in program.initial.code
+    def reading_prefixed(function: Function, results: str = "") -> Function:
+        code = tuple(
+            step._replace(attrs=(prefix + step.attrs[0],)) if step.op == "input" else step
+            for step in function.code
+        )
+        return Function(code, tuple((results + name, at) for name, at in function.results))
+
+    part = program.mapped(partial(rewritten, replace=renamed, plain=False))
+    return replace(
+        part,
+        initial=reading_prefixed(program.initial),
+        shared={prefix + name: new for name, new in part.shared.items()},
+        shared_initial=reading_prefixed(program.shared_initial, prefix),
     )
-    outputs = rewritten(program.outputs, renamed, plain=False)
-    return replace(program, initial=Function(code, program.initial.results), outputs=outputs)
 
 
 def _for_some_tensor(rule: Definition, dtype: str, grad_dtype: str | None) -> Program:
@@ -146,6 +168,8 @@ def _trace(
         for name in rule._hypers
     }
     declared = formula.declared_slots(rule, formula.symbolic(rule, hypers))
+    starts = {name: start for name, (slot, start) in declared.items() if slot.shared}
+    declared = {name: about for name, about in declared.items() if name not in starts}
     axes = {name: slot.axes for name, (slot, _) in declared.items() if slot.axes is not None}
     if shape is None and any(axes.values()):
         raise ShapeNeeded
@@ -158,7 +182,11 @@ def _trace(
 
     p, g = load(operand("param", dtype), work), load(operand("grad", grad_dtype), work)
     old = {name: load(operand(name, kind), work) for name, kind in slots.items()}
+    old |= {name: symbol(name, work, Level.STEP).flushed() for name in starts}
     new = _new_values(rule, hypers, p, g, old)
+    totals = {GRAD_NORM: flattened(g)} if rule.clip and rule.clip.global_norm else {}
+    totals |= {name: new.pop(name) for name in list(new) if name.startswith("_")}
+    shared = {name: _single(rule, name, new.pop(name)) for name in starts}
     new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
 
     rounding = stochastic(_COUNT, g) if rule.rounding == "stochastic" else Rounding(_COUNT, None)
@@ -173,8 +201,8 @@ def _trace(
     outputs |= add_update(p, new["update"], real(dtype), carry, rounding)
     if shape:
         outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
-    starts = Function.cut(_nodes(initial))
-    return Program(work, real(grad_dtype), slots, axes, starts, _nodes(outputs))
+    graphs = _nodes(outputs), _nodes(totals), _nodes(shared), Function.cut(_nodes(starts))
+    return Program(work, real(grad_dtype), slots, axes, Function.cut(_nodes(initial)), *graphs)
 
 
 def _new_values(
@@ -185,7 +213,7 @@ def _new_values(
     if rule.maximize:
         g = -g
     if rule.clip:
-        norm = symbol("grad_norm", g.dtype, Level.TENSOR)
+        norm = symbol(GRAD_NORM, g.dtype, Level.STEP).flushed()
         g = clipped(rule.clip, g, hypers["clip_limit"], hypers["clip_eps"], norm)
     if rule.decay == "l2":
         g = where(decay == 0, g, g + decay * p)
@@ -226,6 +254,16 @@ def _operand(name: str, dtype: str, axes: Axes, shape: Extents | None) -> Value:
         stored = symbol(name, dtype, Level.ELEMENT if axes is None else Level.AXES)
         return reshape(stored, slot_shape(axes, shape, keepdims=True))
     return symbol(name, real(dtype), Level.ELEMENT if axes is None else Level.TENSOR)
+
+
+def _single(rule: Definition, name: str, new: Value) -> Value:
+    if new.node.level > Level.STEP:
+        raise formula.mistake(
+            rule,
+            f"the slot {name!r} is shared, but its new value differs between tensors. "
+            'ex.sum, ex.norm and ex.max give one number for all with over="model"',
+        )
+    return new
 
 
 def _fitted(

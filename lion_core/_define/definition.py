@@ -173,6 +173,11 @@ class Definition(Fields):
     def _all_slots(self) -> dict[str, Slot]:
         return {**self._slots_of(MATRIX.shape), **self._slots_of(VECTOR.shape)}
 
+    @cached_property
+    def _shared(self) -> tuple[str, ...]:
+        """The names of its shared slots."""
+        return tuple(name for name, slot in self._all_slots.items() if slot.shared)
+
     def _slot_shape(self, name: str, shape: Any, keepdims: bool = False) -> tuple[int, ...]:
         """For a parameter of that shape. The carry has all of its axes."""
         return slot_shape(self._slots_of(shape).get(name, Slot()).axes, shape, keepdims)

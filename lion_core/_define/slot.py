@@ -20,6 +20,9 @@ class Slot:
         twin: The slot that takes its values where a port transposes, as for rows and columns.
         second_moment: It is a divisor that float16 would round to 0, such as a mean of squares.
             `slot_dtype="float16"` then keeps it in float32.
+        shared: It is one scalar for the whole model. Its new value may come from settings,
+            `s.step`, reductions with `over="model"` and other shared slots. Each group of a torch
+            optimizer, and each part of a `Partition`, computes it with its own settings.
     """
 
     initial: float = 0.0
@@ -27,8 +30,13 @@ class Slot:
     axes: Axes = None
     twin: str | None = None
     second_moment: bool = False
+    shared: bool = False
 
     def __post_init__(self) -> None:
+        if self.shared:
+            if self.axes:
+                raise ValueError(f"a shared slot is one scalar, but got axes={self.axes!r}")
+            object.__setattr__(self, "axes", ())
         if self.axes is not None:
             if not isinstance(self.axes, tuple | list) or any(
                 type(a) is not int for a in self.axes

@@ -1,16 +1,18 @@
 """The functions that a rule's `update` may call. Each gives the same bits on every backend."""
 
+import builtins
 import math
 from collections.abc import Sequence
 from typing import Literal
 
-from . import matrices, powers, reductions, value
+from . import matrices, model, powers, reductions, value
 from .graph import Level
 from .shapes import FORM, ShapeNeeded, checked_axes, current_form
 from .symbol import WORK, Number, Symbol, as_condition, as_number
 from .value import Value
 
 Axis = int | Sequence[int]
+Over = Literal["tensor", "model"]
 
 
 def sqrt(x: Number) -> Symbol:
@@ -45,17 +47,36 @@ def where(condition: Symbol | bool, a: Number, b: Number) -> Symbol:
 
 def minimum(a: Number, b: Number) -> Symbol:
     """The smaller of the two, and NaN if either is."""
-    return _keeping_nan(value.clamp_max(as_number(a), as_number(b)), as_number(b))
+    return Symbol(value.smaller(as_number(a), as_number(b)))
 
 
 def maximum(a: Number, b: Number) -> Symbol:
     """The larger of the two, and NaN if either is."""
-    return _keeping_nan(value.clamp_min(as_number(a), as_number(b)), as_number(b))
+    return Symbol(value.larger(as_number(a), as_number(b)))
 
 
-def norm(x: Symbol, axis: Axis | None = None) -> Symbol:
-    """The Euclidean norm of a whole tensor, however it is sharded, or along some of its axes."""
-    return Symbol(reductions.norm(as_number(x), _reduced_axes("norm", x, axis)))
+def clip(x: Number, low: Number, high: Number) -> Symbol:
+    """`x` within these bounds, and NaN if any of the three is."""
+    return minimum(maximum(x, low), high)
+
+
+def sum(x: Symbol, axis: Axis | None = None, *, over: Over = "tensor") -> Symbol:
+    """The sum of a whole tensor, or along some axes. It is NaN if an element is not finite.
+
+    With `over="model"` it is one number for all tensors that have this rule and a gradient, on any
+    threads and shards. Those that a formula takes together cost one more pass over what they read.
+    """
+    return _reduced("sum", x, axis, over)
+
+
+def max(x: Symbol, axis: Axis | None = None, *, over: Over = "tensor") -> Symbol:
+    """The largest element of a whole tensor, along some axes, or over the model as in `sum`."""
+    return _reduced("max", x, axis, over)
+
+
+def norm(x: Symbol, axis: Axis | None = None, *, over: Over = "tensor") -> Symbol:
+    """The Euclidean norm of a whole tensor, along some axes, or over the model as in `sum`."""
+    return _reduced("norm", x, axis, over)
 
 
 def rms(x: Symbol, axis: Axis | None = None) -> Symbol:
@@ -117,15 +138,23 @@ def orthogonalize(
     if len(factors) != len(split) or any(x.shape for x in factors):
         raise TypeError("scales must hold one number for each part of split")
     shares = [share // math.gcd(*split) for share in split]
-    if split and (height := math.prod(current_form().shape[at] for at in rows)) % sum(shares):
+    if split and (height := math.prod(current_form().shape[at] for at in rows)) % builtins.sum(
+        shares
+    ):
         raise ValueError(f"its {height} outputs cannot be split in the proportions {tuple(split)}")
     is_short = precision == "bfloat16" and tensor.dtype == "float32"
     iteration = matrices.Iteration(steps, as_number(eps), eps_in_max, is_short)
     return Symbol(matrices.orthogonalized(tensor, rows, columns, iteration, shares, factors))
 
 
-def _keeping_nan(result: Value, b: Value) -> Symbol:
-    return Symbol(value.where(b == b, result, b))
+def _reduced(kind: str, x: Symbol, axis: Axis | None, over: Over) -> Symbol:
+    if over == "tensor":
+        return Symbol(reductions.KINDS[kind].reduce(as_number(x), _reduced_axes(kind, x, axis)))
+    if over != "model":
+        raise TypeError(f"over must be 'tensor' or 'model', got {over!r}")
+    if axis is not None:
+        raise TypeError(f"ex.{kind} takes either an axis or over='model'")
+    return Symbol(model.total(kind, as_number(x)))
 
 
 def _reduced_axes(function: str, x: Symbol, axis: Axis | None) -> tuple[int, ...] | None:

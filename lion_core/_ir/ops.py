@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -254,6 +254,10 @@ class Ops(ABC):
 
     def encoded_from(self, codes: Any, x: Any, phase: Any) -> Any:
         return codes
+
+    def total_of(self, total: Any, kind: str, terms: Iterable[Any]) -> Any:
+        """`total`, which has the derivative of the "sum", "norm" or "max" of all these terms."""
+        return total
 
     def norm_of(self, norm: Any, *tensors: Any) -> Any:
         """`norm`, which has the derivative of the Euclidean norm of `tensors`."""

@@ -1,13 +1,15 @@
-"""Norms and means that do not depend on the order in which a tensor's elements are visited.
+"""Norms, sums and maxima that do not depend on the order in which a tensor's elements are visited.
 
 Terms are scaled by the largest magnitude, cut into fixed-point limbs and summed as integers.
 `axes` is None in a graph without shapes. Otherwise the result keeps those axes, with length 1.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .._util.dtypes import FORMATS
-from .value import Value, clamp_max, clamp_min, constant, either, primitive, sqrt, where
+from .value import Value, clamp_max, clamp_min, constant, either, larger, primitive, sqrt, where
 
 Axes = tuple[int, ...] | None
 
@@ -34,11 +36,40 @@ def rms(x: Value, axes: Axes = None) -> Value:
 
 def mean(x: Value, axes: Axes = None) -> Value:
     """NaN if an element is not finite, and 0 of no element."""
-    top, unit, y = scaled(x, axes)
-    offsets = _offsets(x, axes)
-    sums = [_sum(limb + _SIGNED_OFFSET, axes) - offsets for limb in _limbs(y, *_SIGNED_BITS)]
-    finite = _joined(sums, x.dtype, *_SIGNED_BITS) / _size(x, axes) * unit
-    return _marked("mean", where(top < FORMATS[x.dtype].exponent_mask, finite, math.nan), x, axes)
+    return _marked("mean", _signed_sum(x, axes, _size(x, axes)), x, axes)
+
+
+def total(x: Value, axes: Axes = None) -> Value:
+    """The sum, and NaN if an element is not finite."""
+    return _marked("mean", _signed_sum(x, axes), x * _size(x, axes), axes)
+
+
+def largest(x: Value, axes: Axes = None) -> Value:
+    """NaN if an element is NaN, and -inf of no element. Each sign has a maximum of integers."""
+    layout = FORMATS[x.dtype]
+    infinity, bits = layout.exponent_mask, x.bitcast(layout.integer) & layout.magnitude_mask
+    above = _reduced(
+        "max", layout.integer, where(x < 0, 0, clamp_max(bits, infinity + 1) + 1), axes
+    )
+    below = _reduced("max", layout.integer, where(x < 0, infinity - bits, 0), axes)
+    result = where(above > 0, (above - 1).bitcast(x.dtype), -(infinity - below).bitcast(x.dtype))
+    result = where(above > infinity + 1, math.nan, result)
+    weighted = where(x == result, x, 0) / share(x == result, x.dtype, axes)
+    return _marked("mean", result, weighted, axes)
+
+
+class Kind(NamedTuple):
+    """A reduction that can run over the whole model, and how two of its results become one."""
+
+    reduce: Callable[..., Value]
+    join: Callable[[Value, Value], Value]
+
+
+KINDS = {
+    "sum": Kind(total, lambda a, b: a + b),
+    "norm": Kind(norm, lambda a, b: sqrt(a * a + b * b)),
+    "max": Kind(largest, larger),
+}
 
 
 def share(condition: Value, dtype: str, axes: Axes = None) -> Value:
@@ -58,6 +89,15 @@ def scaled(x: Value, axes: Axes, bound: Value | None = None) -> tuple[Value, Val
     unit = clamp_max(unit, layout.power_of_two(layout.bias - 1))
     y = x.raw("multiply", (2 * layout.power_of_two(0) - unit).bitcast(x.dtype))
     return top, unit.bitcast(x.dtype), y
+
+
+def _signed_sum(x: Value, axes: Axes, divisor: Value | None = None) -> Value:
+    top, unit, y = scaled(x, axes)
+    offsets = _offsets(x, axes)
+    sums = [_sum(limb + _SIGNED_OFFSET, axes) - offsets for limb in _limbs(y, *_SIGNED_BITS)]
+    finite = _joined(sums, x.dtype, *_SIGNED_BITS)
+    finite = finite if divisor is None else finite / divisor
+    return where(top < FORMATS[x.dtype].exponent_mask, finite * unit, math.nan)
 
 
 def _limbs(term: Value, first_bits: int, later_bits: int) -> list[Value]:

@@ -150,3 +150,13 @@ def clamp_min(x: Value, low: Operand) -> Value:
 def clamp_max(x: Value, high: Operand) -> Value:
     """The smaller of the two, and NaN where `x` is NaN."""
     return where(x > high, high, x)
+
+
+def larger(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return where(b == b, clamp_min(a, b), b)
+
+
+def smaller(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return where(b == b, clamp_max(a, b), b)

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType
 
 from lion_core import Rule
-from lion_core._backend import Job, Program, global_norm, norm_in
+from lion_core._backend import Job, Program, measure, model_totals
 from lion_core._util.dtypes import HALF
 
 from .. import kernels
@@ -56,7 +56,7 @@ def run(
     numbers = []
     for program, rule in places:
         values = {**rule._hypers, **live, "count": count, "index": count}
-        numbers.append({k: JAX.constant(values[k], x) for k, x in program.scalars.inputs.items()})
+        numbers.append({k: JAX.constant(values[k], x) for k, x in program.numbers.items()})
     arrays, tree = jax.tree.flatten((count, numbers, [job.operands for job in jobs]))
     outputs = tuple((at, x) for at, job in enumerate(jobs) for x in (*wanted, *job.program.slots))
     programs, sources = tuple(job.program for job in jobs), tuple(places[key] for key in keys)
@@ -133,17 +133,16 @@ class _Step:
         return [results[at][name] for at, name in self.outputs]
 
     def _shared(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
-        """For each set of numbers, the step's scalars and any "grad_norm"."""
-        gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
-        norms = global_norm(JAX, gradients, partial(kernels.norm, XLA) if fused else norm_in)
+        """For each set of numbers, the step's scalars."""
+        how = partial(kernels.measure, XLA) if fused else measure
+        totals = model_totals(JAX, jobs, [numbers[at] for at in self.sources], how)
         shared = {}
         for at, program in dict(zip(self.sources, self.programs, strict=True)).items():
+            given = numbers[at] | {x: JAX.constant(totals[x], program.work) for x in program.totals}
             if fused:
-                shared[at] = kernels.scalars(XLA, program.generic.scalars, numbers[at])
+                shared[at] = kernels.scalars(XLA, program.generic.scalars, given)
             else:
-                shared[at] = _scalars(program.generic, numbers[at], count)
-            if program.reads("grad_norm"):
-                shared[at]["grad_norm"] = norms[program.work]
+                shared[at] = _scalars(program.generic, given, count)
         return shared
 
 

@@ -1,7 +1,7 @@
 """The primitives in JAX, with the derivatives of the real arithmetic that they stand for."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -97,6 +97,12 @@ class JaxOps(Ops):
 
     def rounded_from(self, x: Array, source: Array) -> Array:
         return _rounded_from(x, source)
+
+    def total_of(self, total: Array, kind: str, terms: Iterable[Array]) -> Array:
+        if kind == "norm":
+            return self.norm_of(total, *terms)
+        reduce = jnp.sum if kind == "sum" else partial(jnp.max, initial=-jnp.inf)
+        return _rounded_from(total, reduce(jnp.stack([reduce(x) for x in terms])))
 
     def norm_of(self, norm: Array, *tensors: Array) -> Array:
         return _norm_of(norm, tensors)

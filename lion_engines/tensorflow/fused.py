@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import Job, Program, global_norm
+from lion_core._backend import Job, Program, model_totals
 from lion_core._frontend import slot_shape
 from lion_core._util.checks import MAX_COUNT
 
@@ -133,20 +133,16 @@ def _by_kernels(updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
 
 def _run(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> list[dict[str, Any]]:
     """Each job's operands after the step."""
-    gradients = [(x["grad"], p.grad_dtype, p.work) for p, x in jobs if p.reads("grad_norm")]
-    norms = global_norm(TF, gradients, partial(kernels.norm, XLA))
+    numbers = {**hypers, "count": count, "index": count}
+    numbers |= model_totals(TF, jobs, [numbers] * len(jobs), partial(kernels.measure, XLA))
     batches, results = defaultdict(list), dict[int, Any]()
     for at in sorted(range(len(jobs)), key=lambda at: jobs[at].program.shape):
         program = jobs[at].program
         batches[program.generic, program.schedule(kernels.target(program))].append(at)
-    numbers, scalars = {**hypers, "count": count, "index": count}, {}
+    scalars = {}
     for (program, schedule), places in batches.items():
         if program not in scalars:
-            read = program.scalars.inputs.items()
-            inputs = {name: tf.reshape(TF.constant(numbers[name], x), ()) for name, x in read}
-            scalars[program] = kernels.scalars(XLA, program.scalars, inputs)
-        norm = {"grad_norm": norms[program.work]} if program.reads("grad_norm") else {}
-        tensors = [jobs[at].operands for at in places]
-        new = kernels.step(XLA, schedule, scalars[program] | norm, tensors)
+            scalars[program] = kernels.scalars(XLA, program.scalars, numbers)
+        new = kernels.step(XLA, schedule, scalars[program], [jobs[at].operands for at in places])
         results |= zip(places, new, strict=True)
     return [job.operands | results[at] for at, job in enumerate(jobs)]

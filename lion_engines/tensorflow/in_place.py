@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import Function, Job, Program, ordered, shared_inputs
+from lion_core._backend import Function, Job, Program, ordered, step_numbers, step_scalars
 from lion_core._util.checks import MAX_COUNT
 
 from .ops import TF, as_reals, compile_once, evaluate, from_reals
@@ -56,7 +56,8 @@ def apply_updates(
         Job(x.program, {} if isinstance(x.grad, tf.IndexedSlices) else {"grad": as_reals(x.grad)})
         for x in updates
     ]
-    shared = shared_inputs(TF, jobs, hypers, count)
+    numbers = step_numbers(TF, list(map(_measured, updates, jobs)), hypers, count)
+    shared = step_scalars(TF, jobs, numbers)
     inside_xla, results = in_xla() and not is_spare, []
     for (program, grad, variables, small), job in zip(updates, jobs, strict=True):
         # A product is faster, and on an accelerator only possible, with its sizes.
@@ -73,6 +74,16 @@ def apply_updates(
         else:
             results.append(_compiled(kernel, TF.platform)(values))
     return results
+
+
+def _measured(update: Update, job: Job) -> Job:
+    """With all that its terms of the totals read."""
+    names = {name for own in job.program.rounds.values() for name in own.operands}
+    operands = job.operands | update.values
+    for name, x in update.variables.items():
+        if name in names:
+            operands[name] = as_reals(tf.raw_ops.ReadVariableOp(resource=x.handle, dtype=x.dtype))
+    return Job(job.program, operands)
 
 
 @cache

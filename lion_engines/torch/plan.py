@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import KernelSchedule, Layout, Program, Shard, norm_schedule, waves
+from lion_core._backend import KernelSchedule, Layout, Program, Round, Shard, waves
 from lion_core._util.dtypes import name_of, to_numpy
 
 from . import sharding
@@ -52,6 +52,10 @@ class Kind(NamedTuple):
         """Whether the order of the elements matters."""
         return bool(self.schedule.rank or self.program.coded)
 
+    def gathers_for(self, totals: Round) -> bool:
+        """Whether a round needs whole tensors, to decode the blocks of an 8-bit slot."""
+        return self.gathered and any(name in self.program.coded for name in totals.operands)
+
     @property
     def by_size(self) -> bool:
         """Plain operations and libraries want equal sizes together. Ranks must agree."""
@@ -59,14 +63,14 @@ class Kind(NamedTuple):
 
 
 class Runners(NamedTuple):
-    """Those of a batch: one for each of its waves, and one for the global norm if it reads that.
+    """Those of a batch: one for each of its waves, and by their numbers for its program's rounds.
 
     Attributes:
         staged: For a batch that is `owned`, those of its earlier stages, as they are first needed.
     """
 
     waves: list[tuple[slice, Runner]]
-    norm: Runner | None
+    rounds: dict[int, Runner]
     staged: dict[Any, Any]
 
 
@@ -96,7 +100,7 @@ class Batch:
             places.sort(key=lambda at: (-entries[at].param.numel(), entries[at].param.shape))
         program, own = kind.program, [entries[at] for at in places]
         self.kind, self.places, self.names = kind, places, ("param", *program.slots)
-        self.path, self.clips = own[0].path, program.reads("grad_norm")
+        self.path = own[0].path
         self._is_all = places == list(range(len(entries)))
 
         shared = [_scalars_of(entry, program) for entry in own]
@@ -228,9 +232,7 @@ def _kind(entry: Entry, choose: ChooseMode, turn: int) -> Kind:
         aligned = _is_direct(entry, program, mode)
     schedule = staged.schedule(target_of(mode, param.device, staged.multiplies), split or ())
     # Ranks may differ in their mode, but those that exchange anything must have the same batches.
-    exchanges = groups and (
-        program.reads("grad_norm") or split is None or not program.is_elementwise
-    )
+    exchanges = groups and (program.totals or split is None or not program.is_elementwise)
     is_joined = mode in ("fused", "triton") and not exchanges
     scalars = id(param) if entry.by_rows else None if is_joined else _scalars_of(entry, program)
     where = param.device, groups, bool(placement), aligned, split is None, staged is not program
@@ -259,10 +261,11 @@ def _runners(kind: Kind, params: Sequence[Tensor], sets: Sequence[int]) -> Runne
     """`sets` has the number of each tensor's set of scalars."""
     schedule, program = kind.schedule, kind.program
     rows = [Shard.whole((size_in_reals(sharding.local(x)),)) for x in params]
+    wholes = [Shard.whole((size_in_reals(x),)) for x in params]
     if schedule.rank:
         shards = [sharding.shard_of(x) if schedule.split else Shard.whole(x.shape) for x in params]
     else:
-        shards = [Shard.whole((size_in_reals(x),)) for x in params] if kind.gathered else rows
+        shards = wholes if kind.gathered else rows
     is_cached = bool(schedule.rank) and kind.device.type == "cpu"
     is_copied = kind.gathered or (kind.row_major and not all(x.is_contiguous() for x in params))
     parts = waves(
@@ -272,7 +275,11 @@ def _runners(kind: Kind, params: Sequence[Tensor], sets: Sequence[int]) -> Runne
     layout, starts = cache(partial(Layout, schedule)), tuple(size * number for number in sets)
     layouts = ((x, layout(tuple(shards[x]), scalars=starts[x])) for x in parts)
     found = [(x, runner_for(kind.mode, own, kind.device)) for x, own in layouts]
-    if not program.reads("grad_norm"):
-        return Runners(found, None, {})
-    norm = norm_schedule(program.grad_dtype, program.work, speculate=kind.mode == "fused")
-    return Runners(found, runner_for(kind.mode, Layout(norm, rows), kind.device), {})
+    rounds = {}
+    for number, own in program.rounds.items():
+        is_whole = kind.gathers_for(own)
+        cut = own.schedule(kind.mode == "fused", (0,) if kind.groups and not is_whole else ())
+        sets_of = [len(own.scalars.outputs) * to_numpy(own.work).itemsize * at for at in sets]
+        measured = Layout(cut, wholes if is_whole else rows, scalars=sets_of)
+        rounds[number] = runner_for(kind.mode, measured, kind.device)
+    return Runners(found, rounds, {})

@@ -46,7 +46,7 @@ class RowWork(Work):
             rows = _rows(self.kind.schedule, self._shape[0], size_in_reals(table), addresses)
             self._step = rows.prepare(ids.numel(), ids.data_ptr())
             self._check_range(self._step)
-        self.values = batch.runners.waves[0][1].scalars(self.kind.program.scalars, inputs)
+        self.start(inputs)
 
     def update(self) -> Iterator[list[Part]]:
         if self._step:

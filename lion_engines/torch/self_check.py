@@ -18,8 +18,9 @@ from lion_core._backend import (
     Program,
     Shard,
     Target,
-    norm_schedule,
+    call_on_scalars,
     run,
+    step_numbers,
 )
 from lion_core._backends.triton import CHUNK, TILES
 from lion_core._frontend import filled, slot_shape
@@ -85,8 +86,8 @@ def _check(
     random = np.random.default_rng(0)
     shapes = [_scratch_shape(program.shape, schedule)] * 2 if program.shape else _ROWS
     layout = Layout(schedule, list(map(Shard.whole, shapes)))
-    norm = norm_schedule(program.grad_dtype, program.work, speculate=False)
-    norm_layout = Layout(norm, [Shard.whole((math.prod(shape),)) for shape in shapes])
+    rows = [Shard.whole((math.prod(shape),)) for shape in shapes]
+    hypers = hypers | call_on_scalars(NUMPY, program.shared_initial, hypers)
     program = program.generic.of_shape(shapes[0]) if program.shape else program
     dtypes = {name: x.dtype for name, x in program.outputs.items()} | {"grad": program.grad_dtype}
 
@@ -112,15 +113,18 @@ def _check(
         grads = drawn("grad", [np.inf, np.nan] if tile == TILES[-1] else edges)
         given = {**expected, "grad": grads}
         jobs = [Job(program, {name: x[at] for name, x in given.items()}) for at in range(2)]
-        results = run(NUMPY, jobs, hypers, step)
+        results = run(NUMPY, jobs, step_numbers(NUMPY, jobs, hypers, step))
         expected = {name: [np.ravel(result[name]) for result in results] for name in expected}
 
         runner, tensors = triton.TritonRunner(layout, device, tile), {"grad": placed(grads)}
         count = capture.on_device(step, device) if capturable else step
-        values = runner.scalars(program.scalars, [{**hypers, "count": count, "index": count}])
-        if program.reads("grad_norm"):
-            list(triton.TritonRunner(norm_layout, device).run(tensors, values))
-        list(runner.run(tensors | found, values))
+        numbers = {**hypers, "count": count, "index": count}
+        for totals in program.rounds.values():
+            measuring = triton.TritonRunner(Layout(totals.schedule(False), rows), device)
+            values = measuring.scalars(totals.scalars, [numbers])
+            list(measuring.run(tensors | found, values))
+            numbers |= {name: values[name] for name in totals.terms}
+        list(runner.run(tensors | found, runner.scalars(program.scalars, [numbers])))
         torch.testing.assert_close(
             {name: [x.cpu() for x in own] for name, own in found.items()},
             {name: list(map(to_tensor, arrays)) for name, arrays in expected.items()},

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lion_core._backend import BLOCK, Shard
+from lion_core._backend import BLOCK, Program, Shard
 
 from .private import is_share_of, specs_and_shards
 
@@ -19,10 +19,10 @@ PLAIN = Tensor, torch.nn.Parameter
 
 
 class Peers(NamedTuple):
-    """Ranks that each update other tensors, and a device for each precision that they clip in."""
+    """Ranks that each update other tensors, and a device for each program with totals."""
 
     group: Any
-    devices: dict[str, torch.device]
+    programs: dict[Program, torch.device]
 
 
 def _loaded_class(module: str, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""One step of checked batches: the global norm, and then each batch's schedule."""
+"""One step of checked batches: the totals over the model, and then each batch's schedule."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from lion_core._backend import WORKSPACE, Layout, Shard, join_precisions, norm_schedule, waves
+from lion_core._backend import WORKSPACE, Function, Layout, Shard, waves
 
 from .memory import as_rows
 from .owners import on_owners, route_of
@@ -16,22 +16,18 @@ from .plan import Batch, Selected
 from .private import set_grad_enabled
 from .runners.addresses import Operands, by_operand
 from .runners.choice import runner_for, target_of
-from .runners.ops import TorchOps
+from .runners.ops import compute
 from .runners.runner import Inputs, Part, Runner, Values
 from .sharding import (
-    Groups,
     Peers,
     awaited,
-    combine_shards,
     dense_like,
     gathered,
     placed_like,
     shard_of,
     shards_of,
 )
-
-#: A schedule that is under way, and the process groups that hold the rest of its tensors.
-_Run = tuple[Groups, Iterator[list[Part]]]
+from .totals import Measuring, model_totals, run_together
 
 
 class Work:
@@ -45,15 +41,32 @@ class Work:
                 self._grads = list(map(dense_like, self._grads, self._written))
         elif batch.written.addresses and batch.grads.addresses:
             self._addresses = batch.written.addresses | batch.grads.addresses
-        self.values = batch.runners.waves[0][1].scalars(self.kind.program.scalars, inputs)
+        self._inputs = inputs
+        if not self.kind.program.totals:
+            self.start(inputs)
 
-    def measure(self) -> Iterator[list[Part]]:
-        """Adds the "grad_norm" to the `values`."""
-        grads, addresses = Operands(), self._addresses and {"grad": self._addresses["grad"]}
+    def start(self, inputs: Inputs) -> None:
+        self.values = self.batch.runners.waves[0][1].scalars(self.kind.program.scalars, inputs)
+
+    def with_totals(self, totals: Values) -> Inputs:
+        return [{**numbers, **totals} for numbers in self._inputs]
+
+    def measure(self, number: int, totals: Values) -> Measuring:
+        """Its part in a round, given the totals of the earlier ones."""
+        kind, own, runner = self.kind, self.kind.program.rounds[number], self.batch.runners.rounds
+        rows, addresses = (
+            Operands(),
+            self._addresses and {x: self._addresses[x] for x in own.operands},
+        )
         if not addresses:
-            grads, _ = as_rows({"grad": list(map(awaited, self._grads))}, row_major=False)
-        assert self.batch.runners.norm
-        return self.batch.runners.norm.run(grads, self.values, addresses)
+            every = by_operand(self.batch.names, self._written) | {"grad": self._grads}
+            part = gathered if kind.gathers_for(own) else awaited
+            held = {name: list(map(part, every[name])) for name in own.operands}
+            rows, _ = self._rows(held, any(name in kind.program.coded for name in held))
+        inputs = self.with_totals(totals)
+        values = runner[number].scalars(own.scalars, inputs) if own.scalars.code else {}
+        groups = () if kind.gathers_for(own) else kind.groups
+        return Measuring(own, values, (groups, runner[number].run(rows, values, addresses)))
 
     def begin(self) -> Iterator[list[Part]]:
         """Of an `owned` batch: puts this rank's pieces of what is orthogonalised in `stage`."""
@@ -70,7 +83,9 @@ class Work:
         dtype, (runner, names) = getattr(torch, kind.program.work), known["before"]
         self.stage = [x.new_empty(x.shape, dtype=dtype) for x in shards_of(params)]
         held = {name: list(map(awaited, x)) for name, x in every.items() if name in names}
-        yield from runner.run(self._rows(held | {"update": self.stage})[0], self.values)
+        yield from runner.run(
+            self._rows(held | {"update": self.stage}, kind.row_major)[0], self.values
+        )
 
     def orthogonalize(self, tensors: list[Tensor]) -> None:
         """In place, those whole tensors of the `stage` that this rank owns."""
@@ -113,7 +128,8 @@ class Work:
         if kind.distributed:
             part = gathered if kind.gathered else awaited
             held = {name: list(map(part, tensors)) for name, tensors in own.items()}
-        rows, copies = self._rows(held | {"update": self.stage[wave]} if kind.owned else held)
+        staged = {"update": self.stage[wave]} if kind.owned else {}
+        rows, copies = self._rows(held | staged, kind.row_major)
         yield from runner.run(rows, self.values)
         for tensor, copy in copies:
             tensor.copy_(copy)
@@ -122,10 +138,12 @@ class Work:
                 if whole is not tensor:
                     tensor.copy_(placed_like(whole, tensor))
 
-    def _rows(self, held: Operands) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
+    def _rows(
+        self, held: Operands, row_major: bool
+    ) -> tuple[Operands, list[tuple[Tensor, Tensor]]]:
         """As a runner takes them, and the copies to write back."""
         kind = self.kind
-        rows, copies = as_rows(held, kind.row_major)
+        rows, copies = as_rows(held, row_major)
         for name in kind.program.axes.keys() & held.keys():
             stored = rows[name]
             rows[name] = [x.to(kind.device, getattr(torch, kind.program.work)) for x in stored]
@@ -133,34 +151,41 @@ class Work:
         return rows, copies
 
 
-def take_step(works: Sequence[Work], peers: Peers | None = None) -> None:
-    """Update all tensors. The global norm also covers the tensors of the `peers`."""
+def take_step(works: Sequence[Work], peers: Peers | None = None) -> Values:
+    """Update all tensors. Returns the totals, which also cover the tensors of the `peers`."""
     was_enabled = torch.is_grad_enabled()
     try:
         set_grad_enabled(False)
-        clipped = [work for work in works if work.batch.clips]
-        if clipped or peers:
-            norms = _global_norm(clipped, peers)
-            for work in clipped:
-                norm, device = norms[work.kind.program.work], work.kind.device
-                work.values["grad_norm"] = TorchOps().placed(norm, device).to(device)
+        measured = [work for work in works if work.kind.program.totals]
+        totals = model_totals(measured, peers) if measured or peers else {}
+        for work in measured:
+            work.start(work.with_totals(totals))
 
         if owned := [work for work in works if work.kind.owned]:
             _orthogonalize(owned)
         # Sharded batches share their collectives. The rest go in turn, as they may share memory.
         if sharded := [(x.kind.groups, x.update()) for x in works if x.kind.schedule.split]:
-            _run_together(sharded)
+            run_together(sharded)
         for work in works:
             if not work.kind.schedule.split:
                 for _ in work.update():  # Its sums are complete as they are.
                     pass
     finally:
         set_grad_enabled(was_enabled)
+    return totals
+
+
+def evaluate(function: Function, numbers: Values, works: Sequence[Work]) -> Values:
+    """A function of scalars, where this step has run, and without waiting for a device."""
+    if not works:
+        return compute(function, numbers, torch.device("cpu"))
+    work = max(works, key=lambda work: work.kind.device.type != "cpu")
+    return work.batch.runners.waves[0][1].evaluate(function, numbers)
 
 
 def _orthogonalize(works: Sequence[Work]) -> None:
     """All batches share the collectives, and the ranks share the work."""
-    _run_together([(work.kind.groups, work.begin()) for work in works])
+    run_together([(work.kind.groups, work.begin()) for work in works])
     places = [(work, at) for work in works for at in range(len(work.stage))]
 
     def on_whole(tensors: dict[int, Tensor]) -> None:
@@ -169,36 +194,3 @@ def _orthogonalize(works: Sequence[Work]) -> None:
 
     routes = [route for work in works for route in work.batch.runners.staged["routes"]]
     on_owners([work.stage[at] for work, at in places], routes, on_whole)
-
-
-def _run_together(runs: Sequence[_Run], peers: Groups = ()) -> None:
-    """Take each to its next exchange, complete the sums, and go on."""
-    while due := [(groups, parts) for groups, run in runs if (parts := next(run, None))]:
-        combine_shards([(groups, x.kind, x.total) for groups, parts in due for x in parts])
-        if len(due) == 1 and not peers:
-            continue
-        sums = list(zip(*([x for x in parts if x.is_shared] for _, parts in due), strict=True))
-        totals = [torch.cat([x.total.to(same[0].total.device) for x in same]) for same in sums]
-        joined = [
-            (peers, kind, x.sum(0, True) if kind == "reduce_sum" else x.amax(0, True))
-            for ((kind, _, _), *_), x in zip(sums, totals, strict=True)
-        ]
-        combine_shards(joined)
-        for same, (_, _, total) in zip(sums, joined, strict=True):
-            for part in same:
-                part.total.copy_(total)
-
-
-def _global_norm(works: Sequence[Work], peers: Peers | None) -> dict[str, Tensor]:
-    devices = peers.devices if peers else {x.kind.program.work: x.kind.device for x in works}
-    norms = {}
-    for precision, device in devices.items():
-        own = [work for work in works if work.kind.program.work == precision]
-        runs: list[_Run] = [(work.kind.groups, work.measure()) for work in own]
-        values: Values = own[0].values if own else {}
-        if not own:  # The peers wait for this rank too.
-            layout = Layout(norm_schedule(precision, precision, False), [Shard.whole((0,))])
-            runs.append(((), runner_for("per tensor", layout, device).run({}, values)))
-        _run_together(runs, (peers.group,) if peers else ())
-        norms[precision] = values["grad_norm"]
-    return join_precisions(TorchOps(), norms)

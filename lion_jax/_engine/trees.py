@@ -221,7 +221,7 @@ def _check_is_whole(tensor: Tensor, param: Any) -> None:
     if not isinstance(param, jax.core.Tracer) or not _is_split(jax.typeof(param)):
         return
     program = tensor.program
-    if not program.is_elementwise or tensor.rule._has_int8 or program.reads("grad_norm"):
+    if not program.is_elementwise or tensor.rule._has_int8 or program.totals:
         raise ValueError(
             f"shard_map gives this {tensor.rule._name} only a shard of {tensor.path!r}, but norms, "
             "axes and int8 slots need the whole tensor: call update outside of it, or pass "

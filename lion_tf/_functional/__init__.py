@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._backend import NUMPY, run
+from lion_core._backend import NUMPY, run, step_numbers
 from lion_core._frontend import Tensor, apply_no_decay, check_rule, check_rule_id
 from lion_core._util.checks import MAX_COUNT, whole_number
 from lion_engines.tensorflow.ops import TF
@@ -63,7 +63,8 @@ class Functional:
         checked = checked_gradients([grads[k] for k in arrays], parameters)
         grads |= zip(arrays, checked, strict=True)
         moving, jobs = NEST.jobs(self._rule, tensors, leaves | arrays, grads, state.slots)
-        results = run(TF, jobs, self._rule._hypers | state.hyperparams, state.count)
+        numbers = step_numbers(TF, jobs, self._rule._hypers | state.hyperparams, state.count)
+        results = run(TF, jobs, numbers)
         weights = NEST.replaced(weights, arrays | NEST.outputs("param", moving, results))
         slots = NEST.new_slots(state.slots, moving, results)
         count = tf.minimum(state.count + 1, MAX_COUNT)

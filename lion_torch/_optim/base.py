@@ -12,7 +12,7 @@ from lion_core._util.dtypes import check_parameter, name_of
 from lion_engines.torch.modes import Choice
 
 from . import groups as _groups
-from . import loading, migration
+from . import loading, migration, shared
 from .groups import Group
 from .optimizer import Optimizer
 
@@ -51,6 +51,9 @@ class RuleOptimizer(Optimizer):
         self.param_groups.pop()
         group = {key: value for key, value in group.items() if key not in lacking}
         self._check_parameters(group)
+        rule = self._rule_of(group)  # The dict may have served another run.
+        group = {key: value for key, value in group.items() if key not in rule._shared}
+        shared.start(group, rule, self.param_groups)
         # As in torch.optim, the caller's dict becomes the group, unless another optimizer has it.
         param_group.clear()
         param_group.update({"params": group["params"], **group})
@@ -73,6 +76,7 @@ class RuleOptimizer(Optimizer):
         groups, state = saved["param_groups"], saved["state"]
         super()._export(saved)
         for group in groups:
+            group |= {x: float(group[x]) for x in self._rule_of(group)._shared if x in group}
             group |= foreign.stock_options(self._kind_of(group), group)
             for key in state.keys() & group["params"]:
                 step = state[key].get("step")

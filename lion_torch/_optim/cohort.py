@@ -119,6 +119,8 @@ class Cohort:
                     index = _checked_index(index, batch)
                 hypers, count = settings[number].hypers, counts.value(place)
                 inputs.append({**hypers, "lr": lr, "count": count, "index": index})
+                if slots := settings[number].shared:
+                    inputs[-1] |= {name: groups[number][name] for name in slots.names}
             works.append((RowWork if batch.kind.by_rows else Work)(batch, selected, inputs))
         return works
 

@@ -42,12 +42,14 @@ _TAKEN = {"params", "param_names", "differentiable", "self", "base_momentum", "m
 _TAKEN |= {*MODES, *SCHEDULED_LRS, "rule_id", "updates", PART, HAS_MOMENTUM}
 
 
-def check_names(kind: type[Rule]) -> None:
+def check_names(rule: Rule) -> None:
     """A state's own keys, "step" and "carry", are refused when a rule is written."""
-    if taken := _TAKEN & kind._settings().keys():
+    shared, settings = {*rule._shared}, rule._settings().keys()
+    if taken := _TAKEN & (settings | shared) or shared & {*settings, "like"}:
+        what = "shared slot" if min(taken) in shared else "setting"
         raise TypeError(
-            f"{kind._name} has a setting {min(taken)!r}, but that name has another meaning in a "
-            "torch optimizer's groups: rename the setting"
+            f"{rule._name} has a {what} {min(taken)!r}, but that name has another meaning in a "
+            f"torch optimizer's groups: rename the {what}"
         )
 
 
@@ -93,6 +95,7 @@ def inherited(kind: type[Rule], group: Group) -> Group | None:
     idle = [name for name in usual.keys() - shared if group.get(name) == usual[name]]
     alien = () if kind is Partition else other._settings().keys() - kind._settings().keys()
     dropped = {*idle, *alien, "rule_id", "updates", LR_FACTOR, PART, HAS_MOMENTUM}
+    dropped |= {*rule_of(other, {**usual, **group})._shared}
     dropped |= {name for name in MODES if not group.get(name)}
     return {key: value for key, value in group.items() if key not in dropped}
 

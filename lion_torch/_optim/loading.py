@@ -108,7 +108,7 @@ def _from_stock(
     found = {name for name, value in saved.items() if name != "step" and value is not None}
     # A momentum buffer starts only when the momentum rises from 0.
     slots = rule._slots_of(param.shape)
-    needed = set(slots) - {"momentum_buffer"}
+    needed = set(slots) - {"momentum_buffer", *rule._shared}
     if found & (_KNOWN_SLOTS - slots.keys()) or (found and not needed <= found):
         raise ValueError(
             f"the saved state of {path!r} has the slots {sorted(found)}, "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lion_core import Rule
+from lion_core._frontend import Form, program_for, reads_shapes
 from lion_core._util.dtypes import name_of, working
 from lion_engines.torch import capture, sharding
 from lion_engines.torch.int8_slot import Int8Slot, saved_values
@@ -21,7 +22,7 @@ from lion_engines.torch.runners.addresses import is_tracing
 from lion_engines.torch.step import take_step
 from lion_engines.torch.unsupported import Unsupported
 
-from . import checkpoints
+from . import checkpoints, shared
 from .groups import Group, rule_of
 from .layout import StateLayout
 from .pieces import Pieces, check_elementwise
@@ -143,9 +144,15 @@ class Optimizer(torch.optim.Optimizer):
             return False
         is_dummy = self._counts_updates and not traced and self._is_dummy_step()
         if not is_dummy or self._layout.is_stock:  # torch counts it in each tensor's state.
-            take_step(works, self._zero() and self._peers(stepper))
+            totals = take_step(works, self._zero() and self._peers(stepper))
             stepper.advance()
-            due = self._pieces.end_turn(groups) if self._pieces.found else groups
+            due: Sequence[Group] = groups
+            if self._pieces.found:
+                due = self._pieces.end_turn(groups, (x.checked.rule for x in stepper.settings))
+            if stepper.has_shared:
+                for group, settings in zip(groups, stepper.settings, strict=True):
+                    if settings.shared and (due is groups or id(group) in map(id, due)):
+                        shared.advance(group, settings, works, totals)
             if self._counts_updates and not is_dummy:
                 capture.advance(due, "updates")
         for param, state in fresh.items():
@@ -184,17 +191,16 @@ class Optimizer(torch.optim.Optimizer):
         return sharding.gradients_are_zero(moving)
 
     def _peers(self, stepper: Stepper) -> sharding.Peers:
-        """Under ZeroRedundancyOptimizer, the ranks that hold the rest of the global norm."""
-        zero, clips = self._zero(), [x.checked.rule.clip for x in stepper.settings]
-        clipped = [
-            param
-            for group, clip in zip(zero.param_groups, clips, strict=True)
-            if clip and clip.global_norm
-            for param in group["params"]
-            if param.grad is not None
-        ]
-        devices = {working(name_of(param.dtype)): param.device for param in clipped}
-        return sharding.Peers(zero.process_group, devices)
+        """Under ZeroRedundancyOptimizer, the ranks that add to the same totals."""
+        zero, programs = self._zero(), {}
+        for group, settings in zip(zero.param_groups, stepper.settings, strict=True):
+            rule = settings.checked.rule
+            if (by_shape := reads_shapes(rule)) or program_for(rule, "float32").totals:
+                moving = (x for x in group["params"] if x.grad is not None)
+                for x in {(x.dtype, by_shape and x.shape): x for x in moving}.values():
+                    work = working(name_of(x.dtype))
+                    programs[program_for(rule, work, form=Form(tuple(x.shape)))] = x.device
+        return sharding.Peers(zero.process_group, programs)
 
     def _export(self, saved: dict[str, Any]) -> None:
         """8-bit slots become their values. Wrappers take no int16, so a sharded carry is cast."""

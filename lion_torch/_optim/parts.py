@@ -57,7 +57,7 @@ def by_part(rule: Any, group: Mapping[str, Any]) -> Split:
     split = []
     for (number, work), own in sorted((places or {(0, "float32"): []}).items()):
         part = rule._rules[number]
-        _groups.check_names(type(part))
+        _groups.check_names(part)
         its = {"params": [params[at] for at in own], PART: number, LR_FACTOR: None}
         if names is group.get("param_names"):
             its["param_names"] = [names[at] for at in own]

@@ -7,6 +7,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from lion_core._frontend import program_for, reads_shapes
 from lion_engines.torch import capture
 from lion_engines.torch.private import is_flat_parameter, is_flattened, steps_in_backward
 
+from . import shared
 from .groups import Group, has_shape
 
 #: A tensor's id and shape. A reference would hold its memory, and a weak one stop `swap_tensors`.
@@ -35,7 +37,7 @@ class Pieces:
         self._known: set[_Mark] = set()
         self._expected: dict[_Mark, bool] = {}  # Whether each was trained.
         self._stepped: dict[int, weakref.ref[Tensor]] = {}
-        self._counted: set[int] = set()
+        self._counted: dict[int, dict[str, Any]] = {}  # What was in each group before the step.
         self._turns = 0
         self.accept(_tensors(groups))
 
@@ -61,27 +63,28 @@ class Pieces:
         return self._turns if all(ref() is not None for ref in self._stepped.values()) else 0
 
     def rewound(self, groups: Sequence[Group]) -> Sequence[Group]:
-        """For a later turn, the groups with "updates" as they were in the step's first."""
+        """For a later turn, the groups with "updates" and shared slots as in the step's first."""
         capture.refuse_capture("if it takes one call for all tensors")
         return [
-            {**x, "updates": max(x["updates"] - 1, 0)}
+            {**x, **self._counted[id(x)], "updates": max(x["updates"] - 1, 0)}
             if id(x) in self._counted and "updates" in x
             else x
             for x in groups
         ]
 
-    def end_turn(self, groups: Sequence[Group]) -> Sequence[Group]:
-        """The groups whose "updates" are yet to advance in this step."""
+    def end_turn(self, groups: Sequence[Group], rules: Iterable[Rule]) -> Sequence[Group]:
+        """The groups whose "updates" and shared slots are yet to advance in this step."""
         if not self.turn(groups):
             self.restart()
         due = [group for group in groups if id(group) not in self._counted]
-        self._counted.update(map(id, due))
+        for group, rule in zip(groups, rules, strict=True):
+            self._counted.setdefault(id(group), shared.values_of(group, rule))
         self._stepped |= {id(x): weakref.ref(x) for x in _tensors(groups)}
         self._turns += 1
         return due
 
     def restart(self) -> None:
-        self._stepped, self._counted, self._turns = {}, set(), 0
+        self._stepped, self._counted, self._turns = {}, {}, 0
 
 
 def check_elementwise(rule: Rule) -> None:
@@ -96,10 +99,10 @@ def check_elementwise(rule: Rule) -> None:
 
 def check_marks(path: str, param: Tensor, rule: Rule) -> None:
     """Two of torch's wrappers do their work before there is an optimizer, but mark the tensors."""
-    if steps_in_backward(param) and program_for(rule, "float32").reads("grad_norm"):
+    if steps_in_backward(param) and program_for(rule, "float32").totals:
         raise ValueError(
             f"{path!r} is stepped alone, during the backward pass, but this {rule._name} needs all "
-            "gradients for the global norm"
+            "gradients for the global norm, or another sum over the model"
         )
     if is_flattened(param) and (need := _need(rule, has_names=not is_flat_parameter(param))):
         raise ValueError(
@@ -114,8 +117,8 @@ def _need(rule: Rule, has_names: bool) -> str | None:
     if rule._has_int8:
         return "each tensor's own blocks for its int8 slots"
     program = program_for(rule, "float32")
-    if program.reads("grad_norm"):
-        return "all gradients for the global norm (the wrapper can clip in its place)"
+    if program.totals:
+        return "all gradients for the global norm (the wrapper can clip) or a sum over the model"
     if not program.is_elementwise:
         return "a norm or mean over whole tensors"
     if rule.no_decay and (rule.no_decay.max_rank is not None or not has_names):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lion_core import Rule
-from lion_core._frontend import BUILT_IN, hyperparameters
+from lion_core._frontend import BUILT_IN, SharedSlots, hyperparameters
 from lion_engines.torch.modes import Choice
 from lion_engines.torch.unsupported import unsupported
 
@@ -51,11 +51,13 @@ class Settings:
 
     Attributes:
         hypers: The rule's, as of the last look. The lr is read apart.
+        shared: Its shared slots, if it has any. A plan sets them.
         form: All about the group that a plan depends on, beside its tensors.
     """
 
     def __init__(self, group: Group, keys: Sequence[str], found: Checked) -> None:
         self.checked, self.hypers, rule = found, found.hypers, found.rule
+        self.shared: SharedSlots | None = None
         self._keys = [*keys, "param_names"] if rule._selectors else keys
         self._values = [
             x if type(x) in _IMMUTABLE else copy.deepcopy(x) for x in map(group.get, self._keys)

@@ -16,6 +16,7 @@ from lion_engines.torch.step import Work
 from lion_engines.torch.unsupported import Unsupported
 
 from . import groups as _groups
+from . import shared
 from .cohort import About, Cohort, Model
 from .groups import Group
 from .layout import StateLayout
@@ -49,6 +50,7 @@ class Stepper:
     def __init__(self, traced: bool) -> None:
         self._traced = traced
         self.settings: list[Settings] = []
+        self.has_shared = False
         self._cohorts = [Cohort([])]
         self._due: list[Cohort] = []  # Those that have gradients.
         self._present: list[bool] | None = None  # Whether each parameter had one.
@@ -102,9 +104,12 @@ class Stepper:
             known = [x.checked for x in (*self.settings[at : at + 1], *new[-4:])]
             found = checked(source._kind_of(group), own, known)
             new.append(Settings(group, source._keys_of(group), found))
+            if found.rule._shared:
+                shared.start(group, found.rule, groups)
+                new[-1].shared = shared.slots_of(found.rule, groups)
         if [x.form for x in new] != [x.form for x in self.settings]:
             self._present = None
-        self.settings = new
+        self.settings, self.has_shared = new, any(x.shared for x in new)
         return ours
 
     def _sort(self, present: list[bool]) -> None:
@@ -141,6 +146,8 @@ class Stepper:
         layout, about = source._layout, []
         for number, group in enumerate(self.read(source, groups)):
             rule = self.settings[number].checked.rule
+            if self._traced and rule._shared:
+                raise Unsupported(f"a traced step would not advance the shared {rule._shared[0]!r}")
             pairs = zip(
                 _groups.paths_of(group, number), _groups.tensor_rules(rule, group), strict=True
             )

@@ -128,10 +128,17 @@ class Twin:
         self.check()
 
     def check(self):
+        for slot in self.rule.slots.keys() & self.optimizer.param_groups[0].keys():
+            if slot in self.state.slots:
+                assert float(self.optimizer.param_groups[0][slot]) == self.state.slots[slot]
         for name, param in self.params.items():
             assert_identical(to_numpy(param), self.expected[name], name)
             for slot, nest in self.state.slots.items():
-                if nest[name] is not None and param in self.optimizer.state:
+                if (
+                    isinstance(nest, dict)
+                    and nest[name] is not None
+                    and param in self.optimizer.state
+                ):
                     actual = to_numpy(self.optimizer.state[param][slot])
                     assert_identical(actual, nest[name], f"{slot} of {name}")
 

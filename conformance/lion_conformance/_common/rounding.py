@@ -26,13 +26,13 @@ A quotient or logarithm is unbounded if its divisor or argument may be 0. The la
 `p + update`, so a step may be off by `r|p| + e(update)`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from lion_core._backend import NUMPY, Function, Ops, Program
+from lion_core._backend import NUMPY, Function, Ops, Program, call_on_scalars
 from lion_core._frontend import as_reals, converted
 from lion_core._util.dtypes import FORMATS, to_numpy
 
@@ -95,7 +95,9 @@ def operands(
 
 
 def step_scalars(program: Program, hypers: Mapping[str, Any], count: int) -> dict[str, Bounded]:
-    return program.step_scalars(RoundingOps(flips=True), hypers, count, count)
+    """The `hypers` include any totals and shared slots, which may be `Bounded`."""
+    numbers = {**hypers, "count": count, "index": count}
+    return call_on_scalars(RoundingOps(flips=True), program.scalars, numbers)
 
 
 def _any(condition: Any) -> bool:
@@ -148,6 +150,8 @@ class RoundingOps(Ops):
         return {k: self.reshape(x, (-1,)) if x.value.ndim > 1 else x for k, x in results.items()}
 
     def constant(self, value: Any, dtype: str) -> Bounded:
+        if isinstance(value, Bounded):
+            return value if value.value.dtype == dtype else self.cast(value, dtype)
         number = NUMPY.constant(value, dtype)
         return _rounded(number, 0.0) if dtype in FORMATS and value % 1 > 0 else Bounded(number)
 
@@ -234,6 +238,14 @@ class RoundingOps(Ops):
 
     def broadcast(self, x: Bounded, shape: tuple[int, ...]) -> Bounded:
         return Bounded(NUMPY.broadcast(x.value, shape), x.error)
+
+    def total_of(self, total: Bounded, kind: str, terms: Iterable[Bounded]) -> Bounded:
+        if kind == "norm":
+            return self.norm_of(total, *terms)
+        whole = self.concatenate(list(terms))
+        if kind == "max":
+            return Bounded(total.value, whole.errors.max(initial=0.0))
+        return _rounded(total.value, self.mean_of(total, whole).error * whole.value.size)
 
     def norm_of(self, norm: Bounded, *tensors: Bounded) -> Bounded:
         """Others may add up the squares one by one, which costs a rounding for every second."""

@@ -37,7 +37,7 @@ def parts_beyond(transformation: Any, rule: Rule) -> Iterator[str]:
     if masked and rule.weight_decay and not rule.no_decay:
         yield "a mask that leaves out none of the probes' tensors"
     program = program_for(rule, "float32")
-    if program.is_elementwise and not program.reads("grad_norm"):
+    if program.is_elementwise and not program.totals:
         updates = jax.jit(lambda *inputs: transformation.update(*inputs)[0])
         with suppress(jax.errors.JAXTypeError):  # It cannot be traced, so it is not optax's own.
             if "stablehlo.reduce(" in updates.lower(params, state, params).as_text():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..._compile.global_norm import combine
+from ..._compile.dense import combine
 from ..._compile.kernel import Kernel
 from ..._compile.scheduler import setup_and_body
 from ..._ir.graph import Function, Level, Node, input_node, node, ordered, rewritten

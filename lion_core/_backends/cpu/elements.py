@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Mapping
 from typing import Any
 
-from ..._compile.global_norm import combine
+from ..._compile.dense import combine
 from ..._compile.kernel import Kernel
 from ..._util.dtypes import FORMATS, HALF, to_numpy
 from .building import BYTE_POINTER, INDEX, counting, element, prefetch, variable

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
-from ..._compile.global_norm import combine
+from ..._compile.dense import combine
 from ..._compile.kernel import KNOWN, Kernel
 from ..._util.dtypes import HALF
 from . import x86

@@ -1,6 +1,7 @@
 """Running a schedule with the fused CPU kernels."""
 
 from array import array
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from .addresses import Addresses
 from .runner import Inputs, KernelRunner, Values
 from .threads import run_on_threads
 
+_scalars = cache(Scalars)
+
 
 class FusedRunner(KernelRunner):
     """Threads may share one, as in Hogwild: all that a step writes to is its own."""
@@ -24,8 +27,14 @@ class FusedRunner(KernelRunner):
 
     def scalars(self, function: Function, inputs: Inputs) -> Values:
         if self._scalars is None or self._scalars.function is not function:
-            self._scalars = Scalars(function)
+            self._scalars = _scalars(function)
         return {SCALARS: self._scalars(inputs)}
+
+    def evaluate(self, function: Function, numbers: Values) -> Values:
+        outputs = np.frombuffer(
+            _scalars(function)([numbers]), next(iter(function.outputs.values()))
+        )
+        return dict(zip(function.outputs, outputs.tolist(), strict=True))
 
     def _memory(self, size: int, zeros: bool) -> Tensor:
         """NumPy asks the system for huge pages."""

@@ -10,20 +10,20 @@ from torch import Tensor
 from lion_core._backend import WORKSPACE, Call, Exchange, Function, Layout, Loop
 
 from .addresses import Addresses, Operands, addresses_of
-from .ops import TorchOps
+from .ops import TorchOps, compute
 
-#: What the waves of a batch share in one step: its scalars, the "grad_norm" and a workspace.
+#: What the waves of a batch share in one step: its scalars and a workspace.
 Values = dict[str, Any]
 #: Sets of inputs to `Program.scalars`: numbers, or tensors of one element.
 Inputs = Sequence[Mapping[str, Any]]
 
 
 class Part(NamedTuple):
-    """A runner's part of a sum, which `is_shared` if it runs over all tensors."""
+    """A runner's part of a sum, which has a `name` if it runs over the model."""
 
     kind: str
     total: Tensor
-    is_shared: bool
+    name: str | None
 
 
 class Runner(ABC):
@@ -36,6 +36,10 @@ class Runner(ABC):
     def scalars(self, function: Function, inputs: Inputs) -> Values:
         """Run `Program.scalars`. Only a `KernelRunner` takes more than one set of inputs."""
 
+    def evaluate(self, function: Function, numbers: Values) -> Values:
+        """The outputs of any function of scalars, as numbers or as tensors on the device."""
+        return compute(function, numbers, self._device)
+
     @abstractmethod
     def run(
         self, operands: Operands, values: Values, addresses: Addresses | None = None
@@ -47,7 +51,7 @@ class Runner(ABC):
 
     def _parts(self, exchange: Exchange, tensors: Operands) -> list[Part]:
         return [
-            Part(kind, total.view(-1), self._schedule.arrays[name].is_shared)
+            Part(kind, total.view(-1), name if self._schedule.arrays[name].is_shared else None)
             for name, kind in zip(*exchange, strict=True)
             for total in tensors[name]
         ]

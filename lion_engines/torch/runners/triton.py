@@ -51,16 +51,24 @@ class TritonRunner(KernelRunner):
             return {}
         dtype = getattr(torch, next(iter(function.outputs.values())))
         out = torch.empty(len(inputs), len(function.outputs), dtype=dtype, device=self._device)
-        columns = [[row[name] for row in inputs] for name in function.inputs]
-        has_tensors = any(isinstance(x, Tensor) for column in columns for x in column)
-        if len(inputs) == 1 or has_tensors or capture.is_capturing():
+        columns = {name: [row[name] for row in inputs] for name in function.inputs}
+        held = {k: x for k, x in columns.items() if any(isinstance(y, Tensor) for y in x)}
+        is_alike = all(getattr(y, "device", None) == self._device for x in held.values() for y in x)
+        if len(inputs) == 1 or not is_alike or capture.is_capturing():
             for row, own in zip(inputs, out if len(inputs) > 1 else [out], strict=True):
                 self._scalars_of(function, row, own)
         else:
-            table = _copied(np.array(columns, np.float64), self._device)
-            arguments = dict(zip(function.inputs, table, strict=True))
+            numbers = {name: x for name, x in columns.items() if name not in held}
+            table = _copied(np.array([*numbers.values()], np.float64), self._device)
+            arguments = dict(zip(numbers, table, strict=True))
+            arguments |= {k: torch.stack([y.view(()) for y in x]) for k, x in held.items()}
             launch(_scalar_source(function, ()), len(inputs), {"_out": out, **arguments})
         return {SCALARS: out}
+
+    def evaluate(self, function: Function, numbers: Values) -> Values:
+        return dict(
+            zip(function.outputs, self.scalars(function, [numbers])[SCALARS][0], strict=True)
+        )
 
     def _scalars_of(self, function: Function, row: Mapping[str, Any], out: Tensor) -> None:
         arguments = {name: row[name] for name in function.inputs}

@@ -79,6 +79,7 @@ def slot_values(slots: dict[str, dict]) -> Values:
     return {
         (slot, name): np.array(tensor)
         for slot, tensors in slots.items()
+        if isinstance(tensors, dict)  # A shared slot shows in every tensor's update.
         for name, tensor in tensors.items()
         if tensor is not None
     }

@@ -9,8 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lion_core import Rule
-from lion_core._backend import Program, global_norm
-from lion_core._frontend import Definition, Form, as_reals, converted, program_for, resolve
+from lion_core._backend import Job, Program, step_numbers
+from lion_core._frontend import (
+    Definition,
+    Form,
+    SharedSlots,
+    as_reals,
+    converted,
+    program_for,
+    resolve,
+)
 from lion_core._util.dtypes import FORMATS, to_numpy
 
 from ..._common.arrays import Tensors, Values, wide
@@ -42,18 +50,16 @@ def check_close(driver: Driver, rule: Rule, stream: Stream) -> Closeness:
     gain = Gain()
     programs = [tensor.program for tensor in tensors]
     distinct = {*programs, *(tensor.unrounded for tensor in tensors)}
+    slots = SharedSlots(rule, (param.dtype.name for param in stream.params.values()))
+    shared = slots.initial(RoundingOps(flips=False), rule._hypers)
     for step, grads, lr in stream:
         hypers = rule._hypers if lr is None else {**rule._hypers, "lr": lr}
         inputs = [tensor.operands(grads) for tensor in tensors]
-        clipped = [
-            (given["grad"], program.grad_dtype, program.work)
-            for given, program in zip(inputs, programs, strict=True)
-            if program.reads("grad_norm")
-        ]
-        norms = global_norm(RoundingOps(flips=False), clipped)
-        scalars = {program: step_scalars(program, hypers, step - 1) for program in distinct}
-        for given, program in zip(inputs, programs, strict=True):
-            given["grad_norm"] = norms.get(program.work)
+        jobs = list(map(Job, programs, inputs))
+        with np.errstate(all="ignore"):
+            numbers = step_numbers(RoundingOps(flips=False), jobs, hypers | shared, step - 1)
+            scalars = {program: step_scalars(program, numbers, step - 1) for program in distinct}
+            shared = slots.advanced(RoundingOps(flips=True), numbers)
         driver.step(grads, lr)
         actual = read(driver, step, start)
         with np.errstate(all="ignore"):

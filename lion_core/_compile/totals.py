@@ -1,0 +1,148 @@
+"""Totals: sums, norms and maxima over the whole model, such as the norm of a global clip.
+
+They are measured before anything is written, and are then inputs to the step's scalars. A total's
+name ends in its kind, and all tensors whose program has that name add their terms to it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import count
+from typing import Any
+
+from .._ir.graph import REDUCTIONS, Function, Level, Node, input_node, node, ordered, rewritten
+from .._ir.ops import Ops
+from .._ir.reductions import KINDS
+from .._ir.storage import load
+from .._ir.value import symbol
+from .kernel import KernelSchedule, scalar_names
+from .scheduler import Options, schedule
+
+GRAD_NORM = "grad_norm"
+
+
+def kind_of(name: str) -> str:
+    return name.rpartition("_")[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """The totals that are measured together, since none needs another.
+
+    Attributes:
+        terms: By a total's name, what each element adds to it. The graph has no shapes.
+    """
+
+    terms: dict[str, Node]
+
+    @classmethod
+    def empty(cls, names: Iterable[str], work: str) -> "Round":
+        """For a rank that has no tensor, and must still join the others' exchanges."""
+        return _round(tuple((name, input_node("grad", work, Level.ELEMENT)) for name in names))
+
+    @property
+    def work(self) -> str:
+        return next(iter(self.terms.values())).dtype
+
+    @cached_property
+    def scalars(self) -> Function:
+        """As `Program.scalars`. It may read the totals of earlier rounds."""
+        return Function.cut({name: x for x, name in self._scalars.items()}, guarded=True)
+
+    @cached_property
+    def operands(self) -> list[str]:
+        """The "grad", which gives a tensor's size, and all else that the terms read."""
+        graph = ordered(self.terms.values())
+        read = [x.attrs[0] for x in graph if x.op == "input" and x.level > Level.STEP]
+        return list(dict.fromkeys(["grad", *read]))
+
+    @cache  # noqa: B019 - Rounds are cached for good in any case.
+    def schedule(self, speculate: bool, split: tuple[int, ...] = ()) -> KernelSchedule:
+        """Its results are the totals. One exchange has all maxima, and a second all sums."""
+        inputs = {x: input_node(name, x.dtype, Level.STEP) for x, name in self._scalars.items()}
+        graph = rewritten({name: _total(name, x) for name, x in self.terms.items()}, given=inputs)
+        return schedule((tuple(graph.items()),), Options(split=split, speculate=speculate))
+
+    @cache  # noqa: B019
+    def dense(self, op: str, guarded: bool) -> Function:
+        """One whole tensor's parts of the maxima, or of the sums, which read the maxima."""
+        names = _parts(_total(name, x) for name, x in self.terms.items())
+        parts = {name: node(op, x.dtype, x.args) for x, name in names.items() if x.op == op}
+        return Function.cut(parts, self._scalars | names, guarded)
+
+    @cache  # noqa: B019
+    def term(self, name: str, guarded: bool) -> Function:
+        return Function.cut({name: self.terms[name]}, self._scalars, guarded)
+
+    @cached_property
+    def _scalars(self) -> dict[Node, str]:
+        return scalar_names(self.terms.values())
+
+
+def in_rounds(terms: Mapping[str, Node]) -> dict[int, Round]:
+    """By their number, which is 0 for the clip's norm whether a rule has one or not."""
+    numbers, rounds = dict[str, int](), defaultdict(list)
+    for name, term in terms.items():
+        earlier = (numbers.get(x.attrs[0], 0) for x in ordered([term]) if x.op == "input")
+        numbers[name] = 0 if name == GRAD_NORM else 1 + max(earlier)
+        rounds[numbers[name]].append((name, term))
+    return {number: _round(tuple(rounds[number])) for number in sorted(rounds)}
+
+
+def round_numbers(rounds: Iterable[Mapping[int, Round]]) -> list[int]:
+    """Those of several programs, in their order."""
+    numbers: dict[str, int] = {}
+    for number, own in (pair for each in rounds for pair in each.items()):
+        if any(numbers.setdefault(name, number) != number for name in own.terms):
+            raise ValueError(
+                "a sum over the model depends on an earlier one for some tensors and not for "
+                "others: make the formula, and the settings that choose it, the same for all"
+            )
+    return sorted({*numbers.values()})
+
+
+@cache
+def finish(name: str, work: str) -> Function:
+    """From the whole model's maxima and sums to the total."""
+    total = _total(name, input_node("grad", work, Level.ELEMENT))
+    return Function.cut({name: total}, _parts([total]))
+
+
+def joined(ops: Ops, totals: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """From those of the float32 tensors and of the float64 tensors to the totals of all."""
+    narrow, wide = totals
+    both = {
+        name: ops.call(_join(kind_of(name)), {"float32": narrow[name], "float64": wide[name]})["y"]
+        for name in narrow
+        if name in wide
+    }
+    return {**narrow, **wide, **both}
+
+
+@cache
+def _round(terms: tuple[tuple[str, Node], ...]) -> Round:
+    return Round(dict(terms))
+
+
+@cache
+def _total(name: str, term: Node) -> Node:
+    """Each of its reductions has a name, under which all tensors share it."""
+    stand_in, numbers = symbol("_term", term.dtype, Level.ELEMENT), count()
+
+    def named(x: Node) -> Node:
+        is_part = x.op in REDUCTIONS
+        return node(x.op, x.dtype, x.args, (f"_{name}_{next(numbers)}",)) if is_part else x
+
+    total = KINDS[kind_of(name)].reduce(stand_in).node
+    return rewritten({name: total}, named, given={stand_in.node: term})[name]
+
+
+def _parts(totals: Iterable[Node]) -> dict[Node, str]:
+    return {x: x.attrs[0] for x in ordered(totals) if x.op in REDUCTIONS and x.attrs}
+
+
+@cache
+def _join(kind: str) -> Function:
+    narrow, wide = (load(symbol(n, n, Level.STEP), "float64") for n in ("float32", "float64"))
+    return Function.cut({"y": KINDS[kind].join(narrow, wide).node})

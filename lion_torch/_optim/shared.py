@@ -1,0 +1,65 @@
+"""Shared slots. Each group has a copy, under the slot's name: a float, or a tensor on a device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lion_core import Rule
+from lion_core._backend import NUMPY, ordered
+from lion_core._frontend import SharedSlots
+from lion_core._util.dtypes import SUPPORTED, name_of
+from lion_engines.torch.runners.ops import is_number
+from lion_engines.torch.step import Work, evaluate
+
+from .groups import Group
+from .settings import Settings
+
+
+def slots_of(rule: Rule, groups: Sequence[Group]) -> SharedSlots:
+    dtypes = {param.dtype for group in groups for param in group["params"]}
+    return SharedSlots(rule, {*map(name_of, dtypes)} & {*SUPPORTED})
+
+
+def start(group: Group, rule: Rule, groups: Sequence[Group]) -> None:
+    """Add the slots that it lacks. What has been measured of the model comes from another group."""
+    if all(name in group for name in rule._shared):
+        return
+    slots = slots_of(rule, [*groups, group])
+    values = {name: float(x) for name, x in slots.initial(NUMPY, rule._hypers).items()}
+    (program,) = slots.programs
+    measured = {*program.totals}
+    for name, new in [*program.shared.items()] * len(values):  # One may read another.
+        if any(x.op == "input" and x.attrs[0] in measured for x in ordered([new])):
+            measured.add(name)
+    alike = (x for x in groups if x is not group and x.get("rule_id") == rule._id)
+    first = next(alike, {})
+    values |= {name: float(first[name]) for name in measured & values.keys() & first.keys()}
+    group |= {name: x for name, x in values.items() if name not in group}
+
+
+def advance(
+    group: Group, settings: Settings, works: Sequence[Work], totals: Mapping[str, Any]
+) -> None:
+    """After a step, whether or not this group had gradients in it."""
+    assert settings.shared
+    (program,) = settings.shared.programs
+    numbers = {**settings.hypers, **totals, "lr": group["lr"]}
+    numbers |= {name: group[name] for name in program.shared}
+    numbers["count"] = numbers["index"] = group["updates"]
+    if not program.can_advance(numbers):
+        return
+    for name, new in evaluate(program.advance, numbers, works).items():
+        old = group[name]
+        if not isinstance(new, Tensor) or is_number(new):
+            group[name] = float(new)
+        elif isinstance(old, Tensor) and (old.device, old.dtype) == (new.device, new.dtype):
+            old.copy_(new)  # A captured graph reads it there.
+        else:
+            group[name] = new.clone()
+
+
+def values_of(group: Group, rule: Rule) -> dict[str, Any]:
+    """Copies, which a step does not change."""
+    held = {name: group[name] for name in rule._shared}
+    return {name: x.clone() if isinstance(x, Tensor) else x for name, x in held.items()}

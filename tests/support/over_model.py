@@ -1,0 +1,45 @@
+"""Rules that reduce over the whole model, in every way that `extend` allows."""
+
+import lion_core
+from lion_core import extend as ex
+
+
+class Pooled(ex.Rule, name="tests.Pooled"):
+    """Two rounds of totals, a tensor's own norm inside a term, and shared slots."""
+
+    lr: float = 0.1
+    slots = {
+        "m": ex.Slot(),
+        "own": ex.Slot(1.0, axes=()),
+        "reach": ex.Slot(0.5, shared=True),
+        "elapsed": ex.Slot(shared=True),
+    }
+
+    def update(self, p, g, s):
+        s.m = 0.9 * s.m + g
+        s.own = 0.5 * s.own + ex.max(g * g) / (1 + abs(ex.sum(p)))
+        top = ex.max(-abs(s.m) - 1, over="model")
+        along = ex.sum(p * g / (1 + ex.norm(g)), over="model")
+        spread = ex.norm(s.m * s.reach - top, over="model")
+        s.reach = ex.clip(s.reach + along / spread, 0.1, 2.0)
+        s.elapsed = s.elapsed + self.lr / s.step
+        return -s.elapsed * s.reach * s.m / spread
+
+
+class PooledRows(ex.Rule, name="tests.PooledRows"):
+    """A total beside reductions along an axis."""
+
+    slots = {"rows": ex.Slot(axes=(0,)), "path": ex.Slot(shared=True)}
+
+    def update(self, p, g, s):
+        s.path = s.path + ex.sum(abs(g * p), over="model")
+        if len(self.shape) == 2:
+            s.rows = ex.max(g, 1) + ex.sum(g * g, 1)
+        return -self.lr * g / (s.path + abs(s.rows))
+
+
+CLIP = lion_core.Clip(global_norm=2.0)
+POOLED = Pooled(clip=CLIP, weight_decay=0.1, no_decay=["bias"])
+PARTS = lion_core.Partition(
+    [lion_core.Part(Pooled(lr=0.2), "weight"), lion_core.Part(lion_core.SGD(0.1), "bias"), Pooled()]
+)
