@@ -16,13 +16,13 @@ from ._compile.driver import Driver, Tensor, apply_no_decay, filled
 from ._compile.locality import is_row_local
 from ._compile.shared import SharedSlots
 from ._compile.tracing import program_for, reads_shapes, with_scaled_gradient
-from ._define import foreign, spelling
+from ._define import foreign, scheduled, spelling
 from ._define.definition import STORAGE, Definition
 from ._define.dialect import Dialect
 from ._define.mismatch import check_rule_id, check_shape, check_slot_dtype, check_slot_shape
 from ._define.registry import BUILT_IN, RULES, id_for, name_of_id, named
 from ._define.resolve import resolve
-from ._define.settings import hyperparameters
+from ._define.settings import hyperparameters, numbers_in
 from ._define.slot import slot_shape
 from ._define.spelling import (
     KERAS_CLIPS,

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from . import _reference, _schedule
 from ._compile.tracing import program_for
-from ._define import registry
+from ._define import registry, scheduled
 from ._define.definition import Definition
 from ._ir.shapes import Form
 from ._reference import State
@@ -25,7 +25,7 @@ class Rule(Definition):
     Build a `Lion`, an `AdamW` or another of ours, or write a subclass: see `lion_core.extend`.
 
     A setting comes from the explicit argument, then from the dialect, then from the rule's default.
-    Every rule takes these, beside its own:
+    Any float may be a `Schedule`. Every rule takes these, beside its own:
 
     Args:
         like: A library whose formula and defaults to follow, such as "optax". After that it is
@@ -33,7 +33,9 @@ class Rule(Definition):
         weight_decay: 0 unless the rule has another default.
         maximize: Ascend the gradient.
         decay: "l2" adds `weight_decay * p` to the gradient. "decoupled" adds it to the direction,
-            unless `update` reads `weight_decay` and so does that in its own way.
+            unless `update` reads `weight_decay` and so does that in its own way. "cautious" is
+            "decoupled", but spares each weight that the step without decay moves away from 0
+            (Chen et al., "Cautious Weight Decay", arXiv:2510.12402).
         schedule: A `Schedule`, whose factor multiplies the learning rate.
         clip: A `Clip`, which limits the gradients.
         clip_eps: Added to a norm before clipping divides by it.
@@ -103,7 +105,7 @@ class Rule(Definition):
 
     def _to_dict(self) -> dict[str, Any]:
         """The JSON form, as plain Python values."""
-        data = dataclasses.asdict(self)
+        data = dataclasses.asdict(self) | scheduled.plain(self._scheduled)
         data["schedule"] = self.schedule and _schedule.to_dict(self.schedule)
         if isinstance(self.slot_dtype, tuple):
             data["slot_dtype"] = dict(self.slot_dtype)

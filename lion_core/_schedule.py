@@ -1,6 +1,6 @@
-"""Learning-rate schedules: what describes one, and its checks."""
+"""Schedules: what describes one, and its checks."""
 
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import pairwise
 from typing import Any
 
@@ -44,10 +44,14 @@ _BASIC = ("kind", "total_steps", "warmup_steps", "start", "end", "boundaries", "
 
 @dataclass(frozen=True)
 class Schedule:
-    """A factor on the learning rate, by the number of updates so far (0 for the first).
+    """A factor or a setting, by the number of updates so far (0 for the first).
 
-    The factor rises from `start` to `peak` over `warmup_steps`, stays there for `stable_steps`,
-    and then follows `kind`.
+    It rises from `start` to `peak` over `warmup_steps`, stays there for `stable_steps`, and then
+    follows `kind`.
+
+    As a rule's `schedule` it multiplies the lr. It can also stand in place of any float setting,
+    or of one of the `betas`: its value is then the setting, and must stay in that one's range.
+    `lr=Schedule(..., peak=3e-4)` is short for `lr=3e-4` and that `schedule`, divided by its peak.
 
     Args:
         kind: "constant" stays at `peak`. "cosine", "linear", "polynomial" and "1-sqrt" fall to
@@ -78,6 +82,7 @@ class Schedule:
         >>> wsd = Schedule("linear", 1000, warmup_steps=100, stable_steps=700)
         >>> steps = Schedule("piecewise", boundaries=(30, 60), factors=(0.1, 0.01))
         >>> again = Schedule("joined", parts=(cosine, wsd), boundaries=(1000,))
+        >>> momentum = Schedule(warmup_steps=300, start=0.85, peak=0.95)
     """
 
     kind: str = "constant"
@@ -120,7 +125,7 @@ class Schedule:
             restart_growth=whole_number,
             rate=positive,
             timescale=whole_number,
-            parts=Several(_part),
+            parts=Several(as_schedule),
         )
         used = given(self)
         for name, kinds in _APPLIES.items():
@@ -151,13 +156,32 @@ def to_dict(schedule: Schedule) -> dict[str, Any]:
     return found | ({"parts": list(map(to_dict, schedule.parts))} if schedule.parts else {})
 
 
+def levels(schedule: Schedule) -> list[float]:
+    """The values that it reaches or tends to. All others lie between them."""
+    if schedule.parts:
+        return [level for part in schedule.parts for level in levels(part)]
+    used = {
+        "start": schedule.warmup_steps,
+        "peak": schedule.boundaries[:1] != (0,),
+        "end": schedule.kind in _APPLIES["end"],
+    }
+    return [*(getattr(schedule, name) for name in used if used[name]), *schedule.factors]
+
+
+def divided(schedule: Schedule, unit: float) -> Schedule:
+    if schedule.parts:
+        return replace(schedule, parts=tuple(divided(part, unit) for part in schedule.parts))
+    scaled: Any = {name: getattr(schedule, name) / unit for name in ("start", "peak", "end")}
+    return replace(schedule, **scaled, factors=tuple(x / unit for x in schedule.factors))
+
+
 def _steps(name: str, value: Any) -> float:
     """torch's one-cycle peaks between two steps."""
     between = isinstance(value, float) and 0 < value < MAX_COUNT and value % 1
     return float(value) if between else whole_number(name, value)
 
 
-def _part(name: str, value: Any) -> Schedule:
+def as_schedule(name: str, value: Any) -> Schedule:
     if value is None:
         raise TypeError(f"{name} must be a lion_core.Schedule, got None")
     return record(Schedule, 'Schedule("cosine", 1000)')(name, value)

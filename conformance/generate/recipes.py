@@ -66,6 +66,18 @@ def _schedules() -> Iterator[Vector]:
             "A schedule that is off by one, goes on past its end, or uses the framework's cosine.",
             streams.random(name, steps=24),
         )
+    rising = Schedule(warmup_steps=5, peak=0.9)
+    falling = Schedule("cosine", 9, peak=0.99, end=0.8)
+    for rule in (
+        busy(AdamW, betas=(0.9, falling), weight_decay=rising, decay="cautious"),
+        busy(SGD, momentum=rising, schedule=_SCHEDULES["cosine"]),
+    ):
+        yield record(
+            rule,
+            "scheduled-settings",
+            "A setting's schedule that is off by one, is taken for a factor, or drops a slot at 0.",
+            streams.random("settings", steps=12),
+        )
     yield record(
         busy(SGD, schedule=_SCHEDULES["cosine"], lr_in_buffer=True),
         "schedule-times-live-lr",

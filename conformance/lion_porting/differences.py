@@ -61,6 +61,8 @@ def _plainest(rule: Rule) -> Rule:
         rule = rule.replace(lr_in_buffer=False)
     if isinstance(rule, Lamb) and rule.trust_ratio == "if_decayed":
         rule = rule.replace(trust_ratio="unless_no_decay" if rule.weight_decay else "never")
+    if rule._scheduled.keys() & {"eps", "eps_root"}:
+        return rule
     if isinstance(rule, Moments) and rule.eps_root and (rule.eps_in_root or not rule.eps):
         rule = rule.replace(eps=rule.eps + rule.eps_root, eps_in_root=True, eps_root=0.0)
     return rule

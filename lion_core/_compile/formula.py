@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from .._define.definition import Definition
 from .._define.fields import RESERVED
-from .._define.settings import hyperparameters
+from .._define.settings import numbers_in
 from .._define.slot import Slot
 from .._ir import model
 from .._ir.shapes import FORM, ShapeNeeded
@@ -66,7 +66,7 @@ def symbolic(rule: Definition, hypers: Mapping[str, Value], depth: int = 1) -> A
     vars(copy)["_decaying_layers"] = depth
     for name, about in rule._settings().items():
         value, kind = getattr(rule, name), TermSymbol if about.term else Symbol
-        if symbols := [kind(hypers[key]) for key in hyperparameters(name, value)]:
+        if symbols := [kind(hypers[key]) for key in numbers_in(name, value)]:
             value = tuple(symbols) if isinstance(value, tuple) else symbols[0]
         vars(copy)[name] = value
     vars(copy).update(dict.fromkeys(("like", "schedule", "clip", "no_decay"), _Outside()))

@@ -51,7 +51,7 @@ def is_row_local(rule: Definition, dtype: str) -> bool:
     It holds for any count, any lr up to 2**64 in size, and any weights and slots that steps can
     lead to, NaN apart. Subnormals are zero, as everywhere. Of `rule`, `no_decay` is not read.
     """
-    if rule._has_int8:  # A row shares its blocks with others.
+    if rule._has_int8 or rule._alone()._scheduled:  # A row shares its int8 blocks with others.
         return False
     plain = rule._alone().replace(lr=1.0, schedule=None, no_decay=None, slot_dtype=None)
     return _is_row_local(plain, working(dtype))  # Storing what was loaded changes nothing.

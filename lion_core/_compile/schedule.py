@@ -9,7 +9,7 @@ from .._backends.numpy_ops import NUMPY
 from .._ir.graph import Function, Level, call_on_scalars
 from .._ir.ops import COUNT_BITS
 from .._ir.powers import exp, log, polynomial, power
-from .._ir.value import Value, clamp_max, clamp_min, constant, sqrt, symbol, where
+from .._ir.value import Value, clamp_max, clamp_min, sqrt, symbol, where
 from .._schedule import DECAYS, ENDLESS, Schedule
 from .._util.checks import MAX_COUNT
 
@@ -28,15 +28,20 @@ _SINE = [
 ]
 _SINE_TERMS = {"float32": 5, "float64": 9}
 
-_PREFIX = "schedule_"
 #: One of a schedule's `numbers` by name, as a float, or in the dtype that is given.
 _Read = Callable[..., Value]
 
 
-def numbers(schedule: Schedule | None, prefix: str = _PREFIX) -> dict[str, float]:
+def numbers(schedule: Schedule, of: str = "lr") -> dict[str, float]:
     """What `factor` reads at run time, so that another schedule of its form compiles nothing."""
-    if schedule is None:
-        return {}
+    return _numbers(schedule, _prefix(of))
+
+
+def _prefix(of: str) -> str:
+    return "schedule_" if of == "lr" else f"schedule_of_{of}_"
+
+
+def _numbers(schedule: Schedule, prefix: str) -> dict[str, float]:
     risen = math.ceil(schedule.warmup_steps)
     found = {name: getattr(schedule, name) for name in ("warmup_steps", "start", "peak", "end")}
     found |= {"risen": risen, "lead": risen - schedule.warmup_steps}
@@ -54,7 +59,7 @@ def numbers(schedule: Schedule | None, prefix: str = _PREFIX) -> dict[str, float
     found |= {f"factor{at}": value for at, value in enumerate(schedule.factors)}
     found = {prefix + name: number for name, number in found.items()}
     for at, part in enumerate(schedule.parts):
-        found |= numbers(part, f"{prefix}{at}_")
+        found |= _numbers(part, f"{prefix}{at}_")
     return found
 
 
@@ -63,20 +68,20 @@ def form(schedule: Schedule) -> tuple[Any, ...]:
     return (
         (schedule.kind, schedule.warmup, len(schedule.boundaries), min(schedule.restart_growth, 2)),
         tuple(map(bool, (schedule.warmup_steps, schedule.stable_steps))),
-        tuple(x == 1 for x in (schedule.peak, schedule.power, schedule.cycles, schedule.rate)),
+        tuple(x == 1 for x in (schedule.power, schedule.cycles, schedule.rate)),
         *map(form, schedule.parts),
     )
 
 
-def factor(schedule: Schedule, dtype: str) -> Value:
-    """The schedule's factor, from its `numbers` and the int32 "index"."""
-    return _factor(schedule, symbol("index", "int32", Level.STEP), dtype, _PREFIX)
+def factor(schedule: Schedule, dtype: str, of: str = "lr") -> Value:
+    """The value of the schedule `of` a hyperparameter, from its `numbers` and the int32 "index"."""
+    return _factor(schedule, symbol("index", "int32", Level.STEP), dtype, _prefix(of))
 
 
 @lru_cache(maxsize=256)
-def factor_at(schedule: Schedule, index: int) -> float:
-    """The factor as a number, computed in float64."""
-    return _number(factor(schedule, "float64"), {**numbers(schedule), "index": index})
+def factor_at(schedule: Schedule, index: int, dtype: str = "float64") -> float:
+    """The factor as a number."""
+    return _number(factor(schedule, dtype), {**numbers(schedule), "index": index})
 
 
 def _number(value: Value, inputs: dict[str, float]) -> float:
@@ -87,7 +92,7 @@ def _factor(schedule: Schedule, index: Value, dtype: str, prefix: str) -> Value:
     def read(name: str, kind: str = dtype) -> Value:
         return symbol(prefix + name, kind, Level.STEP).flushed()
 
-    peak = constant(1, dtype) if schedule.peak == 1 else read("peak")
+    peak = read("peak")
     result = _factor(schedule.parts[0], index, dtype, f"{prefix}0_") if schedule.parts else peak
     for at in range(len(schedule.boundaries)):
         since = index - read(f"boundary{at}", "int32")
@@ -156,7 +161,7 @@ def _shape(kind: str, left: Value, gone: Value) -> Value:
 
 def _between(low: Value, high: Value, x: Value) -> Value:
     """`low` at 0, and `high` at 1."""
-    return (x if high.known == 1 else high * x) + low * (1 - x)
+    return high * x + low * (1 - x)
 
 
 def _divmod(n: Value, divisor: Value) -> tuple[Value, Value]:

@@ -17,8 +17,8 @@ from .._ir.model import flattened
 from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, extents, reshape
 from .._ir.storage import Rounding, add_update, load, stochastic, store
-from .._ir.symbol import WORK
-from .._ir.value import Value, constant, symbol, where
+from .._ir.symbol import WORK, MaskedSymbol
+from .._ir.value import Value, constant, sign, symbol, where
 from .._util.dtypes import COMPLEX, HALF, real, working
 from . import formula, schedule
 from .program import Program
@@ -167,6 +167,7 @@ def _trace(
         else symbol(name, work, Level.STEP).flushed()
         for name in rule._hypers
     }
+    hypers |= {name: schedule.factor(x, work, name) for name, x in rule._schedules.items()}
     declared = formula.declared_slots(rule, formula.symbolic(rule, hypers))
     starts = {name: start for name, (slot, start) in declared.items() if slot.shared}
     declared = {name: about for name, about in declared.items() if name not in starts}
@@ -218,10 +219,15 @@ def _new_values(
     if rule.decay == "l2":
         g = where(decay == 0, g, g + decay * p)
 
-    def evaluated(depth: int, **options: str) -> dict[str, Value]:
+    def evaluated(depth: int, **options: Any) -> dict[str, Value]:
         own, step = formula.symbolic(rule, hypers, depth), _COUNT + 1
-        vars(own).update(options)
+        vars(own).update(given | options)
         return formula.evaluate(rule, own, p, g, old, step)
+
+    rate, given = decay, dict[str, Any](decay="decoupled") if rule.decay == "cautious" else {}
+    if given and decay.known is None:
+        rate = where(sign(evaluated(0)["update"]) * p > 0, 0, decay)
+        given["weight_decay"] = MaskedSymbol(rate, decay)
 
     # Of a class and the parents whose `update` it calls, the first that reads the decay applies it.
     for depth in range(1, 1 + formula.layers(rule)):
@@ -229,8 +235,8 @@ def _new_values(
         reads_decay = decay.known is None and decay.node in ordered(_nodes(new).values(), {g.node})
         if reads_decay:
             break
-    if rule.decay == "decoupled" and not reads_decay:
-        new["update"] = where(decay == 0, new["update"], new["update"] - lr * decay * p)
+    if rule.decay in ("decoupled", "cautious") and not reads_decay:
+        new["update"] = where(decay == 0, new["update"], new["update"] - lr * rate * p)
     is_l2_too = rule.decay == "l2" and reads_decay
     if is_l2_too and _nodes(new) == _nodes(evaluated(depth, decay="decoupled")):
         raise formula.mistake(rule, 'update applies weight_decay, and decay="l2" would do so again')

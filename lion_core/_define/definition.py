@@ -23,14 +23,16 @@ from .._no_decay import NoDecay, check_no_decay, exclusions, is_excluded
 from .._schedule import Schedule
 from .._util.checks import DEFAULT, record, refuse_unknown, slot_dtypes
 from .._util.dtypes import HALF
-from . import registry
+from . import registry, scheduled
 from .dialect import Dialect
 from .fields import Fields
-from .settings import NonNegative, Setting, hyperparameters
+from .settings import NonNegative, Setting, numbers_in
 from .slot import Slot, slot_shape
 
 #: The settings that decide only how numbers are stored, and no formula.
 STORAGE = ("slot_dtype", "kahan", "rounding")
+#: A term that keeps its slot, and is 0 in every step, as subnormals are.
+_IDLE = 5e-324
 
 
 class Definition(Fields):
@@ -44,7 +46,7 @@ class Definition(Fields):
     _: KW_ONLY
     like: str | None = dataclasses.field(default=None, compare=False)
     maximize: bool = False
-    decay: Literal["l2", "decoupled"] = "decoupled"
+    decay: Literal["l2", "decoupled", "cautious"] = "decoupled"
     schedule: Annotated[Schedule | None, record(Schedule, 'Schedule("cosine", 1000)')] = None
     clip: Annotated[Clip | None, record(Clip, "Clip(global_norm=1.0)")] = None
     clip_eps: NonNegative = 0.0
@@ -99,6 +101,8 @@ class Definition(Fields):
             return
         if "update" in vars(cls) or not hasattr(cls.update, "__wrapped__"):  # A mixin's, then.
             cls.update = _layer(cls.update)  # type: ignore[method-assign]
+        if "__post_init__" in vars(cls) or not hasattr(cls.__post_init__, "__wrapped__"):
+            cls.__post_init__ = scheduled.over_schedules(cls.__post_init__)  # type: ignore[method-assign,assignment]
         parent = cls.__mro__[1]
         changed = (x for x in added if not x.startswith("__") and hasattr(parent, x))
         if name is not None or any(changed) or cls._declared != getattr(parent, "_declared", None):
@@ -244,10 +248,38 @@ class Definition(Fields):
         """The numbers that the formula reads at run time. They may change from step to step."""
         hypers: dict[str, float] = {}
         for name in self._declared:
-            hypers |= hyperparameters(name, getattr(self, name))
+            for key, x in numbers_in(name, getattr(self, name)).items():
+                hypers |= _schedule.numbers(x, key) if isinstance(x, Schedule) else {key: x}
         if self.clip:
             hypers["clip_limit"] = kind_and_limit(self.clip)[1]
-        return hypers | _schedule.numbers(self.schedule)
+        return hypers | (_schedule.numbers(self.schedule) if self.schedule else {})
+
+    @cached_property
+    def _scheduled(self) -> dict[str, Any]:
+        """The settings that hold a schedule in place of a number."""
+        return scheduled.scheduled_settings({name: getattr(self, name) for name in self._declared})
+
+    @property
+    def _schedules(self) -> dict[str, Schedule]:
+        """Those schedules, by the number that each stands for, such as "beta2"."""
+        pairs = (pair for item in self._scheduled.items() for pair in numbers_in(*item).items())
+        return {key: x for key, x in pairs if isinstance(x, Schedule)}
+
+    @property
+    def _has_schedule(self) -> bool:
+        """Whether the lr or any other setting follows the count of updates."""
+        return any(rule.schedule or rule._scheduled for rule in self._parts.values() or [self])
+
+    def _at(self, count: int, work: str = "float32") -> Self:
+        """With numbers for those settings: of the update that follows `count` others."""
+
+        def number(schedule: Schedule) -> float:
+            return float(str(np.dtype(work).type(_schedule.factor_at(schedule, count, work))))
+
+        now = {name: scheduled.replaced(x, number) for name, x in self._scheduled.items()}
+        idle = [name for name in now.keys() - {"weight_decay"} if self._declared[name].term]
+        now |= {name: _IDLE for name in idle if not now[name]}
+        return self.replace(**now) if now else self
 
     @cached_property
     def _absent(self) -> frozenset[str]:
@@ -262,8 +294,9 @@ class Definition(Fields):
         values["clip"] = self.clip and kind_and_limit(self.clip)[0]
         values["schedule"] = self.schedule and _schedule.form(self.schedule)
         del values["no_decay"]
-        options = (frozenset(hyperparameters(name, x)) or x for name, x in values.items())
-        return (type(self), self._absent, *options)
+        options = (frozenset(numbers_in(name, x)) or x for name, x in values.items())
+        forms = ((name, _schedule.form(x)) for name, x in self._schedules.items())
+        return (type(self), self._absent, *options, *forms)
 
 
 def _layer(update: Callable[..., Number]) -> Callable[..., Number]:

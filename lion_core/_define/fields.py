@@ -5,7 +5,7 @@ import inspect
 from dataclasses import KW_ONLY, MISSING
 from typing import Any, ClassVar, dataclass_transform, get_origin
 
-from .._util.checks import DEFAULT, non_negative
+from .._util.checks import DEFAULT, OneOf, non_negative
 from .settings import Setting, hyperparameters, setting_for
 
 #: What programs and kernels call their own inputs and outputs, so that no setting or slot may.
@@ -57,5 +57,7 @@ class Fields:
         known = {key for k, x in cls._declared.items() for key in hyperparameters(k, x.default)}
         if twice := known & hyperparameters(name, new.default).keys():
             raise TypeError(f"two settings have a number called {min(twice)!r}: rename one")
+        if name == "decay" and "decoupled" in new.choices and "cautious" not in new.choices:
+            new = new._replace(check=OneOf((*new.choices, "cautious")))
         cls._declared[name] = new
         setattr(cls, name, dataclasses.field(default=DEFAULT, kw_only=kw_only))

@@ -35,6 +35,8 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with other libraries' names replaced by ours. Keys of the user's own stay."""
     rest = dict(options)
     ours = _take_spelled(Adam if issubclass(kind, AdamW) else kind, rest)  # torch's is an Adam.
+    if (ours.get("decay"), rest.get("decay")) == ("decoupled", "cautious"):  # That is one kind.
+        del ours["decay"]
     if issubclass(kind, Lion):
         ours |= _take_lions(rest, ours)
     if issubclass(kind, Adafactor) and "eps" in rest:
@@ -53,6 +55,7 @@ def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
     if issubclass(kind, Lion) and group.get("decay_scale") == "squared":
         return {"corrected_weight_decay": True, "max_lr_snapshot": group["reference_lr"]}
     options = (Adam if kind is AdamW else kind).dialects.get("torch", Dialect()).options.items()
+    group = {**group, "decay": "decoupled"} if group.get("decay") == "cautious" else group
     chosen = [asked for (setting, value), asked in options if group.get(setting) == value]
     return {name: value for asked in chosen for name, value in asked.items()}
 

@@ -3,6 +3,7 @@
 import types
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
+from .._schedule import Schedule
 from .._util import checks
 from .._util.checks import Check
 
@@ -58,10 +59,15 @@ def setting_for(name: str, hint: Any, default: Any, inherited: Setting | None) -
 
 
 def hyperparameters(name: str, value: Any) -> dict[str, float]:
-    """The floats in a setting's value. Those of `betas` are "beta1" and "beta2"."""
-    if isinstance(value, tuple) and all(isinstance(x, float) for x in value):
+    """The floats in a setting's value, if it has nothing else."""
+    return numbers_in(name, value, float)
+
+
+def numbers_in(name: str, value: Any, kinds: Any = (float, Schedule)) -> dict[str, Any]:
+    """The floats and schedules in a setting's value. Those of `betas` are "beta1" and "beta2"."""
+    if isinstance(value, tuple) and all(isinstance(x, kinds) for x in value):
         return {f"{name.removesuffix('s')}{at}": x for at, x in enumerate(value, 1)}
-    return {name: value} if isinstance(value, float) else {}
+    return {name: value} if isinstance(value, kinds) and name != "schedule" else {}
 
 
 def _check_for(name: str, hint: Any) -> Check:

@@ -8,7 +8,7 @@ from typing import Any
 from .._util.checks import DEFAULT
 from .definition import Definition
 from .dialect import Dialect
-from .settings import hyperparameters
+from .settings import numbers_in
 
 #: The names that a library uses in every optimizer. A pair takes two arguments.
 USUAL: dict[str, dict[str, tuple[str, ...]]] = {
@@ -80,6 +80,6 @@ def hyperparameter_names(rule: Definition) -> dict[str, str]:
     """For each of optax's arguments that is one number, its name in `rule._hypers`."""
     names: dict[str, str] = {}
     for setting, arguments in argument_names(type(rule), "optax").items():
-        if len(own := hyperparameters(setting, getattr(rule, setting))) == len(arguments):
+        if len(own := numbers_in(setting, getattr(rule, setting))) == len(arguments):
             names |= zip(arguments, own, strict=True)
     return names

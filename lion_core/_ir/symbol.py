@@ -122,6 +122,21 @@ class TermSymbol(Symbol):
         return self._value.known != 0
 
 
+def _of_setting(name: str) -> _Binary:
+    return lambda a, b: getattr(vars(a)["_setting"], name)(b)
+
+
+class MaskedSymbol(TermSymbol):
+    """A setting that is 0 for some elements. A comparison still asks about the setting."""
+
+    def __init__(self, value: Value, setting: Value) -> None:
+        self._value, self._setting = value, Symbol(setting)
+
+    __eq__, __ne__ = _of_setting("__eq__"), _of_setting("__ne__")  # type: ignore[assignment]
+    __lt__, __le__ = _of_setting("__lt__"), _of_setting("__le__")
+    __gt__, __ge__ = _of_setting("__gt__"), _of_setting("__ge__")
+
+
 class Count(Symbol):
     """The step's number, give or take a little. It stays an int32 for exact powers."""
 

@@ -21,7 +21,8 @@ class Lamb(Moments, name="Lamb"):
         betas: Adam's `b1` and `b2`.
         eps: See also `eps_in_root`, `eps_root` and `bias_correction`.
         weight_decay: Part of `d`, unless `decay` says otherwise.
-        decay: "in_ratio" as above; "decoupled" shrinks `p` first, outside the ratio; or "l2".
+        decay: "in_ratio" as above; "decoupled" shrinks `p` first, outside the ratio, and so
+            does "cautious"; or "l2".
         trust_ratio: Which tensors get the ratio: "always"; "unless_no_decay" for all but those
             that `no_decay` matches; "if_decayed" for those whose weight decay is not 0; "never".
         trust_clip: Limit the ratio to 1.
@@ -33,7 +34,7 @@ class Lamb(Moments, name="Lamb"):
 
     eps = 1e-6
     _: KW_ONLY
-    decay: Literal["l2", "decoupled", "in_ratio"] = "in_ratio"
+    decay: Literal["l2", "decoupled", "cautious", "in_ratio"] = "in_ratio"
     trust_ratio: Literal["always", "unless_no_decay", "if_decayed", "never"] = "unless_no_decay"
     trust_clip: bool = False
     ratio_guard: Literal["either", "both"] = "either"

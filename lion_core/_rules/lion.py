@@ -25,7 +25,7 @@ class Lion(ex.Rule, name="Lion"):
         caution: Keep only the steps that agree with the gradient, scaled up to the same mean size.
         caution_factor: With `caution`, the weight of a step that disagrees.
         caution_floor: With `caution`, the least mean weight that steps are divided by.
-        cautious_decay: Decay only the weights that the step also moves towards zero.
+        cautious_decay: As `decay="cautious"`, but it also spares a weight whose step is 0.
         decay_scale: What multiplies a decoupled `weight_decay * p`: "lr"; "relative" for
             `lr / reference_lr`, which does not depend on the lr's scale; or "squared" for
             `lr**2 / reference_lr`.

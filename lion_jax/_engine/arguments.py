@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lion_core import Rule
+from lion_core import Rule, Schedule
 from lion_core._frontend import (
     OPTAX_SLOT_DTYPES,
     check_rule,
@@ -19,14 +19,14 @@ from lion_core._frontend import (
     hyperparameter_names,
     to_settings,
 )
-from lion_core._util.checks import DEFAULT, finite, non_negative, slot_dtypes
+from lion_core._util.checks import DEFAULT, finite, slot_dtypes
 from lion_core._util.dtypes import COMPLEX, HALF
 
 from .transformation import Transformation
 from .trees import TREES
 from .unsupported import UnsupportedError
 
-Scalar = float | jax.Array
+Scalar = float | jax.Array | Schedule
 ScalarOrSchedule = Scalar | Callable[[Any], Any]
 
 #: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
@@ -69,8 +69,8 @@ def from_rule(
         if _is_known(learning_rate):
             finite("learning_rate", learning_rate)
         return _pair(Transformation(rule, {"lr": live}, mask))
-    rule = rule.replace(lr=non_negative("learning_rate", learning_rate))
-    return _pair(Transformation(rule, {}, mask))
+    with errors_spelled(type(rule), "optax"):
+        return _pair(Transformation(rule.replace(lr=learning_rate), {}, mask))
 
 
 def build(kind: type[Rule], arguments: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:

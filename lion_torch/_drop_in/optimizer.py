@@ -30,6 +30,7 @@ class DropIn(Optimizer):
     _warned = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._spelling.refuse_schedules(kwargs)
         own = {name: kwargs.pop(name) for name in self._spelling.own if name in kwargs}
         own = {name: own.get(name, self._spelling.own[name]) for name in loading.with_rounding(own)}
         self._own = dict.fromkeys(own)

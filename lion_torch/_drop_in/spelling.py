@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lion_core import Rule
-from lion_core._frontend import foreign, stock_settings
+from lion_core._frontend import foreign, scheduled, stock_settings
 from lion_core._util.dtypes import name_of
 from lion_engines.torch.unsupported import Unsupported
 
@@ -65,6 +65,7 @@ class Spelling:
                 ours[name] = value
         for name, default in own.items():
             ours[name] = group.get(name, default)
+        self.refuse_schedules(ours)
         if self._is_capturable:
             ours["capturable"] = bool(group.get("capturable"))
         elif self.dialect.counts != "state":
@@ -73,6 +74,15 @@ class Spelling:
             ours["param_names"] = group["param_names"]
         ours["updates"] = group.get("updates", 0) if "schedule" in own else 0
         return ours
+
+    def refuse_schedules(self, settings: Group) -> None:
+        """torch's class has numbers there, and counts no updates."""
+        for name in scheduled.scheduled_settings({**settings, "params": None}):
+            raise TypeError(self._only_ours(f"Schedule for {name}"))
+
+    def _only_ours(self, what: str) -> str:
+        name = self.stock.__name__
+        return f"lion_torch.optim.{name} takes no {what}: use lion_torch.{name}"
 
     def spelled(self, settings: Group) -> Group:
         """A group of our own class, with torch's keys in place of ours."""
@@ -86,6 +96,8 @@ class Spelling:
 
     def flags(self, settings: Group) -> Group:
         """torch's flags for those of these settings that it has one for."""
+        if settings.get("decay") == "cautious" and "decay" not in self.own:
+            raise ValueError(self._only_ours('decay="cautious"'))
         return {
             key: flag if settings[name] == value else not flag
             for (name, value), asked in self._options.items()

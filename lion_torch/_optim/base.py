@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from lion_core import Schedule
 from lion_core._frontend import foreign
 from lion_core._util.checks import DEFAULT
 from lion_core._util.dtypes import check_parameter, name_of
@@ -91,6 +92,8 @@ class RuleOptimizer(Optimizer):
         kind, defaults = self._kind_of(given), self._defaults_for(given)
         if given.get("like", defaults["like"]) != defaults["like"]:
             raise ValueError("like applies to the whole optimizer; in a group, set the options")
+        if isinstance(given.get("lr"), Schedule):
+            defaults = {**defaults, "schedule": None}
         group = {**defaults, **foreign.translate(kind, given)}
         _groups.check_labels(kind, group, defaults)
         group |= _groups.settings_of(_groups.rule_of(kind, group), group)

@@ -10,7 +10,7 @@ from fractions import Fraction as F
 import numpy as np
 import pytest
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Yogi
+from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Schedule, Yogi
 from tests.support.rules import BUILT_IN
 
 from .helpers import after, train
@@ -31,6 +31,10 @@ sign = np.vectorize(lambda x: (x > 0) - (x < 0), otypes=[object])
 sqrt = np.vectorize(lambda x: F(math.isqrt(int(x * 10**80)), 10**40), otypes=[object])
 
 
+def decaying(p, direction):
+    return np.where(direction * p >= 0, p, 0)
+
+
 def lion(p, steps):
     m = 0
     for _, g, lr in steps:
@@ -48,13 +52,13 @@ def sgd(p, steps, momentum=0, nesterov=False):
         yield p
 
 
-def adam(p, steps, l2=0, decoupled=0):
+def adam(p, steps, l2=0, decoupled=0, cautious=False):
     m = v = 0
     for t, g, lr in steps:
         g = g + l2 * p
         m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g**2
         direction = m / (1 - B1**t) / (sqrt(v / (1 - B2**t)) + F(1, 10**8))
-        p = p - lr * (direction + decoupled * p)
+        p = p - lr * (direction + decoupled * (decaying(p, direction) if cautious else p))
         yield p
 
 
@@ -64,6 +68,25 @@ def lamb(p, steps):
         m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g**2
         d = m / (1 - B1**t) / (sqrt(v / (1 - B2**t)) + F(1, 10**6)) + WD * p
         p = p - lr * sqrt(sum(p**2) / sum(d**2)) * d
+        yield p
+
+
+def cautious_lamb(p, steps):
+    m = v = 0
+    for t, g, lr in steps:
+        m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g**2
+        d = m / (1 - B1**t) / (sqrt(v / (1 - B2**t)) + F(1, 10**6))
+        p = p - lr * WD * decaying(p, d)
+        p = p - lr * sqrt(sum(p**2) / sum(d**2)) * d
+        yield p
+
+
+def scheduled_sgd(p, steps):
+    """The momentum rises from 0 to 9/10 in three steps."""
+    b = 0
+    for t, g, lr in steps:
+        b = B1 * min(F(t - 1, 3), 1) * b + g
+        p = p - lr * (b + WD * decaying(p, b))
         yield p
 
 
@@ -93,6 +116,7 @@ def rmsprop(p, steps):
         yield p
 
 
+CAUTIOUS = {"decay": "cautious"}
 PAPERS = [
     (Lion, {}, lion, {}),
     (SGD, {}, sgd, {}),
@@ -100,7 +124,10 @@ PAPERS = [
     (SGD, {"momentum": 0.9, "nesterov": True}, sgd, {"momentum": B1, "nesterov": True}),
     (Adam, {}, adam, {"l2": WD}),
     (AdamW, {}, adam, {"decoupled": WD}),
+    (AdamW, CAUTIOUS, adam, {"decoupled": WD, "cautious": True}),
     (Lamb, {}, lamb, {}),
+    (Lamb, CAUTIOUS | {"trust_ratio": "if_decayed"}, cautious_lamb, {}),
+    (SGD, CAUTIOUS | {"momentum": Schedule(warmup_steps=3, peak=0.9)}, scheduled_sgd, {}),
     (Yogi, {}, yogi, {}),
     (Adagrad, {}, adagrad, {}),
     (RMSprop, {}, rmsprop, {}),

@@ -48,6 +48,12 @@ def test_the_rule_follows_the_library(case):
     assert max(apart.values()) <= case.tolerance, apart
 
 
+def test_cautious_decay_is_lion_pytorchs_wherever_the_step_is_not_0():
+    (case,) = (x for x in CASES if getattr(x.rule, "cautious_decay", 0) and not x.rule.caution)
+    apart = gaps(case.stock, reference(case.rule.replace(cautious_decay=False, decay="cautious")))
+    assert {name for name, gap in apart.items() if gap > case.tolerance} == {"still"}
+
+
 def test_every_dialect_is_compared_with_its_defaults():
     rules = {(case.rule, case.rule.like) for case in CASES}
     for name, kind in SHAPELESS.items():

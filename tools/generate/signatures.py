@@ -16,6 +16,7 @@ from lion_core._util import checks
 from . import rule_files
 
 _NOTE = "Written by `python -m tools.generate`: do not edit."
+_NUMBER = "float | Schedule"
 _RECORDS = {
     "schedule": "Schedule | None",
     "clip": "Clip | None",
@@ -79,8 +80,8 @@ import keras
 from ._keras.arguments import KerasOptions
 from ._keras.own import RuleOptimizer
 
-#: A number, a `keras.optimizers.schedules.LearningRateSchedule`, or a function of no arguments.
-LearningRate = float | Callable[..., Any]
+#: A number, a schedule of ours or of Keras's, or a function of no arguments.
+LearningRate = float | Schedule | Callable[..., Any]
 SlotDtype = Any
 
 # Saved models name their optimizer as "lion_tf>Lion", so this is part of their format.
@@ -145,8 +146,8 @@ def _drop_in(ours: Any) -> str:
 
 
 def _torch(kind: type[Rule]) -> str:
-    types = {name: _type(kind, name, "float") for name in kind._settings()}
-    types["lr"] = "float | Tensor"
+    types = {name: _type(kind, name, _NUMBER) for name in kind._settings()}
+    types["lr"] = f"{_NUMBER} | Tensor"
     aliases = _torch_aliases(kind)
     arguments = [
         "self, params: ParamsT",
@@ -175,8 +176,8 @@ def _torch_aliases(kind: type[Rule]) -> dict[str, tuple[str, str]]:
 
 
 def _keras(kind: type[Rule]) -> str:
-    types = {name: _type(kind, name, "float", paired=False) for name in kind._settings()}
-    types |= {"lr": "LearningRate", "weight_decay": "float | None"}
+    types = {name: _type(kind, name, _NUMBER, paired=False) for name in kind._settings()}
+    types |= {"lr": "LearningRate", "weight_decay": f"{_NUMBER} | None"}
     arguments = [
         "self",
         *_arguments(kind, "keras", _stock_order(kind, "keras"), types),

@@ -43,7 +43,7 @@ def judge(tensors: Mapping[str, Watched]) -> dict[str, Verdict]:
 
 def _declared(tensor: Watched) -> float:
     """The factor on `Reading.decay` that the rule stands for."""
-    return float(bool(tensor.taken[-1].rule.weight_decay))
+    return float(bool(tensor.weight_decay))
 
 
 class _Judge:
@@ -184,7 +184,7 @@ def _lr(verdict: Verdict, tensor: Watched, lr: Estimate) -> None:
 def _decay(verdict: Verdict, tensor: Watched, lr: Estimate, own: Estimate) -> None:
     """A wrong lr may or may not scale the decay too, and is one fault either way."""
     rule, declared = tensor.taken[-1].rule, _declared(tensor)
-    unit, loop = rule.weight_decay or 1.0, _in_loop(tensor)
+    unit, loop = tensor.weight_decay or 1.0, _in_loop(tensor)
     if loop is None:
         verdict.unjudged.append("something other than a decay changes it between steps")
         loop = Estimate(0.0, 0.0)

@@ -25,6 +25,7 @@ class Sketch:
     Args:
         update: The reference's, without weight decay.
         direction: The same without Newton-Schulz.
+        decaying: The weights, with 0 for those that a cautious decay spares.
         noise: The rounding of the weights, as a share of the update.
     """
 
@@ -36,6 +37,7 @@ class Sketch:
         grad: np.ndarray,
         update: np.ndarray,
         direction: np.ndarray,
+        decaying: np.ndarray,
         noise: float,
     ) -> None:
         self._rule, self._form, self._noise = rule, form, noise
@@ -43,6 +45,7 @@ class Sketch:
         rows, columns = (random.standard_normal((n, _PROBES), np.float32) for n in matrix.shape)
         self._left, self._right = np.float64(matrix @ columns), np.float64(matrix.T @ rows)
         self._before, self._grad, self._update = map(self._of, (before, grad, update))
+        self._decaying = self._before if decaying is before else self._of(decaying)
         self._direction = (direction / (abs(direction).max() or 1)).astype(np.float16)
 
     def mistake(self, after: np.ndarray) -> tuple[str, str] | None:
@@ -88,10 +91,10 @@ class Sketch:
             return float(np.linalg.norm(moved - basis @ np.linalg.lstsq(basis, moved, 1e-6)[0]))
 
         # At a low rank a decay could stand in for the update, and would leave only noise.
-        sizes = np.linalg.norm([self._before, self._update, moved], axis=1)
-        is_alike = abs(self._before @ self._update) > 0.5 * sizes[0] * sizes[1]
-        whole = float(sizes[2]) if is_alike else left_by(self._before)
-        return left_by(*updates, self._before) / (whole or 1)
+        sizes = np.linalg.norm([self._decaying, self._update, moved], axis=1)
+        is_alike = abs(self._decaying @ self._update) > 0.5 * sizes[0] * sizes[1]
+        whole = float(sizes[2]) if is_alike else left_by(self._decaying)
+        return left_by(*updates, self._decaying) / (whole or 1)
 
     def _matrix(self, x: np.ndarray) -> np.ndarray:
         shape = self._form.shape

@@ -1,7 +1,7 @@
 """One tensor through the audited steps: what is kept of each, and the reference's shadow of it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -136,7 +136,7 @@ class Watched:
         self._pending: Taken | None = None
         self._shadows = Replay(form, None), Replay(form, None)
         self._predicted: tuple[np.ndarray, np.ndarray, Sketch | None] | None = None
-        self._whole: list[Reading] = []
+        self._whole: list[tuple[Rule, Reading]] = []
 
     def begin(self, step: Step) -> None:
         if not self.steps:
@@ -199,7 +199,7 @@ class Watched:
             bare, full, sketch = self._predicted
             share = _HALF_ERROR if taken.in_half or sketch else 1e-4
             error = share * (abs(full) + np.sqrt(np.mean(full**2)))
-            self._whole.append(self._reading(taken, bare, full, error))
+            self._whole.append((taken.rule, self._reading(taken, bare, full, error)))
             with np.errstate(all="ignore"):
                 if sketch and (mistake := sketch.mistake(weight(None))):
                     self.mistakes.append(mistake)
@@ -212,9 +212,19 @@ class Watched:
 
     def readings(self, changed: Callable[[Rule], Rule] = lambda rule: rule) -> list[Reading]:
         """Each step against its rule, or against one that is made from it."""
-        if self._whole:
-            return self._whole
-        found, shadows = [], [Replay(self.form, self.places) for _ in range(2)]
+        found = self._whole or list(self._replayed(changed))
+        if not any(rule.weight_decay for rule, _ in found):
+            return [x for _, x in found]
+        # Where a schedule has turned the decay off, no factor on it shows.
+        return [x if rule.weight_decay else x._replace(decay=0 * x.decay) for rule, x in found]
+
+    @property
+    def weight_decay(self) -> float:
+        """The last one declared that is not 0, if any."""
+        return next((x.rule.weight_decay for x in self.taken[::-1] if x.rule.weight_decay), 0.0)
+
+    def _replayed(self, changed: Callable[[Rule], Rule]) -> Iterator[tuple[Rule, Reading]]:
+        shadows = [Replay(self.form, self.places) for _ in range(2)]
         for taken in self.taken:
             rule, predictions = changed(taken.rule), []
             for own, shadow in zip(dict.fromkeys((_undecayed(rule), rule)), shadows, strict=False):
@@ -230,8 +240,7 @@ class Watched:
             if len(predictions) == 1:  # A schedule may turn the decay on.
                 shadows[1] = shadows[0].fork()
             error = full.after.errors + 2 * _HALF_ERROR * abs(full.update) * taken.in_half
-            found.append(self._reading(taken._replace(rule=rule), bare.update, full.update, error))
-        return found
+            yield rule, self._reading(taken._replace(rule=rule), bare.update, full.update, error)
 
     def _obstacle(self, step: Step) -> str | None:
         if isinstance(step.rule, str):
@@ -284,16 +293,19 @@ class Watched:
 
         rule, sketch = taken.rule, None
         if isinstance(rule, Muon):  # Its decay is a plain term, which spares a second iteration.
-            shrink = taken.lr * rule.weight_decay * (rule.decay == "decoupled")
+            shrink = taken.lr * rule.weight_decay * (rule.decay != "l2")
             rule = (_undecayed(rule) if shrink else rule).replace(precision="float32")
             assert isinstance(rule, Muon)
             direction = update(full.fork(), rule.replace(ns_steps=0))
             steps = update(full, rule)
             without = picked(steps)
-            decayed = without - shrink * wide(taken.before)
+            decaying = before
+            if rule.decay == "cautious":
+                decaying = np.where(steps.reshape(before.shape) * before > 0, 0, before)
+            decayed = without - shrink * picked(decaying.reshape(-1))
             if (size := np.linalg.norm(without)) > 0:
                 noise = float(np.linalg.norm(ulp(wide(taken.before), self._stored)) / size)
-                sketch = Sketch(rule, self.form, before, grad, steps, direction, noise)
+                sketch = Sketch(rule, self.form, before, grad, steps, direction, decaying, noise)
         else:
             without = picked(update(bare, _undecayed(rule)))
             decayed = picked(update(full, rule)) if rule.weight_decay else without

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._frontend import BUILT_IN
+from lion_core._frontend import BUILT_IN, hyperparameter_names
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 
@@ -93,6 +93,8 @@ def check_injected(state: Tree, slots: Slots, trained: Mapping[str, Reading]) ->
             own = rules[0]._next_lr(max(int(np.asarray(moving)) - 1, 0))
             error = max(1e-4, 2 * float(np.spacing(saved.dtype.type(1))))
             fits = not rules[0].schedule or np.isclose(own, float(saved), error, 1e-6 * rules[0].lr)
+        elif any(hyperparameter_names(rule).get(argument) in rule._schedules for rule in rules):
+            continue
         else:
             note = f"optax schedules {argument}, but the rule takes it for a constant"
             warnings.warn(f"{note}: its last value was {float(saved):.6g}", stacklevel=5)
@@ -111,7 +113,7 @@ def unsaid(
     ours = {keys[:-1] for keys in numbers if keys[-1] == "rule_id"}
     counted = {keys[:-1] for keys in numbers if keys[-1] == "count"} - {*slots, *ours, *injected}
     indexed = [x for x in counted if "hyperparams_states" not in x or x[-1] == "learning_rate"]
-    if indexed and not any(own.schedule for own in rules):
+    if indexed and not rule._has_schedule:
         found["schedule"] = "its state has a count that may be a schedule's, but the rule has none"
     masks = [k for k in empty if k[-1] == "inner_state" and k[-3:-2] != ("inner_states",)]
     is_masked = any(keys[:-1] not in injected for keys in masks)

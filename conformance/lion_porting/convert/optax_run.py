@@ -147,7 +147,7 @@ def _parts(slots: Slots, numbers: Mapping[Keys, int]) -> list[codec.Part]:
 def _count(rule: Rule, parts: list[codec.Part], steps: Mapping[Keys, int]) -> int | None:
     count = codec.count_of(parts)
     count = next(iter(steps.values()), None) if count is None else count
-    if any(own.schedule for own in codec.rules_in(rule)):
+    if rule._has_schedule:
         if count is None:
             raise ValueError("it has no count of updates, which a schedule needs")
         indices = {x.count for x in parts if x.role == "schedule" and x.count is not None}

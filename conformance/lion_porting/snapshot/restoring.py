@@ -109,7 +109,7 @@ class Plan:
             self._compare(name, link, scheduled, forecasts)
             self._check_storage(name)
         has_state = any(entry.step for entry in snap._tensors.values())
-        has_schedule = scheduled or any(target.rule.schedule for target in targets.values())
+        has_schedule = scheduled or any(target.rule._has_schedule for target in targets.values())
         if snap._header.count is None and has_state and has_schedule:
             self._note("the snapshot's optimizer kept no count, so the schedule starts again")
 

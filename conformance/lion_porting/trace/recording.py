@@ -6,6 +6,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence, ValuesView
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from lion_core import Rule
 from lion_core._files.container import StrPath, checksum
 from lion_core._files.mapped import remove
 from lion_core._util.checks import Optional, flag, whole_number
-from lion_core._util.dtypes import HALF
+from lion_core._util.dtypes import HALF, working
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import one_line
 
@@ -248,11 +249,12 @@ def _entries(tensors: Mapping[str, Observed], count: int) -> dict[str, Entry]:
     rules = {tensor.rule for tensor in tensors.values() if tensor.rule}
     alone = {rule: rule._alone() for rule in rules}
     own = {rule: (x.replace(no_decay=None), x._next_lr(count)) for rule, x in alone.items()}
+    now = cache(lambda rule, dtype: rule._at(count, working(dtype.name)))
     entries = {}
     for name, tensor in tensors.items():
         lr = tensor.lr if tensor.lr is not None and math.isfinite(tensor.lr) else None
         rule, lr = own[tensor.rule] if tensor.rule else (None, lr)
-        entries[name] = Entry(rule, lr, tensor.updates)
+        entries[name] = Entry(rule and now(rule, tensor.weight.dtype), lr, tensor.updates)
     return entries
 
 

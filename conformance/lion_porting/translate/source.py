@@ -86,7 +86,7 @@ def _read_built(factory: Any, optimizer: Any, given_lr: float | None = None) -> 
         rule = _read_instance(optimizer)
     except TypeError:  # The readers do not know this class.
         rule = None
-    if rule is None or (_alterations(optimizer) and not rule.schedule):
+    if rule is None or (_alterations(optimizer) and not rule._has_schedule):
         return _probe(factory, optimizer)._replace(left_out=_around(optimizer))
     notes = () if given_lr is None else (f"It has no lr of its own, so it was given {given_lr}.",)
     return Source(rule, notes, _around(optimizer) + _alterations(optimizer))
@@ -206,7 +206,7 @@ def _group_rules(optimizer: Any) -> list[Rule]:
 
 
 def _one_rule(rules: list[Rule], groups: list[dict[str, Any]]) -> Rule:
-    rule = max(rules, key=lambda x: x.weight_decay)
+    rule = max(rules, key=lambda x: x.weight_decay != 0)
     # The usual two groups, of which one holds the biases and norm scales, are one rule.
     exempt = rule.replace(weight_decay=0.0)
     by_rank = all(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lion_conformance._common.targets.spelling import LIBRARIES, OPTAX_BY_HAND, stock_path
 from lion_core import Adafactor, Clip, Muon, NoDecay, Rule
-from lion_core._frontend import KERAS_CLIPS, kind_and_limit, stock_settings, to_arguments
+from lion_core._frontend import KERAS_CLIPS, kind_and_limit, scheduled, stock_settings, to_arguments
 
 from ..differences import Difference, differences
 from ..relatives import relatives
@@ -51,15 +51,17 @@ def nearest(rule: Rule, framework: str) -> Nearest | None:
         for like in LIBRARIES[framework]
         if like in kind.dialects and _Stock(kind, like).path
     ]
-    stocks.sort(key=lambda stock: len(stock.options_for(rule)))  # AdamW, not Adam with an option.
-    written = (write(stock, rule) for stock in stocks)
-    found = (Nearest(text, differences(rule, computed)) for text, computed in written)
-    return min(found, key=_distance, default=None)
+    decay = "decoupled" if rule.decay == "cautious" else rule.decay
+    plain = rule.replace(**scheduled.at_highest(rule._scheduled), decay=decay)  # None has those.
+    stocks.sort(key=lambda stock: len(stock.options_for(plain)))  # AdamW, not Adam with an option.
+    written = (write(stock, plain) for stock in stocks)
+    best = min(written, key=lambda x: _distance(differences(plain, x[1])), default=None)
+    return best and Nearest(best[0], differences(rule, best[1]))
 
 
-def _distance(found: Nearest) -> tuple[int, int]:
+def _distance(lacks: tuple[Difference, ...]) -> tuple[int, int]:
     """To lose a hyperparameter altogether is worse than to use it in another way."""
-    return sum(not difference.in_formula for difference in found.lacks), len(found.lacks)
+    return sum(not difference.in_formula for difference in lacks), len(lacks)
 
 
 def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:

@@ -104,7 +104,7 @@ def _can_pause(rule: Rule, driver: Driver) -> bool:
     """Whether a step without a tensor's gradient leaves its later steps as they were."""
     counts = rule.dialects[rule.like].counts if rule.like else "state"
     by_tensor = driver.framework == "torch" and counts != "group"
-    return not rule.schedule and (by_tensor or not program_for(rule, "float32").reads("count"))
+    return not rule._has_schedule and (by_tensor or not program_for(rule, "float32").reads("count"))
 
 
 class _Among(Driver):

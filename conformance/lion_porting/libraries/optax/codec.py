@@ -13,7 +13,7 @@ from lion_core._frontend import (
     check_rule_id,
     check_slot_shape,
     hyperparameter_names,
-    hyperparameters,
+    numbers_in,
     program_for,
     resolve,
 )
@@ -124,11 +124,11 @@ def moved(rule: Rule, injected: Mapping[str, Any]) -> dict[str, tuple[str, float
 
 
 def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
-    numbers = dict(rule._hypers) | {name: live(x) for name, x in moved(rule, injected).values()}
+    numbers = {name: live(x) for name, x in moved(rule, injected).values()}
     settings = {}
     for name in rule._settings():
-        keys = hyperparameters(name, getattr(rule, name))
-        if own := [numbers[key] for key in keys if key in numbers]:
+        if numbers.keys() & (usual := numbers_in(name, getattr(rule, name))):
+            own = [numbers.get(key, x) for key, x in usual.items()]
             settings[name] = own if isinstance(getattr(rule, name), tuple) else own[0]
     return rule.replace(**settings)
 

@@ -126,7 +126,7 @@ def _count(
     count = updates if count is None else count
     if count is None or steps is None:
         return steps if count is None else count
-    is_scheduled = any(rule.schedule for _, rule in groups)
+    is_scheduled = any(rule._has_schedule for _, rule in groups)
     return steps if not is_scheduled and _were_skipped(steps, count, loss_scale) else count
 
 

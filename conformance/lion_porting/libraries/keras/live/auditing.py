@@ -166,7 +166,7 @@ class _AuditHook(_Hook):
         is_readable = slots.keys() >= rule._slots_of(before.shape).keys()
         return Update(
             *seen,
-            rule,
+            rule._at(count),
             rule._next_lr(count),
             count,
             slots if is_readable else None if count else {},

@@ -121,7 +121,7 @@ def restore(
         loss_scale=_loss_scale(optimizer),
         averages=_averages(inner, variables),
     )
-    step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule.schedule is not None)
+    step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule._has_schedule)
     shared, notes = _shared_scalars(inner, rule, plan)
     if inner.use_ema and snap.averages and plan.companions.count and not step:
         notes.append("the snapshot's optimizer kept no count, so Keras starts the average anew")

@@ -214,7 +214,7 @@ class _Auditor(ArrayAudit):
             rules = {} if isinstance(rule, Mapping) else rules  # Other labels are frozen.
             for name, (own, step, _, slots) in found.items():
                 own, arrays = own._alone(), {k: np.asarray(x) for k, x in slots.items()}
-                rules[name] = own, own._next_lr(index), step, arrays
+                rules[name] = own._at(index), own._next_lr(index), step, arrays
             return rules
         if isinstance(rule, Mapping):
             return dict.fromkeys(weights, ("the state does not fit the expected rules",))
@@ -226,8 +226,8 @@ class _Auditor(ArrayAudit):
         owns = resolve(rule, [*weights], [x.shape for x in weights.values()], undecayed)
         is_fresh = count == 0 or not any(map(np.any, jax.tree.leaves(state)))
         return {
-            name: (own._alone(), own._alone()._next_lr(index), index, {} if is_fresh else None)
-            for name, own in zip(weights, owns, strict=True)
+            name: (own._at(index), own._next_lr(index), index, {} if is_fresh else None)
+            for name, own in zip(weights, (x._alone() for x in owns), strict=True)
         }
 
     def _judge(self) -> dict[str, Verdict]:

@@ -155,7 +155,7 @@ def restore(
         averages=companions.averages_of(averages, ema_decay, leaves),
         other_state={name: leaf.stored for name, leaf in other_state.items()},
     )
-    has_schedule = live.is_scheduled or base.schedule is not None
+    has_schedule = live.is_scheduled or base._has_schedule
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in live.parts))
     warn(plan, _unstated(live, averages))
 

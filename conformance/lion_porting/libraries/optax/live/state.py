@@ -9,7 +9,7 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._define.mismatch import check_slot_names
-from lion_core._frontend import Tensor, check_rule
+from lion_core._frontend import Tensor, check_rule, hyperparameter_names
 from lion_core._util.checks import finite, live
 from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
@@ -63,7 +63,8 @@ class LiveState:
         found = []
         for rule, parts in self._divisions():
             stated = self._learning_rate is not None or rule.schedule is not None
-            names = (name for part in parts for name in part.scheduled)
+            ours = {x for x, key in hyperparameter_names(rule).items() if key in rule._schedules}
+            names = (name for part in parts for name in part.scheduled if name not in ours)
             found += [name for name in names if not (stated and name == "learning_rate")]
         return list(dict.fromkeys(found))
 

@@ -153,7 +153,8 @@ class _TorchAudit(Audit):
         if isinstance(rule, str):
             step = Step(weight, None, rule)
         else:
-            lr = rule._next_lr(self._count if counts_updates(optimizer) else self._index())
+            index = self._count if counts_updates(optimizer) else self._index()
+            rule, lr = rule._at(index), rule._next_lr(index)
             if name in self._expected and not rule.schedule:
                 lr *= self._lr_factor(group, own)
             # One that hands its steps to another, as ZeroRedundancyOptimizer does, has no state.
