@@ -22,6 +22,7 @@ theme:
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Light}
 extra_css: [site.css]
+extra_javascript: [site.js]
 
 plugins:
   - search:

@@ -1,7 +1,7 @@
 """The rules of lion_core as Keras 3 optimizers, and for TensorFlow in a form without variables.
 
-They run on Keras's TensorFlow, JAX and torch backends, on that framework's kernels. A SavedModel
-that holds a step loads without lion-suite, and gives the same values.
+They run on Keras's TensorFlow, JAX and torch backends, on that framework's kernels: eagerly, in a
+graph and under `jit_compile`. A SavedModel that holds a step loads without lion-suite.
 
 A class takes Keras's arguments, in Keras's order up to `weight_decay`, and the rule's other
 settings by keyword. Give at most one of `clip`, `clipvalue`, `clipnorm` and `global_clipnorm`.

@@ -31,6 +31,9 @@ def from_rule(
 
     A `learning_rate` that is a `LearningRateSchedule` or a function takes the place of its lr.
     From the layers of a built `model`, `Partition.muon()` learns what each variable is.
+
+    The other options are those of every Keras optimizer, such as `global_clipnorm`, `use_ema`,
+    `loss_scale_factor` and `gradient_accumulation_steps`.
     """
     if model is not None:
         rule = for_weights(rule, weights_of(model))

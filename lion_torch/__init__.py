@@ -32,10 +32,10 @@ step reads them.
   its rows, unless there is weight decay or clipping by a norm.
 
 **Several devices** give the values of one process, under `DistributedDataParallel`, `fully_shard`,
-tensor parallelism and `ZeroRedundancyOptimizer`. The last passes no names, so use groups or
-`NoDecay(max_rank=1)` there. Shards may be uneven or empty, and a distributed checkpoint resumes on
-any number of ranks. A norm takes two all-reduces of a few integers. A tensor is gathered only where
-shards split a block of an int8 slot.
+tensor parallelism and `ZeroRedundancyOptimizer`. The last takes our class as `optimizer_class` and
+passes no names, so use groups or `NoDecay(max_rank=1)` there. Shards may be uneven or empty, and a
+distributed checkpoint resumes on any number of ranks. A norm takes two all-reduces of a few
+integers. A tensor is gathered only where shards split a block of an int8 slot.
 
 **CUDA graphs** need `capturable=True`, except with the drop-in SGD and Muon, and one ordinary step
 before the capture. Replays advance the counts, and follow `schedule` and an lr that is a CUDA

@@ -13,6 +13,7 @@ _ROOT = Path(__file__).parents[1]
 _PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"} | {
     f"examples/{path.name}": f"examples/{path.stem}.md" for path in _ROOT.glob("examples/*.*")
 }
+_UNSEARCHED = "---\nsearch: {exclude: true}\n---\n"
 _LINK = re.compile(r"(?<=\]\()[\w./-]+\.\w+(?=[#)])")
 
 
@@ -20,7 +21,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     for source, page in _PAGES.items():
         text = (_ROOT / source).read_text(encoding="utf-8")
         if not source.endswith(".md"):
-            text = f"# {source}\n\n```{Path(source).suffix[1:]}\n{text}```\n"
+            text = f"{_UNSEARCHED}# {source}\n\n```{Path(source).suffix[1:]}\n{text}```\n"
         files.append(File.generated(config, page, content=text))
 
 
@@ -33,4 +34,5 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         target = _PAGES.get(target) or posixpath.relpath(target, "docs")
         return posixpath.relpath(target, posixpath.dirname(here) or ".")
 
+    markdown = markdown.replace("\\|", "|")  # Only a git host needs that escape in a table's code.
     return _LINK.sub(relinked, markdown)

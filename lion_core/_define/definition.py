@@ -89,7 +89,10 @@ class Definition(Fields):
         return self.replace(weight_decay=0.0)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other settings. A `Partition` gives a `weight_decay` to each of its parts."""
+        """A copy with other settings, as `dataclasses.replace` makes.
+
+        A `Partition` gives a `weight_decay` to each of its parts.
+        """
         return dataclasses.replace(self, **changes)
 
     def __init_subclass__(cls, name: str | None = None) -> None:

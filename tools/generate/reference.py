@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -42,11 +42,13 @@ def page() -> str:
         module = importlib.import_module(name)
         blocks += [f"## {name}", *docstrings.parsed(module).paragraphs]
         if name in _DROP_INS:
-            blocks.append(_listed(_replaced(module)))
+            names = ", ".join(f"`{key}`" for key in _replaced(module))
+            blocks.append(f"These take our step: {names}.")
             continue
         things = {key: getattr(module, key) for key in module.__all__}
         optimizers = [key for key, thing in things.items() if _is_optimizer(name, key, thing)]
-        blocks.append(_listed(optimizers))
+        if name != "lion_core":  # The page of rules has its arguments.
+            blocks += _optimizers(name, {key: things[key] for key in optimizers})
         for key, thing in things.items():
             if _is_ours(thing) and key not in optimizers and thing not in seen:
                 seen.append(thing)
@@ -79,16 +81,24 @@ def _replaced(module: Any) -> Iterator[str]:
             yield key
 
 
-def _arguments(thing: Any) -> Iterable[str]:
+def _arguments(thing: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(thing).parameters
     except (TypeError, ValueError):  # A module, a constant or a type alias.
-        return ()
+        return {}
 
 
-def _listed(optimizers: Iterable[str]) -> str:
-    names = ", ".join(f"`{name}`" for name in sorted(optimizers))
-    return names and f"The optimizers are {names}."
+def _optimizers(module: str, things: dict[str, Any]) -> Iterator[str]:
+    """Each one's arguments in that framework's names, with those that all have said once."""
+    if not things:
+        return
+    each = [_arguments(thing) for thing in things.values()]
+    keywords = [name for name, x in each[0].items() if x.kind is x.KEYWORD_ONLY]
+    shared = [name for name in keywords if all(name in its for its in each)]
+    yield f"### {module}'s optimizers"
+    yield f"The settings are optional. Each also takes {', '.join(f'`{name}`' for name in shared)}."
+    calls = [_call(key, things[key], shared).replace("=DEFAULT", "") for key in sorted(things)]
+    yield "\n".join(["```text", *map(_wrapped, calls), "```"])
 
 
 def _body(thing: Any) -> Iterator[str]:
@@ -117,11 +127,17 @@ def _signature(name: str, thing: Any) -> str:
     """Without annotations. A class that users do not build shows none."""
     if inspect.isclass(thing) and (thing.__init__.__doc__ or "").startswith("Private"):
         return ""
+    return f"```py\n{_wrapped(_call(name, thing))}\n```"
+
+
+def _call(name: str, thing: Any, without: Sequence[str] = ()) -> str:
     kept = [
         x.replace(annotation=x.empty)
-        for x in inspect.signature(thing).parameters.values()
-        if x.name not in ("self", "cls") and not x.name.startswith("_")
+        for x in _arguments(thing).values()
+        if x.name not in ("self", "cls", *without) and not x.name.startswith("_")
     ]
-    call = f"{name}{inspect.Signature(kept)}".replace("<factory>", "{}").replace("'", '"')
-    lines = textwrap.fill(call, _WIDTH, subsequent_indent="    ", break_on_hyphens=False)
-    return f"```py\n{lines}\n```"
+    return f"{name}{inspect.Signature(kept)}".replace("<factory>", "{}").replace("'", '"')
+
+
+def _wrapped(call: str) -> str:
+    return textwrap.fill(call, _WIDTH, subsequent_indent="    ", break_on_hyphens=False)
