@@ -265,6 +265,9 @@ class Partition(Rule, name="Partition"):
                 )
             left = rest
 
+    def _swap(self, method: str = "evaluate") -> Self:
+        return self._with_rules([part.rule._swap(method) for part in self.parts])
+
     def _alone(self) -> Rule:
         (rule,) = self._rules
         return rule.replace(lr=self._lr_of(rule.lr))

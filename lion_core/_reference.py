@@ -40,9 +40,7 @@ def step(
 ) -> tuple[Any, State]:
     hypers = rule._hypers if lr is None else {**rule._hypers, "lr": finite("lr", lr)}
     tensors = apply_no_decay(rule, _DRIVER.describe(rule, params))
-    if not isinstance(state, State):
-        raise TypeError(f"state must come from the rule's init or step, got {type(state).__name__}")
-    check_rule_id(rule, state.rule_id)
+    _check(rule, state)
     count, arrays = whole_number("state.count", state.count), _DRIVER.leaves(params)
     grads = _DRIVER.matching(arrays, grads, "the gradients")
     moving, jobs = _DRIVER.jobs(rule, tensors, arrays, grads, state.slots)
@@ -52,3 +50,15 @@ def step(
     params = _DRIVER.replaced(params, _DRIVER.outputs("param", moving, results))
     slots = _DRIVER.new_slots(state.slots, moving, results, shared.advanced(NUMPY, numbers))
     return params, State(min(count + 1, MAX_COUNT), rule._id, slots)
+
+
+def eval_params(rule: Definition, state: State, params: Any) -> Any:
+    _check(rule, state)
+    tensors = apply_no_decay(rule, _DRIVER.describe(rule, params))
+    return _DRIVER.evaluated(NUMPY, rule, tensors, params, state, rule._hypers)
+
+
+def _check(rule: Definition, state: Any) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from the rule's init or step, got {type(state).__name__}")
+    check_rule_id(rule, state.rule_id)

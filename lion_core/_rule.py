@@ -63,6 +63,10 @@ class Rule(Definition):
         """
         return _reference.step(self, params, grads, state, lr)
 
+    def eval_params(self, state: State, params: Any) -> Any:
+        """The weights to evaluate and ship, in NumPy. Without `evaluate` they are the `params`."""
+        return _reference.eval_params(self, state, params)
+
     def graph(self, dtype: Any = "float32", shape: Sequence[int] | None = None) -> str:
         """The primitives that a step of such a parameter consists of, pass by pass, as text."""
         check_parameter("p", name_of(dtype))
@@ -139,4 +143,6 @@ def check_rule(rule: Any) -> Rule:
         raise TypeError(f"rule must be a rule of lion_core, such as Lion(lr=1e-4), got {rule!r}")
     for each in rule._parts.values() or [rule]:
         program_for(each, "float32")  # A mistake in a formula shows now, not in the first step.
+        if each._evaluates:
+            program_for(each._swap("restore"), "float32")
     return rule

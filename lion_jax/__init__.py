@@ -51,6 +51,7 @@ _require("lion_jax", "jax", "jax", "optax")
 from . import _factories
 from ._drop_in.wrappers import install as _install
 from ._engine.arguments import from_rule
+from ._eval_params import eval_params
 from ._factories import *
 from ._state import State
 from ._step import step
@@ -67,5 +68,5 @@ else:
         ),
     )
 
-__all__ = ["State", "audit", "from_rule", "record", "restore", "snapshot", "step"]
+__all__ = ["State", "audit", "eval_params", "from_rule", "record", "restore", "snapshot", "step"]
 __all__ += _factories.__all__

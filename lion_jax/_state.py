@@ -38,7 +38,8 @@ class State(_Fields, Checked):
             that was reset by zeroing it, until the next update.
         slots: By name, a tree like the parameters, with None where a tensor has no such slot.
         rule_name: Such as `{"Adam": None}`. It puts the rule into the tree's structure, which
-            `jax.jit` and checkpoint libraries see, while they cannot see `rule_id`'s value.
+            `jax.jit` and checkpoint libraries see, while they cannot see `rule_id`'s value. A
+            rule with `evaluate` has the settings for `eval_params` in the place of None.
     """
 
     __module__ = "lion_jax"

@@ -13,6 +13,7 @@ from lion_core._frontend import check_rule, for_weights
 from . import _optimizers
 from ._layers import weights_of
 from ._optim.base import RuleOptimizer
+from ._optim.evaluation import Evaluating
 from ._optim.groups import check_names
 from ._optim.partition import Partitioned
 
@@ -51,7 +52,7 @@ def from_rule(
     kind: Any = type(check_rule(rule))
     ours = kind._name in _optimizers.__all__
     check_names(rule)
-    optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind)
+    optimizer = getattr(_optimizers, kind._name) if ours else _class_for(kind, rule._evaluates)
     how = {"foreach": foreach, "fused": fused, "capturable": capturable}
     if isinstance(params, torch.nn.Module):
         rule = for_weights(rule, weights_of(params)) if rule._parts else rule
@@ -93,15 +94,15 @@ class _OwnRuleOptimizer(RuleOptimizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """No module holds this class, so a pickle names the rule's."""
-        return _blank, (self._kind,), self.__getstate__()
+        return _blank, (self._kind, isinstance(self, Evaluating)), self.__getstate__()
 
 
 @cache
-def _class_for(kind: Any) -> Any:
-    bases = (_OwnRuleOptimizer, Partitioned) if kind is Partition else (_OwnRuleOptimizer,)
+def _class_for(kind: Any, evaluates: bool) -> Any:
+    bases = (_OwnRuleOptimizer, *[Evaluating] * evaluates, *[Partitioned] * (kind is Partition))
     return type(kind.__name__, bases, {"_kind": kind, "__module__": __package__})
 
 
-def _blank(kind: Any) -> RuleOptimizer:
+def _blank(kind: Any, evaluates: bool = False) -> RuleOptimizer:
     """Pickles name this function."""
-    return object.__new__(_class_for(kind))
+    return object.__new__(_class_for(kind, evaluates or kind._has_evaluate()))

@@ -16,7 +16,7 @@ from .._ir.shapes import Form
 from .._util.dtypes import COMPLEX, check_gradient, check_parameter, name_of, real, to_numpy
 from .._util.nest import Keys, Leaves, Trees
 from .codes import constant_codes
-from .dense import Job
+from .dense import Job, run, step_numbers
 from .program import Program
 from .shared import SharedSlots
 from .tracing import program_for, stored_slots
@@ -140,6 +140,19 @@ class Driver(Trees):
         held = {name: self.matching(params, slots[name], f"slot {name!r}") for name in names}
         moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]
         return moving, [self._job(t, params[t.keys], grads[t.keys], held) for t in moving]
+
+    def evaluated(
+        self, ops: Ops, rule: Any, tensors: list[Tensor], params: Any, state: Any, hypers: Any
+    ) -> Any:
+        """The parameters, with the weights to evaluate in the place of those `tensors`."""
+        arrays = self.leaves(params)
+        grads = {t.keys: arrays[t.keys] if t.rule._evaluates else None for t in tensors}
+        swaps = {own: own._swap() for own in {t.rule for t in tensors}}
+        tensors = [t._replace(rule=swaps[t.rule]) for t in tensors]
+        moving, jobs = self.jobs(rule, tensors, arrays, grads, state.slots)
+        shared = {name: state.slots[name] for name in shared_slots(rule, tensors).names}
+        results = run(ops, jobs, step_numbers(ops, jobs, hypers | shared, state.count))
+        return self.replaced(params, self.outputs("param", moving, results))
 
     def outputs(self, name: str, moving: list[Tensor], results: Results) -> Leaves:
         """The new "param", the "update" or a new slot, for each tensor that has it."""

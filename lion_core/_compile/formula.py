@@ -99,12 +99,30 @@ def evaluate(
         return {**values, "update": as_number(result), **terms}
 
 
+def weights(
+    rule: Definition, formula: Any, method: str, p: Value, slots: Mapping[str, Value], step: Value
+) -> Value:
+    """What "evaluate" or its inverse gives."""
+    values = dict(slots)
+    with _explained(rule):
+        result = getattr(formula, method)(Symbol(p), Slots(values, step))
+        if not isinstance(result, Symbol):
+            raise TypeError(f"{method} must return the weights, but it returned {result!r}")
+        if changed := [name for name in slots if values[name] is not slots[name]]:
+            raise TypeError(f"{method} cannot assign s.{changed[0]}: only update changes a slot")
+    return as_number(result)
+
+
 def mistake(rule: Definition, message: str) -> TypeError:
     """An error in the formula as a whole."""
-    code = inspect.unwrap(type(rule).update).__code__
+    code = _code(rule)
     return TypeError(
         f'in {rule._name}: {message}\n  File "{code.co_filename}", line {code.co_firstlineno}'
     )
+
+
+def _code(rule: Definition) -> Any:
+    return inspect.unwrap(type(rule).evaluate if rule._swapping else type(rule).update).__code__
 
 
 @contextmanager
@@ -125,7 +143,7 @@ def _explained(rule: Definition) -> Iterator[None]:
             message += ". A slot is an attribute, such as s.m"
         elif Symbol.__name__ in message or Count.__name__ in message:
             message += f". Inside update, use Python's operators and {_FUNCTIONS}"
-        file = inspect.unwrap(type(rule).update).__code__.co_filename
+        file = _code(rule).co_filename
         own = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
         if not own:
             raise mistake(rule, message) from error

@@ -20,7 +20,7 @@ from .._ir.storage import Rounding, add_update, load, stochastic, store
 from .._ir.symbol import WORK, MaskedSymbol
 from .._ir.value import Value, constant, sign, symbol, where
 from .._util.dtypes import COMPLEX, HALF, real, working
-from . import formula, schedule
+from . import formula, schedule, swapping
 from .program import Program
 from .totals import GRAD_NORM
 
@@ -184,8 +184,14 @@ def _trace(
     p, g = load(operand("param", dtype), work), load(operand("grad", grad_dtype), work)
     old = {name: load(operand(name, kind), work) for name, kind in slots.items()}
     old |= {name: symbol(name, work, Level.STEP).flushed() for name in starts}
-    new = _new_values(rule, hypers, p, g, old)
-    totals = {GRAD_NORM: flattened(g)} if rule.clip and rule.clip.global_norm else {}
+    carry = operand("carry", "int16") if dtype in HALF and rule.kahan else None
+    if rule._swapping:
+        weights = swapping.new_weights(rule, hypers, p, g, old, _COUNT, carry, real(dtype))
+        new = old | {"update": weights}
+    else:
+        new = _new_values(rule, hypers, p, g, old)
+    is_clipped = rule.clip and rule.clip.global_norm and not rule._swapping
+    totals = {GRAD_NORM: flattened(g)} if is_clipped else {}
     totals |= {name: new.pop(name) for name in list(new) if name.startswith("_")}
     shared = {name: _single(rule, name, new.pop(name)) for name in starts}
     new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
@@ -194,12 +200,12 @@ def _trace(
     outputs = {name: store(new[name], real(kind), rounding) for name, kind in slots.items()}
     plain = {name: "float32" if kind == "int8" else real(kind) for name, kind in slots.items()}
     initial = {name: store(start, plain[name]) for name, (_, start) in declared.items()}
-    carry = None
-    if dtype in HALF and rule.kahan:
+    if carry is not None:
         slots["carry"] = "int16"
         initial["carry"] = constant(0, "int16")
-        carry = operand("carry", "int16")
     outputs |= add_update(p, new["update"], real(dtype), carry, rounding)
+    if rule._swapping:
+        outputs["param"] = store(new["update"], real(dtype))
     if shape:
         outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
     graphs = _nodes(outputs), _nodes(totals), _nodes(shared), Function.cut(_nodes(starts))

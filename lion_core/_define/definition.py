@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from functools import cached_property, wraps
+from functools import cache, cached_property, wraps
 from typing import (
     Annotated,
     Any,
@@ -40,6 +40,8 @@ class Definition(Fields):
 
     _name: ClassVar[str]
     _id: ClassVar[int]
+    #: Of the classes that `_swap` makes: its `method`.
+    _swapping: ClassVar[str | None] = None
     dialects: ClassVar[Mapping[str, Dialect]] = {}
 
     lr: NonNegative = 1e-3
@@ -83,6 +85,17 @@ class Definition(Fields):
         calls sees a decay of 0.
         """
         raise NotImplementedError
+
+    def evaluate(self, p: Symbol, s: Any) -> Symbol:
+        """The weights to evaluate and ship, where those are not `p`. It only reads `s`.
+
+        `s.step` counts the steps so far. Before the first, the weights stay as they are.
+        """
+        return p
+
+    def invert_evaluate(self, p: Symbol, s: Any) -> Symbol:
+        """The weights to train on from, if those to evaluate were edited or came without them."""
+        return p
 
     def excluded_from_decay(self) -> Self:
         """The rule for a tensor that `no_decay` matches."""
@@ -216,6 +229,23 @@ class Definition(Fields):
         """A partition's rules, by the prefix of their hyperparameters."""
         return {}
 
+    @classmethod
+    def _has_evaluate(cls) -> bool:
+        return cls.evaluate is not Definition.evaluate
+
+    @property
+    def _evaluates(self) -> bool:
+        """Whether the weights to evaluate are not those that it trains."""
+        return any(rule._has_evaluate() for rule in self._parts.values() or [self])
+
+    def _swap(self, method: str = "evaluate") -> Self:
+        """The rule whose step sets each weight to what "evaluate" or "invert_evaluate" gives.
+
+        "restore" takes the training weights as its gradient, and gives them back wherever the
+        weights are still as "evaluate" left them. Only the new "param" is of use.
+        """
+        return _swapping(type(self), method)(**self.__getstate__())
+
     @cached_property
     def _undecayed(self) -> Self:
         return self.excluded_from_decay()
@@ -300,6 +330,13 @@ class Definition(Fields):
         options = (frozenset(numbers_in(name, x)) or x for name, x in values.items())
         forms = ((name, _schedule.form(x)) for name, x in self._schedules.items())
         return (type(self), self._absent, *options, *forms)
+
+
+@cache
+def _swapping(kind: Any, method: str) -> Any:
+    swapping: Any = type(kind.__name__, (kind,), {})  # It adds nothing, so it takes no name.
+    swapping._swapping = method
+    return swapping
 
 
 def _layer(update: Callable[..., Number]) -> Callable[..., Number]:

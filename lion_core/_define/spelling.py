@@ -32,6 +32,12 @@ def argument_names(kind: type[Definition], library: str) -> dict[str, tuple[str,
     return names
 
 
+def factory_name(kind: type[Definition]) -> str:
+    """Its name in `lion_jax`, which has underscores where optax's has."""
+    theirs = (kind.dialects.get("optax", Dialect()).optimizer or "").rpartition(".")[2]
+    return theirs if theirs.replace("_", "") == kind._name.lower() else kind._name.lower()
+
+
 def stock_settings(kind: type[Definition], library: str) -> list[str]:
     """The settings that the library's own optimizer has an argument for."""
     return [name for name in kind.dialects[library].arguments.split() if name in kind._settings()]

@@ -74,7 +74,7 @@ def add_update(
             u = half.step_towards(p, p + u, dtype, rounding.noise)
         return {"param": store(p + u, dtype), "update": u.cast(dtype)}
 
-    t = u + carry.cast("float32").raw("multiply", _carry_unit(p, dtype).bitcast("float32"))
+    t = u + carried(p, carry, dtype)
     # A carry alone never moves a weight: it is stale if the weight was set from outside.
     u = where(u == 0, u, t)
     new = half.nearest(p + u, dtype)
@@ -86,6 +86,11 @@ def add_update(
     # Whoever scales or sums updates must not meet the same carry again at every step.
     u = where(p + (new - p) == new, new - p, u)
     return {"param": new.cast(dtype), "update": u, "carry": units.cast("int16")}
+
+
+def carried(p: Value, carry: Value, dtype: str) -> Value:
+    """What a 16-bit weight lacks of its true value."""
+    return carry.cast("float32").raw("multiply", _carry_unit(p, dtype).bitcast("float32"))
 
 
 def _convert(x: Value, dtype: str) -> Value:

@@ -12,14 +12,16 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
   `use_orig_params=True`;
 - `_in_backward_optimizers`, a tensor that steps alone takes its own norm for the global one;
 - the tables of hooks and `_is_profiler_enabled`, each step opens a range for a profiler;
+- `_module_state_mapping`, FSDP2's root must `reshard()` around `eval()` and `train()`;
 - `step.hooked`, hooks run twice around a step that is handed to torch;
 - `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
 
 int8 slots need the protocol of wrapper subclasses, and ZeroRedundancyOptimizer that class's
-`_partition_parameters` with its cache. Without those they raise.
+`_partition_parameters` with its cache, and `_sync_params`. Without those they raise.
 """
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from operator import attrgetter
@@ -30,6 +32,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _OPTIMIZER = import_module("torch.optim.optimizer")
+_COMPOSABLE = "torch.distributed._composable_state"
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 #: The public one takes a tenth of a small model's step.
 set_grad_enabled: Any = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
@@ -164,6 +167,17 @@ def shares_of_this_rank(zero: Any) -> list[dict[str, Any]]:
     """A ZeroRedundancyOptimizer's groups as they are now, each with this rank's tensors."""
     zero._clear_cache()
     return zero._partition_parameters()[zero.rank]
+
+
+def sync_parameters(zero: Any) -> None:
+    """Each rank of a ZeroRedundancyOptimizer sends its tensors to the others."""
+    zero._sync_params()
+
+
+def reshard_modules() -> None:
+    """After a forward pass alone, FSDP2's root keeps the weights that it has gathered."""
+    for module in list(getattr(sys.modules.get(_COMPOSABLE), "_module_state_mapping", ())):
+        getattr(module, "reshard", lambda: None)()
 
 
 def openmp_parallel() -> Any:

@@ -22,6 +22,7 @@ from .. import _migrations
 from .._state import State, claimed
 from . import clipping, deferral
 from .deferral import rounds_to_weight
+from .evaluation import with_settings
 from .trees import TREES, exclude, resting_updates, trained_keys
 
 Slots = dict[str, Any]
@@ -53,14 +54,15 @@ class Layout:
     """Where a transformation keeps its count and slots. This one has them in a `State`."""
 
     def init(self, tx: "Transformation", params: Any) -> Any:
-        return tx.first_state(params)
+        return with_settings(tx.first_state(params), tx.rule, tx.numbers(jnp.int32(0)))
 
     def open(self, tx: "Transformation", state: Any, grads: Any, params: Any) -> Opened:
         state = claimed(tx.rule, state)
-        count = jnp.minimum(state.count + 1, MAX_COUNT)
+        count, evaluates = jnp.minimum(state.count + 1, MAX_COUNT), tx.rule._evaluates
 
         def closed(slots: Slots) -> State:
-            return state._trusted((count, state.rule_id, slots, state.rule_name))
+            new = state._trusted((count, state.rule_id, slots, state.rule_name))
+            return with_settings(new, tx.rule, tx.numbers(state.count)) if evaluates else new
 
         return Opened(state.count, state.slots, grads, closed)
 
@@ -128,9 +130,12 @@ class Transformation:
     def first_state(self, params: Any, as_stored: Any = None) -> State:
         rule, count = self.rule, jnp.int32(0)
         tensors = exclude(rule, TREES.describe(rule, params), self.mask, params)
-        hypers = rule._hypers | {name: at(count) for name, at in self.live.items()}
+        hypers = rule._hypers | self.numbers(count)
         slots = TREES.initial_slots(JAX, rule, self._own(tensors, as_stored), params, hypers)
         return State._trusted((count, jnp.int32(rule._id), slots, {rule._name: None}))
+
+    def numbers(self, count: Any) -> dict[str, Any]:
+        return {name: at(count) for name, at in self.live.items()}
 
     def _jobs(self, opened: Opened, params: Any) -> tuple[Leaves, Leaves, list[Tensor], list[Job]]:
         """The parameters and gradients by their keys, the tensors that move, and their jobs."""

@@ -49,6 +49,8 @@ Step = Callable[[list[Any], Values, Mapping[str, Any], Any], Values]
 class NoGuard:
     """Stands in for the guard of a `tf.train.Checkpoint`, which only TensorFlow has."""
 
+    awaits_kept = False
+
     def __init__(self) -> None:
         self.state = SimpleNamespace(made=[], added=[])
 

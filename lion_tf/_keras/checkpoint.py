@@ -26,8 +26,12 @@ class CheckpointGuard(tf.train.experimental.PythonState):
 
     Attributes:
         state: Lists the variables that `build` has `made`, and those that a subclass has `added`.
-            A checkpoint that came early restores each as it joins its list.
+            A checkpoint that came early restores each as it joins its list. In eval mode it also
+            has the training weights that are `kept`.
     """
+
+    #: Whether the last checkpoint was saved in eval mode.
+    awaits_kept = False
 
     def __init__(self, rule: Rule, optimizer: Any) -> None:
         self._rule, self._optimizer = rule, optimizer
@@ -62,6 +66,7 @@ class CheckpointGuard(tf.train.experimental.PythonState):
         optimizer = self._optimizer
         saved = {"rule_id": self._rule._id, "layout": self._layout}
         saved["lr"] = next(iter(optimizer._lr_meanings()))
+        saved |= {"kept": True} if optimizer._own.kept else {}
         if self._layout and tf.executing_eagerly():
             saved["count"] = int(optimizer._iterations.numpy())
             saved["owners"] = owners.marks(optimizer._trainable_variables).tolist()
@@ -100,6 +105,9 @@ class CheckpointGuard(tf.train.experimental.PythonState):
             )
         elif optimizer._iterations.numpy():
             raise ValueError(FOREIGN)
+        self.awaits_kept = saved.get("kept", False)
+        if self._layout is not None:
+            optimizer._make_room()
         if isinstance(optimizer._learning_rate, keras.Variable):
             optimizer._learning_rate.restored = meanings[meaning]
 

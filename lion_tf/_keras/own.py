@@ -15,7 +15,8 @@ from .._backends import BACKEND, check_backend
 from . import saved_state
 from .arguments import KerasOptions, argument_names, from_older_lion, to_arguments, to_rule
 from .codes import forget_reads, raw
-from .front_end import FORMULA, FrontEnd, Own
+from .evaluation import Evaluating, serve_models
+from .front_end import FORMULA, Own
 from .migration import Conversion, LearningRate, lr_meanings
 from .misfit import OtherVariablesError, warn_of_skipping
 from .step import slots_changed
@@ -26,9 +27,12 @@ class _Own(Own):
     #: What decided the slots when they were made.
     storage: tuple[Any, ...] = ()
     is_building = False
+    #: See `Evaluating`.
+    mode: Any = None
+    kept: list[Any] | None = None
 
 
-class RuleOptimizer(FrontEnd, BACKEND.Optimizer):  # type: ignore[name-defined]
+class RuleOptimizer(Evaluating, BACKEND.Optimizer):  # type: ignore[name-defined]
     """It replaces Keras's private `_learning_rate` with a float64 variable."""
 
     #: The arguments that a partition leaves to its parts.
@@ -62,6 +66,8 @@ class RuleOptimizer(FrontEnd, BACKEND.Optimizer):  # type: ignore[name-defined]
             setattr(self, "_first_lr" if name == "learning_rate" else name, value)
         self._kind, self._of_parts = kind, frozenset(_settings_of_parts(rule))
         self._own, self._guard = _Own(), BACKEND.guard(rule, self)
+        if rule._evaluates:
+            serve_models()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._of_parts:
@@ -103,10 +109,11 @@ class RuleOptimizer(FrontEnd, BACKEND.Optimizer):  # type: ignore[name-defined]
         if not self.built:
             raise ValueError("build the optimizer before calling set_weights")
         saved_state.State(self, self.variables, list(weights)).load()
+        self._take_over([])
 
     def save_own_variables(self, store: Any) -> None:
         """Only our own classes load this, so int8 slots are saved as codes."""
-        for at, variable in enumerate(self.variables):
+        for at, variable in enumerate([*self.variables, *(self._own.kept or ())]):
             store[str(at)] = raw(variable).numpy()
         forget_reads(self.variables)  # A LossScaleOptimizer has saved them too.
         saved_state.save_owners(self, store)
@@ -115,13 +122,20 @@ class RuleOptimizer(FrontEnd, BACKEND.Optimizer):  # type: ignore[name-defined]
         """Load from a `.keras` or `.weights.h5` file. State that does not fit changes nothing."""
         values = saved_state.Stored(store)
         never_stepped = not len(values) or (values[0].shape == () and values[0] == 0)
+        swapped = () if self._own.mode is None else self._swapped()
+        kept = values.split_off(len(self.variables), len(swapped))
+
+        def finish() -> None:
+            self._keep_patterns()
+            self._take_over(kept)
+
         if self.built and not never_stepped:
             try:
                 state = saved_state.State(self, self.variables, values)
             except OtherVariablesError as error:
                 warn_of_skipping(error)
             else:
-                state.load_from(store, then=self._keep_patterns)
+                state.load_from(store, then=finish)
         elif self.built or not never_stepped:
             reason = "the saved one took no step itself" if self.built else "it is not built yet"
             warn_of_skipping(reason)
@@ -157,6 +171,8 @@ class RuleOptimizer(FrontEnd, BACKEND.Optimizer):  # type: ignore[name-defined]
                 super()._make_state(variables, tensors)
             finally:
                 self._own.is_building = False
+            if rule._evaluates:
+                self._add_mode()
             self._guard.state.made.extend(self._variables[first:])
             with keras.name_scope(self.name, caller=self):
                 stamp = saved_state.Stamp(rule, layout, self._lr_meanings(), self._learning_rate)

@@ -68,14 +68,20 @@ class Stamp(keras.Variable):
 class Stored:
     """The values in Keras's store of a file, by position."""
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, places: range | None = None) -> None:
+        self._store, self._places = store, range(len(store.keys())) if places is None else places
 
     def __len__(self) -> int:
-        return len(self._store.keys())
+        return len(self._places)
 
     def __getitem__(self, at: int) -> np.ndarray:
-        return np.asarray(self._store[str(at)])
+        return np.asarray(self._store[str(self._places[at])])
+
+    def split_off(self, first: int, rest: int) -> "Stored":
+        """Give up the last values, if there are just so many of both."""
+        at = first if len(self) == first + rest else len(self)
+        self._places, last = self._places[:at], self._places[at:]
+        return Stored(self._store, last)
 
 
 class State:

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .groups import TRAIN_WEIGHTS
+
 #: In the flat form every key must stay, but the planner does not ask for an empty dict.
 _ABSENT: dict[str, Any] = {}
 _OUR_KEYS = {"rule_id", "rounding", "slot_dtype", "kahan"}
 _OUR_RECORDS = {"clip", "schedule", "no_decay"}
 #: The entries of a state that torch's class may lack, and that can start anew.
-_OPTIONAL = ("step", "carry")
+_OPTIONAL = ("step", "carry", TRAIN_WEIGHTS)
 
 
 def fit_templates() -> None:
@@ -86,7 +88,9 @@ def _fit_nested(template: dict[str, Any], file: dict[Any, Any]) -> None:
         full = max(tensors, key=lambda x: x.numel(), default=None)
         for name in [*state, *_OPTIONAL]:
             if name in its:
-                state[name] = _like(its[name], state.get(name, full if name == "carry" else None))
+                if name not in state and name != "step" and full is not None:
+                    state[name] = torch.empty_like(full)
+                state[name] = _like(its[name], state.get(name))
             elif name in _OPTIONAL:
                 state.pop(name, None)
 
@@ -96,6 +100,11 @@ def _fit_flat(template: dict[str, Any], file: dict[Any, Any]) -> None:
     names = {key: str(key).rpartition(".")[2] for key in template}
     settings = [(names[key], x) for key, x in template.items() if key.startswith("param_groups.")]
     is_ours = _is_ours(settings, [names[key] for key in template if key.startswith("state.")])
+    if any(str(key).endswith(f".{TRAIN_WEIGHTS}") and key not in template for key in file):
+        raise ValueError(
+            "the optimizer was saved in eval mode, and a flattened state_dict loads only the keys "
+            "that it has: call get_state_dict, then optimizer.eval(), and then get_state_dict again"
+        )
     for key in (key for key in names if key.startswith(("state.", "param_groups."))):
         if key not in file:
             if is_ours and (key.startswith("param_groups.") or names[key] in _OPTIONAL):

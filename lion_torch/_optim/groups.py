@@ -32,6 +32,8 @@ MODES = ("foreach", "fused", "capturable")
 SCHEDULED_LRS = ("initial_lr", "min_lr", "max_lr", "swa_lr")
 #: It is False in a group whose momentum a scheduler may not switch on.
 HAS_MOMENTUM = "has_momentum"
+#: With a rule that has `evaluate`: False in eval mode, when each state has the training weights.
+TRAIN_MODE, TRAIN_WEIGHTS = "train_mode", "train_weights"
 
 # A scheduler may take these past 0, by rounding or by a step too many. torch.optim steps on.
 _SCHEDULED = ("lr", "weight_decay", "momentum")
@@ -39,7 +41,7 @@ _SCHEDULED = ("lr", "weight_decay", "momentum")
 _LABELS = ("no_decay", "decay", "schedule", "clip")
 # What torch.optim, its schedulers and we keep in a group, and a constructor's own arguments.
 _TAKEN = {"params", "param_names", "differentiable", "self", "base_momentum", "max_momentum"}
-_TAKEN |= {*MODES, *SCHEDULED_LRS, "rule_id", "updates", PART, HAS_MOMENTUM}
+_TAKEN |= {*MODES, *SCHEDULED_LRS, "rule_id", "updates", PART, HAS_MOMENTUM, TRAIN_MODE}
 
 
 def check_names(rule: Rule) -> None:
@@ -94,7 +96,7 @@ def inherited(kind: type[Rule], group: Group) -> Group | None:
     shared = {"lr", "weight_decay"}.union(*stock)
     idle = [name for name in usual.keys() - shared if group.get(name) == usual[name]]
     alien = () if kind is Partition else other._settings().keys() - kind._settings().keys()
-    dropped = {*idle, *alien, "rule_id", "updates", LR_FACTOR, PART, HAS_MOMENTUM}
+    dropped = {*idle, *alien, "rule_id", "updates", LR_FACTOR, PART, HAS_MOMENTUM, TRAIN_MODE}
     dropped |= {*rule_of(other, {**usual, **group})._shared}
     dropped |= {name for name in MODES if not group.get(name)}
     return {key: value for key, value in group.items() if key not in dropped}

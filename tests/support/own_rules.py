@@ -88,6 +88,23 @@ class Drift(ex.Rule, name="tests.Drift"):
         return -self.lr
 
 
+class Averaged(ex.Rule, name="tests.Averaged"):
+    """Evaluates a corrected average of its weights, which may be scaled to their norm."""
+
+    lr: float = 0.1
+    beta: float = 0.75
+    rescale: bool = False
+    slots = {"mean": ex.Slot()}
+
+    def update(self, p, g, s):
+        s.mean = self.beta * s.mean + (1 - self.beta) * (p - self.lr * g)
+        return -self.lr * g
+
+    def evaluate(self, p, s):
+        mean = s.mean / (1 - self.beta**s.step)
+        return mean * (ex.norm(p) / ex.norm(mean)) if self.rescale else mean
+
+
 #: Its parts have different slots, and one of them works along axes.
 MIXED = Partition(
     [Part(AlongAxes(weight_decay=0.1), min_rank=2), Part(AdamW(0.01), min_rank=1), NovoGrad()],

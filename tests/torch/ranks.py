@@ -39,7 +39,7 @@ from lion_porting.diff import compare
 from lion_porting.trace import Trace
 from lion_torch import optim
 from lion_torch._optim import cohort
-from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
+from tests.support.own_rules import OWN_RULES, Averaged, NovoGrad, RowsAndColumns
 from tests.support.second_release import AFTER, FOLDER, values
 
 from . import released
@@ -621,6 +621,55 @@ def resume(rule, folder, width=7):
     assert_same(model, single)
 
 
+def eval_mode(folder):
+    """Each rank has the weights of one process, and a checkpoint in eval mode resumes."""
+    rule = Averaged(rescale=True)
+
+    def start(how):
+        model = network()
+        if how == "fsdp2":
+            return fully_shard(model, mesh=mesh()), lion_torch.from_rule(rule, model.parameters())
+        if how == "alone":
+            return model, lion_torch.from_rule(rule, model.parameters())
+        kind = type(lion_torch.from_rule(rule, model.parameters()))
+        return model, ZeroRedundancyOptimizer(model.parameters(), kind, rescale=True)
+
+    def run(model, optimizer):
+        optimizer.train()
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2, 4)).square().sum().backward()
+            optimizer.step()
+        optimizer.eval()
+        with torch.no_grad():
+            return model(torch.ones(2, 4))
+
+    for how in ("fsdp2", "zero"):
+        (model, optimizer), (single, alone) = start(how), start("alone")
+        for _ in range(2):
+            assert torch.equal(run(model, optimizer), run(single, alone))
+        resumed, second = start(how)
+        if how == "fsdp2":
+            model.reshard()
+            saved, template = (
+                dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(*x), strict=True))
+                for x in [(model, optimizer), (resumed, second)]
+            )
+            dcp.save(saved, checkpoint_id=folder / "eval")
+            dcp.load(template, checkpoint_id=folder / "eval")
+            set_state_dict(resumed, second, **template)
+        else:
+            for rank in range(dist.get_world_size()):
+                optimizer.consolidate_state_dict(rank)
+                if rank == dist.get_rank():
+                    second.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            resumed.load_state_dict(model.state_dict())
+        assert torch.equal(run(resumed, second), run(single, alone)), how
+        for each in (second, alone):
+            each.train()
+        assert_same(resumed, single)
+
+
 SCENARIOS = {
     2: [
         ddp,
@@ -651,6 +700,7 @@ SCENARIOS = {
         a_carry_under_fsdp1,
         edits_of_sharded_int8_slots,
         zero_with_a_partition,
+        eval_mode,
         checkpoint,
     ],
     3: [fsdp2, recorded_shards, matrices, own_rules, int8_slots, checkpoint],
@@ -660,7 +710,7 @@ SCENARIOS = {
 UNAVAILABLE = (
     []
     if hasattr(torch.cpu.Stream, "record_event")
-    else [fsdp2, matrices, collectives, tensor_parallel_and_hsdp]
+    else [fsdp2, matrices, collectives, tensor_parallel_and_hsdp, eval_mode]
 )
 
 

@@ -53,6 +53,7 @@ from torch.optim.optimizer import ParamsT
 {_CORE}
 
 from ._optim.base import RuleOptimizer
+from ._optim.evaluation import Evaluating
 
 SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 '''
@@ -112,7 +113,11 @@ def sources() -> dict[str, str]:
         "lion_core/_rules/__init__.py": (core, names, []),
         "lion_torch/_optimizers.py": (_TORCH, names, map(_torch, kinds)),
         "lion_tf/_optimizers.py": (_KERAS, names, map(_keras, kinds)),
-        "lion_jax/_factories.py": (_OPTAX, [name.lower() for name in names], map(_optax, kinds)),
+        "lion_jax/_factories.py": (
+            _OPTAX,
+            list(map(spelling.factory_name, kinds)),
+            map(_optax, kinds),
+        ),
     }
     return {
         path: _tidied(path, "\n".join([head, f"__all__ = {exported}\n", *parts]))
@@ -157,7 +162,8 @@ def _torch(kind: type[Rule]) -> str:
         *_TORCH_EXTRAS.get(kind._name, []),
     ]
     doc = _docstring(kind, "torch", [text for _, text in aliases.values()])
-    return _class(kind, doc, arguments, "params, locals()")
+    base = "Evaluating" if kind._has_evaluate() else "RuleOptimizer"
+    return _class(kind, base, doc, arguments, "params, locals()")
 
 
 def _torch_aliases(kind: type[Rule]) -> dict[str, tuple[str, str]]:
@@ -184,7 +190,8 @@ def _keras(kind: type[Rule]) -> str:
         *_KERAS_EXTRAS.get(kind._name, []),
         "**keras_options: Unpack[KerasOptions]",
     ]
-    return "@_serializable\n" + _class(kind, _docstring(kind, "keras"), arguments, "locals()")
+    doc = _docstring(kind, "keras")
+    return "@_serializable\n" + _class(kind, "RuleOptimizer", doc, arguments, "locals()")
 
 
 def _optax(kind: type[Rule]) -> str:
@@ -196,8 +203,9 @@ def _optax(kind: type[Rule]) -> str:
         if name in first or slot in kind().slots:
             types[name] = "DTypeLike | None"
     arguments = [*_arguments(kind, "optax", first, types), "mask: Any = None"]
+    name = spelling.factory_name(kind)
     return (
-        f"def {kind._name.lower()}({', '.join(arguments)},) -> GradientTransformationExtraArgs:\n"
+        f"def {name}({', '.join(arguments)},) -> GradientTransformationExtraArgs:\n"
         f"{_docstring(kind, 'optax')}\n    return build(lion_core.{kind._name}, locals())\n"
     )
 
@@ -239,9 +247,9 @@ def _type(kind: type[Rule], name: str, number: str, paired: bool = True) -> str:
     return _RECORDS.get(name) or plain.get(type(default), type(default).__name__)
 
 
-def _class(kind: type[Rule], doc: str, arguments: list[str], passed: str) -> str:
+def _class(kind: type[Rule], base: str, doc: str, arguments: list[str], passed: str) -> str:
     return (
-        f"class {kind._name}(RuleOptimizer):\n{doc}\n\n    _kind = lion_core.{kind._name}\n\n"
+        f"class {kind._name}({base}):\n{doc}\n\n    _kind = lion_core.{kind._name}\n\n"
         f"    def __init__({', '.join(arguments)},) -> None:\n        super().__init__({passed})\n"
     )
 

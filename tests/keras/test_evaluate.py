@@ -1,0 +1,105 @@
+"""A model has the weights to evaluate wherever it does not train, and trains on exactly."""
+
+import keras
+import numpy as np
+import pytest
+from keras import callbacks, ops
+
+import lion_tf
+from tests.support.identical import assert_identical
+from tests.support.own_rules import Averaged
+
+RULE = Averaged(beta=0.5)
+X = np.random.default_rng(0).integers(-4, 5, (8, 3)).astype("float32") / 4
+Y = np.zeros((8, 2), "float32")
+START = np.float32([[1, 2], [3, 4], [5, 6]])
+
+
+def linear(y_true, y_pred):
+    """Its gradient is exact, and the same at any weights."""
+    return ops.sum(y_pred)
+
+
+def compiled(rule=RULE, wrap=lambda optimizer: optimizer):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, use_bias=False)])
+    model.set_weights([START])
+    model.compile(wrap(lion_tf.from_rule(rule)), linear)
+    return model
+
+
+def fit(model, epochs=1, **options):
+    return model.fit(X, Y, batch_size=4, epochs=epochs, shuffle=False, verbose=0, **options)
+
+
+def reference(steps, rule=RULE):
+    """The training weights, and those to evaluate."""
+    weights, state = START, rule.init(START)
+    for step in range(steps):
+        grad = X[step % 2 * 4 :][:4].sum(0)[:, None] * np.ones(2, "float32")
+        weights, state = rule.step(weights, grad, state)
+    return weights, rule.eval_params(state, weights)
+
+
+def assert_is_at(model, steps, rule=RULE):
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    trained, evaluated = reference(steps, rule)
+    assert_identical(model.get_weights()[0], evaluated)
+    optimizer.train()
+    assert_identical(model.get_weights()[0], trained)
+    optimizer.eval()
+
+
+def test_fit_validates_saves_and_ends_with_them(tmp_path):
+    model, path = compiled(), str(tmp_path / "{epoch}-{batch}.weights.h5")
+    saving = callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=3)
+    history = fit(model, 2, validation_data=(np.eye(3)[:1], Y[:1]), callbacks=[saving]).history
+    assert history["val_loss"] == [reference(steps)[1][0].sum() for steps in (2, 4)]
+    assert_is_at(model, 4)
+    with pytest.raises(RuntimeError, match=r"eval mode.*call optimizer\.train\(\)"):
+        model.optimizer.apply([ops.ones((3, 2))])
+    model.train_on_batch(X[:4], Y[:4])
+    assert_identical(model.predict_on_batch(np.eye(3)), reference(5)[1])
+    assert_identical(model.get_weights()[0], reference(5)[0])
+
+    model.load_weights(tmp_path / "2-1.weights.h5")
+    assert_is_at(model, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [lambda x: x, keras.optimizers.LossScaleOptimizer])
+def test_a_saved_model_goes_on_exactly(tmp_path, wrap):
+    rule = Averaged(rescale=True)
+    fit(model := compiled(rule, wrap))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", {"linear": linear})
+    for each in (model, loaded):
+        fit(each)
+        assert_is_at(each, 4, rule)
+
+
+@pytest.mark.slow
+def test_early_stopping_restores_what_was_validated():
+    model = compiled()
+    stopping = callbacks.EarlyStopping(mode="max", patience=9, restore_best_weights=True)
+    losses = fit(model, 3, validation_data=(X, Y), callbacks=[stopping]).history["val_loss"]
+    assert model.evaluate(X, Y, batch_size=4, verbose=0) == max(losses) != losses[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="it is TensorFlow's")
+@pytest.mark.parametrize("is_built", [False, True])
+def test_tensorflows_own_files(tmp_path, is_built):
+    import tensorflow as tf
+
+    fit(model := compiled())
+    path = tf.train.Checkpoint(model=model, optimizer=model.optimizer).save(tmp_path / "run")
+    loaded = compiled()
+    if is_built:
+        loaded.optimizer.build(loaded.trainable_variables)
+    tf.train.Checkpoint(model=loaded, optimizer=loaded.optimizer).restore(path)
+    fit(loaded)
+    assert_is_at(loaded, 4)
+    loaded.optimizer.train()
+    loaded.export(tmp_path / "exported", verbose=False)
+    exported = tf.saved_model.load(tmp_path / "exported")
+    assert_identical(exported.serve(np.eye(3, dtype="float32")), reference(4)[1])
