@@ -12,7 +12,7 @@ other names. `_define/definition.py` lists those that are for the rest of the su
 
 from ._clip import kind_and_limit
 from ._compile.codes import are_codes, constant_codes, conversion, conversion_schedule, converted
-from ._compile.driver import Driver, Tensor, apply_no_decay, filled
+from ._compile.driver import Driver, Tensor, apply_no_decay, filled, shared_slots
 from ._compile.locality import is_row_local
 from ._compile.shared import SharedSlots
 from ._compile.tracing import program_for, reads_shapes, with_scaled_gradient

@@ -79,6 +79,12 @@ def scalars(xla: Xla, function: Function, numbers: Mapping[str, Any]) -> dict[st
     return {SCALARS: xla.call(cpu.scalar_handler(function), inputs, types, {})[0]}
 
 
+def outputs(xla: Xla, function: Function, numbers: Mapping[str, Any]) -> dict[str, Array]:
+    """Those of a function of scalars, each by its name."""
+    array = scalars(xla, function, numbers)[SCALARS] if function.code else ()
+    return {name: array[at] for at, name in enumerate(function.outputs)}
+
+
 def step(
     xla: Xla, schedule: KernelSchedule, shared: Mapping[str, Array], tensors: list[dict[str, Array]]
 ) -> list[dict[str, Array]]:

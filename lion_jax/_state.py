@@ -37,6 +37,7 @@ class State(_Fields, Checked):
         rule_id: The number of the rule that made this state, an int32 scalar. It is 0 in a state
             that was reset by zeroing it, until the next update.
         slots: By name, a tree like the parameters, with None where a tensor has no such slot.
+            A shared slot is one scalar.
         rule_name: Such as `{"Adam": None}`. It puts the rule into the tree's structure, which
             `jax.jit` and checkpoint libraries see, while they cannot see `rule_id`'s value. A
             rule with `evaluate` has the settings for `eval_params` in the place of None.
@@ -110,5 +111,6 @@ def _restarted(rule: Rule, state: State) -> dict[str, Any]:
     def restarted(tree: Any, start: float) -> Any:
         return jax.tree.map(lambda x: jnp.where(state.rule_id == 0, start, x), tree)
 
-    starts = {k: x.initial for k, x in rule._all_slots.items() if x.axes == () and x.initial}
+    scalars = {k: x for k, x in rule._all_slots.items() if x.axes == () and not x.shared}
+    starts = {k: x.initial for k, x in scalars.items() if x.initial}
     return {k: restarted(state.slots[k], x) for k, x in starts.items() if k in state.slots}

@@ -28,6 +28,9 @@ class Terms(NamedTuple):
     tensors: list[dict[str, Any]]
 
 
+Measure = Callable[[Ops, Sequence[Terms]], dict[str, Any]]
+
+
 def measure(ops: Ops, batches: Sequence[Terms]) -> dict[str, Any]:
     """The totals of a round, over tensors of one working precision."""
     given = [
@@ -59,7 +62,7 @@ def model_totals(
     ops: Ops,
     jobs: Sequence[Job],
     numbers: Sequence[Numbers],
-    measure: Callable[[Ops, Sequence[Terms]], dict[str, Any]] = measure,
+    measure: Measure = measure,
 ) -> dict[str, Any]:
     """All totals of these jobs, each of which has its numbers. A backend may `measure` itself."""
     batches: dict[tuple[Program, int], tuple[Numbers, list[dict[str, Any]]]] = {}
@@ -78,10 +81,12 @@ def model_totals(
     return totals
 
 
-def step_numbers(ops: Ops, jobs: Sequence[Job], hypers: Numbers, count: Any) -> dict[str, Any]:
+def step_numbers(
+    ops: Ops, jobs: Sequence[Job], hypers: Numbers, count: Any, measure: Measure = measure
+) -> dict[str, Any]:
     """The `hypers`, which include any shared slots, with the counts and the totals."""
     numbers = {**hypers, "count": count, "index": count}
-    return numbers | model_totals(ops, jobs, [numbers] * len(jobs))
+    return numbers | model_totals(ops, jobs, [numbers] * len(jobs), measure)
 
 
 def step_scalars(ops: Ops, jobs: Sequence[Job], numbers: Numbers) -> dict[Program, dict[str, Any]]:

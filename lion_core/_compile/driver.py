@@ -135,7 +135,8 @@ class Driver(Trees):
         names = stored_slots(rule, (t.program for t in tensors))
         check_slot_names(rule, slots, names + (shared := shared_slots(rule, tensors)).names)
         for name in shared.names:
-            if isinstance(slots[name], Mapping) or np.shape(slots[name]):
+            leaf = self.leaves(slots[name]).get(())
+            if leaf is None or len(np.shape(self.array(leaf, ()))):
                 raise ValueError(f"the slot {name!r} is shared, and must be one scalar")
         held = {name: self.matching(params, slots[name], f"slot {name!r}") for name in names}
         moving = [tensor for tensor in tensors if grads[tensor.keys] is not None]

@@ -116,9 +116,9 @@ class Program:
         """The new shared slots, from the same numbers as the `scalars`."""
         return Function.cut(self.shared, guarded=True)
 
-    def can_advance(self, numbers: Container[str]) -> bool:
+    def can_advance(self, measured: Container[str]) -> bool:
         """Shared slots stay as they are if no tensor has added to a total that they need."""
-        return all(name in numbers for name in self.advance.inputs)
+        return all(name in measured for name in self.totals if name in self.advance.inputs)
 
     @cached_property
     def numbers(self) -> dict[str, str]:

@@ -1,14 +1,15 @@
 """Shared slots: scalars that all tensors of a rule read, and that advance once in a step."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from .._define.definition import Definition
-from .._ir.graph import call_on_scalars
+from .._ir.graph import Function, call_on_scalars
 from .._ir.ops import Ops
 from .._util.dtypes import working
 from .program import Program
-from .tracing import programs_of_parts
+from .tracing import programs_with_shared_slots
 
 
 class SharedSlots:
@@ -19,18 +20,26 @@ class SharedSlots:
     """
 
     def __init__(self, rule: Definition, dtypes: Iterable[str]) -> None:
-        self.work = max(map(working, dtypes), default="float32")
-        self.programs: list[Program] = [x for x in programs_of_parts(rule, self.work) if x.shared]
+        self.rule, self.work = rule, max(map(working, dtypes), default="float32")
+        self.programs = programs_with_shared_slots(rule, self.work)
         self.names = [name for program in self.programs for name in program.shared]
 
     def initial(self, ops: Ops, hypers: Mapping[str, Any]) -> dict[str, Any]:
         starts = (call_on_scalars(ops, x.shared_initial, hypers) for x in self.programs)
         return {name: value for start in starts for name, value in start.items()}
 
+    def advance(self, measured: Iterable[Program]) -> Function:
+        """To the new values of those that change, in a step of tensors with these programs."""
+        totals = {name for x in measured for name in x.totals} if self.programs else set()
+        return _advance(*(x for x in self.programs if x.can_advance(totals)))
+
     def advanced(self, ops: Ops, numbers: Mapping[str, Any]) -> dict[str, Any]:
         """Their values after a step with these `step_numbers`, which hold those from before it."""
-        new = {name: numbers[name] for name in self.names}
-        for program in self.programs:
-            if program.can_advance(numbers):
-                new |= call_on_scalars(ops, program.advance, numbers)
-        return new
+        old = {name: numbers[name] for name in self.names}
+        advance = _advance(*(x for x in self.programs if x.can_advance(numbers)))
+        return old | call_on_scalars(ops, advance, numbers) if advance.code else old
+
+
+@cache
+def _advance(*programs: Program) -> Function:
+    return Function.cut({k: new for x in programs for k, new in x.shared.items()}, guarded=True)

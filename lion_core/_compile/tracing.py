@@ -69,10 +69,11 @@ def program_for(
     return program
 
 
-def programs_of_parts(rule: Definition, dtype: str) -> list[Program]:
-    """As `program_for` without a form, for each of a partition's rules or else the rule itself."""
-    parts = [_as_part(program_for(x, dtype), prefix) for prefix, x in rule._parts.items()]
-    return parts or [program_for(rule, dtype)]
+def programs_with_shared_slots(rule: Definition, dtype: str) -> list[Program]:
+    """As `program_for` without a form, of a partition's rules or else of the rule itself."""
+    if parts := rule._parts.items():
+        return [_as_part(program_for(x, dtype), prefix) for prefix, x in parts if x._shared]
+    return [program_for(rule, dtype)] if rule._shared else []
 
 
 def reads_shapes(rule: Definition) -> bool:

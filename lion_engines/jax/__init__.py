@@ -13,7 +13,7 @@ from jax import Array
 
 from lion_core import Rule
 from lion_core._backend import Job
-from lion_core._frontend import Form, program_for
+from lion_core._frontend import Form, SharedSlots, program_for
 from lion_core._util.dtypes import COMPLEX
 
 from .in_place import run
@@ -28,8 +28,9 @@ def step(
     slots: Sequence[Slots],
     count: Array,
     live: Mapping[str, Any],
-) -> tuple[list[Array], list[Slots]]:
-    """The new parameters and slots. Under a `jax.jit` that donates the old, it overwrites them.
+    shared: SharedSlots,
+) -> tuple[list[Array], list[Slots], Slots]:
+    """The new parameters, slots and shared slots. It overwrites what a `jax.jit` has donated.
 
     Args:
         rules: Each tensor's own. A global norm is taken over all tensors whose rule has one.
@@ -38,18 +39,21 @@ def step(
         slots: For each tensor by name, in the dtypes and shapes of its program. Nothing is checked.
         count: The steps before this one, an int32 scalar.
         live: Numbers or scalar arrays in place of the rules' hyperparameters, such as "lr".
+        shared: The whole rule's. Their values are `live`, and only those that change are returned.
     """
     jobs = []
     for rule, param, grad, own in zip(rules, params, grads, slots, strict=True):
         program = program_for(rule, param.dtype.name, grad.dtype.name, Form(param.shape, -1))
         arrays = {"param": param, "grad": grad, **own}
         jobs.append(Job(program, {name: as_reals(x) for name, x in arrays.items()}))
-    results = run(rules, jobs, count, live, ("param",))
+    results, advanced = run(rules, jobs, count, live, ("param",), shared)
     pairs = zip(params, results, strict=True)
-    return [from_reals(new["param"], old.dtype.name) for old, new in pairs], [
+    new_params = [from_reals(new["param"], old.dtype.name) for old, new in pairs]
+    new_slots = [
         {name: from_reals(new[name], old.dtype.name) for name, old in own.items()}
         for own, new in zip(slots, results, strict=True)
     ]
+    return new_params, new_slots, advanced
 
 
 def as_reals(array: Any) -> Array:

@@ -22,7 +22,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType
 
 from lion_core import Rule
-from lion_core._backend import Job, Program, measure, model_totals
+from lion_core._backend import Function, Job, Program, call_on_scalars, measure, model_totals
+from lion_core._frontend import SharedSlots
 from lion_core._util.dtypes import HALF
 
 from .. import kernels
@@ -34,6 +35,8 @@ from .ops import JAX
 #: The kernel needs a temporary for an update, or a copy of what was not donated. XLA's own loops
 #: need neither, but each costs time to compile and to start. They pay from so many elements.
 _LEAST_FOR_XLA = 2**15
+#: The place of the shared slots among the results, and of the numbers that advance them.
+_SHARED = -1
 
 Arrays = dict[str, Array]
 
@@ -44,23 +47,27 @@ def run(
     count: Array,
     live: Mapping[str, Any],
     wanted: tuple[str, ...],
-) -> list[Arrays]:
+    shared: SharedSlots,
+) -> tuple[list[Arrays], Arrays]:
     """Each job's new slots and what is `wanted` of its new "param" and its "update".
 
-    What a compiled program leaves unused costs nothing.
+    Then the shared slots that change, whose old values are `live`. What a compiled program leaves
+    unused costs nothing.
     """
-    if not jobs:
-        return []
+    advance = shared.advance(job.program for job in jobs)
+    if not jobs and not advance.code:
+        return [], {}
     keys = [(job.program.generic, rule) for job, rule in zip(jobs, rules, strict=True)]
     places = {key: at for at, key in enumerate(dict.fromkeys(keys))}
-    numbers = []
-    for program, rule in places:
+    read, numbers = [(program.numbers, rule) for program, rule in places], []
+    for dtypes, rule in [*read, (advance.inputs, shared.rule)]:
         values = {**rule._hypers, **live, "count": count, "index": count}
-        numbers.append({k: JAX.constant(values[k], x) for k, x in program.numbers.items()})
+        numbers.append({k: JAX.constant(values[k], x) for k, x in dtypes.items() if k in values})
     arrays, tree = jax.tree.flatten((count, numbers, [job.operands for job in jobs]))
     outputs = tuple((at, x) for at, job in enumerate(jobs) for x in (*wanted, *job.program.slots))
+    outputs += tuple((_SHARED, name) for name in advance.outputs)
     programs, sources = tuple(job.program for job in jobs), tuple(places[key] for key in keys)
-    step = _Step(programs, sources, tree, outputs, is_asked_for="update" not in wanted)
+    step = _Step(programs, sources, advance, tree, outputs, is_asked_for="update" not in wanted)
 
     is_eager_update = "update" in wanted and not any(isinstance(x, jax.core.Tracer) for x in arrays)
     meshes = {jax.typeof(x).sharding.mesh for x in arrays} | {jax.sharding.get_abstract_mesh()}
@@ -68,10 +75,10 @@ def run(
         found = step.run((), *arrays)
     else:
         found = _STEP.bind(*arrays, step=step)
-    results: list[Arrays] = [{} for _ in jobs]
+    results: list[Arrays] = [{} for _ in range(len(jobs) + 1)]
     for (at, name), array in zip(outputs, found, strict=True):
         results[at][name] = array
-    return results
+    return results[:_SHARED], results[_SHARED]
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +88,7 @@ class _Step:
     Attributes:
         programs: Each tensor's.
         sources: For each tensor, the place of the numbers that its scalars come from.
+        advance: To the new shared slots.
         tree: Of the arrays: the count, those numbers, and each tensor's operands.
         outputs: The place of a tensor and a name, for each result.
         is_asked_for: Whether the caller counts on the kernel.
@@ -88,14 +96,17 @@ class _Step:
 
     programs: tuple[Program, ...]
     sources: tuple[int, ...]
+    advance: Function
     tree: Any
     outputs: tuple[tuple[int, str], ...]
     is_asked_for: bool
 
     def types(self, *types: Any) -> list[Any]:
-        *_, tensors = self.tree.unflatten(types)
+        count, _, tensors = self.tree.unflatten(types)
 
         def of(at: int, name: str) -> Any:
+            if at == _SHARED:
+                return count.update(dtype=np.dtype(self.advance.outputs[name]), weak_type=False)
             dtype = np.dtype(self.programs[at].outputs[name].dtype)
             return tensors[at].get(name, tensors[at]["param"]).update(dtype=dtype, weak_type=False)
 
@@ -106,7 +117,7 @@ class _Step:
         """By tensor, which of "param" and "update" is stored. Where both are used, XLA adds."""
         used = set(self.outputs)
         alone = {at for at, name in used if name == "param" and (at, "update") not in used}
-        return {at: "param" if at in alone else "update" for at, _ in self.outputs}
+        return {at: "param" if at in alone else "update" for at, _ in self.outputs if at >= 0}
 
     def run(self, fused: Sequence[int], *arrays: Array) -> list[Array]:
         """The tensors in the places `fused` go to the kernels."""
@@ -118,7 +129,7 @@ class _Step:
             batches[self.sources[at], program.schedule(target)].append(at)
         results: dict[int, Arrays] = {}
         with jax.enable_x64(True):
-            shared = self._shared(bool(fused), jobs, numbers, count)
+            shared, results[_SHARED] = self._scalars(bool(fused), jobs, numbers, count)
             for (source, schedule), places in batches.items():
                 places.sort(key=lambda at: jobs[at].program.shape)  # A product takes one shape.
                 new = kernels.step(XLA, schedule, shared[source], [tensors[at] for at in places])
@@ -132,8 +143,8 @@ class _Step:
                 results[at] = _by_xla(job, given[at], count, at in with_param)
         return [results[at][name] for at, name in self.outputs]
 
-    def _shared(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
-        """For each set of numbers, the step's scalars."""
+    def _scalars(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
+        """For each set of numbers, the step's scalars. Then the new shared slots."""
         how = partial(kernels.measure, XLA) if fused else measure
         totals = model_totals(JAX, jobs, [numbers[at] for at in self.sources], how)
         shared = {}
@@ -143,7 +154,11 @@ class _Step:
                 shared[at] = kernels.scalars(XLA, program.generic.scalars, given)
             else:
                 shared[at] = _scalars(program.generic, given, count)
-        return shared
+        if not self.advance.code:
+            return shared, {}
+        if fused:
+            return shared, kernels.outputs(XLA, self.advance, numbers[_SHARED] | totals)
+        return shared, call_on_scalars(JAX, self.advance, numbers[_SHARED] | totals)
 
 
 def _for_the_kernel(step: _Step, values: Sequence[Any]) -> list[int]:

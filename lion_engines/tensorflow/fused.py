@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import Job, Program, model_totals
+from lion_core._backend import Function, Job, Program, step_numbers
 from lion_core._frontend import slot_shape
 from lion_core._util.checks import MAX_COUNT
 
 from .. import kernels
 from . import custom_calls, in_place, private
 from .custom_calls import XLA
-from .in_place import Update
+from .in_place import Results, Update
 from .ops import TF, as_reals, compile_once, from_reals
 
 _LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:"
@@ -68,22 +68,22 @@ def can_fuse(updates: Sequence[Update]) -> bool:
 
 
 def apply_updates(
-    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any
-) -> list[dict[str, Any]]:
+    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any, advance: Function
+) -> Results:
     tensors = tuple(
         _Tensor(program, tuple(held["param"].shape), held["param"].dtype.name, grad.dtype.name)
         for program, grad, held, _ in updates
     )
     live = {name: x for name, x in {**hypers, "count": count}.items() if tf.is_tensor(x)}
     numbers = {name: x for name, x in hypers.items() if name not in live}
-    values: dict[Any, Any] = {"numbers": tf.constant([*numbers.values()], tf.float64), **live}
+    values: dict[Any, Any] = {"_numbers": tf.constant([*numbers.values()], tf.float64), **live}
     if not tf.executing_eagerly():
-        values["marker"] = private.captured(_marker(0), elsewhere=_marker(1))
+        values["_marker"] = private.captured(_marker(0), elsewhere=_marker(1))
     dtypes = tuple((name, x.dtype.name) for name, x in values.items())
     for at, (_, grad, variables, small) in enumerate(updates):
         values |= {(at, name): x.handle for name, x in variables.items()}
         values |= {(at, name): x for name, x in small.items()} | {(at, "grad"): grad}
-    return _compiled(tensors, tuple(numbers), dtypes)(values)
+    return _compiled(tensors, advance, tuple(numbers), dtypes)(values)
 
 
 @lru_cache
@@ -94,16 +94,20 @@ def _marker(branch: int) -> Any:
 
 
 @lru_cache(maxsize=32)
-def _compiled(tensors: tuple[_Tensor, ...], numbers: tuple[str, ...], scalars: Any) -> Callable:
+def _compiled(
+    tensors: tuple[_Tensor, ...], advance: Function, numbers: tuple[str, ...], scalars: Any
+) -> Callable:
     dtypes = dict(scalars)
     for at, tensor in enumerate(tensors):
         own = dict.fromkeys(tensor.stored, "resource") | tensor.given
         dtypes |= {(at, name): dtype for name, dtype in own.items()}
-    return compile_once(partial(_traced, tensors, numbers), dtypes)
+    return compile_once(partial(_traced, tensors, advance, numbers), dtypes)
 
 
-def _traced(tensors: Sequence[_Tensor], numbers: Sequence[str], values: dict[Any, Any]) -> Any:
-    hypers = values | dict(zip(numbers, tf.unstack(values["numbers"], len(numbers)), strict=True))
+def _traced(
+    tensors: Sequence[_Tensor], advance: Function, numbers: Sequence[str], values: dict[Any, Any]
+) -> Any:
+    hypers = values | dict(zip(numbers, tf.unstack(values["_numbers"], len(numbers)), strict=True))
     updates = []
     for at, tensor in enumerate(tensors):
         given = {name: values[at, name] for name in tensor.given}
@@ -112,29 +116,33 @@ def _traced(tensors: Sequence[_Tensor], numbers: Sequence[str], values: dict[Any
         stored = tensor.stored.items()
         held = {k: _Variable(values[at, k], tf.as_dtype(x), tensor.shape) for k, x in stored}
         updates.append(Update(tensor.program, given.pop("grad"), held, given))
-    fused = partial(_by_kernels, updates, hypers, values["count"])
-    spare = partial(in_place.apply_updates, updates, hypers, values["count"], is_spare=True)
-    return (
-        tf.switch_case(tf.size(values["marker"]), [fused, spare]) if "marker" in values else fused()
-    )
+    step = updates, hypers, values["count"], advance
+    if "_marker" not in values:
+        return _by_kernels(*step)
+    fused, spare = partial(_by_kernels, *step), partial(in_place.apply_updates, *step, True)
+    return tf.switch_case(tf.size(values["_marker"]), [fused, spare])
 
 
-def _by_kernels(updates: Sequence[Update], hypers: Mapping[str, Any], count: Any) -> Any:
+def _by_kernels(
+    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any, advance: Function
+) -> Results:
     jobs = []
     for program, grad, variables, small in updates:
         operands = {name: x.read() for name, x in variables.items()} | small | {"grad": grad}
         jobs.append(Job(program, {name: as_reals(x) for name, x in operands.items()}))
-    results = _run(jobs, hypers, tf.minimum(count, MAX_COUNT))
+    numbers = step_numbers(
+        TF, jobs, hypers, tf.minimum(count, MAX_COUNT), partial(kernels.measure, XLA)
+    )
+    results = _run(jobs, numbers)
     for update, new in zip(updates, results, strict=True):
         for name, (handle, dtype, _) in update.variables.items():
             tf.raw_ops.AssignVariableOp(resource=handle, value=from_reals(new[name], dtype.name))
-    return [{name: new[name] for name in x.values} for x, new in zip(updates, results, strict=True)]
+    small = [{k: new[k] for k in x.values} for x, new in zip(updates, results, strict=True)]
+    return small, kernels.outputs(XLA, advance, numbers)
 
 
-def _run(jobs: Sequence[Job], hypers: Mapping[str, Any], count: Any) -> list[dict[str, Any]]:
+def _run(jobs: Sequence[Job], numbers: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each job's operands after the step."""
-    numbers = {**hypers, "count": count, "index": count}
-    numbers |= model_totals(TF, jobs, [numbers] * len(jobs), partial(kernels.measure, XLA))
     batches, results = defaultdict(list), dict[int, Any]()
     for at in sorted(range(len(jobs)), key=lambda at: jobs[at].program.shape):
         program = jobs[at].program

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lion_core._backend import Function, Job, Program, ordered, step_numbers, step_scalars
+from lion_core._backend import (
+    Function,
+    Job,
+    Program,
+    call_on_scalars,
+    ordered,
+    step_numbers,
+    step_scalars,
+)
 from lion_core._util.checks import MAX_COUNT
 
 from .ops import TF, as_reals, compile_once, evaluate, from_reals
@@ -29,6 +37,10 @@ class Update(NamedTuple):
     values: dict[str, Any]
 
 
+#: Each update's new `values`, and the shared slots that have changed.
+Results = tuple[list[dict[str, Any]], dict[str, Any]]
+
+
 class _Kernel(NamedTuple):
     """All that decides the code for one tensor.
 
@@ -45,8 +57,12 @@ class _Kernel(NamedTuple):
 
 
 def apply_updates(
-    updates: Sequence[Update], hypers: Mapping[str, Any], count: Any, is_spare: bool = False
-) -> list[dict[str, Any]]:
+    updates: Sequence[Update],
+    hypers: Mapping[str, Any],
+    count: Any,
+    advance: Function | None = None,
+    is_spare: bool = False,
+) -> Results:
     """Each tensor has a call of its own, which XLA compiles once for each shape.
 
     A step that `is_spare` will hardly ever run, and is traced in the quickest way.
@@ -73,7 +89,7 @@ def apply_updates(
             results.append(_update(kernel, step, values))
         else:
             results.append(_compiled(kernel, TF.platform)(values))
-    return results
+    return results, call_on_scalars(TF, advance, numbers) if advance and advance.code else {}
 
 
 def _measured(update: Update, job: Job) -> Job:

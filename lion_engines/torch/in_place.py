@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lion_core import Rule
+from lion_core._frontend import SharedSlots
 
 from .checks import Entry
 from .modes import Choice
 from .plan import Batch, plan, replanned
-from .step import Work, take_step
+from .step import Work, evaluate, take_step
 
 
 class Stepper:
@@ -36,7 +37,8 @@ class Stepper:
         hypers: Mapping[str, Any],
         count: int | Tensor,
         paths: Sequence[str] | None = None,
-    ) -> None:
+        shared: SharedSlots | None = None,
+    ) -> dict[str, Tensor]:
         """Update the weights and slots in place. If anything is wrong, nothing changes.
 
         Args:
@@ -45,6 +47,10 @@ class Stepper:
             hypers: The whole rule's `_hypers`, as they are now: numbers or 0-d tensors.
             count: The number of earlier steps. The caller advances it.
             paths: What errors call the tensors.
+            shared: The whole rule's, whose values are among the `hypers`.
+
+        Returns:
+            The shared slots that have changed.
         """
         rules, weights, grads = list(rules), list(weights), list(grads)
         planned = None
@@ -61,4 +67,9 @@ class Stepper:
             planned = plan(entries, Choice().mode, self._batches)
             self._rules, self._batches = rules, [batch for batch, _ in planned]
         inputs = [{**hypers, "count": count, "index": count}]
-        take_step([Work(batch, selected, inputs) for batch, selected in planned])
+        totals = take_step(works := [Work(batch, selected, inputs) for batch, selected in planned])
+        if not (shared and shared.names):
+            return {}
+        advance = shared.advance(work.kind.program for work in works)
+        new = evaluate(advance, inputs[0] | totals, works) if advance.code else {}
+        return {k: torch.as_tensor(x, dtype=getattr(torch, shared.work)) for k, x in new.items()}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from lion_core import Rule
 from lion_core._backend import Job
-from lion_core._frontend import Tensor
+from lion_core._frontend import SharedSlots, Tensor, shared_slots
 from lion_core._util.checks import MAX_COUNT
 from lion_core._util.nest import Keys, Leaves
 from lion_engines.jax import in_place
@@ -40,6 +40,7 @@ class Opened(NamedTuple):
         closed: From the new slots to the new state.
         as_stored: From a tensor to the rule that has its slots' dtypes.
         counts: By hyperparameter, the count of a schedule that has its own.
+        was_reset: Whether the state has been zeroed, so that its shared slots are to start anew.
     """
 
     count: Any
@@ -48,6 +49,7 @@ class Opened(NamedTuple):
     closed: Callable[[Slots], Any]
     as_stored: Callable[[Tensor], Rule] | None = None
     counts: Mapping[str, Any] = {}
+    was_reset: Callable[[], Any] = lambda: False
 
 
 class Layout:
@@ -57,21 +59,22 @@ class Layout:
         return with_settings(tx.first_state(params), tx.rule, tx.numbers(jnp.int32(0)))
 
     def open(self, tx: "Transformation", state: Any, grads: Any, params: Any) -> Opened:
-        state = claimed(tx.rule, state)
+        given, state = state, claimed(tx.rule, state)
         count, evaluates = jnp.minimum(state.count + 1, MAX_COUNT), tx.rule._evaluates
 
         def closed(slots: Slots) -> State:
             new = state._trusted((count, state.rule_id, slots, state.rule_name))
             return with_settings(new, tx.rule, tx.numbers(state.count)) if evaluates else new
 
-        return Opened(state.count, state.slots, grads, closed)
+        return Opened(state.count, state.slots, grads, closed, was_reset=lambda: given.rule_id == 0)
 
     def updates(self, steps: Leaves, model: Any, grads: Any) -> tuple[Any, Leaves]:
         """The tree whose structure the updates have, and their leaves."""
         return model, steps
 
     def with_each_slot(self, tx: "Transformation", state: Any, tree: Any) -> Any:
-        return state._replace(slots=dict.fromkeys(state.slots, tree))
+        shared = SharedSlots(tx.rule, ()).names
+        return state._replace(slots={k: x if k in shared else tree for k, x in state.slots.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +110,10 @@ class Transformation:
         """`extra_args` are meant for other members of a chain, which hands them to all."""
         model = updates if params is None else params
         opened = self.layout.open(self, state, updates, params)
-        arrays, grads, moving, jobs = self._jobs(opened, params)
+        arrays, grads, shared, moving, jobs = self._jobs(opened, params)
         jobs = deferral.for_update(moving, jobs)
         wanted = ("update",) if params is None else ("update", "param")
-        results, state = self._run(opened, moving, jobs, wanted)
+        results, state = self._run(opened, shared, moving, jobs, wanted)
         steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)
         tree, steps = self.layout.updates(steps, model, updates)
         for tensor, job, new in zip(moving, jobs, results, strict=True):
@@ -123,8 +126,8 @@ class Transformation:
     def step(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         """The new parameters, where `update` gives what to add to them."""
         opened = self.layout.open(self, state, grads, params)
-        *_, moving, jobs = self._jobs(opened, params)
-        results, state = self._run(opened, moving, jobs, ("param",))
+        *_, shared, moving, jobs = self._jobs(opened, params)
+        results, state = self._run(opened, shared, moving, jobs, ("param",))
         return TREES.replaced(params, TREES.outputs("param", moving, results)), state
 
     def first_state(self, params: Any, as_stored: Any = None) -> State:
@@ -137,7 +140,9 @@ class Transformation:
     def numbers(self, count: Any) -> dict[str, Any]:
         return {name: at(count) for name, at in self.live.items()}
 
-    def _jobs(self, opened: Opened, params: Any) -> tuple[Leaves, Leaves, list[Tensor], list[Job]]:
+    def _jobs(
+        self, opened: Opened, params: Any
+    ) -> tuple[Leaves, Leaves, SharedSlots, list[Tensor], list[Job]]:
         """The parameters and gradients by their keys, the tensors that move, and their jobs."""
         arrays = TREES.leaves(model := opened.grads if params is None else params)
         grads = TREES.matching(arrays, opened.grads, "the gradients")
@@ -149,7 +154,7 @@ class Transformation:
         tensors = self._own(tensors, opened.as_stored)
         slots = _migrations.with_wide_moments(tensors, opened.slots)
         moving, jobs = TREES.jobs(self.rule, tensors, arrays, grads, slots)
-        return arrays, grads, moving, jobs
+        return arrays, grads, shared_slots(self.rule, tensors), moving, jobs
 
     def _own(self, tensors: list[Tensor], as_stored: Any) -> list[Tensor]:
         if own := self.settings:
@@ -157,13 +162,21 @@ class Transformation:
         return [t._replace(rule=as_stored(t)) for t in tensors] if as_stored else tensors
 
     def _run(
-        self, opened: Opened, moving: list[Tensor], jobs: list[Job], wanted: tuple[str, ...]
+        self,
+        opened: Opened,
+        shared: SharedSlots,
+        moving: list[Tensor],
+        jobs: list[Job],
+        wanted: tuple[str, ...],
     ) -> tuple[list[dict[str, Any]], Any]:
         """Each job's results, and the new state."""
         live = {name: at(opened.counts.get(name, opened.count)) for name, at in self.live.items()}
         jobs, numbers = clipping.absorbed(jobs)
-        results = in_place.run([t.rule for t in moving], jobs, opened.count, live | numbers, wanted)
-        return results, opened.closed(TREES.new_slots(opened.slots, moving, results))
+        starts = shared.initial(JAX, self.rule._hypers | live) if shared.names else {}
+        old = {k: jnp.where(opened.was_reset(), x, opened.slots[k]) for k, x in starts.items()}
+        rules, live = [t.rule for t in moving], live | numbers | old
+        results, new = in_place.run(rules, jobs, opened.count, live, wanted, shared)
+        return results, opened.closed(TREES.new_slots(opened.slots, moving, results, old | new))
 
     def _check_params_are_unread(self, tensors: list[Tensor], slots: Slots) -> None:
         remedy = "call update(gradients, state, params)"

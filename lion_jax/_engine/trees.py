@@ -64,6 +64,9 @@ class TreeDriver(Driver):
         start = jax.lax.complex(start, start) if dtype in COMPLEX else start
         return jnp.full_like(param, start, dtype)
 
+    def scalar(self, value: Any) -> Any:
+        return jnp.copy(value)
+
     def as_reals(self, array: Any) -> Any:
         return as_reals(array)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from lion_core import Rule
 from lion_core._backend import Function, Ops
-from lion_core._frontend import check_shape
+from lion_core._frontend import SharedSlots, check_shape
 from lion_core._util.dtypes import check_gradient, name_of
 
 
@@ -41,9 +41,11 @@ class Weight(NamedTuple):
 
 #: For each weight, the values of its other slots, which are small.
 Values = list[dict[str, Any]]
-#: Takes the gradients, the `Values`, the hyperparameters and the count of earlier steps. It updates
-#: the variables, and returns the new `Values`.
-Step = Callable[[list[Any], Values, Mapping[str, Any], Any], Values]
+#: The new `Values`, and the shared slots that have changed.
+Stepped = tuple[Values, dict[str, Any]]
+#: Takes the gradients, the `Values`, the hyperparameters with the shared slots, and the count of
+#: earlier steps. It updates the variables.
+Step = Callable[[list[Any], Values, Mapping[str, Any], Any], Stepped]
 
 
 class NoGuard:
@@ -150,7 +152,7 @@ class Backend:
             (result,) = self.ops.call(function, operands).values()
             return self.from_reals(result, dtype)
 
-    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
+    def stepper(self, weights: Sequence[Weight], shared: SharedSlots, is_partial: bool) -> Step:
         """If `is_partial`, the optimizer has other weights too, and may step any of them next."""
         raise NotImplementedError
 

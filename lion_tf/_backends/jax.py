@@ -11,11 +11,12 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
+from lion_core._frontend import SharedSlots
 from lion_core._util.checks import MAX_COUNT
 from lion_engines import jax as engine
 from lion_engines.jax.ops import JAX
 
-from .base import Backend, Parameter, Step, Values, Weight
+from .base import Backend, Parameter, Step, Stepped, Values, Weight
 
 
 class JaxBackend(Backend):
@@ -43,12 +44,12 @@ class JaxBackend(Backend):
         with jax.enable_x64(True), jax.disable_jit(False):
             yield
 
-    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
-        return partial(self._step, weights)
+    def stepper(self, weights: Sequence[Weight], shared: SharedSlots, is_partial: bool) -> Step:
+        return partial(self._step, weights, shared)
 
     def _step(
-        self, weights: Any, grads: list[Any], values: Values, hypers: Mapping[str, Any], count: Any
-    ) -> Values:
+        self, weights: Any, shared: Any, grads: Any, values: Values, hypers: Mapping, count: Any
+    ) -> Stepped:
         """A variable that is listed twice takes a second turn, with the same global norm."""
         seen, turns = Counter[int](), []
         for weight in weights:
@@ -59,11 +60,14 @@ class JaxBackend(Backend):
             old = [{name: self._stored(x) for name, x in w.variables.items()} for w in weights]
             params = [own.pop("param") for own in old]
             slots = [own | small for own, small in zip(old, values, strict=True)]
-            params, slots = engine.step(rules, params, grads, slots, count, hypers)
+            params, slots, advanced = engine.step(
+                rules, params, grads, slots, count, hypers, shared
+            )
             for weight, own, param, new in zip(weights, turns, params, slots, strict=True):
                 for name, variable in weight.variables.items() if own == turn else ():
                     self.write(variable, new.get(name, param))
-        return [{name: new[name] for name in own} for own, new in zip(values, slots, strict=True)]
+        values = [{k: new[k] for k in own} for own, new in zip(values, slots, strict=True)]
+        return values, advanced
 
     def _stored(self, variable: Any) -> Any:
         """The kernel trusts each dtype."""

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from lion_core import Rule
-from lion_core._frontend import Form, is_row_local, program_for
+from lion_core._frontend import Form, SharedSlots, is_row_local, program_for
 from lion_engines.tensorflow import Update, apply_updates
 from lion_engines.tensorflow.ops import TF, as_reals, from_reals
 from lion_engines.tensorflow.private import in_xla
@@ -16,7 +16,7 @@ from lion_engines.tensorflow.private import in_xla
 from .._keras.checkpoint import CheckpointGuard
 from .._tf_private import GuardedOptimizer, RestoredVariable, WidenedVariable, convert_as
 from . import tf_tensors
-from .base import Backend, Step, UnsupportedError, Values, Weight
+from .base import Backend, Step, Stepped, UnsupportedError, Values, Weight
 
 
 class TensorFlowBackend(Backend):
@@ -64,10 +64,10 @@ class TensorFlowBackend(Backend):
         read = {k: self.read(x) if isinstance(x, tf.Variable) else x for k, x in values.items()}
         return super().elementwise(function, dtype, read)
 
-    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
-        def step(grads: list[Any], values: Values, hypers: Mapping[str, Any], count: Any) -> Values:
+    def stepper(self, weights: Sequence[Weight], shared: SharedSlots, is_partial: bool) -> Step:
+        def step(grads: list[Any], values: Values, hypers: Mapping, count: Any) -> Stepped:
             updates = list(map(_update, weights, grads, values))
-            return apply_updates(updates, hypers, count, is_regular=not is_partial)
+            return apply_updates(updates, hypers, count, shared, is_regular=not is_partial)
 
         return step
 

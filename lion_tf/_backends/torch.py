@@ -10,12 +10,13 @@ import keras
 import torch
 
 from lion_core._backend import Ops
+from lion_core._frontend import SharedSlots
 from lion_core._util.checks import MAX_COUNT
 from lion_core._util.dtypes import COMPLEX
 from lion_engines.torch import Stepper
 from lion_engines.torch.runners.ops import TorchOps
 
-from .base import Backend, Parameter, Step, Values, Weight
+from .base import Backend, Parameter, Step, Stepped, Values, Weight
 
 _PLAIN = (torch.nn.Parameter, torch.Tensor)
 _in_stateless_scope = vars(inspect.getmodule(keras.StatelessScope))["in_stateless_scope"]
@@ -78,14 +79,14 @@ class TorchBackend(Backend):
     def computing(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
-    def stepper(self, weights: Sequence[Weight], is_partial: bool) -> Step:
+    def stepper(self, weights: Sequence[Weight], shared: SharedSlots, is_partial: bool) -> Step:
         rules, paths = [x.rule for x in weights], [x.parameter.path for x in weights]
-        step = partial(Stepper(output_axis=-1).step, rules, paths=paths)
+        step = partial(Stepper(output_axis=-1).step, rules, paths=paths, shared=shared)
         return partial(self._step, step, [x.variables for x in weights])
 
     def _step(
         self, step: Any, variables: Any, grads: Any, values: Values, hypers: Mapping, count: Any
-    ) -> Values:
+    ) -> Stepped:
         """The engine writes in place. In a stateless step, or if sharded, it gets copies."""
         is_stateless, copies = _in_stateless_scope(), {}
 
@@ -109,10 +110,10 @@ class TorchBackend(Backend):
             g if g.is_cpu and p.is_cpu else g.to(p.device)
             for g, p in zip(grads, params, strict=True)
         ]
-        step(params, grads, slots, hypers, count.clamp(max=MAX_COUNT))
+        shared = step(params, grads, slots, hypers, count.clamp(max=MAX_COUNT))
         for variable, value in copies.values():
             self.write(variable, value)
-        return values
+        return values, shared
 
 
 def _is_ready(grad: Any, parameter: Parameter) -> bool:

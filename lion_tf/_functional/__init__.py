@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from lion_core import Rule
 from lion_core._backend import NUMPY, run, step_numbers
-from lion_core._frontend import Tensor, apply_no_decay, check_rule, check_rule_id
+from lion_core._frontend import Tensor, apply_no_decay, check_rule, check_rule_id, shared_slots
 from lion_core._util.checks import MAX_COUNT, whole_number
 from lion_engines.tensorflow.ops import TF
 
@@ -27,6 +27,7 @@ class State(NamedTuple):
             that was reset by zeroing it, until the next step.
         hyperparams: Float64 scalars by name, such as "lr". A loop may replace them.
         slots: By name, a nest like the weights. A weight that lacks the slot has an empty tensor.
+            A shared slot is one scalar.
     """
 
     count: Any
@@ -56,17 +57,22 @@ class Functional:
         A gradient may be sparse. One that is None leaves its weight and slots alone. The results
         have no derivative.
         """
-        tensors, state, leaves = self._describe(weights), self._checked(state), NEST.leaves(weights)
+        tensors, leaves = self._describe(weights), NEST.leaves(weights)
+        state, was_reset = self._checked(state)
         grads = NEST.matching(leaves, gradients, "the gradients")
         arrays = {t.keys: tf.convert_to_tensor(leaves[t.keys]) for t in tensors}
         parameters = [Parameter(t.path, t.shape, t.dtype) for t in tensors]
         checked = checked_gradients([grads[k] for k in arrays], parameters)
         grads |= zip(arrays, checked, strict=True)
         moving, jobs = NEST.jobs(self._rule, tensors, leaves | arrays, grads, state.slots)
-        numbers = step_numbers(TF, jobs, self._rule._hypers | state.hyperparams, state.count)
+        shared, hypers = shared_slots(self._rule, tensors), self._rule._hypers | state.hyperparams
+        for name, start in shared.initial(TF, hypers).items():
+            held = tf.stop_gradient(TF.constant(state.slots[name], shared.work))
+            hypers[name] = tf.where(was_reset, start, held)
+        numbers = step_numbers(TF, jobs, hypers, state.count)
         results = run(TF, jobs, numbers)
         weights = NEST.replaced(weights, arrays | NEST.outputs("param", moving, results))
-        slots = NEST.new_slots(state.slots, moving, results)
+        slots = NEST.new_slots(state.slots, moving, results, shared.advanced(TF, numbers))
         count = tf.minimum(state.count + 1, MAX_COUNT)
         if self._rule._has_int8:
             remember_codes(count, slots)
@@ -82,11 +88,11 @@ class Functional:
     def _describe(self, weights: Any) -> list[Tensor]:
         return apply_no_decay(with_live_decay(self._rule), NEST.describe(self._rule, weights))
 
-    def _checked(self, state: State) -> State:
-        """The state with its scalars as tensors, once they have passed their checks."""
+    def _checked(self, state: State) -> tuple[State, Any]:
+        """The state with its checked scalars as tensors, and whether it had been zeroed."""
         if not isinstance(state, State):
             raise TypeError(f"state must come from initialize or next, got {type(state).__name__}")
-        rule, hyperparams = self._rule, state.hyperparams
+        rule, hyperparams, was_reset = self._rule, state.hyperparams, False
         check_codes(state.count, state.slots)
         if (known := tf.get_static_value(state.rule_id)) is not None:
             check_rule_id(rule, int(known) % REAL_LR)
@@ -101,10 +107,8 @@ class Functional:
             state = state._replace(rule_id=rule_id)
         if (count := tf.get_static_value(state.count)) is not None:
             whole_number("state.count", count)
-        return state._replace(
-            count=TF.constant(state.count, "int32"),
-            hyperparams=check_hyperparams(rule, hyperparams),
-        )
+        count, hyperparams = TF.constant(state.count, "int32"), check_hyperparams(rule, hyperparams)
+        return state._replace(count=count, hyperparams=hyperparams), was_reset
 
 
 def functional(rule: Rule) -> Functional:

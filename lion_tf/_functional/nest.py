@@ -45,6 +45,9 @@ class NestDriver(Driver):
             return tf.constant(filled(shape, dtype, start))
         return tf.fill(shape, filled((), dtype, start))
 
+    def scalar(self, value: Any) -> Any:
+        return tf.reshape(value, ())
+
     def from_reals(self, reals: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         tensor = from_reals(reals, dtype)
         tensor.set_shape(shape)

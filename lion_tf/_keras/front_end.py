@@ -11,14 +11,16 @@ from typing import Any, Self
 import numpy as np
 
 from lion_core import Rule
+from lion_core._backend import NUMPY
 from lion_core._frontend import Tensor, resolve
 
 from .._backends import BACKEND
 from .codes import Codes, raw
 from .exclusions import Exclusions, without_unmatched
 from .migration import in_todays_terms
-from .step import Memo, RuleStep, is_stochastic
+from .step import Memo, RuleStep, is_stochastic, shared_of
 from .variables import (
+    add,
     add_beside,
     describe,
     dtype_of,
@@ -194,6 +196,13 @@ class FrontEnd(RuleStep):
             }
             for variable, tensor in pairs
         }
+        for name, start in self._shared_starts(self._rule_for(variables), tensors).items():
+            with BACKEND.once(), BACKEND.scope(self):
+                self._own.shared[name] = add(self, partial(holding, start), name)
+
+    def _shared_starts(self, rule: Rule, tensors: list[Tensor]) -> dict[str, np.ndarray]:
+        starts = shared_of(rule, tensors).initial(NUMPY, rule._hypers)
+        return {name: np.asarray(start) for name, start in starts.items()}
 
     def _slots_of(self, variable: Any) -> dict[str, Any]:
         return self._own.slots.get(self._var_key(variable), {})
@@ -237,6 +246,8 @@ class FrontEnd(RuleStep):
         for variable, tensor in zip(self._trainable_variables, self._tensors(), strict=True):
             for slot, held in self._slots_of(variable).items() if is_updated(variable) else ():
                 held.assign(start_of(tensor, slot))
+        for name, start in self._shared_starts(self._rule(), self._tensors()).items():
+            self._own.shared[name].assign(start)
 
 
 def _frozen(value: Any) -> Any:

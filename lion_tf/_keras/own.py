@@ -188,7 +188,9 @@ class RuleOptimizer(Evaluating, BACKEND.Optimizer):  # type: ignore[name-defined
                 made += [(x, self._narrow_dtype(t, x), t.slot(x)[1]) for x in t.program.slots]
             layout += [f"{name} {dtype}{shape}" for name, dtype, shape in made]
             paths += [t.path] * len(made)
-        return layout, paths
+        shared = self._shared_starts(self._rule(), tensors)
+        layout += [f"{name} {start.dtype.name}()" for name, start in shared.items()]
+        return layout, paths + ["the model"] * len(shared)
 
 
 def _storage(rule: Rule) -> tuple[Any, ...]:

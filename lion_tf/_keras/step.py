@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 
 from lion_core import Rule
-from lion_core._frontend import Tensor
-from lion_core._util.dtypes import HALF, check_parameter, name_of
+from lion_core._frontend import SharedSlots, Tensor, shared_slots
+from lion_core._util.dtypes import HALF, SUPPORTED, check_parameter, name_of
 
 from .._backends import BACKEND
 from .._backends.base import Parameter, Step, Weight
@@ -34,6 +34,8 @@ class Memo:
 
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Any, list[Any], Any]] = {}
+        #: The variable of each shared slot.
+        self.shared: dict[str, Any] = {}
 
     def get(self, name: str, key: Any, variables: list[Any], make: Callable[[], _T]) -> _T:
         """The value stays for as long as the key is equal and the variables are the same."""
@@ -171,7 +173,11 @@ class RuleStep(keras.optimizers.Optimizer):
         old = {at: _cast(BACKEND.read(x), dtype) for at, (x, dtype) in held.items()}
         values = [{name: old[id(x)] for name, (x, _) in own.items()} for own in small]
         lr, count = (BACKEND.read(x) if is_variable(x) else x for x in (lr, count))
-        pairs = zip(small, step(grads, values, {**rule._hypers, "lr": lr}, count), strict=True)
+        shared = {name: BACKEND.read(x) for name, x in self._own.shared.items()}
+        values, shared = step(grads, values, {**rule._hypers, "lr": lr, **shared}, count)
+        for name, value in shared.items():
+            BACKEND.write(self._own.shared[name], value)
+        pairs = zip(small, values, strict=True)
         new = {id(x): found[name] for own, found in pairs for name, (x, _) in own.items()}
         for at, (variable, _) in held.items():
             BACKEND.write(variable, _cast(new[at], dtype_of(variable)))
@@ -192,7 +198,13 @@ class RuleStep(keras.optimizers.Optimizer):
             weights.append(Weight(describe(variable), rule, held))
             small.append({name: (found[name], program.slots[name]) for name in program.axes})
         is_partial = len(variables) < sum(map(is_updated, self._trainable_variables))
-        return _Plan(BACKEND.stepper(weights, is_partial), small)
+        if (shared := shared_of(self._rule(), tensors)).names != list(self._own.shared):
+            raise slots_changed(self._own.shared)
+        return _Plan(BACKEND.stepper(weights, shared, is_partial), small)
+
+
+def shared_of(rule: Rule, tensors: list[Tensor]) -> SharedSlots:
+    return shared_slots(rule, [tensor for tensor in tensors if tensor.dtype in SUPPORTED])
 
 
 def is_stochastic(rule: Rule, dtype: str) -> bool:

@@ -1,7 +1,12 @@
 """Rules that reduce over the whole model, in every way that `extend` allows."""
 
+from itertools import cycle
+
+import numpy as np
+
 import lion_core
 from lion_core import extend as ex
+from lion_core._util.dtypes import to_numpy
 
 
 class Pooled(ex.Rule, name="tests.Pooled"):
@@ -43,3 +48,30 @@ POOLED = Pooled(clip=CLIP, weight_decay=0.1, no_decay=["bias"])
 PARTS = lion_core.Partition(
     [lion_core.Part(Pooled(lr=0.2), "weight"), lion_core.Part(lion_core.SGD(0.1), "bias"), Pooled()]
 )
+
+SHAPES = {"weight": (5, 7), "bias": (7,), "scale": ()}
+#: A rule, and the arguments of its `problem`.
+CASES = {
+    "clipped": (POOLED,),
+    "rows": (PooledRows(),),
+    "parts": (PARTS,),
+    "mixed": (POOLED, ("bfloat16", "float64", "float32")),
+    "complex": (POOLED, ("complex64",)),
+    "int8": (POOLED.replace(slot_dtype="int8"), ("float16",), {"weight": (40, 13), "bias": (3,)}),
+    "large": (POOLED, ("float32",), {"weight": (701, 953), "bias": (3,)}),
+}
+
+
+def problem(dtypes=("float32",), shapes=SHAPES, steps=3):
+    """Parameters, which take those dtypes in turn, and their gradients for each step."""
+    random = np.random.default_rng(0)
+
+    def one(shape, dtype):
+        real, imaginary = random.normal(size=(2, *shape))
+        return np.asarray(real + 1j * imaginary if "complex" in dtype else real, to_numpy(dtype))
+
+    params, *stream = (
+        dict(zip(shapes, map(one, shapes.values(), cycle(dtypes)), strict=True))
+        for _ in range(steps + 1)
+    )
+    return params, stream

@@ -48,7 +48,7 @@ def drive(optimizer, variables, gradients, mode="eager", lrs=None):
 
 
 def held(optimizer, variables):
-    slots = {}
+    slots = {name: slot.numpy() for name, slot in optimizer._own.shared.items()}
     for key, variable in variables.items():
         for name, slot in optimizer._slots_of(variable).items():
             slots.setdefault(name, {})[key] = slot.numpy()
@@ -71,6 +71,9 @@ def assert_same(actual, expected):
     """Compare two pairs of parameters and slots."""
     assert actual[1].keys() == expected[1].keys()
     for name, nest in {"param": expected[0], **expected[1]}.items():
+        if not isinstance(nest, dict):
+            assert_identical(np.asarray(actual[1][name]), nest, name)
+            continue
         for key, value in nest.items():
             if value is not None:
                 found = actual[0] if name == "param" else actual[1][name]
