@@ -142,7 +142,7 @@ def orbax_checkpoint(model: str, path: str) -> dict[str, float]:
 
 
 def orbax_conversion(model: str, path: str) -> dict[str, float]:
-    import tensorstore  # Its code is no tensor.
+    import tensorstore  # noqa: F401  # Its code is no tensor.
 
     from lion_conformance import convert
 

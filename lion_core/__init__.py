@@ -10,7 +10,7 @@
 
 import typing as _typing
 
-from . import _moved, _rules, extend
+from . import _moved, _rules, extend  # noqa: F401
 from ._clip import Clip
 from ._no_decay import NoDecay
 from ._partition import Part, Partition

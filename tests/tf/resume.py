@@ -40,7 +40,7 @@ def main(folder):
     models = {"keras": keras.saving.load_model(folder / "model.keras"), "checkpoint": new_model()}
     with pytest.raises(ValueError, match="unknown rule") as too_early:
         keras.saving.load_model(folder / "own.keras")
-    import tests.support.own_rules
+    import tests.support.own_rules  # noqa: F401
 
     models["own"] = keras.saving.load_model(folder / "own.keras")
     status = tf.train.Checkpoint(models["checkpoint"]).read(str(folder / "checkpoint"))

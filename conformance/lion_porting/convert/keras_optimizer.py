@@ -100,7 +100,7 @@ def built(about: Mapping[str, Any], **changes: Any) -> Any:
     package = module.partition(".")[0]
     kind = getattr(keras.optimizers, name, None) if package == "keras" else None
     if package == "lion_tf":
-        import lion_tf.optimizers  # It registers our classes.
+        import lion_tf.optimizers  # noqa: F401  # It registers our classes.
 
         kind = keras.saving.get_registered_object(about["registered_name"])
     if not isinstance(kind, type) or not issubclass(kind, keras.optimizers.Optimizer):
