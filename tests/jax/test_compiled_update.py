@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import lion_jax.optax
-from lion_core import Lion
+from lion_core import Lion, Muon
 from tests.support.own_rules import OWN_RULES
 from tests.support.rules import BUILT_IN
 
@@ -120,6 +120,8 @@ def test_every_dtype(dtype):
     "rule", [*(x(0.01) for x in BUILT_IN.values()), *OWN_RULES], ids=lambda rule: rule._name
 )
 def test_each_rule(rule):
+    if isinstance(rule, Muon):  # By default JAX's outputs are the last axis, and NumPy's the first.
+        rule = rule.replace(out_axes=1)
     check(rule, *problem(shapes={"kernel": (3, 5)}))
 
 
