@@ -209,6 +209,15 @@ def test_the_cache_keeps_the_kernels_used_last_and_only_removes_its_own(monkeypa
     assert len(set(tmp_path.iterdir()) - others) == 2
 
 
+def test_the_cache_is_not_listed_for_each_new_kernel(monkeypatch, tmp_path):
+    monkeypatch.setenv("LION_SUITE_CACHE_DIR", str(tmp_path))
+    listed = []
+    monkeypatch.setattr(disk_cache, "_prune", listed.append)
+    for key in range(100):
+        disk_cache.cached(str(key), lambda: bytes(8 * 2**10))
+    assert listed == [tmp_path] * 2
+
+
 def test_the_caches_path_may_start_at_home(cold_step, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LION_SUITE_CACHE_DIR", "~/kernels")

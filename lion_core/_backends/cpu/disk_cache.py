@@ -11,8 +11,11 @@ from pathlib import Path
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 _MAX_BYTES = 32 * 2**20
+_PRUNE_BYTES = 2**19  # To list a full cache takes longer than to compile most kernels.
 _ABANDONED_SECONDS = 600  # A partial file of this age has lost its writer.
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.kernel|\.[0-9a-f]{32}\.partial")
+
+_written: dict[Path, int] = {}  # Bytes since this process last pruned each folder.
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
@@ -34,8 +37,11 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     code = build()
     with contextlib.suppress(OSError):
         _write(path, _sealed(key, code))
-    with contextlib.suppress(OSError):
-        _prune(path.parent)
+    _written[path.parent] = _written.get(path.parent, _PRUNE_BYTES) + len(code)
+    if _written[path.parent] >= _PRUNE_BYTES:
+        _written[path.parent] = 0
+        with contextlib.suppress(OSError):
+            _prune(path.parent)
     return code
 
 
