@@ -1,10 +1,35 @@
 """`@pytest.mark.sampled`: a few cases of a sweep run by default, and the others are `slow`."""
 
+import atexit
+import gc
 import math
+import os
+import runpy
+import sys
 import zlib
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
+
+STARTUP = Path(__file__).parent / "tests" / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
+finished = []
+
+
+def pytest_sessionfinish(session):
+    gc.freeze()  # pytest's last collections would take seconds.
+    finished.append(session)
+
+
+@atexit.register  # Handlers run in reverse, so this follows those of the frameworks.
+def leave_at_once():
+    """Taking three frameworks apart takes up to 15 s. The tests' own processes still do it."""
+    if finished:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(finished[-1].exitstatus)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` deselects.

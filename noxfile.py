@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import time
 import venv
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "docs", "tests", "conformance"]
+nox.options.sessions = ["ci"]
 nox.options.default_venv_backend = "virtualenv"  # With pip, which honours local wheels.
 
 ROOT = Path(__file__).parent
@@ -18,6 +20,13 @@ SHARED = ROOT / ".nox" / "shared"
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 PYTHON = str(SHARED / SCRIPTS / "python")
 NO_TEST_SELECTED = 5  # An exit status of pytest.
+
+#: What `python -m` runs for each part of the checks, by its name.
+Parts = dict[str, list[str]]
+LINT = {"ruff check": ["ruff", "check", "."], "ruff format": ["ruff", "format", "--check", "."]}
+VECTORS = ["lion_conformance", "check", "--require"]
+#: glibc would give each large temporary back to the system, and fault the next one in again.
+KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 # Packages are installed without bytecode. Compiling them anew would double every import's time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -39,11 +48,52 @@ def prepare_shared(session: nox.Session) -> None:
         stamp.write_text(wanted)
 
 
+def run_parts(
+    session: nox.Session, parts: Parts, fine: Sequence[int] = (0,), with_docs: bool = False
+) -> None:
+    """Keep each core busy with the next part, run them all, and name each one that failed."""
+    runs = {}
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        if with_docs:  # It has its own environment, and the install leaves a core free.
+            runs["docs"] = pool.submit(run_part, "docs", sys.executable, ["nox", "-s", "docs"])
+        try:
+            prepare_shared(session)
+            runs |= {name: pool.submit(run_part, name, PYTHON, x) for name, x in parts.items()}
+            failed = [name for name, run in runs.items() if run.result() not in fine]
+        finally:
+            pool.shutdown(cancel_futures=True)  # After Ctrl-C, begin no other part.
+    if failed:
+        session.error(f"failed: {', '.join(failed)}")
+
+
+def run_part(name: str, python: str, arguments: list[str]) -> int:
+    start = time.monotonic()
+    result = subprocess.run(
+        [python, "-m", *arguments],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **KEEP_HEAP},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    outcome = f"exit status {result.returncode} after {time.monotonic() - start:.0f} s"
+    print(f"\n== {name}: {outcome}\n{result.stdout}", end="", flush=True)
+    return result.returncode
+
+
+@nox.session(python=False)
+def ci(session: nox.Session) -> None:
+    """Run `lint`, `types`, `docs`, `tests` and `conformance` side by side."""
+    folders = pytest_in(default_folders())
+    # The shortest come last, so that the cores end together.
+    last = {"mypy": ["mypy"], "tests/core": folders.pop("tests/core")}
+    run_parts(session, LINT | {"vectors": VECTORS} | folders | last, with_docs=True)
+
+
 @nox.session(python=False)
 def lint(session: nox.Session) -> None:
     """Check all code with ruff."""
-    run_shared(session, "ruff", "check", ".")
-    run_shared(session, "ruff", "format", "--check", ".")
+    run_parts(session, LINT)
 
 
 @nox.session(python=False)
@@ -58,13 +108,16 @@ def tests(session: nox.Session) -> None:
     if session.posargs:
         run_shared(session, "pytest", *session.posargs)
         return
-    run_folders(session, default_folders())
+    run_parts(session, pytest_in(default_folders()))
 
 
 @nox.session(python=False)
 def slow(session: nox.Session) -> None:
-    """Run the sweeps that `tests` only samples."""
-    run_folders(session, default_folders(), "-m", "slow")
+    """Run the sweeps that `tests` only samples, or those that the arguments after `--` select."""
+    if session.posargs:
+        run_shared(session, "pytest", "-m", "slow", *session.posargs)
+        return
+    run_parts(session, pytest_in(default_folders(), "-m", "slow"), fine=(0, NO_TEST_SELECTED))
 
 
 @nox.session(python=False)
@@ -73,7 +126,7 @@ def upstream(session: nox.Session) -> None:
     known = {folder.name: folder for folder in folders_in("tests/upstream")}
     if unknown := set(session.posargs) - set(known):
         session.error(f"there are no tests of {', '.join(unknown)}; there are {', '.join(known)}")
-    run_folders(session, [known[name] for name in session.posargs or known])
+    run_parts(session, pytest_in([known[name] for name in session.posargs or known]))
 
 
 def folders_in(parent: str) -> list[Path]:
@@ -84,36 +137,17 @@ def default_folders() -> list[Path]:
     return [*folders_in("tests"), ROOT / "conformance"]
 
 
-def run_folders(session: nox.Session, folders: list[Path], *options: str) -> None:
+def pytest_in(folders: list[Path], *options: str) -> Parts:
     """A process for each folder: frameworks fix their devices and compilers when first imported."""
-    prepare_shared(session)
-    folders = [folder.relative_to(ROOT) for folder in folders]
     largest_first = sorted(folders, key=lambda f: -sum(p.stat().st_size for p in f.rglob("*.py")))
-    largest_first.sort(key=lambda folder: folder.name == "core")  # It is large, but the quickest.
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        codes = list(pool.map(lambda folder: run_folder(folder, options), largest_first))
-    fine = {0, NO_TEST_SELECTED} if options else {0}
-    if failed := [str(f) for f, code in zip(largest_first, codes, strict=True) if code not in fine]:
-        session.error(f"tests failed in {', '.join(failed)}")
-
-
-def run_folder(folder: Path, options: tuple[str, ...]) -> int:
-    result = subprocess.run(
-        [PYTHON, "-m", "pytest", "-q", "--durations=8", *options, folder],
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
-    )
-    print(f"\n{folder}\n{result.stdout}", end="", flush=True)
-    return result.returncode
+    names = [folder.relative_to(ROOT).as_posix() for folder in largest_first]
+    return {name: ["pytest", "-q", "--durations=8", *options, name] for name in names}
 
 
 @nox.session(python=False)
 def conformance(session: nox.Session) -> None:
     """Run the golden vectors on every backend. Add `-- --full` for all of them."""
-    run_shared(session, "lion_conformance", "check", *session.posargs, "--require")
+    run_shared(session, *VECTORS, *session.posargs)
 
 
 @nox.session(reuse_venv=True)

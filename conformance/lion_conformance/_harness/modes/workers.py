@@ -1,5 +1,6 @@
 """Running backends side by side, each in its own process, since frameworks can clash in one."""
 
+import gc
 import math
 import os
 import sys
@@ -32,6 +33,8 @@ _PER_PROCESS = 128
 _LOG_LINES = 6
 #: TensorFlow has the most to compile. With few cores it would end alone, unless the others yield.
 _YIELDING = 6
+#: At Python's default, walking a framework's long-lived objects takes a tenth of the time.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 @dataclass
@@ -136,6 +139,7 @@ class _Share:
 def _start(backend: Backend, device: str, log: Path) -> tuple[str, str | None]:
     """In the new process. Returns the framework's version, and the device's name if it has one."""
     os.environ.update(ENVIRONMENT[device], KERAS_BACKEND=backend.keras)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if backend.name != "tensorflow" and sys.platform != "win32":
         os.nice(_YIELDING)
     with log.open("ab") as file:  # Frameworks print as they please.
