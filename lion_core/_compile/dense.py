@@ -77,7 +77,7 @@ def model_totals(
             if number in program.rounds
         ]
         by_work = ([x for x in due if x.round.work == work] for work in ("float32", "float64"))
-        totals |= joined(ops, [measure(ops, own) if own else {} for own in by_work])
+        totals |= joined(ops, *(measure(ops, own) if own else {} for own in by_work))
     return totals
 
 

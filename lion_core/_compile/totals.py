@@ -5,13 +5,23 @@ name ends in its kind, and all tensors whose program has that name add their ter
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import count
 from typing import Any
 
-from .._ir.graph import REDUCTIONS, Function, Level, Node, input_node, node, ordered, rewritten
+from .._ir.graph import (
+    REDUCTIONS,
+    Function,
+    Level,
+    Node,
+    call_on_scalars,
+    input_node,
+    node,
+    ordered,
+    rewritten,
+)
 from .._ir.ops import Ops
 from .._ir.reductions import KINDS
 from .._ir.storage import load
@@ -109,15 +119,13 @@ def finish(name: str, work: str) -> Function:
     return Function.cut({name: total}, _parts([total]))
 
 
-def joined(ops: Ops, totals: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """From those of the float32 tensors and of the float64 tensors to the totals of all."""
-    narrow, wide = totals
-    both = {
-        name: ops.call(_join(kind_of(name)), {"float32": narrow[name], "float64": wide[name]})["y"]
-        for name in narrow
-        if name in wide
-    }
-    return {**narrow, **wide, **both}
+def joined(ops: Ops, narrow: Mapping[str, Any], wide: Mapping[str, Any]) -> dict[str, Any]:
+    """From the totals of the float32 tensors and of the float64 tensors to those of all."""
+    totals = {**narrow, **wide}
+    for name in (name for name in narrow if name in wide):
+        both = {"float32": narrow[name], "float64": wide[name]}
+        totals[name] = call_on_scalars(ops, _join(kind_of(name)), both)["y"]
+    return totals
 
 
 @cache
@@ -134,7 +142,7 @@ def _total(name: str, term: Node) -> Node:
         is_part = x.op in REDUCTIONS
         return node(x.op, x.dtype, x.args, (f"_{name}_{next(numbers)}",)) if is_part else x
 
-    total = KINDS[kind_of(name)].reduce(stand_in).node
+    total = KINDS[kind_of(name)].reduce(stand_in, is_vast=True).node
     return rewritten({name: total}, named, given={stand_in.node: term})[name]
 
 

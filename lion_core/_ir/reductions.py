@@ -2,10 +2,12 @@
 
 Terms are scaled by the largest magnitude, cut into fixed-point limbs and summed as integers.
 `axes` is None in a graph without shapes. Otherwise the result keeps those axes, with length 1.
+A reduction that `is_vast` may have more than 2**33 elements, as a model may.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from .._util.dtypes import FORMATS
@@ -18,13 +20,14 @@ _LIMBS = {"float32": 2, "float64": 3}
 _SQUARE_BITS = 26, 30
 _SIGNED_BITS = 27, 29
 _SIGNED_OFFSET = 2**29
+# An int64 holds 2**33 limbs, and a model may have more. It also sums them without so many bits.
+_SPARED_BITS = 8
 
 
-def norm(x: Value, axes: Axes = None) -> Value:
+def norm(x: Value, axes: Axes = None, is_vast: bool = False) -> Value:
     """The Euclidean norm."""
     top, unit, y = scaled(x, axes)
-    sums = [_sum(limb, axes) for limb in _limbs(y * y, *_SQUARE_BITS)]
-    finite = sqrt(_joined(sums, x.dtype, *_SQUARE_BITS)) * unit
+    finite = sqrt(_fixed_sum(y * y, _SQUARE_BITS, partial(_sum, axes=axes), is_vast)) * unit
     result = where(top < FORMATS[x.dtype].exponent_mask, finite, top.bitcast(x.dtype))
     return _marked("norm", result, x, axes)
 
@@ -39,12 +42,12 @@ def mean(x: Value, axes: Axes = None) -> Value:
     return _marked("mean", _signed_sum(x, axes, _size(x, axes)), x, axes)
 
 
-def total(x: Value, axes: Axes = None) -> Value:
+def total(x: Value, axes: Axes = None, is_vast: bool = False) -> Value:
     """The sum, and NaN if an element is not finite."""
-    return _marked("mean", _signed_sum(x, axes), x * _size(x, axes), axes)
+    return _marked("mean", _signed_sum(x, axes, None, is_vast), x * _size(x, axes), axes)
 
 
-def largest(x: Value, axes: Axes = None) -> Value:
+def largest(x: Value, axes: Axes = None, is_vast: bool = False) -> Value:
     """NaN if an element is NaN, and -inf of no element. Each sign has a maximum of integers."""
     layout = FORMATS[x.dtype]
     infinity, bits = layout.exponent_mask, x.bitcast(layout.integer) & layout.magnitude_mask
@@ -91,27 +94,34 @@ def scaled(x: Value, axes: Axes, bound: Value | None = None) -> tuple[Value, Val
     return top, unit.bitcast(x.dtype), y
 
 
-def _signed_sum(x: Value, axes: Axes, divisor: Value | None = None) -> Value:
+def _signed_sum(x: Value, axes: Axes, divisor: Value | None, is_vast: bool = False) -> Value:
+    def added(limb: Value) -> Value:
+        """Where the offsets overflow, they do so on both sides."""
+        return _sum(limb + _SIGNED_OFFSET, axes) - _offsets(x, axes)
+
     top, unit, y = scaled(x, axes)
-    offsets = _offsets(x, axes)
-    sums = [_sum(limb + _SIGNED_OFFSET, axes) - offsets for limb in _limbs(y, *_SIGNED_BITS)]
-    finite = _joined(sums, x.dtype, *_SIGNED_BITS)
+    finite = _fixed_sum(y, _SIGNED_BITS, added, is_vast)
     finite = finite if divisor is None else finite / divisor
     return where(top < FORMATS[x.dtype].exponent_mask, finite * unit, math.nan)
 
 
-def _limbs(term: Value, first_bits: int, later_bits: int) -> list[Value]:
-    rest, limbs = term.raw("multiply", 2.0**first_bits), []
-    for _ in range(_LIMBS[term.dtype]):
-        limbs.append(rest.cast("int32"))
-        rest = rest.raw("subtract", limbs[-1].cast(term.dtype)).raw("multiply", 2.0**later_bits)
-    return limbs
-
-
-def _joined(sums: list[Value], dtype: str, first_bits: int, later_bits: int) -> Value:
-    result = sums[-1].cast(dtype)
-    for higher in reversed(sums[:-1]):
-        result = higher.cast(dtype) + result * 2.0**-later_bits
+def _fixed_sum(
+    term: Value, bits: tuple[int, int], added: Callable[[Value], Value], is_vast: bool
+) -> Value:
+    """Limbs of so many first and later `bits` are `added` apart, and then joined."""
+    dtype, (first_bits, later_bits) = term.dtype, bits
+    rest, sums = term.raw("multiply", 2.0**first_bits), list[Value]()
+    for _ in range(_LIMBS[dtype]):
+        limb = rest.cast("int32")
+        own = added(limb).cast(dtype)
+        if is_vast and sums:
+            coarse = added(rest.raw("multiply", 2.0**-_SPARED_BITS).cast("int32")).cast(dtype)
+            own = where(abs(coarse) < 2.0 ** (62 - _SPARED_BITS), own, coarse * 2**_SPARED_BITS)
+        sums.append(own)
+        rest = rest.raw("subtract", limb.cast(dtype)).raw("multiply", 2.0**later_bits)
+    result = sums.pop()
+    for higher in reversed(sums):
+        result = higher + result * 2.0**-later_bits
     return result * 2.0**-first_bits
 
 

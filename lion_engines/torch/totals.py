@@ -9,7 +9,7 @@ import torch
 from lion_core._backend import Layout, Round, Shard, joined, round_numbers
 
 from .runners.choice import runner_for
-from .runners.ops import TorchOps, is_number
+from .runners.ops import TorchOps
 from .runners.runner import Part, Values
 from .sharding import Groups, Peers, combine_shards
 
@@ -26,7 +26,7 @@ class Measuring(NamedTuple):
 
 
 def model_totals(works: Sequence[Any], peers: Peers | None) -> Values:
-    """Those of all rounds, as floats or else as tensors on their device."""
+    """Those of all rounds, as numbers or as tensors on their device."""
     programs = peers.programs if peers else {x.kind.program: x.kind.device for x in works}
     totals: Values = {}
     for number in round_numbers(program.rounds for program in programs):
@@ -38,7 +38,7 @@ def model_totals(works: Sequence[Any], peers: Peers | None) -> Values:
                 own += _for_the_peers(peers, number, precision, own)
             run_together([x.run for x in own], (peers.group,) if peers else ())
             found.append({name: x.values[name] for x in own for name in x.round.terms})
-        totals |= {k: x.item() if is_number(x) else x for k, x in joined(TorchOps(), found).items()}
+        totals |= joined(TorchOps(), *found) if all(found) else found[0] | found[1]
     return totals
 
 

@@ -9,7 +9,6 @@ from lion_core import Rule
 from lion_core._backend import NUMPY, ordered
 from lion_core._frontend import SharedSlots
 from lion_core._util.dtypes import SUPPORTED, name_of
-from lion_engines.torch.runners.ops import is_number
 from lion_engines.torch.step import Work, evaluate
 
 from .groups import Group
@@ -51,7 +50,7 @@ def advance(
         return
     for name, new in evaluate(program.advance, numbers, works).items():
         old = group[name]
-        if not isinstance(new, Tensor) or is_number(new):
+        if not isinstance(new, Tensor):
             group[name] = float(new)
         elif isinstance(old, Tensor) and (old.device, old.dtype) == (new.device, new.dtype):
             old.copy_(new)  # A captured graph reads it there.

@@ -9,6 +9,9 @@ from numpy.testing import assert_array_equal
 
 from lion_core import Part, Partition
 from lion_core import extend as ex
+from lion_core._backend import Job, model_totals
+from lion_core._backends.numpy_ops import NumpyOps
+from lion_core._frontend import program_for
 from tests.support.over_model import POOLED, Pooled
 
 INF, NAN = np.inf, np.nan
@@ -132,3 +135,20 @@ def test_tensors_must_agree_on_which_total_needs_which():
 
     with pytest.raises(ValueError, match="depends on an earlier one for some tensors"):
         measured(np.ones((2, 2)), np.ones(2), rule=Uneven())
+
+
+class Repeated(NumpyOps):
+    """As if each element occurred 2**28 times."""
+
+    def reduce_sum(self, x):
+        return super().reduce_sum(x) * np.int64(2**28)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_model_of_270_billion_parameters_does_not_overflow(dtype):
+    g = np.append(np.random.default_rng(0).uniform(-1e-4, 3e-4, 1000), 1).astype(dtype)
+    with np.errstate(over="ignore"):
+        totals = model_totals(Repeated(), [Job(program_for(Measured(), dtype), {"grad": g})], [{}])
+    exact = [2**28 * math.fsum(g), 2**14 * math.hypot(*g), 1]
+    allowed = max(4 * float(np.finfo(dtype).eps), g.size * 2.0**-48)  # The spec's bound.
+    assert list(totals.values())[:3] == pytest.approx(exact, rel=allowed)

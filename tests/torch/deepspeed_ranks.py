@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import lion_core
 import lion_torch
+from lion_core import extend as ex
 from lion_torch import optim
 
 from .ranks import main, network
@@ -110,6 +111,22 @@ def a_partition_of_elementwise_rules(folder):
         assert_as_one_process(engine, build, 4)
 
 
+def shared_slots_advance_once_a_step(folder):
+    class Elapsed(ex.Rule):
+        slots = {"elapsed": ex.Slot(shared=True)}
+
+        def update(self, p, g, s):
+            s.elapsed = s.elapsed + self.lr
+            return -s.elapsed * ex.sign(g)
+
+    def build(groups, lr):
+        return lion_torch.from_rule(Elapsed(lr), groups)
+
+    for stage in STAGES:
+        train(engine := new_engine(build, stage), range(4))
+        assert_as_one_process(engine, build, 4)
+
+
 def bfloat16_with_master_weights(folder):
     for stage in STAGES:
         train(engine := new_engine(ELEMENTWISE[0], stage, torch.bfloat16), range(4))
@@ -145,6 +162,7 @@ SCENARIOS = {
     2: [
         elementwise_rules_resume_as_one_process,
         a_partition_of_elementwise_rules,
+        shared_slots_advance_once_a_step,
         bfloat16_with_master_weights,
         other_rules_are_refused,
         master_copies_without_zero_take_any_rule,

@@ -39,6 +39,7 @@ from lion_porting.diff import compare
 from lion_porting.trace import Trace
 from lion_torch import optim
 from lion_torch._optim import cohort
+from tests.support.over_model import POOLED, Pooled, PooledRows
 from tests.support.own_rules import OWN_RULES, Averaged, NovoGrad, RowsAndColumns
 from tests.support.second_release import AFTER, FOLDER, values
 
@@ -307,6 +308,25 @@ def own_rules(folder):
         torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+def totals_over_the_model(folder):
+    """Ranks differ in their mode. The int8 slot's blocks span shards, so it is gathered."""
+    for rule in (POOLED, PooledRows(), POOLED.replace(slot_dtype="int8")):
+        model, single = fully_shard(network(width=23), mesh=mesh()), network(width=23)
+        for each in (model, single):
+            mode = {"foreach": bool(dist.get_rank()) or None}
+            optimizer = lion_torch.from_rule(rule, each.named_parameters(), **mode)
+            step_on_seeded_gradients(each, optimizer, range(3))
+        assert_same(model, single)
+    for single in (network(), torch.nn.Linear(3, 2, bias=False)):  # That leaves a rank idle.
+        model, kind = copy.deepcopy(single), type(lion_torch.from_rule(Pooled(), single))
+        sharded = ZeroRedundancyOptimizer(model.parameters(), kind, clip=POOLED.clip)
+        alone = kind(single.parameters(), clip=POOLED.clip)
+        step_on_seeded_gradients(model, sharded, range(3))
+        step_on_seeded_gradients(single, alone, range(3))
+        assert_same(model, single)
+        assert sharded.param_groups[0]["reach"] == alone.param_groups[0]["reach"]
+
+
 def zero(folder):
     clip = lion_core.Clip(global_norm=0.5)
     arguments = {"lr": 0.01, "weight_decay": 0.1, "schedule": RECIPE["schedule"], "clip": clip}
@@ -507,7 +527,7 @@ def fsdp1(folder):
 
 
 def checkpoint(folder):
-    for rule in (LAMB, RowsAndColumns()):
+    for rule in (LAMB, RowsAndColumns(), Pooled()):
         resume(rule, folder)
     resume(lion_core.Lion(slot_dtype="int8"), folder, width=23)
 
@@ -677,6 +697,7 @@ SCENARIOS = {
         recorded_shards,
         matrices,
         own_rules,
+        totals_over_the_model,
         zero,
         zero_among_others,
         many_groups,
@@ -703,7 +724,7 @@ SCENARIOS = {
         eval_mode,
         checkpoint,
     ],
-    3: [fsdp2, recorded_shards, matrices, own_rules, int8_slots, checkpoint],
+    3: [fsdp2, recorded_shards, matrices, own_rules, totals_over_the_model, int8_slots, checkpoint],
     4: [each_matrix_has_one_owner],
 }
 # FSDP2's forward pass records an event, which the CPU's stream of an older torch cannot.

@@ -23,6 +23,7 @@ from lion_engines.torch import capture, modes, self_check
 from lion_engines.torch.runners import triton
 from lion_torch import optim
 from lion_torch._optim import cohort
+from tests.support.over_model import PARTS, POOLED, PooledRows
 from tests.support.own_rules import WITHOUT_SHAPES, AlongAxes
 from tests.torch.devices import watched
 from tests.torch.support import LAMB, NADAM, RECIPE, RULES, Twin, check_many_groups, frozen
@@ -118,6 +119,19 @@ def test_own_rules(rule, dtype, launches, unchecked):
     launches.clear()
     twin.run()
     assert "_tasks" in launches
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("rule", [POOLED, PooledRows(), PARTS], ids=["clipped", "rows", "parts"])
+def test_totals_over_the_model(rule, launches, unchecked):
+    twin = Twin(rule, shapes={"weight": (3, 5), "bias": (4,), "x": (2,)}, device=DEVICE, fused=True)
+    twin.run(2)
+    assert "_tasks" in launches
+
+
+@pytest.mark.slow
+def test_a_rule_with_totals_passes_the_self_check():
+    assert self_check.passes(POOLED, program_for(POOLED, "float32"), torch.device(DEVICE), False)
 
 
 def test_int8_slots_in_whole_long_and_unaligned_blocks(launches, unchecked):
@@ -283,7 +297,9 @@ def feed_in_place(twin, grads, lr=None):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has real graphs")
-@pytest.mark.parametrize("rule", [LAMB, NADAM], ids=["Lamb", "NAdam"])
+@pytest.mark.parametrize(
+    "rule", [LAMB, NADAM, pytest.param(POOLED, marks=pytest.mark.slow)], ids=lambda x: x._name
+)
 def test_replays_and_ordinary_steps_take_turns(rule, monkeypatch, unchecked):
     twin = Twin(rule, shapes={"weight": (7, 5), "bias": (3,), "other": (2,)}, capturable=True)
     watched(twin.run)  # Under a dispatch mode, as the capture is.

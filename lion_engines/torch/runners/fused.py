@@ -36,6 +36,9 @@ class FusedRunner(KernelRunner):
         )
         return dict(zip(function.outputs, outputs.tolist(), strict=True))
 
+    def _result(self, array: Tensor) -> Any:
+        return array.item()
+
     def _memory(self, size: int, zeros: bool) -> Tensor:
         """NumPy asks the system for huge pages."""
         return torch.from_numpy((np.zeros if zeros else np.empty)(size, np.uint8))

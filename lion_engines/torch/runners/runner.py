@@ -63,6 +63,7 @@ class KernelRunner(Runner):
     def __init__(self, layout: Layout, device: torch.device, constants: Values) -> None:
         super().__init__(layout, device)
         self._sizes = {name: size for name, size in layout.sizes.items() if size}
+        self._places: dict[str, tuple[str, slice, torch.dtype]] = {}
         self._kept = constants  # And the guesses.
         for name in self._schedule.guesses:
             self._kept[name] = self._memory(8 * layout.count, zeros=True)
@@ -93,13 +94,19 @@ class KernelRunner(Runner):
             else:
                 self._launch(step, buffers)
         for guess, maximum in self._schedule.guesses.items():
-            self._kept[guess] = self._array(buffers, maximum).clone()
+            self._kept[guess] = self._array(buffers, maximum)  # Each run has new sums.
         for name in self._schedule.results:
-            values[name] = self._array(buffers, name).view(())
+            values[name] = self._result(self._array(buffers, name))
 
     def _array(self, buffers: Values, name: str) -> Tensor:
-        dtype = getattr(torch, self._schedule.arrays[name].dtype)
-        return buffers[self._layout.buffer(name)][self._layout.span(name)].view(dtype)
+        if name not in self._places:
+            dtype = getattr(torch, self._schedule.arrays[name].dtype)
+            self._places[name] = self._layout.buffer(name), self._layout.span(name), dtype
+        buffer, span, dtype = self._places[name]
+        return buffers[buffer][span].view(dtype)
+
+    def _result(self, array: Tensor) -> Any:
+        return array.view(())
 
     @abstractmethod
     def _memory(self, size: int, zeros: bool) -> Tensor:
