@@ -105,6 +105,7 @@ class Evaluating(FrontEnd):
         held = {"param": variable, "grad": kept, **self._slots_of(variable)}
         lr, count = (BACKEND.known(x) for x in (self.learning_rate, self.iterations))
         numbers = {"lr": float(lr), "count": int(count), "index": int(count)}
+        numbers |= {name: float(BACKEND.known(x)) for name, x in self._own.shared.items()}
         with BACKEND.computing():
             job = Job(program, {k: BACKEND.as_reals(BACKEND.read(x)) for k, x in held.items()})
             (new,) = run(BACKEND.ops, [job], self._rule()._hypers | numbers)

@@ -5,6 +5,7 @@ a copy of the training weights in each tensor's state, and saves it with the res
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
@@ -22,8 +23,14 @@ from lion_engines.torch.state import completed
 from lion_engines.torch.step import Work, take_step
 
 from . import groups as _groups
+from . import masters
 from .base import RuleOptimizer
 from .groups import TRAIN_MODE, TRAIN_WEIGHTS, Group
+
+_UNREACHABLE = (
+    "{} has replaced the parameters with copies, so eval() could not give the model the weights to "
+    "evaluate. Shard with FSDP, ZeroRedundancyOptimizer, or DeepSpeed's ZeRO without NVMe offload"
+)
 
 
 class Evaluating(RuleOptimizer):
@@ -31,6 +38,7 @@ class Evaluating(RuleOptimizer):
 
     #: The groups as `eval` found them, since a scheduler may go on in eval mode.
     _evaluated_with: list[Group] | None = None
+    _wrapper: Callable[[], Any] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -47,7 +55,6 @@ class Evaluating(RuleOptimizer):
         if not self._is_training():
             return
         self._adopt_groups()
-        self._check_pieces()
         swaps = list(self._swaps(self.param_groups))
         with torch.inference_mode(False), torch.no_grad():
             copies = [param.clone() for param, _, _ in swaps]
@@ -98,16 +105,22 @@ class Evaluating(RuleOptimizer):
 
     def _check_pieces(self) -> None:
         super()._check_pieces()
-        if self._pieces.found:
-            raise ValueError(
-                "a wrapper such as DeepSpeed's ZeRO has replaced the parameters with flat copies, "
-                "so eval() could not give the model the weights to evaluate. Shard with "
-                "torch.distributed.fsdp.fully_shard (FSDP2) or ZeroRedundancyOptimizer"
-            )
+        if self._deepspeed() is None and self._pieces.found:
+            raise ValueError(_UNREACHABLE.format("a wrapper"))
+
+    def _deepspeed(self) -> Any:
+        """Its wrapper, if any. Looking takes a while, and none comes after the first step."""
+        if self._wrapper is None:
+            if (found := masters.wrapper_of(self)) is not None and not masters.can_spread(found):
+                raise ValueError(_UNREACHABLE.format(f"DeepSpeed's {type(found).__name__}"))
+            if not self.state:
+                return found
+            self._wrapper = (lambda: None) if found is None else weakref.ref(found)
+        return self._wrapper()
 
     def _swaps(self, groups: list[Group]) -> Iterator[tuple[Tensor, State, Callable[..., None]]]:
         """Each tensor that has stepped by a rule with `evaluate`, its state, and its `_swap`."""
-        for number, group in enumerate(groups):
+        for number, group in enumerate(masters.with_masters(self._deepspeed(), groups)):
             if (rule := self._rule_of(group))._evaluates:
                 paths, rules = _groups.paths_of(group, number), _groups.tensor_rules(rule, group)
                 for path, param, own in zip(paths, group["params"], rules, strict=True):
@@ -120,6 +133,8 @@ class Evaluating(RuleOptimizer):
         reshard_modules()
         if zero := self._zero():
             sync_parameters(zero)
+        if (wrapper := self._deepspeed()) is not None:
+            masters.spread(wrapper)
 
 
 def _swap(

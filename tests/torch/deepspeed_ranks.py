@@ -11,6 +11,7 @@ import lion_core
 import lion_torch
 from lion_core import extend as ex
 from lion_torch import optim
+from tests.support.own_rules import Averaged
 
 from .ranks import main, network
 from .support import NEED_WHOLE_TENSORS, RECIPE
@@ -152,6 +153,38 @@ def master_copies_without_zero_take_any_rule(folder):
     assert not torch.equal(engine.module[0].weight, network(dtype=torch.bfloat16)[0].weight)
 
 
+def eval_mode_reaches_the_model_and_resumes(folder):
+    build = type(lion_torch.from_rule(Averaged(), [torch.ones(1)]))
+
+    def outputs(model):
+        with torch.no_grad():
+            return model(torch.ones(1, 4))
+
+    single = network()
+    optimizer = grouped(build, list(single.parameters()))
+    expected = []
+    for step in range(4):
+        optimizer.train()
+        optimizer.zero_grad()
+        grads = [torch.autograd.grad(loss(single, step, x), single.parameters()) for x in range(2)]
+        for param, first, second in zip(single.parameters(), *grads, strict=True):
+            param.grad = first / 2 + second / 2
+        optimizer.step()
+        optimizer.eval()
+        expected.append(outputs(single))
+    for stage in STAGES:
+        train(engine := new_engine(build, stage), range(2))
+        engine.basic_optimizer.eval()
+        assert torch.equal(outputs(engine), expected[1])
+        engine.save_checkpoint(saved := str(folder / f"eval-{stage}"))
+        (resumed := new_engine(build, stage)).load_checkpoint(saved)
+        for each in (engine, resumed):
+            each.basic_optimizer.train()
+            train(each, range(2, 4))
+            each.basic_optimizer.eval()
+            assert torch.equal(outputs(each), expected[3]), stage
+
+
 def a_subclass_takes_one_line(folder):
     model = network()
     with pytest.raises(AssertionError, match="zero_allow_untested_optimizer"):
@@ -166,6 +199,7 @@ SCENARIOS = {
         bfloat16_with_master_weights,
         other_rules_are_refused,
         master_copies_without_zero_take_any_rule,
+        eval_mode_reaches_the_model_and_resumes,
         a_subclass_takes_one_line,
     ]
 }

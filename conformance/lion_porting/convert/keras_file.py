@@ -18,7 +18,7 @@ from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 
 from ..libraries.keras import codec
-from ..snapshot import Averages, Run
+from ..snapshot import Averages, Run, in_train_mode
 from . import keras_layers, keras_optimizer, positions
 from .files import Archive, Span, Window, read_json
 from .given import Given
@@ -127,11 +127,18 @@ def _fitting(saved: Saved, variables: _Variables, attempts: list[list[str]]) -> 
     """The first for which the optimizer makes as many variables as were saved."""
     for names in filter(None, attempts):
         optimizer, _ = _probe(saved.about, {name: variables[name].array for name in names})
-        if len(optimizer.variables) == len(saved.state):
+        if len(saved.state) - len(optimizer.variables) in (0, len(_swapped(optimizer))):
             return names
     raise positions.Undecided(
         f"its {len(saved.state)} variables do not fit {len(attempts[0])} weights"
     )
+
+
+def _swapped(optimizer: Any) -> list[str]:
+    """The weights whose training weights follow its variables in a file of eval mode."""
+    from ..libraries.keras.live import stock
+
+    return [x.path for x, _ in optimizer._swapped()] if stock.has_modes(optimizer) else []
 
 
 def _ordered(saved: Saved, variables: _Variables, names: list[str]) -> list[str]:
@@ -184,7 +191,7 @@ def _held(
     from ..libraries.keras.live import stock
 
     optimizer, probes = _probe(saved.about, {name: variables[name].array for name in names})
-    arrays = {id(raw(own)): x for own, x in zip(optimizer.variables, saved.state, strict=True)}
+    arrays = {id(raw(own)): x for own, x in zip(optimizer.variables, saved.state, strict=False)}
     held = [{s: arrays[id(x)] for s, x in stock.slots_of(optimizer, p).items()} for p in probes]
     return optimizer, held, arrays
 
@@ -195,7 +202,7 @@ def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
     from ..libraries.keras.live import stock
 
     optimizer, held, arrays = _held(saved, variables, names)
-    for own, array in zip(optimizer.variables, saved.state, strict=True):
+    for own, array in zip(optimizer.variables, saved.state, strict=False):
         if len(own.shape) != len(array.shape):
             raise positions.Undecided(f"its variable of shape {array.shape} is no {own.name}")
     if isinstance(stamp := optimizer.variables[0], Stamp):
@@ -210,6 +217,9 @@ def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
         trained[name] = own_rule._for_tensor(name, len(weight.shape)), weight, slots
     iterations = int(np.asarray(arrays[id(optimizer._iterations)]))
     run = codec.decode(about["config"], iterations, trained, stock.is_stock(optimizer))
+    if _swapped(optimizer) and np.asarray(arrays[id(optimizer._own.mode)]) == iterations + 1:
+        kept = dict(zip(_swapped(optimizer), saved.state[len(arrays) :], strict=False))
+        run.readings.update({k: in_train_mode(x, kept.get(k)) for k, x in run.readings.items()})
     for name, (lr, schedule) in run.schedules.items():  # The config does not have the live lr.
         reading, live = run.readings[name], lr * factor_at(schedule, run.count or 0)
         run.readings[name] = reading._replace(rule=reading.rule.replace(lr=live))

@@ -66,7 +66,9 @@ def read(path: Path, root: Any, config: Mapping[str, Any], given: str | None) ->
     if inner is None:
         return Saved(about, state, _marks(groups[keys[0]]))
     own = own_arrays(path, inner)
-    steps, scale = (np.asarray(x).item() for x in state[: len(state) - len(own)][-2:])
+    stamps = [at for at, x in enumerate(state) if x.shape == own[0].shape == (2,)]
+    first = stamps[0] if stamps else len(state) - len(own)  # In eval mode, ours saves more.
+    steps, scale = (np.asarray(x).item() for x in state[:first][-2:])
     # `compile` adds a LossScaleOptimizer with the default interval, which no config then shows.
     interval = settings.get("dynamic_growth_steps", None if call else 2000)
     return Saved(about, own, _marks(inner), LossScale(scale, steps, interval, 2.0, 0.5))

@@ -8,6 +8,7 @@ from .companions import Averages, LossScale
 from .contents import Snapshot, check_snapshot
 from .file import Scheduled
 from .forecast import Forecast, forecast
+from .modes import RESTORE_IN_TRAIN_MODE, in_train_mode
 from .outside import checked_schedule, with_torch_clip
 from .placing import Model
 from .precision import own_copy
@@ -15,6 +16,7 @@ from .restoring import Plan, Target, warn
 from .run import Reading, Run
 
 __all__ = [
+    "RESTORE_IN_TRAIN_MODE",
     "Averages",
     "Forecast",
     "LossScale",
@@ -28,6 +30,7 @@ __all__ = [
     "check_snapshot",
     "checked_schedule",
     "forecast",
+    "in_train_mode",
     "own_copy",
     "warn",
     "with_torch_clip",

@@ -9,7 +9,14 @@ from lion_core import Rule
 from lion_core._frontend import Form, converted, program_for
 from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
-from lion_porting.snapshot import LossScale, Reading, Run, Scheduled, checked_schedule
+from lion_porting.snapshot import (
+    LossScale,
+    Reading,
+    Run,
+    Scheduled,
+    checked_schedule,
+    in_train_mode,
+)
 
 from .rules import Group, has_carry, is_ours, plain
 
@@ -58,6 +65,8 @@ def decode(
         group = groups[each.group][0]
         step = step_of(each.state, group, count)
         readings[name] = Reading(each.rule._alone(), step, each.weight, slots_of(each, group))
+        if group.get("train_mode") is False:
+            readings[name] = in_train_mode(readings[name], each.state.get("train_weights"))
         # In version 0.1 a Partition's lr was a factor on each part's.
         unit = next((part.lr for part in each.rule._parts.values()), 1.0)
         if "initial_lr" in group:

@@ -15,6 +15,7 @@ from lion_core._util.dtypes import to_numpy
 from lion_core._util.lazy import Stored
 from lion_core._util.lists import listed
 from lion_porting.snapshot import (
+    RESTORE_IN_TRAIN_MODE,
     Averages,
     Forecast,
     LossScale,
@@ -24,6 +25,7 @@ from lion_porting.snapshot import (
     check_snapshot,
     checked_schedule,
     forecast,
+    in_train_mode,
     own_copy,
     warn,
 )
@@ -54,6 +56,11 @@ def snapshot(
     trained = {name: _plain(inner, variables[name], own) for name, own in rules.items()}
     iterations = int(inner._iterations.numpy())
     run = codec.decode(_config(inner), iterations, trained, stock.is_stock(inner))
+    if stock.is_evaluating(inner):
+        kept = dict(zip((id(x) for x, _ in inner._swapped()), inner._own.kept or (), strict=False))
+        for name, reading in run.readings.items():
+            own = kept.get(id(variables[name]))
+            run.readings[name] = in_train_mode(reading, None if own is None else _stored(own))
     try:
         for scheduled in set(run.schedules.values()):
             checked_schedule(scheduled, rule, run.count or 0)
@@ -102,6 +109,8 @@ def restore(
     """
     optimizer, inner = _outermost(optimizer, model), stock.unwrapped(optimizer)
     rule, variables = _rule_and_variables(inner, model)
+    if stock.is_evaluating(inner):
+        raise ValueError(RESTORE_IN_TRAIN_MODE)
     per_update = inner.gradient_accumulation_steps or 1
     count = check_snapshot(snap).count
     if isinstance(inner._learning_rate, keras.optimizers.schedules.LearningRateSchedule):

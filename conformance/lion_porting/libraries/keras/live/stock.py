@@ -58,6 +58,14 @@ def scalar_slots(optimizer: Any, rule: Rule) -> list[str]:
     return scalars if is_stock(optimizer) else []
 
 
+def has_modes(optimizer: Any) -> bool:
+    return isinstance(optimizer, RuleOptimizer) and optimizer._own.mode is not None
+
+
+def is_evaluating(optimizer: Any) -> bool:
+    return has_modes(optimizer) and optimizer._is_evaluating()
+
+
 def is_stock(optimizer: Any) -> bool:
     """Whether it keeps its slots as Keras's own class does."""
     return not isinstance(optimizer, RuleOptimizer)

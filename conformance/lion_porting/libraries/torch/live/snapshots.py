@@ -22,6 +22,7 @@ from lion_engines.torch.counts import count_tensor
 from lion_engines.torch.int8_slot import wrap
 from lion_engines.torch.sharding import placed_like
 from lion_porting.snapshot import (
+    RESTORE_IN_TRAIN_MODE,
     Forecast,
     Plan,
     Snapshot,
@@ -132,6 +133,8 @@ def restore(
     """
     scaler, optimizer = companions.scaler_of(optimizer, scaler), unwrapped(optimizer)
     stock, scheduler = stock_of(optimizer), schedulers.checked(scheduler, optimizer)
+    if any(group.get("train_mode") is False for group in optimizer.param_groups):
+        raise ValueError(RESTORE_IN_TRAIN_MODE)
     with schedulers.advanced(scheduler, check_snapshot(snap)):
         state = state_of(model)
         trained, attached = (
