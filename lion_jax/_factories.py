@@ -25,6 +25,7 @@ __all__ = [
     "lion",
     "muon",
     "nadam",
+    "prodigy",
     "radam",
     "rmsprop",
     "sgd",
@@ -354,6 +355,40 @@ def nadam(
     what `optax.nadam` does.
     """
     return build(lion_core.NAdam, locals())
+
+
+def prodigy(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    betas: Scalar = DEFAULT,
+    beta3: Scalar | None = DEFAULT,
+    eps: Scalar = DEFAULT,
+    estim_lr0: Scalar = DEFAULT,
+    estim_lr_coef: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    safeguard_warmup: bool = DEFAULT,
+    *,
+    like: str | None = None,
+    use_bias_correction: bool = DEFAULT,
+    growth_rate: Scalar | None = DEFAULT,
+    special_cases: bool = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """AdamW that finds its own step size `d`, from how far the weights have come since `p0`.
+
+    `lion_core.Prodigy` describes the arguments and has the defaults. With `like="optax"` it
+    computes what `optax.contrib.prodigy` does.
+    """
+    return build(lion_core.Prodigy, locals())
 
 
 def radam(

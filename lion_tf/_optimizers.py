@@ -31,6 +31,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Yogi",
@@ -403,6 +404,45 @@ class NAdam(RuleOptimizer):
         momentum_decay: float | Schedule = DEFAULT,
         momentum_schedule: str = DEFAULT,
         eps_root: float | Schedule = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float | Schedule = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class Prodigy(RuleOptimizer):
+    """AdamW that finds its own step size `d`, from how far the weights have come since `p0`.
+
+    `lion_core.Prodigy` describes the arguments and has the defaults.
+    """
+
+    _kind = lion_core.Prodigy
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float | Schedule = DEFAULT,
+        beta_2: float | Schedule = DEFAULT,
+        beta3: float | Schedule | None = DEFAULT,
+        epsilon: float | Schedule = DEFAULT,
+        weight_decay: float | Schedule | None = DEFAULT,
+        *,
+        like: str | None = None,
+        use_bias_correction: bool = DEFAULT,
+        safeguard_warmup: bool = DEFAULT,
+        d0: float | Schedule = DEFAULT,
+        d_coef: float | Schedule = DEFAULT,
+        growth_rate: float | Schedule | None = DEFAULT,
+        special_cases: bool = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,

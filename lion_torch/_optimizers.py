@@ -11,6 +11,7 @@ from lion_core import Clip, NoDecay, Schedule
 from lion_core._util.checks import DEFAULT
 
 from ._optim.base import RuleOptimizer
+from ._optim.evaluation import Evaluating
 
 SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 
@@ -26,6 +27,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Yogi",
@@ -431,6 +433,50 @@ class NAdam(RuleOptimizer):
         fused: bool | None = None,
         capturable: bool = False,
         decoupled_weight_decay: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Prodigy(RuleOptimizer):
+    """AdamW that finds its own step size `d`, from how far the weights have come since `p0`.
+
+    `lion_core.Prodigy` describes the arguments and has the defaults. prodigyopt's `decouple=False`
+    is `decay='l2'`.
+    """
+
+    _kind = lion_core.Prodigy
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Schedule | Tensor = DEFAULT,
+        betas: tuple[float | Schedule, float | Schedule] = DEFAULT,
+        beta3: float | Schedule | None = DEFAULT,
+        eps: float | Schedule = DEFAULT,
+        weight_decay: float | Schedule = DEFAULT,
+        *,
+        like: str | None = None,
+        use_bias_correction: bool = DEFAULT,
+        safeguard_warmup: bool = DEFAULT,
+        d0: float | Schedule = DEFAULT,
+        d_coef: float | Schedule = DEFAULT,
+        growth_rate: float | Schedule | None = DEFAULT,
+        special_cases: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float | Schedule = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        decouple: bool = DEFAULT,
+        fsdp_in_use: bool = DEFAULT,
+        slice_p: int = DEFAULT,
     ) -> None:
         super().__init__(params, locals())
 

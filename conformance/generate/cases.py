@@ -1,14 +1,14 @@
 """Faults that users of other optimizer libraries have met, each small enough to check by hand."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lion_conformance._harness.vectors import Vector
 from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Stream
-from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, RMSprop, Rule, Schedule, Yogi
+from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, Prodigy, RMSprop, Rule, Schedule, Yogi
 from lion_core._util.dtypes import to_numpy
 
 
@@ -63,6 +63,18 @@ def _cases() -> Iterator[_Case]:
     yield _Case("schedule", catches, SGD(lr=1, schedule=Schedule(warmup_steps=10)), 0, 1, steps=3)
     yield _Case("eps-underflow", "An eps that is 0 in float16.", Adam(), [1, -2], 0, "float16")
     yield _Case("rounded-betas", "Betas rounded to 16 bits.", Adam(lr=0.01), 0, 1, "bfloat16")
+
+    def adapting(name: str, catches: str, rule: Rule, dtype: str = "float32", **more: Any) -> _Case:
+        return _Case(name, catches, rule, [1, -2, 0], [1, 0.5, -3], dtype, 12, size=3, **more)
+
+    yield adapting("growth", "A `d` that grows at another rate, or a step early.", Prodigy())
+    yield adapting("growth-rate", "A limit on the first rise of `d`.", Prodigy(growth_rate=1.25))
+    yield adapting("unseen-steps", "A `p0 - p` without the carry.", Prodigy(), "bfloat16")
+    catches = "A step at lr 0 that is counted, or that makes `d` NaN."
+    rule = Prodigy(use_bias_correction=True, safeguard_warmup=True, d_coef=20.0)
+    yield adapting("warm-up", catches, rule, lrs=tuple(step / 8 for step in range(12)))
+    catches = "A second moment that has underflowed, and makes the step far too long."
+    yield _Case("underflow", catches, Prodigy(eps=1e-15), 0, 1e-12)
 
     for like, suffix in _with_and_without("keras"):
         catches = "Weight decay on the wrong side of the trust ratio."

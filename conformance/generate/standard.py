@@ -1,6 +1,8 @@
 """The vectors that every rule gets, found from its settings and its dialects."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -27,11 +29,14 @@ _CONTEXTS: tuple[dict[str, Any], ...] = (
 )
 # Some are refused without another setting.
 _NEEDS: dict[str, dict[str, Any]] = {"amsgrad_correction": {"amsgrad": True}}
+# Some show only once a step size has adapted.
+_NEEDS["safeguard_warmup"] = {"d_coef": 100.0}
+_NEEDS["special_cases"] = {"d_coef": 100.0, "betas": (0.0, 0.999)}
 
 
 def busy(kind: type[Rule], **settings: Any) -> Rule:
     """The rule with weight decay and momentum switched on, where it has them."""
-    usual = {"lr": LR, "weight_decay": 0.1, "momentum": 0.9}
+    usual = {"lr": LR, "weight_decay": 0.1, "momentum": 0.9, "d0": 0.5}
     return kind(**{name: x for name, x in usual.items() if name in kind._settings()} | settings)
 
 
@@ -72,11 +77,12 @@ def _inputs(rule: Rule) -> Iterator[Vector]:
 
 def _options(rule: Rule) -> Iterator[Vector]:
     inputs = revealing(rule._name, _shapes(rule))
+    steady = replace(inputs, grads={name: rows[:1] for name, rows in inputs.grads.items()})
     for name, setting, value in _alternatives(rule):
         catches = f"{setting}={value!r} is ignored, or computed in another way."
-        for context in _CONTEXTS:
+        for given, context in product((inputs, steady), _CONTEXTS):
             plain = rule.replace(**context, **_NEEDS.get(setting, {}))
-            stream = inputs.with_changing_lr(plain.lr)
+            stream = given.with_changing_lr(plain.lr)
             vector = record(plain.replace(**{setting: value}), name, catches, stream)
             if _parameters_differ(vector, record(plain, name, catches, stream)):
                 yield vector

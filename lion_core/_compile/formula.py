@@ -21,7 +21,10 @@ _FUNCTIONS = (
 
 
 class Slots:
-    """The `s` of `update`: `s.NAME` reads and writes a slot, and `s.step` counts from 1."""
+    """The `s` of `update`: `s.NAME` reads and writes a slot, and `s.step` counts from 1.
+
+    `s.carry` is the part of a 16-bit weight that has yet to show in `p`, and is 0 without `kahan`.
+    """
 
     def __init__(self, values: dict[str, Value], step: Value) -> None:
         vars(self).update(_values=values, step=Count(step))
@@ -36,8 +39,9 @@ class Slots:
 
     def _known(self, name: str) -> str:
         if name not in (values := vars(self)["_values"]):
+            own = ", ".join(x for x in values if x != "carry")
             raise AttributeError(
-                f"there is no slot {name!r}; the rule has {', '.join(values) or 'none'}. "
+                f"there is no slot {name!r}; the rule has {own or 'none'}. "
                 f'Declare it in the class: slots = {{"{name}": ex.Slot()}}'
             )
         return name

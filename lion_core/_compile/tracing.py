@@ -11,12 +11,12 @@ from typing import Any
 
 from .._clip import clipped
 from .._define.definition import Definition
-from .._define.slot import Axes, Slot, slot_shape
+from .._define.slot import UNSET, Axes, Slot, slot_shape
 from .._ir.graph import Extents, Function, Level, Node, ordered, rewritten
 from .._ir.model import flattened
 from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, extents, reshape
-from .._ir.storage import Rounding, add_update, load, stochastic, store
+from .._ir.storage import Rounding, add_update, carried, load, stochastic, store
 from .._ir.symbol import WORK, MaskedSymbol
 from .._ir.value import Value, constant, sign, symbol, where
 from .._util.dtypes import COMPLEX, HALF, real, working
@@ -185,12 +185,18 @@ def _trace(
     p, g = load(operand("param", dtype), work), load(operand("grad", grad_dtype), work)
     old = {name: load(operand(name, kind), work) for name, kind in slots.items()}
     old |= {name: symbol(name, work, Level.STEP).flushed() for name in starts}
+    firsts = [name for name, (slot, _) in declared.items() if slot.first_weights]
+    old |= {name: where(old[name] >= UNSET, p, old[name]) for name in firsts}
     carry = operand("carry", "int16") if dtype in HALF and rule.kahan else None
     if rule._swapping:
         weights = swapping.new_weights(rule, hypers, p, g, old, _COUNT, carry, real(dtype))
         new = old | {"update": weights}
     else:
+        old["carry"] = constant(0, work) if carry is None else carried(p, carry, dtype)
         new = _new_values(rule, hypers, p, g, old)
+    for name in old.keys() & {"carry", *firsts}:
+        if new.pop(name).node is not old[name].node:
+            raise formula.mistake(rule, f"s.{name} cannot be assigned")
     is_clipped = rule.clip and rule.clip.global_norm and not rule._swapping
     totals = {GRAD_NORM: flattened(g)} if is_clipped else {}
     totals |= {name: new.pop(name) for name in list(new) if name.startswith("_")}
@@ -198,7 +204,12 @@ def _trace(
     new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
 
     rounding = stochastic(_COUNT, g) if rule.rounding == "stochastic" else Rounding(_COUNT, None)
-    outputs = {name: store(new[name], real(kind), rounding) for name, kind in slots.items()}
+    outputs = {
+        name: old[name].cast(real(kind))
+        if name in firsts
+        else store(new[name], real(kind), rounding)
+        for name, kind in slots.items()
+    }
     plain = {name: "float32" if kind == "int8" else real(kind) for name, kind in slots.items()}
     initial = {name: store(start, plain[name]) for name, (_, start) in declared.items()}
     if carry is not None:
@@ -253,7 +264,7 @@ def _new_values(
 def _slot_dtype(rule: Definition, name: str, slot: Slot, dtype: str) -> str:
     if slot.axes is not None:
         return working(dtype)
-    if dtype in COMPLEX:
+    if dtype in COMPLEX or slot.first_weights:
         return dtype
     if rule.slot_dtype == "float16" and slot.second_moment and rule.rounding == "stochastic":
         return "float32"

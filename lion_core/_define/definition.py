@@ -139,7 +139,8 @@ class Definition(Fields):
                 value = preset.get(name, about.default)
             object.__setattr__(self, name, about.check(name, value))
         if isinstance(self.slot_dtype, tuple):
-            full = [name for name, slot in self._all_slots.items() if slot.axes is None]
+            slots = self._all_slots.items()
+            full = [name for name, slot in slots if slot.axes is None and not slot.first_weights]
             refuse_unknown(f"slot_dtype: this {self._name}", dict(self.slot_dtype), full)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -197,6 +198,17 @@ class Definition(Fields):
     def _shared(self) -> tuple[str, ...]:
         """The names of its shared slots."""
         return tuple(name for name, slot in self._all_slots.items() if slot.shared)
+
+    @cached_property
+    def _first_weights(self) -> tuple[str, ...]:
+        """Likewise, of those that hold a tensor's first weights."""
+        return tuple(name for name, slot in self._all_slots.items() if slot.first_weights)
+
+    @property
+    def _shared_keys(self) -> dict[str, str]:
+        """For each of a tensor's rule, its key in a functional state, after any part's prefix."""
+        parts = self._parts.items() or [("", self)]
+        return {name: prefix + name for prefix, rule in parts for name in rule._shared}
 
     def _slot_shape(self, name: str, shape: Any, keepdims: bool = False) -> tuple[int, ...]:
         """For a parameter of that shape. The carry has all of its axes."""

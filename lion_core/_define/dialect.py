@@ -20,6 +20,7 @@ class Dialect:
             "-" in front if they have the opposite sign; in optax, a field of one of its `states`.
         states: The names of optax's state classes.
         counts: Where a torch optimizer keeps its "step": in each tensor's state, or each group.
+        flat: The slots that a torch optimizer keeps in one dimension, or as a single 0.
         unless: Values of settings at which, all together, it computes something else.
         variants: The library's other optimizers that compute this rule, such as optax's adamaxw.
             Each gives only what it adds to this dialect's settings, options, slots and states.
@@ -34,6 +35,7 @@ class Dialect:
     slots: Mapping[str, str] = field(default_factory=dict)
     states: str = ""
     counts: Literal["state", "group", None] = "state"
+    flat: str = ""
     unless: Mapping[str, Any] = field(default_factory=dict)
     variants: Sequence["Dialect"] = ()
 

@@ -1,6 +1,7 @@
-"""The options of torch.optim, timm and lion-pytorch, as they appear in arguments and groups."""
+"""The options of torch.optim and other torch packages, as they appear in arguments and groups."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +9,7 @@ import ml_dtypes
 
 from .._clip import Clip
 from .._rule import Rule
-from .._rules import Adafactor, Adam, AdamW, Lamb, Lion
+from .._rules import Adafactor, Adam, AdamW, Lamb, Lion, Prodigy
 from .._util.checks import Several, flag
 from .._util.dtypes import HALF, to_numpy
 from .dialect import Dialect
@@ -24,6 +25,8 @@ _UNSUPPORTED = {
     "cautious_wd": False,
     "cautious_factor": 1.0,
 }
+_PRODIGY_FIRST = ["betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate"]
+_PRODIGY_FIRST += Prodigy()._shared
 
 
 def dialects_of(kind: type[Rule]) -> dict[str, Dialect]:
@@ -39,6 +42,8 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
         del ours["decay"]
     if issubclass(kind, Lion):
         ours |= _take_lions(rest, ours)
+    if issubclass(kind, Prodigy):
+        ours |= _take_prodigys(rest)
     if issubclass(kind, Adafactor) and "eps" in rest:
         ours["eps1"], ours["eps2"] = Several(lambda _, x: x, 2)("eps", rest.pop("eps"))
     if issubclass(kind, Lamb) and "max_grad_norm" in rest:
@@ -48,6 +53,25 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
         if name not in kind._settings() and rest.pop(name, harmless) != harmless:
             raise ValueError(f"{kind.__name__} does not support {name}={options[name]!r}")
     return rest | ours
+
+
+def as_read(groups: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """A stock optimizer's groups, as its step reads them. prodigyopt's mostly reads the first."""
+    if not groups or not groups[0].keys() >= {*_PRODIGY_FIRST, "fsdp_in_use"}:
+        return list(groups)
+    first = {name: groups[0][name] for name in _PRODIGY_FIRST}
+    unread = ("fsdp_in_use", "d_hat", "d_denom")
+    return [{k: x for k, x in group.items() if k not in unread} | first for group in groups]
+
+
+def flat_slots(kind: type[Rule]) -> set[str]:
+    return {name for dialect in dialects_of(kind).values() for name in dialect.flat.split()}
+
+
+def optional_slots(rule: Rule) -> set[str]:
+    """Those that a stock optimizer's state may lack. A momentum starts when it rises from 0."""
+    is_idle = isinstance(rule, Prodigy) and not rule.betas[0]
+    return {"momentum_buffer", *rule._shared, *["exp_avg"] * is_idle}
 
 
 def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,6 +158,20 @@ def _take_lions(rest: dict[str, Any], spelled: Mapping[str, Any]) -> dict[str, A
     if flag("use_triton", rest.pop("use_triton", False)):
         ours["fused"] = True
     return ours
+
+
+def _take_prodigys(rest: dict[str, Any]) -> dict[str, Any]:
+    if (every := rest.pop("slice_p", 1)) != 1:
+        raise ValueError(
+            f"Prodigy does not support slice_p={every!r}, since which weights that picks depends "
+            'on their layout and sharding. For less memory, pass slot_dtype="int8"'
+        )
+    if rest.pop("fsdp_in_use", False):
+        raise ValueError(
+            "Prodigy takes no fsdp_in_use=True: it finds the shards of torch's own wrappers by "
+            "itself, and cannot sum over those of others"
+        )
+    return {"growth_rate": None} if rest.get("growth_rate") == math.inf else {}
 
 
 def adafactor_eps1(dtype: str) -> float | None:

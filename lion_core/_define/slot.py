@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 
 #: The parameter's axes that a slot has, or None for all of them.
 Axes = tuple[int, ...] | None
+#: What a slot of `first_weights` holds until its tensor's first step. float16 has infinity for it.
+UNSET = 2.0**127
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,13 @@ class Slot:
             `update` sees it repeated along the other axes. Such a slot is always real, and is
             stored in the working precision whatever `slot_dtype` says.
         twin: The slot that takes its values where a port transposes, as for rows and columns.
-        second_moment: It is a divisor that float16 would round to 0, such as a mean of squares.
+        second_moment: float16 would round it to 0, as it would a mean of squares.
             `slot_dtype="float16"` then keeps it in float32.
         shared: It is one scalar for the whole model. Its new value may come from settings,
             `s.step`, reductions with `over="model"` and other shared slots. Each group of a torch
             optimizer, and each part of a `Partition`, computes it with its own settings.
+        first_weights: It holds the weights as they were before the tensor's first step, in their
+            own dtype whatever `slot_dtype` says. `update` only reads it.
     """
 
     initial: float = 0.0
@@ -31,8 +35,13 @@ class Slot:
     twin: str | None = None
     second_moment: bool = False
     shared: bool = False
+    first_weights: bool = False
 
     def __post_init__(self) -> None:
+        if self.first_weights:
+            if self.shared or self.axes is not None or self.initial not in (0, UNSET):
+                raise ValueError("a slot with first_weights takes no initial, axes or shared")
+            object.__setattr__(self, "initial", UNSET)
         if self.shared:
             if self.axes:
                 raise ValueError(f"a shared slot is one scalar, but got axes={self.axes!r}")

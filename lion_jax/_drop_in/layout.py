@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -42,13 +42,13 @@ class StockLayout(Layout):
     _widened: dict[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
 
     def init(self, tx: Transformation, params: Any) -> Any:
-        state = widened(tx.rule, self.stock.init(params))
+        state = widened(tx.rule, self._as_chain(self.stock.init(params)))
         if self.extended or any(TREES.dtype_of(x) == "float16" for x in jax.tree.leaves(params)):
             state = _extended(tx, state, params)
-        return _counting(tx.rule, state, params)
+        return self._as_stock(_counting(tx.rule, state, params))
 
     def open(self, tx: Transformation, state: Any, grads: Any, params: Any) -> Opened:
-        rule = tx.rule
+        rule, state = tx.rule, self._as_chain(state)
         self._check_state(tx, state)
         state = _counting(rule, _migrations.with_seal(rule, state), params)
         slots = _slots(parts := states.parts(state, rule))
@@ -66,7 +66,7 @@ class StockLayout(Layout):
         def closed(new: Slots) -> Any:
             for name in wide if rule.rounding == "nearest" else ():
                 new[name] = jax.tree.map(_stored_as, new[name], slots[name])
-            return states.rebuilt(state, rule, partial(_advanced, new, count))
+            return self._as_stock(states.rebuilt(state, rule, partial(_advanced, new, count)))
 
         as_stored = partial(rule_for, wide_dtypes)
         return Opened(count, slots | wide, grads, closed, as_stored, _schedule_counts(parts))
@@ -82,6 +82,18 @@ class StockLayout(Layout):
             return dict.fromkeys(part.fields.values(), tree)
 
         return states.rebuilt(state, tx.rule, changes)
+
+    def _as_chain(self, state: Any) -> Any:
+        return (state,) if hasattr(state, "_fields") and self._is_bare else state
+
+    def _as_stock(self, chain: Any) -> Any:
+        return chain[0] if len(chain) == 1 and self._is_bare else chain
+
+    @cached_property
+    def _is_bare(self) -> bool:
+        """Whether optax's state is one named tuple, and no chain's."""
+        param = jax.ShapeDtypeStruct((2, 2), "float32")
+        return hasattr(jax.eval_shape(self.plain().init, param), "_fields")
 
     def _check_state(self, tx: Transformation, state: Any) -> None:
         parts = states.parts(state, tx.rule)
@@ -155,7 +167,8 @@ def _extended(tx: Transformation, state: Any, params: Any) -> Any:
     dtypes = dtypes_of({name: tree for name, tree in theirs.items() if name not in chosen})
     own = tx.first_state(params, partial(rule_for, dtypes))
     for name in theirs.keys() & own.slots.keys():
-        theirs[name] = TREES.replaced(theirs[name], TREES.present(own.slots.pop(name)))
+        starts = TREES.present(own.slots.pop(name))
+        theirs[name] = TREES.replaced(theirs[name], {} if name in rule._first_weights else starts)
     state = states.rebuilt(state, rule, partial(_fields, theirs))
     added = own if own.slots or _lacks_a_count(tx, parts) else None
     if rule._has_int8 and coded.has_codes((state, own)):

@@ -88,6 +88,8 @@ class Part(NamedTuple):
             return self.state.slots
         state = _without_placeholders(self.state) if self.kind == "FactoredState" else self.state
         trees = {ours: getattr(state, its) for ours, its in self.fields.items()}
+        for name in (ours for ours, its in self.fields.items() if its == "count"):
+            trees[name] = jax.tree.map(lambda x: x.astype("float32"), trees[name])
         return {name: x for name, x in trees.items() if state is self.state or TREES.present(x)}
 
     @property
@@ -122,6 +124,7 @@ class Part(NamedTuple):
         if self.is_ours:
             return {"slots": dict(slots)}
         fields = {its: slots[ours] for ours, its in self.fields.items() if ours in slots}
+        fields.pop("count", None)  # A slot may read it, but it advances as a count does.
         if self.kind != "FactoredState":
             return fields
         return {

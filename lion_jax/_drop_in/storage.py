@@ -122,7 +122,8 @@ def rule_for(dtypes: Dtypes, tensor: Tensor) -> Rule:
     if wanted == program.slots:
         return tensor.rule
     narrow = {"int8", *HALF, "float32"} - {program.work}
-    return _with_slot_dtype(tensor.rule, tuple(x for x in wanted.items() if x[1] in narrow))
+    free = {k: x for k, x in wanted.items() if k not in tensor.rule._first_weights}
+    return _with_slot_dtype(tensor.rule, tuple(x for x in free.items() if x[1] in narrow))
 
 
 @lru_cache(maxsize=256)

@@ -31,6 +31,8 @@ ScalarOrSchedule = Scalar | Callable[[Any], Any]
 
 #: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
 _SCHEDULED = ("learning_rate", "weight_decay")
+#: Numbers whose default is None.
+_OPTIONAL = ("reference_lr", "beta3", "growth_rate")
 
 #: Stands in a rule for a number that arrives at run time. Every setting accepts it, and as it is
 #: not 0, the formula and the slots are the same whatever that number turns out to be.
@@ -85,7 +87,7 @@ def resolve(kind: type[Rule], arguments: Mapping[str, Any]) -> Transformation:
     if given.get("momentum", 0) is None:
         given["momentum"] = 0.0
 
-    names = hyperparameter_names(kind()) | {"reference_lr": "reference_lr"}
+    names = {name: name for name in _OPTIONAL} | hyperparameter_names(kind())
     rounded = [name for name in given if name in names and _has_16_bits(given[name])]
     for name in rounded:
         default = kind(like=given.get("like"))._hypers.get(names[name], 0.0)

@@ -13,6 +13,7 @@ from lion_engines.torch.unsupported import Unsupported
 _WIDE = {"max_exp_avg_sq"} | {
     name
     for kind in BUILT_IN.values()
+    if "torch" in kind.dialects
     for name, slot in kind()._all_slots.items()
     if slot.axes or slot.second_moment
 }

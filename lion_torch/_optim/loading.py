@@ -34,7 +34,7 @@ def read(
     """The groups and state that an optimizer with these groups has after loading."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError("an optimizer's state_dict has the keys 'state' and 'param_groups'")
-    saved_groups = list(map(without_absent, state_dict["param_groups"]))
+    saved_groups = foreign.as_read(list(map(without_absent, state_dict["param_groups"])))
     sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:
         raise ValueError(
@@ -97,6 +97,7 @@ def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Gr
     names = {"param_names": group["param_names"]} if "param_names" in group else {}
     merged = {**base, **names, **given, **{key: group[key] for key in _KEPT if key in group}}
     rule = _groups.rule_of(kind, merged)
+    merged |= {name: float(merged[name]) for name in rule._shared if name in merged}
     updates = whole_number("updates", merged.get("updates", 0))
     return {**merged, **_groups.settings_of(rule, merged), "updates": updates}, rule
 
@@ -106,9 +107,8 @@ def _from_stock(
 ) -> State:
     """One tensor's state in a stock optimizer, if that was one of the same kind."""
     found = {name for name, value in saved.items() if name != "step" and value is not None}
-    # A momentum buffer starts only when the momentum rises from 0.
     slots = rule._slots_of(param.shape)
-    needed = set(slots) - {"momentum_buffer", *rule._shared}
+    needed = set(slots) - foreign.optional_slots(rule)
     if found & (_KNOWN_SLOTS - slots.keys()) or (found and not needed <= found):
         raise ValueError(
             f"the saved state of {path!r} has the slots {sorted(found)}, "
@@ -116,6 +116,11 @@ def _from_stock(
         )
     shared_count = {"step": group["step"]} if "step" in group else {}  # timm's Lamb
     kept = {name: x for name, x in saved.items() if name != "carry" or _state.is_carry(x)}
+    for name in foreign.flat_slots(type(rule)) & found:
+        if kept[name].shape == (param.numel(),):
+            kept[name] = kept[name].view(param.shape)
+        elif not (kept[name].ndim or kept[name]):
+            kept[name] = kept[name].expand(param.shape).contiguous()
     return shared_count | _state.without_ones(kept, param, rule)
 
 

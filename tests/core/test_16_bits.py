@@ -133,10 +133,12 @@ def test_slots_are_float32_and_the_carry_comes_last(rule, half):
     new, state = train(rule, p, [g])
     _, wide = train(rule, p.astype(np.float32), [g.astype(np.float32)])
     assert new.dtype == half
-    assert list(state.slots) == [*wide.slots, "carry"]
+    own = [name for name in wide.slots if name not in rule._shared]
+    assert list(state.slots) == [*own, "carry", *rule._shared]
     assert state.slots["carry"].dtype == np.int16
     for name, slot in wide.slots.items():
-        assert_identical(state.slots[name], slot)
+        expected = slot.astype(half) if name in rule._first_weights else slot
+        assert_identical(state.slots[name], expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -12,7 +12,20 @@ import optax
 import torch
 from lion_pytorch import cautious_lion
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NAdam, RMSprop, Rule, Yogi
+from lion_core import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Clip,
+    Lamb,
+    Lion,
+    NAdam,
+    Prodigy,
+    RMSprop,
+    Rule,
+    Yogi,
+)
 from lion_core._define import spelling
 from lion_core._util import checks
 from tests.support import timm_optim
@@ -134,8 +147,18 @@ def _clipped_by_torch(kind, like, stock):
     # Only a limit below torch's 1e-6 lets that number show in a rule that ignores the scale.
     for limit, decay in ((0.5, 0.1), (1e-7, 0.0)):
         clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=limit)
-        rule = kind(like=like, clip=Clip(global_norm=limit), weight_decay=decay)
-        yield Case(rule, partial(run_torch, stock, clip=clip, weight_decay=decay))
+        # Steps of 1e-6 would leave `p0 - p` with few digits.
+        both = {"weight_decay": decay} | ({"d0": 0.125} if kind is Prodigy else {})
+        rule = kind(like=like, clip=Clip(global_norm=limit), **both)
+        yield Case(rule, partial(run_torch, stock, clip=clip, **both))
+
+
+def _prodigy_cases():
+    """With a `d` that grows."""
+    growing = {"d0": 0.125, "d_coef": 8.0, "weight_decay": 0.125}
+    for like in Prodigy.dialects:
+        for more in ({"safeguard_warmup": True}, {"betas": (0.0, 0.875)}):
+            yield _stock_case(Prodigy, like, growing | more)
 
 
 def _lion_pytorch_cases():
@@ -273,6 +296,7 @@ def _written_out_cases():
 CASES = [
     *_every_stock_optimizer(),
     *_torch_cases(),
+    *_prodigy_cases(),
     *_lion_pytorch_cases(),
     *_timm_cases(),
     *_optax_cases(),

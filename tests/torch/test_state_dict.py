@@ -170,8 +170,9 @@ def test_a_script_runs_after_a_change_of_import(theirs, arguments):
 def test_each_foreign_keyword_changes_a_setting(name):
     kind = getattr(lion_torch, name)
     plain = kind(new_params()).defaults
-    for keyword in inspect.signature(kind).parameters.keys() - {"params", *plain}:
-        value = {"cautious_factor": 0.5, "eps": (0.5, 0.5)}.get(keyword, True)
+    refused = "slice_p", "fsdp_in_use"  # But for their defaults.
+    for keyword in inspect.signature(kind).parameters.keys() - {"params", *plain, *refused}:
+        value = {"cautious_factor": 0.5, "eps": (0.5, 0.5), "decouple": False}.get(keyword, True)
         changed = kind(new_params(), **{keyword: value}).defaults
         assert changed.keys() == plain.keys()
         assert changed != plain, keyword

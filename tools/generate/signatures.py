@@ -33,6 +33,7 @@ from lion_core._util.checks import DEFAULT"""
 _TORCH_EXTRAS = {
     "Lion": ["use_triton: bool = DEFAULT"],
     "Adafactor": ["eps: tuple[float | None, float] = DEFAULT"],
+    "Prodigy": ["fsdp_in_use: bool = DEFAULT", "slice_p: int = DEFAULT"],
 }
 _KERAS_EXTRAS = {
     "Lion": [

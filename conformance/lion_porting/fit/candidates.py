@@ -24,6 +24,11 @@ def own_settings(rule: Rule) -> list[str]:
     return [name for name in rule._settings() if name not in (*Rule._settings(), "weight_decay")]
 
 
+def is_searched(kind: type[Rule]) -> bool:
+    """A fit follows a sample of elements, which shows no axis and no sum over the model."""
+    return not (reads_shapes(kind()) or kind()._shared)
+
+
 @cache
 def families() -> list[list[Rule]]:
     """Each formula in its dialects, and with each other option of the first.
@@ -31,7 +36,7 @@ def families() -> list[list[Rule]]:
     The simplest comes first, since that is the one to report when two compute the same.
     """
     found: dict[Any, list[Rule]] = {}
-    for kind in (kind for kind in BUILT_IN.values() if not reads_shapes(kind())):
+    for kind in (kind for kind in BUILT_IN.values() if is_searched(kind)):
         own = own_settings(kind())
         presets = [kind._preset(like).items() for like in (None, *kind.dialects)]
         rules = [kind(**{name: x for name, x in preset if name in own}) for preset in presets]

@@ -1,11 +1,12 @@
 """What the harness asks of an optimizer, whatever its framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from lion_core import Rule
 from lion_core._frontend import output_axis_of
 from lion_core._util.dtypes import working
 
@@ -74,12 +75,20 @@ def is_wide(params: Tensors) -> bool:
 Start = Callable[[Tensors], Driver]
 
 
-def slot_values(slots: dict[str, dict]) -> Values:
-    """From a dict of tensors for each slot, with None where a tensor has no such slot."""
-    return {
+def slot_values(rule: Rule, params: Mapping[str, Any], slots: Mapping[str, Any]) -> Values:
+    """From a dict of tensors for each slot, with None where a tensor has no such slot.
+
+    A shared slot is one scalar there, and counts here as a slot of each tensor that reads it.
+    """
+    shared = {
+        (slot, name): np.array(slots[key])
+        for name, x in (params.items() if rule._shared else ())
+        for slot, key in rule._for_tensor(name, len(x.shape))._shared_keys.items()
+    }
+    return shared | {
         (slot, name): np.array(tensor)
         for slot, tensors in slots.items()
-        if isinstance(tensors, dict)  # A shared slot shows in every tensor's update.
+        if isinstance(tensors, dict)
         for name, tensor in tensors.items()
         if tensor is not None
     }

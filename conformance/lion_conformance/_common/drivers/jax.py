@@ -92,11 +92,12 @@ class _OnDevice(Transformation):
 class _Ours(_OnDevice):
     def __init__(self, rule: Rule, params: Tensors, device: str, jit: bool, step: bool) -> None:
         super().__init__(partial(_from_rule, rule), params, device=device)
+        self._rule = rule
         if jit:
             self._update = _compiled_update(rule, step)
 
     def slots(self) -> Values:
-        return slot_values(self._state.slots)
+        return slot_values(self._rule, self._params, self._state.slots)
 
 
 class _DropIn(_OnDevice):

@@ -10,7 +10,7 @@ import numpy as np
 from lion_core import Rule
 
 from ..arrays import Tensors, Values
-from .base import Driver, is_wide
+from .base import Driver, is_wide, slot_values
 
 
 class Optimizer(Driver):
@@ -68,7 +68,8 @@ class Ours(Built):
     """One of our own classes, whose slots are the reference's."""
 
     def slots(self) -> Values:
-        return {
+        shared = {key: x.numpy() for key, x in self.optimizer._own.shared.items()}
+        return slot_values(self.optimizer._rule(), self._variables, shared) | {
             (slot, name): np.array(value.numpy())
             for name, variable in self._variables.items()
             for slot, value in self.optimizer._slots_of(variable).items()

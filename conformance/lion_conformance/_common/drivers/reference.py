@@ -40,10 +40,10 @@ class Function(Driver):
 class Reference(Function):
     def __init__(self, rule: Rule, params: Tensors) -> None:
         super().__init__(rule.step, params)
-        self._state = rule.init(params)
+        self._rule, self._state = rule, rule.init(params)
 
     def slots(self) -> Values:
-        return slot_values(self._state.slots)
+        return slot_values(self._rule, self._params, self._state.slots)
 
     def values(self) -> Values:
         return {("param", name): param for name, param in self.params().items()} | self.slots()

@@ -47,7 +47,7 @@ class _Functional(Driver):
 
     def __init__(self, rule: Rule, params: Tensors, device: str) -> None:
         self._device = device
-        self._optimizer = lion_tf.functional(rule)
+        self._rule, self._optimizer = rule, lion_tf.functional(rule)
         specs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in params.items()}
         with on(device):
             self._weights = {name: tf.constant(param) for name, param in params.items()}
@@ -67,7 +67,8 @@ class _Functional(Driver):
 
     def slots(self) -> Values:
         # A nest has no gaps, so a tensor that lacks a slot has an empty int16 one.
-        found = slot_values(tf.nest.map_structure(lambda x: x.numpy(), self._state.slots))
+        slots = tf.nest.map_structure(lambda x: x.numpy(), self._state.slots)
+        found = slot_values(self._rule, self._weights, slots)
         return {
             (slot, name): value
             for (slot, name), value in found.items()

@@ -69,7 +69,15 @@ class _Ours(_OnDevice):
         return self._rule.replace(lr=lr)._lr_of(own, working(name_of(dtype)))
 
     def slots(self) -> Values:
-        return {
+        names = {param: name for name, param in self._params.items()}
+        work = max(working(name_of(param.dtype)) for param in names)
+        shared = {
+            (slot, names[param]): np.array(float(group[slot]), work)
+            for group in self.optimizer.param_groups
+            for slot in self.optimizer._rule_of(group)._shared
+            for param in group["params"]
+        }
+        return shared | {
             (slot, name): _to_numpy(getattr(value, "codes", value))
             for name, param in self._params.items()
             for slot, value in self.optimizer.state[param].items()

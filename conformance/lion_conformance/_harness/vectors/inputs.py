@@ -113,7 +113,7 @@ def _near_ties(seed: str, rule: Rule) -> Stream:
     params, state = stream.params, rule.init(stream.params)
     for step, grads, _ in stream:
         for name in grads if step % 3 == 0 else ():
-            held = {slot: nest[name] for slot, nest in state.slots.items()}
+            held = {slot: x[name] for slot, x in state.slots.items() if isinstance(x, dict)}
             slots = {
                 slot: x.astype(np.float64)
                 for slot, x in held.items()
