@@ -1,13 +1,14 @@
 """How 8-bit slots train beside float32's: `python -m benchmarks.int8_training`.
 
 It prints two tables: the distance between the two after 60 noisy steps, and the held-out loss of a
-small GPT.
+small GPT. With `--in-backward` it prints only that loss, for AdamW in float32 and in least memory.
 """
 
 import argparse
 import statistics
 
 import numpy as np
+import torch
 
 import lion_torch
 from lion_core import AdamW, Clip, Lion, NoDecay, Rule, Schedule
@@ -37,10 +38,18 @@ def distance(rule: Rule, spread: float) -> float:
     return float(np.linalg.norm(ends[1] - ends[0]) / np.linalg.norm(ends[0] - start))
 
 
-def final_loss(rule: Rule, seed: int, steps: int) -> float:
+def final_loss(rule: Rule, seed: int, steps: int, is_least: bool = False) -> float:
+    """If `is_least`, the weights are bfloat16 and step in the backward pass."""
     schedule = Schedule("cosine", steps, warmup_steps=steps // 20)
-    rule = rule.replace(schedule=schedule, clip=Clip(global_norm=1.0), no_decay=NoDecay(max_rank=1))
-    return train(lambda model: lion_torch.from_rule(rule, model.named_parameters()), seed, steps)[0]
+    rule = rule.replace(schedule=schedule, no_decay=NoDecay(max_rank=1))
+
+    def build(model: torch.nn.Module) -> torch.optim.Optimizer:
+        optimizer = lion_torch.from_rule(rule, model.named_parameters())
+        if is_least:
+            lion_torch.step_in_backward(optimizer)
+        return optimizer
+
+    return train(build, seed, steps, torch.bfloat16 if is_least else torch.float32)[0]
 
 
 def _distances() -> str:
@@ -50,13 +59,13 @@ def _distances() -> str:
     return table(["Rule", "Equal scales", "Log-normal scales"], rows)
 
 
-def _losses(seeds: int, steps: int) -> str:
-    rules = Lion(1e-3, weight_decay=0.3), AdamW(6e-3, weight_decay=0.1)
+def _losses(runs: list[tuple[Rule, bool]], seeds: int, steps: int) -> str:
     rows = []
-    for rule in (x.replace(slot_dtype=dtype) for x in rules for dtype in ("float32", "int8")):
-        losses = [final_loss(rule, seed, steps) for seed in progress(range(seeds), "training")]
+    for rule, is_least in runs:
+        losses = [final_loss(rule, x, steps, is_least) for x in progress(range(seeds), "training")]
         figures = ", ".join(f"{loss:.3f}" for loss in losses), f"{statistics.mean(losses):.3f}"
-        rows.append([rule._name, rule.slot_dtype, *figures])
+        name = rule._name + ", bfloat16, in backward" * is_least
+        rows.append([name, rule.slot_dtype, *figures])
     return table(["Rule", "Slots", "Loss by seed", "Mean"], rows)
 
 
@@ -64,5 +73,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.int8_training", description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--in-backward", action="store_true")
     options = parser.parse_args()
-    print(_distances(), _losses(options.seeds, options.steps), sep="\n\n")
+    lion, adamw = (
+        x.replace(slot_dtype="float32", clip=Clip(global_norm=1.0))
+        for x in (Lion(1e-3, weight_decay=0.3), AdamW(6e-3, weight_decay=0.1))
+    )
+    if options.in_backward:  # It cannot clip by the global norm.
+        adamw = adamw.replace(clip=None)
+        runs = [(adamw, False), (adamw.replace(slot_dtype="int8", kahan=False), True)]
+    else:
+        print(_distances(), end="\n\n")
+        runs = [
+            (x.replace(slot_dtype=y), False) for x in (lion, adamw) for y in ("float32", "int8")
+        ]
+    print(_losses(runs, options.seeds, options.steps))

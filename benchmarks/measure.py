@@ -93,10 +93,10 @@ def resident_growth(step: Step) -> int | None:
     except OSError:
         step()
         return None
-    before = _peak_resident()
+    before = peak_resident()
     step()
-    return _peak_resident() - before
+    return peak_resident() - before
 
 
-def _peak_resident() -> int:
+def peak_resident() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

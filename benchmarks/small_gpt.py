@@ -6,29 +6,32 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor, nn
 
-_WIDTH, _LAYERS, _HEADS, _CONTEXT, _BATCH = 64, 2, 4, 32, 16
+_HEADS, _CONTEXT, _BATCH = 4, 32, 16
 
 
 class Gpt(nn.Module):
-    """Over bytes."""
+    """By default over bytes."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, width: int = 64, layers: int = 2, vocabulary: int = 256, context: int = _CONTEXT
+    ) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(256, _WIDTH), nn.Embedding(_CONTEXT, _WIDTH)
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                _WIDTH, _HEADS, 4 * _WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
+                width, _HEADS, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
             )
-            for _ in range(_LAYERS)
+            for _ in range(layers)
         )
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 256))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
         for embedding in (self.tokens, self.places):
             nn.init.normal_(embedding.weight, std=0.3)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The loss of rows that are one byte longer than the context."""
-        x = self.tokens(rows[:, :-1]) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT, dtype=x.dtype)
+        """The loss of rows that are at most one token longer than the context."""
+        length = rows.shape[1] - 1
+        x = self.tokens(rows[:, :-1]) + self.places.weight[:length]
+        mask = nn.Transformer.generate_square_subsequent_mask(length, dtype=x.dtype)
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
         logits = self.head(x).flatten(0, 1).float()

@@ -54,6 +54,7 @@ from lion_engines.torch.int8_slot import Int8Slot as _Int8Slot
 
 from . import _optimizers
 from . import optim as optim  # Not in `__all__`, where it would hide a script's `torch.optim`.
+from ._backward.hooks import step_in_backward
 from ._from_rule import _blank, from_rule
 from ._optim.functional import lion
 from ._optimizers import *
@@ -71,7 +72,7 @@ else:
         | {"AuditCallback": "lion_porting.libraries.torch.live.trainer"},
     )
 
-__all__ = ["audit", "from_rule", "lion", "record", "restore", "snapshot"]
+__all__ = ["audit", "from_rule", "lion", "record", "restore", "snapshot", "step_in_backward"]
 __all__ += _optimizers.__all__
 
 # Pickles name this package, so that its modules may move.

@@ -17,7 +17,8 @@ Tests in tests/torch fail if one changes. No value depends on them. Without
 - `_init_group` and `_get_dispatch_mode`, a subclass's own `_init_group` or `make_fx` is missed.
 
 int8 slots need the protocol of wrapper subclasses, and ZeroRedundancyOptimizer that class's
-`_partition_parameters` with its cache, and `_sync_params`. Without those they raise.
+`_partition_parameters` with its cache, and `_sync_params`. `step_in_backward` needs a tensor's
+hooks, `queue_callback`, `_current_graph_task_id` and `_storage_Use_Count`. Without those they fail.
 """
 
 import ctypes
@@ -38,6 +39,12 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 set_grad_enabled: Any = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 #: False if no dispatch mode is active, such as `FakeTensorMode`.
 has_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
+#: Where torch's functions that clip gradients are looked up. `clip_grad_norm_` calls the first.
+CLIPS = [
+    (import_module("torch.nn.utils.clip_grad"), "_clip_grads_with_norm_"),
+    (torch.nn.utils, "clip_grads_with_norm_"),
+    (torch.nn.utils, "clip_grad_value_"),
+]
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Any:
@@ -84,6 +91,31 @@ def is_flattened(param: Tensor) -> bool:
 def steps_in_backward(param: Tensor) -> bool:
     """Whether `_apply_optimizer_in_backward` has given it an optimizer of its own."""
     return hasattr(param, "_in_backward_optimizers")
+
+
+def after_backward(callback: Any) -> None:
+    """From a hook: call this when the backward pass that is under way has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def without_subclasses() -> Any:
+    """A context in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_last_hook(param: Tensor, key: int) -> bool:
+    """Whether no post-accumulate hook follows the one with this id."""
+    hooks: Any = param._post_accumulate_grad_hooks
+    return next(reversed(hooks or ()), None) == key
+
+
+def holders_of_memory(tensor: Tensor) -> int:
+    """It rises with each view, `detach()` or `data` of the tensor that is alive."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def is_recording_a_graph() -> bool:

@@ -175,11 +175,16 @@ def zero_of(groups: Any) -> Any:
     They hold only some of the tensors and do not say so, while clipping by the global norm needs
     the gradients of all. It passes no reference to itself, so its class's instances are asked.
     """
-    kinds = [_loaded_class("optim", "ZeroRedundancyOptimizer")]
+    kind = _loaded_class("optim", "ZeroRedundancyOptimizer")
     is_share = isinstance(groups, list) and groups and isinstance(groups[0], dict)
-    if not (is_share and kinds[0] and torch.distributed.is_initialized()):
+    if not (is_share and kind and torch.distributed.is_initialized()):
         return None
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    zeros = (x for x in gc.get_referrers(*kinds) if type(x) in kinds)
-    return next((zero for zero in zeros if is_share_of(zero, groups[0])), None)
+    return next((zero for zero in instances_of(kind) if is_share_of(zero, groups[0])), None)
+
+
+def instances_of(kind: type) -> list[Any]:
+    """All that are alive, also of subclasses. It searches the heap."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    return [x for x in gc.get_referrers(*kinds) if type(x) in kinds]

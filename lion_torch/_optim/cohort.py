@@ -58,8 +58,8 @@ class Model(NamedTuple):
 
     def entry(self, about: About, param: Tensor, old: State | None) -> Entry:
         (path, rule, number, _), grad, settings = about, param.grad, self.settings[about.group]
-        assert grad is not None
         subclasses.check_dense(path, param)
+        grad = param.detach() if grad is None else grad  # A stand-in, for checks made ahead.
         pieces.check_marks(path, param, rule)
         if not self.traced:
             subclasses.check_wrapper(path, rule, param, grad)

@@ -29,25 +29,45 @@ from .pieces import Pieces, check_elementwise
 from .settings import own_keys
 from .stepper import Stepper
 
+# The wrappers that only hand calls on, and the attribute that holds the optimizer.
+_WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's or Lightning's wrapper, or else the argument."""
+    for kind in type(optimizer).__mro__:
+        if kind.__name__ in _WRAPPERS:
+            return unwrapped(getattr(optimizer, _WRAPPERS[kind.__name__]))
+    return optimizer
+
 
 class Optimizer(torch.optim.Optimizer):
     _kind: ClassVar[type[Rule]]
     _layout = StateLayout()
     _counts_updates = True  # Whether the groups have the "updates" that index our schedule.
     _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
+    _backward: Any = None  # The hooks of `step_in_backward`, if any.
+    _watchers: list[Callable[[], bool]]  # Whether an audit or a trace needs the coming gradients.
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        self._pieces = Pieces([])
+        self._pieces, self._watchers = Pieces([]), []
         if (zero := sharding.zero_of(params)) is not None:
             self._zero = weakref.ref(zero)
         super().__init__(params, *args, **kwargs)
         self._forget()
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._backward:
+            self._backward.check_between_steps("half of a step cannot be copied")
+        return super().__getstate__()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_pieces" not in vars(self):  # A copy. Loading a state_dict comes here too.
-            self._pieces = Pieces(self.param_groups)
+            self._pieces, self._watchers = Pieces(self.param_groups), []
         self._pieces.restart()
+        if self._backward:
+            self._backward.restart()
         self._forget()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -77,12 +97,20 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not self._stepped():
+        if not (self._backward.finish() if self._backward else self._stepped()):
             self._stock_step()
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or fill them with zeros."""
+        if self._backward:
+            self._backward.zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
+
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that `torch.load(weights_only=True)` opens."""
+        if self._backward:
+            self._backward.check_between_steps("half of a step cannot be saved")
         self._make_groups_plain()  # A user may have assigned a Clip or a NumPy number.
         with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
             return super().state_dict()
@@ -130,8 +158,8 @@ class Optimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     @torch.compiler.disable  # The step is one kernel already, and tracing it would take minutes.
-    def _stepped(self) -> bool:
-        """Take the step, or change nothing."""
+    def _stepped(self, has_begun: bool = False) -> bool:
+        """Take the step, or change nothing. It `has_begun` if tensors stepped in backward."""
         traced, groups = is_tracing(), self.param_groups
         try:
             if not self._begin_step(traced):
@@ -142,7 +170,7 @@ class Optimizer(torch.optim.Optimizer):
         except Unsupported as obstacle:
             self._fall_back(obstacle)
             return False
-        is_dummy = self._counts_updates and not traced and self._is_dummy_step()
+        is_dummy = self._counts_updates and not (traced or has_begun) and self._is_dummy_step()
         if not is_dummy or self._layout.is_stock:  # torch counts it in each tensor's state.
             totals = take_step(works, self._zero() and self._peers(stepper))
             stepper.advance()

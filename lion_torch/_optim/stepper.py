@@ -62,17 +62,16 @@ class Stepper:
         return [batch for cohort in self._due for batch in cohort.batches]
 
     def prepare(
-        self, source: Source, groups: Sequence[Group]
+        self, source: Source, groups: Sequence[Group], only: list[bool] | None = None
     ) -> tuple[list[Work], dict[Tensor, State]]:
-        """The work, and the states that are new. All is checked, and nothing has changed yet."""
-        is_same = len(groups) == len(self.settings)
-        if not (is_same and all(map(Settings.follow, self.settings, groups))):
-            if any(batch.kind.by_rows for x in self._cohorts for batch in x.batches):
-                self._present = None  # The numbers decide that too.
-            self.read(source, groups)
+        """The work, and the states that are new. All is checked, and nothing has changed yet.
+
+        `only` says of each parameter whether it is to step. By default all with a gradient do.
+        """
+        self.follow(source, groups)
         params = [param for group in groups for param in group["params"]]
         grads = list(map(_GRAD, params))
-        present = list(map(is_not, grads, repeat(None)))
+        present = only or list(map(is_not, grads, repeat(None)))
         if present != self._present or len(self._due) > 1:
             self._sort(present)
         plans: list[Any] = [cohort.reuse(params, grads, source.state) for cohort in self._due]
@@ -80,14 +79,14 @@ class Stepper:
         if None in plans:
             model = self._model(source, groups, params)
             if self._present is None:  # A setting has followed the parameters' dtype.
-                return self.prepare(source, groups)
+                return self.prepare(source, groups, only)
             for at, cohort in enumerate(self._due):
                 if plans[at] is None:
                     plans[at], states = cohort.plan(model)
                     fresh |= states
         if len(self._cohorts) > 1 and self._have_come_to_overlap(params):
             self._shares_memory, self._present = True, None
-            return self.prepare(source, groups)
+            return self.prepare(source, groups, only)
         works = []
         for cohort, planned in zip(self._due, plans, strict=True):
             works += cohort.works(planned, groups, self.settings, source._counts_updates)
@@ -96,6 +95,14 @@ class Stepper:
     def advance(self) -> None:
         for cohort in self._due:
             cohort.advance()
+
+    def follow(self, source: Source, groups: Sequence[Group]) -> None:
+        """Take over the settings as they are now."""
+        is_same = len(groups) == len(self.settings)
+        if not (is_same and all(map(Settings.follow, self.settings, groups))):
+            if any(batch.kind.by_rows for x in self._cohorts for batch in x.batches):
+                self._present = None  # The numbers decide that too.
+            self.read(source, groups)
 
     def read(self, source: Source, groups: Sequence[Group]) -> list[Group]:
         """Check the settings, and return the groups in our own spelling."""

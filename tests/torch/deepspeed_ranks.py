@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -191,6 +192,16 @@ def a_subclass_takes_one_line(folder):
         engine_of(model, optim.AdamW(model.parameters()), 2, untested=False)
 
 
+def no_stage_steps_in_backward(folder):
+    for stage in (0, *STAGES):
+        optimizer = lion_torch.Lion((model := network()).parameters())
+        with mock.patch.object(dist, "is_initialized", bool):  # DeepSpeed may start the group.
+            lion_torch.step_in_backward(optimizer)
+        with pytest.raises(RuntimeError, match=r"step_in_backward.*DeepSpeed"):
+            train(engine_of(model, optimizer, stage), [0])
+        assert not optimizer.state
+
+
 SCENARIOS = {
     2: [
         elementwise_rules_resume_as_one_process,
@@ -201,6 +212,7 @@ SCENARIOS = {
         master_copies_without_zero_take_any_rule,
         eval_mode_reaches_the_model_and_resumes,
         a_subclass_takes_one_line,
+        no_stage_steps_in_backward,
     ]
 }
 

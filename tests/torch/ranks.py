@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from itertools import product
@@ -107,6 +108,49 @@ def fsdp2(folder):
         model = fully_shard(network(), mesh=mesh())
         optimizer = lion_torch.from_rule(rule, model.named_parameters(), **mode)
         train_beside_one_process(model, optimizer, network(), rule)
+
+
+def fsdp2_in_backward(folder):
+    """Two passes a step, of which FSDP2 reduces both or only the last."""
+    rules = LAMB.replace(clip=None), lion_core.Partition.muon(["^2"])
+    for rule, reduces_both in zip(rules, (True, False), strict=True):
+        models = [network(width=64), network(width=64)]
+        for model in models:
+            for module in (*model[1:], model):
+                fully_shard(module, mesh=mesh())
+            optimizer = lion_torch.from_rule(rule, model.named_parameters())
+            if is_early := model is models[1]:
+                lion_torch.step_in_backward(optimizer, accumulate=1 + reduces_both)
+            for each in range(6):
+                torch.manual_seed(each * 10 + dist.get_rank())
+                model.set_requires_gradient_sync(reduces_both or each % 2 == 1)
+                model(torch.randn(5, 4)).square().sum().backward()
+                if each % 2:
+                    assert each == 1 or all(x.grad is None for x in model.parameters()) == is_early
+                    optimizer.step()
+                    optimizer.zero_grad()
+        for param, twin in zip(*(model.parameters() for model in models), strict=True):
+            assert torch.equal(whole(param), whole(twin))
+
+
+def replicas_cannot_step_in_backward(folder):
+    model = DistributedDataParallel(network())
+    zero = ZeroRedundancyOptimizer(model.parameters(), lion_torch.AdamW)
+    flat = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    for optimizer in (*(optim.SGD(x.parameters()) for x in (model, flat)), zero.optim):
+        with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*fully_shard"):
+            lion_torch.step_in_backward(optimizer)
+    with pytest.raises(TypeError, match="ZeroRedundancyOptimizer"):
+        lion_torch.step_in_backward(zero)
+
+    for context in (nullcontext, DistributedDataParallel.no_sync):
+        optimizer = optim.SGD((model := network()).parameters())
+        with mock.patch.object(dist, "is_initialized", bool):  # The group comes after the call.
+            lion_torch.step_in_backward(optimizer)
+        wrapped = DistributedDataParallel(model)
+        with context(wrapped), pytest.raises(RuntimeError, match="only some of the 2 ranks"):
+            wrapped(torch.ones(5, 4)).sum().backward()
+        assert_same(model, network())
 
 
 def recorded_shards(folder):
@@ -722,6 +766,8 @@ SCENARIOS = {
         edits_of_sharded_int8_slots,
         zero_with_a_partition,
         eval_mode,
+        fsdp2_in_backward,
+        replicas_cannot_step_in_backward,
         checkpoint,
     ],
     3: [fsdp2, recorded_shards, matrices, own_rules, totals_over_the_model, int8_slots, checkpoint],
@@ -731,7 +777,7 @@ SCENARIOS = {
 UNAVAILABLE = (
     []
     if hasattr(torch.cpu.Stream, "record_event")
-    else [fsdp2, matrices, collectives, tensor_parallel_and_hsdp, eval_mode]
+    else [fsdp2, fsdp2_in_backward, matrices, collectives, tensor_parallel_and_hsdp, eval_mode]
 )
 
 

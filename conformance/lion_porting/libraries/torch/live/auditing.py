@@ -25,13 +25,14 @@ from lion_porting.audit import (
     is_elementwise,
 )
 from lion_torch._layers import weights_of
+from lion_torch._optim.optimizer import unwrapped
 
 from ..codec import step_of
 from . import declared, ranks
 from .declared import Place
 from .model import Model, parameter_names
-from .stock import counts_updates, stock_class, unwrapped, updates_of
-from .wrapping import around_step
+from .stock import counts_updates, stock_class, updates_of
+from .wrapping import around_step, keep_gradients
 
 _PATCHED = "_optimizer_patched_step_method"
 
@@ -82,6 +83,7 @@ class _TorchAudit(Audit):
         is_patched = hasattr(optimizer, _PATCHED)
         owner, name = (optimizer, _PATCHED) if is_patched else (self._inner, "step")
         self._on_close(around_step(owner, self._before, self._after, name))
+        self._on_close(keep_gradients(self._inner, lambda: True))
 
     def close(self) -> None:
         if not self._closed:

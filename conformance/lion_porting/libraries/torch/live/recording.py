@@ -17,12 +17,13 @@ from lion_engines.torch.arrays import to_array
 from lion_porting.trace import Observed, Recording, as_stock
 from lion_torch._optim import groups
 from lion_torch._optim.optimizer import Optimizer as OurOptimizer
+from lion_torch._optim.optimizer import unwrapped
 
 from ..codec import slots_of, step_of
 from .forward import Watcher, sketch
 from .model import Model, named_in_groups, parameter_names, stored
-from .stock import counts_updates, groups_of, tensor_rules_of, trained_of, unwrapped, updates_of
-from .wrapping import unwrap
+from .stock import counts_updates, groups_of, tensor_rules_of, trained_of, updates_of
+from .wrapping import keep_gradients, unwrap
 
 
 def record(
@@ -87,6 +88,7 @@ def record(
     # An lr scheduler wraps `step` in turn, and needs a bound method for that.
     optimizer.step = MethodType(recorded, optimizer)  # type: ignore[method-assign]
     recording._on_close(partial(unwrap, optimizer, recorded))
+    recording._on_close(keep_gradients(optimizer, lambda: not recording._skips()))
     return recording
 
 

@@ -20,9 +20,9 @@ from lion_porting.snapshot import (
 )
 from lion_torch._optim import migration
 from lion_torch._optim.groups import LR_FACTOR
+from lion_torch._optim.optimizer import unwrapped
 
 from ..codec import PLATEAU_COUNTS, counters_of
-from .stock import unwrapped
 
 #: A forecast takes every step, for every group.
 _MAX_FORECAST_WORK = 2**14

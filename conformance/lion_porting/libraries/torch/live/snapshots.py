@@ -32,12 +32,13 @@ from lion_porting.snapshot import (
     with_torch_clip,
 )
 from lion_porting.snapshot import Model as Restored
+from lion_torch._optim.optimizer import unwrapped
 
 from .. import codec
 from . import companions, schedulers
 from . import stock as _stock
 from .model import Model, State, assign, named_in_groups, state_of, stored
-from .stock import Stock, stock_of, unwrapped
+from .stock import Stock, stock_of
 
 
 class _Trained(NamedTuple):

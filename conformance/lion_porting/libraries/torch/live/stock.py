@@ -12,6 +12,7 @@ from lion_torch._drop_in.optimizer import DropIn
 from lion_torch._drop_in.spelling import default_eps1
 from lion_torch._optim import groups
 from lion_torch._optim.base import RuleOptimizer
+from lion_torch._optim.optimizer import unwrapped
 from lion_torch._optim.partition import Partitioned
 
 from .. import codec
@@ -38,17 +39,6 @@ _STOCK = {
     (path.split(".")[0], path.split(".")[-1]): Stock(kind, like, kind.dialects[like].counts)
     for path, (kind, like) in CLASSES.items()
 }
-
-# The wrappers that only hand calls on, and the attribute that holds the optimizer.
-_WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside accelerate's or Lightning's wrapper, or else the argument."""
-    for kind in type(optimizer).__mro__:
-        if kind.__name__ in _WRAPPERS:
-            return unwrapped(getattr(optimizer, _WRAPPERS[kind.__name__]))
-    return optimizer
 
 
 def stock_of(optimizer: Any) -> Stock | None:

@@ -38,6 +38,13 @@ def around_step(
     return partial(unwrap, optimizer, watched, name)
 
 
+def keep_gradients(optimizer: Any, when: Callable[[], bool]) -> Callable[[], None]:
+    """Have `step_in_backward` leave them for `step`. Returns what undoes it."""
+    watchers = getattr(optimizer, "_watchers", [])
+    watchers.append(when)
+    return partial(watchers.remove, when)
+
+
 def unwrap(optimizer: Any, wrapper: Callable[..., Any], name: str = "step") -> None:
     """A wrapper that another has wrapped since only hands calls on, until that one goes too."""
     _closed.add(wrapper)
