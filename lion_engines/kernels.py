@@ -8,6 +8,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lion_core._backend import (
@@ -106,12 +107,15 @@ def step(
 
 
 def measure(xla: Xla, ops: Any, batches: Sequence[Terms]) -> dict[str, Array]:
-    """In place of the dense `measure`."""
+    """In place of the dense `measure`. A batch is one wave: XLA compiles reads quickly."""
     found = []
     for own, numbers, tensors in batches:
         shared = scalars(xla, own.scalars, numbers) if own.scalars.code else {}
         operands = {name: [x[name] for x in tensors] for name in own.operands}
-        found += _waves(xla, own.schedule(speculate=False), operands, shared)
+        schedule = own.schedule(speculate=False)
+        if len(batches) == 1:  # There is no one to exchange with, and one call runs all loops.
+            schedule = replace(schedule, steps=tuple(schedule.loops))
+        found.append(_Wave(xla, schedule, _shapes(schedule, operands), operands, shared))
     runs = [(wave, iter(wave.layout.schedule.segments)) for wave in found]
     while due := [(wave, x) for wave, rest in runs if (x := wave.run_to_exchange(rest))]:
         for name, kind in {k: x for _, step in due for k, x in zip(*step, strict=True)}.items():
@@ -124,8 +128,12 @@ def measure(xla: Xla, ops: Any, batches: Sequence[Terms]) -> dict[str, Array]:
     return {name: wave.buffers[name][0][0] for name, wave in holders.items()}
 
 
+def _shapes(schedule: KernelSchedule, operands: Operands) -> list[tuple[int, ...]]:
+    return [tuple(x.shape) if schedule.rank else (math.prod(x.shape),) for x in operands["grad"]]
+
+
 def _waves(xla: Xla, schedule: KernelSchedule, operands: Operands, shared: Any) -> list["_Wave"]:
-    shapes = [tuple(x.shape) if schedule.rank else (math.prod(x.shape),) for x in operands["grad"]]
+    shapes = _shapes(schedule, operands)
     parts = [
         part
         for wave in waves(schedule, shapes, by_elements=bool(schedule.rank))

@@ -65,19 +65,17 @@ def model_totals(
     measure: Measure = measure,
 ) -> dict[str, Any]:
     """All totals of these jobs, each of which has its numbers. A backend may `measure` itself."""
-    batches: dict[tuple[Program, int], tuple[Numbers, list[dict[str, Any]]]] = {}
-    for (program, operands), own in zip(jobs, numbers, strict=True):
-        if program.totals:
-            batches.setdefault((program.generic, id(own)), (own, []))[1].append(operands)
     totals: dict[str, Any] = {}
-    for number in round_numbers(program.rounds for program, _ in batches):
-        due = [
-            Terms(program.rounds[number], {**own, **totals}, tensors)
-            for (program, _), (own, tensors) in batches.items()
-            if number in program.rounds
-        ]
+    for number in round_numbers(x.rounds for x in dict.fromkeys(x.program.generic for x in jobs)):
+        batches: dict[tuple[Round, int], Terms] = {}
+        for (program, operands), given in zip(jobs, numbers, strict=True):
+            if own := program.generic.rounds.get(number):
+                if (key := (own, id(given) if own.scalars.inputs else 0)) not in batches:
+                    batches[key] = Terms(own, {**given, **totals}, [])
+                batches[key].tensors.append(operands)
+        due = batches.values()
         by_work = ([x for x in due if x.round.work == work] for work in ("float32", "float64"))
-        totals |= joined(ops, *(measure(ops, own) if own else {} for own in by_work))
+        totals |= joined(ops, *(measure(ops, each) if each else {} for each in by_work))
     return totals
 
 
