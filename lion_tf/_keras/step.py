@@ -5,6 +5,7 @@ if that changes. Keras would decay before the step, clip with sparse repeats unm
 replicas inside the branch on accumulation, where an all-reduce cannot be.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -184,7 +185,7 @@ class RuleStep(keras.optimizers.Optimizer):
 
     def _plan(self, variables: list[Any]) -> _Plan:
         tensors, weights, small = self._tensors(), [], []
-        for at in map(self._get_variable_index, variables):
+        for at in (places := list(map(self._get_variable_index, variables))):
             variable, tensor = self._trainable_variables[at], tensors[at]
             program, found = tensor.program, self._slots_of(variable)
             for name, dtype in program.slots.items():
@@ -197,10 +198,21 @@ class RuleStep(keras.optimizers.Optimizer):
             held = {"param": variable} | {name: found[name] for name in full}
             weights.append(Weight(describe(variable), rule, held))
             small.append({name: (found[name], program.slots[name]) for name in program.axes})
+        _check_repeats(tensors, places)
         is_partial = len(variables) < sum(map(is_updated, self._trainable_variables))
         if (shared := shared_of(self._rule(), tensors)).names != list(self._own.shared):
             raise slots_changed(self._own.shared)
         return _Plan(BACKEND.stepper(weights, shared, is_partial), small)
+
+
+def _check_repeats(tensors: list[Tensor], places: list[int]) -> None:
+    """A variable may take two turns in a step, unless a total reads what the first one changes."""
+    for tensor in (tensors[at] for at, turns in Counter(places).items() if turns > 1):
+        if any(x.operands != ["grad"] for x in tensor.program.rounds.values()):
+            raise ValueError(
+                f"{tensor.path!r} is listed twice, but its rule sums over the model: "
+                "list it once, with the sum of its gradients"
+            )
 
 
 def shared_of(rule: Rule, tensors: list[Tensor]) -> SharedSlots:

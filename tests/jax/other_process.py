@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import lion_jax
 from lion_core import SGD, Adafactor, Adagrad, Clip, Lamb, Lion, Muon, Partition, Schedule
 from lion_jax import optax
+from tests.support.over_model import PACED, PooledRows
 from tests.support.own_rules import NovoGrad, RowsAndColumns
 
 from .helpers import (
@@ -190,7 +191,8 @@ def inside_shard_map():
         return jax.jit(jax.shard_map(run, mesh=mesh, in_specs=shards, out_specs=shards))
 
     assert_same_tree(first_step(Lion())(params, stream), reference(Lion(), params, stream)[0])
-    for rule in (Lamb(), Lion(clip=Clip(global_norm=1.0)), Adafactor(), Lion(slot_dtype="int8")):
+    clipped, coded = Lion(clip=Clip(global_norm=1.0)), Lion(slot_dtype="int8")
+    for rule in (Lamb(), clipped, Adafactor(), coded, PACED):
         with pytest.raises(ValueError, match="only a shard of 'w'"):
             first_step(rule)(params, stream)
 
@@ -229,6 +231,8 @@ def checks(folder):
             each_matrix_has_one_owner, AxisType.Auto, (None, "x")
         ),
         "Adafactor": partial(along_axes, Adafactor(), AxisType.Auto, MODEL),
+        "shared slots, automatic": partial(along_axes, PooledRows(), AxisType.Auto, MODEL),
+        "shared slots, explicit": partial(along_axes, PACED, AxisType.Explicit, MODEL),
         "eager shards": norm_over_two_shards,
         "uneven shards": uneven_and_empty_shards,
         "data parallel": clipping_after_the_all_reduce,

@@ -20,6 +20,7 @@ SLOW = [
     "Muon beside AdamW",
     "one owner, explicit",
     "one owner, half replicated",
+    "shared slots, automatic",
     "uneven shards",
 ]
 

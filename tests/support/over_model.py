@@ -43,6 +43,24 @@ class PooledRows(ex.Rule, name="tests.PooledRows"):
         return -self.lr * g / (s.path + abs(s.rows))
 
 
+class Paced(ex.Rule, name="tests.Paced"):
+    """One total, and so quick to compile. One shared slot needs it, and the other does not."""
+
+    start: float = 0.5
+
+    @property
+    def slots(self):
+        shared = {"path": ex.Slot(self.start, shared=True), "elapsed": ex.Slot(shared=True)}
+        return {"m": ex.Slot(), **shared}
+
+    def update(self, p, g, s):
+        s.m = 0.9 * s.m + g
+        s.path = s.path + self.lr * ex.sum(abs(s.m * p), over="model")
+        s.elapsed = s.elapsed + self.lr
+        return -s.elapsed * s.m / s.path
+
+
+PACED = Paced(0.25)
 CLIP = lion_core.Clip(global_norm=2.0)
 POOLED = Pooled(clip=CLIP, weight_decay=0.1, no_decay=["bias"])
 PARTS = lion_core.Partition(
