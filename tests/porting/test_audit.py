@@ -12,6 +12,7 @@ from torch import nn, optim
 
 import lion_core
 import lion_torch
+from tests.support.timm_optim import resolve_name
 
 from .audited import EVERY, assert_faults, audited, loss_of, matrices, network, slow, train
 
@@ -106,9 +107,9 @@ def test_a_closure_and_a_hook_that_clips_pass():
     ],
 )
 def test_other_libraries_pass(path, resume):
-    module, _, name = path.rpartition(".")
-    model = network()
-    kind = getattr(pytest.importorskip(module), name)
+    if path.startswith("bitsandbytes"):
+        pytest.importorskip("bitsandbytes")
+    model, kind = network(), resolve_name(path)
     with torch.compiler.set_stance("force_eager"):
         optimizer = kind(model.parameters(), lr=1e-3, weight_decay=0.1)
         assert_passed(audited(optimizer, model, resume=resume))
