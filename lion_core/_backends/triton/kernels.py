@@ -126,7 +126,9 @@ def _row(ops: TextOps, kernel: Kernel, arrays: _Arrays, shared: dict[str, Any]) 
             for name, result in kernel.body(ops, shared | values).items():
                 if name in running:
                     total, (reduce, join, _) = running[name], _REDUCTIONS[kinds[name]]
-                    terms = f"tl.where({inside}, {result}, 0).to({type_of(total.dtype)})"
+                    # With a 0 that it can see, LLVM packs a sum of flags into bits, on the stack.
+                    zero = "_size0 >> 31" if kinds[name] == "reduce_sum" else 0
+                    terms = f"tl.where({inside}, {result}, {zero}).to({type_of(total.dtype)})"
                     part = f"{reduce}(tl.reshape({terms}, ({_THREADS}, {lanes})), 1)"
                     ops.line(f"{total} = {join.format(total, part)}")
                 else:  # A sum that varies along the only axis has one term.
@@ -165,7 +167,6 @@ def _nest(
         return " & ".join(f"({index(axis)} < {size})" for axis, size in sizes.items()) or "None"
 
     def branch(aligned: bool) -> None:
-        arrays.address.cache_clear()
         width = f"tl.multiple_of(_size{last} & -{lanes}, {lanes})" if aligned else f"_size{last}"
         width = str(ops.assign(width, ""))
 
@@ -214,5 +215,6 @@ def _nest(
 
     with ops.block(f"if {arrays.are_aligned(along)} & ((_size{last} & {lanes - 1}) == 0)"):
         branch(aligned=True)
+    arrays.address.cache_clear()  # Some were worked out inside that branch.
     with ops.block("else"):
         branch(aligned=False)
