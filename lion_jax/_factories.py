@@ -21,6 +21,7 @@ __all__ = [
     "adam",
     "adamax",
     "adamw",
+    "ademamix",
     "lamb",
     "lion",
     "muon",
@@ -31,6 +32,39 @@ __all__ = [
     "sgd",
     "yogi",
 ]
+
+
+def ademamix(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    b3: Scalar = DEFAULT,
+    alpha: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    eps_root: Scalar = DEFAULT,
+    mu_dtype: DTypeLike | None = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    beta3_warmup: Scalar | None = DEFAULT,
+    alpha_warmup: Scalar | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """AdamW with a second, far slower momentum, with its authors' formula and defaults.
+
+    `lion_core.AdEMAMix` describes the arguments and has the defaults. With `like="optax"` it
+    computes what `optax.contrib.ademamix` does.
+    """
+    return build(lion_core.AdEMAMix, locals())
 
 
 def adadelta(

@@ -21,6 +21,7 @@ _serializable = keras.saving.register_keras_serializable(package="lion_tf")
 
 __all__ = [
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -36,6 +37,43 @@ __all__ = [
     "RMSprop",
     "Yogi",
 ]
+
+
+@_serializable
+class AdEMAMix(RuleOptimizer):
+    """AdamW with a second, far slower momentum, with its authors' formula and defaults.
+
+    `lion_core.AdEMAMix` describes the arguments and has the defaults.
+    """
+
+    _kind = lion_core.AdEMAMix
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float | Schedule = DEFAULT,
+        beta_2: float | Schedule = DEFAULT,
+        beta_3: float | Schedule = DEFAULT,
+        alpha: float | Schedule = DEFAULT,
+        beta3_warmup: float | Schedule | None = DEFAULT,
+        alpha_warmup: float | Schedule | None = DEFAULT,
+        epsilon: float | Schedule = DEFAULT,
+        weight_decay: float | Schedule | None = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_root: float | Schedule = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float | Schedule = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
 
 
 @_serializable

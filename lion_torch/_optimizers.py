@@ -17,6 +17,7 @@ SlotDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
 
 __all__ = [
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -32,6 +33,47 @@ __all__ = [
     "RMSprop",
     "Yogi",
 ]
+
+
+class AdEMAMix(RuleOptimizer):
+    """AdamW with a second, far slower momentum, with its authors' formula and defaults.
+
+    `lion_core.AdEMAMix` describes the arguments and has the defaults. pytorch_optimizer's
+    `t_alpha_beta3` is `alpha_warmup` and `beta3_warmup`. pytorch_optimizer's `weight_decouple=True`
+    is `decay='decoupled'`.
+    """
+
+    _kind = lion_core.AdEMAMix
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Schedule | Tensor = DEFAULT,
+        betas: tuple[float | Schedule, float | Schedule, float | Schedule] = DEFAULT,
+        alpha: float | Schedule = DEFAULT,
+        beta3_warmup: float | Schedule | None = DEFAULT,
+        alpha_warmup: float | Schedule | None = DEFAULT,
+        eps: float | Schedule = DEFAULT,
+        weight_decay: float | Schedule = DEFAULT,
+        *,
+        like: str | None = None,
+        eps_root: float | Schedule = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float | Schedule = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        t_alpha_beta3: float | None = DEFAULT,
+        weight_decouple: bool = DEFAULT,
+    ) -> None:
+        super().__init__(params, locals())
 
 
 class Adadelta(RuleOptimizer):

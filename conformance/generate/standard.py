@@ -103,7 +103,7 @@ def _alternatives(rule: Rule) -> Iterator[tuple[str, str, Any]]:
         elif about.check is flag:
             yield f"no-{setting}" if current else setting, setting, not current
         elif about.term and not current:
-            yield setting, setting, 0.1
+            yield setting, setting, 5.0 if setting.endswith("warmup") else 0.1
 
 
 def _parameters_differ(a: Vector, b: Vector) -> bool:

@@ -20,7 +20,7 @@ def random_rule(rng, name):
 
     choices = {
         "lr": 10 ** rng.uniform(-5, 0),
-        "betas": (rate(), rate()),
+        "betas": tuple(rate() for _ in range(3 if name == "AdEMAMix" else 2)),
         "alpha": rate(),
         "momentum": rate(),
         "eps": 10 ** rng.uniform(-10, -2),

@@ -242,9 +242,10 @@ def _new_values(
         vars(own).update(given | options)
         return formula.evaluate(rule, own, p, g, old, step)
 
-    rate, given = decay, dict[str, Any](decay="decoupled") if rule.decay == "cautious" else {}
-    if given and decay.known is None:
-        rate = where(sign(evaluated(0)["update"]) * p > 0, 0, decay)
+    given: dict[str, Any] = {"decay": "decoupled"} if rule.decay == "cautious" else {}
+    rate, bare = decay, evaluated(0) if given and decay.known is None else {}
+    if bare:
+        rate = where(sign(bare["update"]) * p > 0, 0, decay)
         given["weight_decay"] = MaskedSymbol(rate, decay)
 
     # Of a class and the parents whose `update` it calls, the first that reads the decay applies it.
@@ -253,6 +254,8 @@ def _new_values(
         reads_decay = decay.known is None and decay.node in ordered(_nodes(new).values(), {g.node})
         if reads_decay:
             break
+    if any(name[0] == "_" and x is not _nodes(new).get(name) for name, x in _nodes(bare).items()):
+        raise formula.mistake(rule, "no sum over the model may read a cautious weight decay")
     if rule.decay in ("decoupled", "cautious") and not reads_decay:
         new["update"] = where(decay == 0, new["update"], new["update"] - lr * rate * p)
     is_l2_too = rule.decay == "l2" and reads_decay

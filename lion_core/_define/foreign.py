@@ -1,5 +1,6 @@
 """The options of torch.optim and other torch packages, as they appear in arguments and groups."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ import ml_dtypes
 
 from .._clip import Clip
 from .._rule import Rule
-from .._rules import Adafactor, Adam, AdamW, Lamb, Lion, Prodigy
+from .._rules import Adafactor, Adam, AdamW, AdEMAMix, Lamb, Lion, Prodigy
 from .._util.checks import Several, flag
 from .._util.dtypes import HALF, to_numpy
 from .dialect import Dialect
@@ -24,6 +25,9 @@ _UNSUPPORTED = {
     "decoupled_weight_decay": False,
     "cautious_wd": False,
     "cautious_factor": 1.0,
+}
+_UNSUPPORTED_IN: dict[type[Rule], dict[str, Any]] = {
+    AdEMAMix: dict.fromkeys(("fixed_decay", "cautious", "stable_adamw"), False)
 }
 _PRODIGY_FIRST = ["betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate"]
 _PRODIGY_FIRST += Prodigy()._shared
@@ -49,7 +53,7 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
     if issubclass(kind, Lamb) and "max_grad_norm" in rest:
         limit = rest.pop("max_grad_norm")
         ours["clip"] = None if limit is None else Clip(global_norm=limit)
-    for name, harmless in _UNSUPPORTED.items():
+    for name, harmless in (_UNSUPPORTED | _UNSUPPORTED_IN.get(kind, {})).items():
         if name not in kind._settings() and rest.pop(name, harmless) != harmless:
             raise ValueError(f"{kind.__name__} does not support {name}={options[name]!r}")
     return rest | ours
@@ -72,6 +76,18 @@ def optional_slots(rule: Rule) -> set[str]:
     """Those that a stock optimizer's state may lack. A momentum starts when it rises from 0."""
     is_idle = isinstance(rule, Prodigy) and not rule.betas[0]
     return {"momentum_buffer", *rule._shared, *["exp_avg"] * is_idle}
+
+
+def respelled(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A tensor's state with our names, if AdEMAMix's authors' class has made it.
+
+    That has no fast momentum where `b1` is 0. Then no step reads the last one, so any will do.
+    """
+    if not state.keys() >= {"exp_avg_fast", "exp_avg_slow"}:
+        return state
+    rest = dict(state)
+    fast = rest.pop("exp_avg_fast")
+    return rest | {"exp_avg": copy.deepcopy(state["exp_avg_slow"]) if fast is None else fast}
 
 
 def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,6 +131,8 @@ def implied_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any
     """The options that a saved group does not name, because its library has no other formula."""
     if is_from_torch(group):
         library = "torch"
+    elif "alpha_warmup" in group and kind is AdEMAMix:
+        return {"decay": "decoupled"}
     elif "lr_in_momentum" in group:  # timm's RMSpropTF
         library = "timm"
     else:
@@ -130,9 +148,10 @@ def _take_spelled(kind: type[Rule], rest: dict[str, Any]) -> dict[str, Any]:
     """What the dialects list under `names` and `options`."""
     settings, ours, asked_by = kind._settings(), {}, dict[str, str]()
     for dialect in dialects_of(kind).values():
+        named = {name: rest.pop(name) for name in {*dialect.names.values()} & rest.keys()}
         for setting, name in dialect.names.items():
-            if name in rest:
-                ours[setting] = settings[setting].check(name, rest.pop(name))
+            if name in named:
+                ours[setting] = settings[setting].check(name, named[name])
         for (setting, value), asked in dialect.options.items():
             for name in asked.keys() & rest.keys():
                 if name == setting and not isinstance(rest[name], bool):

@@ -8,6 +8,7 @@ from typing import Any
 from .._util.checks import DEFAULT
 from .definition import Definition
 from .dialect import Dialect
+from .registry import BUILT_IN
 from .settings import numbers_in
 
 #: The names that a library uses in every optimizer. A pair takes two arguments.
@@ -27,7 +28,10 @@ def argument_names(kind: type[Definition], library: str) -> dict[str, tuple[str,
     names: dict[str, tuple[str, ...]] = {name: (own.get(name, name),) for name in settings}
     for name, usual in USUAL.get(library, {}).items():
         free = name in settings and name not in own and settings.keys().isdisjoint(usual)
-        if free and len(usual) == getattr(settings[name].check, "length", 1):
+        length = getattr(settings[name].check, "length", 1) if free else 0
+        if (name, length) == ("betas", 3) and kind in BUILT_IN.values():  # Users' keep "betas".
+            usual += (usual[0].replace("1", "3"),)
+        if len(usual) == length:
             names[name] = usual
     return names
 

@@ -5,6 +5,7 @@ from .adafactor import Adafactor
 from .adagrad import Adagrad
 from .adam import Adam, AdamW
 from .adamax import Adamax
+from .ademamix import AdEMAMix
 from .lamb import Lamb
 from .lion import Lion
 from .muon import Muon
@@ -17,6 +18,7 @@ from .yogi import Yogi
 
 __all__ = [
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",

@@ -211,7 +211,7 @@ def _advanced(slots: Slots, count: Any, part: Part) -> dict[str, Any]:
         return fields | {"count": count, "rule_id": rule_id}
     if isinstance(part.state, states.RoundingCount):
         return {"count": part.state.count + 1}
-    if name := part.count_field:
+    for name in part.count_fields:
         fields[name] = optax.safe_int32_increment(getattr(part.state, name))
     return fields
 
@@ -235,7 +235,9 @@ def _lacks_a_count(tx: Transformation, parts: list[Part]) -> bool:
 def _schedule_counts(parts: list[Part]) -> dict[str, Any]:
     """optax keeps one for each schedule, which a user may set apart from the others."""
     names = {"learning_rate": "lr"}
-    return {names.get(name, name): p.state.count for p in parts for name in p.scheduled}
+    slow = [p.state.count_m2 for p in parts if "count_m2" in p.count_fields]
+    counts = {name: count for count in slow for name in ("beta3", "alpha")}
+    return counts | {names.get(name, name): p.state.count for p in parts for name in p.scheduled}
 
 
 def _stored_as(new: Any, old: Any) -> Any:

@@ -104,6 +104,11 @@ class Part(NamedTuple):
         return _COUNTS.get(self.kind)
 
     @property
+    def count_fields(self) -> list[str]:
+        """AdEMAMix's state has a second one, which indexes the schedules of `b3` and `alpha`."""
+        return [x for x in (self.count_field, "count_m2") if x and hasattr(self.state, x)]
+
+    @property
     def scheduled(self) -> list[str]:
         """The arguments that a schedule of optax's moves."""
         injected = list(getattr(self.state, "hyperparams_states", ()))

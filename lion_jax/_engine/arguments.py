@@ -32,7 +32,7 @@ ScalarOrSchedule = Scalar | Callable[[Any], Any]
 #: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
 _SCHEDULED = ("learning_rate", "weight_decay")
 #: Numbers whose default is None.
-_OPTIONAL = ("reference_lr", "beta3", "growth_rate")
+_OPTIONAL = ("reference_lr", "beta3", "growth_rate", "alpha_warmup", "beta3_warmup")
 
 #: Stands in a rule for a number that arrives at run time. Every setting accepts it, and as it is
 #: not 0, the formula and the slots are the same whatever that number turns out to be.

@@ -56,7 +56,7 @@ def read(
             its_state = without_absent(state_dict["state"].get(key) or {})
             if its_state and not _groups.is_inert(param):
                 if _is_stock(saved):
-                    its_state = _from_stock(path, param, own, saved, its_state)
+                    its_state = _from_stock(path, param, own, saved, foreign.respelled(its_state))
                 state[param] = _state.loaded(path, param, own, its_state)
     pairs = zip(saved_groups, new_groups, strict=True)
     if stock := [merged for saved, merged in pairs if _is_stock(saved)]:
@@ -103,7 +103,7 @@ def _merge(kind: type[Rule], group: Group, saved: Mapping[str, Any]) -> tuple[Gr
 
 
 def _from_stock(
-    path: str, param: Tensor, rule: Rule, group: Mapping[str, Any], saved: State
+    path: str, param: Tensor, rule: Rule, group: Mapping[str, Any], saved: Mapping[str, Any]
 ) -> State:
     """One tensor's state in a stock optimizer, if that was one of the same kind."""
     found = {name for name, value in saved.items() if name != "step" and value is not None}

@@ -9,6 +9,7 @@ from functools import partial
 
 import lion_pytorch
 import pytest
+import pytorch_optimizer
 import torch
 from torch import nn, optim
 from torch.distributed import checkpoint as dcp
@@ -66,6 +67,7 @@ def path(tmp_path):
         partial(lion_torch.Lamb, fused=False),
         partial(lion_torch.optim.AdamW, clip=Clip(value=0.01), kahan=True),
         lion_pytorch.Lion,
+        pytest.param(partial(pytorch_optimizer.AdEMAMix, t_alpha_beta3=5), id="AdEMAMix"),
     ],
 )
 def test_each_optimizer_with_ties_buffers_frozen_tensors_and_groups(path, make):
@@ -86,6 +88,17 @@ def test_other_dtypes_and_our_partition(path, dtype):
     named = [(n, p) for n, p in model.named_parameters() if p.requires_grad]
     live = saved(path, lambda *a, lr: lion_torch.from_rule(rule, named, fused=False), model=model)
     assert_same_run(convert(path, clip=None), live)
+
+
+def test_the_layout_of_ademamixs_authors(path):
+    live = saved(path, partial(lion_torch.AdEMAMix, alpha_warmup=9, fused=False))
+    its = (file := torch.load(path))["optimizer"]
+    kept = "params lr betas eps alpha beta3_warmup alpha_warmup weight_decay".split()  # noqa: SIM905
+    its["param_groups"] = [{key: x[key] for key in kept} for x in its["param_groups"]]
+    for state in its["state"].values():
+        state["exp_avg_fast"] = state.pop("exp_avg")
+    torch.save(file, path)
+    assert_same_run(convert(path, order="model", clip=None), live)
 
 
 def test_slots_in_8_bits(path):

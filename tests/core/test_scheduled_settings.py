@@ -105,6 +105,17 @@ def test_a_schedule_that_does_not_fit_is_refused(kind, settings, message):
         kind(**settings)
 
 
+class DecayInASum(ex.Rule, name="tests.DecayInASum"):
+    def update(self, p, g, s):
+        d = g + self.weight_decay * p
+        return -self.lr * d / ex.sum(d, over="model")
+
+
+def test_cautious_decay_is_refused_where_its_mask_would_depend_on_itself():
+    with pytest.raises(TypeError, match="no sum over the model may read a cautious"):
+        run(DecayInASum(weight_decay=0.1, decay="cautious"))
+
+
 class OwnChoices(ex.Rule, name="tests.OwnChoices"):
     decay: Literal["l2", "decoupled"] = "decoupled"
 

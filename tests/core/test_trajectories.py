@@ -1,16 +1,17 @@
 """The rules against their papers' formulas in fractions, which share no code with `lion_core`.
 
-All is exact but for square roots, which have 40 digits. A formula is a generator that takes the
-start, the gradients and the lrs, and yields the tensor after each step.
+All is exact but for square roots, which have 40 digits, and logarithms, which have 28. A formula is
+a generator that takes the start, the gradients and the lrs, and yields the tensor after each step.
 """
 
 import math
+from decimal import Decimal
 from fractions import Fraction as F
 
 import numpy as np
 import pytest
 
-from lion_core import SGD, Adagrad, Adam, AdamW, Lamb, Lion, RMSprop, Schedule, Yogi
+from lion_core import SGD, Adagrad, Adam, AdamW, AdEMAMix, Lamb, Lion, RMSprop, Schedule, Yogi
 from tests.support.rules import BUILT_IN
 
 from .helpers import after, train
@@ -59,6 +60,18 @@ def adam(p, steps, l2=0, decoupled=0, cautious=False):
         m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g**2
         direction = m / (1 - B1**t) / (sqrt(v / (1 - B2**t)) + F(1, 10**8))
         p = p - lr * (direction + decoupled * (decaying(p, direction) if cautious else p))
+        yield p
+
+
+def ademamix(p, steps):
+    """The slow momentum's half-life, `log(1/2) / log(b3) - 1`, rises evenly in four steps."""
+    m = slow = v = 0
+    first, last = (Decimal("0.5").ln() / Decimal(b).ln() - 1 for b in ("0.9", "0.9999"))
+    for t, g, lr in steps:
+        b3 = F(Decimal("0.5") ** (1 / (first + (last - first) * min(t, 4) / 4 + 1)))
+        m, v, slow = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g**2, b3 * slow + (1 - b3) * g
+        mixed = m / (1 - B1**t) + 2 * min(F(t, 3), 1) * slow
+        p = p - lr * (mixed / (sqrt(v / (1 - B2**t)) + F(1, 10**8)) + WD * p)
         yield p
 
 
@@ -128,6 +141,7 @@ PAPERS = [
     (Lamb, {}, lamb, {}),
     (Lamb, CAUTIOUS | {"trust_ratio": "if_decayed"}, cautious_lamb, {}),
     (SGD, CAUTIOUS | {"momentum": Schedule(warmup_steps=3, peak=0.9)}, scheduled_sgd, {}),
+    (AdEMAMix, {"alpha_warmup": 3, "beta3_warmup": 4}, ademamix, {}),
     (Yogi, {}, yogi, {}),
     (Adagrad, {}, adagrad, {}),
     (RMSprop, {}, rmsprop, {}),

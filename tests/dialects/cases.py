@@ -17,6 +17,7 @@ from lion_core import (
     Adagrad,
     Adam,
     AdamW,
+    AdEMAMix,
     Clip,
     Lamb,
     Lion,
@@ -24,6 +25,7 @@ from lion_core import (
     Prodigy,
     RMSprop,
     Rule,
+    Schedule,
     Yogi,
 )
 from lion_core._define import spelling
@@ -60,6 +62,7 @@ class Case:
 _EXACT = {checks.decay_rate: 0.75, checks.fraction: 0.75, checks.whole_number: 4}
 _EXACT |= dict.fromkeys([checks.non_negative, checks.positive, checks.finite], 0.125)
 _EXACT_BY_NAME = {"lr": 2**-6, "eps": 2**-20, "threshold": 4.5}
+_EXACT_BY_NAME |= dict.fromkeys(("alpha_warmup", "beta3_warmup"), 6.0)
 #: Their cases are written out below.
 _BY_HAND = ("timm", "lion-pytorch")
 
@@ -232,6 +235,10 @@ def _optax_cases():
     yield case(SGD, momentum=0.9)
     yield case(SGD, momentum=0.9, nesterov=True)
     yield case(Yogi, *betas, eps=1e-5)
+    rising = Schedule(warmup_steps=4, start=0.5, peak=0.875)
+    theirs = dict.fromkeys(("b3", "alpha"), optax.linear_schedule(0.5, 0.875, 4))
+    rule = AdEMAMix(betas=(0.9, 0.999, rising), alpha=rising)
+    yield Case(rule, partial(run_optax, optax.contrib.ademamix, rule.lr, **theirs))
     yield case(Adagrad, initial_accumulator_value=0.0, eps=1e-4)
     yield case(RMSprop, {"alpha": 0.8}, {"decay": 0.8}, momentum=0.9)
     yield case(RMSprop, centered=True, momentum=0.5)

@@ -1,6 +1,7 @@
 """optax's spelling of a rule, and the errors for what does not fit."""
 
 import inspect
+from pkgutil import resolve_name
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +33,15 @@ def rule_of(optimizer):
 def test_a_factory_takes_every_setting_and_starts_as_optax_does(name):
     factory = getattr(lion_jax, name.lower())
     ours = inspect.signature(factory).parameters
-    names = OUR_NAMES | (RMSPROP_NAMES if name == "RMSprop" else {})
+    names = OUR_NAMES | (RMSPROP_NAMES if name == "RMSprop" else {}) | {"b3": "betas"}
     settings = {names.get(n, n) for n, about in ours.items() if about.default is DEFAULT}
     assert settings - {"mu_dtype", "accumulator_dtype"} == set(BUILT_IN[name]._settings())
     assert rule_of(factory()) == BUILT_IN[name]()
     assert isinstance(factory(), optax.GradientTransformationExtraArgs)
 
-    stock = list(inspect.signature(getattr(optax, name.lower())).parameters)
+    stock = list(
+        inspect.signature(resolve_name(BUILT_IN[name].dialects["optax"].optimizer)).parameters
+    )
     *positional, last = [n for n, about in ours.items() if about.kind != about.KEYWORD_ONLY]
     assert (positional, last) == (stock[: len(positional)], "weight_decay")
     assert len(positional) >= 3

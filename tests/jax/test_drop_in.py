@@ -43,6 +43,7 @@ CALLS = calls(
     ("adadelta", {"learning_rate": None, "weight_decay": 0.1, "weight_decay_mask": MASK}),
     ("adamw", {"learning_rate": DECAY, "weight_decay": DECAY, "mask": MASK, "nesterov": True}),
     ("rmsprop", {"learning_rate": DECAY, "momentum": 0.5, "nesterov": True, "centered": True}),
+    ("contrib.ademamix", {"b3": DECAY, "alpha": DECAY, "weight_decay": 0.1, "mask": MASK}),
     ("sgd", {"learning_rate": -0.1, "momentum": 0.0}),
 ) + calls(
     ("adagrad", {"initial_accumulator_value": 0.0, "eps": 0.1}),
@@ -132,6 +133,20 @@ def test_16_bit_state_and_updates_have_optaxs_dtypes(name, grad_dtype):
     assert types_of(after_a_step(nearest)) == theirs
     if name not in ("adadelta", "adafactor", "adagrad", "rmsprop", "sgd"):
         assert types_of(after_a_step(default)) == theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ademamix_has_optaxs_dtypes_and_follows_its_second_count(dtype):
+    ours, theirs = both("contrib.ademamix", alpha=DECAY, mu_dtype="bfloat16")
+    params, stream = problem(dtype, ONE, steps=3)
+    moments, *rest = theirs.init(params)
+    state = moments._replace(count_m2=jnp.int32(3)), *rest
+    new, expected = (train(x, params, stream, state=state) for x in (ours, theirs))
+    assert types_of(new) == types_of(expected)
+    assert (new[1][0].count, new[1][0].count_m2) == (3, 6)
+    if dtype == "float32":
+        assert_close(new, expected)
 
 
 def test_a_wider_gradient_widens_the_slots_that_it_does_in_optax():

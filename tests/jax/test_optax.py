@@ -1,5 +1,7 @@
 """Inside optax's wrappers, and beside its own optimizers."""
 
+from pkgutil import resolve_name
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +19,15 @@ LION = Lion(0.1, weight_decay=0.1)
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("name", [name.lower() for name in SHAPELESS])
+@pytest.mark.parametrize("name", SHAPELESS)
 def test_like_optax_follows_the_stock_optimizer(name):
+    path = SHAPELESS[name].dialects["optax"].optimizer
     params, stream = problem(shapes=ONE)
     schedule = optax.linear_schedule(0.1, 0.01, 3)
-    actual, _ = train(getattr(lion_jax, name)(schedule, like="optax"), params, stream)
-    expected, _ = train(getattr(optax, name)(schedule), params, stream)
+    actual, _ = train(
+        getattr(lion_jax, path.split(".")[-1])(schedule, like="optax"), params, stream
+    )
+    expected, _ = train(resolve_name(path)(schedule), params, stream)
     # optax's 1 - 0.999**t loses all but five digits in float32.
     distance = np.abs(expected["kernel"] - params["kernel"]).max()
     np.testing.assert_allclose(actual["kernel"], expected["kernel"], atol=2e-5 * distance, rtol=0)

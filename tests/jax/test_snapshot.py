@@ -1,6 +1,7 @@
 """Snapshots and traces: optax's own states, tensors without slots, and the end of a recording."""
 
 from functools import partial
+from pkgutil import resolve_name
 
 import jax
 import numpy as np
@@ -44,7 +45,8 @@ def test_a_masked_tensor_is_left_out(rule):
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", [n for n, kind in SHAPELESS.items() if "optax" in kind.dialects])
 def test_a_stock_state_gives_its_slots_to_a_trace_and_a_snapshot_and_takes_them(name, tmp_path):
-    rule, stock = BUILT_IN[name](0.1, like="optax"), getattr(optax, name.lower())(0.1)
+    rule = BUILT_IN[name](0.1, like="optax")
+    stock = resolve_name(rule.dialects["optax"].optimizer)(0.1)
     start, stream = problem(shapes={"kernel": (3, 5)}, steps=2)
     with lion_jax.record(stock, tmp_path, rule) as recorded:
         params, state = train(recorded, start, stream)

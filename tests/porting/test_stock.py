@@ -9,6 +9,7 @@ import lion_pytorch
 import numpy as np
 import optax
 import pytest
+import pytorch_optimizer
 import torch
 from lion_pytorch import cautious_lion
 
@@ -68,6 +69,9 @@ TORCH = {
     "timm Lion": from_timm("lion", "Lion", caution=True, corrected_weight_decay=True),
     "timm Lamb": from_timm("lamb", "Lamb"),
     "timm RMSpropTF": from_timm("rmsprop_tf", "RMSpropTF", momentum=0.9, centered=True),
+    "pytorch_optimizer AdEMAMix": partial(
+        pytorch_optimizer.AdEMAMix, t_alpha_beta3=5, weight_decouple=True, maximize=True
+    ),
     "lion-pytorch": partial(lion_pytorch.Lion, decoupled_weight_decay=True),
     "lion-pytorch cautious": partial(cautious_lion.Lion, cautious_factor=0.5),
 }

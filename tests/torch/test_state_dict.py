@@ -5,6 +5,7 @@ import inspect
 
 import lion_pytorch
 import pytest
+import pytorch_optimizer
 import torch
 import torch.distributed.checkpoint as dcp
 from lion_pytorch import cautious_lion
@@ -133,6 +134,8 @@ DECAY = {"lr": 0.01, "weight_decay": 0.1}
         ("Adam", torch.optim.AdamW, {**DECAY, "amsgrad": True}),
         ("RMSprop", torch.optim.RMSprop, {"centered": True}),
         ("Adamax", torch.optim.Adamax, DECAY),
+        ("AdEMAMix", pytorch_optimizer.AdEMAMix, {**DECAY, "t_alpha_beta3": 5}),
+        ("AdEMAMix", pytorch_optimizer.AdEMAMix, {**DECAY, "weight_decouple": True}),
         ("Adadelta", torch.optim.Adadelta, {**DECAY, "rho": 0.8}),
         ("RAdam", torch.optim.RAdam, {**DECAY, "decoupled_weight_decay": True}),
     ],
@@ -147,6 +150,23 @@ def test_a_stock_optimizers_run_goes_on(name, theirs, arguments):
     train(old, expected, range(3, 7))
     train(new, params, range(3, 7))
     torch.testing.assert_close(params, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("b1", [0.9, 0.0])
+def test_ademamix_goes_on_from_the_layout_of_its_authors(b1):
+    """Their package is on no index. It has these keys, and no fast momentum if `b1` is 0."""
+    group = {**DECAY, "betas": (b1, 0.99, 0.999), "eps": 1e-8, "alpha": 3.0}
+    group |= {"beta3_warmup": 5, "alpha_warmup": None}
+    train(old := lion_torch.AdEMAMix(expected := new_params(), **group), expected, range(3))
+    state = through_a_file(old.state_dict())["state"]
+    for its in state.values():
+        its["exp_avg_fast"] = its["exp_avg"] if b1 else None
+        del its["exp_avg"]
+    new = lion_torch.AdEMAMix(params := copy.deepcopy(expected), like="pytorch_optimizer")
+    new.load_state_dict({"state": state, "param_groups": [group | {"params": [0, 1]}]})
+    train(old, expected, range(3, 7))
+    train(new, params, range(3, 7))
+    torch.testing.assert_close(params, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +192,8 @@ def test_each_foreign_keyword_changes_a_setting(name):
     plain = kind(new_params()).defaults
     refused = "slice_p", "fsdp_in_use"  # But for their defaults.
     for keyword in inspect.signature(kind).parameters.keys() - {"params", *plain, *refused}:
-        value = {"cautious_factor": 0.5, "eps": (0.5, 0.5), "decouple": False}.get(keyword, True)
+        numbers = {"cautious_factor": 0.5, "eps": (0.5, 0.5), "t_alpha_beta3": 9}
+        value = numbers.get(keyword, not keyword.endswith("decouple"))
         changed = kind(new_params(), **{keyword: value}).defaults
         assert changed.keys() == plain.keys()
         assert changed != plain, keyword

@@ -174,7 +174,8 @@ def _torch_aliases(kind: type[Rule]) -> dict[str, tuple[str, str]]:
     for library in sorted(libraries):
         dialect = kind.dialects[library]
         for ours, name in dialect.names.items():
-            found[name] = _type(kind, ours, "float"), f"{library}'s `{name}` is `{ours}`."
+            meant = " and ".join(f"`{x}`" for x, its in dialect.names.items() if its == name)
+            found[name] = _type(kind, ours, "float"), f"{library}'s `{name}` is {meant}."
         for (ours, value), asked in dialect.options.items():
             for name in asked.keys() - kind._settings().keys():
                 text = f"{library}'s `{name}={asked[name]}` is `{ours}={value!r}`."

@@ -80,6 +80,11 @@ def _closest(stock: _Stock, rule: Rule) -> tuple[dict[str, Any], Rule]:
         settings = {name: value for name, value in settings.items() if value is not None}
     if stock.like == "optax" and settings.get("eps1", 0) is None:
         del settings["eps1"]
+    names = stock.kind.dialects[stock.like].names
+    for name in names.keys() & settings.keys():  # One argument may stand for several settings.
+        settings[name] = max(
+            (settings[x] for x in settings if names.get(x) == names[name]), key=lambda x: x or 0
+        )
     given = {k: v for k, v in settings.items() if k == "lr" or v != getattr(default, k)}
     arguments = to_arguments(stock.kind, stock.like, given)
     for name, asked in stock.options_for(rule).items():

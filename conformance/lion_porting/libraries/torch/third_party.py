@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lion_core import SGD, Adafactor, Rule
+from lion_core import SGD, Adafactor, AdEMAMix, Rule
 from lion_core._frontend import foreign
 from lion_core._util.lazy import Stored
 
@@ -14,6 +14,7 @@ _SGD = {"lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"}
 _SETTINGS = {
     "transformers.Adafactor": {"lr", "weight_decay", *_ADAFACTOR, *_ADAFACTOR_FLAGS},
     "timm.optim.SGDW": {*_SGD, "caution", "corrected_weight_decay"},
+    "ademamix.AdEMAMix": {*"lr betas eps alpha beta3_warmup alpha_warmup weight_decay".split()},  # noqa: SIM905
 }
 
 
@@ -22,6 +23,8 @@ def recognised(settings: Collection[str]) -> str | None:
 
 
 def rule_of(name: str, group: Mapping[str, Any]) -> Rule:
+    if name == "ademamix.AdEMAMix":
+        return AdEMAMix(**{key: group[key] for key in _SETTINGS[name]})
     if name == "timm.optim.SGDW":
         settings = foreign.translate(SGD, {key: group[key] for key in _SETTINGS[name]})
         return SGD(**settings, decay="decoupled", like="torch")
@@ -44,9 +47,9 @@ def ignores_lr(rule: Rule) -> bool:
 
 
 def respelled(group: Mapping[str, Any], state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state of transformers' Adafactor as torch's keeps it. Any other stays as it is."""
+    """The state of transformers' Adafactor as torch's keeps it, and any other with our names."""
     if not _SETTINGS["transformers.Adafactor"] <= group.keys() or "RMS" not in state:
-        return state
+        return foreign.respelled(state)
     kept = {"step": state["step"], "exp_avg": state.get("exp_avg") if group["beta1"] else None}
     if "exp_avg_sq" in state:
         return kept | {"variance": state["exp_avg_sq"]}

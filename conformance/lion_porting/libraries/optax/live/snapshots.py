@@ -240,7 +240,7 @@ def _fields(
         paths = TREES.paths(tree)
         new = {keys: slots[slot, path] for keys, path in paths.items() if (slot, path) in slots}
         trees[slot] = TREES.replaced(tree, new)
-    numbers = {part.count_field: step if part.corrects_bias else count} if part.count_field else {}
+    numbers = dict.fromkeys(part.count_fields, step if part.corrects_bias else count)
     if part.kind == "MultiStepsState":
         numbers |= {"mini_step": 0, "acc_grads": 0}
     filled = {n: companions.filled(getattr(part.state, n), x) for n, x in numbers.items()}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lion_core import Adam, AdamW, Lion, Rule
+from lion_core._frontend import foreign
 from lion_engines.torch.arrays import copy_of
 from lion_engines.torch.int8_slot import Int8Slot
 from lion_engines.torch.sharding import awaited, local
@@ -101,6 +102,7 @@ def slots_of(state: Mapping[str, Any], rule: Rule, place: Place) -> dict[str, So
     if not any(isinstance(x, Tensor) for key, x in state.items() if key != "step"):
         return {}
     found, names = {}, rule._slots_of(place.holder.shape)
+    state = foreign.respelled(state)
     if "RMS" in state:  # transformers' Adafactor.
         spelled = {"variance": "exp_avg_sq", "row_var": "exp_avg_sq_row"}
         spelled["col_var"] = "exp_avg_sq_col"

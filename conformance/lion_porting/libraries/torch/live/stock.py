@@ -113,6 +113,8 @@ def groups_of(optimizer: Any) -> list[Group]:
         read.add("updates")
     if "max_grad_norm" in optimizer.defaults:  # timm's Lamb reads no group's.
         added["max_grad_norm"] = optimizer.defaults["max_grad_norm"]
+    if getattr(optimizer, "maximize", None) is True:  # pytorch_optimizer's
+        added["maximize"] = True
     if getattr(optimizer, "decoupled_wd", False) and hasattr(optimizer, "_init_lr"):  # lion-pytorch
         added |= {"decoupled_weight_decay": True, "reference_lr": optimizer._init_lr}
     return [
