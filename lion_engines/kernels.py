@@ -6,15 +6,19 @@ the products itself, between the calls. JAX and TensorFlow each give their own w
 
 import math
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lion_core._backend import (
     EXTENTS,
     SCALARS,
     SUMS,
+    VAST,
     WORKSPACE,
     Call,
     Exchange,
@@ -40,6 +44,8 @@ Operands = dict[str, list[Array]]
 _PER_CALL = 64
 #: A call needs all its gradients at once. Between calls, XLA can free some before it makes others.
 _ELEMENTS_PER_CALL = 2**19
+#: Fewer elements stay in a cache, and then a wrong guess costs more than a right one saves.
+_LEAST_TO_SPECULATE = 2**23
 
 
 class Type(NamedTuple):
@@ -108,13 +114,15 @@ def step(
 
 def measure(xla: Xla, ops: Any, batches: Sequence[Terms]) -> dict[str, Array]:
     """In place of the dense `measure`. A batch is one wave: XLA compiles reads quickly."""
-    found = []
-    for own, numbers, tensors in batches:
-        shared = scalars(xla, own.scalars, numbers) if own.scalars.code else {}
-        operands = {name: [x[name] for x in tensors] for name in own.operands}
-        schedule = own.schedule(speculate=False)
+    read = [{k: [x[k] for x in tensors] for k in own.operands} for own, _, tensors in batches]
+    sizes = [math.prod(x.shape) for each in read for tensors in each.values() for x in tensors]
+    found, guesses = [], _Guesses(xla, sizes, read[0]["grad"][0])
+    for (own, numbers, _), operands in zip(batches, read, strict=True):
+        schedule = own.schedule(sum(sizes) >= _LEAST_TO_SPECULATE, is_vast=sum(sizes) >= VAST)
         if len(batches) == 1:  # There is no one to exchange with, and one call runs all loops.
             schedule = replace(schedule, steps=tuple(schedule.loops))
+        shared = scalars(xla, own.scalars, numbers) if own.scalars.code else {}
+        shared |= guesses.recalled(schedule)
         found.append(_Wave(xla, schedule, _shapes(schedule, operands), operands, shared))
     runs = [(wave, iter(wave.layout.schedule.segments)) for wave in found]
     while due := [(wave, x) for wave, rest in runs if (x := wave.run_to_exchange(rest))]:
@@ -124,8 +132,41 @@ def measure(xla: Xla, ops: Any, batches: Sequence[Terms]) -> dict[str, Array]:
             total = (ops.sum_along if kind == "reduce_sum" else ops.max_along)(parts, (0,))
             for wave in sharing:
                 wave.buffers[name] = [total]
-    holders = {name: wave for wave in found for name in wave.layout.schedule.results}
-    return {name: wave.buffers[name][0][0] for name, wave in holders.items()}
+    arrays = {name: x[0] for wave in found for name, x in wave.buffers.items()}
+    totals = {name: arrays[name] for wave in found for name in wave.layout.schedule.results}
+    return {name: x[0] for name, x in guesses.kept(arrays, totals).items()}
+
+
+class _Guesses:
+    """The last step's maxima, which mostly spare a pass. No state has them, so the process does.
+
+    XLA takes a call for pure. It would hoist one that reads no `gradient` out of a loop, and drop
+    one that no total has passed through.
+    """
+
+    def __init__(self, xla: Xla, sizes: list[int], gradient: Array) -> None:
+        self._xla, self._model, self._gradient = xla, str(sizes), gradient
+        self._last: dict[str, Array] = {}
+
+    def recalled(self, schedule: KernelSchedule) -> dict[str, Array]:
+        for name in (x for x in schedule.guesses.values() if x not in self._last):
+            zero = self._xla.zeros((1,), schedule.arrays[name].dtype)
+            (self._last[name],) = self._swap(name, zero, [self._gradient], {})
+        return {guess: self._last[name] for guess, name in schedule.guesses.items()}
+
+    def kept(self, maxima: Mapping[str, Array], totals: dict[str, Array]) -> dict[str, Array]:
+        for name in self._last:
+            through = {at + 2: at + 1 for at in range(len(totals))}
+            _, *passed = self._swap(name, maxima[name], [*totals.values()], through)
+            totals = dict(zip(totals, passed, strict=True))
+        return totals
+
+    def _swap(self, name: str, new: Array, others: list[Array], aliases: dict[int, int]) -> Any:
+        place = np.int64([zlib.crc32((name + self._model).encode()) % cpu.PLACES])
+        types = [Type((1,), name_of(x.dtype)) for x in [new, *others][: 1 + len(aliases)]]
+        return self._xla.call(
+            cpu.swap_handler(types[0].dtype), [place, new, *others], types, aliases
+        )
 
 
 def _shapes(schedule: KernelSchedule, operands: Operands) -> list[tuple[int, ...]]:
@@ -166,6 +207,7 @@ class _Wave:
     ) -> None:
         others = [step for step in schedule.segments if isinstance(step, Call | Exchange)]
         apart = {*schedule.results, *(name for step in others for name in step.arrays)}
+        apart |= {*schedule.guesses.values()}
         self.xla, self.layout = xla, Layout(schedule, list(map(Shard.whole, shapes)), apart)
         self.buffers: dict[str, list[Any]] = operands | {name: [x] for name, x in shared.items()}
         self.buffers[EXTENTS] = [self.layout.extents]

@@ -30,6 +30,7 @@ from .kernel import KernelSchedule, scalar_names
 from .scheduler import Options, schedule
 
 GRAD_NORM = "grad_norm"
+VAST = 2**31
 
 
 def kind_of(name: str) -> str:
@@ -68,10 +69,15 @@ class Round:
         return list(dict.fromkeys(["grad", *read]))
 
     @cache  # noqa: B019 - Rounds are cached for good in any case.
-    def schedule(self, speculate: bool, split: tuple[int, ...] = ()) -> KernelSchedule:
-        """Its results are the totals. One exchange has all maxima, and a second all sums."""
+    def schedule(
+        self, speculate: bool, split: tuple[int, ...] = (), is_vast: bool = True
+    ) -> KernelSchedule:
+        """Its results are the totals. One exchange has all maxima, and a second all sums.
+
+        A model that is known to have fewer than `VAST` elements gets the same from fewer sums.
+        """
         inputs = {x: input_node(name, x.dtype, Level.STEP) for x, name in self._scalars.items()}
-        graph = rewritten({name: _total(name, x) for name, x in self.terms.items()}, given=inputs)
+        graph = rewritten({k: _total(k, x, is_vast) for k, x in self.terms.items()}, given=inputs)
         return schedule((tuple(graph.items()),), Options(split=split, speculate=speculate))
 
     @cache  # noqa: B019
@@ -134,7 +140,7 @@ def _round(terms: tuple[tuple[str, Node], ...]) -> Round:
 
 
 @cache
-def _total(name: str, term: Node) -> Node:
+def _total(name: str, term: Node, is_vast: bool = True) -> Node:
     """Each of its reductions has a name, under which all tensors share it."""
     stand_in, numbers = symbol("_term", term.dtype, Level.ELEMENT), count()
 
@@ -142,7 +148,7 @@ def _total(name: str, term: Node) -> Node:
         is_part = x.op in REDUCTIONS
         return node(x.op, x.dtype, x.args, (f"_{name}_{next(numbers)}",)) if is_part else x
 
-    total = KINDS[kind_of(name)].reduce(stand_in, is_vast=True).node
+    total = KINDS[kind_of(name)].reduce(stand_in, is_vast=is_vast).node
     return rewritten({name: total}, named, given={stand_in.node: term})[name]
 
 

@@ -197,7 +197,7 @@ class FrontEnd(RuleStep):
             for variable, tensor in pairs
         }
         for name, start in self._shared_starts(self._rule_for(variables), tensors).items():
-            with BACKEND.once(), BACKEND.scope(self):
+            with BACKEND.once(), BACKEND.scope(self, beside=next(iter(variables), None)):
                 self._own.shared[name] = add(self, partial(holding, start), name)
 
     def _shared_starts(self, rule: Rule, tensors: list[Tensor]) -> dict[str, np.ndarray]:

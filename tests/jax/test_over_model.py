@@ -14,7 +14,9 @@ from flax import serialization
 import lion_jax
 from lion_core import Part, Partition
 from lion_core import extend as ex
-from tests.support.over_model import CASES, PACED, Paced, problem
+from lion_core._backends import cpu
+from lion_engines import kernels
+from tests.support.over_model import CASES, PACED, PARTS, Paced, problem
 
 from .helpers import assert_same_run, assert_same_tree, in_own_jit, reference, step, train
 from .test_transforms import scanned
@@ -54,6 +56,20 @@ def test_values(case, mode):
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_one_total(mode):
     assert_same_run(mode(TX, PARAMS, STREAM), reference(PACED, PARAMS, STREAM))
+
+
+@pytest.mark.parametrize(
+    "rule", [PACED, pytest.param(PARTS, marks=pytest.mark.slow)], ids=["one call", "several"]
+)
+def test_a_guess_of_the_scale_changes_no_value(rule, monkeypatch):
+    """The same run twice, so that the second begins with a guess from another step."""
+    monkeypatch.setattr(kernels, "_LEAST_TO_SPECULATE", 0)
+    params, stream = problem(shapes={"weight": (3, 11), "bias": (2,)}, steps=5)
+    stream[3] = jax.tree.map(lambda x: x * 2**20, stream[3])
+    run = jax.jit(partial(scanned, lion_jax.from_rule(rule)))
+    for _ in range(2):
+        assert_same_run(run(params, stream), reference(rule, params, stream))
+    assert cpu.swap_handler("int32").name in run.lower(params, stream).as_text()
 
 
 class Clock(ex.Rule, name="tests.jax.Clock"):

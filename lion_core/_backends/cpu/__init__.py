@@ -12,9 +12,11 @@ _HOMES = {
     "COPIES": "tasks",
     "TaskList": "tasks",
     "Threads": "threads",
+    "PLACES": "xla",
     "frame_of": "xla",
     "handler": "xla",
     "scalar_handler": "xla",
+    "swap_handler": "xla",
 }
 
 if TYPE_CHECKING:
@@ -24,6 +26,6 @@ if TYPE_CHECKING:
     from .scalars import Scalars
     from .tasks import COPIES, TaskList
     from .threads import Threads
-    from .xla import frame_of, handler, scalar_handler
+    from .xla import PLACES, frame_of, handler, scalar_handler, swap_handler
 else:
     __getattr__, __dir__ = doors(__name__, {k: f"{__name__}.{x}" for k, x in _HOMES.items()})

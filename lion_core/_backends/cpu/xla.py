@@ -22,6 +22,7 @@ from .tasks import ADDRESSES, CODE, COUNT, KERNELS, TASKS, WORKER, TaskList
 from .threads import LEAST_PER_THREAD
 from .vector_ops import VectorOps
 
+PLACES = 1024
 _INT = ir.IntType(32)
 
 # XLA's c_api.h, whose structs only grow within a major version. Fields are counted in 64-bit words.
@@ -85,6 +86,25 @@ def scalar_handler(function: Function) -> Handler:
     }
     for at, result in enumerate(function(ops, values).values()):
         elements.store(ops, _data(build, frame, _RESULTS, 0), at, result)
+    build.ret(INDEX(0))
+    return _loaded(str(module))
+
+
+@cache
+def swap_handler(dtype: str) -> Handler:
+    """Memory of the process, for guesses: any run may change it, so no value may depend on it.
+
+    It takes a place below `PLACES` and a number, stores that there, and gives what was there.
+    """
+    memory = ir.GlobalVariable(module := ir.Module(), ir.ArrayType(INDEX, PLACES), "memory")
+    memory.initializer = ir.Constant(memory.value_type, None)
+    build = define(module, "kernel", INDEX, 1)
+    (frame,), ops = build.function.args, VectorOps(build, 1)
+    _emit_version(build, frame)
+    place, new = (_data(build, frame, _ARGUMENTS, at) for at in range(2))
+    cell = build.ptrtoint(memory, INDEX), word(build, place, 0)
+    elements.store(ops, _data(build, frame, _RESULTS, 0), 0, elements.load(ops, *cell, dtype))
+    elements.store(ops, *cell, elements.load(ops, new, 0, dtype))
     build.ret(INDEX(0))
     return _loaded(str(module))
 
