@@ -26,6 +26,7 @@ _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", 
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|polyak)(?![a-z])", re.IGNORECASE)
 _STEPS = re.compile(r"(global_|train_|num_)?(step|iter|iteration|update)s?(_num)?")
 _MAX_DEPTH = 4
+_CONTAINERS = dict | list | tuple
 _ONLY_AVERAGED = (
     "it holds only averaged weights, and not those that its optimizer trained. "
     "To go on from the average, give --weights (weights=): "
@@ -43,11 +44,12 @@ def dicts(tree: Any) -> Nodes:
     for _ in range(_MAX_DEPTH + 1):
         below = []
         for path, node in level:
-            if isinstance(node, dict | list | tuple) and id(node) not in seen:
+            if isinstance(node, _CONTAINERS) and id(node) not in seen:
                 seen.add(id(node))
                 found |= {path: node} if isinstance(node, dict) else {}
                 children = node.items() if isinstance(node, dict) else enumerate(node)
-                keyed = ((key, x) for key, x in children if isinstance(key, str | int))
+                nested = ((key, x) for key, x in children if isinstance(x, _CONTAINERS))
+                keyed = ((key, x) for key, x in nested if isinstance(key, str | int))
                 below += [(f"{path}/{key}".lstrip("/"), x) for key, x in keyed]
         level = below
     return found
