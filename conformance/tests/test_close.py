@@ -1,16 +1,19 @@
 """The bound of "close" holds for correct arithmetic that rounds in another way."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
 
-from lion_conformance._common.drivers.reference import Reference
+from lion_conformance._common.drivers.reference import Function, Reference
 from lion_conformance._common.rounding import ROUNDINGS, Bounded, RoundingOps
 from lion_conformance._harness import vectors
 from lion_conformance._harness.check.close import check_close
 from lion_conformance._harness.check.outcome import Differs
+from lion_conformance._harness.vectors import streams
 from lion_core import _reference
+from lion_core import extend as ex
 from lion_core._backends.numpy_ops import NumpyOps
 
 U = 2.0**-24
@@ -66,6 +69,44 @@ def test_8_bit_codes_that_are_one_level_off_are_not_close():
     driver.slots = lambda: slots() | {place: slots()[place] - one}
     with pytest.raises(Differs, match="exp_avg_sq"):
         check_close(driver, vector.rule, vector.stream)
+
+
+class Paced(ex.Rule, name="tests.close.Paced"):
+    lr: float = 0.1
+    slots = {"m": ex.Slot(), "pace": ex.Slot(0.5, shared=True), "peak": ex.Slot(shared=True)}
+
+    def update(self, p, g, s):
+        s.m = 0.9 * s.m + g
+        s.peak = ex.maximum(s.peak, ex.max(s.m, over="model"))
+        s.pace = 0.8 * s.pace + abs(ex.sum(g * p, over="model")) / ex.norm(g * s.peak, over="model")
+        return -self.lr * s.pace * s.m
+
+
+def paced(params, grads, state, kept=0.8, over=np.concatenate, is_late=False):
+    """In NumPy's own float32 sums. The other arguments make mistakes."""
+    m, old, peak = state or (dict.fromkeys(params, 0), np.float32(0.5), np.float32(0))
+    m = {name: 0.9 * m[name] + g for name, g in grads.items()}
+    p, g, every = (over([x[name].ravel() for name in params]) for x in (params, grads, m))
+    peak = max(peak, every.max())
+    pace = kept * old + abs(np.sum(g * p)) / np.linalg.norm(g * peak)
+    size = 0.1 * (old if is_late else pace)
+    return {name: np.asarray(x - size * m[name]) for name, x in params.items()}, (m, pace, peak)
+
+
+def test_other_sums_over_the_model_are_close():
+    stream = streams.random("paced")
+    assert 0 < check_close(Function(paced, stream.params), Paced(), stream).error < 1e-5
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"kept": 0.801}, {"over": lambda tensors: max(tensors, key=len)}, {"is_late": True}],
+    ids=["a shared slot's decay", "tensors left out", "the last step's value"],
+)
+def test_a_wrong_total_or_shared_slot_is_not_close(mistake):
+    stream = streams.random("paced")
+    with pytest.raises(Differs):
+        check_close(Function(partial(paced, **mistake), stream.params), Paced(), stream)
 
 
 def number(value, error=0.0):
