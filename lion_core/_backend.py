@@ -13,7 +13,7 @@ from ._compile.dense import Job, Terms, measure, model_totals, run, step_numbers
 from ._compile.kernel import SCALAR, Call, Exchange, KernelSchedule, Loop
 from ._compile.layout import EXTENTS, SCALARS, SUMS, WORKSPACE, Layout, Shard, chunks, owners, waves
 from ._compile.program import Program, Target
-from ._compile.totals import VAST, Round, joined, round_numbers
+from ._compile.totals import GRAD_NORM, VAST, Round, joined, kind_of, round_numbers
 from ._ir.graph import REDUCTIONS, Function, Instruction, Level, call_on_scalars, ordered, sized
 from ._ir.int8 import HEADER_BITS
 from ._ir.ops import BLOCK, COUNT_BITS, Ops

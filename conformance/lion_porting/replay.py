@@ -1,7 +1,8 @@
 """A run's own gradients through a rule's reference, with a bound on what rounding may do.
 
 Each step starts from the run's own weights, so an error does not feed on itself. Only the slots are
-the reference's. A rule that treats each element apart is replayed on a sample of them.
+the reference's. A rule that treats each element apart is replayed on a sample of them, given what
+`totals.py` has of the whole model.
 """
 
 import copy
@@ -27,12 +28,12 @@ from lion_core._backend import NUMPY, Program
 from lion_core._frontend import Form, as_reals, converted, filled, program_for
 from lion_core._util.dtypes import COMPLEX, HALF, real
 
+from .totals import Number, inputs_of
+
 #: The size of a tensor's sample.
 ELEMENTS = 4096
 #: A stock optimizer rounds each of its operations on 16-bit weights to 16 bits.
 _HALF_ROUNDINGS = 8
-#: Of a norm over all gradients, which each library sums in an order of its own.
-_NORM_ERROR = {"float32": 1e-4, "float64": 1e-12}
 
 
 def sample(size: int, elements: int = ELEMENTS) -> np.ndarray:
@@ -111,7 +112,7 @@ class Replay:
         *,
         lr: float,
         updates: int,
-        grad_norm: float = 0.0,
+        numbers: Mapping[str, Number] = {},
     ) -> Prediction:
         """Advance the slots by one step.
 
@@ -121,12 +122,15 @@ class Replay:
             before: The run's weights, as `pick` gives them. So is `grad`.
             lr: In place of the rule's, with any schedule applied.
             updates: The tensor's earlier updates, for bias correction.
-            grad_norm: The norm of all whole gradients, if the rule clips by it.
+            numbers: The step's totals, and the shared slots before it.
         """
-        rule, dtype = _unscheduled(rule), before.dtype.name
+        rule, dtype = unscheduled(rule), before.dtype.name
         program = program_for(rule, dtype, grad.dtype.name, self.form)
         inputs: dict[str, Any] = operands(before, grad, self._slots_for(program, rule, before.size))
-        ops, scalars = RoundingOps(flips=True), _scalars(program, rule, lr, updates, grad_norm)
+        ops, scalars = (
+            RoundingOps(flips=True),
+            _scalars(program, rule, lr, updates, *numbers.items()),
+        )
         result = ops.call(program.dense(ops.guarded), inputs | scalars)
         self.slots = {slot: result[slot] for slot in program.slots}
         after, update = result["param"], result["update"].value
@@ -143,17 +147,31 @@ class Replay:
         *,
         lr: float,
         updates: int,
-        grad_norm: float = 0.0,
+        numbers: Mapping[str, Number] = {},
     ) -> np.ndarray:
         """As `step`, but only the flat update, in a fraction of the time and memory."""
-        rule = _unscheduled(rule)
+        rule = unscheduled(rule)
         program = program_for(rule, before.dtype.name, grad.dtype.name, self.form)
-        inputs = operands(before, grad, self._slots_for(program, rule, before.size))
-        inputs |= _scalars(program, rule, lr, updates, grad_norm)
-        values = {name: x.value for name, x in inputs.items()}
+        return self.run(program, rule, before, grad, lr, updates, numbers)["update"].reshape(-1)
+
+    def run(
+        self, program: Program, rule: Rule, before: np.ndarray, grad: np.ndarray, *step: Any
+    ) -> dict[str, np.ndarray]:
+        """The same with this program, given the `lr`, `updates` and `numbers`."""
+        lr, updates, numbers = step
+        scalars = _scalars(program, rule, lr, updates, *numbers.items())
+        values = self.operands(program, rule, before, grad)
+        values |= {name: x.value for name, x in scalars.items()}
         result = NUMPY.call(program.dense(NUMPY.guarded), values)
         self.slots = {slot: Bounded(result[slot].reshape(-1)) for slot in program.slots}
-        return result["update"].reshape(-1)
+        return result
+
+    def operands(
+        self, program: Program, rule: Rule, before: np.ndarray, grad: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Flat, and in the program's dtypes."""
+        given = operands(before, grad, self._slots_for(program, rule, before.size))
+        return {name: x.value for name, x in given.items()}
 
     def _slots_for(self, program: Program, rule: Rule, elements: int) -> dict[str, Bounded]:
         """Another rule's slot serves if it has the same name and size."""
@@ -171,16 +189,15 @@ class Replay:
 
 
 @lru_cache(maxsize=64)
-def _unscheduled(rule: Rule) -> Rule:
+def unscheduled(rule: Rule) -> Rule:
     return rule.replace(schedule=None) if rule.schedule else rule
 
 
 @lru_cache(maxsize=64)
 def _scalars(
-    program: Program, rule: Rule, lr: float, updates: int, grad_norm: float
+    program: Program, rule: Rule, lr: float, updates: int, *numbers: tuple[str, Number]
 ) -> dict[str, Bounded]:
     """Tensors share them, and so do two runs with one rule."""
-    with np.errstate(over="ignore"):
-        norm = NUMPY.constant(grad_norm, program.work)
-    totals = {"grad_norm": Bounded(norm, _NORM_ERROR[program.work] * grad_norm)}
-    return step_scalars(program, {**rule._hypers, **totals, "lr": lr}, updates)
+    if program.totals.keys() - dict(numbers).keys():
+        raise ValueError(f"{rule._name} needs a sum over the model that has not been measured")
+    return step_scalars(program, inputs_of(program, rule, lr, updates, dict(numbers)), updates)

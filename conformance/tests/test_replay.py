@@ -6,6 +6,7 @@ import pytest
 from lion_core import Adafactor, AdamW, Clip, Lamb, Muon, NAdam
 from lion_core._ir.shapes import Form
 from lion_porting.replay import Replay
+from lion_porting.totals import with_norm
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def test_it_explains_the_reference_and_not_twice_its_lr(rule, dtype, sampled):
     for updates in range(3):
         grad, before = random.normal(size=shape).astype(dtype), replay.pick(params["w"])
         params, state = rule.step(params, {"w": grad}, state)
-        given = {"updates": updates, "grad_norm": float(np.linalg.norm(grad))}
+        given = {"updates": updates, "numbers": with_norm(float(np.linalg.norm(grad)))}
         for own, lr in ((replay.fork(), 2 * rule.lr), (replay, rule.lr)):
             found = own.step(rule, before, replay.pick(grad), lr=lr, **given)
             assert found.misses(replay.pick(params["w"])).any() == (own is not replay)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
+
 #: The parameter's axes that a slot has, or None for all of them.
 Axes = tuple[int, ...] | None
 #: What a slot of `first_weights` holds until its tensor's first step. float16 has infinity for it.
@@ -54,6 +56,12 @@ class Slot:
             if len(set(self.axes)) < len(self.axes):
                 raise ValueError(f"axes must not repeat an axis, got {self.axes!r}")
             object.__setattr__(self, "axes", tuple(sorted(self.axes)))
+
+
+def with_weights(first: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A slot of `first_weights`, as `update` would see it."""
+    is_unset = first.size and float(first.flat[0].real) >= UNSET
+    return weights.astype(first.dtype) if is_unset else first
 
 
 def slot_shape(axes: Axes, shape: Sequence[int], keepdims: bool = False) -> tuple[int, ...]:

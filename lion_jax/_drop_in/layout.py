@@ -77,9 +77,10 @@ class StockLayout(Layout):
 
     def with_each_slot(self, tx: Transformation, state: Any, tree: Any) -> Any:
         def changes(part: Part) -> dict[str, Any]:
+            shared = part.shared_keys
             if part.is_ours:
-                return {"slots": dict.fromkeys(part.slots, tree)}
-            return dict.fromkeys(part.fields.values(), tree)
+                return {"slots": {k: x if k in shared else tree for k, x in part.slots.items()}}
+            return {its: tree for ours, its in part.fields.items() if ours not in shared}
 
         return states.rebuilt(state, tx.rule, changes)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lion_core._frontend import BUILT_IN
+from lion_core._frontend import BUILT_IN, SharedSlots
 
 from .._checked import Checked
 from .._engine.trees import TREES
@@ -40,6 +40,7 @@ _SCHEDULES = {"ScaleByScheduleState": "learning_rate", "WeightDecaySchedule": "w
 #: States that hold nothing that a later update depends on, beside the states inside them.
 _WRAPPERS = ("MaskedState", "PartitionState", "MultiTransformState", "ApplyIfFiniteState")
 _INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state", "hyperparams_states")
+_SHARED = {name for kind in BUILT_IN.values() for name in kind()._shared}
 
 
 class Part(NamedTuple):
@@ -67,9 +68,20 @@ class Part(NamedTuple):
         return isinstance(self.state, State)
 
     @property
+    def own_rule(self) -> Any:
+        return self.rule.get(self.label) if isinstance(self.rule, Mapping) else self.rule
+
+    @property
+    def shared_keys(self) -> list[str]:
+        """Those of its `slots` that are one scalar, as far as the rule tells."""
+        if not self.is_ours:
+            return [name for name in self.fields if name in _SHARED]
+        return SharedSlots(self.own_rule, ()).names if self.own_rule else []
+
+    @property
     def fields(self) -> dict[str, str]:
         """Where one of optax's states has each slot. Rules share states, so its own comes first."""
-        own = self.rule.get(self.label) if isinstance(self.rule, Mapping) else self.rule
+        own = self.own_rule
         rules = [own, *BUILT_IN.values()]
         if self.kind == "EmaState":  # Adafactor's momentum, or else an average beside the rule.
             rules = [own] if "exp_avg" in getattr(own, "_all_slots", ()) else []

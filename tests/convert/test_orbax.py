@@ -22,6 +22,7 @@ from lion_core import (
     NoDecay,
     Part,
     Partition,
+    Prodigy,
     RMSprop,
     Schedule,
 )

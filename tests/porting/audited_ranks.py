@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import prodigyopt
 import torch
 import torch.distributed as dist
 from torch import optim
@@ -72,6 +73,46 @@ def fsdp2_with_whole_tensors():
         model = sharded(matrices())
         audit = audited(build(model.parameters(), weight_decay=0.5), model)
         assert audit.passed, str(audit)
+
+
+def on_one_batch(model):
+    """So that `d` grows from the start."""
+    return {"after": partial(own_batches, own_batches(model))}
+
+
+class LocalProdigy(prodigyopt.Prodigy):
+    """Each rank steps its shards as if they were the whole model."""
+
+    def step(self):
+        (group,) = self.param_groups
+        shards = [param.detach().to_local() for param in group["params"]]
+        inner = prodigyopt.Prodigy(shards)
+        for param, shard in zip(group["params"], shards, strict=True):
+            shard.grad = param.grad.to_local()
+            if not (state := self.state[param]):
+                state |= {x: torch.zeros_like(param) for x in ("exp_avg", "exp_avg_sq", "s")}
+                state |= {"p0": param.detach().clone(), "step": 0}
+            own = inner.state[shard] = {x: state[x].to_local() for x in state.keys() - {"step"}}
+            own |= {"s": own["s"].view(-1), "p0": own["p0"].view(-1), "step": 0}
+            state["step"] += 1
+        inner.param_groups[0] |= group | {"params": shards}
+        inner.step()
+        group |= inner.param_groups[0] | {"params": group["params"]}
+
+
+def prodigy():
+    model = sharded(matrices())
+    audit = audited(lion_torch.Prodigy(model.parameters(), d0=1e-4), model, **on_one_batch(model))
+    assert audit.passed, str(audit)
+    audit = audited(LocalProdigy(model.parameters()), model, **on_one_batch(model))
+    assert_faults(audit, ["0.weight", "2.weight"], "where sums over the whole model give")
+
+    model = network()
+    for param in model.parameters():
+        param._fsdp_flattened = True  # As FSDP1 marks its pieces.
+    optimizer = prodigyopt.Prodigy(model.parameters())
+    optimizer.step = lambda: optimizer.param_groups[0].update(d=1.0 + dist.get_rank())
+    assert_faults(audited(optimizer, model), EVERY, "ranks disagree on its shared 'd'")
 
 
 def zero():

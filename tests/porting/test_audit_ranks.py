@@ -13,6 +13,7 @@ import pytest
     [
         "ddp fsdp2",
         pytest.param("fsdp2_with_whole_tensors", marks=pytest.mark.slow),
+        pytest.param("prodigy", marks=pytest.mark.slow),
         pytest.param("zero", marks=pytest.mark.slow),
     ],
 )

@@ -3,7 +3,16 @@
 from .arrays import ArrayAudit, Update, can_thin, thinned
 from .report import Audit, Finding
 from .verdict import Verdict
-from .watching import MASTERED, UNGROUPED, Source, Step, Watched, is_elementwise
+from .watching import (
+    MASTERED,
+    UNGROUPED,
+    Source,
+    Step,
+    Watched,
+    is_elementwise,
+    sums_over_model,
+    with_totals,
+)
 
 __all__ = [
     "MASTERED",
@@ -18,5 +27,7 @@ __all__ = [
     "Watched",
     "can_thin",
     "is_elementwise",
+    "sums_over_model",
     "thinned",
+    "with_totals",
 ]

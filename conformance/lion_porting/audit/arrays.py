@@ -11,8 +11,18 @@ from lion_core._frontend import Form, converted
 from lion_core._util.dtypes import HALF
 
 from ..replay import sample
+from ..totals import shared_in, with_norm
 from .report import Audit
-from .watching import ELEMENTS, MOST_CANDIDATES, UNGROUPED, Source, Step, is_elementwise
+from .watching import (
+    ELEMENTS,
+    MOST_CANDIDATES,
+    UNGROUPED,
+    Source,
+    Step,
+    is_elementwise,
+    sums_over_model,
+    with_totals,
+)
 
 
 def can_thin(rule: Rule | str) -> bool:
@@ -20,7 +30,7 @@ def can_thin(rule: Rule | str) -> bool:
     if isinstance(rule, str):
         return True
     rules = rule._parts.values() or [rule]
-    return all(is_elementwise(x) and not x._has_int8 for x in rules)
+    return all(is_elementwise(x) and not (x._has_int8 or sums_over_model(x)) for x in rules)
 
 
 def thinned(x: Any, take: Any) -> Any:
@@ -53,21 +63,28 @@ class Update(NamedTuple):
 
 class ArrayAudit(Audit):
     def _add(self, updates: Mapping[str, Update], grad_norm: float) -> None:
-        for name, x in updates.items():
-            form, dtype = Form(x.before.shape, -1), x.before.dtype.name
-            watched = self._watched(name, form, dtype)
-            held = (x.slots or {}).items()
-            is_coarse = any(slot.dtype.name in (*HALF, "int8") for _, slot in held)
-            slots = None if x.slots is None else {k: _source(slot, form) for k, slot in held}
-            before, after = _source(x.before, form), _source(x.after, form)
-            grad = None if x.grad is None else _source(x.grad, form)
-            watched.begin(Step(before, grad, x.rule, x.lr, x.updates, slots, is_coarse, grad_norm))
+        begun = {name: _step(x) for name, x in updates.items()}
+        for name, step in with_totals(begun, with_norm(grad_norm)).items():
+            x, (_, form, dtype) = updates[name], begun[name]
+            watched, after = self._watched(name, form, dtype), _source(x.after, form)
+            watched.begin(step)
             watched.end(after, None if x.carry_after is None else _source(x.carry_after, form))
             if x.rule == UNGROUPED and x.grad is not None and x.grad.any():
                 watched.follows_gradient |= np.array_equal(x.after, x.before + x.grad)
             watched.is_finite &= x.is_finite
             watched.rounds_to_nearest = x.rounds_to_nearest
         self._count_step()
+
+
+def _step(x: Update) -> tuple[Step, Form, str]:
+    form, held = Form(x.before.shape, -1), x.slots or {}
+    shared = shared_in(held, x.rule) if isinstance(x.rule, Rule) else {}
+    own = {name: slot for name, slot in held.items() if name not in shared}
+    is_coarse = any(slot.dtype.name in (*HALF, "int8") for slot in own.values())
+    slots = None if x.slots is None else {name: _source(slot, form) for name, slot in own.items()}
+    sources = _source(x.before, form), None if x.grad is None else _source(x.grad, form)
+    step = Step(*sources, x.rule, x.lr, x.updates, slots, is_coarse, shared=shared)
+    return step, form, x.before.dtype.name
 
 
 def _source(array: np.ndarray, form: Form) -> Source:

@@ -15,7 +15,7 @@ from lion_core._util.dtypes import HALF, working
 from .. import fit
 from ..differences import differences
 from ..fit.candidates import variants
-from . import measuring
+from . import measuring, shared
 from .measuring import Estimate, Reading, factors, fits, ulp
 from .verdict import Verdict
 from .watching import UNGROUPED, Watched
@@ -75,7 +75,10 @@ class _Judge:
             verdict.unjudged += [*tensor.obstacles] or ["no step of it was seen with an lr above 0"]
             return verdict
         verdict.unjudged += [x for x in tensor.obstacles if x != "it had no gradient"]
-        self._steps(verdict, tensor, reading)
+        if cause := shared.fault(tensor):  # The step reads their new values, so it is off too.
+            verdict.observed, verdict.faults = _ANOTHER, [cause]
+        else:
+            self._steps(verdict, tensor, reading)
         return verdict
 
     def _steps(self, verdict: Verdict, tensor: Watched, reading: Reading) -> None:

@@ -1,7 +1,8 @@
 """One tensor through the audited steps: what is kept of each, and the reference's shadow of it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from lion_core._frontend import Form, program_for, reads_shapes
 from lion_core._util.dtypes import HALF, real, working
 
 from ..replay import Replay, needs_whole, sample
+from ..totals import Number, Numbers, Terms, for_terms, measured, needs_model
 from .measuring import Reading, ulp
 from .orthogonal import Sketch
 
@@ -44,7 +46,8 @@ class Step(NamedTuple):
         slots: By our names, and empty in a fresh state. None if they cannot be read.
         is_coarse: Whether the optimizer keeps any slot in fewer than 32 bits. The shadow then takes
             over its slots at every step.
-        grad_norm: The norm of all gradients, if the rule clips by it.
+        totals: Those of the step, over the whole model.
+        shared: The run's shared slots.
     """
 
     weight: Source
@@ -54,7 +57,18 @@ class Step(NamedTuple):
     updates: int = 0
     slots: Mapping[str, Source] | None = None
     is_coarse: bool = False
-    grad_norm: float = 0.0
+    totals: Mapping[str, Number] = {}
+    shared: Mapping[str, Number] = {}
+
+
+class Start(NamedTuple):
+    """What the shared slots advance from. The `numbers` are those slots and the totals."""
+
+    rule: Rule
+    lr: float
+    updates: int
+    numbers: Numbers
+    in_half: bool
 
 
 class Taken(NamedTuple):
@@ -68,7 +82,7 @@ class Taken(NamedTuple):
     rule: Rule
     lr: float
     updates: int
-    grad_norm: float
+    numbers: Numbers
     slots: dict[str, np.ndarray] | None
     in_half: bool
     before: np.ndarray
@@ -80,6 +94,44 @@ class Taken(NamedTuple):
 def is_elementwise(rule: Rule) -> bool:
     """Whether a sample serves for every tensor. Otherwise a `Source` may be asked for all."""
     return program_for(_plain(rule), "float32").is_elementwise and not reads_shapes(rule)
+
+
+@lru_cache(maxsize=256)
+def sums_over_model(rule: Rule | str) -> bool:
+    """Whether it has a total that takes all tensors whole, with their slots."""
+    return isinstance(rule, Rule) and needs_model(program_for(_plain(rule), "float32"))
+
+
+def with_totals(steps: Mapping[str, tuple[Step, Form, str]], known: Numbers) -> dict[str, Step]:
+    """From each tensor's step, with its form and dtype. Its sources must give whole tensors."""
+    due = [x for x in steps.values() if x[0].grad and sums_over_model(x[0].rule)]
+    try:
+        if any(step.slots is None for step, _, _ in due):
+            raise ValueError("the optimizer's state cannot be read")
+        totals = measured([_terms(*x) for x in due], known)
+    except (TypeError, ValueError) as error:
+        cause = f"the sums over the model are not known: {error}"
+        return {
+            name: x._replace(rule=cause) if sums_over_model(x.rule) else x._replace(totals=known)
+            for name, (x, _, _) in steps.items()
+        }
+    return {name: x._replace(totals=totals) for name, (x, _, _) in steps.items()}
+
+
+def _terms(step: Step, form: Form, dtype: str) -> Terms:
+    (weight, grad, rule, lr, updates), slots = step[:5], step.slots or {}
+    assert isinstance(rule, Rule)
+    rule = _plain(rule).replace(kahan="carry" in slots)
+    program = for_terms(program_for(rule, dtype, working(dtype) if dtype in HALF else dtype, form))
+
+    def operands(names: Sequence[str]) -> dict[str, np.ndarray]:
+        assert grad
+        (replay := Replay(form, None)).load({x: slots[x](None) for x in names if x in slots})
+        read = replace(program, slots={k: x for k, x in program.slots.items() if k in names})
+        wide_grad = grad(None).astype(working(dtype) if dtype in HALF else dtype, copy=False)
+        return replay.operands(read, rule, weight(None), wide_grad)
+
+    return Terms(rule, program, lr, updates, step.shared, operands, dtype in HALF)
 
 
 @lru_cache(maxsize=256)
@@ -110,6 +162,7 @@ class Watched:
     Attributes:
         dtype: That of the weights' reals, or float32 where a carry gives them its precision.
         taken: The updates that can be replayed.
+        starts: Of each step, if the rule has shared slots and the step can be replayed.
         gaps: From the end of each update to the start of the next: both weights, and both lrs.
         mistakes: What was observed, with its cause, at the steps that were not Muon's.
         follows_gradient: Whether an update was the gradient itself, as under `optax.masked`.
@@ -123,6 +176,7 @@ class Watched:
         self._stored, self._size = dtype, math.prod(form.shape)
         self.is_large = self._size > _EVERY_STEP
         self.taken: list[Taken] = []
+        self.starts: list[Start | None] = []
         self.gaps: list[tuple[np.ndarray, np.ndarray, float, float]] = []
         self.mistakes: list[tuple[str, str]] = []
         self.obstacles: dict[str, None] = {}
@@ -134,6 +188,7 @@ class Watched:
         self.first = self.last = self._before = np.zeros(0)
         self._lr = self._last_lr = 0.0
         self._pending: Taken | None = None
+        self._start: Start | None = None
         self._shadows = Replay(form, None), Replay(form, None)
         self._predicted: tuple[np.ndarray, np.ndarray, Sketch | None] | None = None
         self._whole: list[tuple[Rule, Reading]] = []
@@ -143,13 +198,16 @@ class Watched:
             self.places = self._chosen(step.grad)
         self.rule, self._lr = step.rule, step.lr
         self._before, self._pending, self._predicted = step.weight(self.places), None, None
+        self._start = None
         if obstacle := self._obstacle(step):
             self.obstacles[obstacle] = None
             return
         assert isinstance(step.rule, Rule)
         assert step.grad
         rule, slots = _plain(step.rule), step.slots or {}
-        is_whole = self._is_whole(rule)
+        numbers, is_whole = {**step.totals, **step.shared}, self._is_whole(rule)
+        if rule._shared:
+            self._start = Start(rule, step.lr, step.updates, numbers, self._stored in HALF)
         if is_whole and self.is_large and (self.taken or self.steps < self._turn or not step.lr):
             return
         own = step.slots is not None and (step.is_coarse or not self.taken)
@@ -158,7 +216,7 @@ class Watched:
             rule,
             step.lr,
             self.taken[-1].updates + 1 if self.taken else step.updates,
-            step.grad_norm,
+            numbers,
             {name: self._widened(x) for name, x in held.items()} if own else None,
             any(x.dtype.itemsize == 2 for x in (self._before, *held.values())),
             self._exact(self._before, slots.get("carry")),
@@ -183,6 +241,7 @@ class Watched:
 
     def end(self, weight: Source, carry: Source | None = None) -> None:
         after = weight(self.places)
+        self.starts.append(self._start)
         if self.steps:
             self.gaps.append((wide(self.last), wide(self._before), self._last_lr, self._lr))
         else:
@@ -234,8 +293,8 @@ class Watched:
                     shadow.slots = {
                         k: Bounded(x.value, _HALF_ERROR * x.size) for k, x in shadow.slots.items()
                     }
-                numbers = {"lr": taken.lr, "updates": taken.updates, "grad_norm": taken.grad_norm}
-                predictions.append(shadow.step(own, taken.before, taken.grad, **numbers))  # type: ignore[arg-type]
+                given = {"lr": taken.lr, "updates": taken.updates, "numbers": taken.numbers}
+                predictions.append(shadow.step(own, taken.before, taken.grad, **given))  # type: ignore[arg-type]
             bare, full = predictions[0], predictions[-1]
             if len(predictions) == 1:  # A schedule may turn the decay on.
                 shadows[1] = shadows[0].fork()
@@ -255,7 +314,9 @@ class Watched:
             return f"{step.rule._name} needs all of it, and it has more than {_LARGEST:,} elements"
         if isinstance(step.rule, Muon) and _side(self.form) < _LEAST_SIDE:
             return "it is too thin a matrix to tell Muon's steps from their noise"
-        is_shadowed = self.taken and not (step.is_coarse or (whole and self.is_large))
+        is_shadowed = self.taken and not (
+            step.is_coarse or (whole and self.is_large) or step.rule._shared
+        )
         if step.slots is None and not is_shadowed:
             self.taken = self.taken[:1]
             return "the optimizer's state for it cannot be read"
@@ -285,7 +346,7 @@ class Watched:
 
         def update(shadow: Replay, rule: Rule) -> np.ndarray:
             return shadow.unbounded_step(
-                rule, before, grad, lr=taken.lr, updates=taken.updates, grad_norm=taken.grad_norm
+                rule, before, grad, lr=taken.lr, updates=taken.updates, numbers=taken.numbers
             )
 
         def picked(x: np.ndarray) -> np.ndarray:

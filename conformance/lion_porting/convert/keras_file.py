@@ -214,7 +214,9 @@ def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
     trained, left_out = {}, _excluded(about, [variables[name] for name in names])
     for name, slots, out in zip(names, held, left_out, strict=True):
         own_rule, weight = rule.replace(weight_decay=0.0) if out else rule, variables[name].array
-        trained[name] = own_rule._for_tensor(name, len(weight.shape)), weight, slots
+        own_rule = own_rule._for_tensor(name, len(weight.shape))
+        shared = {slot: arrays[id(x)] for slot, x in stock.shared_of(optimizer, own_rule).items()}
+        trained[name] = own_rule, weight, slots | shared
     iterations = int(np.asarray(arrays[id(optimizer._iterations)]))
     run = codec.decode(about["config"], iterations, trained, stock.is_stock(optimizer))
     if _swapped(optimizer) and np.asarray(arrays[id(optimizer._own.mode)]) == iterations + 1:

@@ -31,7 +31,7 @@ def check_explained(tree: Tree, at: Layout, rest: list[Keys]) -> None:
     """Refuses what a transformation keeps that the rule does not compute, wherever it lies."""
     strays = [keys for keys in rest if not _EXPLAINED.fullmatch("/".join(keys))]
     known = [at.root, *at.copies, *at.others, *([] if at.state is None else [at.state])]
-    fields = {field for kind in BUILT_IN.values() for field in codec.slot_names(kind)} - {"ema"}
+    fields = {field for kind in BUILT_IN.values() for field in codec.slot_names(kind())} - {"ema"}
     for keys in tree:
         if not any(is_in(keys, path) for path in known):
             strays += [keys for x in as_slot(keys, fields) if (*at.root, *x.param) in tree][:1]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
-from lion_core._frontend import name_of_id
+from lion_core._frontend import SharedSlots, name_of_id
 from lion_core._util.lazy import Stored
 
 from ..libraries.optax import codec
@@ -34,14 +34,16 @@ def read(saved: Saved, given: Given) -> Run:
     inside = [keys for keys in saved.arrays if at.state is not None and is_in(keys, at.state)]
     params = below(saved.arrays, at.root)
     held = {k: x for k in inside for x in [*as_slot(k, fields)][::-1] if x.param in params}
+    shared = _shared(inside, rule, ours)
+    held = {keys: x for keys, x in held.items() if keys not in shared}
     counts = [keys for keys in inside if _is_count(keys, saved.arrays[keys]) and keys not in held]
     steps = _steps(saved.arrays, at)
     trained_keys = [(*at.root, *x.param) for x in held.values()]
     floats = [(*at.root, *keys) for keys, x in params.items() if _is_float(x)]
-    replicated = list(dict.fromkeys([*(trained_keys or floats), *held, *counts]))
+    replicated = list(dict.fromkeys([*(trained_keys or floats), *held, *shared, *counts]))
     stacked = [keys for keys in steps if saved.arrays[keys].shape]
     tree = optax_tree.unreplicated(saved, replicated, counts or stacked)
-    check_explained(tree, at, [k for k in inside if k not in held and k not in counts])
+    check_explained(tree, at, [k for k in inside if k not in held and k not in (*shared, *counts)])
 
     names = _names(saved, at.root, bool(saved.boxed & {*counts, *steps}))
     model = {name: tree[(*at.root, *keys)] for keys, name in names.items()}
@@ -51,7 +53,7 @@ def read(saved: Saved, given: Given) -> Run:
             slots[owner][field][names[param]] = tree[keys]
     numbers = {keys: int(np.asarray(tree[keys])) for keys in counts}
     codec.check_origin(rule, [n for keys, n in numbers.items() if keys[-1] == "rule_id"])
-    parts = _parts(slots, numbers)
+    parts = _parts(slots, numbers, {keys: tree[keys] for keys in shared})
     codec.check_between_updates(parts)
     count = _count(rule, parts, {keys: int(np.asarray(tree[keys])) for keys in steps})
 
@@ -88,6 +90,15 @@ def _is_drop_ins(saved: Saved, rule: Rule) -> bool:
     names = {keys[keys.index("slots") + 1] for keys in saved.arrays if "slots" in keys[:-1]}
     like_optax = all(own.like == "optax" for own in codec.rules_in(rule))
     return like_optax and bool(rule._all_slots) and not names & rule._all_slots.keys()
+
+
+def _shared(inside: list[Keys], rule: Rule, ours: bool) -> list[Keys]:
+    """The paths of the shared slots."""
+    if ours:
+        ends = [("slots", name) for name in SharedSlots(rule, ()).names]
+        return [keys for keys in inside if keys[-2:] in ends]
+    fields = {x for own in codec.rules_in(rule) for x in codec.shared_fields(own).values()}
+    return [keys for keys in inside if keys[-1] in fields - {"count"}]
 
 
 def _is_float(array: Stored) -> bool:
@@ -128,7 +139,7 @@ def _is_statistic(name: str, model: Container[str]) -> bool:
     return layer != name and f"{layer}mean" in model and f"{layer}var" in model
 
 
-def _parts(slots: Slots, numbers: Mapping[Keys, int]) -> list[codec.Part]:
+def _parts(slots: Slots, numbers: Mapping[Keys, int], shared: Tree) -> list[codec.Part]:
     """Around MultiSteps, a count is one of micro-batches."""
     accumulating = [keys[:-1] for keys in numbers if keys[-1] == "gradient_step"]
     parts = [
@@ -140,7 +151,9 @@ def _parts(slots: Slots, numbers: Mapping[Keys, int]) -> list[codec.Part]:
         if owner in slots or not accumulating or any(is_in(owner, x) for x in accumulating):
             is_ours = (*owner, "rule_id") in numbers
             role: Any = "ours" if is_ours else "slots" if owner in slots else "schedule"
-            parts.append(codec.Part(role, numbers.get((*owner, "count")), slots.get(owner, {})))
+            own = {keys[-1]: x for keys, x in shared.items() if is_in(keys, owner)}
+            count = numbers.get((*owner, "count"))
+            parts.append(codec.Part(role, count, slots.get(owner, {}), shared=own))
     return parts + [codec.Part("rounding", n) for k, n in numbers.items() if k[-1].isdecimal()]
 
 

@@ -140,7 +140,7 @@ def groups_of(
     optimizer: Mapping[str, Any], name: str | None, hint: str | None = None
 ) -> list[Saved]:
     state = {str(key): own for key, own in optimizer.get("state", {}).items()}
-    groups = list(map(plain, optimizer["param_groups"]))
+    groups = foreign.as_read(list(map(plain, optimizer["param_groups"])))
     states = [
         [third_party.respelled(group, state.get(str(key), {})) for key in group["params"]]
         for group in groups
@@ -252,5 +252,6 @@ def _shape(saved: Saved, state: Mapping[str, Any]) -> positions.Shape | None:
     """torch keeps an axis of length 1 where a slot lacks one, and our own classes do not."""
     slots = saved.rule._all_slots.items()
     whole = [key for key, x in slots if x.axes is None or (x.axes and not is_ours(saved.group))]
-    shapes = [state[key].shape for key in whole if state.get(key) is not None]
+    flat = () if is_ours(saved.group) else foreign.flat_slots(type(saved.rule))
+    shapes = [state[x].shape for x in whole if state.get(x) is not None and x not in flat]
     return np.broadcast_shapes(*shapes) if shapes else None

@@ -11,10 +11,11 @@ from lion_conformance._common.arrays import flat_norm, wide
 from lion_conformance._common.options import other_options
 from lion_conformance._common.rounding import ROUNDINGS, spacing
 from lion_core import Clip, Rule
-from lion_core._frontend import kind_and_limit, program_for, reads_shapes
+from lion_core._frontend import kind_and_limit, program_for
 
 from .. import fit as _fit
 from ..differences import Difference
+from ..fit.candidates import can_fit
 from ..replay import sample
 from ..trace import Trace
 from . import schedules
@@ -157,7 +158,7 @@ class Blame:
             if (step := loaded.step.number) not in other.numbers:
                 break
             lent = self._optimizers.lend(side, loaded.step.entries, other.step(step).entries)
-            (replay := RunReplay(replay.tensors)).follow(loaded, lent)
+            (replay := RunReplay(replay)).follow(loaded, lent)
             factor = replay.miss.factor if replay.miss else 1
             if factor is None or miss.tensor not in lent or not (lr := lent[miss.tensor].lr):
                 break
@@ -171,7 +172,7 @@ class Blame:
         lent = self._optimizers.lent[side]
         names = [name for name, entry in lent.items() if entry[:2] == lent[miss.tensor][:2]]
         near = other.replace(schedule=None)
-        if reads_shapes(near):  # No fit takes those.
+        if not can_fit(near):
             found = (x for x in other_options(near) if self._explains(side, miss, names, x))
             options = next(found, {})
             return formula_differences(near.replace(**options), near)

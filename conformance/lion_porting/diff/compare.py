@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lion_core import Rule
+from lion_core._define.slot import with_weights
 from lion_core._frontend import converted, program_for
 from lion_core._util.lists import listed
 from lion_core._util.progress import progress
@@ -203,6 +204,8 @@ class _Comparison:
                 if shape == weight.shape and (places := run.tensors[name].places) is not None:
                     array, sampled = np.full(weight.size, np.nan, array.dtype), array
                     array[places] = sampled
+            if rule and slot in rule._first_weights and step.whole:
+                array = with_weights(array, loaded.before[name])
             return np.broadcast_to(array.reshape(shape), weight.shape)
 
         names = [name for name, entry in step.entries.items() if entry.rule]

@@ -78,9 +78,7 @@ class Optimizers:
                 self._lacks_clip[side] = any(not same_clip(rule.clip, clip) for rule in rules)
             if (replay := self.borrowed[side]) and self._usable[side]:
                 if clip:
-                    without = self.unclipped[side] = self.unclipped[side] or RunReplay(
-                        replay.tensors
-                    )
+                    without = self.unclipped[side] = self.unclipped[side] or RunReplay(replay)
                     without.follow(loaded, {n: _unclipped(entry) for n, entry in lent.items()})
                 replay.follow(loaded, lent)
             self.own[side].follow(loaded, entries[side])
@@ -140,11 +138,12 @@ class Optimizers:
 
     def _fork(self, side: int, loaded: Loaded) -> RunReplay:
         """The other's rule takes over this side's state."""
-        forked = RunReplay(self.own[side].tensors)
+        forked = RunReplay(self.own[side])
         for name, lent in self.lent[side].items():
             own, replay = loaded.step.entries[name], forked.tensors.get(name)
             if lent.rule is None or own.updates == 0:
                 forked.tensors.pop(name, None)
+                forked.model.restart(name)
             elif own.rule is None or self.own[side].miss:
                 self._usable[side] &= not lent.rule.slots
             elif replay and "momentum_buffer" in replay.slots and own.lr:

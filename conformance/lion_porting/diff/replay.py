@@ -1,8 +1,6 @@
 """A trace's steps through the reference, up to the first that its rules do not explain."""
 
-import math
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from lion_core._frontend import Form, as_reals
 
 from ..replay import ELEMENTS, Prediction, Replay
 from ..trace import Entry, Loaded
+from .whole_model import WholeModel
 
 #: Of the tensors that are replayed whole. Every value in a formula is an array of their size, with
 #: another for its error.
@@ -42,13 +41,16 @@ class RunReplay:
         left_out: The tensors that would have to be replayed whole, and find no room.
     """
 
-    def __init__(self, tensors: Mapping[str, Replay] | None = None) -> None:
-        self.tensors = {name: replay.fork() for name, replay in (tensors or {}).items()}
+    def __init__(self, start: "RunReplay | None" = None) -> None:
+        """It may go on from where another is."""
+        self.tensors = {name: x.fork() for name, x in start.tensors.items()} if start else {}
+        self.model: WholeModel = WholeModel(start and start.model)
         self.miss: Miss | None = None
         self.left_out: set[str] = set()
 
     def load(self, loaded: Loaded) -> None:
         """Take over the run's own slots, if this step has them."""
+        self.model.load(loaded)
         for name, replay in self._replays(loaded, loaded.step.entries) if loaded.step.whole else ():
             groups = loaded.step.slots.items()
             replay.load(
@@ -59,13 +61,13 @@ class RunReplay:
         """Take one step with these rules, for the tensors that have one."""
         if self.miss:
             return
-        found, norm = {}, cache(lambda: _global_norm(loaded, entries))
+        found, numbers = {}, self.model.step(loaded, entries)
         for name, replay in self._replays(loaded, entries):
             (rule, lr, updates), before = entries[name], replay.pick(loaded.before[name])
             assert rule is not None
             if name in loaded.grads:
-                grad, size = replay.pick(loaded.grads[name]), norm() if rule.clip else 0.0
-                moved = replay.step(rule, before, grad, lr=lr or 0, updates=updates, grad_norm=size)
+                grad, own = replay.pick(loaded.grads[name]), numbers[name]
+                moved = replay.step(rule, before, grad, lr=lr or 0, updates=updates, numbers=own)
             else:  # It must stay where it is.
                 moved = Prediction(wide(before), Bounded(as_reals(before)), 0 * wide(before))
             found[name] = moved, wide(replay.pick(loaded.after[name]))
@@ -112,14 +114,6 @@ class RunReplay:
                 ours, theirs = (float(x[at] - moved.before[at]) for x in (expected, actual))
                 return Miss(loaded.step.number, name, element, ours, theirs, _common_factor(found))
         return None
-
-
-def _global_norm(loaded: Loaded, entries: Mapping[str, Entry]) -> float:
-    """In a run without a rule, a tensor that has no partner counts towards the norm as well."""
-    rules = ((entries[name].rule, x) for name, x in loaded.norms.items())
-    return math.hypot(
-        *(x for rule, x in rules if not rule or (rule.clip and rule.clip.global_norm))
-    )
 
 
 def _common_factor(found: Mapping[str, tuple[Prediction, np.ndarray]]) -> float | None:

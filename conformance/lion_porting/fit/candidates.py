@@ -6,9 +6,10 @@ from functools import cache
 from typing import Any
 
 from lion_core import Rule
-from lion_core._frontend import BUILT_IN, STORAGE, reads_shapes
+from lion_core._frontend import BUILT_IN, STORAGE, program_for, reads_shapes
 from lion_core._util.checks import whole_number
 
+from ..totals import needs_model
 from .model import full_program
 
 #: Values that compute what another value does, with other hyperparameters or as another rule.
@@ -24,9 +25,9 @@ def own_settings(rule: Rule) -> list[str]:
     return [name for name in rule._settings() if name not in (*Rule._settings(), "weight_decay")]
 
 
-def is_searched(kind: type[Rule]) -> bool:
+def can_fit(rule: Rule) -> bool:
     """A fit follows a sample of elements, which shows no axis and no sum over the model."""
-    return not (reads_shapes(kind()) or kind()._shared)
+    return not (reads_shapes(rule) or rule._shared or needs_model(program_for(rule, "float32")))
 
 
 @cache
@@ -36,7 +37,7 @@ def families() -> list[list[Rule]]:
     The simplest comes first, since that is the one to report when two compute the same.
     """
     found: dict[Any, list[Rule]] = {}
-    for kind in (kind for kind in BUILT_IN.values() if is_searched(kind)):
+    for kind in (kind for kind in BUILT_IN.values() if can_fit(kind())):
         own = own_settings(kind())
         presets = [kind._preset(like).items() for like in (None, *kind.dialects)]
         rules = [kind(**{name: x for name, x in preset if name in own}) for preset in presets]

@@ -12,7 +12,7 @@ from lion_core._frontend import reads_shapes
 from ..differences import differences
 from ..relatives import relatives
 from . import search
-from .candidates import REDUNDANT, changed, variants
+from .candidates import REDUNDANT, can_fit, changed, variants
 from .model import Model
 from .sample import Run, Sample, sample
 from .solving import Point, point, solve
@@ -70,8 +70,9 @@ def fit(
     Raises:
         ValueError: No tensor has a gradient and finite values at every step.
     """
-    if near and reads_shapes(near):
-        raise ValueError(f"{near._name} works along axes, and a fit reads single elements")
+    if near and not can_fit(near):
+        how = "along axes" if reads_shapes(near) else "over the whole model"
+        raise ValueError(f"{near._name} works {how}, and a fit reads single elements")
     data = sample(runs, varying_lr)
     if near is None:
         best = search.search(data, known or {})

@@ -6,9 +6,10 @@ from typing import Any
 
 from lion_conformance._common.targets.target import without_exits
 from lion_core import Adagrad, Lion, Rule
-from lion_core._frontend import BUILT_IN, reads_shapes
+from lion_core._frontend import BUILT_IN
 
 from ..fit import Fit, Run, fit
+from ..fit.candidates import can_fit
 from . import confirm
 from .clipping import find_clip
 from .labels import labelled
@@ -143,10 +144,11 @@ def _nearest(found: Fit, runs: list[Run], known: dict[str, Any]) -> tuple[Fit, s
         lrs = ", ".join(f"{lr:.6g}" for lr in scheduled.lrs)
         note = f"That fits under a schedule, whose lr changes from step to step: {lrs}, ..."
         return scheduled, note
-    untried = " and ".join(name for name, kind in BUILT_IN.items() if reads_shapes(kind()))
+    *untried, last = [name for name, kind in BUILT_IN.items() if not can_fit(kind())]
     return found, (
         f"Its steps are off by {found.error:.2g} of their size. "
-        f"{untried} are not tried: `lion-suite check --rule` tests for one of those."
+        f"{', '.join(untried)} and {last} are not tried: "
+        "`lion-suite check --rule` tests for one of those."
     )
 
 

@@ -187,10 +187,10 @@ def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
 
 
 def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
-    """Small slots keep their precision, as they do in a rule."""
+    """Small slots and first weights keep their precision, as they do in a rule."""
     rules = dict.fromkeys(entry.rule for entry in header.tensors.values())
     slots = (item for rule in rules for item in rule._all_slots.items())
-    names = {name: None for name, slot in slots if slot.axes is None}
+    names = {name: None for name, slot in slots if slot.axes is None and not slot.first_weights}
     request = slot_dtypes("slot_dtype", slot_dtype)
     by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
     refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))

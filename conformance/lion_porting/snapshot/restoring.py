@@ -1,13 +1,13 @@
 """Planning a restore: every check comes first, and then the values to write."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lion_core import Rule
-from lion_core._define.slot import Slot
+from lion_core._define.slot import Slot, with_weights
 from lion_core._frontend import RULES, Form, converted, output_axis_of, program_for, reads_shapes
 from lion_core._util.checks import flag, refuse_unknown
 from lion_core._util.dtypes import check_parameter, to_numpy, working
@@ -32,7 +32,7 @@ class Target(NamedTuple):
 
     Attributes:
         rule: Its own rule, with the lr that it will have once the counts are restored.
-        slots: The dtype in which the optimizer keeps each slot.
+        slots: The dtype in which the optimizer keeps each slot that is not shared.
         forecast: Where the framework's scheduler will take its lr, if that is known.
     """
 
@@ -133,6 +133,33 @@ class Plan:
             self._note(f"the count becomes {step}, but the snapshot's is {self._snap.count}")
         return step
 
+    def shared(self, names: Iterable[str], holder: str) -> dict[str, float]:
+        """The shared slots of targets that one group or part holds. Empty if all are skipped."""
+        linked = [name for name in names if name in self._links]
+        sources = [source for name in linked for source in self._links[name].sources]
+        found = {}
+        for slot in self._targets[linked[0]].rule._shared if linked else ():
+            copies = {source: self._old_slots[slot][source] for source in sources}
+            widest = max(copies, key=lambda source: copies[source].itemsize)
+            for source, x in copies.items():
+                if not np.array_equal(x, copies[widest].astype(x.dtype), equal_nan=True):
+                    raise ValueError(
+                        f"{holder} keeps one {slot!r} for all its tensors, but the snapshot has "
+                        f"{float(copies[widest]):.9g} for {widest!r} and {float(x):.9g} for "
+                        f"{source!r}: keep those apart, as in the snapshot's groups or parts"
+                    )
+            found[slot] = float(copies[widest])
+        return found
+
+    def shared_by_key(self, keys: Mapping[str, Mapping[str, str]]) -> dict[str, float]:
+        """The same for a functional state, from each target's `Rule._shared_keys`."""
+        parts: dict[tuple[tuple[str, str], ...], list[str]] = {}
+        for name, own in keys.items():
+            parts.setdefault(tuple(own.items()), []).append(name)
+        holder = "a part" if len(parts) > 1 else "the optimizer"
+        found = ((dict(own), self.shared(names, holder)) for own, names in parts.items())
+        return {own[slot]: x for own, values in found for slot, x in values.items()}
+
     def slots(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
         return ((slot, self.slot(name, slot)) for slot in self._targets[name].slots)
 
@@ -224,6 +251,9 @@ class Plan:
         stored = [self._old_slots[slot][source] for source in link.sources]
         values = [converted(x, "float32") if x.dtype == np.int8 else x for x in stored]
         arrays = list(values)
+        if about.first_weights:  # Other libraries have no mark for a tensor that is yet to move.
+            pairs = zip(values, link.sources, strict=True)
+            arrays = [with_weights(x, self._old_weights[source]) for x, source in pairs]
         if slot == "momentum_buffer":
             for at, old in enumerate(self._entries(name)):
                 scale = comparing.buffer_scale(old.rule, new.rule, self._snap.count)

@@ -5,7 +5,7 @@ import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence, ValuesView
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
@@ -51,7 +51,10 @@ def as_stock(rule: Rule, dtype: str) -> Rule:
     """Stock optimizers keep the slots of 16-bit weights in 16 bits, and round to nearest."""
     if dtype not in HALF:
         return rule
-    return rule.replace(kahan=False, slot_dtype=rule.slot_dtype or dtype, rounding="nearest")
+    rule = rule.replace(kahan=False, rounding="nearest")
+    with suppress(ValueError):  # Prodigy refuses float16 slots.
+        return rule.replace(slot_dtype=rule.slot_dtype or dtype)
+    return rule
 
 
 class Recording:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from lion_core._frontend import (
     resolve,
 )
 from lion_core._util.checks import live
-from lion_core._util.dtypes import COMPLEX
+from lion_core._util.dtypes import COMPLEX, to_numpy, working
 from lion_core._util.lazy import Stored
 from lion_porting.snapshot import Reading
 
@@ -29,6 +31,7 @@ class Part(NamedTuple):
     Attributes:
         role: Whose it is. Where one of optax's has both, a count is for its slots' correction.
         slots: By our name or optax's field, and then by the parameter's path.
+        shared: Likewise, the shared slots. Ours have their part's prefix.
         pending: The gradients that `optax.MultiSteps` has accumulated.
     """
 
@@ -36,6 +39,7 @@ class Part(NamedTuple):
     count: int | None  # type: ignore[assignment]  # It hides `tuple.count`.
     slots: Mapping[str, Mapping[str, Stored]] = {}
     pending: int = 0
+    shared: Mapping[str, Stored] = {}
 
 
 def count_of(parts: Sequence[Part]) -> int | None:
@@ -92,7 +96,7 @@ def decode(
                 raise TypeError(
                     f"{path!r} is complex: optax takes its modulus, where a rule sees two reals"
                 )
-            found[path] = _reading(own, path, weights[path], slots.get(path, {}), count)
+            found[path] = _reading(own, path, weights[path], slots.get(path, {}), parts, count)
     return found
 
 
@@ -138,9 +142,29 @@ def rules_in(rule: Rule) -> list[Rule]:
 
 
 def slot_names(rule: Rule) -> dict[str, str]:
-    """Ours, by optax's."""
+    """Ours, by optax's. The shared slots are left out."""
+    return {its: slot for slot, its in _fields(rule) if slot not in rule._shared}
+
+
+def shared_fields(rule: Rule) -> dict[str, str]:
+    """optax's names for the shared slots. Several may have one, which may be the count."""
+    return {slot: its for slot, its in _fields(rule) if slot in rule._shared}
+
+
+def _fields(rule: Rule) -> list[tuple[str, str]]:
     family = rule.dialects["optax"]._family() if "optax" in rule.dialects else ()
-    return {its: slot for dialect in family for slot, its in dialect.slots.items()}
+    return [pair for dialect in family for pair in dialect.slots.items()]
+
+
+def _shared(rule: Rule, parts: Iterable[Part], dtype: np.dtype) -> dict[str, Stored]:
+    """Those of a tensor's rule, each from the first part that has it."""
+    found: dict[str, Any] = {}
+    fields = shared_fields(rule._alone())
+    for part, (slot, key) in product(parts, rule._shared_keys.items()):
+        held = {"count": part.count, **part.shared} if part.role == "slots" else part.shared
+        if (value := held.get(key, held.get(fields.get(slot, key)))) is not None:
+            found.setdefault(slot, value)
+    return {slot: Stored((), dtype, partial(np.array, x, dtype)) for slot, x in found.items()}
 
 
 def _by_path(parts: Iterable[Part]) -> dict[str, dict[str, Part]]:
@@ -159,7 +183,12 @@ def _needs_slots(rule: Rule, path: str, weight: Stored) -> bool:
 
 
 def _reading(
-    rule: Rule, path: str, weight: Stored, held: Mapping[str, Part], count: int | None
+    rule: Rule,
+    path: str,
+    weight: Stored,
+    held: Mapping[str, Part],
+    parts: Sequence[Part],
+    count: int | None,
 ) -> Reading:
     needed, slots = rule._slots_of(weight.shape), {}
     for field, part in held.items():
@@ -168,6 +197,8 @@ def _reading(
         # Adafactor has an array of shape (1,) where it needs no slot.
         if slot in needed or slot == "carry" or array.shape != (1,):
             slots[slot] = signed(array, rule, slot, part)
+    if rule._shared:
+        slots |= _shared(rule, [*held.values(), *parts], to_numpy(working(weight.dtype.name)))
     check_slot_names(rule, slots.keys() - {"carry"}, needed)
     for slot, array in slots.items():
         check_slot_shape(rule, slot, path, array.shape, weight.shape)

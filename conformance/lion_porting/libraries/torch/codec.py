@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lion_core import Rule
-from lion_core._frontend import Form, converted, program_for
-from lion_core._util.dtypes import to_numpy
+from lion_core._frontend import Form, converted, foreign, program_for
+from lion_core._util.dtypes import to_numpy, working
 from lion_core._util.lazy import Stored
 from lion_porting.snapshot import (
     LossScale,
@@ -84,11 +86,15 @@ def step_of(state: State, group: Group, count: int | None) -> int:
 
 
 def slots_of(trained: Trained, group: Group) -> dict[str, Stored]:
-    """Those that exist."""
+    """Those that exist. The group has the shared ones."""
     _, rule, weight, state = trained
     names = (*rule._all_slots, *["carry"] * has_carry(group))
     held = {slot: state[slot] for slot in names if state.get(slot) is not None}
-    return {slot: _as_stored(x, slot, rule._alone(), weight.shape) for slot, x in held.items()}
+    found = {slot: _as_stored(x, slot, rule._alone(), weight.shape) for slot, x in held.items()}
+    work = to_numpy(working(weight.dtype.name))
+    for slot in (x for x in rule._shared if x in group):
+        found[slot] = Stored((), work, partial(np.array, group[slot], work))
+    return found
 
 
 def counters_of(scheduler: State) -> dict[str, Any]:
@@ -154,7 +160,10 @@ def _were_skipped(steps: int, count: int, loss_scale: LossScale | None) -> bool:
 def _as_stored(slot: Stored, name: str, rule: Rule, parameter: tuple[int, ...]) -> Stored:
     """A file has the values of 8-bit codes, a sharded carry in float32, and axes of length 1."""
     shape, dtype = rule._slot_shape(name, parameter), slot.dtype.name
-    if len(slot.shape) <= len(shape) or math.prod(slot.shape) != math.prod(shape):
+    is_flat = name in foreign.flat_slots(type(rule))
+    if is_flat and not slot.shape:
+        return Stored(shape, slot.dtype, lambda: np.full(shape, slot.read()))
+    if (len(slot.shape) <= len(shape) and not is_flat) or math.prod(slot.shape) != math.prod(shape):
         shape = slot.shape
     if name == "carry" and dtype == "float32":
         dtype = "int16"

@@ -113,7 +113,7 @@ def _keeps(name: str, groups: list[Group], slots: Collection[str]) -> list[Rule]
     except (TypeError, ValueError):
         return []
     always = (x._slots_of((1,)).keys() & x.slots.keys() for x in rules)
-    needed = set().union(*always) - {"momentum_buffer"}
+    needed = set().union(*always).difference(*map(foreign.optional_slots, rules))
     possible = {slot for rule in rules for slot in _possible_slots(rule)}
     return rules if not slots or needed <= set(slots) <= possible else []
 
@@ -127,7 +127,7 @@ def _shared(groups: list[Group]) -> list[str]:
 def _unknown(name: str, groups: list[Group]) -> list[str]:
     """The settings that this class lacks. Such a key marks another class, even if it is off."""
     kind, like = CLASSES[name]
-    known = {*kind._settings(), *_OURS}
+    known = {*kind._settings(), *kind()._shared, *_OURS}
     if like != "torch":
         known |= _options(groups[0]).keys() - foreign.translate(kind, _options(groups[0])).keys()
     known |= {*kind.dialects[like].names.values(), "eps", "decoupled_weight_decay"}

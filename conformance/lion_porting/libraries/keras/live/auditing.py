@@ -110,7 +110,9 @@ class _AuditHook(_Hook):
         for name, variable in named_variables(self._model).items():
             slots = {}
             if name in rules and isinstance(optimizer, FrontEnd):
-                slots = stock.slots_of(optimizer, variable)
+                slots = stock.slots_of(optimizer, variable) | stock.shared_of(
+                    optimizer, rules[name]
+                )
             elif name in rules and kind:
                 slots = DIALECTS[kind].slots(optimizer, variable)
             if name in variables or (variable.trainable and is_updated(variable)):

@@ -183,7 +183,11 @@ class _Hook:
             return {name: _Tensor(variable, None, {}) for name, variable in variables.items()}
         rules = {n: stock.as_stored(optimizer, x, dtype_of(variables[n])) for n, x in rules.items()}
         return {
-            name: _Tensor(variables[name], rule, stock.slots_of(optimizer, variables[name]))
+            name: _Tensor(
+                variables[name],
+                rule,
+                stock.slots_of(optimizer, variables[name]) | stock.shared_of(optimizer, rule),
+            )
             for name, rule in rules.items()
         }
 

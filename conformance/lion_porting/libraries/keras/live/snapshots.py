@@ -132,6 +132,7 @@ def restore(
     )
     step = plan.shared_step(also_indexes=_is_scheduled(inner) or rule._has_schedule)
     shared, notes = _shared_scalars(inner, rule, plan)
+    scalars = plan.shared_by_key({name: own._shared_keys for name, own in rules.items()})
     if inner.use_ema and snap.averages and plan.companions.count and not step:
         notes.append("the snapshot's optimizer kept no count, so Keras starts the average anew")
     warn(plan, _left_out(inner) + _vocabularies(model) * weights + notes)
@@ -143,6 +144,8 @@ def restore(
             for slot, variable in stock.slots_of(inner, variables[name]).items():
                 own = codec.signed(plan.slot(name, slot), slot, rule, stock.is_stock(inner))
                 variable.assign(shared.get(slot, own))
+        for key, value in scalars.items():
+            inner._own.shared[key].assign(np.array(value, dtype_of(inner._own.shared[key])))
         for name, array in plan.weights():
             held[name].assign(_own(array, held[name]))
         for layer in layers_of(model) if weights else ():
@@ -264,7 +267,9 @@ def _own(array: np.ndarray, variable: Any) -> np.ndarray:
 
 
 def _plain(optimizer: Any, variable: Any, rule: Rule) -> codec.Trained:
-    slots = stock.slots_of(optimizer, variable) if optimizer.built else {}
+    slots = {}
+    if optimizer.built:
+        slots = stock.slots_of(optimizer, variable) | stock.shared_of(optimizer, rule)
     return rule, _stored(variable), {slot: _stored(held) for slot, held in slots.items()}
 
 

@@ -52,6 +52,12 @@ def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
     return DIALECTS[_stock(optimizer)].slots(optimizer, variable)
 
 
+def shared_of(optimizer: Any, rule: Rule) -> dict[str, Any]:
+    """Likewise, the variables of the shared slots that a weight with this rule reads."""
+    held = optimizer._own.shared if isinstance(optimizer, FrontEnd) else {}
+    return {slot: held[key] for slot, key in rule._shared_keys.items() if key in held}
+
+
 def scalar_slots(optimizer: Any, rule: Rule) -> list[str]:
     """Those that a stock optimizer keeps once for all weights, in the dtype of the first."""
     scalars = [name for name, slot in rule.slots.items() if slot.axes == ()]

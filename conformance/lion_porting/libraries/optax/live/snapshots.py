@@ -157,10 +157,14 @@ def restore(
     )
     has_schedule = live.is_scheduled or base._has_schedule
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in live.parts))
+    holders, shared = live.plain(), {}
+    for part, holder in zip(live.parts, holders, strict=True):
+        held = {name for arrays in holder.slots.values() for name in arrays} or trained
+        keys = {name: x.rule._shared_keys for name, x in trained.items() if name in held}
+        shared[id(part.state)] = plan.shared_by_key(keys) if holder.shared else {}
     warn(plan, _unstated(live, averages))
 
     slots: dict[tuple[str, str], jax.Array] = {}
-    holders = live.plain()
     for name in plan.names():
         param, (its, _, weight, _) = own[name].array, trained[name]
         axes = program_for(its, weight.dtype.name, form=Form(weight.shape, -1, name)).axes
@@ -173,7 +177,7 @@ def restore(
 
     def changes(part: Part) -> dict[str, Any]:
         if live.covers(part):
-            return _fields(part, slots, step, snap.count)
+            return _fields(part, slots, shared[id(part.state)], step, snap.count)
         owner = next(owners)
         return replaced(part.own_fields, _leaves_of(owner, part), others)
 
@@ -227,12 +231,16 @@ def _schedules(
 
 def _target(trained: Reading, ahead: Forecast | None) -> Target:
     rule, _, weight, slots = trained
-    dtypes = {slot: array.dtype.name for slot, array in slots.items()}
+    dtypes = {slot: array.dtype.name for slot, array in slots.items() if slot not in rule._shared}
     return Target(rule, weight.dtype.name, dtypes, ahead)
 
 
 def _fields(
-    part: Part, slots: Mapping[tuple[str, str], jax.Array], step: int, count: int
+    part: Part,
+    slots: Mapping[tuple[str, str], jax.Array],
+    shared: Mapping[str, float],
+    step: int,
+    count: int,
 ) -> dict[str, Any]:
     """The new fields of one part of the state."""
     trees = {}
@@ -240,6 +248,7 @@ def _fields(
         paths = TREES.paths(tree)
         new = {keys: slots[slot, path] for keys, path in paths.items() if (slot, path) in slots}
         trees[slot] = TREES.replaced(tree, new)
+    trees |= {key: companions.filled(trees[key], x) for key, x in shared.items() if key in trees}
     numbers = dict.fromkeys(part.count_fields, step if part.corrects_bias else count)
     if part.kind == "MultiStepsState":
         numbers |= {"mini_step": 0, "acc_grads": 0}

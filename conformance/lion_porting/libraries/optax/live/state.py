@@ -91,7 +91,8 @@ class LiveState:
                 tensor = tensor._replace(rule=tensor.rule.replace(weight_decay=0.0))
                 found[tensor.path] = found[tensor.path]._replace(rule=tensor.rule)
             if ours:  # The codec lets a carry be missing.
-                check_slot_names(tensor.rule, found[tensor.path].slots, tensor.program.slots)
+                needed = [*tensor.program.slots, *tensor.rule._shared]
+                check_slot_names(tensor.rule, found[tensor.path].slots, needed)
         return divisions[0][0], found
 
     def _divisions(self) -> list[tuple[Rule, list[Part]]]:
@@ -121,11 +122,14 @@ class LiveState:
 
 def plain(part: Part) -> codec.Part:
     role: Any = "rounding" if part.kind == "RoundingCount" else "schedule"
+    slots, keys = part.slots, part.shared_keys
+    shared = {key: _stored(jax.tree.leaves(slots[key])[0]) for key in slots if key in keys}
     return codec.Part(
         "ours" if part.is_ours else "slots" if part.corrects_bias else role,
         scalar(getattr(part.state, part.count_field)) if part.count_field else None,
-        {slot: _arrays(tree) for slot, tree in part.slots.items()},
+        {slot: _arrays(tree) for slot, tree in slots.items() if slot not in shared},
         scalar(part.state.mini_step) if part.kind == "MultiStepsState" else 0,
+        shared,
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lion_core import Rule
 from lion_core._frontend import Form, for_weights, resolve
 from lion_core._util.dtypes import SUPPORTED, name_of
+from lion_engines.torch.private import is_flattened
 from lion_engines.torch.sharding import awaited, dense_like, full_tensor, local
 from lion_porting.audit import (
     MASTERED,
@@ -23,7 +24,10 @@ from lion_porting.audit import (
     Verdict,
     Watched,
     is_elementwise,
+    sums_over_model,
+    with_totals,
 )
+from lion_porting.totals import shared_in, with_norm
 from lion_torch._layers import weights_of
 from lion_torch._optim.optimizer import unwrapped
 
@@ -76,6 +80,7 @@ class _TorchAudit(Audit):
         self._ungrouped: dict[str, Place] = {}
         self._begun: dict[str, Callable[[], None]] = {}
         self._digests: dict[str, list[Any]] = {}
+        self._in_pieces: dict[str, float] = {}  # The shared slots of flat pieces.
         self._count, self._has_stepped, self._has_masters = 0, False, False
         if self._outer is not self._inner:  # It calls the inner one for each group.
             self._on_close(around_step(self._outer, self._locate, self._conclude))
@@ -138,41 +143,48 @@ class _TorchAudit(Audit):
             rules = declared.rules_of(optimizer)
         except (TypeError, ValueError) as error:
             rules = str(error)
-        norm = cache(partial(self._grad_norm, groups))
+        steps = {}
         for name, place in self._places.items():
-            if (group := groups.get(place.holder)) is not None:
-                own = rules if isinstance(rules, str) else rules[place.holder]._alone()
-                self._begin_update(name, place, group, own, norm)
+            if (group := groups.get(param := place.holder)) is not None:
+                own = rules if isinstance(rules, str) else rules[param]._alone()
+                step = self._step(name, place, group, own)
+                steps[name] = step, Form(tuple(param.shape)), name_of(param.dtype)
+        clips = (x.rule.clip for x, _, _ in steps.values() if isinstance(x.rule, Rule))
+        is_clipped = any(clip and clip.global_norm for clip in clips)
+        known = with_norm(self._grad_norm(groups)) if is_clipped else {}
+        for name, step in with_totals(steps, known).items():
+            if watched := self._begin(name, place := self._places[name], step):
+                self._begun[name] = partial(self._end_update, watched, place, step.rule)
 
-    def _begin_update(
-        self, name: str, place: Place, group: Any, own: Rule | str, norm: Callable[[], float]
-    ) -> None:
+    def _step(self, name: str, place: Place, group: Any, own: Rule | str) -> Step:
         optimizer, param = self._inner, place.holder
         rule, weight = self._expected.get(name, own), place.source(param)
         state = optimizer.state.get(param, {})
         if isinstance(rule, Rule) and place.stretch and not is_elementwise(rule):
             rule = f"{rule._name} needs whole tensors, and ZeRO holds flat pieces"
+        shared = shared_in(group, rule) if isinstance(rule, Rule) else {}
+        if sums_over_model(rule) and (place.stretch or is_flattened(param)):
+            self._in_pieces |= {slot: x.value for slot, x in shared.items()}
+            rule = "its rule sums over the model, of which this rank holds flat pieces"
         if isinstance(rule, str):
-            step = Step(weight, None, rule)
-        else:
-            index = self._count if counts_updates(optimizer) else self._index()
-            rule, lr = rule._at(index), rule._next_lr(index)
-            if name in self._expected and not rule.schedule:
-                lr *= self._lr_factor(group, own)
-            # One that hands its steps to another, as ZeroRedundancyOptimizer does, has no state.
-            delegates = any(isinstance(x, Optimizer) for x in vars(optimizer).values())
-            step = Step(
-                weight,
-                None if param.grad is None else self._grad(place),
-                rule,
-                lr,
-                step_of(state, group, self._count),
-                None if delegates else declared.slots_of(state, rule, place),
-                declared.is_coarse(state),
-                norm() if rule.clip and rule.clip.global_norm else 0.0,
-            )
-        if watched := self._begin(name, place, step):
-            self._begun[name] = partial(self._end_update, watched, place, rule)
+            return Step(weight, None, rule)
+        index = self._count if counts_updates(optimizer) else self._index()
+        rule, lr = rule._at(index), rule._next_lr(index)
+        if name in self._expected and not rule.schedule:
+            lr *= self._lr_factor(group, own)
+        # One that hands its steps to another, as ZeroRedundancyOptimizer does, has no state.
+        delegates = any(isinstance(x, Optimizer) for x in vars(optimizer).values())
+        is_hidden = delegates or (state and len(shared) < len(rule._shared))
+        return Step(
+            weight,
+            None if param.grad is None else self._grad(place),
+            rule,
+            lr,
+            step_of(state, group, self._count),
+            None if is_hidden else declared.slots_of(state, rule, place),
+            declared.is_coarse(state),
+            shared=shared,
+        )
 
     def _begin(self, name: str, place: Place, step: Step) -> Watched | None:
         """This rank's part, unless the rule needs all. Then every rank does as the others do."""
@@ -238,7 +250,9 @@ class _TorchAudit(Audit):
         }
         self._digests = {}
         self._count_step()
-        self._judged = ranks.merged(self._judge(), digests, next(iter(params.values())).device)
+        self._judged = ranks.merged(
+            self._judge(), digests, self._in_pieces, next(iter(params.values())).device
+        )
 
     def _judge(self) -> dict[str, Verdict]:
         if not self._closed:

@@ -101,22 +101,27 @@ def slots_of(state: Mapping[str, Any], rule: Rule, place: Place) -> dict[str, So
     """None if the state is not fresh, and lacks a slot under a name that is known."""
     if not any(isinstance(x, Tensor) for key, x in state.items() if key != "step"):
         return {}
-    found, names = {}, rule._slots_of(place.holder.shape)
+    found, names = {}, rule._slots_of(place.holder.shape).keys() - {*rule._shared}
     state = foreign.respelled(state)
     if "RMS" in state:  # transformers' Adafactor.
         spelled = {"variance": "exp_avg_sq", "row_var": "exp_avg_sq_row"}
         spelled["col_var"] = "exp_avg_sq_col"
         state = {**state, **{name: state.get(its) for name, its in spelled.items()}}
+    flat = foreign.flat_slots(type(rule))
     for name in names:
         number = _NUMBERED.get(name)
         if isinstance(slot := state.get(name, state.get(f"state{number}")), Tensor):
-            found[name] = place.source(slot)
+            found[name] = place.source(_unflattened(slot, place.holder) if name in flat else slot)
         if f"qmap{number}" in state:
             scaled = state[f"qmap{number}"], state[f"absmax{number}"], _BITSANDBYTES_BLOCK
             found[name] = partial(place._decoded, slot, *scaled)
-    if len(found) < len(names):
+    if names - found.keys() - foreign.optional_slots(rule).difference(["momentum_buffer"]):
         return None
     return found | ({"carry": carry} if (carry := carry_of(state, place)) else {})
+
+
+def _unflattened(slot: Tensor, param: Tensor) -> Tensor:
+    return slot.expand(param.shape) if not slot.ndim else slot.reshape(param.shape)
 
 
 def carry_of(state: Mapping[str, Any], place: Place) -> Source | None:

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -81,13 +82,21 @@ def replica_set(model: Any, name: str, param: Tensor) -> list[Any] | None:
 
 
 def merged(
-    verdicts: Mapping[str, Verdict], digests: Mapping[str, Any], device: torch.device
+    verdicts: Mapping[str, Verdict],
+    digests: Mapping[str, Any],
+    shared: Mapping[str, float],
+    device: torch.device,
 ) -> dict[str, Verdict]:
-    """All ranks' verdicts, and what their `[replica_set, is_varied, first, last digest]` show."""
+    """All ranks' verdicts, and what their `[replica_set, is_varied, first, last digest]` show.
+
+    Args:
+        shared: The shared slots of this rank's flat pieces, on which all ranks must agree.
+    """
     own = {name: asdict(verdict) for name, verdict in verdicts.items()}
     found: dict[str, Verdict] = {}
     copies: dict[str, dict[str, list[Any]]] = {}
-    for theirs, its_digests in _all_gathered([own, digests], device):
+    gathered = _all_gathered([own, digests, shared], device)
+    for theirs, its_digests, _ in gathered:
         for name, fields in theirs.items():
             other = Verdict(**fields)
             kept = found.setdefault(name, other)
@@ -107,6 +116,10 @@ def merged(
             else:
                 found[name].unjudged.append("ranks differ in it, as shards or drifted replicas do")
             break
+    pairs = {(slot, repr(x)) for _, _, its in gathered for slot, x in its.items()}
+    for slot in sorted(slot for slot, n in Counter(slot for slot, _ in pairs).items() if n > 1)[:1]:
+        for verdict in found.values():
+            verdict.faults.append(f"ranks disagree on its shared {slot!r}: each has its own")
     return found
 
 

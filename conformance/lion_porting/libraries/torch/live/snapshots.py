@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Collection, Mapping
 from functools import cache, partial
+from itertools import compress
+from operator import not_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lion_core import Clip, Rule
 from lion_core._backend import Program
 from lion_core._files.container import StrPath
-from lion_core._frontend import Form, program_for
+from lion_core._frontend import Form, foreign, program_for
 from lion_core._util.dtypes import name_of
 from lion_core._util.lists import listed
 from lion_engines.torch.arrays import to_tensor
@@ -33,6 +35,7 @@ from lion_porting.snapshot import (
 )
 from lion_porting.snapshot import Model as Restored
 from lion_torch._optim.optimizer import unwrapped
+from lion_torch._optim.shared import start as start_shared
 
 from .. import codec
 from . import companions, schedulers
@@ -161,6 +164,7 @@ def restore(
             scheduler=scheduler and codec.counters_of(schedulers.state_of(scheduler)),
         )
         shared = plan.shared_step(False) if stock and stock.counts == "group" else None
+        scalars = _shared_slots(plan, trained, len(optimizer.param_groups), stock)
         forgotten = attached and scheduler is None
         notes = ["the lr scheduler was not passed, so it stays where it is"] * forgotten
         warn(plan, notes + _left_out(state, trained) * weights)
@@ -174,11 +178,33 @@ def restore(
     companions.set_count(averaged, plan.companions.count)
     companions.set_loss_scale(scaler, plan.companions.loss_scale)
     counts_updates = _stock.counts_updates(optimizer)
-    for group in optimizer.param_groups:
+    for group, own in zip(optimizer.param_groups, scalars, strict=True):
+        group |= own
         if counts_updates:
             group["updates"] = snap.count
         elif shared is not None:
             group["step"] = torch.tensor(float(shared))
+    if stock is None:
+        _join_in(optimizer, [bool(own) for own in scalars])
+
+
+def _shared_slots(
+    plan: Plan, trained: Mapping[str, _Trained], groups: int, stock: Stock | None
+) -> list[dict[str, float]]:
+    """Each group's. An optimizer that sums over the model in another library has them once."""
+    if stock and any(_program(x).totals and x.rule._shared for x in trained.values()):
+        return [plan.shared(trained, "the optimizer")] * groups
+    members = ([name for name, x in trained.items() if x.group == at] for at in range(groups))
+    return [plan.shared(names, f"param_groups[{at}]") for at, names in enumerate(members)]
+
+
+def _join_in(optimizer: Any, are_restored: list[bool]) -> None:
+    """A group that the mapping skips starts its shared slots as one that is added now would."""
+    restored = list(compress(optimizer.param_groups, are_restored))
+    for group in compress(optimizer.param_groups, map(not_, are_restored)):
+        for slot in (rule := optimizer._rule_of(group))._shared:
+            group.pop(slot, None)
+        start_shared(group, rule, restored)
 
 
 def _trained(optimizer: Any, names: Mapping[Tensor, str], clip: Clip | None) -> dict[str, _Trained]:
@@ -197,7 +223,11 @@ def _target(trained: _Trained, stock: Stock | None, forecast: Forecast | None) -
     param, _, rule = trained
     dtype = name_of(param.dtype)
     program, names = _program(trained), rule._slots_of(param.shape)
-    in_stock = {name: program.work if name in program.axes else dtype for name in names}
+    in_stock = {
+        name: program.work if name in program.axes else dtype
+        for name in names
+        if name not in rule._shared
+    }
     slots = in_stock if stock and not stock.is_ours else program.slots
     return Target(rule, dtype, slots, forecast)
 
@@ -220,7 +250,9 @@ def _state(
     state: dict[str, Any] = {}
     for slot, array in plan.slots(name):
         whole = to_tensor(np.asarray(array))
-        if slot not in small:
+        if stock and not stock.is_ours and slot in foreign.flat_slots(stock.kind):
+            state[slot] = whole.to(param.device, copy=True).flatten()
+        elif slot not in small:
             state[slot] = placed_like(whole, param)
         elif stock and small[slot]:
             upright = rule._slot_shape(slot, param.shape, keepdims=True)

@@ -1,4 +1,4 @@
-"""An optimizer in the codec's plain form: ours, or one of torch.optim, timm or lion-pytorch."""
+"""An optimizer in the codec's plain form: ours, or one that a rule's dialect names."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lion_core import Rule
+from lion_core._frontend import foreign
 from lion_core._util.checks import live
 from lion_torch._drop_in.optimizer import DropIn
 from lion_torch._drop_in.spelling import default_eps1
@@ -117,9 +118,8 @@ def groups_of(optimizer: Any) -> list[Group]:
         added["maximize"] = True
     if getattr(optimizer, "decoupled_wd", False) and hasattr(optimizer, "_init_lr"):  # lion-pytorch
         added |= {"decoupled_weight_decay": True, "reference_lr": optimizer._init_lr}
-    return [
-        _plain({k: x for k, x in g.items() if k in read} | added) for g in optimizer.param_groups
-    ]
+    own = ({k: x for k, x in group.items() if k in read} for group in optimizer.param_groups)
+    return foreign.as_read([_plain(group | added) for group in own])
 
 
 def updates_of(optimizer: Any) -> int:
