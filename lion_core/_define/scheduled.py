@@ -21,6 +21,12 @@ def scheduled_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in settings.items() if name not in _NEVER and holds_schedule(x)}
 
 
+def refuse_in_drop_in(arguments: Mapping[str, Any], instead: str) -> None:
+    """A stock optimizer's state and files have numbers there, and may have no count."""
+    for name in scheduled_settings(arguments):
+        raise TypeError(f"a drop-in takes no Schedule for {name}: use {instead}")
+
+
 def replaced(value: Any, change: Callable[[Schedule], Any]) -> Any:
     """A setting's value, with `change` applied to each schedule in it."""
     if isinstance(value, tuple | list):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from lion_core import Rule, Schedule
+from lion_core import Rule
 from lion_core._frontend import OPTAX_SLOT_DTYPES, Dialect, argument_names
 from lion_core._util.dtypes import SUPPORTED
 
@@ -128,8 +128,7 @@ def plainly(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Callab
     """A call of optax's factory without its mask, schedules and arrays."""
 
     def plain(name: str, value: Any) -> Any:  # A dtype can be called too.
-        moves = isinstance(value, Schedule) or (is_live(value) and "dtype" not in name)
-        return None if name in MASKS else 0.5 if moves else value
+        return None if name in MASKS else 0.5 if is_live(value) and "dtype" not in name else value
 
     return partial(factory, **{name: plain(name, value) for name, value in arguments.items()})
 

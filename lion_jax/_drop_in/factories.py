@@ -8,7 +8,8 @@ from typing import Any
 
 import optax
 
-from lion_core import Adafactor, Muon, Rule
+from lion_core import Adafactor, Muon, Rule, Schedule
+from lion_core._frontend import scheduled, spelling
 from lion_core._util.checks import DEFAULT
 
 from .._engine.transformation import Transformation
@@ -70,6 +71,8 @@ def _factory(path: str, kind: type[Rule], options: list[str], serve: Serve) -> F
             raise TypeError(f"{name}(): {error}") from None
         bound.apply_defaults()
         arguments = bound.arguments
+        given = {key: x for key, x in arguments.items() if isinstance(x, Schedule)}
+        scheduled.refuse_in_drop_in(given, f"lion_jax.{spelling.factory_name(kind)}")
         own = {key: value for key in options if (value := arguments.pop(key)) is not DEFAULT}
         theirs = stock(**arguments)
         try:

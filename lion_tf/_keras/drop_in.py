@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from lion_core import Rule
-from lion_core._frontend import STORAGE, Tensor
+from lion_core._frontend import STORAGE, Tensor, scheduled
 from lion_core._util.checks import DEFAULT
 from lion_core._util.dtypes import HALF, name_of
 
@@ -42,6 +42,8 @@ class DropIn(FrontEnd):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_backend()
+        given = dict(zip(("learning_rate", *self._dialect.arguments), args, strict=False)) | kwargs
+        scheduled.refuse_in_drop_in(given, f"lion_tf.{self._dialect.kind._name}")
         names = [name for name in self._dialect.options if name in kwargs]
         # Stock has a `decay` too, a number, which it ignores with a warning.
         ours = [name for name in names if name != "decay" or isinstance(kwargs[name], str)]

@@ -76,13 +76,7 @@ class Spelling:
         return ours
 
     def refuse_schedules(self, settings: Group) -> None:
-        """torch's class has numbers there, and counts no updates."""
-        for name in scheduled.scheduled_settings({**settings, "params": None}):
-            raise TypeError(self._only_ours(f"Schedule for {name}"))
-
-    def _only_ours(self, what: str) -> str:
-        name = self.stock.__name__
-        return f"lion_torch.optim.{name} takes no {what}: use lion_torch.{name}"
+        scheduled.refuse_in_drop_in({**settings, "params": None}, f"lion_torch.{self.kind._name}")
 
     def spelled(self, settings: Group) -> Group:
         """A group of our own class, with torch's keys in place of ours."""
@@ -97,7 +91,9 @@ class Spelling:
     def flags(self, settings: Group) -> Group:
         """torch's flags for those of these settings that it has one for."""
         if settings.get("decay") == "cautious" and "decay" not in self.own:
-            raise ValueError(self._only_ours('decay="cautious"'))
+            raise ValueError(
+                f"this drop-in takes no cautious decay: use lion_torch.{self.kind._name}"
+            )
         return {
             key: flag if settings[name] == value else not flag
             for (name, value), asked in self._options.items()

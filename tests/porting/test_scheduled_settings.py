@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state
 
 import lion_conformance
-import lion_jax
-import lion_tf
+import lion_jax.optax
+import lion_tf.optimizers
 import lion_torch
 from lion_conformance._cli import main
 from lion_core import SGD, AdamW, Muon, NoDecay, Part, Partition, Schedule, Snapshot
@@ -109,9 +109,11 @@ def test_each_torch_group_has_its_own_and_may_get_another():
     assert (a.item(), b.item()) == (1 - 0.125 - 0.25, 1 - 0.25 * (1 + 1))
 
 
-def test_a_torch_drop_in_refuses_what_its_groups_cannot_hold():
+def test_a_drop_in_refuses_what_its_state_cannot_hold():
     params = [torch.ones(1, requires_grad=True)]
     for build in (
+        lambda: lion_jax.optax.adam(0.1, FALLING),
+        lambda: lion_tf.optimizers.AdamW(0.1, RISING),
         lambda: lion_torch.optim.AdamW(params, weight_decay=RISING),
         lambda: lion_torch.optim.AdamW([{"params": params, "betas": (FALLING, 0.9)}]),
         lambda: lion_torch.optim.AdamW(params).load_state_dict(
@@ -121,7 +123,7 @@ def test_a_torch_drop_in_refuses_what_its_groups_cannot_hold():
             lion_torch.Adam(params, decay="cautious").state_dict()
         ),
     ):
-        with pytest.raises((TypeError, ValueError), match=r"takes no .*: use lion_torch\.Adam"):
+        with pytest.raises((TypeError, ValueError), match=r"takes no .*: use lion_\w+\.[Aa]dam"):
             build()
 
 
@@ -171,6 +173,7 @@ def test_audit_in_jax_and_keras():
         assert audit.passed, str(audit)
 
 
+@pytest.mark.slow
 def test_audit_finds_a_decay_that_is_not_cautious():
     model, rule = network(), AdamW(0.01, weight_decay=0.5, decay="cautious")
     audit = audited(torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.5), model, rule)

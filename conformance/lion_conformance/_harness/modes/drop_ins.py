@@ -63,6 +63,8 @@ def call_for(vector: Vector, library: str) -> Call | str:
 def _obstacle(vector: Vector, library: str, dtypes: set[str]) -> str | None:
     """Where the drop-in follows its library in a way that no one rule says."""
     rule = vector.rule
+    if rule._scheduled:
+        return "takes no Schedule in place of a number"
     if library == "optax" and dtypes & {*COMPLEX}:
         return "leaves complex parameters to optax"
     if isinstance(rule, Muon) and any(x.ndim != 2 for x in vector.stream.params.values()):
