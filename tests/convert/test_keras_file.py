@@ -75,6 +75,7 @@ def path(tmp_path):
         pytest.param(lambda: optimizers.Lamb(gradient_accumulation_steps=2), marks=slow),
         pytest.param(lambda: optimizers.LossScaleOptimizer(optimizers.Lion()), marks=slow),
         pytest.param(lambda: lion_tf.optimizers.Adam(), marks=slow),
+        pytest.param(lambda: lion_tf.Prodigy(d_coef=1e3), marks=slow, id="Prodigy"),
         pytest.param(
             lambda: lion_tf.from_rule(AdamW(no_decay=["bias"], schedule=Schedule("cosine", 9))),
             marks=slow,

@@ -33,6 +33,7 @@ slow = pytest.mark.slow
 ADAMW = AdamW(0.01, weight_decay=0.1, like="optax")
 FACTORED = Adafactor(0.1, momentum=0.5, min_dim_size_to_factor=2, like="optax")
 MUON = Partition([Part(Muon(0.1, like="optax"), min_rank=2), NAdam(0.1, like="optax")])
+ADAPTING = Partition([Part(Prodigy(d_coef=2.0), "bias"), Prodigy()])
 MIXED = Partition([Part(SGD(), "bias"), Part(SGD(momentum=0.5), "mu"), Lion()])
 
 
@@ -120,6 +121,11 @@ def test_a_train_state_in_a_managers_folder(tmp_path, capsys):
         pytest.param(optax.adafactor(0.1, 2, momentum=0.5), FACTORED, "float32", marks=slow),
         pytest.param(optax.contrib.muon(0.1), MUON, "float32", marks=slow),
         (lion_jax.from_rule(MIXED), MIXED, "float32"),
+        pytest.param(optax.contrib.prodigy(), Prodigy(like="optax"), "float32", marks=slow),
+        pytest.param(
+            drop_in.contrib.prodigy(kahan=True), Prodigy(like="optax"), "bfloat16", marks=slow
+        ),
+        pytest.param(lion_jax.from_rule(ADAPTING), ADAPTING, "float32", marks=slow),
     ],
 )
 @pytest.mark.filterwarnings("error::UserWarning:tests")

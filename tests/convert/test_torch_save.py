@@ -8,6 +8,7 @@ import zipfile
 from functools import partial
 
 import lion_pytorch
+import prodigyopt
 import pytest
 import pytorch_optimizer
 import torch
@@ -67,6 +68,8 @@ def path(tmp_path):
         partial(lion_torch.Lamb, fused=False),
         partial(lion_torch.optim.AdamW, clip=Clip(value=0.01), kahan=True),
         lion_pytorch.Lion,
+        pytest.param(partial(prodigyopt.Prodigy, d0=0.1, d_coef=1e3), id="prodigyopt"),
+        pytest.param(partial(lion_torch.Prodigy, d0=0.1, d_coef=1e3), id="Prodigy"),
         pytest.param(partial(pytorch_optimizer.AdEMAMix, t_alpha_beta3=5), id="AdEMAMix"),
     ],
 )
