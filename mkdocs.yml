@@ -42,6 +42,7 @@ nav:
       - guides/drop-in.md
       - guides/choosing.md
       - guides/muon.md
+      - guides/schedule-free.md
       - guides/audit.md
       - guides/porting.md
       - guides/extending.md

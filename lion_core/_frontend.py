@@ -30,6 +30,7 @@ from ._define.spelling import (
     USUAL,
     argument_names,
     errors_spelled,
+    factory_name,
     hyperparameter_names,
     stock_settings,
     to_arguments,

@@ -3,12 +3,16 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from optax.contrib import ScheduleFreeState
 
+from lion_core import ScheduleFreeAdamW
 from lion_core._frontend import SharedSlots, apply_no_decay
 from lion_engines.jax.ops import JAX
 
+from ._drop_in.chain import carries_in
 from ._engine.evaluation import settings_in
-from ._engine.trees import TREES
+from ._engine.trees import TREES, is_inexact_array
 from ._state import State
 
 
@@ -19,20 +23,38 @@ def eval_params(state: Any, params: Any) -> Any:
 
     Args:
         state: An optimizer's, with ours anywhere in it: in `optax.chain`, `MultiSteps`,
-            `inject_hyperparams` or `partition`.
+            `inject_hyperparams` or `partition`. optax's own Schedule-Free state will do too.
         params: The parameters that it trains.
     """
-    nodes = jax.tree.leaves(state, lambda x: isinstance(x, State))
-    if not (found := [x for x in nodes if isinstance(x, State)]) and not isinstance(state, tuple):
+    nodes = jax.tree.leaves(state, lambda x: isinstance(x, State | ScheduleFreeState))
+    found = [x for x in nodes if isinstance(x, State | ScheduleFreeState)]
+    if not found and not isinstance(state, tuple):
         raise TypeError(
             f"state must come from an optimizer's init or update, got {type(state).__name__}: "
             "call eval_params(state, params)"
         )
     for own in found:
+        if isinstance(own, ScheduleFreeState):
+            params = _by_optaxs_state(own, params)
+            continue
         own._check()
         if settings := settings_in(own):
             params = _evaluated(own, params, *settings)
     return params
+
+
+def _by_optaxs_state(state: Any, params: Any) -> Any:
+    """Whatever it wraps, its `z` has started, which any second moment but 0 says."""
+    weights, held = TREES.leaves(params), TREES.present(state.z)
+    own = {k: x for k, x in held.items() if is_inexact_array(x)}
+    z = {k: x.astype(jnp.promote_types(weights[k].dtype, "float32")) for k, x in own.items()}
+    slots = {"z": z, "exp_avg_sq": {keys: jnp.ones_like(x) for keys, x in z.items()}}
+    if carries := carries_in(state):
+        slots["carry"] = carries
+    trees = {k: TREES.replaced(state.z, dict.fromkeys(held) | x) for k, x in slots.items()}
+    rule = ScheduleFreeAdamW(weight_lr_power=0.0, kahan=bool(carries))
+    ours = State._trusted((state.step_count - 1, rule._id, trees, {}))
+    return _evaluated(ours, params, rule, rule._hypers | {"beta1": state.b1})
 
 
 def _evaluated(state: State, params: Any, rule: Any, hypers: Any) -> Any:

@@ -29,6 +29,7 @@ __all__ = [
     "prodigy",
     "radam",
     "rmsprop",
+    "schedule_free_adamw",
     "sgd",
     "yogi",
 ]
@@ -518,6 +519,41 @@ def sgd(
     what `optax.sgd` does.
     """
     return build(lion_core.SGD, locals())
+
+
+def schedule_free_adamw(
+    learning_rate: ScalarOrSchedule = DEFAULT,
+    warmup_steps: int = DEFAULT,
+    b1: Scalar = DEFAULT,
+    b2: Scalar = DEFAULT,
+    eps: Scalar = DEFAULT,
+    weight_decay: ScalarOrSchedule = DEFAULT,
+    *,
+    like: str | None = None,
+    r: Scalar = DEFAULT,
+    weight_lr_power: Scalar = DEFAULT,
+    warmup_from_zero: bool = DEFAULT,
+    weight_lr: Scalar | None = DEFAULT,
+    decayed: str = DEFAULT,
+    interpolate: bool = DEFAULT,
+    state_dtype: DTypeLike | None = DEFAULT,
+    maximize: bool = DEFAULT,
+    decay: str = DEFAULT,
+    schedule: Schedule | None = DEFAULT,
+    clip: Clip | None = DEFAULT,
+    clip_eps: Scalar = DEFAULT,
+    no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+    slot_dtype: SlotDtype = DEFAULT,
+    kahan: bool = DEFAULT,
+    rounding: str = DEFAULT,
+    mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """AdamW with an average in place of a schedule, so that a run may stop at any step.
+
+    `lion_core.ScheduleFreeAdamW` describes the arguments and has the defaults. With `like="optax"`
+    it computes what `optax.contrib.schedule_free_adamw` does.
+    """
+    return build(lion_core.ScheduleFreeAdamW, locals())
 
 
 def yogi(

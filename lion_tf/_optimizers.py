@@ -35,6 +35,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "Yogi",
 ]
 
@@ -591,6 +592,46 @@ class SGD(RuleOptimizer):
         like: str | None = None,
         dampening: float | Schedule = DEFAULT,
         lr_in_buffer: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float | Schedule = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
+        **keras_options: Unpack[KerasOptions],
+    ) -> None:
+        super().__init__(locals())
+
+
+@_serializable
+class ScheduleFreeAdamW(RuleOptimizer):
+    """AdamW with an average in place of a schedule, so that a run may stop at any step.
+
+    `lion_core.ScheduleFreeAdamW` describes the arguments and has the defaults. With `like="keras"`
+    it computes what `keras.optimizers.ScheduleFreeAdamW` does.
+    """
+
+    _kind = lion_core.ScheduleFreeAdamW
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = DEFAULT,
+        beta_1: float | Schedule = DEFAULT,
+        beta_2: float | Schedule = DEFAULT,
+        epsilon: float | Schedule = DEFAULT,
+        warmup_steps: int = DEFAULT,
+        weight_decay: float | Schedule | None = DEFAULT,
+        *,
+        like: str | None = None,
+        r: float | Schedule = DEFAULT,
+        weight_lr_power: float | Schedule = DEFAULT,
+        warmup_from_zero: bool = DEFAULT,
+        weight_lr: float | Schedule | None = DEFAULT,
+        decayed: str = DEFAULT,
+        interpolate: bool = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,

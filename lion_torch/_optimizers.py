@@ -31,6 +31,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "Yogi",
 ]
 
@@ -624,6 +625,46 @@ class SGD(RuleOptimizer):
         like: str | None = None,
         nesterov: bool = DEFAULT,
         lr_in_buffer: bool = DEFAULT,
+        maximize: bool = DEFAULT,
+        decay: str = DEFAULT,
+        schedule: Schedule | None = DEFAULT,
+        clip: Clip | None = DEFAULT,
+        clip_eps: float | Schedule = DEFAULT,
+        no_decay: NoDecay | Sequence[str] | None = DEFAULT,
+        slot_dtype: SlotDtype = DEFAULT,
+        kahan: bool = DEFAULT,
+        rounding: str = DEFAULT,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class ScheduleFreeAdamW(Evaluating):
+    """AdamW with an average in place of a schedule, so that a run may stop at any step.
+
+    `lion_core.ScheduleFreeAdamW` describes the arguments and has the defaults.
+    """
+
+    _kind = lion_core.ScheduleFreeAdamW
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Schedule | Tensor = DEFAULT,
+        betas: tuple[float | Schedule, float | Schedule] = DEFAULT,
+        eps: float | Schedule = DEFAULT,
+        weight_decay: float | Schedule = DEFAULT,
+        warmup_steps: int = DEFAULT,
+        r: float | Schedule = DEFAULT,
+        weight_lr_power: float | Schedule = DEFAULT,
+        *,
+        like: str | None = None,
+        warmup_from_zero: bool = DEFAULT,
+        weight_lr: float | Schedule | None = DEFAULT,
+        decayed: str = DEFAULT,
+        interpolate: bool = DEFAULT,
         maximize: bool = DEFAULT,
         decay: str = DEFAULT,
         schedule: Schedule | None = DEFAULT,

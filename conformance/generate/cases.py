@@ -8,7 +8,20 @@ import numpy as np
 from lion_conformance._harness.vectors import Vector
 from lion_conformance._harness.vectors.making import record
 from lion_conformance._harness.vectors.streams import Stream
-from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, Prodigy, RMSprop, Rule, Schedule, Yogi
+from lion_core import (
+    SGD,
+    Adam,
+    AdamW,
+    Clip,
+    Lamb,
+    Lion,
+    Prodigy,
+    RMSprop,
+    Rule,
+    Schedule,
+    ScheduleFreeAdamW,
+    Yogi,
+)
 from lion_core._util.dtypes import to_numpy
 
 
@@ -75,6 +88,11 @@ def _cases() -> Iterator[_Case]:
     yield adapting("warm-up", catches, rule, lrs=tuple(step / 8 for step in range(12)))
     catches = "A second moment that has underflowed, and makes the step far too long."
     yield _Case("underflow", catches, Prodigy(eps=1e-15), 0, 1e-12)
+
+    catches = "An average in which the steps of a warm-up weigh as much as the others."
+    yield _Case("warm-up", catches, ScheduleFreeAdamW(0.1, warmup_steps=4), [1, -2], 1, steps=6)
+    catches = "A first step at lr 0, whose share of the average is 0 / 0."
+    yield _Case("lr-0", catches, ScheduleFreeAdamW(), [1, -2], 1, steps=3, lrs=(0.0, 0.1, 0.05))
 
     for like, suffix in _with_and_without("keras"):
         catches = "Weight decay on the wrong side of the trust ratio."

@@ -32,6 +32,7 @@ _NEEDS: dict[str, dict[str, Any]] = {"amsgrad_correction": {"amsgrad": True}}
 # Some show only once a step size has adapted.
 _NEEDS["safeguard_warmup"] = {"d_coef": 100.0}
 _NEEDS["special_cases"] = {"d_coef": 100.0, "betas": (0.0, 0.999)}
+_NEEDS["warmup_from_zero"] = {"warmup_steps": 5}
 
 
 def busy(kind: type[Rule], **settings: Any) -> Rule:

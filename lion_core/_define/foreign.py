@@ -10,7 +10,7 @@ import ml_dtypes
 
 from .._clip import Clip
 from .._rule import Rule
-from .._rules import Adafactor, Adam, AdamW, AdEMAMix, Lamb, Lion, Prodigy
+from .._rules import Adafactor, Adam, AdamW, AdEMAMix, Lamb, Lion, Prodigy, ScheduleFreeAdamW
 from .._util.checks import Several, flag
 from .._util.dtypes import HALF, to_numpy
 from .dialect import Dialect
@@ -61,6 +61,9 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_read(groups: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """A stock optimizer's groups, as its step reads them. prodigyopt's mostly reads the first."""
+    if groups and groups[0].keys() >= {"k", "scheduled_lr", "train_mode"}:  # schedulefree's
+        stale = ("k", "scheduled_lr", "rule_id", "updates")
+        return [{k: x for k, x in g.items() if k not in stale} | {"step": g["k"]} for g in groups]
     if not groups or not groups[0].keys() >= {*_PRODIGY_FIRST, "fsdp_in_use"}:
         return list(groups)
     first = {name: groups[0][name] for name in _PRODIGY_FIRST}
@@ -91,9 +94,11 @@ def respelled(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
-    """What torch.optim's class of this name, or timm's Lion, needs in a group for our formula."""
+    """What a stock class needs in a group to go on with our formula."""
     if issubclass(kind, Lion) and group.get("decay_scale") == "squared":
         return {"corrected_weight_decay": True, "max_lr_snapshot": group["reference_lr"]}
+    if issubclass(kind, ScheduleFreeAdamW):
+        return {"k": int(group.get("updates", 0))}
     options = (Adam if kind is AdamW else kind).dialects.get("torch", Dialect()).options.items()
     group = {**group, "decay": "decoupled"} if group.get("decay") == "cautious" else group
     chosen = [asked for (setting, value), asked in options if group.get(setting) == value]

@@ -19,7 +19,11 @@ USUAL: dict[str, dict[str, tuple[str, ...]]] = {
 #: Keras's argument for each kind of `Clip`.
 KERAS_CLIPS = {"value": "clipvalue", "norm": "clipnorm", "global_norm": "global_clipnorm"}
 #: optax's arguments for the dtype of one slot.
-OPTAX_SLOT_DTYPES = {"mu_dtype": "exp_avg", "accumulator_dtype": "momentum_buffer"}
+OPTAX_SLOT_DTYPES = {
+    "mu_dtype": "exp_avg",
+    "accumulator_dtype": "momentum_buffer",
+    "state_dtype": "z",
+}
 
 
 def argument_names(kind: type[Definition], library: str) -> dict[str, tuple[str, ...]]:

@@ -13,6 +13,7 @@ from .nadam import NAdam
 from .prodigy import Prodigy
 from .radam import RAdam
 from .rmsprop import RMSprop
+from .schedule_free import ScheduleFreeAdamW
 from .sgd import SGD
 from .yogi import Yogi
 
@@ -32,5 +33,6 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "Yogi",
 ]

@@ -14,7 +14,7 @@ from lion_core._util.checks import DEFAULT
 
 from .._engine.transformation import Transformation
 from .._engine.unsupported import UnsupportedError
-from . import along_axes
+from . import along_axes, schedule_free
 from .calls import Meaning, defaults_of, meanings, plainly, stock_factory, transformation_for
 from .fallback import DropIn, extends, warn_of_stock
 from .layout import StockLayout
@@ -31,6 +31,9 @@ def factories(rules: Mapping[str, type[Rule]]) -> dict[str, Factory]:
         path: _factory(path, own[0].kind, _own_options(own), partial(_serve, path, own))
         for path, own in known.items()
     }
+    if own := known.get(path := "optax.contrib.schedule_free_adamw"):
+        serve = partial(schedule_free.serve, partial(_serve, path, own))
+        found[path] = _factory(path, own[0].kind, _own_options(own), serve)
     if Adafactor in rules.values():
         options = along_axes.adafactor_options()
         found["optax.adafactor"] = _factory(

@@ -212,6 +212,8 @@ def _advanced(slots: Slots, count: Any, part: Part) -> dict[str, Any]:
         return fields | {"count": count, "rule_id": rule_id}
     if isinstance(part.state, states.RoundingCount):
         return {"count": part.state.count + 1}
+    if part.kind == "ScheduleFreeState":
+        fields["step_count"] = optax.safe_int32_increment(part.state.step_count)
     for name in part.count_fields:
         fields[name] = optax.safe_int32_increment(getattr(part.state, name))
     return fields

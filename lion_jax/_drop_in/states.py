@@ -39,7 +39,8 @@ _SCHEDULES = {"ScaleByScheduleState": "learning_rate", "WeightDecaySchedule": "w
 
 #: States that hold nothing that a later update depends on, beside the states inside them.
 _WRAPPERS = ("MaskedState", "PartitionState", "MultiTransformState", "ApplyIfFiniteState")
-_INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state", "hyperparams_states")
+_INNER = ["inner_state", "inner_states", "inner_opt_state", "fast_state", "hyperparams_states"]
+_INNER += ["base_optimizer_state"]
 _SHARED = {name for kind in BUILT_IN.values() for name in kind()._shared}
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lion_core import Rule, Schedule
+from lion_core import Rule, Schedule, ScheduleFreeAdamW
 from lion_core._frontend import (
     OPTAX_SLOT_DTYPES,
     check_rule,
@@ -32,7 +32,7 @@ ScalarOrSchedule = Scalar | Callable[[Any], Any]
 #: `inject_hyperparams` passes a schedule's value as an array, and rounding may leave it below 0.
 _SCHEDULED = ("learning_rate", "weight_decay")
 #: Numbers whose default is None.
-_OPTIONAL = ("reference_lr", "beta3", "growth_rate", "alpha_warmup", "beta3_warmup")
+_OPTIONAL = ("reference_lr", "beta3", "growth_rate", "alpha_warmup", "beta3_warmup", "weight_lr")
 
 #: Stands in a rule for a number that arrives at run time. Every setting accepts it, and as it is
 #: not 0, the formula and the slots are the same whatever that number turns out to be.
@@ -86,6 +86,11 @@ def resolve(kind: type[Rule], arguments: Mapping[str, Any]) -> Transformation:
     one_slot = {name: given.pop(name) for name in OPTAX_SLOT_DTYPES if name in given}
     if given.get("momentum", 0) is None:
         given["momentum"] = 0.0
+    if given.get("warmup_steps", 0) is None and kind is ScheduleFreeAdamW:
+        given["warmup_steps"] = 0
+    lr = given.get("learning_rate")
+    if callable(lr) and kind is ScheduleFreeAdamW and given.get("like") == "optax":
+        given.setdefault("weight_lr", lambda count: lr(count + 1))
 
     names = {name: name for name in _OPTIONAL} | hyperparameter_names(kind())
     rounded = [name for name in given if name in names and _has_16_bits(given[name])]

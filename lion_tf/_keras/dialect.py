@@ -98,6 +98,18 @@ class _Adafactor(StockDialect):
     fixed = ("relative_step", "factor", "min_dim_size_to_factor")
 
 
+class _ScheduleFree(StockDialect):
+    """Stock keeps `z` from before the step by its `value`, which only JAX leaves unchanged."""
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        return super().options | {"interpolate": keras.backend.backend() == "jax"}
+
+    def _rule(self, given: Any, options: Mapping[str, Any], variables: Sequence[Any]) -> Rule:
+        usual = {"interpolate": self.options["interpolate"]}
+        return super()._rule(given, usual | dict(options), variables)
+
+
 class _Muon(StockDialect):
     """Stock's class is two optimizers, and so a partition."""
 
@@ -128,10 +140,8 @@ def _dialects() -> Iterator[tuple[type, StockDialect]]:
         stock = getattr(keras.optimizers, name, None)
         # Before it had `lr_adjust`, Keras's Muon had another formula.
         if stock and (name != "Muon" or hasattr(stock, "lr_adjust")):
-            yield (
-                stock,
-                {"Adafactor": _Adafactor, "Muon": _Muon}.get(name, StockDialect)(stock, kind),
-            )
+            own = {"Adafactor": _Adafactor, "Muon": _Muon, "ScheduleFreeAdamW": _ScheduleFree}
+            yield stock, own.get(name, StockDialect)(stock, kind)
 
 
 #: For each of the classes in `keras.optimizers` whose formula is one of our rules.

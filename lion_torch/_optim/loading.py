@@ -25,7 +25,7 @@ _KNOWN_SETTINGS = {
     for kind in BUILT_IN.values()
     for like in foreign.dialects_of(kind)
     for name in stock_settings(kind, like)
-} - {"rho", "d"}  # Wrappers for sharpness-aware minimization and D-Adaptation put these anywhere.
+} - {"rho", "d", "r", "warmup_steps"}  # Wrappers such as SAM, and scripts, put these anywhere.
 
 
 def read(
@@ -121,7 +121,7 @@ def _from_stock(
             kept[name] = kept[name].view(param.shape)
         elif not (kept[name].ndim or kept[name]):
             kept[name] = kept[name].expand(param.shape).contiguous()
-    return shared_count | _state.without_ones(kept, param, rule)
+    return _state.without_ones(kept, param, rule) | shared_count
 
 
 def _check_same_family(kind: type[Rule], saved: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ from lion_core import (
     RMSprop,
     Rule,
     Schedule,
+    ScheduleFreeAdamW,
     Yogi,
 )
 from lion_core._define import spelling
@@ -34,7 +35,7 @@ from tests.support import timm_optim
 from tests.support.rules import SHAPELESS
 
 from . import formulas
-from .libraries import run_keras, run_optax, run_torch
+from .libraries import run_keras, run_optax, run_optax_anew, run_torch
 from .stream import START
 
 #: Of the distance travelled.
@@ -113,7 +114,8 @@ def _stock_case(kind, like, both, ours=None, theirs=None, path=None):
     stock = resolve_name(path or kind.dialects[like].optimizer)
     if like == "optax":
         arguments.pop("learning_rate", None)
-        return Case(rule, partial(run_optax, stock, rule.lr, **arguments))
+        run = run_optax_anew if kind is ScheduleFreeAdamW else run_optax
+        return Case(rule, partial(run, stock, rule.lr, **arguments))
     if like != "keras":
         return Case(rule, partial(run_torch, stock, **arguments))
     tolerance = TOLERANCE if both else KERAS_DEFAULTS_TOLERANCE

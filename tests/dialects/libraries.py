@@ -55,6 +55,18 @@ def run_optax(factory, lr, clip=None, problem=VECTORS, **arguments):
     return path
 
 
+def run_optax_anew(factory, lr, problem=VECTORS, **arguments):
+    """With a number for each step's lr. Schedule-Free would read a function one step ahead."""
+    with jax.enable_x64():
+        params = jax.tree.map(jnp.asarray, problem.start)
+        state, path = factory(lr, **arguments).init(params), []
+        for grads, factor in zip(problem.grads, problem.lr_factors, strict=True):
+            updates, state = factory(lr * factor, **arguments).update(grads, state, params)
+            params = optax.apply_updates(params, updates)
+            path.append(jax.tree.map(np.asarray, params))
+    return path
+
+
 def run_keras(kind, no_decay=(), problem=VECTORS, **arguments):
     before = keras.config.floatx()
     keras.config.set_floatx("float64")  # The dtype of the lr's variable.

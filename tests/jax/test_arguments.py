@@ -11,6 +11,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adam, Lamb, Lion, RMSprop
+from lion_core._frontend import OPTAX_SLOT_DTYPES, factory_name
 from lion_core._util.checks import DEFAULT
 from tests.support.rules import BUILT_IN, SHAPELESS
 
@@ -31,11 +32,11 @@ def rule_of(optimizer):
 
 @pytest.mark.parametrize("name", SHAPELESS)
 def test_a_factory_takes_every_setting_and_starts_as_optax_does(name):
-    factory = getattr(lion_jax, name.lower())
+    factory = getattr(lion_jax, factory_name(BUILT_IN[name]))
     ours = inspect.signature(factory).parameters
     names = OUR_NAMES | (RMSPROP_NAMES if name == "RMSprop" else {}) | {"b3": "betas"}
     settings = {names.get(n, n) for n, about in ours.items() if about.default is DEFAULT}
-    assert settings - {"mu_dtype", "accumulator_dtype"} == set(BUILT_IN[name]._settings())
+    assert settings - OPTAX_SLOT_DTYPES.keys() == set(BUILT_IN[name]._settings())
     assert rule_of(factory()) == BUILT_IN[name]()
     assert isinstance(factory(), optax.GradientTransformationExtraArgs)
 

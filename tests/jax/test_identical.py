@@ -10,6 +10,7 @@ import pytest
 
 import lion_jax
 from lion_core import SGD, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Schedule
+from lion_core._frontend import factory_name
 from tests.support.rules import BUILT_IN, SHAPELESS
 
 from .helpers import (
@@ -49,7 +50,7 @@ def wide_problem(dtype, extremes=True):
 @pytest.mark.parametrize("name", SHAPELESS)
 def test_each_factory_matches_eagerly_under_jit_and_without_it(name):
     rule = BUILT_IN[name](0.01, weight_decay=0.1)
-    optimizer = getattr(lion_jax, name.lower())(0.01, weight_decay=0.1)
+    optimizer = getattr(lion_jax, factory_name(BUILT_IN[name]))(0.01, weight_decay=0.1)
     params, stream = wide_problem("float32", extremes=name != "Lamb")  # A NaN fills a whole norm.
     expected = reference(rule, params, stream)
     assert np.isfinite(expected[0]["w"][100:]).all()

@@ -60,6 +60,7 @@ CHANGES = {
     "epsilon_2": {"epsilon_2": 2.0},
     "exclude_layers": {"exclude_layers": ["kern", "absent"]},
     "exclude_embeddings": {"exclude_embeddings": False},
+    "warmup_steps": {"warmup_steps": 3},
     "ns_steps": {"ns_steps": 2},
     "muon_a": {"muon_a": 3.0},
     "muon_b": {"muon_b": -4.875},

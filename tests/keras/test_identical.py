@@ -24,7 +24,7 @@ def reference(rule, gradients):
     state = rule.init(weight)
     for grad in gradients:
         weight, state = rule.step(weight, turned(grad), state)
-    return [turned(weight)]
+    return [turned(rule.eval_params(state, weight))]
 
 
 def gradients(steps):

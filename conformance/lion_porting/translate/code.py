@@ -6,7 +6,7 @@ from typing import Any
 
 from lion_conformance._common.targets.spelling import LIBRARIES
 from lion_core import Clip, NoDecay, Part, Partition, Rule, Schedule
-from lion_core._frontend import BUILT_IN, to_arguments
+from lion_core._frontend import BUILT_IN, factory_name, to_arguments
 
 _WIDTH = 88
 _PACKAGES = {"torch": "lion_torch", "keras": "lion_tf", "jax": "lion_jax"}
@@ -21,7 +21,7 @@ def ours(rule: Rule, framework: str) -> str:
     named = any(x.names for x in parts) or any(x.no_decay and x.no_decay.names for x in rules)
     params = [f"model.{'named_' if named else ''}parameters()"] if framework == "torch" else []
     if rule._name in BUILT_IN:
-        name = rule._name.lower() if framework == "jax" else rule._name
+        name = factory_name(type(rule)) if framework == "jax" else rule._name
         arguments = written(to_arguments(type(rule), LIBRARIES[framework][0], settings))
         return script(modules, f"{package}.{name}", [*params, *arguments])
     homes = [type(x).__module__ for x in rules if "." in _class_of(x)]

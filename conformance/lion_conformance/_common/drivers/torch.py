@@ -25,6 +25,7 @@ class Optimizer(Driver):
         }
         self._device = device
         self.optimizer = build(self._params)
+        getattr(self.optimizer, "train", lambda: None)()  # schedulefree's starts in eval mode.
 
     def step(self, grads: Tensors, lr: float | None) -> None:
         for name, param in self._params.items():

@@ -81,6 +81,7 @@ def arguments(rule: Rule, taken: dict[str, Parameter]) -> Iterator[tuple[str, st
         value = getattr(rule, setting)
         hypers = hyperparameters(setting, value)
         portable = hypers or isinstance(value, bool) or setting not in ours
+        portable = portable or (setting == "warmup_steps" and value)
         for names in [(setting,), tuple(hypers), *(each[setting] for each in spellings)]:
             given = zip(names, value if names[1:] else [value], strict=False)
             usable = [(n, x) for n, x in given if n in free and (portable or _is_ours(free[n]))]

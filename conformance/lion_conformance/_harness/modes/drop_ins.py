@@ -7,7 +7,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from lion_core import Muon, Rule
+from lion_core import Muon, Rule, ScheduleFreeAdamW
 from lion_core._frontend import BUILT_IN, KERAS_CLIPS, kind_and_limit, stock_settings, to_arguments
 from lion_core._util.dtypes import COMPLEX, HALF
 
@@ -50,6 +50,8 @@ def call_for(vector: Vector, library: str) -> Call | str:
                 rule = rule.replace(**{setting: getattr(vector.rule, setting)})
                 arguments |= said
     if library == "keras":  # It checks more than a rule does.
+        if kind is ScheduleFreeAdamW:  # Its default follows Keras's backend.
+            arguments["interpolate"] = vars(rule)["interpolate"]
         try:
             stock(**{name: x for name, x in arguments.items() if name not in added})
         except ValueError as refusal:

@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 
 from lion_core import Rule
 from lion_core._files.container import StrPath
-from lion_core._frontend import BUILT_IN, check_rule
+from lion_core._frontend import BUILT_IN, check_rule, factory_name
 from lion_jax._drop_in import states
 from lion_jax._drop_in.chain import Chain
 from lion_jax._drop_in.fallback import DropIn
@@ -96,7 +96,8 @@ def record(
             raise ValueError(
                 "this transformation knows its rule, learning_rate and mask: omit them"
             )
-        kind = f"lion_jax.{ours.rule._name.lower() if ours.rule._name in BUILT_IN else 'from_rule'}"
+        name = factory_name(type(ours.rule)) if ours.rule._name in BUILT_IN else "from_rule"
+        kind = f"lion_jax.{name}"
         rule, mask, live = ours.rule, ours.mask, ours.live
     else:
         for each in rule.values() if isinstance(rule, Mapping) else [rule] * (rule is not None):
