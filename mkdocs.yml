@@ -41,6 +41,7 @@ nav:
   - Guides:
       - guides/drop-in.md
       - guides/choosing.md
+      - guides/memory.md
       - guides/muon.md
       - guides/schedule-free.md
       - guides/audit.md

@@ -6,6 +6,7 @@ small GPT. With `--in-backward` it prints only that loss, for AdamW in float32 a
 
 import argparse
 import statistics
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ def _distances() -> str:
     return table(["Rule", "Equal scales", "Log-normal scales"], rows)
 
 
-def _losses(runs: list[tuple[Rule, bool]], seeds: int, steps: int) -> str:
+def _losses(runs: Sequence[tuple[Rule, bool]], seeds: int, steps: int) -> str:
     rows = []
     for rule, is_least in runs:
         losses = [final_loss(rule, x, steps, is_least) for x in progress(range(seeds), "training")]

@@ -185,7 +185,11 @@ class Hooks:
                 self._begin(optimizer)
             self._arrivals[key] += 1
             passes = self._trainers or self._declared
-            if self._arrivals[key] < passes or not self._may_step(optimizer, param):
+            if self._arrivals[key] < passes:
+                return
+            if passes > 1 and not (self.stepped or self._waiting):
+                self._begin(optimizer)  # The loop may have set the lr since the first pass.
+            if not self._may_step(optimizer, param):
                 return
             if not self._is_queued:
                 self._is_queued = True
@@ -236,7 +240,7 @@ class Hooks:
             with without_subclasses() if self._is_first else nullcontext():
                 self._stepper.check_tensors(optimizer, self._params)
                 places = [self._places[key] for key in params]
-                fresh = self._stepper.step(optimizer, len(self._params), places)
+                fresh = self._stepper.step(optimizer, places)
         except Unsupported as obstacle:
             raise _refusal(obstacle) from None
         for param, state in fresh.items():

@@ -44,9 +44,9 @@ class PartialStepper(Stepper):
                 checked_program(model.entry(about, param, state))
         self._has_checked_tensors = True
 
-    def step(self, optimizer: Optimizer, count: int, due: Collection[int]) -> dict[Tensor, State]:
-        """Those of so many parameters that have these places. Returns the states that are new."""
-        present = [False] * count
+    def step(self, optimizer: Optimizer, due: Collection[int]) -> dict[Tensor, State]:
+        """The parameters at these places in the groups. Returns the states that are new."""
+        present = [False] * sum(len(group["params"]) for group in optimizer.param_groups)
         for at in due:
             present[at] = True
         works, fresh = self.prepare(optimizer, optimizer.param_groups, present)

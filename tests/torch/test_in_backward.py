@@ -220,6 +220,7 @@ def test_schedulers_step_hooks_and_closures():
 def test_declared_accumulation(passes):
     def loop(model, optimizer, step):
         for each in range(passes):
+            optimizer.param_groups[0]["lr"] = 0.01 * (1 + each)
             model(step + each).backward()
         with warnings.catch_warnings(action="ignore"):
             assert (model.first.weight.grad is None) == bool(optimizer._backward and passes == 3)
@@ -227,6 +228,27 @@ def test_declared_accumulation(passes):
         optimizer.zero_grad()
 
     check(loop=loop, accumulate=3)
+
+
+@pytest.mark.parametrize("name", ["Partition", pytest.param("Lamb", marks=pytest.mark.slow)])
+def test_a_backward_pass_under_autocast(name):
+    def loop(model, optimizer, step):
+        optimizer.zero_grad()
+        with torch.autocast("cpu"):
+            model(step).backward()
+        optimizer.step()
+
+    check(BUILDS[name], loop, steps=2)
+
+
+def test_two_passes_that_reach_different_tensors():
+    def loop(model, optimizer, step):
+        optimizer.zero_grad()
+        model(step).backward()
+        model.unused(torch.ones(16)).sum().backward()
+        optimizer.step()
+
+    check(loop=loop, steps=2)
 
 
 def test_zeroed_gradients_keep_an_idle_tensor_stepping():
@@ -326,6 +348,7 @@ def test_the_handle_may_end_in_the_middle_of_a_step():
     assert model.first.weight.grad is not None
 
 
+@pytest.mark.slow
 def test_the_hooks_go_with_their_optimizer():
     model, optimizer, handle = started()
     with pytest.raises(RuntimeError, match="already steps some of these"):
