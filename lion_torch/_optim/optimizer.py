@@ -46,11 +46,11 @@ class Optimizer(torch.optim.Optimizer):
     _layout = StateLayout()
     _counts_updates = True  # Whether the groups have the "updates" that index our schedule.
     _zero: Callable[[], Any] = staticmethod(lambda: None)  # The ZeroRedundancyOptimizer, if any.
-    _backward: Any = None  # The hooks of `step_in_backward`, if any.
+    _backward: Any  # `step_in_backward`'s hooks or None. A default would hide them from a proxy.
     _watchers: list[Callable[[], bool]]  # Whether an audit or a trace needs the coming gradients.
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        self._pieces, self._watchers = Pieces([]), []
+        self._pieces, self._watchers, self._backward = Pieces([]), [], None
         if (zero := sharding.zero_of(params)) is not None:
             self._zero = weakref.ref(zero)
         super().__init__(params, *args, **kwargs)
@@ -64,7 +64,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_pieces" not in vars(self):  # A copy. Loading a state_dict comes here too.
-            self._pieces, self._watchers = Pieces(self.param_groups), []
+            self._pieces, self._watchers, self._backward = Pieces(self.param_groups), [], None
         self._pieces.restart()
         if self._backward:
             self._backward.restart()

@@ -134,6 +134,8 @@ def test_lightning_steps_in_backward():
 
         def on_before_optimizer_step(self, optimizer):
             assert self.layer.weight.grad is None
+            with pytest.raises(RuntimeError, match="cannot drop this step"):
+                self.optimizers().zero_grad()
 
     def fit(model, **arguments):
         lightning.Trainer(
