@@ -1,10 +1,9 @@
 """The dense step: over whole arrays, for the backends that hold each tensor as one value."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._ir.graph import REDUCTIONS, call_on_scalars
+from .._ir.graph import REDUCTIONS, Function, call_on_scalars
 from .._ir.ops import Ops
 from .program import Program
 from .totals import Round, finish, joined, kind_of, round_numbers
@@ -44,12 +43,10 @@ def measure(ops: Ops, batches: Sequence[Terms]) -> dict[str, Any]:
         functions = ((own.dense(op, ops.guarded), values) for own, values in given)
         parts = [ops.call(x, values | whole) for x, values in functions if x.code]
         for name in dict.fromkeys(name for part in parts for name in part):
-            whole[name] = reduce(partial(combine, ops, op), [x[name] for x in parts if name in x])
+            whole[name] = ops.combined(op, [x[name] for x in parts if name in x])
 
-    def terms(name: str) -> Iterator[Any]:
-        for own, values in given:
-            if name in own.terms:
-                yield ops.call(own.term(name, ops.guarded), values)[name]
+    def terms(name: str) -> list[tuple[Function, dict[str, Any]]]:
+        return [(own.term(name, ops.guarded), x) for own, x in given if name in own.terms]
 
     works = {name: x.round.work for x in batches for name in x.round.terms}
     return {
@@ -100,8 +97,3 @@ def run(ops: Ops, jobs: Sequence[Job], numbers: Numbers) -> list[dict[str, Any]]
         ops.call(program.dense(ops.guarded), {**scalars[program], **operands})
         for program, operands in jobs
     ]
-
-
-def combine(ops: Ops, op: str, a: Any, b: Any) -> Any:
-    """Two parts of a reduction as one."""
-    return ops.add(a, b) if op == "reduce_sum" else ops.where(ops.less(a, b), b, a)

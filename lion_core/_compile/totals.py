@@ -89,7 +89,7 @@ class Round:
 
     @cache  # noqa: B019
     def term(self, name: str, guarded: bool) -> Function:
-        return Function.cut({name: self.terms[name]}, self._scalars, guarded)
+        return Function.cut({"term": self.terms[name]}, self._scalars, guarded)
 
     @cached_property
     def _scalars(self) -> dict[Node, str]:

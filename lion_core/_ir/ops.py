@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from .._util.dtypes import FORMATS
@@ -127,6 +127,12 @@ class Ops(ABC):
     def reduce_sum(self, x: Any) -> Any:
         """The int64 sum of int32 values from 0 to below 2**30. Kernels reduce in their own loop."""
         raise NotImplementedError(f"{type(self).__name__} cannot reduce a whole tensor")
+
+    def combined(self, op: str, parts: Sequence[Any]) -> Any:
+        """Those of a "reduce_sum" or a "reduce_max", as one."""
+        if op == "reduce_sum":
+            return reduce(self.add, parts)
+        return reduce(lambda a, b: self.where(self.less(a, b), b, a), parts)
 
     # Only graphs with shapes have the next. Their operands broadcast along axes of length 1.
 
@@ -255,8 +261,11 @@ class Ops(ABC):
     def encoded_from(self, codes: Any, x: Any, phase: Any) -> Any:
         return codes
 
-    def total_of(self, total: Any, kind: str, terms: Iterable[Any]) -> Any:
-        """`total`, which has the derivative of the "sum", "norm" or "max" of all these terms."""
+    def total_of(self, total: Any, kind: str, terms: Sequence[tuple[Any, Any]]) -> Any:
+        """`total`, which has the derivative of the "sum", "norm" or "max" of all these terms.
+
+        Each is the "term" of a function and its values, and is computed only if it is needed.
+        """
         return total
 
     def norm_of(self, norm: Any, *tensors: Any) -> Any:

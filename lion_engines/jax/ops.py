@@ -1,7 +1,7 @@
 """The primitives in JAX, with the derivatives of the real arithmetic that they stand for."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -98,11 +98,9 @@ class JaxOps(Ops):
     def rounded_from(self, x: Array, source: Array) -> Array:
         return _rounded_from(x, source)
 
-    def total_of(self, total: Array, kind: str, terms: Iterable[Array]) -> Array:
-        if kind == "norm":
-            return self.norm_of(total, *terms)
-        reduce = jnp.sum if kind == "sum" else partial(jnp.max, initial=-jnp.inf)
-        return _rounded_from(total, reduce(jnp.stack([reduce(x) for x in terms])))
+    def total_of(self, total: Array, kind: str, terms: Sequence[tuple[Any, Any]]) -> Array:
+        values = [{name: given[name] for name in function.inputs} for function, given in terms]
+        return _total_of(kind, tuple(function for function, _ in terms), total, values)
 
     def norm_of(self, norm: Array, *tensors: Array) -> Array:
         return _norm_of(norm, tensors)
@@ -216,6 +214,26 @@ def _norm_of_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         for x, dx in zip(primals[1], tangents[1], strict=True)
     ]
     return norm, jnp.sum(jnp.stack(parts))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _total_of(kind: str, functions: tuple[Function, ...], total: Array, values: Any) -> Array:
+    return total
+
+
+@_total_of.defjvp
+def _total_of_jvp(kind: str, functions: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    total = _total_of(kind, functions, *primals)
+
+    def plain(values: Any) -> Array:
+        terms = tuple(JAX.call(*term)["term"] for term in zip(functions, values, strict=True))
+        if kind == "norm":
+            return _norm_of(total, terms)
+        reduce = jnp.sum if kind == "sum" else partial(jnp.max, initial=-jnp.inf)
+        return reduce(jnp.stack([reduce(x) for x in terms]))
+
+    with jax.enable_x64(True):
+        return total, jax.jvp(plain, primals[1:], tangents[1:])[1]
 
 
 def _quotient_or_zero(a: Array | float, b: Array) -> Array:

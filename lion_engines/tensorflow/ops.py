@@ -82,6 +82,10 @@ class TensorFlowOps(Ops):
     def reduce_sum(self, x: Any) -> Any:
         return tf.reduce_sum(tf.cast(x, tf.int64))
 
+    def combined(self, op: str, parts: Sequence[Any]) -> Any:
+        """An operation for each part would take long to trace, or to run eagerly."""
+        return getattr(self, op)(tf.stack(parts))
+
     def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
         return tf.reshape(x, _shape(shape))
 

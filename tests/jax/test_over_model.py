@@ -186,6 +186,23 @@ def test_vmap_gives_each_model_its_own_totals():
         assert_same_run(actual, reference(PACED.replace(lr=lr), PARAMS, STREAM))
 
 
+@pytest.mark.slow
+def test_a_second_derivative_and_one_beside_integer_slots():
+    def plain(g):
+        return -0.25 * g / (0.5 + 0.25 * jnp.abs(g).sum())
+
+    def ours(g, dtype="float32", **options):
+        params, tx = jnp.ones(g.shape, dtype), lion_jax.from_rule(PACED.replace(**options))
+        return tx.update(g, tx.init(params), params)[0]
+
+    g = jnp.linspace(-1, 2, 300)
+    found, wanted = (jax.jit(jax.hessian(lambda g, f=f: f(g)[0]))(g[::99]) for f in (ours, plain))
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-8)
+    coded = partial(ours, dtype="bfloat16", slot_dtype="int8")
+    found, wanted = (jax.grad(lambda g, f=f: f(g).sum())(g) for f in (coded, plain))
+    np.testing.assert_allclose(found, wanted, rtol=1e-4)
+
+
 class Reducing(ex.Rule, name="tests.jax.Reducing"):
     """Each reduction of a tensor, along an axis and over the model."""
 

@@ -26,7 +26,7 @@ A quotient or logarithm is unbounded if its divisor or argument may be 0. The la
 `p + update`, so a step may be off by `r|p| + e(update)`.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -239,10 +239,11 @@ class RoundingOps(Ops):
     def broadcast(self, x: Bounded, shape: tuple[int, ...]) -> Bounded:
         return Bounded(NUMPY.broadcast(x.value, shape), x.error)
 
-    def total_of(self, total: Bounded, kind: str, terms: Iterable[Bounded]) -> Bounded:
+    def total_of(self, total: Bounded, kind: str, terms: Sequence[tuple[Any, Any]]) -> Bounded:
+        tensors = [self.call(*term)["term"] for term in terms]
         if kind == "norm":
-            return self.norm_of(total, *terms)
-        whole = self.concatenate(list(terms))
+            return self.norm_of(total, *tensors)
+        whole = self.concatenate(tensors)
         if kind == "max":
             return Bounded(total.value, whole.errors.max(initial=0.0))
         return _rounded(total.value, self.mean_of(total, whole).error * whole.value.size)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..._compile.dense import combine
 from ..._compile.kernel import Kernel
 from ..._compile.scheduler import setup_and_body
 from ..._ir.graph import Function, Level, Node, input_node, node, ordered, rewritten
@@ -56,7 +55,7 @@ class Blocks(Elements):
                 end = INDEX(last) if last else length
                 known |= elements.run(ops, INDEX(first), end, {} if first or last else copies)
             for name, kind in self._kernel.sums:
-                build.store(combine(scalar, kind, so_far(name), known[name]).value, running[name])
+                build.store(scalar.combined(kind, [so_far(name), known[name]]).value, running[name])
         return {name: so_far(name) for name in running}
 
     def rest(self, builder: Any, length: Any, lanes: int) -> Any:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Container, Mapping
 from typing import Any
 
-from ..._compile.dense import combine
 from ..._compile.kernel import Kernel
 from ..._util.dtypes import FORMATS, HALF, to_numpy
 from .building import BYTE_POINTER, INDEX, counting, element, prefetch, variable
@@ -72,10 +71,14 @@ class Elements:
             for name, result in body(ops, values).items():
                 if name in running:
                     part = ops.partly_reduced(kinds[name], result)
-                    build.store(combine(ops, kinds[name], so_far(name), part).value, running[name])
+                    build.store(
+                        ops.combined(kinds[name], [so_far(name), part]).value, running[name]
+                    )
                     continue
                 if name in kinds:
-                    result = combine(ops, kinds[name], values[name], ops.cast(result, dtypes[name]))
+                    result = ops.combined(
+                        kinds[name], [values[name], ops.cast(result, dtypes[name])]
+                    )
                 write(ops, self._addresses[name], index, result)
         return {name: ops.reduced(kinds[name], so_far(name)) for name in running}
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
-from ..._compile.dense import combine
 from ..._compile.kernel import KNOWN, Kernel
 from ..._util.dtypes import HALF
 from . import x86
@@ -106,5 +105,5 @@ class _Row:
         ops, kinds = VectorOps(self._build, 1), dict(self._kernel.sums)
         for name, part in parts.items():
             so_far = load(ops, self._addresses[name], 0, self._kernel.dtypes[name])
-            both = combine(ops, kinds[name], so_far, ops.cast(part, so_far.dtype))
+            both = ops.combined(kinds[name], [so_far, ops.cast(part, so_far.dtype)])
             store(ops, self._addresses[name], 0, both)
