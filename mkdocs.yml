@@ -44,6 +44,7 @@ nav:
       - guides/memory.md
       - guides/muon.md
       - guides/schedule-free.md
+      - guides/prodigy.md
       - guides/audit.md
       - guides/porting.md
       - guides/extending.md

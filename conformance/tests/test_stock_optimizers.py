@@ -77,7 +77,7 @@ def test_each_stock_optimizer_follows_its_dialect_and_no_other(each):
         if any(
             found.in_formula for found in differences(rule, each.kind(like=each.like, **matched))
         ):
-            found = outcomes(rule, "tiny-gradients", "zeros", "sign-changes")
+            found = outcomes(rule, "tiny-gradients", "zeros", "sign-changes", "changing-lr")
             assert "differs" in (outcome.status for outcome in found), like
             break
 

@@ -18,6 +18,7 @@ from tests.support.rules import BUILT_IN, SHAPELESS
 from .helpers import assert_same_run, assert_same_tree, draw, problem, reference, train
 
 OUR_NAMES = {"learning_rate": "lr", "b1": "betas", "b2": "betas"}
+OUR_NAMES |= {"estim_lr0": "d0", "estim_lr_coef": "d_coef"}
 RMSPROP_NAMES = {
     "decay": "alpha",
     "initial_scale": "initial_accumulator_value",

@@ -55,7 +55,8 @@ def test_a_stock_state_gives_its_slots_to_a_trace_and_a_snapshot_and_takes_them(
     assert_same_tree(lion_jax.restore(snap, stock.init(params), params, rule)[0], state)
     ours, _ = lion_jax.restore(snap, lion_jax.from_rule(rule).init(params), params, rule)
     for slot, tree in reference(rule, start, stream)[1].slots.items():
-        np.testing.assert_allclose(ours.slots[slot]["kernel"], tree["kernel"], 1e-4, 1e-7)
+        pair = (jax.tree.leaves(x) for x in (ours.slots[slot], tree))  # It may be a shared slot.
+        np.testing.assert_allclose(*pair, 1e-4, 1e-7)
 
 
 def test_a_stock_state_with_slots_that_the_rule_lacks_is_refused():

@@ -119,6 +119,8 @@ class _Tensor:
         self.slots = {slot: lenient[slot] for slot in self.slots}
         if self.carry is not None:
             self.position = lenient["position"]
+        if ("carry", self.name) in actual:  # A formula may read it.
+            self.carry = Bounded(as_reals(actual["carry", self.name]))
 
     def _predict(self, ops: RoundingOps, inputs: _Inputs, scalars: _Scalars) -> _Inputs:
         result = ops.call(self.program.dense(ops.guarded), inputs | scalars[self.program])
