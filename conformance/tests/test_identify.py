@@ -11,7 +11,20 @@ import torch
 
 from conformance.tests import homemade, stock, wrong
 from lion_conformance import identify
-from lion_core import SGD, Adagrad, Adam, AdamW, Clip, Lamb, Lion, NoDecay, RMSprop, Rule, Yogi
+from lion_core import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    AdEMAMix,
+    Clip,
+    Lamb,
+    Lion,
+    NoDecay,
+    RMSprop,
+    Rule,
+    Yogi,
+)
 from lion_porting.differences import differences
 from tests.support import timm_optim
 from tests.support.command import main
@@ -32,6 +45,7 @@ STOCK = [
     (timm_optim.load("rmsprop_tf").RMSpropTF, RMSprop(like="timm")),
     (keras.optimizers.AdamW, AdamW(like="keras")),
     (optax.adagrad(0.02), Adagrad(0.02, like="optax")),
+    (optax.contrib.ademamix(0.02, b3=0.99), AdEMAMix(0.02, (0.9, 0.999, 0.99), like="optax")),
 ]
 for each in stock.ALL:
     if each.like == "torch" and each.kind not in {type(rule) for _, rule in STOCK}:

@@ -66,8 +66,9 @@ class _BatchOps(NumpyOps):
 
 
 def full_program(rule: Rule) -> Program:
-    """With every term in the formula, one program serves for all hyperparameters."""
-    terms = [name for name, about in rule._settings().items() if about.term]
+    """With every term that has a number, one program serves for all hyperparameters."""
+    settings = rule._settings().items()
+    terms = [name for name, about in settings if about.term and getattr(rule, name) is not None]
     return program_for(rule.replace(**dict.fromkeys(terms, 0.5)), "float64")
 
 

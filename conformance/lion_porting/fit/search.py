@@ -41,7 +41,8 @@ def search(sample: Sample, known: Mapping[str, Any]) -> Point:
                 ends.append(end := climb(found, known))
                 if explains(end):
                     return end
-    return min(ends, key=LOSS)
+    # AdEMAMix can be Adam, so it is always a little nearer. A further slot must halve the loss.
+    return min(ends, key=lambda end: end.loss * 2 ** len(end.model.rule.slots))
 
 
 def _restarts(end: Point) -> Iterator[Point]:
