@@ -44,7 +44,8 @@ def _torch(cell: Cell, weights: Callable, gradients: list) -> dict[str, Prepared
 
     def run(kind: Any, **how: bool) -> Prepared:
         params = [torch.from_numpy(x).to(dtype).requires_grad_() for x in weights()]
-        groups = [{"params": [x], "lr": _LR * (1 + at / 150)} for at, x in enumerate(params)]
+        rise = 0 if cell.like == "prodigyopt" else 1 / 150  # It refuses a second lr.
+        groups = [{"params": [x], "lr": _LR * (1 + at * rise)} for at, x in enumerate(params)]
         optimizer = built(kind, groups if cell.model == "groups" else params, **how)
         turns = cycle(steps)
 

@@ -10,7 +10,7 @@ from lion_core._backend import Layout, Round, Shard, joined, round_numbers
 
 from .runners.choice import runner_for
 from .runners.ops import TorchOps
-from .runners.runner import Part, Values
+from .runners.runner import ALONE, Part, Values
 from .sharding import Groups, Peers, combine_shards
 
 #: The process groups that hold the rest of a schedule's tensors, and that schedule under way.
@@ -36,6 +36,8 @@ def model_totals(works: Sequence[Any], peers: Peers | None) -> Values:
             own = [x for x in due if x.round.work == precision]
             if peers:
                 own += _for_the_peers(peers, number, precision, own)
+            elif len(own) == 1 and not own[0].run[0]:
+                own[0].values[ALONE] = True
             run_together([x.run for x in own], (peers.group,) if peers else ())
             found.append({name: x.values[name] for x in own for name in x.round.terms})
         totals |= joined(TorchOps(), *found) if all(found) else found[0] | found[1]

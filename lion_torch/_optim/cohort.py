@@ -113,7 +113,7 @@ class Cohort:
             for at in batch.leaders:
                 number, counts, place = self._places[at]
                 lr, index = groups[number]["lr"], groups[number]["updates"] if indexed else 0
-                if not (type(lr) is float and 0 < lr < 1):  # The checks take a while.
+                if not (type(lr) is float and 0 < lr <= 1):  # The checks take a while.
                     lr = _checked_lr(lr, batch)
                 if not (type(index) is int and 0 <= index <= MAX_COUNT):
                     index = _checked_index(index, batch)

@@ -178,9 +178,9 @@ class Optimizer(torch.optim.Optimizer):
             if self._pieces.found:
                 due = self._pieces.end_turn(groups, (x.checked.rule for x in stepper.settings))
             if stepper.has_shared:
-                for group, settings in zip(groups, stepper.settings, strict=True):
-                    if settings.shared and (due is groups or id(group) in map(id, due)):
-                        shared.advance(group, settings, works, totals)
+                pairs = zip(groups, stepper.settings, strict=True)
+                own = (x for x in pairs if due is groups or id(x[0]) in map(id, due))
+                shared.advance(own, works, totals)
             if self._counts_updates and not is_dummy:
                 capture.advance(due, "updates")
         for param, state in fresh.items():

@@ -1,6 +1,6 @@
 """Shared slots. Each group has a copy, under the slot's name: a float, or a tensor on a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -38,19 +38,25 @@ def start(group: Group, rule: Rule, groups: Sequence[Group]) -> None:
 
 
 def advance(
-    group: Group, settings: Settings, works: Sequence[Work], totals: Mapping[str, Any]
+    groups: Iterable[tuple[Group, Settings]], works: Sequence[Work], totals: Mapping[str, Any]
 ) -> None:
-    """After a step, whether or not this group had gradients in it."""
-    assert settings.shared
-    (program,) = settings.shared.programs
-    numbers = {**settings.hypers, **totals, "lr": group["lr"]}
-    numbers |= {name: group[name] for name in program.shared}
-    numbers["count"] = numbers["index"] = group["updates"]
-    if not program.can_advance(numbers):
-        return
-    for name, new in evaluate(program.advance, numbers, works).items():
+    """After a step, whether or not a group had gradients in it. Most have the same numbers."""
+    known: dict[tuple[Any, ...], Mapping[str, Any]] = {}
+    for group, settings in groups:
+        for program in settings.shared.programs if settings.shared else ():
+            numbers = {**settings.hypers, **totals, "lr": group["lr"]}
+            numbers |= {name: group[name] for name in program.shared}
+            numbers["count"] = numbers["index"] = group["updates"]
+            if (key := (program, *map(numbers.get, program.advance.inputs))) not in known:
+                is_due = program.can_advance(numbers)
+                known[key] = evaluate(program.advance, numbers, works) if is_due else {}
+            _assign(group, known[key])
+
+
+def _assign(group: Group, values: Mapping[str, Any]) -> None:
+    for name, new in values.items():
         old = group[name]
-        if not isinstance(new, Tensor):
+        if type(new) is float or not isinstance(new, Tensor):  # The second test takes a while.
             group[name] = float(new)
         elif isinstance(old, Tensor) and (old.device, old.dtype) == (new.device, new.dtype):
             old.copy_(new)  # A captured graph reads it there.

@@ -1,7 +1,7 @@
 """Running a schedule with the fused CPU kernels."""
 
 from array import array
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,11 @@ class FusedRunner(KernelRunner):
             _scalars(function)([numbers]), next(iter(function.outputs.values()))
         )
         return dict(zip(function.outputs, outputs.tolist(), strict=True))
+
+    @cached_property
+    def _steps_alone(self) -> list[Any]:
+        """One list of tasks. Only a round runs so, and that has no call."""
+        return [self._prepared(tuple(x for x in self._schedule.steps if isinstance(x, Loop)))]
 
     def _result(self, array: Tensor) -> Any:
         return array.item()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from .ops import TorchOps, compute
 Values = dict[str, Any]
 #: Sets of inputs to `Program.scalars`: numbers, or tensors of one element.
 Inputs = Sequence[Mapping[str, Any]]
+#: In the values of a run whose sums are complete as they are, so that it need not yield.
+ALONE = "_alone"
 
 
 class Part(NamedTuple):
@@ -83,7 +86,7 @@ class KernelRunner(Runner):
             elif len(values.get(name, ())) < size:
                 buffers[name] = values[name] = None  # The old one is freed first.
                 buffers[name] = values[name] = self._memory(size, zeros=False)
-        for step in self._steps:
+        for step in self._steps_alone if ALONE in values else self._steps:
             if isinstance(step, Exchange):
                 yield self._parts(step, {x: [self._array(buffers, x)] for x in step.arrays})
             elif isinstance(step, Call):
@@ -97,6 +100,10 @@ class KernelRunner(Runner):
             self._kept[guess] = self._array(buffers, maximum)  # Each run has new sums.
         for name in self._schedule.results:
             values[name] = self._result(self._array(buffers, name))
+
+    @cached_property
+    def _steps_alone(self) -> list[Any]:
+        return [step for step in self._steps if not isinstance(step, Exchange)]
 
     def _array(self, buffers: Values, name: str) -> Tensor:
         if name not in self._places:
