@@ -63,7 +63,11 @@ def as_read(groups: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """A stock optimizer's groups, as its step reads them. prodigyopt's mostly reads the first."""
     if groups and groups[0].keys() >= {"k", "scheduled_lr", "train_mode"}:  # schedulefree's
         stale = ("k", "scheduled_lr", "rule_id", "updates")
-        return [{k: x for k, x in g.items() if k not in stale} | {"step": g["k"]} for g in groups]
+        return [
+            {k: x for k, x in group.items() if k not in stale}
+            | {"step": group["k"], "lr_max": max(group["lr_max"], 0.0)}
+            for group in groups
+        ]
     if not groups or not groups[0].keys() >= {*_PRODIGY_FIRST, "fsdp_in_use"}:
         return list(groups)
     first = {name: groups[0][name] for name in _PRODIGY_FIRST}

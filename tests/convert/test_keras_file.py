@@ -76,6 +76,7 @@ def path(tmp_path):
         pytest.param(lambda: optimizers.LossScaleOptimizer(optimizers.Lion()), marks=slow),
         pytest.param(lambda: lion_tf.optimizers.Adam(), marks=slow),
         pytest.param(lambda: lion_tf.Prodigy(d_coef=1e3), marks=slow, id="Prodigy"),
+        pytest.param(lambda: lion_tf.ScheduleFreeAdamW(0.1), marks=slow, id="ScheduleFree"),
         pytest.param(
             lambda: lion_tf.from_rule(AdamW(no_decay=["bias"], schedule=Schedule("cosine", 9))),
             marks=slow,

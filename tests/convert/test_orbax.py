@@ -25,6 +25,7 @@ from lion_core import (
     Prodigy,
     RMSprop,
     Schedule,
+    ScheduleFreeAdamW,
 )
 from lion_jax import optax as drop_in
 from tests.convert.support import assert_same_run, refusal
@@ -33,6 +34,7 @@ slow = pytest.mark.slow
 ADAMW = AdamW(0.01, weight_decay=0.1, like="optax")
 FACTORED = Adafactor(0.1, momentum=0.5, min_dim_size_to_factor=2, like="optax")
 MUON = Partition([Part(Muon(0.1, like="optax"), min_rank=2), NAdam(0.1, like="optax")])
+FREE = ScheduleFreeAdamW(0.1, warmup_steps=2, like="optax")
 ADAPTING = Partition([Part(Prodigy(d_coef=2.0), "bias"), Prodigy()])
 MIXED = Partition([Part(SGD(), "bias"), Part(SGD(momentum=0.5), "mu"), Lion()])
 
@@ -124,6 +126,14 @@ def test_a_train_state_in_a_managers_folder(tmp_path, capsys):
         pytest.param(optax.contrib.prodigy(), Prodigy(like="optax"), "float32", marks=slow),
         pytest.param(
             drop_in.contrib.prodigy(kahan=True), Prodigy(like="optax"), "bfloat16", marks=slow
+        ),
+        *(
+            pytest.param(tx, FREE, dtype, marks=slow, id=f"ScheduleFree-{dtype}")
+            for tx, dtype in [
+                (optax.contrib.schedule_free_adamw(0.1, 2), "float32"),
+                (drop_in.contrib.schedule_free_adamw(0.1, 2, kahan=True), "bfloat16"),
+                (lion_jax.from_rule(FREE), "float32"),
+            ]
         ),
         pytest.param(lion_jax.from_rule(ADAPTING), ADAPTING, "float32", marks=slow),
     ],

@@ -6,6 +6,8 @@ import pytest
 from keras import callbacks, ops
 
 import lion_tf
+import lion_tf.optimizers
+from lion_core import ScheduleFreeAdamW
 from tests.support.identical import assert_identical
 from tests.support.own_rules import Averaged
 
@@ -103,3 +105,14 @@ def test_tensorflows_own_files(tmp_path, is_built):
     loaded.export(tmp_path / "exported", verbose=False)
     exported = tf.saved_model.load(tmp_path / "exported")
     assert_identical(exported.serve(np.eye(3, dtype="float32")), reference(4)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(keras.optimizers, "ScheduleFreeAdamW"), reason="Keras is older")
+def test_schedule_frees_drop_in_starts_at_the_weights_and_never_switches():
+    """Built in a TensorFlow graph, as `fit` does it, Keras's own starts `z` at 0."""
+    model = compiled()
+    model.compile(lion_tf.optimizers.ScheduleFreeAdamW(0.5), linear)
+    fit(model, 2)
+    rule = ScheduleFreeAdamW(0.5, like="keras", interpolate=keras.backend.backend() == "jax")
+    assert_identical(model.get_weights()[0], reference(4, rule)[0])

@@ -211,6 +211,12 @@ def _run(saved: Saved, variables: _Variables, names: list[str]) -> Run:
     if (last := arrays.get(id(optimizer._learning_rate))) is not None:  # A callback may set it.
         about = {**about, "config": {**about["config"], "learning_rate": np.asarray(last).item()}}
     rule = stock.rule_of(keras_optimizer.built(about))
+    if hasattr(rule, "interpolate") and "interpolate" not in about["config"]:
+        warnings.warn(
+            f"Keras's {rule._name} has another formula on JAX, and a file does not name its "
+            f"backend. It is read with interpolate={rule.interpolate}, as KERAS_BACKEND says",
+            stacklevel=5,
+        )
     trained, left_out = {}, _excluded(about, [variables[name] for name in names])
     for name, slots, out in zip(names, held, left_out, strict=True):
         own_rule, weight = rule.replace(weight_decay=0.0) if out else rule, variables[name].array

@@ -19,8 +19,8 @@ from .optax_tree import Keys, Layout, Saved, Tree, as_slot, is_in, shown
 
 #: What else optax's wrappers keep, on which no later update depends, or which is checked.
 _EXPLAINED = re.compile(
-    r".*/(notfinite_count|last_finite|total_notfinite|ns_coeffs|hyperparams/\w+)"
-    r"|.*/(acc_grads|found_nan|skip_state)(/.*)?"
+    r".*/(notfinite_count|last_finite|total_notfinite|ns_coeffs|hyperparams/\w+|b1|step_count)"
+    r"|.*/(acc_grads|found_nan|skip_state|rule_name)(/.*)?"
 )
 
 #: By the path of a state: by field, and then by the parameter's name.
@@ -113,7 +113,7 @@ def unsaid(
     ours = {keys[:-1] for keys in numbers if keys[-1] == "rule_id"}
     counted = {keys[:-1] for keys in numbers if keys[-1] == "count"} - {*slots, *ours, *injected}
     indexed = [x for x in counted if "hyperparams_states" not in x or x[-1] == "learning_rate"]
-    if indexed and not rule._has_schedule:
+    if indexed and not (rule._has_schedule or codec.warms_up(rule)):
         found["schedule"] = "its state has a count that may be a schedule's, but the rule has none"
     masks = [k for k in empty if k[-1] == "inner_state" and k[-3:-2] != ("inner_states",)]
     is_masked = any(keys[:-1] not in injected for keys in masks)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core import Rule, Schedule
+from lion_core import Rule, Schedule, ScheduleFreeAdamW
 from lion_core._backend import BLOCK
 from lion_core._files import container
 from lion_core._files.container import StrPath, checksum, header_field
@@ -194,6 +194,8 @@ def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
     request = slot_dtypes("slot_dtype", slot_dtype)
     by_slot = dict.fromkeys(names, request) if isinstance(request, str) else dict(request or ())
     refuse_unknown("slot_dtype: this snapshot", by_slot, list(names))
+    if by_slot.get("z") == "int8" and any(isinstance(x, ScheduleFreeAdamW) for x in rules):
+        del by_slot["z"]  # It holds weights.
     return by_slot
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lion_core import Rule
+from lion_core import Rule, ScheduleFreeAdamW
 from lion_core._define.slot import Slot, with_weights
 from lion_core._frontend import RULES, Form, converted, output_axis_of, program_for, reads_shapes
 from lion_core._util.checks import flag, refuse_unknown
@@ -254,6 +254,12 @@ class Plan:
         if about.first_weights:  # Other libraries have no mark for a tensor that is yet to move.
             pairs = zip(values, link.sources, strict=True)
             arrays = [with_weights(x, self._old_weights[source]) for x, source in pairs]
+        if slot == "z" and isinstance(new.rule._alone(), ScheduleFreeAdamW):  # Nor have they here.
+            for at, source in enumerate(link.sources):
+                squares = self._old_slots["exp_avg_sq"][source]
+                squares = converted(squares, "float32") if squares.dtype == np.int8 else squares
+                weights = self._old_weights[source].astype(values[at].dtype)
+                arrays[at] = np.where((values[at] == 0) & (squares == 0), weights, values[at])
         if slot == "momentum_buffer":
             for at, old in enumerate(self._entries(name)):
                 scale = comparing.buffer_scale(old.rule, new.rule, self._snap.count)

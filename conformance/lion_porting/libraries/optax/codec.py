@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lion_core import SGD, Rule
+from lion_core import SGD, Rule, ScheduleFreeAdamW
 from lion_core._define.mismatch import check_slot_names
 from lion_core._frontend import (
     Form,
@@ -135,6 +135,18 @@ def with_injected(rule: Rule, injected: Mapping[str, Any]) -> Rule:
             own = [numbers.get(key, x) for key, x in usual.items()]
             settings[name] = own if isinstance(getattr(rule, name), tuple) else own[0]
     return rule.replace(**settings)
+
+
+def warms_up(rule: Rule) -> bool:
+    """optax makes a schedule of Schedule-Free's `warmup_steps`."""
+    return bool(getattr(rule, "warmup_steps", 0))
+
+
+def looking_ahead(rule: Any, lr: Any) -> tuple[Any, dict[str, Any]]:
+    """The rule, and any other function of the count that optax makes of the lr's schedule."""
+    if callable(lr) and isinstance(rule, ScheduleFreeAdamW) and rule.like == "optax":
+        return rule.replace(weight_lr=rule.lr), {"weight_lr": lambda count: lr(count + 1)}
+    return rule, {}
 
 
 def rules_in(rule: Rule) -> list[Rule]:

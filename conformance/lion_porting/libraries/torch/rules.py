@@ -21,6 +21,7 @@ _Class = tuple[type[Rule], str]
 #: Keys of a group that torch and its schedulers use, and that are no part of a formula.
 PLUMBING = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "step"}
 PLUMBING |= {"initial_lr", "min_lr", "max_lr", "swa_lr", "base_momentum", "max_momentum"}
+PLUMBING |= {"train_mode"}
 PLUMBING |= {"lr_scale", "max_lr_snapshot"}  # timm's.
 #: Keys that today's class of torch.optim has, and those that imitate it lack.
 _MARKS = {"torch.optim.RAdam": "decoupled_weight_decay", "torch.optim.SGD": "fused"}

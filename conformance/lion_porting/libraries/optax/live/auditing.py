@@ -94,7 +94,8 @@ class _Auditor(ArrayAudit):
         if isinstance(expect, Mapping) and expect:
             self._rule = {label: _like_optax(rule) for label, rule in expect.items()}
         elif expect is not None:
-            self._rule = _like_optax(expect)
+            self._rule, ahead = codec.looking_ahead(_like_optax(expect), lr)
+            self._live |= ahead
         elif isinstance(ours, Transformation):
             self._rule, self._mask, self._live = ours.rule, ours.mask, dict(ours.live)
         self._calls, self._latest, self._void = 0, -1, ""

@@ -106,6 +106,8 @@ def record(
             raise ValueError("mask says where a rule's weight decay applies, so it needs the rule")
         schedule = learning_rate if callable(learning_rate) else lambda count: learning_rate
         kind, live = "optax", {} if learning_rate is None else {"lr": schedule}
+        rule, ahead = codec.looking_ahead(rule, learning_rate)
+        live |= ahead
     recording = Recording(
         folder, "jax", kind, start=start, stop=stop, last=last, overwrite=overwrite
     )

@@ -250,6 +250,8 @@ def _fields(
         trees[slot] = TREES.replaced(tree, new)
     trees |= {key: companions.filled(trees[key], x) for key, x in shared.items() if key in trees}
     numbers = dict.fromkeys(part.count_fields, step if part.corrects_bias else count)
+    if part.kind == "ScheduleFreeState":
+        numbers["step_count"] = step + 1
     if part.kind == "MultiStepsState":
         numbers |= {"mini_step": 0, "acc_grads": 0}
     filled = {n: companions.filled(getattr(part.state, n), x) for n, x in numbers.items()}

@@ -62,7 +62,7 @@ class LiveState:
         """The arguments that the state shows to be scheduled, without the caller saying how."""
         found = []
         for rule, parts in self._divisions():
-            stated = self._learning_rate is not None or rule.schedule is not None
+            stated = self._learning_rate is not None or rule.schedule or codec.warms_up(rule)
             ours = {x for x, key in hyperparameter_names(rule).items() if key in rule._schedules}
             names = (name for part in parts for name in part.scheduled if name not in ours)
             found += [name for name in names if not (stated and name == "learning_rate")]

@@ -182,6 +182,8 @@ def restore(
         group |= own
         if counts_updates:
             group["updates"] = snap.count
+        elif shared is not None and "scheduled_lr" in group:  # schedulefree's
+            group["k"] = shared
         elif shared is not None:
             group["step"] = torch.tensor(float(shared))
     if stock is None:

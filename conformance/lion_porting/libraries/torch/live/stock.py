@@ -126,7 +126,7 @@ def updates_of(optimizer: Any) -> int:
     """The updates so far, or 0 if the optimizer keeps no count."""
     if counts_updates(optimizer):
         return int(optimizer._engine_groups()[0]["updates"])
-    return groups.most_steps(optimizer.param_groups, optimizer.state)
+    return groups.most_steps(foreign.as_read(optimizer.param_groups), optimizer.state)
 
 
 def counts_updates(optimizer: Any) -> bool:
