@@ -30,8 +30,8 @@ class Terms(NamedTuple):
 Measure = Callable[[Ops, Sequence[Terms]], dict[str, Any]]
 
 
-def measure(ops: Ops, batches: Sequence[Terms]) -> dict[str, Any]:
-    """The totals of a round, over tensors of one working precision."""
+def measure(ops: Ops, batches: Sequence[Terms], is_vast: bool = True) -> dict[str, Any]:
+    """The totals of a round, over tensors of one working precision. See `Round.schedule`."""
     given = [
         (own, scalars | operands)
         for own, numbers, tensors in batches
@@ -40,7 +40,7 @@ def measure(ops: Ops, batches: Sequence[Terms]) -> dict[str, Any]:
     ]
     whole: dict[str, Any] = {}
     for op in REDUCTIONS:
-        functions = ((own.dense(op, ops.guarded), values) for own, values in given)
+        functions = ((own.dense(op, ops.guarded, is_vast), values) for own, values in given)
         parts = [ops.call(x, values | whole) for x, values in functions if x.code]
         for name in dict.fromkeys(name for part in parts for name in part):
             whole[name] = ops.combined(op, [x[name] for x in parts if name in x])
@@ -50,7 +50,9 @@ def measure(ops: Ops, batches: Sequence[Terms]) -> dict[str, Any]:
 
     works = {name: x.round.work for x in batches for name in x.round.terms}
     return {
-        name: ops.total_of(ops.call(finish(name, work), whole)[name], kind_of(name), terms(name))
+        name: ops.total_of(
+            ops.call(finish(name, work, is_vast), whole)[name], kind_of(name), terms(name)
+        )
         for name, work in works.items()
     }
 

@@ -81,9 +81,9 @@ class Round:
         return schedule((tuple(graph.items()),), Options(split=split, speculate=speculate))
 
     @cache  # noqa: B019
-    def dense(self, op: str, guarded: bool) -> Function:
+    def dense(self, op: str, guarded: bool, is_vast: bool) -> Function:
         """One whole tensor's parts of the maxima, or of the sums, which read the maxima."""
-        names = _parts(_total(name, x) for name, x in self.terms.items())
+        names = _parts(_total(name, x, is_vast) for name, x in self.terms.items())
         parts = {name: node(op, x.dtype, x.args) for x, name in names.items() if x.op == op}
         return Function.cut(parts, self._scalars | names, guarded)
 
@@ -119,9 +119,9 @@ def round_numbers(rounds: Iterable[Mapping[int, Round]]) -> list[int]:
 
 
 @cache
-def finish(name: str, work: str) -> Function:
+def finish(name: str, work: str, is_vast: bool) -> Function:
     """From the whole model's maxima and sums to the total."""
-    total = _total(name, input_node("grad", work, Level.ELEMENT))
+    total = _total(name, input_node("grad", work, Level.ELEMENT), is_vast)
     return Function.cut({name: total}, _parts([total]))
 
 
@@ -140,7 +140,7 @@ def _round(terms: tuple[tuple[str, Node], ...]) -> Round:
 
 
 @cache
-def _total(name: str, term: Node, is_vast: bool = True) -> Node:
+def _total(name: str, term: Node, is_vast: bool) -> Node:
     """Each of its reductions has a name, under which all tensors share it."""
     stand_in, numbers = symbol("_term", term.dtype, Level.ELEMENT), count()
 

@@ -5,7 +5,9 @@ gives each reduction a loop of its own, and it copies a donated slot that two lo
 
 - a quotient, or a value that two loops read, passes through a unary operation that does nothing;
 - all reductions that are due go into one `lax.reduce`;
-- a slot such as Lion's momentum depends on the new parameter, through a select that is never taken.
+- a slot such as Lion's momentum depends on the new parameter, through a select that is never taken;
+- each pass of a round reads its operands through a unary operation of its own, and so shares no
+  value with another loop. The step reads them through a select that waits for the totals.
 
 These rest on XLA's heuristics, so tests/jax/test_transforms.py checks the step's temporary memory.
 """
@@ -19,7 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from lion_core._backend import REDUCTIONS, Function, Instruction, Job, Program, ordered
-from lion_core._util.dtypes import FORMATS
+from lion_core._util.dtypes import FORMATS, HALF
 
 
 def arranged(function: Function) -> Function:
@@ -28,6 +30,8 @@ def arranged(function: Function) -> Function:
     inlined = _worth_inlining(function, stages)
     code: list[Instruction] = []
     moved: dict[int, int] = {}
+
+    is_pass = all(function.code[at].op in REDUCTIONS for _, at in function.results)
 
     def emit(op: str, dtype: str, args: tuple[int, ...], *attrs: object) -> int:
         code.append(Instruction(op, dtype, args, attrs))
@@ -42,7 +46,9 @@ def arranged(function: Function) -> Function:
             for at, step in group.items():
                 args = tuple(moved[arg] for arg in step.args)
                 moved[at] = emit(step.op, step.dtype, args, *step.attrs)
-                if at in inlined:
+                if is_pass and step.op == "input" and step.dtype in (*FORMATS, *HALF):
+                    moved[at] = emit("inlined", step.dtype, (moved[at],), len(function.code))
+                elif at in inlined:
                     moved[at] = emit("inlined", step.dtype, (moved[at],))
         else:
             kinds = tuple(step.op for step in group.values())
@@ -53,18 +59,33 @@ def arranged(function: Function) -> Function:
     return Function(tuple(code), tuple((name, moved[at]) for name, at in function.results))
 
 
-def written_last(
-    job: Job, result: dict[str, Any], count: jax.Array, new: jax.Array | None = None
-) -> dict[str, Any]:
-    """New slots that are computed after the `new` parameter, so they can overwrite the old ones.
+def after_totals(job: Job, last: jax.Array, count: jax.Array) -> dict[str, Any]:
+    """The slots that a round reads, such that their new values can overwrite them.
 
-    This is for the slots whose old value the update needs, as Lion's does.
+    The scalar `last` depends on all totals.
     """
-    if not isinstance(result["update"], jax.core.Tracer) or not _read_early(job.program):
+    program, operands = job
+    read = {name for own in program.generic.rounds.values() for name in own.operands}
+    names = (x for x in program.slots if x in read and x not in program.axes)
+    return {x: _after(operands[x], last, count) for x in names if isinstance(last, jax.core.Tracer)}
+
+
+def written_last(
+    job: Job, result: dict[str, Any], count: jax.Array, with_param: bool
+) -> dict[str, Any]:
+    """What is computed in such an order that it can overwrite its old value.
+
+    A slot whose old value the update needs, as Lion's does, comes after the new parameter. That
+    comes after a slot which only keeps something of the old one, as Prodigy's first weights do.
+    """
+    late, early = _read_early(job.program), _written_early(job.program)
+    if not isinstance(result["update"], jax.core.Tracer) or not (late or early):
         return {}
-    if new is None:
-        new = job.operands["param"] + result["update"]  # XLA merges this sum with optax's.
-    return {name: _after(result[name], new, count) for name in _read_early(job.program)}
+    # XLA merges this sum with optax's.
+    new = result["param"] if with_param else job.operands["param"] + result["update"]
+    for name in early:
+        new = _after(new, result[name], count)
+    return {"param": new} | {x: _after(result[x], new, count) for x in late}
 
 
 @cache
@@ -84,10 +105,21 @@ def _read_early(program: Program) -> list[str]:
     return [name for name in program.slots if name in read and name not in program.axes]
 
 
+@cache
+def _written_early(program: Program) -> list[str]:
+    needed, late = ordered([program.outputs["update"]]), (*_read_early(program), *program.axes)
+    graphs = {x: ordered([program.outputs[x]]) for x in program.slots if x not in late}
+    return [
+        name
+        for name, graph in graphs.items()
+        if graph[-1] not in needed and any(x.op == "input" and x.attrs == ("param",) for x in graph)
+    ]
+
+
 @jax.jit
-def _after(slot: jax.Array, param: jax.Array, count: jax.Array) -> jax.Array:
+def _after(x: jax.Array, earlier: jax.Array, count: jax.Array) -> jax.Array:
     """A count is never negative, but XLA cannot know that."""
-    return jnp.where(count < 0, param.astype(slot.dtype), slot)
+    return jnp.where(count < 0, earlier.astype(x.dtype), x)
 
 
 def _stages(function: Function) -> list[int]:
@@ -111,8 +143,6 @@ def _worth_inlining(function: Function, stages: list[int]) -> set[int]:
             loops[at] = frozenset([("stage", stages[at])])
         elif step.op == "divide" or (step.args and len(loops[at]) > widest_reader[at]):
             chosen.add(at)
-        elif step.op == "flush" and function.code[step.args[0]].attrs == ("grad",):
-            chosen.add(at)  # The loops of a global norm, which are other functions, read it too.
         for arg in step.args:
             loops[arg] |= loops[at]
             widest_reader[arg] = max(widest_reader[arg], len(loops[at]))

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType
 
 from lion_core import Rule
-from lion_core._backend import Function, Job, Program, call_on_scalars, measure, model_totals
+from lion_core._backend import VAST, Function, Job, Program, call_on_scalars, measure, model_totals
 from lion_core._frontend import SharedSlots
 from lion_core._util.dtypes import HALF
 
@@ -129,7 +129,10 @@ class _Step:
             batches[self.sources[at], program.schedule(target)].append(at)
         results: dict[int, Arrays] = {}
         with jax.enable_x64(True):
-            shared, results[_SHARED] = self._scalars(bool(fused), jobs, numbers, count)
+            is_vast = sum(x["grad"].size for x in tensors) >= VAST
+            how = partial(kernels.measure, XLA) if fused else partial(measure, is_vast=is_vast)
+            totals = model_totals(JAX, jobs, [numbers[at] for at in self.sources], how)
+            shared, results[_SHARED] = self._scalars(bool(fused), totals, numbers, count)
             for (source, schedule), places in batches.items():
                 places.sort(key=lambda at: jobs[at].program.shape)  # A product takes one shape.
                 new = kernels.step(XLA, schedule, shared[source], [tensors[at] for at in places])
@@ -139,14 +142,13 @@ class _Step:
             left = {at: jobs[at] for at in sorted(stored.keys() - results.keys())}
             named = {x: custom_calls.unpacked(shared[x]) for x in {self.sources[at] for at in left}}
             given = {at: named[self.sources[at]] for at in left}
+            last = sum(x.astype("float32") for x in totals.values() if left)
             for at, job in matrices.remaining(left, given).items():
-                results[at] = _by_xla(job, given[at], count, at in with_param)
+                results[at] = _by_xla(job, given[at], last, count, at in with_param)
         return [results[at][name] for at, name in self.outputs]
 
-    def _scalars(self, fused: bool, jobs: list[Job], numbers: list[Arrays], count: Array) -> Any:
+    def _scalars(self, fused: bool, totals: Arrays, numbers: list[Arrays], count: Array) -> Any:
         """For each set of numbers, the step's scalars. Then the new shared slots."""
-        how = partial(kernels.measure, XLA) if fused else measure
-        totals = model_totals(JAX, jobs, [numbers[at] for at in self.sources], how)
         shared = {}
         for at, program in dict(zip(self.sources, self.programs, strict=True)).items():
             given = numbers[at] | {x: JAX.constant(totals[x], program.work) for x in program.totals}
@@ -203,12 +205,13 @@ def _scalars(program: Program, numbers: Arrays, count: Array) -> Arrays:
     return scalars
 
 
-def _by_xla(job: Job, shared: Arrays, count: Array, with_param: bool) -> Arrays:
+def _by_xla(job: Job, shared: Arrays, last: Any, count: Array, with_param: bool) -> Arrays:
     """The "param" is the program's, since a GPU would not flush `optax.apply_updates`' sum."""
-    result = JAX.call(job.program.dense(JAX.guarded), shared | job.operands)
+    operands = job.operands | fusion.after_totals(job, last, count)
+    result = JAX.call(job.program.dense(JAX.guarded), shared | operands)
     if job.operands["param"].dtype.name in HALF:
         return result
-    return result | fusion.written_last(job, result, count, result["param"] if with_param else None)
+    return result | fusion.written_last(job, result, count, with_param)
 
 
 _STEP = Primitive("lion_suite")

@@ -144,10 +144,10 @@ class JaxOps(Ops):
     def pick(self, totals: tuple[Array, ...], index: int) -> Array:
         return totals[index]
 
-    def inlined(self, x: Array) -> Array:
+    def inlined(self, x: Array, variant: int = 0) -> Array:
         """`x`, through a unary operation that does nothing but is not optimised away."""
-        layout = jnp.finfo(x.dtype)
-        return lax.reduce_precision(x, layout.nexp, layout.nmant)
+        layout = jnp.finfo("float64" if variant else x.dtype)
+        return lax.reduce_precision(x, layout.nexp, layout.nmant + variant)
 
 
 JAX = JaxOps()

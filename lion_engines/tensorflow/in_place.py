@@ -1,5 +1,6 @@
 """A step in XLA's own operations, which read and write each variable and so reuse its memory."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from lion_core._backend import (
+    VAST,
     Function,
     Job,
     Program,
     call_on_scalars,
+    measure,
     ordered,
     step_numbers,
     step_scalars,
@@ -72,7 +75,10 @@ def apply_updates(
         Job(x.program, {} if isinstance(x.grad, tf.IndexedSlices) else {"grad": as_reals(x.grad)})
         for x in updates
     ]
-    numbers = step_numbers(TF, list(map(_measured, updates, jobs)), hypers, count)
+    how = partial(
+        measure, is_vast=sum(math.prod(x.variables["param"].shape) for x in updates) >= VAST
+    )
+    numbers = step_numbers(TF, list(map(_measured, updates, jobs)), hypers, count, how)
     shared = step_scalars(TF, jobs, numbers)
     inside_xla, results = in_xla() and not is_spare, []
     for (program, grad, variables, small), job in zip(updates, jobs, strict=True):

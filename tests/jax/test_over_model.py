@@ -16,7 +16,7 @@ from lion_core import Part, Partition
 from lion_core import extend as ex
 from lion_core._backends import cpu
 from lion_engines import kernels
-from tests.support.over_model import CASES, PACED, PARTS, Paced, problem
+from tests.support.over_model import CASES, CLIP, PACED, PARTS, Paced, problem
 
 from .helpers import assert_same_run, assert_same_tree, in_own_jit, reference, step, train
 from .test_transforms import scanned
@@ -89,6 +89,16 @@ def test_a_part_without_gradients_advances_unless_it_needs_a_total(resting):
     assert_same_run(actual, reference(rule, PARAMS, stream))
     assert (actual[1].slots["part0_elapsed"] == 0) == ("weight" in resting)
     assert actual[1].slots["part1_elapsed"] == 0.5
+
+
+@pytest.mark.slow
+def test_xlas_own_loops_need_no_memory_for_prodigy():
+    """An exported step has no kernel, like one on a GPU."""
+    params, tx = jax.ShapeDtypeStruct((512, 512), "float32"), lion_jax.prodigy(clip=CLIP)
+    arguments = params, jax.eval_shape(tx.init, params), params
+    exported = jax.export.export(jax.jit(partial(step, tx)))(*arguments)
+    compiled = jax.jit(exported.call, donate_argnums=(0, 1)).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.01 * 4 * params.size
 
 
 @pytest.mark.slow
