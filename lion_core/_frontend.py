@@ -15,7 +15,8 @@ from ._compile.codes import are_codes, constant_codes, conversion, conversion_sc
 from ._compile.driver import Driver, Tensor, apply_no_decay, filled, shared_slots
 from ._compile.locality import is_row_local
 from ._compile.shared import SharedSlots
-from ._compile.tracing import program_for, reads_shapes, with_scaled_gradient
+from ._compile.tracing import program_for, reads_shapes
+from ._compile.variants import with_scaled_gradient
 from ._define import foreign, scheduled, spelling
 from ._define.definition import STORAGE, Definition
 from ._define.dialect import Dialect

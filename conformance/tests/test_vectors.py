@@ -28,8 +28,8 @@ def test_the_generator_writes_the_shipped_files_byte_for_byte(tmp_path):
     assert [name for name in fresh if fresh[name] != shipped[name]] == []
 
 
-def test_they_take_at_most_6_mb():
-    assert sum(path.stat().st_size for path in vectors.FOLDER.iterdir()) <= 6_000_000
+def test_they_take_at_most_425_kb_a_rule():
+    assert sum(path.stat().st_size for path in vectors.FOLDER.iterdir()) <= 425_000 * len(BUILT_IN)
 
 
 def test_the_core_set_has_every_rule_and_no_idle_pattern():

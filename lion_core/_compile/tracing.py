@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import replace
-from functools import cache, partial
 from itertools import product
 from typing import Any
 
 from .._clip import clipped
 from .._define.definition import Definition
 from .._define.slot import UNSET, Axes, Slot, slot_shape
-from .._ir.graph import Extents, Function, Level, Node, ordered, rewritten
+from .._ir.graph import Extents, Function, Level, Node, ordered
 from .._ir.model import flattened
 from .._ir.ops import BLOCK
 from .._ir.shapes import FORM, MATRIX, Form, ShapeNeeded, broadcast, extents, reshape
@@ -23,6 +21,7 @@ from .._util.dtypes import COMPLEX, HALF, real, working
 from . import formula, schedule, swapping
 from .program import Program
 from .totals import GRAD_NORM
+from .variants import as_part
 
 #: None where the formula needs the tensor's form.
 _PROGRAMS: dict[tuple[Any, ...], Program | None] = {}
@@ -43,7 +42,7 @@ def program_for(
     is smaller than a block has none.
     """
     for prefix, part in rule._parts.items():  # A tensor's own partition has only one.
-        return _as_part(program_for(part, dtype, grad_dtype, form), prefix)
+        return as_part(program_for(part, dtype, grad_dtype, form), prefix)
     if form and rule._has_int8 and math.prod(form.shape) < BLOCK:
         rule = rule._without_int8
     key: tuple[Any, ...] = (rule._structure, dtype, grad_dtype or dtype)
@@ -72,7 +71,7 @@ def program_for(
 def programs_with_shared_slots(rule: Definition, dtype: str) -> list[Program]:
     """As `program_for` without a form, of a partition's rules or else of the rule itself."""
     if parts := rule._parts.items():
-        return [_as_part(program_for(x, dtype), prefix) for prefix, x in parts if x._shared]
+        return [as_part(program_for(x, dtype), prefix) for prefix, x in parts if x._shared]
     return [program_for(rule, dtype)] if rule._shared else []
 
 
@@ -88,58 +87,6 @@ def stored_slots(rule: Definition, programs: Iterable[Program]) -> list[str]:
     """The slots in a state for tensors with these programs: the formula's, and any carry."""
     programs = dict.fromkeys(programs) or [program_for(rule, "float32")]
     return list(dict.fromkeys(name for program in programs for name in program.slots))
-
-
-@cache
-def with_scaled_gradient(program: Program, divisor: str, factor: str) -> Program:
-    """Its gradient is first divided and multiplied, in its own dtype, by those hyperparameters."""
-    if program.shape:
-        return with_scaled_gradient(program.generic, divisor, factor).of_shape(program.shape)
-    dtype, work = program.grad_dtype, program.work
-
-    def scaled(g: Value) -> Node:
-        for op, name in (("divide", divisor), ("multiply", factor)):
-            number = symbol(name, work, Level.STEP).flushed()
-            g = store(load(g, work).raw(op, number).flushed(), dtype)
-        return g.node
-
-    grad = symbol("grad", dtype, Level.ELEMENT).node
-    shaped = [x for x in ordered(program.outputs.values()) if x.op == "reshape" and grad in x.args]
-    given = {x: scaled(Value(x)) for x in [*shaped, grad]}
-    return program.mapped(partial(rewritten, plain=False, given=given))
-
-
-@cache
-def _as_part(program: Program, prefix: str) -> Program:
-    """With the prefix on each hyperparameter and shared slot, and its lr in proportion."""
-    if program.shape:
-        return _as_part(program.generic, prefix).of_shape(program.shape)
-
-    common = {"count", "index", *program.totals}
-
-    def renamed(old: Node) -> Node:
-        if old.op != "input" or old.level != Level.STEP or old.attrs[0] in common:
-            return old
-        own = symbol(prefix + old.attrs[0], old.dtype, Level.STEP)
-        if old.attrs == ("lr",):
-            lr, unit = (symbol(x, old.dtype, Level.STEP).flushed() for x in ("lr", "reference_lr"))
-            own = where(own.flushed() == unit, lr, lr / unit * own.flushed())
-        return own.node
-
-    def reading_prefixed(function: Function, results: str = "") -> Function:
-        code = tuple(
-            step._replace(attrs=(prefix + step.attrs[0],)) if step.op == "input" else step
-            for step in function.code
-        )
-        return Function(code, tuple((results + name, at) for name, at in function.results))
-
-    part = program.mapped(partial(rewritten, replace=renamed, plain=False))
-    return replace(
-        part,
-        initial=reading_prefixed(program.initial),
-        shared={prefix + name: new for name, new in part.shared.items()},
-        shared_initial=reading_prefixed(program.shared_initial, prefix),
-    )
 
 
 def _for_some_tensor(rule: Definition, dtype: str, grad_dtype: str | None) -> Program:
@@ -162,13 +109,7 @@ def _trace(
     """The formula may read the `form`. The graph has shapes if there is a `shape`."""
     FORM.set(form)
     WORK.set(work := working(dtype))
-    hypers = {
-        name: constant(0, work)
-        if name in rule._absent
-        else symbol(name, work, Level.STEP).flushed()
-        for name in rule._hypers
-    }
-    hypers |= {name: schedule.factor(x, work, name) for name, x in rule._schedules.items()}
+    hypers = _hypers(rule, work)
     declared = formula.declared_slots(rule, formula.symbolic(rule, hypers))
     starts = {name: start for name, (slot, start) in declared.items() if slot.shared}
     declared = {name: about for name, about in declared.items() if name not in starts}
@@ -182,12 +123,15 @@ def _trace(
     def operand(name: str, kind: str) -> Value:
         return _operand(name, kind, axes.get(name), shape)
 
+    # What the formula reads.
     p, g = load(operand("param", dtype), work), load(operand("grad", grad_dtype), work)
     old = {name: load(operand(name, kind), work) for name, kind in slots.items()}
     old |= {name: symbol(name, work, Level.STEP).flushed() for name in starts}
     firsts = [name for name, (slot, _) in declared.items() if slot.first_weights]
     old |= {name: where(old[name] >= UNSET, p, old[name]) for name in firsts}
     carry = operand("carry", "int16") if dtype in HALF and rule.kahan else None
+
+    # What it gives.
     if rule._swapping:
         weights = swapping.new_weights(rule, hypers, p, g, old, _COUNT, carry, real(dtype))
         new = old | {"update": weights}
@@ -197,12 +141,11 @@ def _trace(
     for name in old.keys() & {"carry", *firsts}:
         if new.pop(name).node is not old[name].node:
             raise formula.mistake(rule, f"s.{name} cannot be assigned")
-    is_clipped = rule.clip and rule.clip.global_norm and not rule._swapping
-    totals = {GRAD_NORM: flattened(g)} if is_clipped else {}
-    totals |= {name: new.pop(name) for name in list(new) if name.startswith("_")}
+    totals = {name: new.pop(name) for name in list(new) if _is_total(name)}
     shared = {name: _single(rule, name, new.pop(name)) for name in starts}
     new = {name: _fitted(rule, name, x, old.get(name, g), g, axes) for name, x in new.items()}
 
+    # What is stored.
     rounding = stochastic(_COUNT, g) if rule.rounding == "stochastic" else Rounding(_COUNT, None)
     outputs = {
         name: old[name].cast(real(kind))
@@ -224,11 +167,23 @@ def _trace(
     return Program(work, real(grad_dtype), slots, axes, Function.cut(_nodes(initial)), *graphs)
 
 
+def _hypers(rule: Definition, work: str) -> dict[str, Value]:
+    """Each is an input, a constant 0 if its term is absent, or its own schedule's value."""
+    inputs = {name: symbol(name, work, Level.STEP).flushed() for name in rule._hypers}
+    absent = {name: constant(0, work) for name in inputs.keys() & rule._absent}
+    return inputs | absent | {k: schedule.factor(x, work, k) for k, x in rule._schedules.items()}
+
+
+def _is_total(name: str) -> bool:
+    return name == GRAD_NORM or name.startswith("_")
+
+
 def _new_values(
     rule: Definition, hypers: Mapping[str, Value], p: Value, g: Value, old: Mapping[str, Value]
 ) -> dict[str, Value]:
-    """The new slots and the "update". A formula that reads `weight_decay` decouples it itself."""
+    """As `formula.evaluate`. A formula that reads `weight_decay` decouples it itself."""
     lr, decay = hypers["lr"], hypers["weight_decay"]
+    clip_term = {GRAD_NORM: flattened(g)} if rule.clip and rule.clip.global_norm else {}
     if rule.maximize:
         g = -g
     if rule.clip:
@@ -254,14 +209,14 @@ def _new_values(
         reads_decay = decay.known is None and decay.node in ordered(_nodes(new).values(), {g.node})
         if reads_decay:
             break
-    if any(name[0] == "_" and x is not _nodes(new).get(name) for name, x in _nodes(bare).items()):
+    if any(_is_total(name) and x is not _nodes(new).get(name) for name, x in _nodes(bare).items()):
         raise formula.mistake(rule, "no sum over the model may read a cautious weight decay")
     if rule.decay in ("decoupled", "cautious") and not reads_decay:
         new["update"] = where(decay == 0, new["update"], new["update"] - lr * rate * p)
     is_l2_too = rule.decay == "l2" and reads_decay
     if is_l2_too and _nodes(new) == _nodes(evaluated(depth, decay="decoupled")):
         raise formula.mistake(rule, 'update applies weight_decay, and decay="l2" would do so again')
-    return new
+    return clip_term | new
 
 
 def _slot_dtype(rule: Definition, name: str, slot: Slot, dtype: str) -> str:
