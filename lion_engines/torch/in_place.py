@@ -71,5 +71,5 @@ class Stepper:
         if not (shared and shared.names):
             return {}
         advance = shared.advance(work.kind.program for work in works)
-        new = evaluate(advance, inputs[0] | totals, works) if advance.code else {}
+        new = evaluate(advance, [inputs[0] | totals], works)[0] if advance.code else {}
         return {k: torch.as_tensor(x, dtype=getattr(torch, shared.work)) for k, x in new.items()}

@@ -175,12 +175,12 @@ def take_step(works: Sequence[Work], peers: Peers | None = None) -> Values:
     return totals
 
 
-def evaluate(function: Function, numbers: Values, works: Sequence[Work]) -> Values:
+def evaluate(function: Function, inputs: Inputs, works: Sequence[Work]) -> list[Values]:
     """A function of scalars, where this step has run, and without waiting for a device."""
     if not works:
-        return compute(function, numbers, torch.device("cpu"))
+        return [compute(function, numbers, torch.device("cpu")) for numbers in inputs]
     work = max(works, key=lambda work: work.kind.device.type != "cpu")
-    return work.batch.runners.waves[0][1].evaluate(function, numbers)
+    return work.batch.runners.waves[0][1].evaluate(function, inputs)
 
 
 def _orthogonalize(works: Sequence[Work]) -> None:

@@ -54,6 +54,8 @@ class Evaluating(RuleOptimizer):
         """Give the model the weights to evaluate and ship. A second call changes nothing."""
         if not self._is_training():
             return
+        if self._backward:
+            self._backward.check_between_steps("half of a step cannot be evaluated")
         self._adopt_groups()
         swaps = list(self._swaps(self.param_groups))
         with torch.inference_mode(False), torch.no_grad():

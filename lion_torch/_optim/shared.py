@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lion_core import Rule
-from lion_core._backend import NUMPY, ordered
+from lion_core._backend import NUMPY, Program, ordered
 from lion_core._frontend import SharedSlots
 from lion_core._util.dtypes import SUPPORTED, name_of
 from lion_engines.torch.step import Work, evaluate
@@ -41,16 +41,21 @@ def advance(
     groups: Iterable[tuple[Group, Settings]], works: Sequence[Work], totals: Mapping[str, Any]
 ) -> None:
     """After a step, whether or not a group had gradients in it. Most have the same numbers."""
-    known: dict[tuple[Any, ...], Mapping[str, Any]] = {}
+    due: dict[Program, dict[tuple[Any, ...], tuple[dict[str, Any], list[Group]]]] = {}
     for group, settings in groups:
         for program in settings.shared.programs if settings.shared else ():
             numbers = {**settings.hypers, **totals, "lr": group["lr"]}
-            numbers |= {name: group[name] for name in program.shared}
             numbers["count"] = numbers["index"] = group["updates"]
-            if (key := (program, *map(numbers.get, program.advance.inputs))) not in known:
-                is_due = program.can_advance(numbers)
-                known[key] = evaluate(program.advance, numbers, works) if is_due else {}
-            _assign(group, known[key])
+            for name in program.shared:
+                numbers[name] = group[name]
+            key = tuple(map(numbers.get, program.advance.inputs))
+            due.setdefault(program, {}).setdefault(key, (numbers, []))[1].append(group)
+    for program, alike in due.items():
+        inputs, members = zip(*alike.values(), strict=True)
+        if program.can_advance(inputs[0]):
+            for own, values in zip(members, evaluate(program.advance, inputs, works), strict=True):
+                for group in own:
+                    _assign(group, values)
 
 
 def _assign(group: Group, values: Mapping[str, Any]) -> None:

@@ -30,11 +30,10 @@ class FusedRunner(KernelRunner):
             self._scalars = _scalars(function)
         return {SCALARS: self._scalars(inputs)}
 
-    def evaluate(self, function: Function, numbers: Values) -> Values:
-        outputs = np.frombuffer(
-            _scalars(function)([numbers]), next(iter(function.outputs.values()))
-        )
-        return dict(zip(function.outputs, outputs.tolist(), strict=True))
+    def evaluate(self, function: Function, inputs: Inputs) -> list[Values]:
+        outputs = np.frombuffer(_scalars(function)(inputs), next(iter(function.outputs.values())))
+        rows = outputs.reshape(len(inputs), -1).tolist()
+        return [dict(zip(function.outputs, row, strict=True)) for row in rows]
 
     @cached_property
     def _steps_alone(self) -> list[Any]:

@@ -39,9 +39,9 @@ class Runner(ABC):
     def scalars(self, function: Function, inputs: Inputs) -> Values:
         """Run `Program.scalars`. Only a `KernelRunner` takes more than one set of inputs."""
 
-    def evaluate(self, function: Function, numbers: Values) -> Values:
+    def evaluate(self, function: Function, inputs: Inputs) -> list[Values]:
         """The outputs of any function of scalars, as numbers or as tensors on the device."""
-        return compute(function, numbers, self._device)
+        return [compute(function, numbers, self._device) for numbers in inputs]
 
     @abstractmethod
     def run(

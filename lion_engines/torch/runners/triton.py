@@ -65,10 +65,9 @@ class TritonRunner(KernelRunner):
             launch(_scalar_source(function, ()), len(inputs), {"_out": out, **arguments})
         return {SCALARS: out}
 
-    def evaluate(self, function: Function, numbers: Values) -> Values:
-        return dict(
-            zip(function.outputs, self.scalars(function, [numbers])[SCALARS][0], strict=True)
-        )
+    def evaluate(self, function: Function, inputs: Inputs) -> list[Values]:
+        rows = (self.scalars(function, [numbers])[SCALARS][0] for numbers in inputs)
+        return [dict(zip(function.outputs, row, strict=True)) for row in rows]
 
     def _scalars_of(self, function: Function, row: Mapping[str, Any], out: Tensor) -> None:
         arguments = {name: row[name] for name in function.inputs}
