@@ -1,68 +1,30 @@
-"""The examples of the docs and docstrings run and print what is shown, and links lead somewhere.
-
-A page's `python` blocks run in order, in one namespace. A `text` block that directly follows one is
-what it prints. A `console` block has `$ lion-suite` commands, each with its output. In an output,
-`...` stands for any text.
-"""
+"""The examples of the docs and docstrings run and print what is shown, and links lead somewhere."""
 
 import ast
 import doctest
 import importlib
 import re
-import shlex
-import sys
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 
-from lion_conformance._cli import main
+from tests.support.pages import BLOCK, TRAINER_PAGE, run_examples
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(
-    r"^```(?P<language>python|console)\n(?P<code>.*?)^```\n(\n```text\n(?P<output>.*?)^```)?",
-    re.DOTALL | re.MULTILINE,
-)
 
 
 def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-def assert_shows(shown, printed):
-    options = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    assert doctest.OutputChecker().check_output(shown, printed, options), f"it prints:\n{printed}"
-
-
-def run_examples(page, module, capsys):
-    text = text_of(page)
-    for block in BLOCK.finditer(text):
-        if block["language"] == "python":
-            lines_before = "\n" * text.count("\n", 0, block.start("code"))
-            exec(compile(lines_before + block["code"], page, "exec"), vars(module))
-            printed = capsys.readouterr().out
-            if block["output"]:
-                assert_shows(block["output"], printed)
-        else:
-            for entry in re.split(r"^\$ lion-suite ", block["code"], flags=re.MULTILINE)[1:]:
-                command, _, shown = entry.partition("\n")
-                main(shlex.split(command))
-                assert_shows(shown, "".join(capsys.readouterr()))
-
-
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "sample", ModuleType("sample"))
-    return sys.modules["sample"]
-
-
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if BLOCK.search(text_of(p)) and p != TRAINER_PAGE],
+    ids=lambda p: p.name,
 )
-def test_samples_run(page, module, capsys):
-    run_examples(page, module, capsys)
+def test_samples_run(page, tmp_path, capsys):
+    run_examples(page, tmp_path, capsys)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +35,10 @@ def test_samples_run(page, module, capsys):
     ],
     ids=["python", "console"],
 )
-def test_a_stale_output_fails(text, module, capsys, tmp_path):
+def test_a_stale_output_fails(text, tmp_path, capsys):
     (page := tmp_path / "page.md").write_text(text)
     with pytest.raises(AssertionError, match="it prints"):
-        run_examples(page, module, capsys)
+        run_examples(page, tmp_path, capsys)
 
 
 def modules_with_examples():

@@ -11,6 +11,7 @@ import transformers
 import lion_core
 import lion_torch
 from examples import finetune_gpt2
+from tests.support.pages import TRAINER_PAGE, run_examples
 
 RULE = lion_core.Lion(lr=0.01, weight_decay=0.1, schedule=lion_core.Schedule("linear", 8))
 BATCHES = list(torch.randn(4, 5, 3, generator=torch.Generator().manual_seed(0)))
@@ -147,3 +148,7 @@ def test_lightning_steps_in_backward():
     with pytest.raises(ValueError, match=r"gradient_clip_val=0\.1"):
         fit(model := Early(), gradient_clip_val=0.1)
     torch.testing.assert_close(model.state_dict(), Model().state_dict(), rtol=0, atol=0)
+
+
+def test_the_guide_to_less_memory(tmp_path, capsys):
+    run_examples(TRAINER_PAGE, tmp_path, capsys)
