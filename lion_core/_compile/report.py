@@ -44,7 +44,8 @@ class Report:
             else:
                 known[names[arg]] = own[arg]
         scope = scope or (f" of {sized(loop.sizes, self._shape)}" if self._shape else "")
-        self._section(f"{heading}, for each element{scope}", body)
+        is_last = any(name in steps.results for name in names.values())
+        self._section(f"{heading}, {'once' if is_last else f'for each element{scope}'}", body)
 
     def _section(self, heading: str, body: list[str]) -> None:
         self.lines += [f"{heading}:", *(f"  {line}" for line in body)] if body else []

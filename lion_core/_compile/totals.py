@@ -107,15 +107,20 @@ def in_rounds(terms: Mapping[str, Node]) -> dict[int, Round]:
 
 
 def round_numbers(rounds: Iterable[Mapping[int, Round]]) -> list[int]:
-    """Those of several programs, in their order."""
-    numbers: dict[str, int] = {}
-    for number, own in (pair for each in rounds for pair in each.items()):
-        if any(numbers.setdefault(name, number) != number for name in own.terms):
+    """Those of several programs, in their order. Only its place in a formula tells a total."""
+    by_rule: dict[str, dict[str, int]] = {}
+    for each in rounds:
+        numbers = {name: number for number, x in each.items() for name in x.terms}
+        own = {name: number for name, number in numbers.items() if name != GRAD_NORM}
+        if GRAD_NORM in numbers:
+            by_rule[GRAD_NORM] = {GRAD_NORM: 0}
+        if own and (other := by_rule.setdefault(min(own).rsplit("_", 2)[0], own)) != own:
+            fault = "is taken" if other.keys() != own.keys() else "depends on an earlier one"
             raise ValueError(
-                "a sum over the model depends on an earlier one for some tensors and not for "
-                "others: make the formula, and the settings that choose it, the same for all"
+                f"a sum over the model {fault} for some tensors and not for others: make the "
+                "formula, and the settings that choose it, the same for all. A term may be 0 * g"
             )
-    return sorted({*numbers.values()})
+    return sorted({number for numbers in by_rule.values() for number in numbers.values()})
 
 
 @cache

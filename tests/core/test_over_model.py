@@ -127,6 +127,16 @@ def test_mistakes(formula, message):
         Mistaken().init([np.ones((2, 2)), np.ones(2)])
 
 
+def test_a_total_that_only_matrices_take_is_not_mistaken_for_the_next():
+    class Skipping(ex.Rule):
+        def update(self, p, g, s):
+            first = ex.sum(1000 * g, over="model") if len(self.shape) == 2 else 1.0
+            return ex.sum(g, over="model") / first
+
+    with pytest.raises(ValueError, match="is taken for some tensors and not for others"):
+        measured(np.ones((2, 2)), np.ones(2), rule=Skipping())
+
+
 def test_tensors_must_agree_on_which_total_needs_which():
     class Uneven(ex.Rule):
         def update(self, p, g, s):

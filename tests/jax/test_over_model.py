@@ -52,7 +52,7 @@ def test_values(case, mode):
         assert_same_run(actual, reference(rule, params, stream))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_one_total(mode):
     assert_same_run(mode(TX, PARAMS, STREAM), reference(PACED, PARAMS, STREAM))

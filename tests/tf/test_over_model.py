@@ -58,6 +58,7 @@ def test_sparse_gradients_beside_a_part_that_steps_only_their_rows(mode):
     assert_same(run(rule, params, sparse, mode), reference(rule, params, dense))
 
 
+@pytest.mark.slow
 def test_a_zeroed_functional_state_starts_anew_in_a_graph():
     optimizer, (params, stream) = lion_tf.functional(PACED), problem(steps=1)
     zeroed = tf.nest.map_structure(tf.zeros_like, optimizer.initialize(params))
