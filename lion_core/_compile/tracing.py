@@ -128,7 +128,9 @@ def _trace(
     old = {name: load(operand(name, kind), work) for name, kind in slots.items()}
     old |= {name: symbol(name, work, Level.STEP).flushed() for name in starts}
     firsts = [name for name, (slot, _) in declared.items() if slot.first_weights]
-    old |= {name: where(old[name] >= UNSET, p, old[name]) for name in firsts}
+    for name in firsts:  # A state that was reset by zeroing it has lost the mark.
+        least = where(_COUNT.cast(work) == 0, constant(-math.inf, work), UNSET)
+        old[name] = where(old[name] >= least, p, old[name])
     carry = operand("carry", "int16") if dtype in HALF and rule.kahan else None
 
     # What it gives.
@@ -155,6 +157,8 @@ def _trace(
     }
     plain = {name: "float32" if kind == "int8" else real(kind) for name, kind in slots.items()}
     initial = {name: store(start, plain[name]) for name, (_, start) in declared.items()}
+    if dtype == "float16":  # To round the mark would warn of an overflow.
+        initial |= dict.fromkeys(firsts, constant(math.inf, work).cast(dtype))
     if carry is not None:
         slots["carry"] = "int16"
         initial["carry"] = constant(0, "int16")

@@ -122,7 +122,7 @@ class Prodigy(ex.Rule, name="Prodigy"):
         "optax": Dialect(
             {"use_bias_correction": True, "special_cases": False},
             "optax.contrib.prodigy",
-            "lr betas beta3 eps d0 d_coef weight_decay safeguard_warmup",
+            "lr betas beta3 eps d0 d_coef weight_decay * safeguard_warmup",
             names={"betas": "betas", "d0": "estim_lr0", "d_coef": "estim_lr_coef"},
             states="ProdigyState",
             slots={
