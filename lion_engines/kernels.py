@@ -162,7 +162,7 @@ class _Guesses:
         return totals
 
     def _swap(self, name: str, new: Array, others: list[Array], aliases: dict[int, int]) -> Any:
-        place = np.int64([zlib.crc32((name + self._model).encode()) % cpu.PLACES])
+        place = np.array([zlib.crc32((name + self._model).encode()) % cpu.PLACES], "int64")
         types = [Type((1,), name_of(x.dtype)) for x in [new, *others][: 1 + len(aliases)]]
         return self._xla.call(
             cpu.swap_handler(types[0].dtype), [place, new, *others], types, aliases

@@ -137,8 +137,8 @@ def _by_kernels(
     for update, new in zip(updates, results, strict=True):
         for name, (handle, dtype, _) in update.variables.items():
             tf.raw_ops.AssignVariableOp(resource=handle, value=from_reals(new[name], dtype.name))
-    small = [{k: new[k] for k in x.values} for x, new in zip(updates, results, strict=True)]
-    return small, kernels.outputs(XLA, advance, numbers)
+    values = [{k: new[k] for k in x.values} for x, new in zip(updates, results, strict=True)]
+    return values, kernels.outputs(XLA, advance, numbers)
 
 
 def _run(jobs: Sequence[Job], numbers: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -50,7 +50,7 @@ def run_together(runs: Sequence[Run], peers: Groups = ()) -> None:
     A run waits at a sum over the model until all have come to theirs.
     """
     while runs:
-        waiting, shared = [], defaultdict(list)
+        waiting, shared = list[Run](), defaultdict[Any, list[Part]](list)
         while due := [(run, parts) for run in runs if (parts := next(run[1], None))]:
             combine_shards([(run[0], x.kind, x.total) for run, parts in due for x in parts])
             runs = []
