@@ -256,7 +256,8 @@ class Definition(Fields):
         "restore" takes the training weights as its gradient, and gives them back wherever the
         weights are still as "evaluate" left them. Only the new "param" is of use.
         """
-        return _swapping(type(self), method)(**self.__getstate__())
+        kind: Any = type(self)
+        return _swapping(kind, method)(**self.__getstate__())
 
     @cached_property
     def _undecayed(self) -> Self:

@@ -78,6 +78,15 @@ class Functional:
             remember_codes(count, slots)
         return state._replace(count=count, slots=slots), weights
 
+    @tf.autograph.experimental.do_not_convert
+    def eval_params(self, state: State, weights: Any) -> Any:
+        """The weights to evaluate and ship. Without `evaluate` they are the `weights`."""
+        tensors, leaves = self._describe(weights), NEST.leaves(weights)
+        weights = NEST.replaced(weights, {t.keys: tf.identity(leaves[t.keys]) for t in tensors})
+        state, _ = self._checked(state)
+        hypers = self._rule._hypers | state.hyperparams
+        return NEST.evaluated(TF, self._rule, tensors, weights, state, hypers)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functional, (self._rule,)
 

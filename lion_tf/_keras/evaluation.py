@@ -178,7 +178,7 @@ def _wrap(kind: type, name: str, around: Callable[..., Iterator[None]]) -> None:
         model = self if kind is keras.Model else vars(self).get("_model")
         ours = list(_inside(getattr(model, "optimizer", None)))
         if not all(optimizer.built for optimizer in ours):
-            model.optimizer.build(model.trainable_variables)  # type: ignore[union-attr]
+            model.optimizer.build(model.trainable_variables)
         with context(model, ours) if ours else nullcontext():
             return stock(self, *args, **kwargs)
 

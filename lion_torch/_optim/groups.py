@@ -213,7 +213,7 @@ def _shape(param: Tensor) -> Sequence[int]:
     return param.shape if has_shape(param) else (0,) * param.ndim
 
 
-def most_steps(groups: Iterable[Group], state: Mapping[Any, Any]) -> int:
+def most_steps(groups: Iterable[Mapping[str, Any]], state: Mapping[Any, Any]) -> int:
     """A stock optimizer's updates: the highest "step" of any group or tensor, or else 0."""
     holders = [*groups, *state.values()]
     return max(int(holder.get("step") or 0) for holder in holders if isinstance(holder, Mapping))

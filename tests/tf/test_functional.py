@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import lion_tf
-from lion_core import SGD, Adam, Lion, Yogi
+from lion_core import SGD, Adam, Lion, ScheduleFreeAdamW, Yogi
 from lion_core import extend as ex
 from tests.support.identical import assert_identical
 from tests.support.own_rules import OWN_RULES, NovoGrad, RowsAndColumns
@@ -236,3 +236,15 @@ def test_int8_codes_may_be_zeroed_but_not_masked():
         optimizer.next(state, weights, weights)
     held["w"] *= 0
     assert np.unique(optimizer.next(state, weights, weights)[1]["w"]).tolist() == [0.5]
+
+
+def test_the_weights_to_evaluate():
+    rule, weights = ScheduleFreeAdamW(0.5), {"w": np.float32([1, -2, 3])}
+    optimizer, state = lion_tf.functional(rule), rule.init(weights)
+    found = optimizer.initialize(weights), weights
+    for grad in (np.float32([1, 2, 3]), np.float32([-3, 1, 0])):
+        found = optimizer.next(*found, {"w": grad})
+        weights, state = rule.step(weights, {"w": grad}, state)
+    expected = rule.eval_params(state, weights)["w"]
+    assert (expected != weights["w"]).all()
+    assert_identical(tf.function(optimizer.eval_params)(*found)["w"], expected)
