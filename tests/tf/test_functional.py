@@ -242,7 +242,7 @@ def test_the_weights_to_evaluate():
     rule, weights = ScheduleFreeAdamW(0.5), {"w": np.float32([1, -2, 3])}
     optimizer, state = lion_tf.functional(rule), rule.init(weights)
     found = optimizer.initialize(weights), weights
-    for grad in (np.float32([1, 2, 3]), np.float32([-3, 1, 0])):
+    for grad in (np.float32([1, 2, 3]), np.float32([-3, 1, 2])):
         found = optimizer.next(*found, {"w": grad})
         weights, state = rule.step(weights, {"w": grad}, state)
     expected = rule.eval_params(state, weights)["w"]
