@@ -16,7 +16,7 @@ from ._compile.driver import Driver, Tensor, apply_no_decay, filled, shared_slot
 from ._compile.locality import is_row_local
 from ._compile.shared import SharedSlots
 from ._compile.tracing import program_for, reads_shapes
-from ._compile.variants import with_scaled_gradient
+from ._compile.variants import left_unrounded, with_scaled_gradient
 from ._define import foreign, scheduled, spelling
 from ._define.definition import STORAGE, Definition
 from ._define.dialect import Dialect

@@ -71,6 +71,7 @@ class Program:
         axes: For the small slots, which lack some of the parameter's axes, those that they have.
         initial: From hyperparameters to each slot's (real) starting value: a float32 for int8.
         outputs: The graph of the new "param", the new slots, and the "update". It has no sizes.
+        unrounded: The outputs that differ if a 16-bit weight's step is left for another to round.
         totals: For each sum, norm or maximum over the model, this tensor's term.
         shared: The new value of each shared slot. Those are none of the `slots`.
         shared_initial: From hyperparameters to their starting values.
@@ -85,6 +86,7 @@ class Program:
     axes: dict[str, tuple[int, ...]]
     initial: Function
     outputs: dict[str, Node]
+    unrounded: dict[str, Node]
     totals: dict[str, Node]
     shared: dict[str, Node]
     shared_initial: Function
@@ -103,7 +105,8 @@ class Program:
 
     def mapped(self, function: Callable[[dict[str, Node]], dict[str, Node]]) -> "Program":
         """With each of its graphs rewritten."""
-        graphs = {name: function(getattr(self, name)) for name in ("outputs", "totals", "shared")}
+        names = "outputs", "unrounded", "totals", "shared"
+        graphs = {name: function(getattr(self, name)) for name in names}
         return replace(self, **graphs)  # type: ignore[arg-type]
 
     @cached_property

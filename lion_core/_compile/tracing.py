@@ -159,7 +159,9 @@ def _trace(
     initial = {name: store(start, plain[name]) for name, (_, start) in declared.items()}
     if dtype == "float16":  # To round the mark would warn of an overflow.
         initial |= dict.fromkeys(firsts, constant(math.inf, work).cast(dtype))
+    unrounded = {"update": new["update"]}
     if carry is not None:
+        unrounded["carry"] = carry & -1  # A loop stores only what it computes.
         slots["carry"] = "int16"
         initial["carry"] = constant(0, "int16")
     outputs |= add_update(p, new["update"], real(dtype), carry, rounding)
@@ -167,7 +169,7 @@ def _trace(
         outputs["param"] = store(new["update"], real(dtype))
     if shape:
         outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
-    graphs = _nodes(outputs), _nodes(totals), _nodes(shared), Function.cut(_nodes(starts))
+    graphs = (*map(_nodes, (outputs, unrounded, totals, shared)), Function.cut(_nodes(starts)))
     return Program(work, real(grad_dtype), slots, axes, Function.cut(_nodes(initial)), *graphs)
 
 

@@ -29,6 +29,14 @@ def with_scaled_gradient(program: Program, divisor: str, factor: str) -> Program
 
 
 @cache
+def left_unrounded(program: Program) -> Program:
+    """Its "update" is in the working precision, and its carry stays as it is."""
+    if program.shape:
+        return left_unrounded(program.generic).of_shape(program.shape)
+    return replace(program, outputs=program.outputs | program.unrounded)
+
+
+@cache
 def as_part(program: Program, prefix: str) -> Program:
     """With the prefix on each hyperparameter and shared slot, and its lr in proportion."""
     if program.shape:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from lion_core._backend import Function, Job, Level, add_update, load, stochastic, store, symbol
-from lion_core._frontend import Tensor, program_for
+from lion_core._frontend import Tensor, left_unrounded
 from lion_core._util.dtypes import HALF
 from lion_core._util.nest import Keys
 from lion_engines.jax.ops import JAX
@@ -44,12 +44,12 @@ def rounds_to_weight(tensor: Tensor) -> bool:
 
 
 def for_update(tensors: list[Tensor], jobs: list[Job]) -> list[Job]:
-    """The jobs, with float32 weights where a chain will round."""
+    """The jobs, with float32 updates where a chain will round."""
     if (unrounded := _UNROUNDED.get()) is None:
         return jobs
     unrounded |= (fitted := {t.keys for t in tensors if rounds_to_weight(t)})
     pairs = zip(tensors, jobs, strict=True)
-    return [_widened(t, job) if t.keys in fitted else job for t, job in pairs]
+    return [Job(left_unrounded(x.program), x.operands) if t.keys in fitted else x for t, x in pairs]
 
 
 def rounded(param: Any, update: Any, grad: Any, count: Any, carry: Any) -> dict[str, Any]:
@@ -65,19 +65,8 @@ def stored(values: Any, dtype: str, count: Any) -> Any:
     return JAX.call(_storing(dtype), {"values": values, "count": count})["values"]
 
 
-def _widened(tensor: Tensor, job: Job) -> Job:
-    program = program_for(tensor.rule, "float32", job.program.grad_dtype, tensor.form)
-    operands = {name: x for name, x in job.operands.items() if name != "carry"}
-    return Job(program, operands | JAX.call(_loading(tensor.dtype), operands))
-
-
 def _operand(name: str, dtype: str) -> Any:
     return load(symbol(name, dtype, Level.ELEMENT), "float32")
-
-
-@cache
-def _loading(dtype: str) -> Function:
-    return Function.cut({"param": _operand("param", dtype).node}, guarded=True)
 
 
 @cache

@@ -112,7 +112,7 @@ class Transformation:
         opened = self.layout.open(self, state, updates, params)
         arrays, grads, shared, moving, jobs = self._jobs(opened, params)
         jobs = deferral.for_update(moving, jobs)
-        wanted = ("update",) if params is None else ("update", "param")
+        wanted = ("update",) if params is None or deferral.is_active() else ("update", "param")
         results, state = self._run(opened, shared, moving, jobs, wanted)
         steps = resting_updates(model, arrays, grads) | TREES.outputs("update", moving, results)
         tree, steps = self.layout.updates(steps, model, updates)

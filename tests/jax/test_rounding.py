@@ -235,3 +235,18 @@ def test_a_partitions_learning_rate_is_its_first_parts(how):
     assert (params["kernel"].item(), params["bias"].item()) == (0.75, 1 - 0.0625)
     if how == "injected":
         assert lion_jax.snapshot(state, params, factory.args[0]).rule.lr == 0.25
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("make", [lion_jax.prodigy, lion_jax.schedule_free_adamw])
+def test_a_rule_that_reads_its_carry_sees_it_before_another_member(make):
+    ends = []
+    for tx in (make(), optax.chain(make(), optax.scale(1.0))):
+        params = jnp.linspace(1, 2, 40, dtype="bfloat16")
+        state, update = tx.init(params), jax.jit(tx.update)
+        for _ in range(20):
+            updates, state = update(params, state, params)
+            params = optax.apply_updates(params, updates)
+        ends.append(jax.tree.leaves((params, state)))
+    for alone, chained in zip(*ends, strict=True):
+        np.testing.assert_array_equal(alone, chained)
