@@ -157,11 +157,11 @@ def restore(
     )
     has_schedule = live.is_scheduled or base._has_schedule
     step = plan.shared_step(also_indexes=has_schedule and any(p.is_ours for p in live.parts))
-    holders, shared = live.plain(), {}
-    for part, holder in zip(live.parts, holders, strict=True):
+    holders, shared = live.plain(), []
+    for holder in holders:
         held = {name for arrays in holder.slots.values() for name in arrays} or trained
         keys = {name: x.rule._shared_keys for name, x in trained.items() if name in held}
-        shared[id(part.state)] = plan.shared_by_key(keys) if holder.shared else {}
+        shared.append(plan.shared_by_key(keys) if holder.shared else {})
     warn(plan, _unstated(live, averages))
 
     slots: dict[tuple[str, str], jax.Array] = {}
@@ -177,7 +177,7 @@ def restore(
 
     def changes(part: Part) -> dict[str, Any]:
         if live.covers(part):
-            return _fields(part, slots, shared[id(part.state)], step, snap.count)
+            return _fields(part, slots, shared.pop(0), step, snap.count)
         owner = next(owners)
         return replaced(part.own_fields, _leaves_of(owner, part), others)
 
