@@ -59,7 +59,7 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
     return rest | ours
 
 
-def as_read(groups: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def as_read(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
     """A stock optimizer's groups, as its step reads them. prodigyopt's mostly reads the first."""
     if groups and groups[0].keys() >= {"k", "scheduled_lr", "train_mode"}:  # schedulefree's
         stale = ("k", "scheduled_lr", "rule_id", "updates")

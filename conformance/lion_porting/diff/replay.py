@@ -43,8 +43,9 @@ class RunReplay:
 
     def __init__(self, start: "RunReplay | None" = None) -> None:
         """It may go on from where another is."""
-        self.tensors = {name: x.fork() for name, x in start.tensors.items()} if start else {}
-        self.model: WholeModel = WholeModel(start and start.model)
+        tensors: dict[str, Replay] = start.tensors if start else {}
+        self.tensors: dict[str, Replay] = {name: x.fork() for name, x in tensors.items()}
+        self.model: WholeModel = WholeModel(start.model if start else None)
         self.miss: Miss | None = None
         self.left_out: set[str] = set()
 

@@ -118,8 +118,8 @@ def groups_of(optimizer: Any) -> list[Group]:
         added["maximize"] = True
     if getattr(optimizer, "decoupled_wd", False) and hasattr(optimizer, "_init_lr"):  # lion-pytorch
         added |= {"decoupled_weight_decay": True, "reference_lr": optimizer._init_lr}
-    own = ({k: x for k, x in group.items() if k in read} for group in optimizer.param_groups)
-    return foreign.as_read([_plain(group | added) for group in own])
+    kept = ({k: x for k, x in group.items() if k in read} for group in optimizer.param_groups)
+    return foreign.as_read([_plain(group | added) for group in kept])
 
 
 def updates_of(optimizer: Any) -> int:
