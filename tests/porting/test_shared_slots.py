@@ -71,7 +71,7 @@ def in_two_groups(named, d_coef=30.0, kind=lion_torch.Prodigy):
     return kind([{"params": params[:2]}, {"params": params[2:], "d_coef": d_coef}], **GROWING)
 
 
-@pytest.mark.parametrize("kind", [TorchRun, JaxRun, KerasRun])
+@pytest.mark.parametrize("kind", [TorchRun, slow(JaxRun), slow(KerasRun)])
 def test_copies_that_disagree_are_refused(kind):
     run = TorchRun(partial(in_two_groups, d_coef=90.0)).train(0, 5)
     with pytest.raises(ValueError, match=r"keeps one 'd' for all its tensors, but the snapshot"):

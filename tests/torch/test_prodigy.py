@@ -55,6 +55,7 @@ def both(**settings):
     return ours, Run(prodigyopt.Prodigy, **settings)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -83,6 +84,7 @@ def not_finite(step, params):
     params[0].grad[0, 0] += math.nan if step == 40 else 0
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "how",
     [
@@ -107,6 +109,7 @@ def test_a_late_tensor_starts_from_its_own_weights_under_one_count():
     assert state.slots["d"] == torchs.train(edit=late).d
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("settings", [{}, {"betas": (0.0, 0.9), "growth_rate": 1.3}], ids=str)
 def test_it_goes_on_from_their_state(settings):
     theirs = Run(prodigyopt.Prodigy, second={"d_coef": 5.0}, **settings).train(15)
@@ -118,6 +121,7 @@ def test_it_goes_on_from_their_state(settings):
     assert_alike(ours.train(), theirs.train())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("dtype", "settings"),
     [

@@ -32,6 +32,9 @@ class Audit:
     fitted by least squares, and passes only if it is surely within 5%. 16-bit steps count as lost
     if a quarter or more of them, or the decay, are rounded to nothing.
 
+    A shared slot, such as Prodigy's `d`, is held to what the whole model's sums give. To take
+    those, each watched step reads all weights, gradients and the slots that they need on the host.
+
     These stay unjudged:
 
     - A step or a decay that is too small to show in the weights, such as an `lr * weight_decay`
@@ -39,6 +42,7 @@ class Audit:
     - Under a rule that needs whole tensors, such as Muon or Lamb: ZeRO's flat pieces, and tensors
       of over 4 million elements. One of over 65,536 is judged at a single step.
     - Under Muon, a matrix with a side below 4.
+    - Under a rule that sums over the model: flat pieces, unless ranks disagree on a shared slot.
     - A resumed optimizer whose state cannot be read.
     """
 
