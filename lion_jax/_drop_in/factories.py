@@ -34,6 +34,8 @@ def factories(rules: Mapping[str, type[Rule]]) -> dict[str, Factory]:
     if own := known.get(path := "optax.contrib.schedule_free_adamw"):
         serve = partial(schedule_free.serve, partial(_serve, path, own))
         found[path] = _factory(path, own[0].kind, _own_options(own), serve)
+        if defaults_of(stock_factory(path))["warmup_steps"] == 0:  # optax 0.2.3's has Adam's state.
+            del found[path]
     if Adafactor in rules.values():
         options = along_axes.adafactor_options()
         found["optax.adafactor"] = _factory(
