@@ -6,6 +6,7 @@ from functools import partial
 import keras
 import numpy as np
 import optax
+import prodigyopt
 import pytest
 import torch
 
@@ -185,3 +186,11 @@ def test_a_lion_whose_sign_of_zero_is_one_is_named_as_that():
     found = identify(partial(wrong.lion, **settings, fault="sign of zero"))
     assert (found.rule, found.nearest) == (None, Lion(1e-3))
     assert "it takes sign(0) as 1." in str(found)
+
+
+@pytest.mark.slow
+def test_prodigy_is_said_not_to_be_tried():
+    """Until its `d` grows, it is Adam under a schedule."""
+    found = identify(prodigyopt.Prodigy)
+    assert found.rule is None
+    assert "Prodigy" in found.notes[0].partition("are not tried")[0]

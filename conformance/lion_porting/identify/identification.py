@@ -143,11 +143,12 @@ def _nearest(found: Fit, runs: list[Run], known: dict[str, Any]) -> tuple[Fit, s
     if scheduled.explains and scheduled.lrs and len(set(scheduled.lrs)) > 1:
         lrs = ", ".join(f"{lr:.6g}" for lr in scheduled.lrs)
         note = f"That fits under a schedule, whose lr changes from step to step: {lrs}, ..."
-        return scheduled, note
+        found = scheduled
+    else:
+        note = f"Its steps are off by {found.error:.2g} of their size."
     *untried, last = [name for name, kind in BUILT_IN.items() if not can_fit(kind())]
     return found, (
-        f"Its steps are off by {found.error:.2g} of their size. "
-        f"{', '.join(untried)} and {last} are not tried: "
+        f"{note} {', '.join(untried)} and {last} are not tried: "
         "`lion-suite check --rule` tests for one of those."
     )
 
