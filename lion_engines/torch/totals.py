@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from lion_core._backend import Layout, Round, Shard, joined, round_numbers
+from lion_core._backend import Layout, Program, Round, Shard, joined, round_numbers
 
 from .runners.choice import runner_for
 from .runners.ops import TorchOps
@@ -29,10 +30,10 @@ def model_totals(works: Sequence[Any], peers: Peers | None) -> Values:
     """Those of all rounds, as numbers or as tensors on their device."""
     programs = peers.programs if peers else {x.kind.program: x.kind.device for x in works}
     totals: Values = {}
-    for number in round_numbers(program.rounds for program in programs):
+    for number, precisions in _rounds_of(*programs):
         due = [work.measure(number, totals) for work in works if number in work.kind.program.rounds]
         found = []
-        for precision in ("float32", "float64"):
+        for precision in precisions:
             own = [x for x in due if x.round.work == precision]
             if peers:
                 own += _for_the_peers(peers, number, precision, own)
@@ -40,8 +41,15 @@ def model_totals(works: Sequence[Any], peers: Peers | None) -> Values:
                 own[0].values[ALONE] = True
             run_together([x.run for x in own], (peers.group,) if peers else ())
             found.append({name: x.values[name] for x in own for name in x.round.terms})
-        totals |= joined(TorchOps(), *found) if all(found) else found[0] | found[1]
+        totals |= joined(TorchOps(), *found) if len(found) > 1 else found[0]
     return totals
+
+
+@lru_cache(maxsize=64)
+def _rounds_of(*programs: Program) -> list[tuple[int, list[str]]]:
+    """Each round's number, and the working precisions in it."""
+    numbers = round_numbers(program.rounds for program in programs)
+    return [(at, sorted({x.work for x in programs if at in x.rounds})) for at in numbers]
 
 
 def run_together(runs: Sequence[Run], peers: Groups = ()) -> None:

@@ -15,16 +15,16 @@ from .groups import Group
 from .settings import Settings
 
 
-def slots_of(rule: Rule, groups: Sequence[Group]) -> SharedSlots:
+def dtypes_in(groups: Sequence[Group]) -> set[str]:
     dtypes = {param.dtype for group in groups for param in group["params"]}
-    return SharedSlots(rule, {*map(name_of, dtypes)} & {*SUPPORTED})
+    return {*map(name_of, dtypes)} & {*SUPPORTED}
 
 
 def start(group: Group, rule: Rule, groups: Sequence[Group]) -> None:
     """Add the slots that it lacks. What has been measured of the model comes from another group."""
     if all(name in group for name in rule._shared):
         return
-    slots = slots_of(rule, [*groups, group])
+    slots = SharedSlots(rule, dtypes_in([*groups, group]))
     values = {name: float(x) for name, x in slots.initial(NUMPY, rule._hypers).items()}
     (program,) = slots.programs
     measured = {*program.totals}

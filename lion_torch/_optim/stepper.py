@@ -1,6 +1,7 @@
 """From the groups, as they are at this moment, to the work of one step."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from lion_core import Rule
+from lion_core._frontend import SharedSlots
 from lion_engines.torch import capture
 from lion_engines.torch.checks import State
 from lion_engines.torch.plan import Batch
@@ -107,13 +109,14 @@ class Stepper:
     def read(self, source: Source, groups: Sequence[Group]) -> list[Group]:
         """Check the settings, and return the groups in our own spelling."""
         ours, new = list(map(source._checked_group, groups)), list[Settings]()
+        dtypes = cache(partial(shared.dtypes_in, groups))
         for at, (group, own) in enumerate(zip(groups, ours, strict=True)):
             known = [x.checked for x in (*self.settings[at : at + 1], *new[-4:])]
             found = checked(source._kind_of(group), own, known)
             new.append(Settings(group, source._keys_of(group), found))
             if found.rule._shared:
                 shared.start(group, found.rule, groups)
-                new[-1].shared = shared.slots_of(found.rule, groups)
+                new[-1].shared = SharedSlots(found.rule, dtypes())
         if [x.form for x in new] != [x.form for x in self.settings]:
             self._present = None
         self.settings, self.has_shared = new, any(x.shared for x in new)
