@@ -4,9 +4,9 @@ It runs the optimizer on three small tensors, fits each built-in rule to the ste
 best on fresh gradients. That takes up to about 10 CPU-seconds. Where two settings compute the same,
 as L2 and decoupled decay do in plain SGD, it gives the usual one and calls it undetermined.
 
-It does not identify schedules, AdEMAMix's warm-ups, Muon, Adafactor or your own rules, nor what an
-optimizer does only to other names, to larger shapes, or after 50 steps. 16-bit slots blur the fit.
-The search is local, so finding no rule is no proof that none fits.
+It does not identify schedules, Muon, Adafactor, Prodigy, Schedule-Free, AdEMAMix's warm-ups or your
+own rules. Nor does it see what an optimizer does only to other names, to larger shapes, or after 50
+steps. 16-bit slots blur the fit. The search is local, so finding no rule does not prove none fits.
 
 Exit codes: 0 a rule does, 1 none does, 2 could not run.
 """
