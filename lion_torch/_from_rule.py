@@ -33,8 +33,8 @@ def from_rule(
 
     Every way to run a step gives the same values on a CPU. There the fused kernel needs llvmlite
     and no C compiler, and runs on `torch.get_num_threads()` threads. It is cached in the user's
-    cache folder or in `LION_SUITE_CACHE_DIR`, to about 32 MiB. The cache may be shared, read-only or
-    deleted. It holds machine code, so do not let strangers write to it.
+    cache folder or in `LION_SUITE_CACHE_DIR`, up to about 32 MiB. The cache may be shared,
+    read-only or deleted. It holds machine code, so do not let strangers write to it.
 
     On a GPU, each Triton kernel must first give the reference's values on scratch tensors. If it
     does not, or Triton cannot compile it, plain operations take over with one warning.

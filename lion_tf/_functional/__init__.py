@@ -134,6 +134,8 @@ def functional(rule: Rule) -> Functional:
     and XLA only structure, shapes and dtypes. `no_decay` sees paths such as "layers/0/bias". `next`
     has no derivative.
 
+    `eval_params(state, weights)` gives the weights to evaluate and ship.
+
     >>> import lion_core
     >>> optimizer = functional(lion_core.Lion(lr=0.25))
     >>> state = optimizer.initialize({"w": tf.TensorSpec([2])})
