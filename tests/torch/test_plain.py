@@ -40,6 +40,15 @@ def test_a_step_never_scatters_copies_from_the_host_or_waits(rule, dtype):
     assert not watched(warm_optimizer(rule, shapes, dtype).step).faults
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [lion_core.Prodigy(), lion_core.ScheduleFreeAdamW(), lion_core.AdEMAMix()],
+    ids=rule_name,
+)
+def test_nor_does_one_with_shared_slots_or_sums_over_the_model(rule):
+    assert not watched(warm_optimizer(rule, SHAPES).step).faults
+
+
 @pytest.mark.parametrize("rule", [lion_core.Muon(), lion_core.Adafactor()], ids=rule_name)
 def test_nor_does_a_rule_that_works_along_axes(rule):
     assert not watched(warm_optimizer(rule, [(6, 5)]).step).faults

@@ -270,7 +270,13 @@ def unguarded_runner(tensors):
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize(
     ("rule", "kernels"),
-    [(LION, 2), (ADAMW.replace(clip=RECIPE["clip"]), 5), (lion_core.Lamb(), 4)],
+    [
+        (LION, 2),
+        (ADAMW.replace(clip=RECIPE["clip"]), 5),
+        (lion_core.Lamb(), 4),
+        (lion_core.Prodigy(), 7),
+        (lion_core.ScheduleFreeAdamW(), 3),
+    ],
     ids=name,
 )
 def test_a_step_never_waits_and_more_tensors_take_no_more_launches(rule, kernels, capturable):
