@@ -102,7 +102,8 @@ def _optax(cell: Cell, weights: Callable, gradients: list) -> dict[str, Prepared
             updates, state = optimizer.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
-        return _donating(step, (params, optimizer.init(params)), steps)
+        # optax's Prodigy keeps what it is given, and a buffer cannot be donated twice.
+        return _donating(step, (params, optimizer.init(tree(weights()))), steps)
 
     return {OURS: run(lion_jax.optax, cell.interface == "jax-step"), "stock": run(optax)}
 

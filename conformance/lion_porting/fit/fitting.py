@@ -12,7 +12,7 @@ from lion_core._frontend import reads_shapes
 from ..differences import differences
 from ..relatives import relatives
 from . import search
-from .candidates import REDUNDANT, can_fit, changed, variants
+from .candidates import REDUNDANT, can_fit, changed, families, variants
 from .model import Model
 from .sample import Run, Sample, sample
 from .solving import Point, point, solve
@@ -75,7 +75,7 @@ def fit(
         raise ValueError(f"{near._name} works {how}, and a fit reads single elements")
     data = sample(runs, varying_lr)
     if near is None:
-        best = search.search(data, known or {})
+        best = _fewest_slots(search.search(data, known or {}))
     else:
         best = search.climb(_point(near, data), known or {})
     allowed = allowance(best.loss)
@@ -98,6 +98,18 @@ def explains(rule: Rule, runs: Sequence[Run]) -> bool:
 
 def _point(rule: Rule, data: Sample) -> Point:
     return point(Model(rule, data), dict(rule._hypers))
+
+
+def _fewest_slots(best: Point) -> Point:
+    """A rule with a slot to spare can imitate one without it, as AdEMAMix can Adam."""
+    rule = best.model.rule
+    for family in families() if search.explains(best) else ():
+        if family[0].slots and family[0].slots.keys() < rule.slots.keys():
+            options = {name: getattr(rule, name) for name in Rule._settings() if name != "lr"}
+            found = solve(search.moved(best, family[0].replace(**options)), rounds=2)
+            if search.explains(found):
+                return found
+    return best
 
 
 def _simplest(best: Point, allowed: float) -> Point:
