@@ -1,6 +1,7 @@
 """`record` in each framework: what it writes, and that the run stays as it was."""
 
 import copy
+import inspect
 import pickle
 from functools import partial
 
@@ -172,7 +173,7 @@ def test_torch_sketches_only_what_is_trained_on_and_leaves_nothing_behind(tmp_pa
     assert forward.numbers("grad norm") == [pytest.approx(norm.item())]
     assert np.isin(forward.points[0].values, x[0]).all()
     assert not any(x._forward_hooks or x._forward_pre_hooks for x in model.modules())
-    assert torch.autograd.backward in (backward, getattr(backward, "__wrapped__", None))
+    assert torch.autograd.backward in (backward, inspect.unwrap(backward))
 
 
 @pytest.mark.slow
