@@ -169,8 +169,9 @@ def _trace(
         outputs["param"] = store(new["update"], real(dtype))
     if shape:
         outputs |= {name: reshape(outputs[name], slot_shape(axes[name], shape)) for name in axes}
-    graphs = (*map(_nodes, (outputs, unrounded, totals, shared)), Function.cut(_nodes(starts)))
-    return Program(work, real(grad_dtype), slots, axes, Function.cut(_nodes(initial)), *graphs)
+    graphs = _nodes(outputs), _nodes(unrounded), _nodes(totals), _nodes(shared)
+    first, first_shared = Function.cut(_nodes(initial)), Function.cut(_nodes(starts))
+    return Program(work, real(grad_dtype), slots, axes, first, *graphs, first_shared)
 
 
 def _hypers(rule: Definition, work: str) -> dict[str, Value]:
