@@ -58,12 +58,12 @@ def variants(rule: Rule) -> Iterator[tuple[str, Rule]]:
         own = getattr(rule, name)
         for value in (own - 1, own + 1) if about.check is whole_number else about.choices:
             if name not in STORAGE and value != own and (name, value) not in REDUNDANT:
-                yield from ((name, other) for other in changed(rule, name, value))
+                yield from ((name, other) for other in changed(rule, **{name: value}))
 
 
-def changed(rule: Rule, name: str, value: Any) -> list[Rule]:
-    """The rule with that value, unless it does not go with the other settings."""
+def changed(rule: Rule, **values: Any) -> list[Rule]:
+    """The rule with those values, unless it refuses them."""
     with suppress(TypeError, ValueError):
-        full_program(other := rule.replace(**{name: value}))
+        full_program(other := rule.replace(**values))
         return [other]
     return []

@@ -103,11 +103,11 @@ def _point(rule: Rule, data: Sample) -> Point:
 def _fewest_slots(best: Point) -> Point:
     """A rule with a slot to spare can imitate one without it, as AdEMAMix can Adam."""
     rule = best.model.rule
-    for family in families() if search.explains(best) else ():
-        if family[0].slots and family[0].slots.keys() < rule.slots.keys():
-            options = {name: getattr(rule, name) for name in Rule._settings() if name != "lr"}
-            found = solve(search.moved(best, family[0].replace(**options)), rounds=2)
-            if search.explains(found):
+    options = {name: getattr(rule, name) for name in Rule._settings() if name != "lr"}
+    for first, *_ in families() if search.explains(best) else ():
+        has_fewer = first.slots and first.slots.keys() < rule.slots.keys()
+        for other in changed(first, **options) if has_fewer else ():
+            if search.explains(found := solve(search.moved(best, other), rounds=2)):
                 return found
     return best
 
@@ -118,7 +118,7 @@ def _simplest(best: Point, allowed: float) -> Point:
         rule = best.model.rule
         is_option = name != "decay" and not isinstance(default, float | tuple)
         if is_option and getattr(rule, name) != default and (name, default) not in REDUNDANT:
-            for other in changed(rule, name, default):
+            for other in changed(rule, **{name: default}):
                 found = solve(search.moved(best, other), rounds=1)
                 best = found if found.loss <= allowed else best
     return best
