@@ -144,6 +144,8 @@ def test_the_values_are_those_of_the_rule_with_stocks_storage(name, dtype):
     stock, w = getattr(keras.optimizers, name), variable(dtype=dtype)
     storage = {} if dtype == "float32" else {"slot_dtype": dtype, "kahan": False}
     rule = getattr(optimizers, name)._kind(0.125, like="keras", **storage)
+    if name == "ScheduleFreeAdamW":  # Stock's formula depends on the backend.
+        rule = rule.replace(interpolate=keras.backend.backend() == "jax")
     twin = variable(dtype=dtype)
     ours, theirs = getattr(optimizers, name)(0.125), stock()
     expected = stepped(lion_tf.from_rule(rule), [twin], range(3))
