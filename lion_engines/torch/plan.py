@@ -63,14 +63,15 @@ class Kind(NamedTuple):
 
 
 class Runners(NamedTuple):
-    """Those of a batch: one for each of its waves, and by their numbers for its program's rounds.
+    """Those of a batch: one for each of its waves, and those of its program's rounds.
 
     Attributes:
+        rounds: From a round's number, and whether the model is vast, which no batch knows alone.
         staged: For a batch that is `owned`, those of its earlier stages, as they are first needed.
     """
 
     waves: list[tuple[slice, Runner]]
-    rounds: dict[int, Runner]
+    rounds: Callable[[int, bool], Runner]
     staged: dict[Any, Any]
 
 
@@ -90,6 +91,7 @@ class Batch:
         names: The operands that a step writes.
         path: That of the first tensor.
         key: All that its runners depend on.
+        elements: Those of its parameters, on all ranks.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class Batch:
         self.leaders, sets = list(leaders.values()), tuple(numbers[key] for key in shared)
         params = [entry.param for entry in own]
         shapes = tuple((x.shape, sharding.placement(x)) for x in params)
+        self.elements = sum(map(size_in_reals, params))
         self.key = kind._replace(scalars=None), shapes, sets
         self.runners = spare.pop(self.key) if self.key in spare else _runners(kind, params, sets)
 
@@ -275,11 +278,14 @@ def _runners(kind: Kind, params: Sequence[Tensor], sets: Sequence[int]) -> Runne
     layout, starts = cache(partial(Layout, schedule)), tuple(size * number for number in sets)
     layouts = ((x, layout(tuple(shards[x]), scalars=starts[x])) for x in parts)
     found = [(x, runner_for(kind.mode, own, kind.device)) for x, own in layouts]
-    rounds = {}
-    for number, own in program.rounds.items():
-        is_whole = kind.gathers_for(own)
-        cut = own.schedule(kind.mode == "fused", (0,) if kind.groups and not is_whole else ())
+
+    @cache
+    def rounds(number: int, is_vast: bool) -> Runner:
+        is_whole = kind.gathers_for(own := program.rounds[number])
+        split = (0,) if kind.groups and not is_whole else ()
+        cut = own.schedule(kind.mode == "fused", split, is_vast)
         sets_of = [len(own.scalars.outputs) * to_numpy(own.work).itemsize * at for at in sets]
         measured = Layout(cut, wholes if is_whole else rows, scalars=sets_of)
-        rounds[number] = runner_for(kind.mode, measured, kind.device)
+        return runner_for(kind.mode, measured, kind.device)
+
     return Runners(found, rounds, {})

@@ -51,22 +51,20 @@ class Work:
     def with_totals(self, totals: Values) -> Inputs:
         return [{**numbers, **totals} for numbers in self._inputs]
 
-    def measure(self, number: int, totals: Values) -> Measuring:
+    def measure(self, number: int, totals: Values, is_vast: bool) -> Measuring:
         """Its part in a round, given the totals of the earlier ones."""
-        kind, own, runner = self.kind, self.kind.program.rounds[number], self.batch.runners.rounds
-        rows, addresses = (
-            Operands(),
-            self._addresses and {x: self._addresses[x] for x in own.operands},
-        )
+        kind, own = self.kind, self.kind.program.rounds[number]
+        runner, rows = self.batch.runners.rounds(number, is_vast), Operands()
+        addresses = self._addresses and {x: self._addresses[x] for x in own.operands}
         if not addresses:
             every = by_operand(self.batch.names, self._written) | {"grad": self._grads}
             part = gathered if kind.gathers_for(own) else awaited
             held = {name: list(map(part, every[name])) for name in own.operands}
             rows, _ = self._rows(held, any(name in kind.program.coded for name in held))
         inputs = self.with_totals(totals)
-        values = runner[number].scalars(own.scalars, inputs) if own.scalars.code else {}
+        values = runner.scalars(own.scalars, inputs) if own.scalars.code else {}
         groups = () if kind.gathers_for(own) else kind.groups
-        return Measuring(own, values, (groups, runner[number].run(rows, values, addresses)))
+        return Measuring(own, values, (groups, runner.run(rows, values, addresses)))
 
     def begin(self) -> Iterator[list[Part]]:
         """Of an `owned` batch: puts this rank's pieces of what is orthogonalised in `stage`."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lion_core._backend import Layout, Program, Round, Shard, joined, round_numbers
+from lion_core._backend import VAST, Layout, Program, Round, Shard, joined, round_numbers
 
 from .runners.choice import runner_for
 from .runners.ops import TorchOps
@@ -29,9 +29,9 @@ class Measuring(NamedTuple):
 def model_totals(works: Sequence[Any], peers: Peers | None) -> Values:
     """Those of all rounds, as numbers or as tensors on their device."""
     programs = peers.programs if peers else {x.kind.program: x.kind.device for x in works}
-    totals: Values = {}
+    totals, is_vast = Values(), bool(peers) or sum(x.batch.elements for x in works) >= VAST
     for number, precisions in _rounds_of(*programs):
-        due = [work.measure(number, totals) for work in works if number in work.kind.program.rounds]
+        due = [x.measure(number, totals, is_vast) for x in works if number in x.kind.program.rounds]
         found = []
         for precision in precisions:
             own = [x for x in due if x.round.work == precision]

@@ -30,6 +30,13 @@ def test_values(case, mode):
     Twin(*case, **mode).run(3)
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_the_further_sums_of_a_vast_model(mode, monkeypatch):
+    monkeypatch.setattr("lion_engines.torch.totals.VAST", 0)
+    Twin(POOLED, MIXED, **mode).run(3)
+
+
 def test_tensors_that_come_and_go_and_lie_in_any_order():
     twin = Twin(POOLED)
     twin.run()
