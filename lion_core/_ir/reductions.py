@@ -22,6 +22,8 @@ _SIGNED_BITS = 27, 29
 _SIGNED_OFFSET = 2**29
 # An int64 holds 2**33 limbs, and a model may have more. It also sums them without so many bits.
 _SPARED_BITS = 8
+# A sum's unit is rounded up to every so many powers of two, so that the last step's mostly holds.
+_OCTAVES_OF_A_SUM = 8
 
 
 def norm(x: Value, axes: Axes = None, is_vast: bool = False) -> Value:
@@ -44,7 +46,8 @@ def mean(x: Value, axes: Axes = None) -> Value:
 
 def total(x: Value, axes: Axes = None, is_vast: bool = False) -> Value:
     """The sum, and NaN if an element is not finite."""
-    return _marked("mean", _signed_sum(x, axes, None, is_vast), x * _size(x, axes), axes)
+    result = _signed_sum(x, axes, None, _OCTAVES_OF_A_SUM, is_vast)
+    return _marked("mean", result, x * _size(x, axes), axes)
 
 
 def largest(x: Value, axes: Axes = None, is_vast: bool = False) -> Value:
@@ -82,24 +85,33 @@ def share(condition: Value, dtype: str, axes: Axes = None) -> Value:
     return yes / clamp_min(yes + no, 1)
 
 
-def scaled(x: Value, axes: Axes, bound: Value | None = None) -> tuple[Value, Value, Value]:
-    """The bits of the largest magnitude or a `bound`, the power of two below, and `x` over that."""
+def scaled(
+    x: Value, axes: Axes, bound: Value | None = None, octaves: int = 1
+) -> tuple[Value, Value, Value]:
+    """The bits of the largest magnitude or a `bound`, the power of two below, and `x` over that.
+
+    That power's exponent is raised to a multiple of `octaves`, which divides 128.
+    """
     layout = FORMATS[x.dtype]
     top = (x if bound is None else bound).bitcast(layout.integer) & layout.magnitude_mask
     if bound is None:
         top = _reduced("max", layout.integer, top, axes)
-    unit = clamp_min(top & layout.exponent_mask, layout.power_of_two(1 - layout.bias))
+    raised = (octaves - 1) << layout.fraction_bits
+    unit = top & (layout.exponent_mask - raised)
+    unit = unit + raised if raised else clamp_min(unit, layout.power_of_two(1 - layout.bias))
     unit = clamp_max(unit, layout.power_of_two(layout.bias - 1))
     y = x.raw("multiply", (2 * layout.power_of_two(0) - unit).bitcast(x.dtype))
     return top, unit.bitcast(x.dtype), y
 
 
-def _signed_sum(x: Value, axes: Axes, divisor: Value | None, is_vast: bool = False) -> Value:
+def _signed_sum(
+    x: Value, axes: Axes, divisor: Value | None, octaves: int = 1, is_vast: bool = False
+) -> Value:
     def added(limb: Value) -> Value:
         """Where the offsets overflow, they do so on both sides."""
-        return _sum(limb + _SIGNED_OFFSET, axes) - _offsets(x, axes)
+        return _sum(limb + _SIGNED_OFFSET, axes) - _offsets(y, axes)
 
-    top, unit, y = scaled(x, axes)
+    top, unit, y = scaled(x, axes, octaves=octaves)
     finite = _fixed_sum(y, _SIGNED_BITS, added, is_vast)
     finite = finite if divisor is None else finite / divisor
     return where(top < FORMATS[x.dtype].exponent_mask, finite * unit, math.nan)
@@ -144,13 +156,13 @@ def _marked(kind: str, result: Value, x: Value, axes: Axes) -> Value:
 
 def _size(x: Value, axes: Axes) -> Value:
     """The number of elements, but at least 1."""
-    return clamp_min(_offsets(x, axes).cast(x.dtype) / _SIGNED_OFFSET, 1)
+    return clamp_min(_offsets(scaled(x, axes)[2], axes).cast(x.dtype) / _SIGNED_OFFSET, 1)
 
 
-def _offsets(x: Value, axes: Axes) -> Value:
-    """The offset, summed over the elements."""
+def _offsets(y: Value, axes: Axes) -> Value:
+    """The offset, summed over the scaled elements."""
     if axes is not None:
-        return constant(_SIGNED_OFFSET * math.prod(x.shape[axis] for axis in axes), "int64")
+        return constant(_SIGNED_OFFSET * math.prod(y.shape[axis] for axis in axes), "int64")
     # It waits for the scale, to be summed in the limbs' pass.
-    zeros = (scaled(x, None)[2].bitcast(FORMATS[x.dtype].integer) & 0).cast("int32")
+    zeros = (y.bitcast(FORMATS[y.dtype].integer) & 0).cast("int32")
     return _sum(zeros + _SIGNED_OFFSET, None)

@@ -19,6 +19,7 @@ import torch
 
 import lion_core
 import lion_torch
+from lion_core import extend as ex
 from lion_core._backends.cpu import building, compiler, disk_cache, loop, threads, x86
 from lion_core._compile.kernel import KNOWN
 from lion_core._compile.program import Target
@@ -98,6 +99,20 @@ def test_a_norm_takes_a_second_pass_only_where_its_scale_has_changed(rule, again
     for grad, expected in [(1, [40, 7000, 3]), (1, []), (-64, again)]:
         measured_again.clear()
         twin.feed({**grads, "b": grad * grads["b"]})
+        twin.optimizer.step()
+        twin.check()
+        assert measured_again == expected
+
+
+def test_a_sum_keeps_its_scale_over_several_powers_of_two(measured_again):
+    class Centred(ex.Rule, name="tests.Centred"):
+        def update(self, p, g, s):
+            return -self.lr * (g - ex.sum(g, over="model"))
+
+    twin = Twin(Centred(), shapes={"a": (40,)}, fused=True)
+    for top, expected in [(2, [40]), (500, []), (3, []), (512, [40])]:
+        measured_again.clear()
+        twin.feed({"a": np.linspace(-1, top, 40, dtype="float32")})
         twin.optimizer.step()
         twin.check()
         assert measured_again == expected
