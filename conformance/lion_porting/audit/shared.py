@@ -22,7 +22,8 @@ def fault(tensor: Watched) -> str | None:
     for name, found, expected in _misses(steps, work):
         rule = steps[-1][0].rule
         for setting, value in _scaled(rule, found / expected) if expected else ():
-            if changed(rule, setting, value) and not any(_misses(steps, work, **{setting: value})):
+            other = {setting: value}
+            if changed(rule, **other) and not any(_misses(steps, work, **other)):
                 own = getattr(rule, setting)
                 return f"its shared {name!r} fits {setting}={value!r} in place of {own!r}"
         source = "sums over the whole model give" * bool(program_for(rule, work).totals)
