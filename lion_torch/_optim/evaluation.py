@@ -154,11 +154,11 @@ def _swap(
 def _serve_trainer() -> None:
     """transformers' Trainer calls `eval` only to evaluate, and would save the training weights.
 
-    From now on it also does so before a checkpoint, at the end of an epoch and so of training, and
-    around `save_model`. It calls `train` before every step.
+    From now on it also does so for callbacks that save, at the end of an epoch and so of training,
+    and around all that it saves itself. It calls `train` before every step.
     """
-    module = sys.modules.get("transformers.trainer")
-    if not hasattr(module, "Trainer") or hasattr(save := module.Trainer.save_model, "evaluates"):  # type: ignore[union-attr]
+    trainer: Any = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    if trainer is None or hasattr(trainer.save_model, "evaluates"):
         return
     handler = sys.modules["transformers.trainer_callback"].CallbackHandler
     call_event = handler.call_event
@@ -173,6 +173,13 @@ def _serve_trainer() -> None:
             ours.eval()
         return control
 
+    handler.call_event = calling
+    # A checkpoint must have the weights and the optimizer in one mode.
+    for name in {"save_model", "_save_checkpoint", "_tune_save_checkpoint"} & vars(trainer).keys():
+        setattr(trainer, name, _while_evaluating(getattr(trainer, name)))
+
+
+def _while_evaluating(save: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(save)
     def saving(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not ((ours := _inside(self.optimizer)) and ours._is_training()):
@@ -184,7 +191,7 @@ def _serve_trainer() -> None:
             ours.train()
 
     vars(saving)["evaluates"] = True
-    handler.call_event, module.Trainer.save_model = calling, saving  # type: ignore[union-attr]
+    return saving
 
 
 def _inside(optimizer: Any) -> Evaluating | None:

@@ -136,6 +136,25 @@ def test_trainer_saves_the_weights_to_evaluate_and_resumes(tmp_path, by_class):
     assert_equal(resumed.model.state_dict(), seen[7])
 
 
+@pytest.mark.parametrize("how", ["asked for in on_log", "on a signal"])
+def test_a_checkpoint_that_the_trainer_did_not_plan_resumes(tmp_path, how):
+    trainer = trainer_for(tmp_path, False, save_strategy="no", logging_steps=1)
+
+    class Save(transformers.TrainerCallback):
+        def on_log(self, args, state, control, **_):
+            control.should_save = how != "on a signal" and state.global_step == 3
+
+        def on_step_begin(self, args, state, control, model, **_):
+            if how == "on a signal" and state.global_step == 3:  # As enable_jit_checkpoint does.
+                trainer._save_checkpoint(model, trial=None)
+
+    trainer.add_callback(Save())
+    trainer.train()
+    resumed = trainer_for(tmp_path / "again", False, save_strategy="no")
+    resumed.train(str(tmp_path / "checkpoint-3"))
+    assert_equal(resumed.model.state_dict(), trainer.model.state_dict())
+
+
 def test_trainer_keeps_the_best_model_as_it_was_evaluated(tmp_path):
     best = {"load_best_model_at_end": True, "greater_is_better": True}
     trainer = trainer_for(tmp_path, False, eval_strategy="steps", eval_steps=3, **best)
