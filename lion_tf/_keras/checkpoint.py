@@ -80,7 +80,7 @@ class CheckpointGuard(tf.train.experimental.PythonState):
             if (restored := drop(self._optimizer)) is None:
                 raise
             self._refuse_in_a_wrapper(restored, error)
-            warn_of_skipping(error)
+            self._optimizer._skip(error)
         finally:
             drop(self._optimizer)
 

@@ -8,10 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial, wraps
+from itertools import takewhile
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.saving import saving_lib
 
 from lion_core._backend import Job, run
 from lion_core._frontend import Tensor, program_for
@@ -21,7 +24,6 @@ from .front_end import FrontEnd
 from .variables import add, dtype_of, holding, is_updated
 
 _EVALUATING = ["evaluate", "test_on_batch", "predict", "predict_on_batch", "export"]
-_SAVING = ["save", "save_weights"]
 
 
 class Evaluating(FrontEnd):
@@ -38,7 +40,7 @@ class Evaluating(FrontEnd):
 
         `fit`, `evaluate`, `predict` and saving switch by themselves. Only your own loop needs it.
         """
-        if self._own.mode is None or self._is_evaluating():
+        if not self._can_switch() or self._is_evaluating():
             return
         pairs = self._swapped()
         self._keep([_copy(variable, BACKEND.copy(variable)) for variable, _ in pairs])
@@ -48,7 +50,7 @@ class Evaluating(FrontEnd):
 
     def train(self) -> None:
         """Give the model its training weights back, bit for bit, but undo no edit or load."""
-        if self._own.mode is None or not self._is_evaluating():
+        if not (self._can_switch() and self._is_evaluating()):
             return
         kept = self._own.kept
         for at, (variable, tensor) in enumerate(self._swapped()):
@@ -76,6 +78,13 @@ class Evaluating(FrontEnd):
                     "of the weights to evaluate: call optimizer.train() before the forward pass"
                 )
         super()._apply(*args)
+
+    def _can_switch(self) -> bool:
+        """On JAX, a step that fails leaves the variables empty. We must not hide its error."""
+        held = (self._iterations, *self._trainable_variables)
+        return self._own.mode is not None and all(
+            vars(x).get("_value", x) is not None for x in held
+        )
 
     def _is_evaluating(self) -> bool:
         """The variables tell, since a loader or a compiled step may have changed them."""
@@ -141,6 +150,12 @@ class Evaluating(FrontEnd):
             variables = [variable for variable, _ in self._swapped()]
             self._keep([_copy(variables[at], kept[at]) for at in range(len(kept))])
 
+    def _skip(self, reason: object) -> None:
+        """The slots that it evaluates from would pull the loaded weights back to the old ones."""
+        if self._own.mode is not None:
+            self._start_anew()
+        super()._skip(reason)
+
     def _start_anew(self) -> None:
         super()._start_anew()
         if self._own.mode is not None:
@@ -162,38 +177,54 @@ def serve_models() -> None:
 
     Callbacks see the weights to evaluate at the end of an epoch, where they keep the best.
     """
-    for name in (*_EVALUATING, *_SAVING):
+    for name in _EVALUATING:
         _wrap(keras.Model, name, _while_evaluating)
+    _wrap(saving_lib, "save_model", _while_evaluating)  # Methods and functions both come here.
+    _wrap(saving_lib, "save_weights_only", _while_evaluating)
+    _wrap(legacy_h5_format, "save_model_to_hdf5", _while_evaluating)
+    trainer = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
+    _wrap(
+        trainer, "compile", _then_evaluating_the_replaced
+    )  # Keras would take Model's for a user's.
     _wrap(keras.Model, "train_on_batch", _training)
     _wrap(keras.callbacks.CallbackList, "on_epoch_begin", _training)
     _wrap(keras.callbacks.CallbackList, "on_train_batch_begin", _then_training)
     _wrap(keras.callbacks.CallbackList, "on_epoch_end", _evaluating)
 
 
-def _wrap(kind: type, name: str, around: Callable[..., Iterator[None]]) -> None:
-    stock, context = getattr(kind, name), contextmanager(around)
+def _wrap(owner: Any, name: str, around: Callable[..., Iterator[None]]) -> None:
+    """Its first argument is a model, or its callbacks."""
+    stock, context = getattr(owner, name), contextmanager(around)
 
     @wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        model = self if kind is keras.Model else vars(self).get("_model")
-        ours = list(_inside(getattr(model, "optimizer", None)))
-        if not all(optimizer.built for optimizer in ours):
-            model.optimizer.build(model.trainable_variables)
-        with context(model, ours) if ours else nullcontext():
-            return stock(self, *args, **kwargs)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
+        own = vars(model).get("_model") if owner is keras.callbacks.CallbackList else model
+        if not all(x.built for x in _inside(getattr(own, "optimizer", None))):
+            own.optimizer.build(own.trainable_variables)
+        with context(own, ours) if (ours := _of(own)) else nullcontext():
+            return stock(model, *args, **kwargs)
 
-    setattr(kind, name, method)
+    setattr(owner, name, wrapper)
 
 
-def _inside(optimizer: Any) -> Iterator[Evaluating]:
+def _of(model: Any) -> list[Evaluating]:
+    """Under any public name, as a GAN has one for each of its networks."""
+    held = [x for name, x in getattr(model, "__dict__", {}).items() if name[0] != "_"]
+    return list(dict.fromkeys(x for each in held for x in _inside(each) if x.built))
+
+
+def _inside(held: Any) -> Iterator[Evaluating]:
     """Those that have a mode, or will restore one when they are built. Also within a wrapper."""
-    if isinstance(optimizer, Evaluating):
-        if optimizer._own.mode is not None or optimizer._guard.awaits_kept:
-            yield optimizer
-    elif optimizer is not None:
-        yield from _inside(getattr(optimizer, "inner_optimizer", None))
-        for inner in getattr(optimizer, "_inner_optimizers", ()):
-            yield from _inside(inner)
+    if isinstance(held, Evaluating):
+        if held._own.mode is not None or held._guard.awaits_kept:
+            yield held
+    elif isinstance(held, keras.Optimizer):
+        yield from _inside(getattr(held, "inner_optimizer", None))
+        yield from _inside(getattr(held, "_inner_optimizers", None))
+    elif isinstance(held, list | tuple | dict):
+        members = held.values() if isinstance(held, dict) else held
+        for member in takewhile(lambda x: isinstance(x, keras.Optimizer), members):  # Not data.
+            yield from _inside(member)
 
 
 def _sync(model: Any) -> None:
@@ -230,3 +261,10 @@ def _then_training(model: Any, ours: list[Evaluating]) -> Iterator[None]:
     """A callback may have loaded a file. Unless one has, no device is asked."""
     yield
     _switch(model, [x for x in ours if x._own.kept is not None], Evaluating.train)
+
+
+def _then_evaluating_the_replaced(model: Any, ours: list[Evaluating]) -> Iterator[None]:
+    """Only they know the average, and the next optimizer would start from the training weights."""
+    _sync(model)
+    yield
+    _switch(model, [x for x in ours if x not in _of(model)], Evaluating.eval)

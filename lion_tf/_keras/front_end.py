@@ -18,6 +18,7 @@ from .._backends import BACKEND
 from .codes import Codes, raw
 from .exclusions import Exclusions, without_unmatched
 from .migration import in_todays_terms
+from .misfit import warn_of_skipping
 from .step import Memo, RuleStep, is_stochastic, shared_of
 from .variables import (
     add,
@@ -238,6 +239,10 @@ class FrontEnd(RuleStep):
         """The ids of their variables."""
         each = map(self._slots_of, filter(is_updated, self._trainable_variables))
         return {id(x) for slots in each for name, x in slots.items() if name in self._negated}
+
+    def _skip(self, reason: object) -> None:
+        """A model's weights are being loaded, without a state for this optimizer."""
+        warn_of_skipping(reason)
 
     def _start_anew(self) -> None:
         """Give the count and the slots the values that they were built with."""

@@ -18,7 +18,7 @@ from .codes import forget_reads, raw
 from .evaluation import Evaluating, serve_models
 from .front_end import FORMULA, Own
 from .migration import Conversion, LearningRate, lr_meanings
-from .misfit import OtherVariablesError, warn_of_skipping
+from .misfit import OtherVariablesError
 from .step import slots_changed
 from .variables import add, holding, is_updated
 
@@ -133,12 +133,11 @@ class RuleOptimizer(Evaluating, BACKEND.Optimizer):  # type: ignore[name-defined
             try:
                 state = saved_state.State(self, self.variables, values)
             except OtherVariablesError as error:
-                warn_of_skipping(error)
+                self._skip(error)
             else:
                 state.load_from(store, then=finish)
         elif self.built or not never_stepped:
-            reason = "the saved one took no step itself" if self.built else "it is not built yet"
-            warn_of_skipping(reason)
+            self._skip("the saved one took no step itself" if self.built else "it is not built yet")
 
     def _lr_meanings(self) -> dict[str, Conversion | None]:
         return lr_meanings(self._rule(), self._own.factor or 1.0)

@@ -15,7 +15,7 @@ from .._backends import BACKEND
 from . import owners
 from .codes import forget_reads, numbers, raw
 from .migration import Conversion, LearningRate
-from .misfit import FOREIGN, OtherVariablesError, warn_of_skipping
+from .misfit import FOREIGN, OtherVariablesError
 
 #: Beside the group of an optimizer's variables in an HDF5 file, where Keras does not look.
 _MARKS = "trained"
@@ -136,7 +136,7 @@ class State:
             except OtherVariablesError as error:
                 if self._is_loaded():  # By a LossScaleOptimizer, which asks no questions.
                     self._optimizer._start_anew()
-                warn_of_skipping(error)
+                self._optimizer._skip(error)
             finally:
                 close()
 

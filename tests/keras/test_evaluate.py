@@ -79,6 +79,56 @@ def test_a_saved_model_goes_on_exactly(tmp_path, wrap):
         assert_is_at(each, 4, rule)
 
 
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+def test_functions_that_save_and_a_new_optimizer_get_them_too(tmp_path, name):
+    model, loaded = compiled(), compiled()
+    for rows in (X[:4], X[4:]):
+        model.train_on_batch(rows, Y[:4])
+    save = keras.saving.save_model if name == "model.keras" else keras.saving.save_weights
+    save(model, tmp_path / name)
+    loaded.optimizer.build(loaded.trainable_variables)
+    loaded.load_weights(tmp_path / name)
+    assert_is_at(loaded, 2)
+    model.compile(model.optimizer, linear)
+    assert_identical(model.get_weights()[0], reference(2)[0])
+    model.compile("sgd", linear)
+    assert_identical(model.get_weights()[0], reference(2)[1])
+
+
+def test_weights_without_an_optimizers_state_begin_a_new_average(tmp_path):
+    compiled().save_weights(tmp_path / "start.weights.h5")
+    fit(model := compiled())
+    with pytest.warns(UserWarning, match="Skipping the state"):
+        model.load_weights(tmp_path / "start.weights.h5")
+    fit(model)
+    assert_is_at(model, 2)
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: [x], lambda x: {"generator": x}])
+def test_an_optimizer_under_another_name(hold):
+    model = compiled()
+    own = model.optimizer
+    model.compile("sgd", linear)
+    model.others = hold(own)
+    for rows in (X[:4], X[4:]):
+        own.apply(
+            [ops.convert_to_tensor(rows.sum(0)[:, None] * np.ones(2, "float32"))], model.weights
+        )
+    assert_identical(model.predict_on_batch(np.eye(3)), reference(2)[1])
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_the_error_of_a_failing_step_is_not_hidden(method):
+    def fail(*_):
+        raise KeyError("the user's own")
+
+    (model := compiled()).train_on_batch(X, Y)
+    model.train_step = model.test_step = fail
+    model.make_train_function(force=True)
+    with pytest.raises(KeyError, match="the user's own"):
+        getattr(model, method)(X, Y, verbose=0)
+
+
 @pytest.mark.slow
 def test_early_stopping_restores_what_was_validated():
     model = compiled()
