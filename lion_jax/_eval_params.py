@@ -1,5 +1,6 @@
 """The weights to evaluate, from a state however it is wrapped."""
 
+import sys
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ def eval_params(state: Any, params: Any) -> Any:
             `inject_hyperparams` or `partition`. optax's own Schedule-Free state will do too.
         params: The parameters that it trains.
     """
+    state, arrays = _unboxed(state), _unboxed(params)
     nodes = jax.tree.leaves(state, lambda x: isinstance(x, State | ScheduleFreeState))
     found = [x for x in nodes if isinstance(x, State | ScheduleFreeState)]
     if not found and not isinstance(state, tuple):
@@ -33,14 +35,25 @@ def eval_params(state: Any, params: Any) -> Any:
             f"state must come from an optimizer's init or update, got {type(state).__name__}: "
             "call eval_params(state, params)"
         )
+    new = arrays
     for own in found:
         if isinstance(own, ScheduleFreeState):
-            params = _by_optaxs_state(own, params)
+            new = _by_optaxs_state(own, new)
             continue
         own._check()
         if settings := settings_in(own):
-            params = _evaluated(own, params, *settings)
-    return params
+            new = _evaluated(own, new, *settings)
+    return params if new is arrays else jax.tree.structure(params).unflatten(jax.tree.leaves(new))
+
+
+def _unboxed(tree: Any) -> Any:
+    """With arrays in place of flax.nnx's variables, of which `nnx.Optimizer`'s state is made."""
+    kind = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+
+    def array(x: Any) -> Any:
+        return jax.tree.leaves(x)[0] if isinstance(x, kind) else x
+
+    return jax.tree.map(array, tree, is_leaf=lambda x: isinstance(x, kind))
 
 
 def _by_optaxs_state(state: Any, params: Any) -> Any:

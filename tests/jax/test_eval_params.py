@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import lion_jax
 from lion_core import SGD, Part, Partition
@@ -44,6 +45,20 @@ def test_within_wrappers():
     halves = {"kernel": optax.chain(optax.clip(9.0), inner), "bias": lion_jax.sgd(0.5)}
     tx = optax.MultiSteps(optax.partition(halves, {name: name for name in halves}), 1)
     assert_evaluates_as(MIXED, tx)
+
+
+def test_the_state_of_an_nnx_optimizer():
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, lion_jax.from_rule(RULE), wrt=nnx.Param)
+    params = nnx.to_pure_dict(nnx.state(model))
+    state = RULE.init(params)
+    for _ in range(2):
+        optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+        params, state = RULE.step(params, jax.tree.map(jnp.ones_like, params), state)
+    nnx.update(model, lion_jax.eval_params(optimizer.opt_state, nnx.state(model, nnx.Param)))
+    jax.tree.map(
+        assert_identical, nnx.to_pure_dict(nnx.state(model)), RULE.eval_params(state, params)
+    )
 
 
 def test_numbers_are_no_part_of_the_states_structure():
