@@ -138,6 +138,8 @@ def _trace(
         weights = swapping.new_weights(rule, hypers, p, g, old, _COUNT, carry, real(dtype))
         new = old | {"update": weights}
     else:
+        if rule._scheduled and rule._evaluates:
+            _check_evaluate(rule, hypers, p, old)
         old["carry"] = constant(0, work) if carry is None else carried(p, carry, dtype)
         new = _new_values(rule, hypers, p, g, old)
     for name in old.keys() & {"carry", *firsts}:
@@ -179,6 +181,18 @@ def _hypers(rule: Definition, work: str) -> dict[str, Value]:
     inputs = {name: symbol(name, work, Level.STEP).flushed() for name in rule._hypers}
     absent = {name: constant(0, work) for name in inputs.keys() & rule._absent}
     return inputs | absent | {k: schedule.factor(x, work, k) for k, x in rule._schedules.items()}
+
+
+def _check_evaluate(
+    rule: Definition, hypers: Mapping[str, Value], p: Value, slots: Mapping[str, Value]
+) -> None:
+    weights = formula.weights(rule, formula.symbolic(rule, hypers), "evaluate", p, slots, _COUNT)
+    read = set(ordered([weights.node]))
+    if moving := [name for name in rule._schedules if hypers[name].node in read]:
+        raise ValueError(
+            f"{rule._name}'s {moving[0]} cannot be a Schedule: the weights to evaluate are "
+            "computed from it, and would change with it"
+        )
 
 
 def _is_total(name: str) -> bool:

@@ -62,7 +62,7 @@ def translate(kind: type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
 def as_read(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
     """A stock optimizer's groups, as its step reads them. prodigyopt's mostly reads the first."""
     if groups and groups[0].keys() >= {"k", "scheduled_lr", "train_mode"}:  # schedulefree's
-        stale = ("k", "scheduled_lr", "rule_id", "updates")
+        stale = ("scheduled_lr", "rule_id", "updates")
         return [
             {k: x for k, x in group.items() if k not in stale}
             | {"step": group["k"], "lr_max": max(group["lr_max"], 0.0)}
@@ -101,8 +101,8 @@ def stock_options(kind: type[Rule], group: Mapping[str, Any]) -> dict[str, Any]:
     """What a stock class needs in a group to go on with our formula."""
     if issubclass(kind, Lion) and group.get("decay_scale") == "squared":
         return {"corrected_weight_decay": True, "max_lr_snapshot": group["reference_lr"]}
-    if issubclass(kind, ScheduleFreeAdamW):
-        return {"k": int(group.get("updates", 0))}
+    if issubclass(kind, ScheduleFreeAdamW) and not (group.get("r") or group.get("weight_lr_power")):
+        return {"k": int(group.get("updates", 0))}  # Otherwise it is a shared slot.
     options = (Adam if kind is AdamW else kind).dialects.get("torch", Dialect()).options.items()
     group = {**group, "decay": "decoupled"} if group.get("decay") == "cautious" else group
     chosen = [asked for (setting, value), asked in options if group.get(setting) == value]

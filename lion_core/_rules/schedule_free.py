@@ -18,7 +18,7 @@ class ScheduleFreeAdamW(ex.Rule, name="ScheduleFreeAdamW"):
         p = (1-b1)*z + b1*x
 
     It trains `p`, and `x` is what to evaluate and ship. `x` is not stored, since `p` and `z` give
-    it. `c` is this step's share of the sum of `t**r * lr_max**weight_lr_power` so far.
+    it. `c` is this step's share of the sum of `k**r * lr_max**weight_lr_power` in its `k` steps.
 
     Args:
         lr: Up to 10 times what AdamW takes with a schedule.
@@ -57,19 +57,20 @@ class ScheduleFreeAdamW(ex.Rule, name="ScheduleFreeAdamW"):
     def slots(self) -> dict[str, ex.Slot]:
         slots = {"z": ex.Slot(), "exp_avg_sq": ex.Slot(second_moment=True)}
         if self.r or self.weight_lr_power:
-            slots |= {"weight_sum": ex.Slot(shared=True), "lr_max": ex.Slot(shared=True)}
+            slots |= dict.fromkeys(("weight_sum", "lr_max", "k"), ex.Slot(shared=True))
         return slots
 
     def update(self, p: Symbol, g: Symbol, s: Slots) -> Symbol:
         b1, b2, z = self._b1, self.betas[1], ex.where(s.step == 1, p, _z(p, s))
-        lr = self._warmed(self.lr, s.step - int(self.warmup_from_zero))
-        c = 1 / s.step
+        k, c = s.step, 1 / s.step
         if self.r or self.weight_lr_power:
+            k = s.k = s.k + 1  # The sum's own count: a tensor or a group may join late.
             peak = self.lr if self.weight_lr is None else self.weight_lr
-            s.lr_max = ex.maximum(s.lr_max, self._warmed(peak, s.step))
-            weight = s.step**self.r * s.lr_max**self.weight_lr_power
+            s.lr_max = ex.maximum(s.lr_max, self._warmed(peak, k))
+            weight = k**self.r * s.lr_max**self.weight_lr_power
             s.weight_sum = s.weight_sum + weight
             c = ex.where(s.weight_sum == 0, 0, weight / s.weight_sum)
+        lr = self._warmed(self.lr, k - int(self.warmup_from_zero))
 
         s.exp_avg_sq = average(s.exp_avg_sq, g * g, b2)
         direction = g / (ex.sqrt(s.exp_avg_sq * (1 / (1 - b2**s.step))) + self.eps)
@@ -115,7 +116,13 @@ class ScheduleFreeAdamW(ex.Rule, name="ScheduleFreeAdamW"):
             "optax.contrib.schedule_free_adamw",
             "lr warmup_steps betas eps weight_decay * weight_lr_power state_dtype",
             states="ScheduleFreeState ScaleByRmsWithCountState",
-            slots={"z": "z", "exp_avg_sq": "nu", "weight_sum": "weight_sum", "lr_max": "max_lr"},
+            slots={
+                "z": "z",
+                "exp_avg_sq": "nu",
+                "weight_sum": "weight_sum",
+                "lr_max": "max_lr",
+                "k": "count",
+            },
         ),
         "keras": Dialect(
             {"weight_lr_power": 0.0, "decayed": "p", "interpolate": False},

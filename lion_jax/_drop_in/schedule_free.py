@@ -40,7 +40,10 @@ class _Layout(StockLayout):
 
 def serve(plainly: Any, theirs: Any, arguments: dict[str, Any], own: dict[str, Any]) -> Any:
     if isinstance(steps := arguments["warmup_steps"], jax.core.Tracer) or steps == 0:
-        raise UnsupportedError("warmup_steps must be None, or a Python number above 0")
+        raise UnsupportedError(
+            "warmup_steps must be None or a Python number above 0, as inject_hyperparams leaves "
+            "one that is in its static_args"
+        )
     ours = plainly(theirs, arguments, own)
     layout = ours.layout
     return replace(ours, layout=_Layout(layout.name, theirs, layout.plain, layout.extended))

@@ -91,7 +91,7 @@ class Part(NamedTuple):
             for dialect in main._family() if main else ():
                 if self.kind in dialect.states.split():
                     slots = dialect.slots.items()
-                    return {ours: its for ours, its in slots if hasattr(self.state, its)}
+                    return {ours: its for ours, its in slots if its in self.state._fields}
         return {}
 
     @property

@@ -13,7 +13,7 @@ import torch
 import lion_jax
 import lion_jax.optax
 import lion_torch
-from lion_core import ScheduleFreeAdamW
+from lion_core import Schedule, ScheduleFreeAdamW
 from tests.support.identical import assert_identical
 
 START, *GRADS = np.random.default_rng(0).normal(size=(9, 300))
@@ -68,9 +68,31 @@ def test_a_tensor_whose_first_gradient_is_late_starts_from_its_weights():
     np.testing.assert_allclose(found, tensors["late"].detach(), rtol=0, atol=1e-13)
 
 
+def test_a_late_group_and_a_late_tensor_average_as_the_authors_do():
+    def run(kind):
+        early, thawed, late = (torch.tensor(START, requires_grad=True) for _ in range(3))
+        optimizer = kind([early, thawed], betas=(0.9, 0.0), **SETTINGS)  # No bias to correct.
+        optimizer.train()
+        for at, grad in enumerate(GRADS):
+            if at == 3:
+                optimizer.add_param_group({"params": [late], "train_mode": True})
+            for param in (early, thawed, late) if at >= 3 else (early,):
+                param.grad = torch.tensor(grad)
+            optimizer.step()
+        optimizer.eval()
+        return torch.stack([early, thawed, late]).detach()
+
+    found, expected = map(run, (lion_torch.ScheduleFreeAdamW, schedulefree.AdamWScheduleFree))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
+
+
 def test_what_cannot_work_is_refused_and_int8_spares_z():
     with pytest.raises(ValueError, match=r"betas\[0\] must be above 0"):
         ScheduleFreeAdamW(betas=(0.0, 0.999))
+    falling = Schedule("linear", 10, peak=0.9, end=0.5)
+    ScheduleFreeAdamW(betas=(0.9, falling)).init(START)
+    with pytest.raises(ValueError, match="beta1 cannot be a Schedule: the weights to evaluate"):
+        ScheduleFreeAdamW(betas=(falling, 0.999)).init(START)
     with pytest.raises(ValueError, match="z holds weights"):
         ScheduleFreeAdamW(slot_dtype={"z": "int8"})
     slots = ScheduleFreeAdamW(slot_dtype="int8").init(np.float32(START)).slots
