@@ -26,6 +26,7 @@ _scaled: list[None] = []  # Not empty during the backward pass of a loss that a 
 def install() -> None:
     """From now on, for the libraries that are loaded."""
     _wrap(torch.amp.GradScaler, "scale", _marking)
+    _wrap(torch.nn.Module, "zero_grad", _telling)
     for owner, name in CLIPS:
         _wrap(owner, name, lambda clip: _checking(clip, 0))
     if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
@@ -61,6 +62,21 @@ def _marking(scale: Any) -> Any:
         return scaled
 
     return marking
+
+
+def _telling(zero_grad: Any) -> Any:
+    def telling(self: Any, set_to_none: bool = True) -> None:
+        if ACTIVE:
+            _tell(self, set_to_none)
+        zero_grad(self, set_to_none)
+
+    return telling
+
+
+@torch.compiler.disable
+def _tell(module: Any, set_to_none: bool) -> None:
+    for hooks in list(ACTIVE):
+        hooks.zero_grad_of(module, set_to_none)
 
 
 def _checking(clip: Any, first: int) -> Any:

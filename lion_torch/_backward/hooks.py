@@ -4,7 +4,6 @@ import gc
 import threading
 import weakref
 from collections import Counter
-from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -42,9 +41,9 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, accumulate: int = 1) -
 
     It works with FSDP2, tied weights and activation checkpointing. Before any change, it refuses a
     rule that needs the whole model's gradients, as `Clip(global_norm=...)` does; a `GradScaler`;
-    DDP, ZeRO, DeepSpeed and FSDP1; and a Hugging Face or Lightning `Trainer` that clips. Between
-    `backward()` and `step()`, it refuses `clip_grad_norm_`, another backward pass, `zero_grad()`,
-    saving, and a change to the settings or the weights.
+    DDP, ZeRO, DeepSpeed and FSDP1; a Hugging Face or Lightning `Trainer` that clips; and
+    `zero_grad(set_to_none=False)`. Between `backward()` and `step()`, it refuses `clip_grad_norm_`,
+    `zero_grad()`, saving, a change to the settings, and any use of a weight that has stepped.
 
     Args:
         optimizer: One of `lion_torch` or `lion_torch.optim`.
@@ -97,11 +96,10 @@ class Hooks:
         self._params: list[Tensor] = []
         self._outline: list[int] = []
         self._holders: dict[int, int] = {}  # The fewest that each tensor's memory has had.
-        self._with_grad: set[int] = set()  # Those whose `grad` ordinary steps would have left.
-        self._zeroed: set[int] = set()  # Those of them in which it would be zeros.
+        self._is_spent = False  # Whether ordinary steps would still have the gradients.
         self._trainers: int | None = None  # A trainer's own `accumulate`.
         self._is_queued = False  # Whether the end of this pass will call back.
-        self._is_first = self._is_on = True
+        self._is_on = True
         self.stepped: dict[int, Any] = {}
         self.restart()
         self._check(optimizer)
@@ -138,10 +136,12 @@ class Hooks:
             )
         if not early and self._is_on:
             self._check(optimizer)
-        for param in self._params if self._zeroed else ():
-            if id(param) not in early:
-                self._add_zeros(param)
         left = [x for x in self._params if x.grad is not None]
+        if self._is_spent and not (early or left):
+            raise RuntimeError(
+                "step_in_backward has already used the last backward pass's gradients, and freed "
+                "them. To take a step without gradients, call zero_grad() first"
+            )
         known = len(optimizer.state) - added
         is_taken = optimizer._stepped(has_begun=bool(early))
         if added:  # As an ordinary step would have added them.
@@ -150,21 +150,28 @@ class Hooks:
                 optimizer.state[param] = optimizer.state.pop(param)
         for param in left:
             param.grad = None
-        self._with_grad, self._zeroed = {*early, *map(id, left)}, set()
-        self._is_first &= not early
+        self._is_spent |= bool(left)
         self._attach() if self._is_on else self.remove()
         return is_taken
 
     def zero_grad(self, set_to_none: bool) -> None:
         self.check_between_steps("zero_grad() cannot drop this step")
+        if not set_to_none:
+            raise ValueError(
+                "step_in_backward frees each gradient, so none is left to fill with zeros, on "
+                "which an idle tensor would step: call zero_grad() without set_to_none=False"
+            )
         self._close()
-        self._zeroed = self._with_grad = set() if set_to_none else self._with_grad
+        self._is_spent = False
+
+    def zero_grad_of(self, module: torch.nn.Module, set_to_none: bool) -> None:
+        """A module may hold only some of the tensors, or none."""
+        if any(id(param) in (self.stepped or self._places) for param in module.parameters()):
+            self.zero_grad(set_to_none)
 
     def check_between_steps(self, what: str) -> None:
         if self.stepped:
-            raise RuntimeError(
-                f"{what}: step_in_backward has already changed the weights. Call step() first"
-            )
+            raise stepped.too_late(what)
 
     # During the backward pass.
 
@@ -234,10 +241,8 @@ class Hooks:
     def _step(self, optimizer: Optimizer, where: Any) -> None:
         """Step the tensors that wait there."""
         params, self._elements[where] = self._waiting.pop(where), 0
-        for param in params.values() if self._zeroed else ():
-            self._add_zeros(param)
         try:
-            with without_subclasses() if self._is_first else nullcontext():
+            with without_subclasses():
                 self._stepper.check_tensors(optimizer, self._params)
                 places = [self._places[key] for key in params]
                 fresh = self._stepper.step(optimizer, places)
@@ -249,16 +254,8 @@ class Hooks:
         for key, param in params.items():
             self._heap.free_gradient(param)
             self.stepped[key] = version(param)
-        if self._is_first:
-            stepped.mark(params.values(), self._trainers is not None)
-
-    def _add_zeros(self, param: Tensor) -> None:
-        """Those that `zero_grad(set_to_none=False)` would have left. They turn -0 into 0."""
-        if id(param) in self._zeroed:
-            if param.grad is None:
-                param.grad = torch.zeros_like(param)
-            elif not param.grad.is_sparse:
-                param.grad.detach().add_(0)
+        self._is_spent, self._states = True, len(optimizer.state)
+        stepped.mark(params.values(), self._trainers is not None)
 
     # Around it.
 
@@ -330,6 +327,8 @@ class Hooks:
         """What an ordinary step would have taken into account."""
         if self._numbers(self._optimizer()) != self._settings:
             return "the lr or another setting changed"
+        if len(self._optimizer().state) < self._states:
+            return "the state was cleared"
         for key, left in self.stepped.items():
             if (param := self._params[self._places[key]]).grad is not None:
                 return f"{self._path(key)!r} got a gradient"

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import lion_core
 import lion_torch
 from lion_core import extend as ex
+from lion_engines.torch.private import without_subclasses
 from lion_torch import optim, step_in_backward
 from tests.support.over_model import Pooled
 from tests.support.own_rules import Averaged
@@ -60,7 +61,8 @@ def plain_loop(model, optimizer, step):
 
 
 def weights(model):
-    return [x.detach().view(torch.uint8).tolist() for x in model.parameters()]
+    with without_subclasses():  # Also in the middle of a step.
+        return [x.detach().view(torch.uint8).tolist() for x in model.parameters()]
 
 
 def outcome(model, optimizer):
@@ -249,16 +251,6 @@ def test_two_passes_that_reach_different_tensors():
         optimizer.step()
 
     check(loop=loop, steps=2)
-
-
-def test_zeroed_gradients_keep_an_idle_tensor_stepping():
-    def loop(model, optimizer, step):
-        optimizer.zero_grad(set_to_none=False)
-        model(step).backward()
-        optimizer.step()
-
-    model, optimizer = check(loop=loop)
-    assert optimizer.state[model.expert.weight]["step"] == 3
 
 
 def test_a_step_on_zeros_at_lr_0_does_not_count():
@@ -454,6 +446,14 @@ def test_a_grad_scaler():
     assert weights(model) != weights(Net())
 
 
+def test_zeroed_gradients():
+    model, optimizer, _ = started()
+    for owner in (optimizer, model, model.expert):
+        with pytest.raises(ValueError, match="without set_to_none=False"):
+            owner.zero_grad(set_to_none=False)
+    Net().zero_grad(set_to_none=False)
+
+
 # Refused once the loop shows it.
 
 
@@ -462,7 +462,7 @@ def set_then_step(key, value):
 
 
 MISTAKES = {
-    "accumulation": (lambda model, _: model(0).backward(), "second gradient.*accumulate=N"),
+    "accumulation": (lambda model, _: model.spare.backward(), "second gradient.*accumulate=N"),
     "clip norm": (lambda model, _: clip_grad_norm_(model.parameters(), 1.0), "cannot be clipped"),
     "clip value": (
         lambda model, _: nn.utils.clip_grad_value_(parameters=model.first.weight, clip_value=1),
@@ -471,11 +471,16 @@ MISTAKES = {
     "lr": (set_then_step("lr", 0.5), "the lr or another setting changed"),
     "betas": (set_then_step("betas", (0.5, 0.5)), "the lr or another setting changed"),
     "eps": (set_then_step("eps", 0.5), "the lr or another setting changed"),
-    "weight": (lambda m, x: (m.first.weight.detach().mul_(1), x.step()), "'first.weight' changed"),
-    "gradient": (
-        lambda m, x: (setattr(m.norm.bias, "grad", torch.ones(16)), x.step()),
-        "'norm.bias' got a gradient",
-    ),
+    "weight": (lambda m, _: m.first.weight.detach().mul_(2), "weight cannot be used"),
+    "weight's data": (lambda m, _: m.first.weight.data.mul_(2), "weight cannot be used"),
+    "new data": (lambda m, _: setattr(m.norm.bias, "data", torch.ones(16)), "cannot be set"),
+    "forward": (lambda model, _: model(0), "weight cannot be used"),
+    "gradient": (lambda m, _: setattr(m.norm.bias, "grad", torch.ones(16)), "cannot be set"),
+    "no gradient": (lambda m, _: setattr(m.norm.bias, "grad", None), "cannot be set"),
+    "skip by the model": (lambda model, _: model.zero_grad(), "cannot drop this step"),
+    "two steps": (lambda _, x: (x.step(), x.step()), "already used the last backward"),
+    "load": (lambda _, x: (x.load_state_dict(x.saved), x.step()), "already used the last backward"),
+    "clear": (lambda _, x: (x.state.clear(), x.step()), "the state was cleared"),
     "skip": (lambda _, optimizer: optimizer.zero_grad(), "cannot drop this step"),
     "save": (lambda _, optimizer: optimizer.state_dict(), "half of a step"),
     "copy": (lambda _, optimizer: copy.deepcopy(optimizer), "half of a step"),
@@ -486,14 +491,25 @@ MISTAKES = {
 @pytest.mark.filterwarnings("ignore:this code reads")
 def test_between_backward_and_step(name):
     (model, optimizer, _), (mistake, message) = started(), MISTAKES[name]
-    saved = through_a_file(optimizer.state_dict())
+    plain_loop(model, optimizer, 0)
+    optimizer.saved = through_a_file(optimizer.state_dict())
+    model.spare = model.norm.bias.sum()
     model(0).backward()
     after = weights(model)
     with pytest.raises(RuntimeError, match=message):
         mistake(model, optimizer)
     assert weights(model) == after
-    optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(optimizer.saved)
     early_loop(model, optimizer, 0)
+
+
+def test_an_edit_to_a_plain_tensor_is_found_at_the_step():
+    weight = torch.ones(3, requires_grad=True)
+    step_in_backward(optimizer := ADAMW([("weight", weight)]))
+    weight.sum().backward()
+    weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="'weight' changed"):
+        optimizer.step()
 
 
 def test_a_loop_that_reads_gradients_is_told():
