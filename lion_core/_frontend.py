@@ -37,7 +37,7 @@ from ._define.spelling import (
     to_arguments,
     to_settings,
 )
-from ._ir.shapes import Form, output_axis_of
+from ._ir.shapes import Form, asked_of, output_axis_of
 from ._layers import HEADS, PIXEL_CHANNELS, Weight, for_weights
 from ._reference import as_reals
 from ._rule import check_rule

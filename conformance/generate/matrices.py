@@ -21,7 +21,9 @@ def vectors() -> Iterator[Vector]:
     yield record(rule, "stacked", catches, stream(weight=(3, 7, 2, 3)))
 
     catches = "A stack of experts that is taken for one matrix, or a kernel for a stack."
-    inputs = stream(stack=(3, 7, 5), kernel=(7, 2, 3))
+    inputs = stream(
+        stack=(3, 7, 5), kernel=(7, 3, 2)
+    )  # With its outputs last it is no stack either.
     yield record(muon.replace(infer_axes=True), "inferred-axes", catches, inputs)
 
     catches = "Fused matrices that are made orthogonal as one, or that share one scale."

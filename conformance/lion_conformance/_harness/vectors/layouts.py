@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lion_core import Rule
+from lion_core import Muon, Rule
 from lion_core._backend import Program
-from lion_core._frontend import Form, program_for, reads_shapes
+from lion_core._frontend import Form, asked_of, program_for, reads_shapes
 
 from .streams import Stream
 from .vector import Vector
@@ -34,7 +34,7 @@ def with_outputs_last(vector: Vector) -> Vector:
     """A vector holds a kernel's outputs first. Those tensors change for which that matters."""
     rule, stream = vector.rule, vector.stream
     moved = {
-        name
+        name: _outputs(rule, name, x.shape)
         for name, x in (stream.params.items() if reads_shapes(rule) else ())
         if _program(rule, name, Form(x.shape, 0)) is not _program(rule, name, Form(x.shape, -1))
     }
@@ -44,7 +44,7 @@ def with_outputs_last(vector: Vector) -> Vector:
     def turned(name: str, array: np.ndarray, first: int = 0) -> np.ndarray:
         if name not in moved or array.shape[first:] != stream.params[name].shape:
             return array
-        return np.ascontiguousarray(np.moveaxis(array, first, -1))
+        return np.ascontiguousarray(np.moveaxis(array, first + moved[name], -1))
 
     params = {name: turned(name, x) for name, x in stream.params.items()}
     grads = {name: turned(name, rows, 1) for name, rows in stream.grads.items()}
@@ -54,6 +54,12 @@ def with_outputs_last(vector: Vector) -> Vector:
     }
     other = replace(stream, params=params, grads=grads)
     return replace(vector, stream=other, expected=expected)
+
+
+def _outputs(rule: Rule, name: str, shape: tuple[int, ...]) -> int:
+    """Their axis. In a stack of matrices, it follows the one that counts them."""
+    own = rule._for_tensor(name, len(shape))._alone()
+    return asked_of(Form(shape), own._matrix)[0][0] if isinstance(own, Muon) else 0
 
 
 def _program(rule: Rule, name: str, form: Form) -> Program:
