@@ -43,7 +43,9 @@ def eval_params(state: Any, params: Any) -> Any:
         own._check()
         if settings := settings_in(own):
             new = _evaluated(own, new, *settings)
-    return params if new is arrays else jax.tree.structure(params).unflatten(jax.tree.leaves(new))
+    if new is arrays:
+        return params
+    return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(new))
 
 
 def _unboxed(tree: Any) -> Any:

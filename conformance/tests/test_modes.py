@@ -104,3 +104,15 @@ def test_an_optimizer_that_a_library_lacks_is_not_run():
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_the_keras_drop_in_starts_a_slot_as_the_rule_does(dtype):
     assert MODES["tensorflow/drop-in"].run(load(f"adagrad-{dtype}")).status == "identical"
+
+
+def test_a_stack_of_matrices_stays_one_with_its_outputs_last():
+    assert MODES["jax/jit"].run(load("muon-inferred-axes")).status == "identical"
+
+
+def test_the_optax_drop_in_takes_no_setting_that_its_state_has_no_room_for():
+    import lion_jax.optax
+
+    assert MODES["jax/drop-in"].run(load("prodigy-case-growth-rate")).status == "identical"
+    with pytest.raises(TypeError, match="growth_rate"):
+        lion_jax.optax.contrib.prodigy(growth_rate=1.25)

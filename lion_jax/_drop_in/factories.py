@@ -59,7 +59,8 @@ def _serve(
 def _own_options(choices: list[Meaning]) -> list[str]:
     """Those that the factory takes whichever rule a call asks for."""
     free = [key for key in choices[0].options if all(key in each.options for each in choices)]
-    return [key for key in free if key not in choices[0].usual]
+    # With a `growth_rate`, Prodigy's `d` falls behind `d_max`, but optax's state has one of them.
+    return [key for key in free if key not in (*choices[0].usual, "growth_rate")]
 
 
 def _factory(path: str, kind: type[Rule], options: list[str], serve: Serve) -> Factory:
