@@ -4,9 +4,10 @@ import json
 import pickle
 
 import pytest
+import torch
 
 import lion_torch
-from lion_core import Snapshot
+from lion_core import SGD, Adam, Part, Partition, Snapshot
 from tests.support.command import main
 from tests.support.identical import assert_identical
 from tests.support.second_release import AFTER, BEFORE, FOLDER, values
@@ -20,6 +21,19 @@ def test_a_snapshot_goes_on_as_its_run_did(name):
     optimizer = lion_torch.from_rule(snap.recipe, params.items())
     lion_torch.restore(snap, optimizer, params, weights=True)
     assert_identical(go_on(optimizer, params, AFTER), values("porting")[name])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduled_partitions_factors_become_lrs():
+    """The file is of this model, rule and scheduler, after three steps."""
+    snap = Snapshot.load(FOLDER / "porting" / "partition-scheduled.safetensors")
+    assert {type(x.rule): x.rule.lr for x in snap.recipe.parts} == {SGD: 0.02, Adam: 0.003}
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    rule = Partition([Part(SGD(0.02), min_rank=2), Adam(0.003)])
+    optimizer = lion_torch.from_rule(rule, model.named_parameters())
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+    lion_torch.restore(snap, optimizer, model, scheduler, weights=True)
+    assert scheduler.get_last_lr() == pytest.approx([0.02 * 0.9455033, 0.003 * 0.9455033])
 
 
 @pytest.mark.parametrize("name", TRACED)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -183,7 +184,24 @@ def read(path: StrPath) -> tuple[Header, Mapping[str, np.ndarray]]:
     with container.refusing(path, "is not a sound snapshot: "):
         header = _header(file.header, len(file))
         shapes = _check_arrays(header, file, header_field(file.header, "crc32", dict))
-    return header._replace(shapes=shapes), file
+        header = header._replace(shapes=shapes)
+        if header.rule._parts and "reference_lr" not in file.header["rule"]:
+            header = _with_real_lrs(header)
+    return header, file
+
+
+def _with_real_lrs(header: Header) -> Header:
+    """For a Partition, 0.1.0 wrote a scheduler's lrs as factors on those of the parts."""
+    own = {}
+    for name in header.forecasts.keys() | header.schedules.keys():
+        with suppress(ValueError):  # Its optimizer had other names. That counts as not known.
+            (part,) = header.rule._for_tensor(name, len(header.shapes[name]))._parts.values()
+            own[name] = part.lr
+    forecasts, schedules = header.forecasts.items(), header.schedules.items()
+    return header._replace(
+        forecasts={k: tuple((n, lr * own[k]) for n, lr in x) for k, x in forecasts if k in own},
+        schedules={k: (lr * own[k], x) for k, (lr, x) in schedules if k in own},
+    )
 
 
 def _requested_dtypes(header: Header, slot_dtype: Any) -> dict[str, str]:
