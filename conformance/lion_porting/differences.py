@@ -55,7 +55,7 @@ def differences(a: Rule, b: Rule, dtype: str = "float32") -> tuple[Difference, .
 
 def _plainest(rule: Rule) -> Rule:
     """One way to write each formula that has several, equal but for rounding."""
-    if isinstance(rule, AdamW):
+    if type(rule) is AdamW:
         rule = Adam(**{name: getattr(rule, name) for name in rule._settings()})
     if getattr(rule, "lr_in_buffer", False) and "momentum" in rule._absent:
         rule = rule.replace(lr_in_buffer=False)

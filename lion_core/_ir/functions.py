@@ -100,7 +100,7 @@ def orthogonalize(
     eps_in_max: bool = True,
     out_axes: Axis | None = None,
     in_axes: Axis | None = None,
-    precision: Literal["bfloat16", "float32"] = "bfloat16",
+    precision: Literal["bfloat16", "float32"] = "float32",
     split: Sequence[int] = (),
     scales: Sequence[Number] = (),
 ) -> Symbol:

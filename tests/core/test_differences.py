@@ -71,3 +71,13 @@ def test_kahan_matters_only_to_16_bits():
     assert [str(d) for d in differences(Lion(), Lion(kahan=False), "float16")] == [
         "kahan: True against False"
     ]
+
+
+def test_a_subclass_of_adamw_has_its_own_settings():
+    class Damped(AdamW, name="tests.DampedAdamW"):
+        damping: float = 0.5
+
+        def update(self, p, g, s):
+            return self.damping * super().update(p, g, s)
+
+    assert [x.setting for x in differences(Damped(), Damped(damping=0.25))] == ["damping"]

@@ -2,11 +2,13 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from lion_conformance._harness import vectors
 from lion_conformance._harness.vectors.making import record
 from lion_core import Rule
+from lion_core import extend as ex
 from tests.support.identical import assert_identical
 from tests.support.second_release import AFTER, FOLDER, RUNS, flat, values
 
@@ -31,3 +33,15 @@ def test_the_live_lrs_of_a_partitions_vector_are_still_factors():
     again = record(saved.rule, "factor", "", saved.stream)
     for key, array in saved.expected[4].items():
         assert_identical(again.expected[4][key], array)
+
+
+def test_a_users_rule_orthogonalises_to_the_releases_values():
+    class Orthogonal(ex.Rule, name="tests.Orthogonal"):
+        lr: float = 1.0
+
+        def update(self, p, g, s):
+            return -self.lr * ex.orthogonalize(g)
+
+    rule, g = Orthogonal(), np.float32([[1, 2, 3], [-4, 5, 0.5]])
+    released = [-0.4531082212924957, -0.3434200882911682, -0.8181537389755249]
+    assert rule.step(0 * g, g, rule.init(g))[0][0].tolist() == released
