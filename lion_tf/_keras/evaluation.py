@@ -13,13 +13,12 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.legacy.saving import legacy_h5_format
-from keras.src.saving import saving_lib
 
 from lion_core._backend import Job, run
 from lion_core._frontend import Tensor, program_for
 
 from .._backends import BACKEND
+from . import private
 from .front_end import FrontEnd
 from .variables import add, dtype_of, holding, is_updated
 
@@ -179,13 +178,11 @@ def serve_models() -> None:
     """
     for name in _EVALUATING:
         _wrap(keras.Model, name, _while_evaluating)
-    _wrap(saving_lib, "save_model", _while_evaluating)  # Methods and functions both come here.
-    _wrap(saving_lib, "save_weights_only", _while_evaluating)
-    _wrap(legacy_h5_format, "save_model_to_hdf5", _while_evaluating)
+    for owner, name in private.savers():
+        _wrap(owner, name, _while_evaluating)
+    # Keras would take a `compile` of Model's own for one that a user wrote.
     trainer = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
-    _wrap(
-        trainer, "compile", _then_evaluating_the_replaced
-    )  # Keras would take Model's for a user's.
+    _wrap(trainer, "compile", _then_evaluating_the_replaced)
     _wrap(keras.Model, "train_on_batch", _training)
     _wrap(keras.callbacks.CallbackList, "on_epoch_begin", _training)
     _wrap(keras.callbacks.CallbackList, "on_train_batch_begin", _then_training)

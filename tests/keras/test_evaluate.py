@@ -8,6 +8,7 @@ from keras import callbacks, ops
 import lion_tf
 import lion_tf.optimizers
 from lion_core import ScheduleFreeAdamW
+from lion_tf._keras import private
 from tests.support.identical import assert_identical
 from tests.support.own_rules import Averaged
 
@@ -93,6 +94,13 @@ def test_functions_that_save_and_a_new_optimizer_get_them_too(tmp_path, name):
     assert_identical(model.get_weights()[0], reference(2)[0])
     model.compile("sgd", linear)
     assert_identical(model.get_weights()[0], reference(2)[1])
+
+
+@pytest.mark.parametrize("gone", [{"save_model": "keras.moved"}, {"renamed": "keras"}])
+def test_the_models_methods_stand_in_for_keras_private_savers(monkeypatch, gone):
+    assert keras.Model not in dict(private.savers())
+    monkeypatch.setattr(private, "_SAVERS", private._SAVERS | gone)
+    assert private.savers() == [(keras.Model, "save"), (keras.Model, "save_weights")]
 
 
 def test_weights_without_an_optimizers_state_begin_a_new_average(tmp_path):

@@ -112,9 +112,10 @@ def test_the_arithmetic_and_the_helpers_know_nothing_of_rules():
             "lion_engines.torch.private",
         ),
         (
-            r"tensorflow\.python|tf\.__internal__|\._call_flat|keras\.src",
+            r"tensorflow\.python|tf\.__internal__|\._call_flat",
             "lion_engines.tensorflow.private",
         ),
+        (r"keras\.src", "lion_tf._keras.private"),
         (r"jax\._src|optax\._src", None),
     ],
 )
