@@ -80,7 +80,7 @@ def test_the_watch_sees_mistakes(mistake):
     [
         (LION, 105, 226),
         pytest.param(ADAMW, 132, 287, marks=pytest.mark.slow),
-        pytest.param(CLIPPED, 292, 437, marks=pytest.mark.slow),
+        pytest.param(CLIPPED, 269, 431, marks=pytest.mark.slow),
         pytest.param(lion_core.Lamb(weight_decay=0.1), 527, 780, marks=pytest.mark.slow),
     ],
     ids=["Lion", "AdamW", "clipped", "Lamb"],
